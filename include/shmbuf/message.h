@@ -1,0 +1,49 @@
+#ifndef SHMBUF_MESSAGE_H
+#define SHMBUF_MESSAGE_H
+
+#include <shmbuf/tensor.h>
+
+#define SHMBUF_MAX_TENSORS (1 << 18)
+#define SHMBUF_MAX_NAME 4096 /* bytes in a tensor's name */
+#define SHMBUF_MAX_META ((uint64_t)1 << 31)
+
+struct shmbuf_entry {
+	const char *name;
+	struct shmbuf_tensor tensor;
+};
+
+/**
+ * A table of named tensors, plus opaque bytes: what a channel carries and a file holds.
+ *
+ * To make one, either point `entries` and `meta` at your own storage, or start from a zeroed
+ * message and call shmbuf_message_add(). One thread at a time may change a message.
+ */
+struct shmbuf_message {
+	struct shmbuf_entry *entries;
+	size_t count;
+	const void *meta;
+	size_t meta_size;
+	uint64_t peer; /* of a received message: who sent it */
+	uint64_t seq;  /* and how many messages that channel had sent before it */
+	void *storage; /* the library's */
+};
+
+/** Append a copy of `name`, and move `tensor` into the message. On failure the caller keeps it. */
+SHMBUF_API int shmbuf_message_add(struct shmbuf_message *message, const char *name,
+				  struct shmbuf_tensor *tensor);
+
+/** Keep a copy of `meta`. */
+SHMBUF_API int shmbuf_message_set_meta(struct shmbuf_message *message, const void *meta,
+				       size_t size);
+
+/** The tensor called `name`, or NULL. Share it to keep it longer than the message. */
+SHMBUF_API struct shmbuf_tensor *shmbuf_message_find(const struct shmbuf_message *message,
+						     const char *name);
+
+/** Check the limits, every tensor, and that no name stands twice. */
+SHMBUF_API int shmbuf_message_check(const struct shmbuf_message *message);
+
+/** Release every tensor and the library's storage, and leave the message zeroed. */
+SHMBUF_API void shmbuf_message_release(struct shmbuf_message *message);
+
+#endif

@@ -1,0 +1,94 @@
+project('shmbuf', 'c',
+  version: '0.1.0',
+  meson_version: '>=1.3',
+  default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=release'],
+)
+
+cc = meson.get_compiler('c')
+
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-DSHMBUF_VERSION="@0@"'.format(meson.project_version()),
+  # Every instruction set and device must give the same bits.
+  '-ffp-contract=off',
+  '-fno-math-errno',
+  '-fno-semantic-interposition',
+  '-Wshadow',
+  '-Wno-missing-field-initializers',
+  language: 'c',
+)
+
+includes = include_directories('.', 'include')
+
+# Each folder adds to these. Files in isa_sources are compiled once for each tier.
+lib_sources = []
+isa_sources = []
+lib_deps = [dependency('threads'), cc.find_library('m')]
+
+subdir('shmbuf')
+subdir('cudadrv')
+subdir('codecs')
+subdir('ops')
+subdir('ipc')
+
+isa_flags = {'portable': []}
+if host_machine.cpu_family() == 'x86_64'
+  isa_flags += {
+    'avx2': ['-march=x86-64-v3'],
+    'avx512': ['-march=x86-64-v4', '-mprefer-vector-width=512'],
+  }
+endif
+
+isa_libs = []
+foreach isa, flags : isa_flags
+  isa_libs += static_library('kernels_' + isa, isa_sources,
+    c_args: flags + ['-DISA_SUFFIX=' + isa, '-DBUILD_' + isa.to_upper()],
+    include_directories: includes,
+    dependencies: lib_deps,
+    gnu_symbol_visibility: 'hidden',
+  )
+endforeach
+
+# Tests and the Python module link this; only the shared library is installed.
+static_lib = static_library('shmbuf_internal', lib_sources,
+  link_whole: isa_libs,
+  include_directories: includes,
+  dependencies: lib_deps,
+  gnu_symbol_visibility: 'hidden',
+)
+static_dep = declare_dependency(
+  link_with: static_lib,
+  include_directories: includes,
+  dependencies: lib_deps,
+)
+
+# A wheel holds the module and the command, and no library or headers.
+install_library = not get_option('python')
+
+shared_lib = shared_library('shmbuf',
+  link_whole: static_lib,
+  dependencies: lib_deps,
+  # Worker threads and fork handlers outlive a dlclose().
+  link_args: '-Wl,-z,nodelete',
+  version: meson.project_version(),
+  install: install_library,
+)
+shmbuf_dep = declare_dependency(link_with: shared_lib, include_directories: 'include')
+
+if install_library
+  install_subdir('include/shmbuf', install_dir: get_option('includedir'))
+  import('pkgconfig').generate(
+    name: 'shmbuf',
+    description: 'Tensors in shared memory, between processes and GPUs',
+    libraries: ['-L${libdir}', '-lshmbuf'],
+  )
+endif
+
+subdir('tools')
+if get_option('python')
+  subdir('python')
+endif
+if get_option('tests')
+  subdir('tests')
+  subdir('tools/bench')
+endif

@@ -1,0 +1,34 @@
+/* The writing side of the status page. */
+#ifndef SHMBUF_STATUS_WRITER_H
+#define SHMBUF_STATUS_WRITER_H
+
+#include "shmbuf/status_layout.h"
+
+/* A zeroed, hidden record; a private one if the page is full. NULL only if memory is. */
+struct status_record *status_claim(void);
+void status_free(struct status_record *record);
+
+/* 0 for a private record. */
+uint32_t status_index(const struct status_record *record);
+
+static inline void status_show(struct status_record *record, enum status_kind kind)
+{
+	uint32_t uses = atomic_load_explicit(&record->state, memory_order_relaxed) >> 8;
+
+	atomic_store_explicit(&record->state, (uses + 1) << 8 | kind, memory_order_release);
+}
+
+static inline void status_hide(struct status_record *record)
+{
+	status_show(record, STATUS_UNUSED);
+	atomic_thread_fence(memory_order_release);
+}
+
+/* Fill in the dtype, shape and codec; and the name, unless that is NULL. */
+void status_describe(struct status_buffer *record, const struct shmbuf_tensor *tensor,
+		     const char *name);
+
+void status_count_copy(enum status_copy kind, uint64_t bytes);
+uint64_t status_copied(enum status_copy kind);
+
+#endif
