@@ -2,6 +2,8 @@
 #ifndef SHMBUF_BUFFER_H
 #define SHMBUF_BUFFER_H
 
+#include "shmbuf/deadline.h"
+#include "shmbuf/process.h"
 #include "shmbuf/segment.h"
 
 struct shmbuf_buffer {
@@ -21,6 +23,30 @@ struct shmbuf_buffer {
 	bool held_across_fork;
 	struct shmbuf_buffer *next_fenced;
 };
+
+/* Make the first handle to a block whose `data`, `finish`, `pool` and `record` are set. */
+static inline void buffer_start(struct shmbuf_buffer *buffer, struct segment *segment,
+				uint64_t size, enum status_role role)
+{
+	struct status_buffer *shown = &buffer->record->buffer;
+
+	atomic_store_explicit(&buffer->refs, 1, memory_order_relaxed);
+	buffer->fork_stamp = fork_stamp();
+	buffer->device = segment->device;
+	buffer->size = size;
+	buffer->segment = segment;
+
+	shown->segment = segment->status_index;
+	shown->role = role;
+	shown->dtype = SHMBUF_NO_DTYPE;
+	shown->rank = 0;
+	shown->codec = SHMBUF_RAW;
+	shown->offset = buffer->data - segment->data;
+	shown->size = size;
+	shown->since_ns = coarse_now_ns();
+	shown->name[0] = '\0';
+	status_show(buffer->record, STATUS_BUFFER);
+}
 
 /*
  * Drop a handle without waiting for GPU work that might use it, because the caller has ordered that

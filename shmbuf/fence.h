@@ -14,6 +14,9 @@ void fence_defer_segment(struct segment *segment);
 extern _Atomic bool fence_has_work;
 void fence_collect_now(bool wait);
 
+/* The size of the buffers that are waiting. */
+uint64_t fence_waiting_bytes(void);
+
 /*
  * Record an event for what was deferred, and finish what has passed, or with `wait` everything.
  * This would break a graph capture, so call it on entering the library, with no lock held, and

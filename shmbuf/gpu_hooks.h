@@ -15,7 +15,8 @@ struct gpu_hooks {
 	void (*unpin)(struct segment *segment);
 
 	/* As shmbuf_tensor_copy(), already checked and not empty, with a side on a GPU. */
-	int (*copy)(struct shmbuf_tensor *to, const struct shmbuf_tensor *from, shmbuf_stream stream);
+	int (*copy)(struct shmbuf_tensor *to, const struct shmbuf_tensor *from,
+		    shmbuf_stream stream);
 
 	/* Zero device memory. Complete on return. */
 	int (*zero)(int device, void *data, uint64_t size);

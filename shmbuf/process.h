@@ -2,6 +2,7 @@
 #ifndef SHMBUF_PROCESS_H
 #define SHMBUF_PROCESS_H
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>

@@ -18,14 +18,16 @@ struct segment_identity {
 struct segment {
 	char *data;
 	struct segment_identity identity;
-	int fd;	    /* from fd_own(); -1 once a borrower has closed it to save descriptors */
-	int device; /* as this process numbers it */
-	uint32_t serial;       /* unique among the segments that this process ever had */
+	int fd;		 /* from fd_own(); -1 once a borrower has closed it to save descriptors */
+	int device;	 /* as this process numbers it */
+	uint32_t serial; /* unique among the segments that this process ever had */
 	uint32_t status_index; /* of `record` */
 	_Atomic bool pinned;   /* registered with CUDA in this process */
+	uint64_t live;	       /* bytes in blocks that are out; guarded by its pool or link */
 	void *gpu_state;       /* cudadrv's */
 	struct status_record *record;
 	LIST_ENTRY(segment) all;
+	struct segment *next_fenced;
 };
 
 /* The hooks that a kind of memory fills in. */
@@ -34,8 +36,9 @@ struct memory_kind {
 	int (*headroom)(int device, uint64_t *available, uint64_t *total);
 
 	/*
-	 * Make committed memory of at least `identity.size` bytes on `device`, and set `data`, `fd`,
-	 * the true `identity.size`, and `identity.id`; for a GPU also `identity.device_uuid`.
+	 * Make committed memory of at least `identity.size` bytes on `device`, and set `data`,
+	 * `fd`, the true `identity.size`, and `identity.id`; for a GPU also `identity.device_uuid`.
+	 * A failure leaves nothing behind, and is -ENOMEM if a smaller segment might fit.
 	 */
 	int (*create)(struct segment *segment, const struct shmbuf_pool_options *options);
 
@@ -61,6 +64,15 @@ int segment_import(int fd, const struct segment_identity *identity, struct segme
  */
 void segment_destroy(struct segment *segment);
 void segment_destroy_now(struct segment *segment);
+
+/* Whether the segment with this serial still takes part in sharing. */
+bool segment_exists(uint32_t serial);
+
+static inline void segment_add_live(struct segment *segment, int64_t bytes)
+{
+	segment->live += bytes;
+	segment->record->segment.live = segment->live;
+}
 
 static inline bool segment_gpu_visible(const struct segment *segment)
 {

@@ -57,7 +57,7 @@ struct status_pool {
 };
 
 struct status_segment {
-	uint64_t id;	  /* the same in every process: the memfd's inode, or random for a GPU's */
+	uint64_t id; /* the same in every process: the memfd's inode, or random for a GPU's */
 	uint64_t size;
 	uint64_t address; /* in this process */
 	uint64_t live;	  /* bytes in blocks: all that are out if owned, else those borrowed */

@@ -1,8 +1,8 @@
 /*
  * Conventions of the whole library.
  *
- * A call that can fail returns 0 or a negative errno, and leaves a sentence for shmbuf_last_error().
- * The codes worth branching on:
+ * A call that can fail returns 0 or a negative errno, and leaves a sentence for
+ * shmbuf_last_error(). The codes worth branching on:
  *
  *   -EINVAL      a bad argument                    -ETIMEDOUT   the timeout ran out
  *   -E2BIG       past a stated limit               -EINTR       the interrupt check said to stop

@@ -18,7 +18,8 @@ enum shmbuf_tensor_flags {
  * A strided view in the caller's storage. With a `buffer` it holds one reference to it, which
  * shmbuf_tensor_release() drops; without one, the caller keeps `data` alive. Assignment moves it.
  *
- * An encoded tensor has `encoded_size` bytes at `data`; `dtype` and `shape` say what they decode to.
+ * An encoded tensor has `encoded_size` bytes at `data`; `dtype` and `shape` say what they decode
+ * to.
  *
  * A call with an `out` tensor allocates it if it is zeroed, and otherwise writes into it.
  */

@@ -1,4 +1,5 @@
-/* What every test program needs: cmocka, error checks, seeded numbers, children and scratch files. */
+/* What every test program needs: cmocka, error checks, seeded numbers, children and scratch files.
+ */
 #ifndef TESTS_SUPPORT_H
 #define TESTS_SUPPORT_H
 
@@ -22,7 +23,8 @@ _Noreturn __attribute__((format(printf, 3, 4))) void test_failed(const char *fil
 #define assert_ok(call) check_result(__FILE__, __LINE__, #call, (call), 0, NULL)
 
 /* The call must return -code, with `text` somewhere in shmbuf_last_error(). */
-#define assert_fails(call, code, text) check_result(__FILE__, __LINE__, #call, (call), -(code), text)
+#define assert_fails(call, code, text)                                                             \
+	check_result(__FILE__, __LINE__, #call, (call), -(code), text)
 void check_result(const char *file, int line, const char *call, int got, int want,
 		  const char *text);
 

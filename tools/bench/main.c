@@ -76,7 +76,8 @@ void bench_report_amount(const char *unit, double amount, const char *against,
 			 double against_amount)
 {
 	if (json)
-		printf("{\"case\": \"%s\", \"unit\": \"%s\", \"amount\": %.6g, \"against\": \"%s\", "
+		printf("{\"case\": \"%s\", \"unit\": \"%s\", \"amount\": %.6g, \"against\": "
+		       "\"%s\", "
 		       "\"against_amount\": %.6g}\n",
 		       current_case, unit, amount, against, against_amount);
 	else
@@ -96,7 +97,8 @@ double bench_now(void)
 
 static int compare_doubles(const void *a, const void *b)
 {
-	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+	return (*(const double *)a > *(const double *)b) -
+	       (*(const double *)a < *(const double *)b);
 }
 
 double bench_median(double *values, size_t count)
@@ -204,7 +206,8 @@ int main(int argc, char **argv)
 			json = true;
 		} else if (argv[i][0] == '-') {
 			puts("usage: shmbuf-bench [PATTERN] [--json]\n"
-			     "Runs the cases whose names contain PATTERN, in which * matches anything.");
+			     "Runs the cases whose names contain PATTERN, in which * matches "
+			     "anything.");
 			return strcmp(argv[i], "--help") ? 2 : 0;
 		} else {
 			snprintf(pattern, sizeof(pattern), "*%s*", argv[i]);

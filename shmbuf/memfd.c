@@ -1,0 +1,57 @@
+#include "shmbuf/memfd.h"
+
+#include "shmbuf/error.h"
+#include "shmbuf/process.h"
+#include "shmbuf/util.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+int memfd_create_sealed(const char *name, uint64_t size)
+{
+	int fd = OWNED_FD(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+
+	if (fd >= 0 && !ftruncate(fd, (off_t)size) &&
+	    !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
+		return fd;
+
+	int err = fail_errno("cannot make %s of shared memory", format_size(size).text);
+
+	fd_close(fd);
+	return err;
+}
+
+int memfd_map(int fd, uint64_t size, void **data, uint64_t *inode)
+{
+	int seals = fcntl(fd, F_GET_SEALS);
+	struct stat info;
+
+	if (seals < 0 || !(seals & F_SEAL_SHRINK))
+		return fail(EPERM, "the shared memory is not sealed, so it could shrink");
+	if (fstat(fd, &info) || !size || (uint64_t)info.st_size < size)
+		return fail(EBADMSG, "the shared memory is not of the size announced");
+
+	uint64_t length = round_up(size, getpagesize());
+	char *space = mmap(NULL, length + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (space == MAP_FAILED)
+		return fail_errno("cannot map %s of shared memory", format_size(size).text);
+
+	size_t lead = -(uintptr_t)space % HUGE_PAGE;
+
+	if (mmap(space + lead, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
+	    MAP_FAILED) {
+		int err = fail_errno("cannot map %s of shared memory", format_size(size).text);
+
+		munmap(space, length + HUGE_PAGE);
+		return err;
+	}
+	if (lead)
+		munmap(space, lead);
+	munmap(space + lead + length, HUGE_PAGE - lead);
+	*data = space + lead;
+	*inode = info.st_ino;
+	return 0;
+}

@@ -1,0 +1,26 @@
+lib_deps += dependency('numa')
+
+lib_sources += files(
+  'buffer.c',
+  'clone.c',
+  'copy.c',
+  'deadline.c',
+  'dtype.c',
+  'error.c',
+  'fence.c',
+  'headroom.c',
+  'heap.c',
+  'host_memory.c',
+  'isa.c',
+  'lender.c',
+  'memfd.c',
+  'message.c',
+  'placement.c',
+  'pool.c',
+  'pool_config.c',
+  'process.c',
+  'segment.c',
+  'status.c',
+  'tensor.c',
+  'threads.c',
+)

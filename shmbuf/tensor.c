@@ -1,0 +1,244 @@
+#include "shmbuf/buffer.h"
+#include "shmbuf/error.h"
+#include "shmbuf/gpu_hooks.h"
+#include "shmbuf/tensor_util.h"
+#include "shmbuf/util.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+/* Keeps every product of a size and a stride, and their sum over the axes, within 64 bits. */
+#define MAX_TENSOR_BYTES ((int64_t)1 << 56)
+
+static int check_shape(enum shmbuf_dtype dtype, int rank, const int64_t *shape)
+{
+	int64_t bytes = (int64_t)shmbuf_dtype_size(dtype);
+
+	if (!bytes)
+		return dtype ? fail(EINVAL, "%d is not a dtype", dtype)
+			     : fail(EINVAL, "the tensor is unset or was released");
+	if (rank < 0 || rank > SHMBUF_MAX_RANK)
+		return fail(E2BIG, "a tensor of rank %d is past the limit of %d", rank,
+			    SHMBUF_MAX_RANK);
+	for (int axis = 0; axis < rank; axis++) {
+		if (shape[axis] < 0)
+			return fail(EINVAL, "axis %d has the negative size %" PRId64, axis,
+				    shape[axis]);
+		if (__builtin_mul_overflow(bytes, MAX(shape[axis], 1), &bytes) ||
+		    bytes > MAX_TENSOR_BYTES)
+			return fail(E2BIG, "the shape is too large for any memory");
+	}
+	return 0;
+}
+
+int tensor_describe(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, int rank,
+		    const int64_t *shape)
+{
+	int err = check_shape(dtype, rank, shape);
+	int64_t stride = 1;
+
+	if (err)
+		return err;
+	memset(out, 0, offsetof(struct shmbuf_tensor, shape));
+	out->dtype = dtype;
+	out->rank = rank;
+	for (int axis = rank - 1; axis >= 0; axis--) {
+		out->shape[axis] = shape[axis];
+		out->strides[axis] = stride;
+		stride *= MAX(shape[axis], 1);
+	}
+	return 0;
+}
+
+int tensor_attach(struct shmbuf_tensor *tensor, struct shmbuf_pool *pool, int device, uint64_t size)
+{
+	int err = 0;
+
+	if (!pool && device != SHMBUF_CPU)
+		err = shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = device }, &pool);
+	if (!err)
+		err = shmbuf_pool_alloc(pool, size, &tensor->buffer);
+	if (err) {
+		memset(tensor, 0, offsetof(struct shmbuf_tensor, shape));
+		return err;
+	}
+	tensor->data = tensor->buffer->data;
+	tensor->device = tensor->buffer->device;
+	status_describe(&tensor->buffer->record->buffer, tensor, NULL);
+	return 0;
+}
+
+int shmbuf_tensor_alloc(struct shmbuf_tensor *out, struct shmbuf_pool *pool,
+			enum shmbuf_dtype dtype, int rank, const int64_t *shape)
+{
+	int err = tensor_describe(out, dtype, rank, shape);
+
+	return err ? err : tensor_attach(out, pool, SHMBUF_CPU, shmbuf_tensor_nbytes(out));
+}
+
+int shmbuf_tensor_zeros(struct shmbuf_tensor *out, struct shmbuf_pool *pool,
+			enum shmbuf_dtype dtype, int rank, const int64_t *shape)
+{
+	int err = shmbuf_tensor_alloc(out, pool, dtype, rank, shape);
+
+	if (err)
+		return err;
+	if (out->device == SHMBUF_CPU)
+		memset(out->data, 0, shmbuf_tensor_nbytes(out));
+	else
+		err = gpu_hooks.zero(out->device, out->data, shmbuf_tensor_nbytes(out));
+	if (err)
+		shmbuf_tensor_release(out);
+	return err;
+}
+
+int shmbuf_tensor_wrap(struct shmbuf_tensor *out, void *data, enum shmbuf_dtype dtype, int rank,
+		       const int64_t *shape)
+{
+	int err = tensor_describe(out, dtype, rank, shape);
+
+	if (!err)
+		out->data = data;
+	return err;
+}
+
+void shmbuf_tensor_share(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor)
+{
+	*out = *tensor;
+	shmbuf_buffer_ref(out->buffer);
+}
+
+void shmbuf_tensor_release(struct shmbuf_tensor *tensor)
+{
+	if (!tensor)
+		return;
+	shmbuf_buffer_unref(tensor->buffer);
+	memset(tensor, 0, offsetof(struct shmbuf_tensor, shape));
+}
+
+static int check_strides(const struct shmbuf_tensor *tensor)
+{
+	for (int axis = 0; axis < tensor->rank; axis++) {
+		int64_t reach, limit = MAX_TENSOR_BYTES / 16;
+
+		if (__builtin_mul_overflow(tensor->strides[axis], tensor->shape[axis] - 1,
+					   &reach) ||
+		    reach > limit || reach < -limit)
+			return fail(EINVAL, "the stride of axis %d is too large for any memory",
+				    axis);
+	}
+	return 0;
+}
+
+static int check_within_buffer(const struct shmbuf_tensor *tensor)
+{
+	struct byte_span span = tensor_span(tensor);
+	uint64_t offset = (uintptr_t)tensor->data - (uintptr_t)tensor->buffer->data;
+	uint64_t size = tensor->buffer->size;
+
+	if (span.high &&
+	    (offset > size || (uint64_t)-span.low > offset || (uint64_t)span.high > size - offset))
+		return fail(EINVAL, "a tensor of shape %s reaches outside its buffer of %s",
+			    format_shape(tensor).text, format_size(size).text);
+	return 0;
+}
+
+int shmbuf_tensor_check(const struct shmbuf_tensor *tensor)
+{
+	if (tensor->flags & SHMBUF_SPENT)
+		return fail(EBADF,
+			    "the tensor was handed over by a send; to go on using it, send it "
+			    "with copy or keep");
+
+	int err = check_shape(tensor->dtype, tensor->rank, tensor->shape);
+
+	if (err)
+		return err;
+	if (tensor->encoded_size > (uint64_t)MAX_TENSOR_BYTES || tensor->device < 0)
+		return fail(EINVAL, "the tensor's encoded size or device makes no sense");
+	if (!shmbuf_tensor_nbytes(tensor))
+		return 0;
+	if (!tensor->data)
+		return fail(EINVAL, "a tensor of shape %s has no data", format_shape(tensor).text);
+	if (tensor->codec == SHMBUF_RAW && (err = check_strides(tensor)))
+		return err;
+	/* A mirror's view lies on another device than its buffer. */
+	return tensor->buffer && tensor->buffer->device == tensor->device
+		       ? check_within_buffer(tensor)
+		       : 0;
+}
+
+int tensor_check_writable(const struct shmbuf_tensor *tensor)
+{
+	int err = shmbuf_tensor_check(tensor);
+
+	if (!err && tensor->flags & SHMBUF_READ_ONLY)
+		return fail(EINVAL, "the tensor is read-only");
+	return err;
+}
+
+int64_t shmbuf_tensor_count(const struct shmbuf_tensor *tensor)
+{
+	int64_t count = 1;
+
+	for (int axis = 0; axis < tensor->rank; axis++)
+		count *= tensor->shape[axis];
+	return count;
+}
+
+uint64_t shmbuf_tensor_nbytes(const struct shmbuf_tensor *tensor)
+{
+	if (tensor->codec != SHMBUF_RAW)
+		return tensor->encoded_size;
+	return shmbuf_tensor_count(tensor) * shmbuf_dtype_size(tensor->dtype);
+}
+
+bool shmbuf_tensor_is_contiguous(const struct shmbuf_tensor *tensor)
+{
+	int64_t stride = 1;
+
+	if (tensor->codec != SHMBUF_RAW)
+		return true;
+	for (int axis = tensor->rank - 1; axis >= 0; axis--) {
+		if (tensor->shape[axis] != 1 && tensor->strides[axis] != stride)
+			return shmbuf_tensor_count(tensor) == 0;
+		stride *= tensor->shape[axis];
+	}
+	return true;
+}
+
+bool tensor_same_shape(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
+{
+	return a->rank == b->rank && !memcmp(a->shape, b->shape, a->rank * sizeof(a->shape[0]));
+}
+
+struct byte_span tensor_span(const struct shmbuf_tensor *tensor)
+{
+	int64_t size = (int64_t)shmbuf_dtype_size(tensor->dtype);
+	struct byte_span span = { 0, size };
+
+	if (tensor->codec != SHMBUF_RAW)
+		return (struct byte_span){ 0, (int64_t)tensor->encoded_size };
+	if (!shmbuf_tensor_count(tensor))
+		return (struct byte_span){ 0, 0 };
+	for (int axis = 0; axis < tensor->rank; axis++) {
+		int64_t reach = (tensor->shape[axis] - 1) * tensor->strides[axis] * size;
+
+		span.low += MIN(reach, 0);
+		span.high += MAX(reach, 0);
+	}
+	return span;
+}
+
+struct shape_text format_shape(const struct shmbuf_tensor *tensor)
+{
+	struct shape_text out = { "(" };
+	size_t length = 1;
+
+	for (int axis = 0; axis < MIN(tensor->rank, SHMBUF_MAX_RANK); axis++)
+		length += snprintf(out.text + length, sizeof(out.text) - length, "%s%" PRId64,
+				   axis ? ", " : "", tensor->shape[axis]);
+	snprintf(out.text + length, sizeof(out.text) - length, tensor->rank == 1 ? ",)" : ")");
+	return out;
+}
