@@ -26,10 +26,15 @@ isa_sources = []
 lib_deps = [dependency('threads'), cc.find_library('m')]
 
 subdir('shmbuf')
+subdir('shmbuf/strided')
 subdir('cudadrv')
 subdir('codecs')
+subdir('codecs/lossless')
+subdir('codecs/files')
 subdir('ops')
 subdir('ipc')
+subdir('ipc/store')
+subdir('cudadrv/embed')
 
 isa_flags = {'portable': []}
 if host_machine.cpu_family() == 'x86_64'

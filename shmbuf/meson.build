@@ -3,7 +3,6 @@ lib_deps += dependency('numa')
 lib_sources += files(
   'buffer.c',
   'clone.c',
-  'copy.c',
   'deadline.c',
   'dtype.c',
   'error.c',

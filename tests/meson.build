@@ -11,9 +11,10 @@ test_support = declare_dependency(
 # runs the program once for each.
 c_tests = []
 
-subdir('core')
 subdir('cuda')
+subdir('core')
 subdir('codecs')
+subdir('lossless')
 subdir('files')
 subdir('ops')
 subdir('ipc')

@@ -1,6 +1,9 @@
-bench_sources = files(
-  'main.c',
-)
+# Each folder adds its cases, and the peers that they link.
+bench_sources = files('main.c')
 bench_deps = [static_dep]
+
+foreach area : ['core', 'gpu', 'codecs', 'lossless', 'files', 'ops', 'cli']
+  subdir(area)
+endforeach
 
 bench = executable('shmbuf-bench', bench_sources, dependencies: bench_deps)

@@ -1,0 +1,6 @@
+#ifndef SHMBUF_OPS_H
+#define SHMBUF_OPS_H
+
+#include <shmbuf/message.h>
+
+#endif
