@@ -1,0 +1,11 @@
+/* Marks a function in a header that both C files and kernels include. */
+#ifndef CUDADRV_HOST_DEVICE_H
+#define CUDADRV_HOST_DEVICE_H
+
+#ifdef __CUDACC__
+#define HOST_DEVICE static __host__ __device__ __forceinline__
+#else
+#define HOST_DEVICE static inline
+#endif
+
+#endif
