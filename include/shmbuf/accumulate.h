@@ -1,6 +1,56 @@
 #ifndef SHMBUF_ACCUMULATE_H
 #define SHMBUF_ACCUMULATE_H
 
-#include <shmbuf/message.h>
+#include <shmbuf/tensor.h>
+
+/** A range of encoded inputs starts at a multiple of this many elements. */
+#define SHMBUF_RANGE_ALIGNMENT 4096
+
+enum shmbuf_reduction {
+	SHMBUF_SUM,
+	SHMBUF_MEAN,
+};
+
+struct shmbuf_accumulate_options {
+	enum shmbuf_reduction op;
+	uint64_t mean_of; /* what a mean divides by; 0: the number of inputs */
+	bool has_scale;
+	double scale;
+	bool add;	 /* on top of what `out` holds */
+	bool write_back; /* also store the result in every input; they must be raw and writable */
+
+	/* Of a zeroed `out`. By default the inputs' dtype, and the first input's device. */
+	enum shmbuf_dtype dtype;
+	struct shmbuf_pool *pool;
+
+	/*
+	 * With a `count`, only the elements from `first` on, in C order, take part. `out` then has
+	 * `count` elements in any shape.
+	 */
+	int64_t first;
+	int64_t count;
+
+	shmbuf_stream stream;
+	uint64_t reserved[4];
+};
+
+/**
+ * out = scale * (x1 + ... + xk), in one pass and in input order. The inputs have one shape and
+ * dtype; each may be raw or encoded, on the host or any GPU, and may be `out` itself. The work is
+ * done on the device of `out`.
+ *
+ * Floats are added in float32, or in float64 if the inputs or `out` are. A mean divides the sum
+ * before it is scaled. With `add`, a sum that is neither divided nor scaled starts from `out`, so
+ * adding inputs in several calls to a tensor of shmbuf_accumulator_dtype() gives the bits of one
+ * call. Finish with that tensor as the only input, and `mean_of`.
+ *
+ * Integers are added exactly. A sum too large for an integer `out` wraps around, as in NumPy and
+ * PyTorch; a mean is rounded to nearest even; a scale needs a float `out`.
+ */
+SHMBUF_API int shmbuf_accumulate(struct shmbuf_tensor *out, const struct shmbuf_tensor *inputs,
+				 size_t count, const struct shmbuf_accumulate_options *options);
+
+/** float32, float64, int64 or uint64: what holds a sum of `dtype`. SHMBUF_NO_DTYPE for complex. */
+SHMBUF_API enum shmbuf_dtype shmbuf_accumulator_dtype(enum shmbuf_dtype dtype);
 
 #endif

@@ -1,0 +1,134 @@
+/*
+ * What a codec implements, and what the rest of the library may ask of one. To add a codec, define
+ * its `struct codec`, and give it a number in <shmbuf/codec.h> and a row in table.c.
+ *
+ * A payload may come from a broken peer and change while it is read. Whatever decides an address is
+ * therefore read once, into private memory, and checked there. Payloads have any alignment.
+ */
+#ifndef CODECS_CODEC_H
+#define CODECS_CODEC_H
+
+#include <shmbuf/accumulate.h>
+#include <shmbuf/codec.h>
+
+/* Elements that can be decoded on their own, on a CPU or by one GPU block. */
+#define CODEC_TILE SHMBUF_RANGE_ALIGNMENT
+
+/* Elements in one thread's task. */
+#define CODEC_CHUNK (16 * CODEC_TILE)
+
+/* A payload that is being read. */
+struct payload {
+	const struct codec *codec;
+	const char *data;
+	uint64_t size;
+	int device;
+	enum shmbuf_dtype dtype;
+	int64_t count;	     /* of the whole tensor */
+	int64_t first, end;  /* the elements that will be read */
+	uint64_t checked[4]; /* open() keeps here what it has read and checked */
+};
+
+struct encode_job {
+	const struct shmbuf_tensor *input; /* raw and contiguous; may be empty */
+	int64_t count;
+	double parameter;
+	struct shmbuf_pool *pool; /* on the input's device, or NULL */
+	shmbuf_stream stream;
+
+	/* Set by encode_job_allocate(). The codec may then lower its `encoded_size`. */
+	struct shmbuf_tensor out;
+
+	/* For lossy codecs. */
+	const struct shmbuf_tensor *residual; /* contiguous, or NULL */
+	struct shmbuf_codec_state *state;     /* never NULL */
+	double clip;			      /* in thresholds; 0 for none in this call */
+	uint64_t limit;
+};
+
+/* Give `job->out` a payload of `size` bytes. The caller of encode() releases it after a failure. */
+int encode_job_allocate(struct encode_job *job, uint64_t size);
+
+/* How values reach their target. */
+enum put {
+	PUT_STORE,
+	PUT_STREAM, /* past the caches; the target is aligned to 64 bytes */
+	PUT_ADD,
+};
+
+struct codec {
+	struct shmbuf_codec_info info;
+	enum shmbuf_codec id;
+
+	/* What may follow the colon. With no `meaning`, nothing may. */
+	struct {
+		const char *meaning; /* "a level from 1 to 19" */
+		double min, max;
+		double fallback; /* NAN if it must be given */
+		bool integer;
+	} parameter;
+
+	/* Without GPU kernels, a codec is only ever shown host memory. */
+	bool on_gpu;
+
+	int (*encode)(struct encode_job *job);
+
+	/*
+	 * Refuse, with -EBADMSG, a payload that cannot be one of its dtype and count. This comes
+	 * before the output is allocated. Only the size of a payload on a GPU can be looked at.
+	 */
+	int (*open)(struct payload *payload);
+
+	/* Exact codecs: all the elements, into contiguous memory on the payload's device. */
+	int (*decode)(const struct payload *payload, void *elements, shmbuf_stream stream);
+
+	/*
+	 * Exact codecs that accumulate need not expand: the host payload's tile that starts at
+	 * element `first`, which is short if it is the last. Runs on worker threads, so it records
+	 * no error, and returns false if the payload is malformed.
+	 */
+	bool (*read_tile)(const struct payload *payload, int64_t first, void *elements);
+
+	/*
+	 * Lossy codecs: put `count` values of a host payload, from a multiple of 256 on, as floats,
+	 * or as doubles for float64. `*cursor` is 0 at first, and is kept for the values that
+	 * follow.
+	 */
+	void (*read_values)(const struct payload *payload, int64_t first, size_t count,
+			    void *values, enum put put, uint64_t *cursor);
+
+	/* Optional: encode_job_allocate() and fill the payload that holds those of `pieces`. */
+	int (*join)(struct encode_job *job, const struct payload *pieces, size_t count);
+};
+
+/* NULL if there is no such codec. */
+const struct codec *codec_find(int id);
+
+/* Check an encoded tensor, and open its payload for reading elements `first` to `end`. */
+int payload_open(struct payload *payload, const struct shmbuf_tensor *tensor, int64_t first,
+		 int64_t end);
+
+/* As shmbuf_encode(), with the spec already parsed. */
+int codec_encode(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
+		 const struct shmbuf_codec_spec *spec, const struct shmbuf_encode_options *options);
+
+/*
+ * To encode a large tensor in bounded memory, settle the spec on the whole of it, then encode
+ * pieces of a multiple of CODEC_TILE elements as tensors of their own. Settling turns flexible and
+ * adaptive, which depend on all the data, into threshold or bitmap, and leaves the others alone.
+ */
+int codec_settle(struct shmbuf_codec_spec *spec, const struct shmbuf_tensor *whole,
+		 shmbuf_stream stream);
+
+/* One encoded host tensor, of one axis, that decodes to what the host `pieces` do in turn. */
+int codec_join(struct shmbuf_tensor *out, const struct shmbuf_tensor *pieces, size_t count,
+	       struct shmbuf_pool *pool);
+
+/*
+ * As shmbuf_decode(), for the elements from `first` on that fill `out`, which is not zeroed. For an
+ * encoded tensor `first` is a multiple of CODEC_TILE. zstd and gzip expand all of it to do so.
+ */
+int codec_decode_range(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor, int64_t first,
+		       shmbuf_stream stream);
+
+#endif
