@@ -1,6 +1,144 @@
+/*
+ * Messages in files and on streams: the frame (.shmbuf), .npy, safetensors, and ND4J's arrays.
+ * A reader knows the format by the content. A malformed, cut or damaged input is -EBADMSG, with a
+ * sentence that names the file and the cause.
+ */
 #ifndef SHMBUF_FILE_H
 #define SHMBUF_FILE_H
 
 #include <shmbuf/message.h>
+
+/** What the tensor is called in a format that holds one array and no name. */
+#define SHMBUF_UNNAMED "tensor"
+
+enum shmbuf_format {
+	SHMBUF_FORMAT_AUTO, /* by the extension, in any letter case; the frame on a stream */
+	SHMBUF_FORMAT_FRAME,
+	SHMBUF_FORMAT_NPY,
+	SHMBUF_FORMAT_SAFETENSORS,
+	SHMBUF_FORMAT_ND4J,
+};
+
+/** "shmbuf", "npy", "safetensors" or "nd4j". */
+SHMBUF_API const char *shmbuf_format_name(enum shmbuf_format format);
+SHMBUF_API int shmbuf_format_parse(const char *name, enum shmbuf_format *out);
+
+/** The format that saving to `path` would choose, or -EINVAL: for a check before long work. */
+SHMBUF_API int shmbuf_format_of_path(const char *path, enum shmbuf_format *out);
+
+/**
+ * A mapping is private: a write to the tensor never reaches the file, and saving over the file with
+ * this library leaves the tensor as it was. A program that rewrites the file in place, as
+ * numpy.save() does, changes or invalidates it.
+ */
+enum shmbuf_mapping {
+	SHMBUF_MAP_AUTO,   /* map the formats whose usual writers do not rewrite in place */
+	SHMBUF_MAP_ALWAYS, /* map whatever lies in the file as it does in memory */
+	SHMBUF_MAP_NEVER,
+};
+
+struct shmbuf_load_options {
+	/*
+	 * Cast to this. A floating dtype leaves the other tensors alone in a message that has
+	 * floating ones, so that indices and masks survive.
+	 */
+	enum shmbuf_dtype dtype;
+	enum shmbuf_mapping mapping;
+	bool encoded;		  /* leave a frame's encoded tensors so, unless they are cast */
+	struct shmbuf_pool *pool; /* copy into this, on any device. NULL: memory of no pool */
+	uint64_t reserved[4];
+};
+
+/** Called now and then on the calling thread, with bytes of decoded input. */
+typedef void shmbuf_progress(void *context, uint64_t done, uint64_t total);
+
+struct shmbuf_save_options {
+	enum shmbuf_format format;
+	enum shmbuf_dtype dtype; /* as in shmbuf_load_options; the cast comes before the codec */
+	/*
+	 * A frame takes any codec, and ND4J's files take "gzip". NULL keeps encoded tensors as they
+	 * are in a frame, and decodes them for the other formats; "raw" always decodes.
+	 */
+	const char *codec;
+	shmbuf_stream stream; /* on which device tensors are ready */
+	shmbuf_progress *progress;
+	void *progress_context;
+	uint64_t reserved[4];
+};
+
+/**
+ * Read a whole file, checking every checksum that it has. The tensors are writable, aligned, in C
+ * order and in the order of the file. Safetensors metadata becomes `meta`, as a JSON object.
+ * @param out  Set only on success. Release with shmbuf_message_release().
+ */
+SHMBUF_API int shmbuf_file_load(const char *path, const struct shmbuf_load_options *options,
+				struct shmbuf_message *out);
+
+/**
+ * Write tensors with any strides, on any device, in bounded memory. The file appears whole or not
+ * at all, also if the process is killed. .npy and ND4J's files hold one tensor, and no name or
+ * meta.
+ */
+SHMBUF_API int shmbuf_file_save(const char *path, const struct shmbuf_message *message,
+				const struct shmbuf_save_options *options);
+
+/**
+ * Read the next message from a pipe, socket or file, and not a byte more.
+ * @param timeout  The longest that `fd` may stay silent. If it runs out before the first byte, the
+ *                 call can be repeated; after any other failure, the stream is in mid-message.
+ * @return 0, -EPIPE if the stream ended between messages, or another negative errno.
+ */
+SHMBUF_API int shmbuf_file_read(int fd, const struct shmbuf_load_options *options, double timeout,
+				struct shmbuf_message *out);
+
+/**
+ * Write a message at the descriptor's position. `timeout` is the longest that it may stay full.
+ * As with write(), a pipe with no reader raises SIGPIPE; a socket does not.
+ */
+SHMBUF_API int shmbuf_file_write(int fd, const struct shmbuf_message *message,
+				 const struct shmbuf_save_options *options, double timeout);
+
+/** One end of a conversion. */
+struct shmbuf_file_end {
+	const char *path; /* NULL means `fd` */
+	int fd;
+};
+
+struct shmbuf_convert_stats {
+	uint64_t messages;
+	uint64_t tensors;
+	uint64_t bytes_read;
+	uint64_t bytes_written;
+	uint64_t reserved[4];
+};
+
+/**
+ * Stream `from`, to its end, into `to`, in bounded memory. A path is written as shmbuf_file_save()
+ * writes it, and may be the input's own. Several messages in a row become as many frames.
+ * @param stats  May be NULL.
+ */
+SHMBUF_API int shmbuf_file_convert(struct shmbuf_file_end from, struct shmbuf_file_end to,
+				   const struct shmbuf_save_options *options, double timeout,
+				   struct shmbuf_convert_stats *stats);
+
+/** How one tensor lies in a file. */
+struct shmbuf_stored {
+	const char *codec; /* "raw", a codec's name, or one of ND4J's, such as "GZIP" */
+	bool lossy;
+	uint64_t size;	      /* of its elements, decoded */
+	uint64_t stored_size; /* of its payload in the file */
+};
+
+struct shmbuf_file_info {
+	enum shmbuf_format format;
+	uint64_t file_size;
+	struct shmbuf_message table;	    /* names, dtypes, shapes and meta; no tensor has data */
+	const struct shmbuf_stored *stored; /* one for each entry of `table` */
+	uint64_t reserved[4];
+};
+
+/** Describe a file's first message from its headers alone. No payload is read or checked. */
+SHMBUF_API int shmbuf_file_describe(const char *path, struct shmbuf_file_info *out);
+SHMBUF_API void shmbuf_file_info_release(struct shmbuf_file_info *info);
 
 #endif
