@@ -98,11 +98,29 @@ SHMBUF_API int shmbuf_file_read(int fd, const struct shmbuf_load_options *option
 SHMBUF_API int shmbuf_file_write(int fd, const struct shmbuf_message *message,
 				 const struct shmbuf_save_options *options, double timeout);
 
-/** One end of a conversion. */
+/** A path, or a descriptor that stays the caller's. */
 struct shmbuf_file_end {
 	const char *path; /* NULL means `fd` */
 	int fd;
 };
+
+/**
+ * Saving in steps: to learn that the path, format or codec is wrong before the data exists, or to
+ * put several frames in one file. One thread at a time.
+ */
+struct shmbuf_writer;
+
+SHMBUF_API int shmbuf_writer_open(struct shmbuf_file_end to,
+				  const struct shmbuf_save_options *options, double timeout,
+				  struct shmbuf_writer **out);
+
+/** Only the frame takes a second message. After a failure, the writer can only be closed. */
+SHMBUF_API int shmbuf_writer_write(struct shmbuf_writer *writer,
+				   const struct shmbuf_message *message);
+
+/** Make the file appear at its path. Closing without this leaves nothing. */
+SHMBUF_API int shmbuf_writer_commit(struct shmbuf_writer *writer);
+SHMBUF_API void shmbuf_writer_close(struct shmbuf_writer *writer);
 
 struct shmbuf_convert_stats {
 	uint64_t messages;
