@@ -1,0 +1,26 @@
+python = import('python').find_installation(pure: false)
+
+# The extension module's sources, and the entries of the package's folder.
+native_sources = files(
+  'native/adopt.c',
+  'native/arguments.c',
+  'native/buffer_protocol.c',
+  'native/call.c',
+  'native/errors.c',
+  'native/export.c',
+  'native/foreign.c',
+  'native/module.c',
+  'native/pool.c',
+  'native/tensor.c',
+)
+package_entries = ['__init__.py', '_support.py', 'py.typed']
+
+subdir('ops')
+subdir('torch')
+subdir('shmbuf')
+
+install_subdir('shmbuf',
+  install_dir: python.get_install_dir(),
+  exclude_files: 'meson.build',
+  exclude_directories: ['__pycache__', 'torch/__pycache__'],
+)

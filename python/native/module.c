@@ -1,0 +1,118 @@
+/* The module itself, and the settings of the whole process. */
+#include "python/native/native.h"
+
+#include <unistd.h>
+
+PyTypeObject *py_add_type(PyObject *module, PyType_Spec *spec)
+{
+	PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+
+	if (type && PyModule_AddType(module, type))
+		Py_CLEAR(type);
+	return type;
+}
+
+void py_free(void *object)
+{
+	PyTypeObject *type = Py_TYPE((PyObject *)object);
+
+	PyObject_Free(object);
+	Py_DECREF(type);
+}
+
+PyObject *py_support(const char *function, const char *format, ...)
+{
+	static PyObject *support;
+	va_list values;
+
+	va_start(values, format);
+	PyObject *arguments = Py_VaBuildValue(format, values);
+	va_end(values);
+
+	if (arguments && !support)
+		support = PyImport_ImportModule("shmbuf._support");
+
+	PyObject *callable =
+		arguments && support ? PyObject_GetAttrString(support, function) : NULL;
+	PyObject *result = callable ? PyObject_CallObject(callable, arguments) : NULL;
+
+	Py_XDECREF(callable);
+	Py_XDECREF(arguments);
+	return result;
+}
+
+/* Python runs signal handlers in the main thread only, so the others leave the GIL alone. */
+static bool signal_handler_raised(void)
+{
+	if (gettid() != getpid())
+		return false;
+
+	PyGILState_STATE state = PyGILState_Ensure();
+	bool raised = PyErr_Occurred() || PyErr_CheckSignals();
+
+	PyGILState_Release(state);
+	return raised;
+}
+
+static PyObject *set_num_threads(PY_UNUSED, PyObject *object)
+{
+	int64_t count = 0;
+	int err = object == Py_None ? 0 : py_to_int(object, "the thread count", 0, INT_MAX, &count);
+
+	if (!err)
+		PY_UNLOCKED(shmbuf_set_num_threads(count));
+	return py_none_or_raise(err);
+}
+
+static PyObject *get_num_threads(PY_UNUSED, PyObject *Py_UNUSED(none))
+{
+	return PyLong_FromUnsignedLong(shmbuf_get_num_threads());
+}
+
+static PyObject *set_isa(PY_UNUSED, PyObject *object)
+{
+	const char *name = NULL;
+	int err = object == Py_None ? 0 : py_to_text(object, "the instruction set", &name);
+
+	return py_none_or_raise(err ? err : shmbuf_set_isa(name));
+}
+
+static PyObject *get_isa(PY_UNUSED, PyObject *Py_UNUSED(none))
+{
+	return PyUnicode_FromString(shmbuf_get_isa());
+}
+
+static PyMethodDef functions[] = {
+	{ "set_num_threads", set_num_threads, METH_O,
+	  "set_num_threads(count, /)\n--\n\n"
+	  "Set how many threads large copies, codecs and operations use. 0 restores the default." },
+	{ "get_num_threads", get_num_threads, METH_NOARGS,
+	  "get_num_threads()\n--\n\nHow many threads large copies, codecs and operations use." },
+	{ "set_isa", set_isa, METH_O,
+	  "set_isa(name, /)\n--\n\n"
+	  "Choose the kernels: 'avx512', 'avx2' or 'portable'. None restores the default." },
+	{ "get_isa", get_isa, METH_NOARGS,
+	  "get_isa()\n--\n\nThe instruction set whose kernels are in use." },
+	{ NULL },
+};
+
+static int (*const parts[])(PyObject *module) = {
+	py_init_errors, py_init_tensor, py_init_pool, py_init_ops, py_init_torch,
+};
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+	static PyModuleDef definition = { PyModuleDef_HEAD_INIT, .m_name = "shmbuf._native",
+					  .m_size = -1, .m_methods = functions };
+	PyObject *module = PyModule_Create(&definition);
+	int err = !module || PyModule_AddStringConstant(module, "__version__", shmbuf_version());
+
+	for (size_t i = 0; !err && i < ARRAY_SIZE(parts); i++)
+		err = parts[i](module);
+	if (err) {
+		Py_XDECREF(module);
+		return NULL;
+	}
+	shmbuf_set_interrupt_check(signal_handler_raised);
+	return module;
+}

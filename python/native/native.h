@@ -1,0 +1,227 @@
+/*
+ * What the files of the extension module share. Everything here needs the GIL.
+ *
+ * A function that returns int gives 0 on success. After a failure either a Python exception is set
+ * or the library has recorded its sentence; py_raise() turns both into an exception.
+ */
+#ifndef PYTHON_NATIVE_H
+#define PYTHON_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "shmbuf/error.h"
+#include "shmbuf/util.h"
+
+#include <shmbuf/message.h>
+
+/* Each adds its names to shmbuf._native. */
+int py_init_errors(PyObject *module);
+int py_init_tensor(PyObject *module);
+int py_init_pool(PyObject *module);
+int py_init_message(PyObject *module);
+int py_init_channel(PyObject *module);
+int py_init_codec(PyObject *module);
+int py_init_encoder(PyObject *module);
+int py_init_file(PyObject *module);
+int py_init_store(PyObject *module);
+int py_init_cuda(PyObject *module);
+int py_init_group(PyObject *module);
+int py_init_ops(PyObject *module);
+int py_init_torch(PyObject *module);
+
+/* Make a type and add it to the module. The result lives as long as the process. */
+PyTypeObject *py_add_type(PyObject *module, PyType_Spec *spec);
+
+/* The last step of the tp_dealloc of such a type. */
+void py_free(void *object);
+
+/* Call a function of shmbuf._support, with arguments as for Py_BuildValue("(...)"). */
+PyObject *py_support(const char *function, const char *format, ...);
+
+/* Errors. */
+
+#define PY_RAISED (-ECANCELED)
+
+/* Raise the exception for the library's `err`, unless one is set already. Returns NULL. */
+__attribute__((cold)) PyObject *py_raise(int err);
+
+/* `return py_fail(PyExc_ValueError, "%R is odd", object);` with PyErr_Format()'s conversions. */
+#define py_fail(type, ...) (PyErr_Format((type), __VA_ARGS__), PY_RAISED)
+
+/* Raises "`what` must be `expected`, not TYPE". */
+__attribute__((cold)) void py_raise_type(const char *what, const char *expected, PyObject *object);
+#define py_fail_type(what, expected, object) (py_raise_type(what, expected, object), PY_RAISED)
+
+static inline PyObject *py_none_or_raise(int err)
+{
+	return err ? py_raise(err) : Py_NewRef(Py_None);
+}
+
+/* Arguments. */
+
+#define PY_MAX_PARAMETERS 12
+
+/* `static struct py_signature signature = { "sum", 1, 2, { "x", "axis", "out" } };` */
+struct py_signature {
+	const char *function;
+	int required;
+	int positional;
+	const char *names[PY_MAX_PARAMETERS];
+	PyObject *interned[PY_MAX_PARAMETERS];
+	int count;
+};
+
+/* The parameters of a function listed with PY_METHOD(), and how to hand them to py_parse(). */
+#define PY_PARAMETERS PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames
+#define PY_ARGUMENTS args, nargs, kwnames
+#define PY_UNUSED PyObject *unused __attribute__((unused))
+#define PY_METHOD(name, function, doc)                                                             \
+	{                                                                                          \
+		name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS, doc  \
+	}
+
+/* Give each parameter its borrowed argument; NULL for an optional one that is absent or None. */
+int py_parse(struct py_signature *signature, PY_PARAMETERS, PyObject **out);
+
+/* The same for tp_new. */
+int py_parse_tuple(struct py_signature *signature, PyObject *tuple, PyObject *keywords,
+		   PyObject **out);
+
+/* Each of these leaves `*out` as it is if `object` is NULL. */
+int py_to_bool(PyObject *object, bool *out);
+int py_to_double(PyObject *object, double *out);
+int py_to_int(PyObject *object, const char *what, int64_t least, int64_t most, int64_t *out);
+int py_to_timeout(PyObject *object, double *out);
+int py_to_dtype(PyObject *object, enum shmbuf_dtype *out);
+int py_to_device(PyObject *object, int *out);
+int py_to_stream(PyObject *object, shmbuf_stream *out);
+int py_to_placement(PyObject *node, enum shmbuf_placement *placement, int *near);
+
+/* UTF-8 without a NUL, which lives as long as `object`. */
+int py_to_text(PyObject *object, const char *what, const char **out);
+
+/* An integer or a sequence of them. */
+int py_to_shape(PyObject *object, int *rank, int64_t shape[SHMBUF_MAX_RANK]);
+
+/* The pool given, else the default one of `device`. With neither, `*out` stays as it is. */
+int py_to_pool(PyObject *pool, PyObject *device, struct shmbuf_pool **out);
+
+PyObject *py_from_dtype(enum shmbuf_dtype dtype);
+PyObject *py_from_device(int device);
+PyObject *py_from_shape(int rank, const int64_t *shape);
+PyObject *py_from_text(const char *text);
+
+/* A Pool object for a pool that `owner` keeps alive, or with NULL for one that never ends. */
+PyObject *py_from_pool(struct shmbuf_pool *pool, PyObject *owner);
+
+/* The handle of a Channel, valid while the object lives. NULL with an exception for any other. */
+struct shmbuf_channel *py_to_channel(PyObject *object);
+
+/* Tensors. */
+
+/* Where a GPU tensor's last work was queued. Its views share it. */
+struct py_order {
+	unsigned refs;
+	bool pending;
+	PyObject *event; /* a capsule; NULL if that was the default stream */
+};
+
+struct py_tensor {
+	PyObject ob_base;
+	struct shmbuf_tensor tensor;
+	struct py_order *order; /* NULL on the host */
+	PyObject *weak_references;
+	unsigned borrowers; /* calls in progress */
+	bool exposed;	    /* someone may hold its address and this object, and nothing else */
+	int64_t sent;	    /* elements that the encoder sent, or -1 */
+	Py_ssize_t byte_strides[SHMBUF_MAX_RANK];
+};
+
+extern PyTypeObject *py_tensor_type;
+
+/* The Tensor that `object` is, or NULL. */
+static inline struct py_tensor *py_as_tensor(PyObject *object)
+{
+	return Py_TYPE(object) == py_tensor_type ? (struct py_tensor *)object : NULL;
+}
+
+/* Move `tensor`, on which no GPU work is pending, into a new Tensor. A failure releases it. */
+PyObject *py_tensor_new(struct shmbuf_tensor *tensor);
+
+/* The same for another handle to the memory of `base`. */
+PyObject *py_tensor_new_view(struct py_tensor *base, struct shmbuf_tensor *view);
+
+/* A Tensor that shares the memory of any array and keeps it alive. */
+PyObject *py_tensor_adopt(PyObject *object);
+
+/* Mark it as handed over. It lets go of its memory as soon as that is safe. */
+void py_tensor_spend(struct py_tensor *self);
+
+/* A torch.Tensor with its own reference to `tensor`, private if that is read-only. */
+PyObject *py_to_torch(const struct shmbuf_tensor *tensor, shmbuf_stream stream);
+
+/*
+ * A call keeps its operands alive, and orders their streams with its own:
+ *
+ *     int err = py_begin(&call, stream);
+ *
+ *     if (!err && !(err = py_output(&call, given, &out)) && !(err = py_input(&call, x, &in)))
+ *             PY_RUN(&call, err = shmbuf_decode(&out, &in, NULL, call.stream));
+ *     return py_finish(&call, err, given, &out);
+ *
+ * Without a stream argument it takes the current stream of the first GPU that it meets, so name
+ * first the operand or device where the work is done.
+ */
+#define PY_INLINE_HOLDS 16
+
+struct py_call {
+	shmbuf_stream stream;
+	int device; /* of `stream`; SHMBUF_CPU until it meets a GPU */
+	bool has_stream;
+	uint64_t bytes; /* of its operands so far */
+	size_t hold_count, hold_capacity;
+	struct py_hold {
+		PyObject *owner;
+		int device;
+		shmbuf_stream home; /* on which the owner's library goes on using it */
+	} *holds, inline_holds[PY_INLINE_HOLDS];
+};
+
+/* End the call whether this fails or not. `stream` may be NULL. */
+int py_begin(struct py_call *call, PyObject *stream);
+
+/* Say that the call works on `device`, where it may have no operand. */
+int py_use_device(struct py_call *call, int device);
+
+/* Describe a Tensor, or any DLPack or buffer object. `out` is borrowed: do not release it. */
+int py_input(struct py_call *call, PyObject *object, struct shmbuf_tensor *out);
+
+/* The same for one that is written. With NULL, `out` is zeroed, for the library to allocate. */
+int py_output(struct py_call *call, PyObject *object, struct shmbuf_tensor *out);
+
+/* Move a tensor that the call made into a new Tensor, before the end. A failure releases it. */
+PyObject *py_result(struct py_call *call, struct shmbuf_tensor *tensor);
+
+/* Let go of the operands. Returns 0, or PY_RAISED with the exception for `err` or its own set. */
+int py_end(struct py_call *call, int err);
+
+/* End the call, and return `given`, or with NULL a Tensor of `out`, which is unread after `err`. */
+PyObject *py_finish(struct py_call *call, int err, PyObject *given, struct shmbuf_tensor *out);
+
+/* Run a statement that touches no Python object without the GIL. Waits in it answer Ctrl-C. */
+#define PY_UNLOCKED(...) PY_UNLOCKED_IF(true, __VA_ARGS__)
+#define PY_UNLOCKED_IF(condition, ...)                                                             \
+	do {                                                                                       \
+		PyThreadState *saved_thread = (condition) ? PyEval_SaveThread() : NULL;            \
+		__VA_ARGS__;                                                                       \
+		if (saved_thread)                                                                  \
+			PyEval_RestoreThread(saved_thread);                                        \
+	} while (0)
+
+/* Work on less than this keeps the GIL, as getting it back from a busy thread takes 5 ms. */
+#define PY_SMALL_WORK (64 * KIB)
+#define PY_RUN(call, ...)                                                                          \
+	PY_UNLOCKED_IF((call)->bytes >= PY_SMALL_WORK || (call)->device != SHMBUF_CPU, __VA_ARGS__)
+
+#endif
