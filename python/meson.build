@@ -13,7 +13,13 @@ native_sources = files(
   'native/pool.c',
   'native/tensor.c',
 )
-package_entries = ['__init__.py', '_support.py', 'py.typed']
+package_entries = [
+  '__init__.py',
+  '_native.pyi',
+  '_records.py',
+  '_support.py',
+  'py.typed',
+]
 
 subdir('ops')
 subdir('torch')

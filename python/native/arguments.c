@@ -5,7 +5,6 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 static int intern_names(struct py_signature *signature)
 {
@@ -164,7 +163,8 @@ int py_to_text(PyObject *object, const char *what, const char **out)
 	if (!text)
 		return PY_RAISED;
 	if (strlen(text) != (size_t)size)
-		return py_fail(PyExc_ValueError, "%s must not hold a NUL, as %R does", what, object);
+		return py_fail(PyExc_ValueError, "%s must not hold a NUL, as %R does", what,
+			       object);
 	*out = text;
 	return 0;
 }
@@ -232,8 +232,9 @@ int py_to_device(PyObject *object, int *out)
 	}
 
 	PyObject *number = py_support("device_ordinal", "(O)", object);
-	int err = number ? py_to_int(number, "the device", -1, SHMBUF_CUDA_MAX_DEVICES - 1, &ordinal)
-			 : PY_RAISED;
+	int err =
+		number ? py_to_int(number, "the device", -1, SHMBUF_CUDA_MAX_DEVICES - 1, &ordinal)
+		       : PY_RAISED;
 
 	Py_XDECREF(number);
 	if (!err)

@@ -1,8 +1,6 @@
 /* The buffer protocol, both ways. */
 #include "python/native/interop.h"
 
-#include <string.h>
-
 /*
  * The struct module has no code for bfloat16 or the 8-bit floats. They go as opaque bytes in a
  * named field, which no consumer can mistake for integers.
@@ -77,8 +75,8 @@ static PyObject *describe_view(Py_buffer *view, enum foreign_use use, struct shm
 	enum shmbuf_dtype dtype = dtype_of_format(code, view->itemsize);
 
 	if (!dtype)
-		return PyErr_Format(PyExc_TypeError, "shmbuf has no dtype for the buffer format '%s'",
-				    view->format);
+		return PyErr_Format(PyExc_TypeError,
+				    "shmbuf has no dtype for the buffer format '%s'", view->format);
 
 	int err = shmbuf_tensor_wrap(out, view->buf, dtype, view->ndim, view->shape);
 
@@ -118,7 +116,8 @@ static const char *why_not_exported(const Py_buffer *view, int flags)
 	if (flags & PyBUF_WRITABLE && view->readonly)
 		return "the tensor is read-only";
 	if ((flags & PyBUF_F_CONTIGUOUS) == PyBUF_F_CONTIGUOUS)
-		return PyBuffer_IsContiguous(view, 'F') ? NULL : "the tensor is not in Fortran order";
+		return PyBuffer_IsContiguous(view, 'F') ? NULL
+							: "the tensor is not in Fortran order";
 	if ((flags & PyBUF_ANY_CONTIGUOUS) == PyBUF_ANY_CONTIGUOUS)
 		return PyBuffer_IsContiguous(view, 'A') ? NULL : "the tensor is not contiguous";
 	if ((flags & PyBUF_C_CONTIGUOUS) == PyBUF_C_CONTIGUOUS ||

@@ -137,9 +137,9 @@ static int borrow(struct py_call *call, PyObject *object, enum foreign_use use,
 		  struct shmbuf_tensor *out)
 {
 	struct py_tensor *self = py_as_tensor(object);
-	int err = self				       ? borrow_tensor(call, self, out)
+	int err = self						? borrow_tensor(call, self, out)
 		  : call_borrow_foreign(call, object, use, out) ? 0
-							       : PY_RAISED;
+								: PY_RAISED;
 
 	if (!err)
 		call->bytes += shmbuf_tensor_count(out) * shmbuf_dtype_size(out->dtype);

@@ -66,8 +66,8 @@ struct dl_exchange {
 static inline uint8_t dl_code_of(enum shmbuf_dtype dtype)
 {
 	static const uint8_t codes[SHMBUF_DTYPE_END] = {
-		[SHMBUF_INT8 ... SHMBUF_INT64] = 0,
-		[SHMBUF_UINT8 ... SHMBUF_UINT64] = 1,
+		[SHMBUF_INT8... SHMBUF_INT64] = 0,
+		[SHMBUF_UINT8... SHMBUF_UINT64] = 1,
 		[SHMBUF_FLOAT16] = 2,
 		[SHMBUF_FLOAT32] = 2,
 		[SHMBUF_FLOAT64] = 2,

@@ -1,8 +1,6 @@
 /* The library's error codes as Python's exceptions. */
 #include "python/native/native.h"
 
-#include <string.h>
-
 static PyObject *format_error, *peer_died;
 
 static PyObject *plain_exception_for(int code)
@@ -59,8 +57,8 @@ void py_raise_type(const char *what, const char *expected, PyObject *object)
 
 int py_init_errors(PyObject *module)
 {
-	PyObject *unknown = Py_BuildValue("{sOsOsO}", "peer", Py_None, "pid", Py_None,
-					  "undelivered", Py_None);
+	PyObject *unknown =
+		Py_BuildValue("{sOsOsO}", "peer", Py_None, "pid", Py_None, "undelivered", Py_None);
 
 	if (!unknown)
 		return PY_RAISED;
@@ -72,8 +70,8 @@ int py_init_errors(PyObject *module)
 	Py_DECREF(unknown);
 	if (PyModule_AddObjectRef(module, "PeerDied", peer_died))
 		return PY_RAISED;
-	format_error = PyErr_NewExceptionWithDoc("shmbuf.FormatError",
-						 "A file, frame or payload is malformed or damaged.",
-						 PyExc_ValueError, NULL);
+	format_error = PyErr_NewExceptionWithDoc(
+		"shmbuf.FormatError", "A file, frame or payload is malformed or damaged.",
+		PyExc_ValueError, NULL);
 	return PyModule_AddObjectRef(module, "FormatError", format_error);
 }

@@ -10,8 +10,7 @@
 
 #include <stdlib.h>
 
-struct dl_export
-{
+struct dl_export {
 	union {
 		struct dl_legacy legacy;
 		struct dl_versioned versioned;
@@ -105,7 +104,8 @@ enum copying {
 	COPY_NEVER,
 };
 
-/* PyTorch ignores the read-only flag and cannot take a negative stride, and any consumer may be it. */
+/* PyTorch ignores the read-only flag and cannot take a negative stride, and any consumer may be it.
+ */
 static int handle_for_export(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 			     int device, enum copying copying, shmbuf_stream stream)
 {
@@ -143,7 +143,13 @@ static int parse_request(PY_PARAMETERS, int own_device, struct export_request *o
 	static struct py_signature signature = {
 		"__dlpack__", 0, 1, { "stream", "max_version", "dl_device", "copy" }
 	};
-	enum { STREAM, MAX_VERSION, DL_DEVICE, COPY, COUNT };
+	enum {
+		STREAM,
+		MAX_VERSION,
+		DL_DEVICE,
+		COPY,
+		COUNT
+	};
 	PyObject *arg[COUNT];
 	int major = 0, minor, type = 0, id = 0;
 	int64_t stream = 0;
@@ -186,7 +192,8 @@ PyObject *tensor_dlpack(PyObject *object, PY_PARAMETERS)
 		return PyErr_Format(PyExc_BufferError, "a tensor that %s needs a copy",
 				    moves ? "changes device" : "is read-only");
 
-	/* With stream=-1 the consumer orders the tensor's work itself, but cannot know of a copy. */
+	/* With stream=-1 the consumer orders the tensor's work itself, but cannot know of a copy.
+	 */
 	err = tensor_order_before(self, moves && request.device ? NULL : request.stream);
 	if (err || (err = handle_for_export(&handle, tensor, request.device, request.copying,
 					    request.stream)))
@@ -246,7 +253,8 @@ PyObject *py_to_torch(const struct shmbuf_tensor *tensor, shmbuf_stream stream)
 
 	struct dl_export *export = make_export(&handle, true, false);
 
-	return export && !exchange->object_from_managed(&export->versioned, &result) ? result : NULL;
+	return export && !exchange->object_from_managed(&export->versioned, &result) ? result
+										     : NULL;
 }
 
 PyObject *tensor_torch(PyObject *object, PY_UNUSED)
@@ -267,7 +275,8 @@ static PyObject *array_typestr(enum shmbuf_dtype dtype)
 				dtype == SHMBUF_FLOAT8_E5M2;
 
 	return PyUnicode_FromFormat("%c%c%zu", size == 1 ? '|' : '<',
-				    unknown_to_numpy ? 'V' : "Vbiufc"[shmbuf_dtype_kind(dtype)], size);
+				    unknown_to_numpy ? 'V' : "Vbiufc"[shmbuf_dtype_kind(dtype)],
+				    size);
 }
 
 /* Some consumers ignore the interface's stream, so the tensor's work is waited for here. */

@@ -126,8 +126,8 @@ static int device_from_dl(int type, int id, int *out)
 		 id < SHMBUF_CUDA_MAX_DEVICES)
 		*out = SHMBUF_CUDA(id);
 	else
-		return fail(EINVAL, "DLPack's device (%d, %d) is neither the CPU nor a CUDA GPU", type,
-			    id);
+		return fail(EINVAL, "DLPack's device (%d, %d) is neither the CPU nor a CUDA GPU",
+			    type, id);
 	return 0;
 }
 

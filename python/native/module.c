@@ -3,6 +3,8 @@
 
 #include <unistd.h>
 
+PyObject *py_support_module, *py_records_module;
+
 PyTypeObject *py_add_type(PyObject *module, PyType_Spec *spec)
 {
 	PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
@@ -20,20 +22,20 @@ void py_free(void *object)
 	Py_DECREF(type);
 }
 
-PyObject *py_support(const char *function, const char *format, ...)
+PyObject *py_call_python(const char *module_name, PyObject **module, const char *function,
+			 const char *format, ...)
 {
-	static PyObject *support;
 	va_list values;
 
 	va_start(values, format);
 	PyObject *arguments = Py_VaBuildValue(format, values);
 	va_end(values);
 
-	if (arguments && !support)
-		support = PyImport_ImportModule("shmbuf._support");
+	if (arguments && !*module)
+		*module = PyImport_ImportModule(module_name);
 
 	PyObject *callable =
-		arguments && support ? PyObject_GetAttrString(support, function) : NULL;
+		arguments && *module ? PyObject_GetAttrString(*module, function) : NULL;
 	PyObject *result = callable ? PyObject_CallObject(callable, arguments) : NULL;
 
 	Py_XDECREF(callable);

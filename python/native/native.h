@@ -15,6 +15,8 @@
 
 #include <shmbuf/message.h>
 
+#include <string.h>
+
 /* Each adds its names to shmbuf._native. */
 int py_init_errors(PyObject *module);
 int py_init_tensor(PyObject *module);
@@ -36,8 +38,14 @@ PyTypeObject *py_add_type(PyObject *module, PyType_Spec *spec);
 /* The last step of the tp_dealloc of such a type. */
 void py_free(void *object);
 
-/* Call a function of shmbuf._support, with arguments as for Py_BuildValue("(...)"). */
-PyObject *py_support(const char *function, const char *format, ...);
+/* Call a function of a module that is imported once, with arguments as for Py_BuildValue("(...)").
+ */
+PyObject *py_call_python(const char *module_name, PyObject **module, const char *function,
+			 const char *format, ...);
+
+extern PyObject *py_support_module, *py_records_module;
+#define py_support(...) py_call_python("shmbuf._support", &py_support_module, __VA_ARGS__)
+#define py_record(...) py_call_python("shmbuf._records", &py_records_module, __VA_ARGS__)
 
 /* Errors. */
 
@@ -185,7 +193,7 @@ struct py_call {
 		PyObject *owner;
 		int device;
 		shmbuf_stream home; /* on which the owner's library goes on using it */
-	} *holds, inline_holds[PY_INLINE_HOLDS];
+	} * holds, inline_holds[PY_INLINE_HOLDS];
 };
 
 /* End the call whether this fails or not. `stream` may be NULL. */

@@ -60,7 +60,15 @@ static PyObject *pool_new(PyTypeObject *Py_UNUSED(type), PyObject *tuple, PyObje
 	static struct py_signature signature = {
 		"Pool", 0, 1, { "label", "device", "node", "pinned", "budget", "cache_limit" }
 	};
-	enum { LABEL, DEVICE, NODE, PINNED, BUDGET, CACHE_LIMIT, COUNT };
+	enum {
+		LABEL,
+		DEVICE,
+		NODE,
+		PINNED,
+		BUDGET,
+		CACHE_LIMIT,
+		COUNT
+	};
 	struct shmbuf_pool_options options = { .device = SHMBUF_CPU };
 	int64_t budget = 0, cache_limit = 0;
 	struct shmbuf_pool *pool;
@@ -107,9 +115,9 @@ static PyObject *pool_stats(PyObject *object, PY_UNUSED)
 
 	if (err)
 		return py_raise(err);
-	return py_support("PoolStats", "(kkkkkkkk)", stats.size, stats.live, stats.idle,
-			  stats.retired, stats.peak_live, stats.segments, stats.largest_segment,
-			  stats.budget);
+	return py_record("PoolStats", "(kkkkkkkk)", stats.size, stats.live, stats.idle,
+			 stats.retired, stats.peak_live, stats.segments, stats.largest_segment,
+			 stats.budget);
 }
 
 static PyObject *pool_trim(PyObject *object, PY_UNUSED)
@@ -150,7 +158,15 @@ static PyObject *default_pool(PY_UNUSED, PY_PARAMETERS)
 
 static PyObject *allocate(struct py_signature *signature, PY_PARAMETERS, bool zeroed)
 {
-	enum { SHAPE, DTYPE, DEVICE, NODE, PINNED, POOL, COUNT };
+	enum {
+		SHAPE,
+		DTYPE,
+		DEVICE,
+		NODE,
+		PINNED,
+		POOL,
+		COUNT
+	};
 	enum shmbuf_dtype dtype = SHMBUF_FLOAT32;
 	struct shmbuf_pool *pool = NULL;
 	int64_t shape[SHMBUF_MAX_RANK];
@@ -224,9 +240,10 @@ static PyGetSetDef attributes[] = {
 };
 
 static PyType_Slot slots[] = {
-	{ Py_tp_doc, "Pool(label=None, *, device=None, node=None, pinned=False, budget=None, "
-		     "cache_limit=None)\n--\n\n"
-		     "Shared memory that this process allocates from. Its tensors may outlive it." },
+	{ Py_tp_doc,
+	  "Pool(label=None, *, device=None, node=None, pinned=False, budget=None, "
+	  "cache_limit=None)\n--\n\n"
+	  "Shared memory that this process allocates from. Its tensors may outlive it." },
 	{ Py_tp_new, pool_new },
 	{ Py_tp_dealloc, pool_dealloc },
 	{ Py_tp_repr, pool_repr },

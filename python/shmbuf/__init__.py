@@ -2,4 +2,4 @@
 
 from ._native import *  # noqa: F403
 from ._native import __version__ as __version__
-from ._support import PoolStats as PoolStats
+from ._records import PoolStats as PoolStats

@@ -1,4 +1,4 @@
-"""What the extension module leaves to Python: other libraries' conventions, and plain records."""
+"""What the extension module leaves to Python: other libraries' conventions."""
 
 from __future__ import annotations
 
@@ -6,26 +6,13 @@ import importlib
 import operator
 import re
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._native import Tensor
 
 _DLPACK_VERSION = (1, 3)
 _PYTHON_DTYPES: dict[object, str] = {int: "int64", float: "float64", complex: "complex128"}
-
-
-class PoolStats(NamedTuple):
-    """A pool's bytes: `size` is `live` + `idle` + `retired`."""
-
-    size: int
-    live: int
-    idle: int
-    retired: int
-    peak_live: int
-    segments: int
-    largest_segment: int
-    budget: int
 
 
 def dtype_name(dtype: Any) -> str:
