@@ -1,4 +1,4 @@
-lib_deps += dependency('numa')
+lib_deps += [dependency('numa'), dependency('liburing')]
 
 lib_sources += files(
   'buffer.c',
@@ -22,4 +22,5 @@ lib_sources += files(
   'status.c',
   'tensor.c',
   'threads.c',
+  'uring.c',
 )

@@ -64,12 +64,18 @@ int fd_own_and_unblock(int fd)
 	return fd;
 }
 
+void fd_disown(int fd)
+{
+	if (fd >= 0)
+		owned_fds[fd] = false;
+}
+
 void fd_close(int fd)
 {
 	if (fd < 0)
 		return;
 	fork_block();
-	owned_fds[fd] = false;
+	fd_disown(fd);
 	close(fd);
 	fork_unblock();
 }

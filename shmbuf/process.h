@@ -32,6 +32,9 @@ void fork_unblock(void);
 /* Have a forked child close `fd`. Returns it; passes -1 through; -1 with errno if out of memory. */
 int fd_own(int fd);
 
+/* For a descriptor that something else is about to close, inside fork_block(). */
+void fd_disown(int fd);
+
 /* Close a descriptor that fd_own() has. Does nothing for a negative one. */
 void fd_close(int fd);
 

@@ -19,9 +19,12 @@ ON_FORK_CHILD(unmap_unused_segments)
 {
 	struct segment *segment;
 
-	LIST_FOREACH(segment, &segments, all)
-		if (segment->device == SHMBUF_CPU && !segment->live)
+	LIST_FOREACH(segment, &segments, all) {
+		if (segment->live)
+			status_note_inherited();
+		else if (segment->device == SHMBUF_CPU)
 			munmap(segment->data, segment->identity.size);
+	}
 	LIST_INIT(&segments);
 }
 

@@ -18,6 +18,9 @@ static uint32_t first_unused;
 /* Counts until there is a page, which a process that never shares anything does without. */
 static struct status_header early_header;
 
+/* Fork handlers run in no fixed order, so this stands apart from what they reset. */
+static bool maps_inherited_segments;
+
 ON_FORK_CHILD(leave_parents_page)
 {
 	if (records)
@@ -49,6 +52,7 @@ static void open_page(void)
 		madvise(page, PAGE_BYTES, MADV_DONTDUMP);
 		early_header.version = STATUS_VERSION;
 		early_header.records = 1;
+		early_header.inherited = maps_inherited_segments;
 		early_header.magic = STATUS_MAGIC;
 		memcpy(page, &early_header, sizeof(early_header));
 		records = page;
@@ -125,6 +129,11 @@ void status_describe(struct status_buffer *record, const struct shmbuf_tensor *t
 	for (; name[length] && length < sizeof(record->name) - 1; length++)
 		record->name[length] = name[length];
 	record->name[length] = '\0';
+}
+
+void status_note_inherited(void)
+{
+	maps_inherited_segments = true;
 }
 
 void status_count_copy(enum status_copy kind, uint64_t bytes)

@@ -28,6 +28,9 @@ static inline void status_hide(struct status_record *record)
 void status_describe(struct status_buffer *record, const struct shmbuf_tensor *tensor,
 		     const char *name);
 
+/* In a forked child: say that it maps segments that it has no records of. */
+void status_note_inherited(void);
+
 void status_count_copy(enum status_copy kind, uint64_t bytes);
 uint64_t status_copied(enum status_copy kind);
 

@@ -47,6 +47,7 @@ struct status_header {
 	_Atomic uint32_t records;   /* none at or past this index has ever been used */
 	_Atomic uint64_t untracked; /* objects that found the page full */
 	_Atomic uint64_t copied[COPY_KINDS];
+	uint32_t inherited; /* not 0 if it maps segments of an ancestor's, which have no records */
 };
 
 struct status_pool {
@@ -67,6 +68,7 @@ struct status_segment {
 	int32_t device;
 	int32_t placement; /* enum shmbuf_placement, as asked for */
 	int32_t node;	   /* the node that this meant, or -1 */
+	int32_t owner_pid; /* of a peer's segment; 0 if that is in another PID namespace */
 	uint8_t retired;
 	uint8_t pinned;
 	uint8_t device_uuid[16];

@@ -18,9 +18,13 @@
 
 #include <sys/types.h>
 
+/** Unless an end sets a depth, a send needs fewer than this many messages queued to its peer. */
 #define SHMBUF_DEFAULT_DEPTH 16
+#define SHMBUF_DEFAULT_SMALL_DEPTH 256 /* for a message of at most 4 KiB */
+
 #define SHMBUF_MAX_DEPTH 16384
 #define SHMBUF_MAX_PEERS 4096
+#define SHMBUF_MAX_CHANNEL_NAME 199 /* bytes; a socket path may have 107 */
 
 struct shmbuf_channel;
 
@@ -33,7 +37,7 @@ enum shmbuf_mode {
 
 struct shmbuf_channel_options {
 	enum shmbuf_mode mode;
-	unsigned depth; /* most messages queued to a peer; a peer that sets a lower one lowers it */
+	unsigned depth; /* most messages queued each way; if both ends set it, the lower holds */
 	struct shmbuf_pool
 		*pool;		 /* for copies of what is not in a pool; must outlive the channel */
 	const uid_t *allow_uids; /* other users who may connect, through a socket path */
@@ -86,7 +90,8 @@ SHMBUF_API int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmbuf
  * Receive the next message of any peer, with its tensors as they were sent, encoded or raw.
  * @param out  Set only on success. Release with shmbuf_message_release(), before or after closing.
  * @return 0, -ETIMEDOUT, -EPIPE once every peer has closed, or -EOWNERDEAD once for each death,
- *         after that peer's messages. The channel goes on working after each of them.
+ *         after that peer's messages. The channel goes on working after each of them. After
+ *         -ENOMEM or -EMFILE the message is still queued; -ENODEV and -EIO drop one on a GPU.
  */
 SHMBUF_API int shmbuf_channel_recv(struct shmbuf_channel *channel, struct shmbuf_message *out,
 				   double timeout);
@@ -102,7 +107,11 @@ SHMBUF_API int shmbuf_channel_wait_peers(struct shmbuf_channel *channel, size_t 
 SHMBUF_API int shmbuf_channel_peers(struct shmbuf_channel *channel, struct shmbuf_peer *out,
 				    size_t capacity);
 
-/** Wait until every peer has taken what was sent to it. Fails as a send does. */
+/**
+ * Wait until every peer has taken what was sent to it.
+ * @return 0, -ETIMEDOUT, -EOWNERDEAD as a send does, or -EPIPE, once, if peers closed without
+ *         taking everything.
+ */
 SHMBUF_API int shmbuf_channel_flush(struct shmbuf_channel *channel, double timeout);
 
 /** The pool whose host tensors this channel sends without a copy, whoever its peers are. */

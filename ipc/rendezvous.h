@@ -1,0 +1,32 @@
+/* From a channel's name to a connected socket. Every descriptor is non-blocking and fd_own()ed. */
+#ifndef IPC_RENDEZVOUS_H
+#define IPC_RENDEZVOUS_H
+
+#include "shmbuf/deadline.h"
+
+#include <string.h>
+#include <sys/types.h>
+
+struct listener {
+	int fd;
+	int folder; /* of a socket path, else -1 */
+	ino_t inode;
+};
+
+static inline bool name_is_path(const char *name)
+{
+	return strchr(name, '/') != NULL;
+}
+
+int listener_open(struct listener *listener, const char *name, bool other_users);
+
+/* Removes a socket path, unless another listener has replaced it. */
+void listener_close(struct listener *listener, const char *name);
+
+/* Returns a socket, or -EAGAIN with no sentence if no one is waiting. */
+int listener_accept(struct listener *listener);
+
+/* Waits for a listener, and returns a socket. */
+int rendezvous_connect(const char *name, struct deadline *deadline);
+
+#endif
