@@ -34,6 +34,7 @@ subdir('codecs/files')
 subdir('ops')
 subdir('ipc')
 subdir('ipc/store')
+subdir('ipc/queue')
 subdir('cudadrv/embed')
 
 isa_flags = {'portable': []}

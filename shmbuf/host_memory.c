@@ -7,13 +7,7 @@
 #include "shmbuf/segment.h"
 #include "shmbuf/util.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
-#include <unistd.h>
-
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25 /* Linux 6.1; glibc names it from 2.37 */
-#endif
 
 /* Left for the rest of the program, which would otherwise be killed at its next page fault. */
 #define SAFETY_MARGIN (24 * MIB)
@@ -38,7 +32,7 @@ static int host_headroom(int device, uint64_t *available, uint64_t *total)
 	return 0;
 }
 
-static int check_headroom(uint64_t size)
+int host_check_headroom(uint64_t size)
 {
 	struct headroom room = headroom_read();
 
@@ -49,42 +43,24 @@ static int check_headroom(uint64_t size)
 		    format_size(usable(&room)).text, format_size(room.total).text);
 }
 
-/* One small page shows the kernel where the huge one belongs; more would only be copied. */
-static bool commit_huge(struct segment *segment, uint64_t offset)
-{
-	return pwrite(segment->fd, "", 1, (off_t)offset) == 1 &&
-	       !madvise(segment->data + offset, HUGE_PAGE, MADV_COLLAPSE);
-}
-
-/* fallocate() reports a shortage as an error, where touching the pages would raise SIGBUS. */
-static int commit_small(struct segment *segment, uint64_t offset)
-{
-	if (TEMP_FAILURE_RETRY(fallocate(segment->fd, 0, (off_t)offset, HUGE_PAGE))) {
-		error_record_errno("cannot commit %s of shared memory",
-				   format_size(segment->identity.size).text);
-		return -ENOMEM;
-	}
-	madvise(segment->data + offset, HUGE_PAGE, MADV_POPULATE_WRITE);
-	return 0;
-}
-
 static int commit(struct segment *segment, struct placer *placer)
 {
 	uint64_t size = segment->identity.size;
 	int huge_tries_left = placer_interleaves(placer) ? 0 : 8;
 
 	for (uint64_t offset = 0; offset < size; offset += HUGE_PAGE) {
-		int err = offset % RECHECK_BYTES ? 0 : check_headroom(size - offset);
+		int err = offset % RECHECK_BYTES ? 0 : host_check_headroom(size - offset);
 
 		if (err)
 			return err;
 		placer_next_piece(placer, offset / HUGE_PAGE);
-		if (huge_tries_left && commit_huge(segment, offset)) {
+		if (huge_tries_left &&
+		    memfd_commit_huge(segment->fd, offset, segment->data + offset)) {
 			segment->record->segment.huge += HUGE_PAGE;
 			continue;
 		}
 		huge_tries_left = MAX(huge_tries_left - 1, 0);
-		err = commit_small(segment, offset);
+		err = memfd_commit(segment->fd, offset, segment->data + offset, HUGE_PAGE);
 		if (err)
 			return err;
 	}

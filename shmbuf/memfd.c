@@ -9,6 +9,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* Linux 6.1; glibc names it from 2.37 */
+#endif
+
 int memfd_create_sealed(const char *name, uint64_t size)
 {
 	int fd = OWNED_FD(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
@@ -25,12 +29,18 @@ int memfd_create_sealed(const char *name, uint64_t size)
 
 int memfd_map(int fd, uint64_t size, void **data, uint64_t *inode)
 {
+	return memfd_map_range(fd, 0, size, data, inode);
+}
+
+int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_t *inode)
+{
 	int seals = fcntl(fd, F_GET_SEALS);
 	struct stat info;
 
 	if (seals < 0 || !(seals & F_SEAL_SHRINK))
 		return fail(EPERM, "the shared memory is not sealed, so it could shrink");
-	if (fstat(fd, &info) || !size || (uint64_t)info.st_size < size)
+	if (fstat(fd, &info) || !size || (uint64_t)info.st_size < size ||
+	    (uint64_t)info.st_size - size < offset)
 		return fail(EBADMSG, "the shared memory is not of the size announced");
 
 	uint64_t length = round_up(size, getpagesize());
@@ -41,8 +51,8 @@ int memfd_map(int fd, uint64_t size, void **data, uint64_t *inode)
 
 	size_t lead = -(uintptr_t)space % HUGE_PAGE;
 
-	if (mmap(space + lead, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
-	    MAP_FAILED) {
+	if (mmap(space + lead, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd,
+		 (off_t)offset) == MAP_FAILED) {
 		int err = fail_errno("cannot map %s of shared memory", format_size(size).text);
 
 		munmap(space, length + HUGE_PAGE);
@@ -53,5 +63,22 @@ int memfd_map(int fd, uint64_t size, void **data, uint64_t *inode)
 	munmap(space + lead + length, HUGE_PAGE - lead);
 	*data = space + lead;
 	*inode = info.st_ino;
+	return 0;
+}
+
+/* One small page shows the kernel where the huge one belongs; more would only be copied. */
+bool memfd_commit_huge(int fd, uint64_t offset, char *data)
+{
+	return pwrite(fd, "", 1, (off_t)offset) == 1 && !madvise(data, HUGE_PAGE, MADV_COLLAPSE);
+}
+
+/* fallocate() reports a shortage as an error, where touching the pages would raise SIGBUS. */
+int memfd_commit(int fd, uint64_t offset, char *data, uint64_t size)
+{
+	if (TEMP_FAILURE_RETRY(fallocate(fd, 0, (off_t)offset, (off_t)size))) {
+		error_record_errno("cannot commit %s of shared memory", format_size(size).text);
+		return -ENOMEM;
+	}
+	madvise(data, size, MADV_POPULATE_WRITE);
 	return 0;
 }

@@ -2,6 +2,7 @@
 #ifndef SHMBUF_MEMFD_H
 #define SHMBUF_MEMFD_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #define HUGE_PAGE ((uint64_t)2 << 20)
@@ -11,5 +12,14 @@ int memfd_create_sealed(const char *name, uint64_t size);
 
 /* Check that `fd` is sealed and holds `size` bytes, and map them at a huge-page boundary. */
 int memfd_map(int fd, uint64_t size, void **data, uint64_t *inode);
+
+/* The same for the `size` bytes from `offset`, which is a multiple of HUGE_PAGE. */
+int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_t *inode);
+
+/* Try to back the huge page at `offset`, which is mapped at `data`, with one. */
+bool memfd_commit_huge(int fd, uint64_t offset, char *data);
+
+/* Back a mapped range with small pages. @return 0, or -ENOMEM. */
+int memfd_commit(int fd, uint64_t offset, char *data, uint64_t size);
 
 #endif

@@ -49,6 +49,9 @@ struct memory_kind {
 	void (*destroy)(struct segment *segment);
 };
 
+/* @return 0, or -ENOMEM if the machine or the cgroup cannot spare `size` more bytes. */
+int host_check_headroom(uint64_t size);
+
 extern const struct memory_kind host_memory;
 const struct memory_kind *memory_kind_of(int device);
 
