@@ -1,0 +1,1 @@
+c_tests += {'name': 'view', 'sources': files('test_view.c')}
