@@ -8,11 +8,16 @@
 #ifndef CODECS_CODEC_H
 #define CODECS_CODEC_H
 
+#include "codecs/convert.h"
+
 #include <shmbuf/accumulate.h>
 #include <shmbuf/codec.h>
 
 /* Elements that can be decoded on their own, on a CPU or by one GPU block. */
 #define CODEC_TILE SHMBUF_RANGE_ALIGNMENT
+
+/* The fewest elements that a lossy codec reads or writes at a time. */
+#define CODEC_BLOCK 256
 
 /* Elements in one thread's task. */
 #define CODEC_CHUNK (16 * CODEC_TILE)
@@ -27,9 +32,14 @@ struct payload {
 	int64_t count;	     /* of the whole tensor */
 	int64_t first, end;  /* the elements that will be read */
 	uint64_t checked[4]; /* open() keeps here what it has read and checked */
+
+	/* For open() to change: what read_values() gives, and whether `dtype` must yet round it. */
+	enum shmbuf_dtype values;
+	bool unrounded;
 };
 
 struct encode_job {
+	const struct codec *codec;
 	const struct shmbuf_tensor *input; /* raw and contiguous; may be empty */
 	int64_t count;
 	double parameter;
@@ -49,13 +59,6 @@ struct encode_job {
 /* Give `job->out` a payload of `size` bytes. The caller of encode() releases it after a failure. */
 int encode_job_allocate(struct encode_job *job, uint64_t size);
 
-/* How values reach their target. */
-enum put {
-	PUT_STORE,
-	PUT_STREAM, /* past the caches; the target is aligned to 64 bytes */
-	PUT_ADD,
-};
-
 struct codec {
 	struct shmbuf_codec_info info;
 	enum shmbuf_codec id;
@@ -70,6 +73,22 @@ struct codec {
 
 	/* Without GPU kernels, a codec is only ever shown host memory. */
 	bool on_gpu;
+
+	bool takes_clip, takes_limit;
+
+	/* Set if the payload is just the elements in this dtype. Tensors that have it stay raw. */
+	enum shmbuf_dtype plain_dtype;
+
+	/* Leaves out most elements, which add nothing: read_values() is only given PUT_ADD. */
+	bool sparse;
+
+	/* Set if the count fixes the size. Then the payloads of whole tiles can be strung together.
+	 */
+	uint64_t (*size)(const struct codec *codec, enum shmbuf_dtype dtype, int64_t count);
+
+	/* Optional: see codec_settle(). Gives the spec that encodes the pieces of this job's input.
+	 */
+	int (*settle)(struct encode_job *job, struct shmbuf_codec_spec *spec);
 
 	int (*encode)(struct encode_job *job);
 
@@ -90,19 +109,28 @@ struct codec {
 	bool (*read_tile)(const struct payload *payload, int64_t first, void *elements);
 
 	/*
-	 * Lossy codecs: put `count` values of a host payload, from a multiple of 256 on, as floats,
-	 * or as doubles for float64. `*cursor` is 0 at first, and is kept for the values that
-	 * follow.
+	 * Lossy codecs: put `count` values of a host payload, from a multiple of CODEC_BLOCK on.
+	 * `*cursor` is 0 at first, and is kept for the values that follow.
 	 */
 	void (*read_values)(const struct payload *payload, int64_t first, size_t count,
 			    void *values, enum put put, uint64_t *cursor);
 
-	/* Optional: encode_job_allocate() and fill the payload that holds those of `pieces`. */
+	/*
+	 * encode_job_allocate() and fill the payload that holds those of `pieces`. An exact codec
+	 * may leave this out, or return -ENOTSUP, to have them decoded and encoded again.
+	 */
 	int (*join)(struct encode_job *job, const struct payload *pieces, size_t count);
 };
 
 /* NULL if there is no such codec. */
 const struct codec *codec_find(int id);
+
+/* Whether it has payloads of that dtype. */
+bool codec_takes(const struct codec *codec, enum shmbuf_dtype dtype);
+
+/* Fill in what the tensor says, for all its elements, and check nothing. */
+void payload_describe(struct payload *payload, const struct codec *codec,
+		      const struct shmbuf_tensor *tensor);
 
 /* Check an encoded tensor, and open its payload for reading elements `first` to `end`. */
 int payload_open(struct payload *payload, const struct shmbuf_tensor *tensor, int64_t first,

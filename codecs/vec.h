@@ -81,13 +81,11 @@ VEC vf32 vf32_from_i32(vi32 v)
 	return __builtin_convertvector(v, vf32);
 }
 
-/* small_float_code() in each lane. */
-VEC vi32 vec_small_float_code(vi32 magnitude, int fraction, int bias);
-
 /*
  * Each tier defines these:
  *
  *   vi32_min, vi32_max, vf32_min, vf32_max   with a NaN, the floats give their second argument
+ *   vi32_largest(v)                          the greatest lane
  *   vi32_round(vf32)                         nearest even, for values within the range
  *   vi32_load_{u8,i8,u16,i16}(pointer)       LANES narrow integers, widened
  *   vi32_store_{8,16}(pointer, v)            the low bits of each lane
@@ -99,7 +97,7 @@ VEC vi32 vec_small_float_code(vi32 magnitude, int fraction, int bias);
  *   vf32_load_f16(pointer), vf32_store_f16(pointer, v), vf32_pack_f16(a, b)
  *   vf32_bits_ge(a, b), vf64_bits_ge(a, b)   a bit for each lane where a >= b
  *   vf32_where(bits, yes, no)                `yes` in the lanes whose bit is set
- *   vec_stream(pointer, vi32)                an aligned store past the caches
+ *   vec_stream(pointer, vi32)                a store past the caches, aligned to 16 bytes
  *   vec_stream_end()                         before another thread reads what was streamed
  */
 #if defined(BUILD_AVX512)
@@ -110,16 +108,26 @@ VEC vi32 vec_small_float_code(vi32 magnitude, int fraction, int bias);
 #include "codecs/vec_portable.h"
 #endif
 
-VEC vi32 vec_small_float_code(vi32 magnitude, int fraction, int bias)
+/* small_float_code() in each lane. */
+VEC vi32 vi32_small_float_code(vi32 magnitude, int fraction, int bias)
 {
-	int dropped = 23 - fraction;
-	int32_t smallest_normal = (127 - bias + 1) << 23;
-	vi32 unit = vi32_all(smallest_normal + (dropped << 23));
-	vi32 subnormal = (vi32)((vf32)magnitude + (vf32)unit) - unit;
-	vi32 rounded = magnitude + ((1 << (dropped - 1)) - 1 - ((127 - bias) << 23)) +
-		       (magnitude >> dropped & 1);
+	int32_t dropped = 23 - fraction, smallest_normal = (128 - bias) << 23;
+	vi32 exponent = vi32_max(magnitude & (int32_t)F32_INFINITY, vi32_all(smallest_normal));
+	vi32 unit =
+		exponent + (exponent >> dropped) + ((dropped << 23) - (smallest_normal >> dropped));
 
-	return vi32_select(magnitude < smallest_normal, subnormal, rounded >> dropped);
+	return (vi32)((vf32)magnitude + (vf32)unit);
+}
+
+/* small_float_from_f32() in the low `width` bits of each lane. */
+VEC vi32 vf32_to_small_float(vf32 v, int width, int fraction, int bias, float largest)
+{
+	vi32 magnitude = (vi32)vf32_abs(v);
+	vi32 held = vi32_min(magnitude, vi32_all((int32_t)f32_bits(largest)));
+	vi32 code = vi32_small_float_code(held, fraction, bias) |
+		    (((int32_t)F32_INFINITY - magnitude) >> 31);
+
+	return vi32_select(vi32_all(1 << (width - 1)), (vi32)v >> (32 - width), code);
 }
 
 VEC vi32 vf32_to_bf16(vf32 v)
@@ -133,17 +141,12 @@ VEC vi32 vf32_to_bf16(vf32 v)
 
 VEC vi32 vf32_to_e4m3(vf32 v)
 {
-	vi32 code = vec_small_float_code((vi32)vf32_abs(v), 3, 7);
-
-	return vi32_min(code, vi32_all(0x7f)) | ((vi32)v >> 24 & 0x80);
+	return vf32_to_small_float(v, 8, 3, 7, 448);
 }
 
 VEC vi32 vf32_to_e5m2(vf32 v)
 {
-	vi32 magnitude = (vi32)vf32_abs(v);
-	vi32 code = vi32_min(vec_small_float_code(magnitude, 2, 15), vi32_all(0x7c));
-
-	return code | ((magnitude > (int32_t)F32_INFINITY) & 3) | ((vi32)v >> 24 & 0x80);
+	return vf32_to_small_float(v, 8, 2, 15, 65536);
 }
 
 /* LANES elements of a dtype that float32 holds exactly: bool, or any of up to 16 bits, or itself.
@@ -206,6 +209,19 @@ VEC vi32 vf32_codes(enum shmbuf_dtype dtype, vf32 v)
 	default:
 		return (vi32)v;
 	}
+}
+
+/* One whole vector of elements, from as many vectors of floats as that takes. */
+VEC vi32 vf32_pack_as(enum shmbuf_dtype dtype, const vf32 *v)
+{
+	if (dtype == SHMBUF_FLOAT32)
+		return (vi32)v[0];
+	if (dtype == SHMBUF_FLOAT16)
+		return vf32_pack_f16(v[0], v[1]);
+	if (element_size(dtype) == 2)
+		return vi32_pack_16(vf32_codes(dtype, v[0]), vf32_codes(dtype, v[1]));
+	return vi32_pack_8(vf32_codes(dtype, v[0]), vf32_codes(dtype, v[1]),
+			   vf32_codes(dtype, v[2]), vf32_codes(dtype, v[3]));
 }
 
 VEC void vf32_store_as(enum shmbuf_dtype dtype, void *to, vf32 v)

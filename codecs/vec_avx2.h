@@ -21,6 +21,13 @@ VEC vf32 vf32_max(vf32 a, vf32 b)
 	return _mm256_max_ps(a, b);
 }
 
+VEC int32_t vi32_largest(vi32 v)
+{
+	v = vi32_max(v, __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
+	v = vi32_max(v, __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
+	return vi32_max(v, __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6))[0];
+}
+
 VEC vi32 vi32_round(vf32 v)
 {
 	return (vi32)_mm256_cvtps_epi32(v);
@@ -138,7 +145,8 @@ VEC vf32 vf32_where(uint32_t bits, vf32 yes, vf32 no)
 
 VEC void vec_stream(void *to, vi32 v)
 {
-	_mm256_stream_si256(to, (__m256i)v);
+	_mm_stream_si128(to, _mm256_castsi256_si128((__m256i)v));
+	_mm_stream_si128((__m128i *)to + 1, _mm256_extracti128_si256((__m256i)v, 1));
 }
 
 VEC void vec_stream_end(void)

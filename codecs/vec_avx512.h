@@ -21,6 +21,11 @@ VEC vf32 vf32_max(vf32 a, vf32 b)
 	return _mm512_max_ps(a, b);
 }
 
+VEC int32_t vi32_largest(vi32 v)
+{
+	return _mm512_reduce_max_epi32((__m512i)v);
+}
+
 VEC vi32 vi32_round(vf32 v)
 {
 	return (vi32)_mm512_cvtps_epi32(v);
@@ -135,7 +140,14 @@ VEC vf32 vf32_where(uint32_t bits, vf32 yes, vf32 no)
 
 VEC void vec_stream(void *to, vi32 v)
 {
-	_mm512_stream_si512(to, (__m512i)v);
+	if ((uintptr_t)to % VEC_BYTES == 0) {
+		_mm512_stream_si512(to, (__m512i)v);
+		return;
+	}
+	_mm_stream_si128(to, _mm512_castsi512_si128((__m512i)v));
+	_mm_stream_si128((__m128i *)to + 1, _mm512_extracti32x4_epi32((__m512i)v, 1));
+	_mm_stream_si128((__m128i *)to + 2, _mm512_extracti32x4_epi32((__m512i)v, 2));
+	_mm_stream_si128((__m128i *)to + 3, _mm512_extracti32x4_epi32((__m512i)v, 3));
 }
 
 VEC void vec_stream_end(void)

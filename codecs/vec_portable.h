@@ -24,6 +24,12 @@ VEC vf32 vf32_max(vf32 a, vf32 b)
 	return vf32_select(a > b, a, b);
 }
 
+VEC int32_t vi32_largest(vi32 v)
+{
+	v = vi32_max(v, __builtin_shufflevector(v, v, 2, 3, 0, 1));
+	return v[0] > v[1] ? v[0] : v[1];
+}
+
 VEC vi32 vi32_round(vf32 v)
 {
 	/* From 2^23 up, a float has no fraction. */
@@ -79,12 +85,11 @@ VEC vi32 vi32_pack_8(vi32 a, vi32 b, vi32 c, vi32 d)
 					     30);
 }
 
+VEC vi32 vf32_to_small_float(vf32 v, int width, int fraction, int bias, float largest);
+
 VEC vi32 vf32_to_f16(vf32 v)
 {
-	vi32 magnitude = (vi32)vf32_abs(v);
-	vi32 code = vi32_min(vec_small_float_code(magnitude, 10, 15), vi32_all(0x7c00));
-
-	return code | ((magnitude > (int32_t)F32_INFINITY) & 0x200) | ((vi32)v >> 16 & 0x8000);
+	return vf32_to_small_float(v, 16, 10, 15, 65536);
 }
 
 VEC vf32 from_halves(vi32 codes)

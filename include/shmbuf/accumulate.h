@@ -35,9 +35,9 @@ struct shmbuf_accumulate_options {
 };
 
 /**
- * out = scale * (x1 + ... + xk), in one pass and in input order. The inputs have one shape and
- * dtype; each may be raw or encoded, on the host or any GPU, and may be `out` itself. The work is
- * done on the device of `out`.
+ * out = scale * (x1 + ... + xk), in one pass and in input order. Each input may be raw or encoded,
+ * on the host or any GPU, and may be `out` itself. They have one shape and one dtype; where the
+ * dtype of `out` is given, any mix of floats or any mix of integers will do.
  *
  * Floats are added in float32, or in float64 if the inputs or `out` are. A mean divides the sum
  * before it is scaled. With `add`, a sum that is neither divided nor scaled starts from `out`, so

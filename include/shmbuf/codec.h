@@ -75,9 +75,8 @@ struct shmbuf_encode_options {
 
 	/*
 	 * Encode the input plus this, and leave here what was not sent. It has the input's shape
-	 * and device, and any of the four float dtypes. If it is zeroed, it is allocated as
-	 * float32, or float64 for float64. Exact codecs and tensors that pass through leave it
-	 * alone.
+	 * and device, and its dtype or shmbuf_accumulator_dtype(), as which it is allocated if it
+	 * is zeroed. Exact codecs and tensors that pass through leave it alone.
 	 */
 	struct shmbuf_tensor *residual;
 	struct shmbuf_codec_state *state;

@@ -1,0 +1,305 @@
+/* A residual and a state for each tensor name. */
+#include "codecs/encode.h"
+#include "codecs/sum.h"
+#include "shmbuf/error.h"
+#include "shmbuf/tensor_util.h"
+
+#include <search.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define RESIDUAL_PREFIX "residual/"
+#define STATE_PREFIX "state/"
+
+/* A saved state is the threshold, the steps and the count sent, as float64. */
+#define STATE_VALUES 3
+
+struct slot {
+	const char *name;
+	struct slot *next; /* in the order that the names were met */
+	struct shmbuf_tensor residual;
+	struct shmbuf_codec_state state, state_before;
+	char name_bytes[];
+};
+
+struct slots {
+	void *by_name;
+	struct slot *first, *last;
+};
+
+struct shmbuf_encoder {
+	struct shmbuf_codec_spec spec;
+	struct shmbuf_encoder_options options;
+	struct slots slots;
+};
+
+static int compare_names(const void *a, const void *b)
+{
+	return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static struct slot *find_slot(const struct slots *slots, const char *name)
+{
+	struct slot **found = tfind(&name, &slots->by_name, compare_names);
+
+	return found ? *found : NULL;
+}
+
+static int find_or_add_slot(struct slots *slots, const char *name, struct slot **out)
+{
+	if ((*out = find_slot(slots, name)))
+		return 0;
+
+	size_t size = strlen(name) + 1;
+	struct slot *slot = calloc(1, sizeof(*slot) + size);
+
+	if (!slot)
+		return fail_alloc();
+	slot->name = memcpy(slot->name_bytes, name, size);
+	if (!tsearch(slot, &slots->by_name, compare_names)) {
+		free(slot);
+		return fail_alloc();
+	}
+	*(slots->last ? &slots->last->next : &slots->first) = slot;
+	*out = slots->last = slot;
+	return 0;
+}
+
+static void free_slot(void *slot)
+{
+	shmbuf_tensor_release(&((struct slot *)slot)->residual);
+	free(slot);
+}
+
+static void clear_slots(struct slots *slots)
+{
+	tdestroy(slots->by_name, free_slot);
+	*slots = (struct slots){ 0 };
+}
+
+int shmbuf_encoder_create(const char *spec, const struct shmbuf_encoder_options *options,
+			  struct shmbuf_encoder **out)
+{
+	struct shmbuf_encoder made = { .options = options ? *options
+							  : (struct shmbuf_encoder_options){ 0 } };
+	int err = shmbuf_codec_parse(spec, &made.spec);
+
+	if (err || (err = encode_check_options(codec_find(made.spec.codec), made.options.clip,
+					       made.options.limit)))
+		return err;
+
+	struct shmbuf_encoder *encoder = malloc(sizeof(*encoder));
+
+	if (!encoder)
+		return fail_alloc();
+	*encoder = made;
+	*out = encoder;
+	return 0;
+}
+
+void shmbuf_encoder_reset(struct shmbuf_encoder *encoder)
+{
+	clear_slots(&encoder->slots);
+}
+
+void shmbuf_encoder_destroy(struct shmbuf_encoder *encoder)
+{
+	if (encoder)
+		clear_slots(&encoder->slots);
+	free(encoder);
+}
+
+static int follow(struct shmbuf_tensor *residual, int device, shmbuf_stream stream)
+{
+	if (tensor_is_unset(residual) || residual->device == device)
+		return 0;
+
+	struct shmbuf_tensor before = *residual;
+	int err = tensor_clone_to(residual, &before, device, stream);
+
+	if (!err)
+		shmbuf_tensor_release(&before);
+	return err;
+}
+
+int shmbuf_encoder_encode(struct shmbuf_encoder *encoder, struct shmbuf_tensor *out,
+			  const char *name, const struct shmbuf_tensor *tensor,
+			  struct shmbuf_pool *pool, shmbuf_stream stream)
+{
+	struct slot *slot;
+	int err = shmbuf_tensor_check(tensor);
+
+	if (err || (err = find_or_add_slot(&encoder->slots, name ? name : "", &slot)) ||
+	    (err = follow(&slot->residual, tensor->device, stream)))
+		return err;
+	slot->state_before = slot->state;
+	return codec_encode(
+		out, tensor, &encoder->spec,
+		&(struct shmbuf_encode_options){
+			.pool = pool,
+			.stream = stream,
+			.residual = encoder->options.no_residual ? NULL : &slot->residual,
+			.state = &slot->state,
+			.clip = encoder->options.clip,
+			.clip_every = encoder->options.clip_every,
+			.limit = encoder->options.limit,
+		});
+}
+
+struct message_call {
+	struct shmbuf_encoder *encoder;
+	struct shmbuf_pool *pool;
+	shmbuf_stream stream;
+};
+
+static int encode_entry(void *context, struct shmbuf_tensor *out, const struct shmbuf_entry *entry)
+{
+	const struct message_call *call = context;
+
+	return shmbuf_encoder_encode(call->encoder, out, entry->name, &entry->tensor, call->pool,
+				     call->stream);
+}
+
+/* The message is not going to be sent, so the residual gets back the payload and gives up the
+ * input. */
+static void take_back(struct slot *slot, const struct shmbuf_tensor *input,
+		      const struct shmbuf_tensor *encoded, shmbuf_stream stream)
+{
+	struct shmbuf_accumulate_options options = {
+		.add = true, .has_scale = true, .scale = 1, .stream = stream
+	};
+
+	slot->state = slot->state_before;
+	if (tensor_is_unset(&slot->residual) ||
+	    shmbuf_accumulate(&slot->residual, encoded, 1, &options))
+		return;
+	options.scale = -1;
+	if (shmbuf_accumulate(&slot->residual, input, 1, &options))
+		return;
+}
+
+int shmbuf_encoder_encode_message(struct shmbuf_encoder *encoder, struct shmbuf_message *out,
+				  const struct shmbuf_message *message, struct shmbuf_pool *pool,
+				  shmbuf_stream stream)
+{
+	struct shmbuf_message encoded = { 0 };
+	int err = encode_message(&encoded, message, &encoder->spec, encode_entry,
+				 &(struct message_call){ encoder, pool, stream });
+
+	if (!err) {
+		*out = encoded;
+		return 0;
+	}
+	for (size_t i = 0; i < encoded.count; i++) {
+		const struct shmbuf_entry *entry = &message->entries[i];
+
+		if (entry->tensor.codec == SHMBUF_RAW &&
+		    encoded.entries[i].tensor.codec != SHMBUF_RAW)
+			take_back(find_slot(&encoder->slots, entry->name), &entry->tensor,
+				  &encoded.entries[i].tensor, stream);
+	}
+	shmbuf_message_release(&encoded);
+	return err;
+}
+
+struct shmbuf_tensor *shmbuf_encoder_residual(struct shmbuf_encoder *encoder, const char *name)
+{
+	struct slot *slot = find_slot(&encoder->slots, name ? name : "");
+
+	return slot && !tensor_is_unset(&slot->residual) ? &slot->residual : NULL;
+}
+
+struct shmbuf_codec_state *shmbuf_encoder_state(struct shmbuf_encoder *encoder, const char *name)
+{
+	struct slot *slot = find_slot(&encoder->slots, name ? name : "");
+
+	return slot ? &slot->state : NULL;
+}
+
+static int save_tensor(struct shmbuf_message *saved, const char *prefix, const char *name,
+		       const struct shmbuf_tensor *tensor, shmbuf_stream stream)
+{
+	char full_name[SHMBUF_MAX_NAME + 2];
+	struct shmbuf_tensor copy;
+	int err = tensor_clone_to(&copy, tensor, SHMBUF_CPU, stream);
+
+	/* A name that is cut here is still long enough to be refused. */
+	snprintf(full_name, sizeof(full_name), "%s%s", prefix, name);
+	if (!err && (err = shmbuf_message_add(saved, full_name, &copy)))
+		shmbuf_tensor_release(&copy);
+	return err;
+}
+
+int shmbuf_encoder_save(const struct shmbuf_encoder *encoder, struct shmbuf_message *out,
+			shmbuf_stream stream)
+{
+	struct shmbuf_message saved = { 0 };
+	int err = 0;
+
+	for (const struct slot *slot = encoder->slots.first; slot && !err; slot = slot->next) {
+		double values[STATE_VALUES] = { slot->state.threshold, (double)slot->state.steps,
+						(double)slot->state.sent };
+		struct shmbuf_tensor state;
+
+		if (!(err = shmbuf_tensor_wrap(&state, values, SHMBUF_FLOAT64, 1,
+					       &(int64_t){ STATE_VALUES })))
+			err = save_tensor(&saved, STATE_PREFIX, slot->name, &state, NULL);
+		if (!err && !tensor_is_unset(&slot->residual))
+			err = save_tensor(&saved, RESIDUAL_PREFIX, slot->name, &slot->residual,
+					  stream);
+	}
+	if (err)
+		shmbuf_message_release(&saved);
+	else
+		*out = saved;
+	return err;
+}
+
+static int load_state(struct shmbuf_codec_state *state, const struct shmbuf_tensor *saved,
+		      shmbuf_stream stream)
+{
+	double values[STATE_VALUES];
+	struct shmbuf_tensor view;
+	int err = shmbuf_tensor_wrap(&view, values, SHMBUF_FLOAT64, 1, &(int64_t){ STATE_VALUES });
+
+	if (err || (err = shmbuf_decode(&view, saved, NULL, stream)))
+		return err;
+	for (int i = 0; i < STATE_VALUES; i++)
+		if (!(values[i] >= 0 && values[i] <= (i ? 0x1p63 : DBL_MAX)))
+			return fail(EINVAL, "%g is out of range", values[i]);
+	*state = (struct shmbuf_codec_state){ values[0], (uint64_t)values[1], (uint64_t)values[2] };
+	return 0;
+}
+
+static int load_entry(struct slots *slots, const struct shmbuf_entry *entry, shmbuf_stream stream)
+{
+	bool is_state = !strncmp(entry->name, STATE_PREFIX, strlen(STATE_PREFIX));
+	const struct shmbuf_tensor *tensor = &entry->tensor;
+	struct slot *slot;
+
+	if ((!is_state && strncmp(entry->name, RESIDUAL_PREFIX, strlen(RESIDUAL_PREFIX)) != 0) ||
+	    shmbuf_dtype_kind(tensor->dtype) != SHMBUF_KIND_FLOAT)
+		return fail(EINVAL, "it is not one that an encoder saves");
+
+	int err = find_or_add_slot(slots, strchr(entry->name, '/') + 1, &slot);
+
+	if (err || is_state)
+		return err ? err : load_state(&slot->state, tensor, stream);
+	return shmbuf_cast(&slot->residual, tensor, shmbuf_accumulator_dtype(tensor->dtype), NULL,
+			   stream);
+}
+
+int shmbuf_encoder_load(struct shmbuf_encoder *encoder, const struct shmbuf_message *saved,
+			shmbuf_stream stream)
+{
+	struct slots loaded = { 0 };
+	int err = shmbuf_message_check(saved);
+
+	for (size_t i = 0; i < saved->count && !err; i++)
+		if ((err = load_entry(&loaded, &saved->entries[i], stream)))
+			err = fail_within(err, "tensor '%.256s'", saved->entries[i].name);
+	clear_slots(err ? &loaded : &encoder->slots);
+	if (!err)
+		encoder->slots = loaded;
+	return err;
+}

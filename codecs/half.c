@@ -1,0 +1,49 @@
+/* fp16 and bf16: the payload is the tensor, cast. */
+#include "codecs/encode.h"
+
+static uint64_t half_size(const struct codec *codec, enum shmbuf_dtype dtype, int64_t count)
+{
+	(void)dtype;
+	return count * element_size(codec->plain_dtype);
+}
+
+static void half_write(const struct encode_walk *walk, int64_t first, size_t count,
+		       const void *values)
+{
+	const struct encode_job *job = walk->job;
+
+	ISA_SELECT(convert_kernels)
+		->store(job->codec->plain_dtype, (char *)job->out.data + first * 2, walk->work,
+			values, count, walk->put);
+}
+
+static int half_encode(struct encode_job *job)
+{
+	return encode_fixed(job, half_write, "encode_half");
+}
+
+static int half_open(struct payload *payload)
+{
+	payload->unrounded = element_size(payload->dtype) == 2;
+	return 0;
+}
+
+static void half_read(const struct payload *payload, int64_t first, size_t count, void *values,
+		      enum put put, __attribute__((unused)) uint64_t *cursor)
+{
+	ISA_SELECT(convert_kernels)
+		->load(SHMBUF_FLOAT32, values, payload->codec->plain_dtype,
+		       payload->data + first * 2, count, put);
+}
+
+#define HALF_CODEC(codec_id, name, dtype, summary)                                                 \
+	{                                                                                          \
+		.info = { name, name, summary, true }, .id = (codec_id), .plain_dtype = (dtype),   \
+		.on_gpu = true, .size = half_size, .encode = half_encode, .open = half_open,       \
+		.read_values = half_read,                                                          \
+	}
+
+const struct codec fp16_codec =
+	HALF_CODEC(SHMBUF_CODEC_FP16, "fp16", SHMBUF_FLOAT16, "rounded to float16");
+const struct codec bf16_codec =
+	HALF_CODEC(SHMBUF_CODEC_BF16, "bf16", SHMBUF_BFLOAT16, "rounded to bfloat16");

@@ -1,0 +1,104 @@
+/* A sum on a GPU: one launch, which reads each input where it lies if it can. */
+#include "codecs/sum.h"
+#include "codecs/sum_args.h"
+#include "cudadrv/gpu.h"
+#include "shmbuf/error.h"
+#include "shmbuf/util.h"
+
+#include <stdlib.h>
+
+bool sum_fuses_on_gpu(const struct codec *codec)
+{
+	return codec->read_values;
+}
+
+static int address_input(struct gpu_call *call, const struct sum *sum,
+			 const struct shmbuf_tensor *input, struct sum_input *out)
+{
+	struct shmbuf_tensor view = *input;
+	struct payload payload;
+	bool raw = input->codec == SHMBUF_RAW;
+	int err = raw ? 0 : payload_open(&payload, input, sum->first, sum->first + sum->count);
+
+	if (raw && sum->count != shmbuf_tensor_count(input)) {
+		view.data = (char *)view.data + sum->first * element_size(view.dtype);
+		view.rank = 1;
+		view.shape[0] = sum->count;
+		view.strides[0] = 1;
+	}
+	if (err || (err = gpu_operand(call, &view, GPU_READ | (raw ? GPU_CONTIGUOUS : GPU_ALIGNED),
+				      &view)))
+		return err;
+	*out = (struct sum_input){ view.data, view.encoded_size, view.dtype, view.codec };
+	return 0;
+}
+
+static int address_inputs(struct gpu_call *call, const struct sum *sum, struct sum_args *args)
+{
+	bool by_value = sum->input_count <= INPUTS_BY_VALUE;
+	struct sum_input *inputs =
+		by_value ? args->inputs : calloc(sum->input_count, sizeof(*inputs));
+	uint64_t size = sum->input_count * sizeof(*inputs);
+	void *table = NULL;
+	int err = inputs ? 0 : fail_alloc();
+
+	for (size_t i = 0; i < sum->input_count && !err; i++)
+		err = address_input(call, sum, &sum->inputs[i], &inputs[i]);
+	if (by_value)
+		return err;
+	if (!err && !(err = gpu_scratch(call, size, &table)))
+		err = gpu_write(call, table, inputs, size);
+	args->table = table;
+	free(inputs);
+	return err;
+}
+
+static int launch(struct gpu_call *call, const struct sum *sum, struct sum_args *args)
+{
+	uint64_t tiles = div_round_up(sum->count, CODEC_TILE);
+	bool searches = false;
+
+	for (size_t i = 0; i < sum->input_count; i++)
+		searches |= codec_find(sum->inputs[i].codec)->sparse;
+
+	/* A block must search for its first entries, so it is given enough tiles to make up for it.
+	 */
+	args->tiles_per_block =
+		div_round_up(tiles, searches ? call->multiprocessors * 8 : INT32_MAX);
+	return gpu_launch(call,
+			  &(struct gpu_launch){
+				  .kernel = sum->rule.work == SHMBUF_FLOAT32   ? "sum_f32"
+					    : sum->rule.work == SHMBUF_FLOAT64 ? "sum_f64"
+									       : "sum_integers",
+				  .blocks = div_round_up(tiles, args->tiles_per_block),
+				  .threads = TILE_THREADS,
+				  .args = args,
+				  .args_size = sizeof(*args),
+			  });
+}
+
+int accumulate_on_gpu(int device, const struct sum *sum)
+{
+	struct sum_args args = {
+		.first = sum->first,
+		.count = sum->count,
+		.total = shmbuf_tensor_count(sum->inputs),
+		.rule = sum->rule,
+		.dtype = sum->out->dtype,
+		.input_count = sum->input_count,
+	};
+	struct shmbuf_tensor out;
+	struct gpu_call call;
+	int err = gpu_begin(&call, device, sum->stream);
+
+	if (err)
+		return err;
+	if (!(err = address_inputs(&call, sum, &args)) &&
+	    !(err = gpu_operand(&call, sum->out,
+				GPU_WRITE | GPU_CONTIGUOUS | (sum->rule.add ? GPU_READ : 0),
+				&out))) {
+		args.out = out.data;
+		err = launch(&call, sum, &args);
+	}
+	return gpu_end(&call, err);
+}
