@@ -1,0 +1,1 @@
+lib_sources += files('directory.c', 'put.c', 'store.c')

@@ -1,0 +1,43 @@
+/* Runs of bytes: who keeps them alive, their checksum, and their byte order. */
+#ifndef FILES_BYTES_H
+#define FILES_BYTES_H
+
+#include "shmbuf/util.h"
+
+#include <shmbuf/pool.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are mapped as they are stored");
+
+/* Part of the frame's format. */
+#define CHECKSUM_BLOCK (256 * KIB)
+
+/* Holds a reference to `buffer`, if it has one. */
+struct bytes {
+	char *data;
+	uint64_t size;
+	struct shmbuf_buffer *buffer;
+};
+
+/* From the default pool, which recycles them. */
+int bytes_alloc(struct bytes *out, uint64_t size);
+
+/*
+ * Map part of a file for reading and writing, with MAP_PRIVATE or MAP_SHARED. Addresses and offsets
+ * agree modulo a huge page, so that the file's huge pages are mapped as such.
+ */
+int bytes_map(struct bytes *out, int fd, uint64_t offset, uint64_t size, int sharing);
+
+void bytes_release(struct bytes *bytes);
+
+/* Extend `checksum` over more bytes. A run may be given in parts that are whole blocks. */
+uint64_t checksum_extend(uint64_t checksum, const void *data, uint64_t size);
+
+/* Copy with each word of 1, 2, 4 or 8 bytes reversed. Any alignment will do. */
+void copy_swapped(void *to, const void *from, uint64_t size, size_t word_size);
+
+struct byte_kernels {
+	uint64_t (*hash)(const void *data, size_t size, uint64_t seed);
+	void (*swap)(char *to, const char *from, size_t size, size_t word_size);
+};
+
+#endif

@@ -1,0 +1,68 @@
+/* Cuts tensors into runs, casts and encodes those, and hands them to a format. */
+#ifndef FILES_WRITER_H
+#define FILES_WRITER_H
+
+#include "codecs/files/atomic_file.h"
+#include "codecs/files/format.h"
+#include "codecs/files/output.h"
+#include "codecs/files/run.h"
+
+#include <shmbuf/codec.h>
+
+struct writer {
+	struct output output;
+	char *name;
+	const struct format *format;
+	struct shmbuf_save_options options;
+	struct shmbuf_codec_spec spec;
+	bool keep_encoded;
+	uint64_t messages;
+
+	/* The message in hand. */
+	struct cast_rule cast;
+	uint64_t start; /* in the output */
+	uint64_t done, total;
+	int64_t interrupt_due_ns;
+
+	/* The tensor in hand. */
+	enum shmbuf_dtype source_dtype, dtype;
+	int64_t count;
+	int64_t first; /* of the next run */
+	struct shmbuf_codec_spec settled;
+
+	/* The format's. */
+	uint64_t checksum;
+	void *state;
+};
+
+struct shmbuf_writer {
+	struct writer writer;
+	struct atomic_file file;
+	int owned_fd; /* of a path that is a device or a FIFO */
+	bool spent;   /* by a failure or a commit */
+};
+
+/* As shmbuf_writer_open() on a descriptor, which errors are to call `name`. */
+int writer_open_named(int fd, const char *name, const struct shmbuf_save_options *options,
+		      struct shmbuf_writer **out);
+
+/* A message is its table, then for each tensor a start and its parts in turn, then an end. */
+int writer_begin(struct writer *writer, const struct shmbuf_message *table);
+void writer_start_tensor(struct writer *writer, const struct shmbuf_tensor *described);
+int writer_add_part(struct writer *writer, const struct shmbuf_tensor *part);
+int writer_end(struct writer *writer);
+
+/* Whether the codec has to see the tensor in hand as one part. */
+bool writer_needs_whole(const struct writer *writer);
+
+/* The `write_run` of a format that stores raw elements one after another. */
+int write_plain_run(struct writer *writer, const struct shmbuf_tensor *run);
+
+/* The dtype in which a tensor of the table is written. */
+static inline enum shmbuf_dtype written_dtype(const struct writer *writer,
+					      const struct shmbuf_tensor *tensor)
+{
+	return cast_rule_apply(writer->cast, tensor->dtype);
+}
+
+#endif

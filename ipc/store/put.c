@@ -1,0 +1,146 @@
+/* Writing an entry. In memory, its pages are placed and made huge before they are filled. */
+#include "codecs/files/writer.h"
+#include "ipc/store/directory.h"
+#include "shmbuf/error.h"
+#include "shmbuf/memfd.h"
+#include "shmbuf/placement.h"
+#include "shmbuf/segment.h"
+
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+/* Filling a tmpfs past the cgroup's limit ends in an OOM kill, so headroom is read this often. */
+#define HEADROOM_STEP (16 * MIB)
+
+#define HUGE_TRIES 8
+
+/* Keeps just ahead of the writer, since the size of an encoded entry is known only at its end. */
+struct pages {
+	int fd;
+	const struct shmbuf_put_options *options;
+	uint64_t unit; /* a huge page, or for a small entry a small one */
+	uint64_t ready;
+	uint64_t checked;
+	int huge_tries_left;
+};
+
+/* A shortage is left for the write to report, as the last unit may be more than the entry needs. */
+static void commit_units(struct pages *pages, struct placer *placer, const struct bytes *mapped)
+{
+	for (uint64_t done = 0; done < mapped->size; done += HUGE_PAGE) {
+		uint64_t offset = pages->ready + done, size = MIN(HUGE_PAGE, mapped->size - done);
+		bool try_huge = pages->unit == HUGE_PAGE && pages->huge_tries_left &&
+				!placer_interleaves(placer);
+
+		placer_next_piece(placer, offset / HUGE_PAGE);
+		if (try_huge && memfd_commit_huge(pages->fd, offset, mapped->data + done))
+			continue;
+		pages->huge_tries_left -= try_huge;
+		memfd_commit(pages->fd, offset, mapped->data + done, size);
+	}
+}
+
+static int prepare_pages(void *context, uint64_t end)
+{
+	struct pages *pages = context;
+	struct placer placer;
+	struct bytes mapped;
+	int err;
+
+	end = round_up(end, pages->unit);
+	if (end <= pages->ready)
+		return 0;
+	if (end > pages->checked) {
+		pages->checked = end + HEADROOM_STEP;
+		if ((err = host_check_headroom(end - pages->ready)))
+			return err;
+	}
+	if (ftruncate(pages->fd, (off_t)end))
+		return fail_errno("cannot make an entry of %s", format_size(end).text);
+	if ((err = bytes_map(&mapped, pages->fd, pages->ready, end - pages->ready, MAP_SHARED)))
+		return err;
+	err = placer_begin(&placer, pages->options->placement, pages->options->near, mapped.data,
+			   mapped.size);
+	if (!err) {
+		commit_units(pages, &placer, &mapped);
+		placer_end(&placer);
+	}
+	bytes_release(&mapped);
+	pages->ready = end;
+	return err;
+}
+
+static bool is_large(const struct shmbuf_message *message)
+{
+	uint64_t size = 0;
+
+	for (size_t i = 0; i < message->count && size < HUGE_PAGE; i++)
+		size += shmbuf_tensor_nbytes(&message->entries[i].tensor);
+	return size >= HUGE_PAGE;
+}
+
+static int fill(int fd, const char *title, const struct shmbuf_message *message,
+		const struct shmbuf_put_options *options)
+{
+	struct pages pages = { .fd = fd,
+			       .options = options,
+			       .unit = is_large(message) ? HUGE_PAGE : (uint64_t)getpagesize(),
+			       .huge_tries_left = HUGE_TRIES };
+	struct shmbuf_save_options save = options->save;
+	struct shmbuf_writer *writer;
+	struct statfs info;
+
+	save.format = SHMBUF_FORMAT_FRAME;
+
+	int err = writer_open_named(fd, title, &save, &writer);
+
+	if (err)
+		return err;
+
+	struct output *output = &writer->writer.output;
+
+	if (!fstatfs(fd, &info) && info.f_type == TMPFS_MAGIC) {
+		output->prepare = prepare_pages;
+		output->context = &pages;
+	}
+	if (!(err = shmbuf_writer_write(writer, message)) && ftruncate(fd, (off_t)output->position))
+		err = fail_errno("cannot write %s", title);
+	shmbuf_writer_close(writer);
+	return err;
+}
+
+/* On a disk, where the kernel places the cache, a node that does not exist is still a mistake. */
+static int check_placement(const struct shmbuf_put_options *options)
+{
+	struct placer placer;
+	int err = placer_begin(&placer, options->placement, options->near, NULL, 0);
+
+	if (!err)
+		placer_end(&placer);
+	return err;
+}
+
+int shmbuf_store_put(const char *name, const struct shmbuf_message *message,
+		     const struct shmbuf_put_options *options)
+{
+	static const struct shmbuf_put_options defaults;
+	struct store_directory directory;
+	struct atomic_file file;
+	struct entry_file entry;
+	int err = entry_file_of(&entry, name);
+
+	options = options ? options : &defaults;
+	if (err || (err = shmbuf_message_check(message)) || (err = check_placement(options)) ||
+	    (err = store_directory_open(&directory, true)))
+		return err;
+	if (atomic_file_open(&file, directory.fd, entry.name, 0600) ||
+	    (!(err = fill(file.fd, entry.title, message, options)) && atomic_file_commit(&file)))
+		err = fail_errno("cannot write %s", entry.title);
+	atomic_file_close(&file);
+	if (err == -ENOSPC)
+		error_prefix("the store %s is full; remove entries, or set SHMBUF_DIR",
+			     directory.path);
+	return err;
+}

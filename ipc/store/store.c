@@ -1,0 +1,153 @@
+/* Opening, listing and removing entries. */
+#include "codecs/files/atomic_file.h"
+#include "codecs/files/load.h"
+#include "ipc/store/directory.h"
+#include "shmbuf/deadline.h"
+#include "shmbuf/error.h"
+#include "shmbuf/process.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+static int no_entry(const struct store_directory *directory, const char *name)
+{
+	return fail(ENOENT, "the store %s has no entry '%s'", directory->path, name);
+}
+
+/* Check that the entry exists. Close the directory after a success. */
+static int find_entry(struct store_directory *directory, struct entry_file *file, const char *name)
+{
+	struct stat info;
+	int err = entry_file_of(file, name);
+
+	if (err || (err = store_directory_open(directory, false)))
+		return err == -ENOENT ? no_entry(directory, name) : err;
+	if (!fstatat(directory->fd, file->name, &info, AT_SYMLINK_NOFOLLOW) &&
+	    S_ISREG(info.st_mode))
+		return 0;
+	fd_close(directory->fd);
+	return no_entry(directory, name);
+}
+
+static int load_entry(int fd, const struct entry_file *file,
+		      const struct shmbuf_open_options *options, struct shmbuf_message *out)
+{
+	struct reader reader;
+	int err = reader_open_named(&reader, fd, file->title);
+
+	if (!err)
+		err = load_only_message(&reader, options ? &options->load : NULL,
+					options && options->verify, out);
+	reader_close(&reader);
+	return err;
+}
+
+int shmbuf_store_open(const char *name, const struct shmbuf_open_options *options,
+		      struct shmbuf_message *out)
+{
+	struct store_directory directory;
+	struct entry_file file;
+	int err = find_entry(&directory, &file, name);
+
+	if (err)
+		return err;
+
+	int fd = OWNED_FD(openat(directory.fd, file.name, O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
+
+	err = fd < 0 ? fail_errno("cannot open %s", file.title)
+		     : load_entry(fd, &file, options, out);
+	fd_close(fd);
+	fd_close(directory.fd);
+	return err;
+}
+
+int shmbuf_store_remove(const char *name)
+{
+	struct store_directory directory;
+	struct entry_file file;
+	int err = find_entry(&directory, &file, name);
+
+	if (err)
+		return err;
+	if (atomic_file_remove(directory.fd, file.name))
+		err = fail_errno("cannot remove %s", file.title);
+	fd_close(directory.fd);
+	return err;
+}
+
+int shmbuf_store_path(const char *name, char path[SHMBUF_MAX_STORE_PATH])
+{
+	struct store_directory directory;
+	struct entry_file file;
+	int err = find_entry(&directory, &file, name);
+
+	if (err)
+		return err;
+	snprintf(path, SHMBUF_MAX_STORE_PATH, "%s/%s", directory.path, file.name);
+	fd_close(directory.fd);
+	return 0;
+}
+
+/* False for a file that is no entry, or that has gone meanwhile. */
+static bool describe_entry(int directory, const char *file, struct shmbuf_store_entry *out)
+{
+	const char *suffix = strrchr(file, '.');
+	struct stat info;
+
+	if (!suffix || suffix == file || suffix - file > SHMBUF_MAX_STORE_NAME ||
+	    strcmp(suffix, ENTRY_SUFFIX) != 0 ||
+	    fstatat(directory, file, &info, AT_SYMLINK_NOFOLLOW) || !S_ISREG(info.st_mode))
+		return false;
+	*out = (struct shmbuf_store_entry){
+		.size = info.st_size,
+		.inode = info.st_ino,
+		.put_ns = info.st_mtim.tv_sec * NS_PER_S + info.st_mtim.tv_nsec,
+	};
+	memcpy(out->name, file, suffix - file);
+	return true;
+}
+
+static int compare_entries(const void *a, const void *b)
+{
+	return strcmp(((const struct shmbuf_store_entry *)a)->name,
+		      ((const struct shmbuf_store_entry *)b)->name);
+}
+
+static int list_entries(const struct store_directory *directory,
+			struct shmbuf_store_entry **entries, size_t *count)
+{
+	struct dirent **files;
+	int file_count = scandirat(directory->fd, ".", &files, NULL, NULL);
+
+	if (file_count < 0)
+		return fail_errno("cannot list the store %s", directory->path);
+	*entries = calloc(file_count + 1, sizeof(**entries));
+	for (int i = 0; i < file_count; i++) {
+		if (*entries && describe_entry(directory->fd, files[i]->d_name, *entries + *count))
+			++*count;
+		free(files[i]);
+	}
+	free(files);
+	if (!*entries)
+		return fail_alloc();
+	qsort(*entries, *count, sizeof(**entries), compare_entries);
+	return 0;
+}
+
+int shmbuf_store_list(struct shmbuf_store_entry **entries, size_t *count)
+{
+	struct store_directory directory;
+	int err = store_directory_open(&directory, false);
+
+	*entries = NULL;
+	*count = 0;
+	if (err)
+		return err == -ENOENT ? 0 : err;
+	err = list_entries(&directory, entries, count);
+	fd_close(directory.fd);
+	return err;
+}
