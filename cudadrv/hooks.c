@@ -1,0 +1,53 @@
+/* What the core asks of a GPU. */
+#include "cudadrv/device_memory.h"
+#include "cudadrv/mirror.h"
+#include "cudadrv/pinning.h"
+#include "cudadrv/stream.h"
+#include "cudadrv/transfer.h"
+#include "shmbuf/gpu_hooks.h"
+
+static int pin(struct segment *segment)
+{
+	return segment_pin(segment, SHMBUF_CPU);
+}
+
+static int copy(struct shmbuf_tensor *to, const struct shmbuf_tensor *from, shmbuf_stream stream)
+{
+	struct gpu_call call;
+	int err = gpu_begin(&call, to->device != SHMBUF_CPU ? to->device : from->device, stream);
+
+	if (err)
+		return err;
+	if (!(err = mirror_prepare(&call, from, SHMBUF_ACCESS_READ)) &&
+	    !(err = mirror_prepare(&call, to, SHMBUF_ACCESS_WRITE)))
+		err = transfer(&call, to, from);
+	return gpu_end(&call, err);
+}
+
+static int zero(int device, void *data, uint64_t size)
+{
+	struct gpu_call call;
+
+	/* The memory's segment has opened the GPU. */
+	int err = gpu_begin(&call, device, device_gpu(device)->own_stream);
+
+	if (err)
+		return err;
+	call.must_wait = true;
+	return gpu_end(&call, gpu_fill(&call, data, 0, size));
+}
+
+const struct gpu_hooks gpu_hooks = {
+	.memory = { .headroom = device_memory_headroom,
+		    .create = device_memory_create,
+		    .import = device_memory_import,
+		    .destroy = device_memory_destroy },
+	.numa_node = device_numa_node,
+	.pin = pin,
+	.unpin = segment_unpin,
+	.copy = copy,
+	.zero = zero,
+	.fence_record = gpu_fence_record,
+	.fence_passed = gpu_fence_passed,
+	.drop_mirror = mirror_drop,
+};

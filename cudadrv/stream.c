@@ -1,0 +1,282 @@
+#include "cudadrv/stream.h"
+
+#include "cudadrv/mirror.h"
+#include "shmbuf/deadline.h"
+#include "shmbuf/util.h"
+
+#include <stdlib.h>
+
+#define EVENT_SPIN_NS (200 * NS_PER_US)
+
+static pthread_mutex_t spare_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct shmbuf_cuda_event *spare_events[SHMBUF_CUDA_MAX_DEVICES];
+
+int event_take(int device, struct shmbuf_cuda_event **out)
+{
+	struct shmbuf_cuda_event **spares = &spare_events[SHMBUF_CUDA_ORDINAL(device)];
+
+	pthread_mutex_lock(&spare_lock);
+	struct shmbuf_cuda_event *event = *spares;
+
+	if (event)
+		*spares = event->next;
+	pthread_mutex_unlock(&spare_lock);
+
+	if (!event) {
+		event = malloc(sizeof(*event));
+		if (!event)
+			return fail_alloc();
+
+		int err = CU(EventCreate, &event->handle, CU_EVENT_DISABLE_TIMING);
+
+		if (err) {
+			free(event);
+			return err;
+		}
+		event->device = device;
+	}
+	event->next = NULL;
+	*out = event;
+	return 0;
+}
+
+void shmbuf_cuda_event_release(struct shmbuf_cuda_event *event)
+{
+	/* In a forked child another thread may have held the lock. */
+	if (!event || !shmbuf_cuda_is_started())
+		return;
+	pthread_mutex_lock(&spare_lock);
+	event->next = spare_events[SHMBUF_CUDA_ORDINAL(event->device)];
+	spare_events[SHMBUF_CUDA_ORDINAL(event->device)] = event;
+	pthread_mutex_unlock(&spare_lock);
+}
+
+CUresult event_status(const struct shmbuf_cuda_event *event, bool wait)
+{
+	CUresult result = cu.CtxPushCurrent(device_gpu(event->device)->context);
+
+	if (result)
+		return result;
+	result = wait ? cu.EventSynchronize(event->handle) : cu.EventQuery(event->handle);
+	device_leave();
+	return result;
+}
+
+int stream_device(int device, shmbuf_stream stream, int *out)
+{
+	CUcontext context;
+	CUdevice handle;
+
+	*out = device;
+	if ((uintptr_t)stream <= (uintptr_t)SHMBUF_STREAM_PER_THREAD || cu.device_count == 1)
+		return 0;
+
+	int err = CU(StreamGetCtx, stream, &context);
+
+	if (err || context == device_gpu(device)->context || (err = CU(CtxPushCurrent, context)))
+		return err;
+	err = CU(CtxGetDevice, &handle);
+	device_leave();
+	for (int i = 0; !err && i < cu.device_count; i++) {
+		CUdevice candidate;
+
+		if (!(err = device_handle(SHMBUF_CUDA(i), &candidate)) && candidate == handle)
+			*out = SHMBUF_CUDA(i);
+	}
+	return err;
+}
+
+/* Enter the GPU that the stream really belongs to, and set `device` to it. */
+static int stream_enter(int *device, shmbuf_stream stream)
+{
+	int given = *device, err = device_enter(given, NULL);
+
+	if (err)
+		return err;
+	err = stream_device(given, stream, device);
+	if (!err && *device == given)
+		return 0;
+	device_leave();
+	return err ? err : device_enter(*device, NULL);
+}
+
+int shmbuf_cuda_event_record(int device, shmbuf_stream stream, struct shmbuf_cuda_event **out)
+{
+	struct shmbuf_cuda_event *event = NULL;
+	int err = stream_enter(&device, stream);
+
+	if (err)
+		return err;
+	if (!(err = event_take(device, &event)))
+		err = CU(EventRecord, event->handle, stream);
+	device_leave();
+	if (err)
+		shmbuf_cuda_event_release(event);
+	else
+		*out = event;
+	return err;
+}
+
+/* The driver's own wait has no timeout, and ignores signals. */
+int shmbuf_cuda_event_wait(struct shmbuf_cuda_event *event, double timeout)
+{
+	struct deadline deadline = { .timeout = timeout };
+	int64_t start = now_ns();
+	int err = driver_start();
+
+	while (!err) {
+		CUresult result = event_status(event, false);
+
+		if (result != CUDA_ERROR_NOT_READY)
+			return driver_check(result, "cuEventQuery");
+
+		int64_t slice = deadline_slice_ns(&deadline), waited = now_ns() - start;
+
+		if (!slice)
+			return fail(ETIMEDOUT, "the work on cuda:%d was not done after %g s",
+				    SHMBUF_CUDA_ORDINAL(event->device), timeout);
+		if (waited > EVENT_SPIN_NS) {
+			struct timespec nap = timespec_from_ns(MIN(slice, waited / 16));
+
+			nanosleep(&nap, NULL);
+			err = check_interrupt();
+		}
+	}
+	return err;
+}
+
+int shmbuf_cuda_stream_wait_event(int device, shmbuf_stream stream, struct shmbuf_cuda_event *event)
+{
+	int err = stream_enter(&device, stream);
+
+	if (err)
+		return err;
+	err = CU(StreamWaitEvent, stream, event->handle, CU_EVENT_WAIT_DEFAULT);
+	device_leave();
+	return err;
+}
+
+int shmbuf_cuda_stream_wait(int device, shmbuf_stream stream, int other_device, shmbuf_stream other)
+{
+	struct shmbuf_cuda_event *event;
+
+	if (device == other_device &&
+	    (stream ? stream : SHMBUF_STREAM_LEGACY) == (other ? other : SHMBUF_STREAM_LEGACY))
+		return driver_start();
+
+	int err = shmbuf_cuda_event_record(other_device, other, &event);
+
+	if (err)
+		return err;
+	err = shmbuf_cuda_stream_wait_event(device, stream, event);
+	shmbuf_cuda_event_release(event);
+	return err;
+}
+
+int shmbuf_cuda_stream_create(int device, shmbuf_stream *out)
+{
+	CUstream stream;
+	int err = device_enter(device, NULL);
+
+	if (err)
+		return err;
+	err = CU(StreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+	device_leave();
+	if (!err)
+		*out = stream;
+	return err;
+}
+
+void shmbuf_cuda_stream_destroy(int device, shmbuf_stream stream)
+{
+	/* A stream that a mirror still names is better leaked than left dangling. */
+	if ((uintptr_t)stream <= (uintptr_t)SHMBUF_STREAM_PER_THREAD || driver_start() ||
+	    mirrors_leave_stream(stream) || stream_enter(&device, stream))
+		return;
+	cu.StreamDestroy(stream);
+	device_leave();
+}
+
+int shmbuf_cuda_stream_synchronize(int device, shmbuf_stream stream)
+{
+	int err = stream_enter(&device, stream);
+
+	if (err)
+		return err;
+	err = CU(StreamSynchronize, stream);
+	device_leave();
+	return err;
+}
+
+/* Adds an event that covers every stream of the device; an old driver can only wait for them. */
+static int fence_device(int device, struct shmbuf_cuda_event **fence)
+{
+	struct shmbuf_cuda_event *event;
+	struct gpu *gpu;
+	int err = device_enter(device, &gpu);
+
+	if (err)
+		return err;
+	if (!cu.CtxRecordEvent) {
+		err = driver_check(cu.CtxSynchronize(), "cuCtxSynchronize");
+	} else if (!(err = event_take(device, &event))) {
+		event->next = *fence;
+		*fence = event;
+		err = CU(CtxRecordEvent, gpu->context, event->handle);
+	}
+	device_leave();
+	return err;
+}
+
+/* Whether nothing more will run there. A failure to record an event does not tell. */
+static bool device_is_lost(int device)
+{
+	if (!driver_health() || device_enter(device, NULL))
+		return false;
+
+	bool lost = result_is_sticky(cu.CtxSynchronize());
+
+	device_leave();
+	return lost;
+}
+
+static void release_events(struct shmbuf_cuda_event *events)
+{
+	for (struct shmbuf_cuda_event *next; events; events = next) {
+		next = events->next;
+		shmbuf_cuda_event_release(events);
+	}
+}
+
+int gpu_fence_record(void **fence)
+{
+	struct shmbuf_cuda_event *events = NULL;
+	int err = driver_start();
+
+	for (int i = 0; !err && i < cu.device_count; i++) {
+		bool in_use;
+
+		err = device_in_use(SHMBUF_CUDA(i), &in_use);
+		if (!err && in_use && (err = fence_device(SHMBUF_CUDA(i), &events)))
+			err = device_is_lost(SHMBUF_CUDA(i)) ? 0 : err;
+	}
+	if (err)
+		release_events(events);
+	else
+		*fence = events;
+	return err;
+}
+
+bool gpu_fence_passed(void *fence, bool wait)
+{
+	for (struct shmbuf_cuda_event *event = fence; event; event = event->next) {
+		CUresult result = event_status(event, wait);
+
+		if (result_is_sticky(result))
+			driver_fail(result, "queued GPU work");
+		else if (result)
+			return false;
+	}
+	release_events(fence);
+	return true;
+}
