@@ -21,7 +21,7 @@ foreach source : cuda_sources
   fatbins += custom_target(
     input: ptx,
     output: stem + '.fatbin',
-    command: [embed, 'fatbin', '@OUTPUT@', '@INPUT@', cuda_bin, get_option('cuda_archs')],
+    command: [embed, 'fatbin', '@OUTPUT@', '@INPUT@', cuda_bin, get_option('gpu_archs')],
   )
 endforeach
 

@@ -11,3 +11,14 @@ endif
 subdir('sim')
 gpu_env = {'LD_LIBRARY_PATH': simulated_driver_dir}
 gpu_test = {'envs': {'simulated': gpu_env}, 'depends': simulated_driver}
+
+gpu_fixtures = declare_dependency(
+  link_with: static_library('gpu_fixtures', 'fixtures.c', dependencies: test_support))
+
+foreach name : ['simulator', 'devices', 'copies', 'mirrors']
+  c_tests += {
+    'name': 'cuda_' + name,
+    'sources': files('test_@0@.c'.format(name)),
+    'deps': [gpu_fixtures],
+  } + gpu_test
+endforeach
