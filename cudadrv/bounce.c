@@ -54,7 +54,8 @@ static int take_slot(struct gpu_call *call, struct slot **out)
 	pthread_mutex_lock(&queues_lock);
 	struct slot *slot = queue->first;
 
-	if (slot && (queue->made >= SLOTS_PER_GPU || !slot->idle || !event_status(slot->idle, false))) {
+	if (slot &&
+	    (queue->made >= SLOTS_PER_GPU || !slot->idle || !event_status(slot->idle, false))) {
 		queue->first = slot->next;
 		*out = slot;
 	} else {
@@ -88,8 +89,10 @@ static int use_slot(struct gpu_call *call, struct slot *slot, int device, void *
 	if (slot->idle)
 		err = CU(StreamWaitEvent, stream, slot->idle->handle, CU_EVENT_WAIT_DEFAULT);
 	if (!err && !(err = event_take(device, &done)))
-		err = fill_slot ? CU(MemcpyDtoHAsync, slot->pages, device_address(memory), size, stream)
-				: CU(MemcpyHtoDAsync, device_address(memory), slot->pages, size, stream);
+		err = fill_slot ? CU(MemcpyDtoHAsync, slot->pages, device_address(memory), size,
+				     stream)
+				: CU(MemcpyHtoDAsync, device_address(memory), slot->pages, size,
+				     stream);
 	if (!err && (err = CU(EventRecord, done->handle, stream)))
 		cu.StreamSynchronize(stream);
 	device_leave();
@@ -110,13 +113,15 @@ static void fill_chunk(void *context, size_t index)
 	const struct filling *filling = context;
 	uint64_t offset = index * FILL_CHUNK;
 
-	memcpy(filling->to + offset, filling->from + offset, MIN(FILL_CHUNK, filling->size - offset));
+	memcpy(filling->to + offset, filling->from + offset,
+	       MIN(FILL_CHUNK, filling->size - offset));
 }
 
 /* One core cannot keep up with the link, so all of them copy. */
 static int fill_from_host(struct slot *slot, const char *from, uint64_t size)
 {
-	int err = slot->idle ? driver_check(event_status(slot->idle, true), "cuEventSynchronize") : 0;
+	int err =
+		slot->idle ? driver_check(event_status(slot->idle, true), "cuEventSynchronize") : 0;
 
 	if (!err)
 		parallel_for(div_round_up(size, FILL_CHUNK), fill_chunk,
@@ -136,8 +141,9 @@ int bounce_between(struct gpu_call *call, void *to, int to_device, const void *f
 
 		if ((err = take_slot(call, &slot)))
 			break;
-		err = from_device == SHMBUF_CPU ? fill_from_host(slot, source, piece)
-						: use_slot(call, slot, from_device, source, piece, true);
+		err = from_device == SHMBUF_CPU
+			      ? fill_from_host(slot, source, piece)
+			      : use_slot(call, slot, from_device, source, piece, true);
 		if (!err)
 			err = use_slot(call, slot, to_device, (char *)to + offset, piece, false);
 		return_slot(call, slot);

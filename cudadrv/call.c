@@ -72,7 +72,8 @@ int gpu_end(struct gpu_call *call, int err)
 	if (!err && !(err = order_other_streams(call)) && call->must_wait)
 		err = gpu_wait(call);
 
-	/* After a failure the caller will free the operands, which part of the work may be using. */
+	/* After a failure the caller will free the operands, which part of the work may be using.
+	 */
 	if (err && (call->must_wait || call->other_devices || call->caller_device != call->device))
 		cu.StreamSynchronize(call->stream);
 	device_leave();
@@ -131,7 +132,7 @@ int gpu_scratch(struct gpu_call *call, uint64_t size, void **out)
 
 int gpu_would_stage(struct gpu_call *call, const struct shmbuf_tensor *tensor, unsigned use)
 {
-	size_t alignment = use & GPU_ALIGNED		  ? 16
+	size_t alignment = use & GPU_ALIGNED		 ? 16
 			   : tensor->codec == SHMBUF_RAW ? shmbuf_dtype_size(tensor->dtype)
 							 : 1;
 

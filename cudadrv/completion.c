@@ -35,7 +35,8 @@ int completion_area_open(int device, void *pages, size_t size, struct completion
 static int queue_write(struct gpu_call *call, struct completion_area *area, void *word,
 		       uint32_t value)
 {
-	struct shmbuf_cuda_event *_Atomic *newest = &area->newest[SHMBUF_CUDA_ORDINAL(call->device)];
+	struct shmbuf_cuda_event *_Atomic *newest =
+		&area->newest[SHMBUF_CUDA_ORDINAL(call->device)];
 	struct shmbuf_cuda_event *event = *newest, *none = NULL;
 	CUdeviceptr address;
 	int err = CU(MemHostGetDevicePointer, &address, word, 0);

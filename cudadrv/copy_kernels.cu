@@ -22,7 +22,8 @@ DEVICE position locate(const copy_args &args, uint32_t first_axis, uint64_t inde
 	position at = { args.to, args.from };
 
 	for (uint32_t axis = first_axis; axis < args.rank; axis++) {
-		int64_t step = axis + 1 < args.rank ? take_digit(index, args.axes[axis].size) : index;
+		int64_t step =
+			axis + 1 < args.rank ? take_digit(index, args.axes[axis].size) : index;
 
 		at.to += step * args.axes[axis].to_stride;
 		at.from += step * args.axes[axis].from_stride;
@@ -57,14 +58,16 @@ template <typename word> DEVICE void transpose_tiles(const copy_args &args, void
 
 	for (uint64_t i = blockIdx.x; i < args.count; i += gridDim.x) {
 		uint64_t index = i;
-		uint64_t x = COPY_TILE * take_digit(index, (across.size + COPY_TILE - 1) / COPY_TILE);
+		uint64_t x =
+			COPY_TILE * take_digit(index, (across.size + COPY_TILE - 1) / COPY_TILE);
 		uint64_t y = COPY_TILE * take_digit(index, (down.size + COPY_TILE - 1) / COPY_TILE);
 		position at = locate(args, 2, index);
 
 		for (unsigned row = first; row < COPY_TILE; row += COPY_THREADS / COPY_TILE)
 			if (x + row < across.size && y + lane < down.size)
 				tile[row][lane] =
-					*(const word *)(at.from + (int64_t)(x + row) * across.from_stride +
+					*(const word *)(at.from +
+							(int64_t)(x + row) * across.from_stride +
 							(int64_t)(y + lane) * down.from_stride);
 		__syncthreads();
 		for (unsigned row = first; row < COPY_TILE; row += COPY_THREADS / COPY_TILE)

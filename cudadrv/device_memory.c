@@ -36,7 +36,8 @@ int device_memory_headroom(int device, uint64_t *available, uint64_t *total)
 static int grant(struct mapping *mapping, int device)
 {
 	CUmemAccessDesc access = {
-		.location = { .type = CU_MEM_LOCATION_TYPE_DEVICE, .id = SHMBUF_CUDA_ORDINAL(device) },
+		.location = { .type = CU_MEM_LOCATION_TYPE_DEVICE,
+			      .id = SHMBUF_CUDA_ORDINAL(device) },
 		.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
 	};
 

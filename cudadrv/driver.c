@@ -38,8 +38,9 @@ int driver_fail(CUresult result, const char *call)
 		atomic_compare_exchange_strong(&sticky_result, &none, result);
 	cu.GetErrorName(result, &name);
 	cu.GetErrorString(result, &text);
-	return fail(result == CUDA_ERROR_OUT_OF_MEMORY ? ENOMEM : EIO, "%s failed with %s (%d): %s%s",
-		    call, name ? name : "an unknown error", result, text ? text : "no description",
+	return fail(result == CUDA_ERROR_OUT_OF_MEMORY ? ENOMEM : EIO,
+		    "%s failed with %s (%d): %s%s", call, name ? name : "an unknown error", result,
+		    text ? text : "no description",
 		    result_is_sticky(result) ? "; this process cannot use a GPU until it restarts"
 					     : "");
 }
@@ -64,7 +65,8 @@ static int resolve_calls(void *library)
 	if (!get_version || get_version(&cu.version))
 		return fail(ENODEV, "no GPU: libcuda.so.1 is a stub, not a driver");
 	if (!get_address || cu.version < OLDEST_DRIVER)
-		return fail(ENODEV, "the NVIDIA driver is for CUDA %d.%d; shmbuf needs 12.0 or later",
+		return fail(ENODEV,
+			    "the NVIDIA driver is for CUDA %d.%d; shmbuf needs 12.0 or later",
 			    cu.version / 1000, cu.version % 1000 / 10);
 	for (size_t i = 0; i < ARRAY_SIZE(calls); i++) {
 		CUdriverProcAddressQueryResult found;

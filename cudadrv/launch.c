@@ -17,7 +17,8 @@ static int load_function(struct gpu *gpu, const struct embedded_kernel *kernel, 
 
 	if (!gpu->modules && !(gpu->modules = calloc(embedded_module_count, sizeof(CUmodule))))
 		return fail_alloc();
-	if (!gpu->functions && !(gpu->functions = calloc(embedded_kernel_count, sizeof(CUfunction))))
+	if (!gpu->functions &&
+	    !(gpu->functions = calloc(embedded_kernel_count, sizeof(CUfunction))))
 		return fail_alloc();
 
 	CUmodule *module = &gpu->modules[kernel->module];

@@ -215,7 +215,8 @@ static int check_acquire(const struct shmbuf_tensor *tensor, int device, enum sh
 	if (access & SHMBUF_ACCESS_WRITE && (err = tensor_check_writable(tensor)))
 		return err;
 	if (!buffer)
-		return fail(EINVAL, "a tensor needs a buffer to be acquired; see shmbuf_buffer_wrap()");
+		return fail(EINVAL,
+			    "a tensor needs a buffer to be acquired; see shmbuf_buffer_wrap()");
 	if (is_inherited(buffer->fork_stamp))
 		return fail(EBADF, "a tensor from before a fork cannot be acquired");
 	if (buffer->device != SHMBUF_CPU && device != buffer->device)

@@ -1,4 +1,5 @@
-/* Direct access from one GPU to another's memory: found, enabled and tried out once for each pair. */
+/* Direct access from one GPU to another's memory: found, enabled and tried out once for each pair.
+ */
 #include "cudadrv/peer.h"
 
 #include "cudadrv/device_memory.h"
@@ -15,7 +16,11 @@
 static _Atomic uint8_t pairs[SHMBUF_CUDA_MAX_DEVICES][SHMBUF_CUDA_MAX_DEVICES];
 static pthread_mutex_t probe_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static _Atomic enum { BY_ENVIRONMENT, ALLOWED, FORBIDDEN } policy;
+static _Atomic enum {
+	BY_ENVIRONMENT,
+	ALLOWED,
+	FORBIDDEN
+} policy;
 
 void shmbuf_cuda_allow_peer_access(bool allow)
 {
@@ -68,7 +73,8 @@ static int verify(struct gpu *reader, struct gpu *owner, bool *works)
 	if (!(err = CU(MemcpyHtoDAsync, memory, words, 2 * PROBE_SIZE, call.stream)) &&
 	    !(err = gpu_wait(&call)) &&
 	    !(err = copy_first_half_to_second(reader, device_pointer(memory))))
-		err = gpu_read(&call, words + count, device_pointer(memory + PROBE_SIZE), PROBE_SIZE);
+		err = gpu_read(&call, words + count, device_pointer(memory + PROBE_SIZE),
+			       PROBE_SIZE);
 	*works = !memcmp(words, words + count, PROBE_SIZE);
 	cu.MemFree(memory);
 end:

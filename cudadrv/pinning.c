@@ -20,7 +20,8 @@ int pages_register(int device, void *pages, size_t size)
 
 void pages_unregister(int device, void *pages)
 {
-	/* A registration that outlived its mapping would serve the next one there with old pages. */
+	/* A registration that outlived its mapping would serve the next one there with old pages.
+	 */
 	bool entered = !device_enter(device, NULL) || !device_enter(device, NULL);
 
 	cu.MemHostUnregister(pages);

@@ -92,5 +92,6 @@ int strided_copy(struct gpu_call *call, const struct shmbuf_tensor *to,
 	for (uint32_t i = 0; i < args.rank; i++)
 		args.count *= div_round_up(args.axes[i].size, tiled && i < 2 ? COPY_TILE : 1);
 	return GPU_LAUNCH(call, tiled ? "copy_tiles" : "copy_words",
-			  gpu_grid(call, args.count, tiled ? 1 : COPY_THREADS), COPY_THREADS, &args);
+			  gpu_grid(call, args.count, tiled ? 1 : COPY_THREADS), COPY_THREADS,
+			  &args);
 }

@@ -24,7 +24,8 @@ static struct shmbuf_tensor packed_like(const struct shmbuf_tensor *model, void 
 	return packed;
 }
 
-int scratch_like(struct gpu_call *call, const struct shmbuf_tensor *model, struct shmbuf_tensor *out)
+int scratch_like(struct gpu_call *call, const struct shmbuf_tensor *model,
+		 struct shmbuf_tensor *out)
 {
 	void *data;
 	int err = gpu_scratch(call, shmbuf_tensor_nbytes(model), &data);
@@ -88,7 +89,7 @@ static int download(struct gpu_call *call, const struct shmbuf_tensor *to, const
 
 /* The CPU gathers and scatters far faster than a GPU does across the link. */
 static int cross_packed_on_host(struct gpu_call *call, const struct shmbuf_tensor *to,
-				   const struct shmbuf_tensor *from)
+				const struct shmbuf_tensor *from)
 {
 	uint64_t size = shmbuf_tensor_nbytes(from);
 	struct shmbuf_tensor packed = packed_like(from, malloc(size), SHMBUF_CPU), target = *to;
@@ -145,7 +146,8 @@ static int cross_packed(struct gpu_call *call, struct gpu_call *packer,
 	if (err)
 		return err;
 	if (from->device == packer->device)
-		return (err = copy_directly(packer, &packed, from)) ? err : cross(call, to, &packed);
+		return (err = copy_directly(packer, &packed, from)) ? err
+								    : cross(call, to, &packed);
 	return (err = cross(call, &packed, from)) ? err : copy_directly(packer, to, &packed);
 }
 
@@ -172,13 +174,45 @@ static int cross(struct gpu_call *call, const struct shmbuf_tensor *to,
 	return err ? err : gpu_end(&packer, cross_packed(call, &packer, to, from));
 }
 
-int transfer(struct gpu_call *call, const struct shmbuf_tensor *to, const struct shmbuf_tensor *from)
+/* The other GPU's half runs on its default stream, which the caller's stream has to enclose. */
+static int cross_gpus(struct gpu_call *call, const struct shmbuf_tensor *to,
+		      const struct shmbuf_tensor *from, int other)
+{
+	int err = other == call->caller_device
+			  ? shmbuf_cuda_stream_wait(other, NULL, other, call->caller_stream)
+			  : 0;
+
+	if (!err && !(err = cross(call, to, from)) && to->device == other)
+		err = shmbuf_cuda_stream_wait(call->device, call->stream, other, NULL);
+	if (err)
+		shmbuf_cuda_stream_synchronize(other, NULL);
+	return err;
+}
+
+static int route(struct gpu_call *call, const struct shmbuf_tensor *to,
+		 const struct shmbuf_tensor *from)
 {
 	const struct shmbuf_tensor *far = to->device == call->device ? from : to;
-	int reach = far->device == SHMBUF_CPU ? 0 : peer_can_reach(call, far);
-	int err = reach > 0 ? peer_join(call, far->device) : reach;
 
-	if (err || (err = reach ? copy_directly(call, to, from) : cross(call, to, from)))
+	if (far->device == SHMBUF_CPU)
+		return cross(call, to, from);
+
+	int reach = peer_can_reach(call, far);
+
+	if (!reach)
+		return cross_gpus(call, to, from, far->device);
+
+	int err = reach < 0 ? reach : peer_join(call, far->device);
+
+	return err ? err : copy_directly(call, to, from);
+}
+
+int transfer(struct gpu_call *call, const struct shmbuf_tensor *to,
+	     const struct shmbuf_tensor *from)
+{
+	int err = route(call, to, from);
+
+	if (err)
 		return err;
 	status_count_copy(from->device == SHMBUF_CPU ? COPY_HOST_TO_DEVICE
 			  : to->device == SHMBUF_CPU ? COPY_DEVICE_TO_HOST

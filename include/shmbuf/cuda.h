@@ -1,9 +1,11 @@
 /*
- * GPUs: devices, streams, pinning, mirrors and peer access. Every `device` is a SHMBUF_CUDA() value.
+ * GPUs: devices, streams, pinning, mirrors and peer access. Every `device` is a SHMBUF_CUDA()
+ * value.
  *
  * The driver is loaded by the first call that needs it, and a child forked after that cannot use a
- * GPU. Without a driver, a GPU or CUDA support in the build, calls give -ENODEV and say which it is.
- * -EIO is an error of the driver's; after one that ends the GPU's context, every call repeats it.
+ * GPU. Without a driver, a GPU or CUDA support in the build, calls give -ENODEV and say which it
+ * is. -EIO is an error of the driver's; after one that ends the GPU's context, every call repeats
+ * it.
  *
  * Work is queued on the stream that a call is given. Operands on another GPU than that stream's are
  * ordered with their own GPU's default stream, before and after. A call that writes host memory, or
@@ -125,7 +127,8 @@ enum shmbuf_peer_access {
 	SHMBUF_PEER_OFF,	 /* turned off by the user */
 };
 
-/** Enables and verifies the pair on first use. @return a shmbuf_peer_access, or a negative errno. */
+/** Enables and verifies the pair on first use. @return a shmbuf_peer_access, or a negative errno.
+ */
 SHMBUF_API int shmbuf_cuda_peer_access(int device, int peer);
 
 /** "self", "direct", "unsupported", "broken" or "off". */

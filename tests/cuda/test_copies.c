@@ -21,7 +21,8 @@ static void arena_open(struct arena *arena, int device, bool foreign)
 
 	for (size_t i = 0; i < ARENA; i += 8)
 		memcpy(arena->expected + i, &(uint64_t){ random_u64() }, 8);
-	assert_ok(shmbuf_tensor_wrap(&source, arena->expected, SHMBUF_UINT8, 1, &(int64_t){ ARENA }));
+	assert_ok(
+		shmbuf_tensor_wrap(&source, arena->expected, SHMBUF_UINT8, 1, &(int64_t){ ARENA }));
 	arena->memory = foreign ? source : copy_on(device, &source);
 	if (foreign)
 		arena->memory.data = bytes_of(&source, NULL);
@@ -118,7 +119,8 @@ static void strided_copies_match_a_plain_loop(void)
 
 static void a_copy_longer_than_all_bounce_slots_arrives(void)
 {
-	struct shmbuf_tensor source = ramp_on(GPU0, 9 * MIB + 1, 1), target = copy_on(GPU1, &source);
+	struct shmbuf_tensor source = ramp_on(GPU0, 9 * MIB + 1, 1),
+			     target = copy_on(GPU1, &source);
 
 	assert_true(holds_ramp(&target, 1, NULL));
 	if (is_simulated())
@@ -198,14 +200,20 @@ int main(void)
 		ON_MACHINE(strided_copies_match_a_plain_loop, .gpus = 1),
 		ON_MACHINE(strided_copies_match_a_plain_loop, .gpus = 2),
 		ON_MACHINE(strided_copies_match_a_plain_loop, .gpus = 2, .peers = "lying"),
-		ON_MACHINE(a_copy_longer_than_all_bounce_slots_arrives, .gpus = 2, .peers = "absent"),
+		ON_MACHINE(a_copy_longer_than_all_bounce_slots_arrives, .gpus = 2,
+			   .peers = "absent"),
 		ON_MACHINE(a_copy_between_gpus_is_ordered_with_both, .gpus = 2),
 		ON_MACHINE(a_copy_between_gpus_is_ordered_with_both, .gpus = 2, .peers = "absent"),
-		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 1, .peers = "full"),
-		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 8, .peers = "full"),
-		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 4, .peers = "partial"),
-		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 2, .peers = "absent"),
-		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 4, .peers = "lying"),
+		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 1,
+			   .peers = "full"),
+		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 8,
+			   .peers = "full"),
+		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 4,
+			   .peers = "partial"),
+		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 2,
+			   .peers = "absent"),
+		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 4,
+			   .peers = "lying"),
 		ON_MACHINE(peer_access_can_be_turned_off, .gpus = 2),
 	};
 

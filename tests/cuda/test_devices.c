@@ -74,7 +74,8 @@ static void zeros_are_zero_in_recycled_memory(void)
 
 	shmbuf_tensor_release(&tensor);
 	shmbuf_pool_trim(pool_on(GPU0));
-	assert_ok(shmbuf_tensor_zeros(&tensor, pool_on(GPU0), SHMBUF_FLOAT32, 1, &(int64_t){ 1000 }));
+	assert_ok(
+		shmbuf_tensor_zeros(&tensor, pool_on(GPU0), SHMBUF_FLOAT32, 1, &(int64_t){ 1000 }));
 	assert_memory_equal(bytes_of(&tensor, new_stream(GPU0)), zeros, sizeof(zeros));
 }
 
@@ -132,7 +133,8 @@ static void a_writable_source_may_change_once_the_upload_returns(void)
 
 static void released_memory_waits_for_queued_work(int device)
 {
-	struct shmbuf_tensor source = ramp_on(device, MIB / 2, 1), target = ramp_on(GPU0, MIB / 2, 0);
+	struct shmbuf_tensor source = ramp_on(device, MIB / 2, 1),
+			     target = ramp_on(GPU0, MIB / 2, 0);
 	shmbuf_stream stream = new_stream(GPU0);
 
 	source.flags |= SHMBUF_READ_ONLY;

@@ -6,14 +6,16 @@
 
 /* Acquire, and check how many times the buffer went up and came down for it. */
 static struct shmbuf_tensor acquire(const struct shmbuf_tensor *tensor, int device,
-				    enum shmbuf_access access, shmbuf_stream stream, int up, int down)
+				    enum shmbuf_access access, shmbuf_stream stream, int up,
+				    int down)
 {
 	struct shmbuf_copy_counters before = shmbuf_get_copy_counters();
 	struct shmbuf_tensor view;
 
 	assert_ok(shmbuf_tensor_acquire(&view, tensor, device, access, stream));
 	assert_int_equal(view.device, device);
-	assert_int_equal(shmbuf_get_copy_counters().host_to_device - before.host_to_device, up * SIZE);
+	assert_int_equal(shmbuf_get_copy_counters().host_to_device - before.host_to_device,
+			 up * SIZE);
 	assert_int_equal(shmbuf_get_copy_counters().device_to_host - before.device_to_host,
 			 down * SIZE);
 	return view;
@@ -111,7 +113,9 @@ static void a_mirror_outlives_its_stream(void)
 static void any_order_of_acquires_sees_the_last_write(void)
 {
 	struct shmbuf_tensor host = ramp_on(SHMBUF_CPU, COUNT, 0), view;
-	shmbuf_stream streams[3][2] = { { 0 }, { NULL, new_stream(GPU0) }, { NULL, new_stream(GPU1) } };
+	shmbuf_stream streams[3][2] = { { 0 },
+					{ NULL, new_stream(GPU0) },
+					{ NULL, new_stream(GPU1) } };
 	struct shmbuf_pool_stats stats;
 	float last = 0;
 

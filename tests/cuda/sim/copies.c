@@ -73,7 +73,8 @@ static CUresult queue_copy(const void *to, enum side to_side, const void *from, 
 	struct copy copy = { .size = size };
 
 	if (!resolve(to, size, to_side, &copy.to) || !resolve(from, size, from_side, &copy.from) ||
-	    (copy.to.address < copy.from.address + size && copy.from.address < copy.to.address + size))
+	    (copy.to.address < copy.from.address + size &&
+	     copy.from.address < copy.to.address + size))
 		return CUDA_ERROR_INVALID_VALUE;
 	return stream_queue(stream, (struct work){ run_copy, &copy, sizeof(copy) });
 }
@@ -112,7 +113,8 @@ CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr addr, cuuint32_t valu
 	struct copy write = { .size = sizeof(value), .value = value };
 
 	API(NEEDS_CONTEXT);
-	if (flags || addr % sizeof(value) || !resolve(as_pointer(addr), write.size, DEVICE, &write.to))
+	if (flags || addr % sizeof(value) ||
+	    !resolve(as_pointer(addr), write.size, DEVICE, &write.to))
 		return CUDA_ERROR_INVALID_VALUE;
 	return stream_queue(stream, (struct work){ run_write, &write, sizeof(write) });
 }

@@ -3,8 +3,8 @@
  *
  *  - Queued work runs when something waits for it, and then only what that wait depends on; or else
  *    a millisecond later, newest stream first. cuLaunchHostFunc() holds a stream up.
- *  - The host faults on device memory. A kernel that touches what its GPU cannot reach, or is out of
- *    bounds or misaligned, is reported on stderr, and ends every context as it would on a GPU.
+ *  - The host faults on device memory. A kernel that touches what its GPU cannot reach, or is out
+ * of bounds or misaligned, is reported on stderr, and ends every context as it would on a GPU.
  *  - A call needs its stream's or its event's own context to be current.
  *
  * cuInit() reads the environment:

@@ -183,7 +183,8 @@ CUresult cuGetProcAddress(const char *symbol, void **pfn, int cudaVersion, cuuin
 	void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
 	char renamed[128];
 
-	if (cudaVersion > driver_version() || flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM)
+	if (cudaVersion > driver_version() ||
+	    flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM)
 		return CUDA_ERROR_INVALID_VALUE;
 	snprintf(renamed, sizeof(renamed), "%s_v2", symbol);
 	*pfn = dlsym(self, symbol);
@@ -197,15 +198,18 @@ CUresult cuGetProcAddress(const char *symbol, void **pfn, int cudaVersion, cuuin
 
 CUresult cuGetErrorName(CUresult error, const char **pStr)
 {
-#define NAMED(name) { CUDA_ERROR_##name, "CUDA_ERROR_" #name }
+#define NAMED(name)                                                                                \
+	{                                                                                          \
+		CUDA_ERROR_##name, "CUDA_ERROR_" #name                                             \
+	}
 	static const struct {
 		CUresult error;
 		const char *name;
 	} names[] = {
-		NAMED(INVALID_VALUE),	  NAMED(OUT_OF_MEMORY),	  NAMED(NOT_INITIALIZED),
-		NAMED(NO_DEVICE),	  NAMED(INVALID_DEVICE),  NAMED(INVALID_IMAGE),
-		NAMED(INVALID_CONTEXT),	  NAMED(INVALID_HANDLE),  NAMED(NOT_FOUND),
-		NAMED(NOT_READY),	  NAMED(ILLEGAL_ADDRESS), NAMED(MISALIGNED_ADDRESS),
+		NAMED(INVALID_VALUE),	    NAMED(OUT_OF_MEMORY),   NAMED(NOT_INITIALIZED),
+		NAMED(NO_DEVICE),	    NAMED(INVALID_DEVICE),  NAMED(INVALID_IMAGE),
+		NAMED(INVALID_CONTEXT),	    NAMED(INVALID_HANDLE),  NAMED(NOT_FOUND),
+		NAMED(NOT_READY),	    NAMED(ILLEGAL_ADDRESS), NAMED(MISALIGNED_ADDRESS),
 		NAMED(ILLEGAL_INSTRUCTION), NAMED(LAUNCH_FAILED),   NAMED(UNKNOWN),
 	};
 

@@ -80,8 +80,9 @@ void sim_access(const void *address, size_t size, int writes)
 		return;
 	if (is_within(address, dynamic_shared, sizeof(dynamic_shared))) {
 		if (start + size > dynamic_shared + grid->shared_size)
-			sim_fault(CUDA_ERROR_ILLEGAL_ADDRESS, "%s overruns its %u bytes of shared memory",
-				  grid->kernel->name, grid->shared_size);
+			sim_fault(CUDA_ERROR_ILLEGAL_ADDRESS,
+				  "%s overruns its %u bytes of shared memory", grid->kernel->name,
+				  grid->shared_size);
 	} else if (!is_within(address, __ehdr_start, _end - __ehdr_start)) {
 		region_open(context, address, size, grid->kernel->name);
 	} else if (writes) {
@@ -216,7 +217,8 @@ static bool release_lanes(struct thread *warp, unsigned lanes, const struct thre
 	for (unsigned rest = members; rest; rest &= rest - 1) {
 		struct thread *thread = &warp[__builtin_ctz(rest)];
 
-		thread->result = first->site == SIM_BALLOT ? ballot : warp_result(warp, members, thread);
+		thread->result =
+			first->site == SIM_BALLOT ? ballot : warp_result(warp, members, thread);
 		thread->state = READY;
 	}
 	return members;

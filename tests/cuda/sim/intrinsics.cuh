@@ -195,7 +195,7 @@ template <typename T> DEVICE T shuffle(unsigned mask, T value, int source, int w
 		return shuffle(mask, +value, source, width);                                       \
 	}
 
-SHUFFLE(__shfl_sync, by & (width - 1))
+SHUFFLE(__shfl_sync, by &(width - 1))
 SHUFFLE(__shfl_up_sync, own - by)
 SHUFFLE(__shfl_down_sync, own + by)
 SHUFFLE(__shfl_xor_sync, own ^ by)

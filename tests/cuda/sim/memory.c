@@ -26,7 +26,8 @@ struct handle {
 
 static char *map_anonymous(size_t size, int protection)
 {
-	char *start = mmap(NULL, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	char *start =
+		mmap(NULL, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 
 	return start == MAP_FAILED ? NULL : start;
 }
@@ -55,7 +56,8 @@ static struct region *region_starting_at(CUdeviceptr address, enum region_kind k
 {
 	struct region *region = region_at(as_pointer(address));
 
-	return region && region->start == as_pointer(address) && region->kind == kind ? region : NULL;
+	return region && region->start == as_pointer(address) && region->kind == kind ? region
+										      : NULL;
 }
 
 static void free_region(CUcontext context, void *payload)
@@ -108,8 +110,9 @@ CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *poolProps)
 CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attr, void *value)
 {
 	API(NEEDS_HEALTH);
-	return pool && value && attr == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD ? CUDA_SUCCESS
-									  : CUDA_ERROR_INVALID_VALUE;
+	return pool && value && attr == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+		       ? CUDA_SUCCESS
+		       : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr *dptr, size_t bytesize, CUmemoryPool pool,
@@ -140,12 +143,13 @@ CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags)
 	API(NEEDS_CONTEXT);
 	if (!(*pp = map_anonymous(bytesize, PROT_READ | PROT_WRITE)))
 		return CUDA_ERROR_OUT_OF_MEMORY;
-	region_add((struct region){
-		.start = *pp,
-		.host = *pp,
-		.size = bytesize,
-		.kind = REGION_HOST,
-		.granted = Flags & CU_MEMHOSTALLOC_PORTABLE ? ~0U : 1U << current_context()->ordinal });
+	region_add((struct region){ .start = *pp,
+				    .host = *pp,
+				    .size = bytesize,
+				    .kind = REGION_HOST,
+				    .granted = Flags & CU_MEMHOSTALLOC_PORTABLE
+						       ? ~0U
+						       : 1U << current_context()->ordinal });
 	return CUDA_SUCCESS;
 }
 
@@ -162,12 +166,13 @@ CUresult cuMemHostRegister(void *p, size_t bytesize, unsigned Flags)
 
 	if (alias != MAP_FAILED)
 		madvise(alias, bytesize, MADV_DONTFORK);
-	region_add((struct region){
-		.start = alias == MAP_FAILED ? p : alias,
-		.host = p,
-		.size = bytesize,
-		.kind = REGION_HOST,
-		.granted = Flags & CU_MEMHOSTREGISTER_PORTABLE ? ~0U : 1U << current_context()->ordinal });
+	region_add((struct region){ .start = alias == MAP_FAILED ? p : alias,
+				    .host = p,
+				    .size = bytesize,
+				    .kind = REGION_HOST,
+				    .granted = Flags & CU_MEMHOSTREGISTER_PORTABLE
+						       ? ~0U
+						       : 1U << current_context()->ordinal });
 	sim.live_objects++;
 	return CUDA_SUCCESS;
 }
@@ -272,9 +277,10 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
 			break;
 	if (fd >= 0 && ftruncate(fd, (off_t)size))
 		abort();
-	return new_handle(handle, (struct handle){ fd, size, owner,
-						   prop->requestedHandleTypes ==
-							   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR });
+	return new_handle(handle,
+			  (struct handle){ fd, size, owner,
+					   prop->requestedHandleTypes ==
+						   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR });
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
@@ -287,12 +293,14 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
 }
 
 CUresult cuMemExportToShareableHandle(void *shareableHandle, CUmemGenericAllocationHandle handle,
-				      CUmemAllocationHandleType handleType, unsigned long long flags)
+				      CUmemAllocationHandleType handleType,
+				      unsigned long long flags)
 {
 	const struct handle *allocation = (struct handle *)as_pointer(handle);
 
 	API(NEEDS_HEALTH);
-	if (flags || handleType != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || !allocation->exportable)
+	if (flags || handleType != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR ||
+	    !allocation->exportable)
 		return CUDA_ERROR_INVALID_VALUE;
 	*(int *)shareableHandle = dup(allocation->fd);
 	return *(int *)shareableHandle < 0 ? CUDA_ERROR_OPERATING_SYSTEM : CUDA_SUCCESS;
@@ -309,7 +317,8 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
 	API(NEEDS_HEALTH);
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
 	if (shHandleType != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || fstat(fd, &file) ||
-	    readlink(path, name, sizeof(name) - 1) < 0 || strncmp(name, prefix, strlen(prefix)) != 0)
+	    readlink(path, name, sizeof(name) - 1) < 0 ||
+	    strncmp(name, prefix, strlen(prefix)) != 0)
 		return CUDA_ERROR_INVALID_VALUE;
 	for (int i = 0; i < sim.device_count; i++)
 		if (sim.devices[i].physical == name[strlen(prefix)] - '0')

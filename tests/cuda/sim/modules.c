@@ -53,7 +53,8 @@ CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
 	snprintf(entry, sizeof(entry), ".entry %s(", name);
 	snprintf(symbol, sizeof(symbol), "cusim_kernel_%s", name);
 
-	const struct CUfunc_st *kernel = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), symbol);
+	const struct CUfunc_st *kernel =
+		dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), symbol);
 
 	API(NEEDS_CONTEXT);
 	if (!kernel || (hmod ? !memmem(hmod->image, hmod->size, entry, strlen(entry))
@@ -62,7 +63,8 @@ CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
 
 	struct function *function = sim_calloc(sizeof(*function));
 
-	*function = (struct function){ *kernel, hmod ? hmod->context : current_context(), functions };
+	*function =
+		(struct function){ *kernel, hmod ? hmod->context : current_context(), functions };
 	functions = function;
 	*hfunc = &function->kernel;
 	return CUDA_SUCCESS;
@@ -80,7 +82,8 @@ static const void *find_arguments(CUfunction kernel, void **parameters, void **e
 
 CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
 			unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ,
-			unsigned sharedMemBytes, CUstream hStream, void **kernelParams, void **extra)
+			unsigned sharedMemBytes, CUstream hStream, void **kernelParams,
+			void **extra)
 {
 	struct grid grid = { f, { gridDimX, gridDimY, 1 }, blockDimX, sharedMemBytes };
 	const void *arguments = find_arguments(f, kernelParams, extra);

@@ -51,7 +51,8 @@ struct region *region_overlapping_host(const char *start, size_t size)
 	struct region *region;
 
 	LIST_FOREACH(region, &regions, all)
-		if (region->host && region->host < start + size && start < region->host + region->size)
+		if (region->host && region->host < start + size &&
+		    start < region->host + region->size)
 			break;
 	return region;
 }
@@ -60,7 +61,8 @@ bool region_is_reachable(const struct region *region, CUcontext context)
 {
 	switch (region->kind) {
 	case REGION_ALLOCATED:
-		return region->owner == context || context->peers_enabled & 1U << region->owner->ordinal;
+		return region->owner == context ||
+		       context->peers_enabled & 1U << region->owner->ordinal;
 	case REGION_POOLED:
 		return region->owner == context;
 	default:
@@ -79,9 +81,9 @@ bool region_open(CUcontext context, const void *address, size_t size, const char
 	region = region_at(address);
 	if (!region || !lies_within(region->start, region->size, address, size) ||
 	    !region_is_reachable(region, context)) {
-		sim_fault(CUDA_ERROR_ILLEGAL_ADDRESS, "%s on cuda:%d touches %zu bytes at %p, %s", user,
-			  context->ordinal, size, address,
-			  !region			       ? "outside any memory that the driver knows"
+		sim_fault(CUDA_ERROR_ILLEGAL_ADDRESS, "%s on cuda:%d touches %zu bytes at %p, %s",
+			  user, context->ordinal, size, address,
+			  !region ? "outside any memory that the driver knows"
 			  : !region_holds(region, address, size) ? "across the end of an allocation"
 			  : region->host ? "a host address, where it needs the device pointer"
 					 : "which that GPU has no access to");

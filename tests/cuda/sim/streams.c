@@ -346,7 +346,8 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream)
 #if CUDA_VERSION < 12050
 __attribute__((visibility("default")))
 #endif
-CUresult cuCtxRecordEvent(CUcontext hCtx, CUevent hEvent)
+CUresult
+cuCtxRecordEvent(CUcontext hCtx, CUevent hEvent)
 {
 	API(NEEDS_HEALTH);
 	if (hEvent->context != hCtx)
