@@ -12,6 +12,7 @@ add_project_arguments(
   # Every instruction set and device must give the same bits.
   '-ffp-contract=off',
   '-fno-math-errno',
+  '-fno-trapping-math',
   '-fno-semantic-interposition',
   '-Wshadow',
   '-Wno-missing-field-initializers',

@@ -8,10 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#pragma weak shmbuf_codec_parse
-#pragma weak shmbuf_codec_applies
-#pragma weak codec_encode
-
 #define ROWS_ON_STACK 2048
 
 struct packing {

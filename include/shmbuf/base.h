@@ -51,7 +51,7 @@ SHMBUF_API unsigned shmbuf_get_num_threads(void);
 
 /**
  * Choose the kernels: "avx512", "avx2" or "portable". NULL restores the default: SHMBUF_ISA, else
- * the best that this CPU has. Results never depend on it.
+ * the best that this CPU has. Casts, codecs and accumulate give the same bits with each.
  * @return 0, -EINVAL for an unknown name, or -ENOTSUP if this CPU lacks it.
  */
 SHMBUF_API int shmbuf_set_isa(const char *name);
