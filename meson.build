@@ -1,7 +1,7 @@
 project('shmbuf', 'c',
   version: '0.1.0',
   meson_version: '>=1.3',
-  default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=release'],
+  default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=release', 'b_ndebug=if-release'],
 )
 
 cc = meson.get_compiler('c')
@@ -69,27 +69,25 @@ static_dep = declare_dependency(
   dependencies: lib_deps,
 )
 
-# A wheel holds the module and the command, and no library or headers.
-install_library = not get_option('python')
-
 shared_lib = shared_library('shmbuf',
   link_whole: static_lib,
   dependencies: lib_deps,
   # Worker threads and fork handlers outlive a dlclose().
   link_args: '-Wl,-z,nodelete',
   version: meson.project_version(),
-  install: install_library,
+  install: true,
 )
 shmbuf_dep = declare_dependency(link_with: shared_lib, include_directories: 'include')
 
-if install_library
-  install_subdir('include/shmbuf', install_dir: get_option('includedir'))
-  import('pkgconfig').generate(
-    name: 'shmbuf',
-    description: 'Tensors in shared memory, between processes and GPUs',
-    libraries: ['-L${libdir}', '-lshmbuf'],
-  )
-endif
+install_subdir('include/shmbuf', install_dir: get_option('includedir'), install_tag: 'devel')
+import('pkgconfig').generate(
+  name: 'shmbuf',
+  description: 'Tensors in shared memory, between processes and GPUs',
+  libraries: ['-L${libdir}', '-lshmbuf'],
+)
+
+# Only for tools/meson.build.
+install_library = not get_option('python')
 
 subdir('tools')
 if get_option('python')

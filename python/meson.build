@@ -27,6 +27,7 @@ subdir('shmbuf')
 
 install_subdir('shmbuf',
   install_dir: python.get_install_dir(),
+  install_tag: 'python-runtime',
   exclude_files: 'meson.build',
   exclude_directories: ['__pycache__', 'torch/__pycache__'],
 )
