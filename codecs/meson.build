@@ -19,3 +19,5 @@ lib_sources += files(
 )
 
 isa_sources += files('convert_kernels.c', 'scaled_kernels.c', 'steps_kernels.c')
+
+cuda_sources += files('encode.cu', 'sum.cu')

@@ -118,7 +118,6 @@ enum scan_mode {
 	SCAN_MARK = 1 << 0,   /* write the marks and count them; else they are read */
 	SCAN_SETTLE = 1 << 1, /* leave in the residual what the marks do not send */
 	SCAN_UNDO = 1 << 2,   /* take that back */
-	SCAN_PEAK = 1 << 3,
 };
 
 /* For the kernels. Block b takes `tiles_per_block` tiles, from b times that on. */

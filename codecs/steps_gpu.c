@@ -141,7 +141,9 @@ int steps_peak_on_gpu(const struct encode_job *job, double *peak)
 
 	if (err)
 		return err;
-	if (!(err = prepare(&scan, job, 0)) && !(err = launch_scan(&scan, SCAN_PEAK)))
+	if (!(err = prepare(&scan, job, 0)) &&
+	    !(err = encode_launch(&scan.call, "find_peak", scan.blocks, &scan.args.source,
+				  sizeof(scan.args))))
 		err = gpu_read(&scan.call, peak, &scan.args.totals->peak_bits, sizeof(*peak));
 	return gpu_end(&scan.call, err);
 }

@@ -22,6 +22,7 @@ struct sum_args {
 	struct sum_rule rule;
 	enum shmbuf_dtype dtype;
 	uint32_t tiles_per_block, input_count;
+	bool has_sparse;
 	const struct sum_input *table; /* or NULL */
 	struct sum_input inputs[INPUTS_BY_VALUE];
 };

@@ -56,15 +56,14 @@ static int address_inputs(struct gpu_call *call, const struct sum *sum, struct s
 static int launch(struct gpu_call *call, const struct sum *sum, struct sum_args *args)
 {
 	uint64_t tiles = div_round_up(sum->count, CODEC_TILE);
-	bool searches = false;
 
 	for (size_t i = 0; i < sum->input_count; i++)
-		searches |= codec_find(sum->inputs[i].codec)->sparse;
+		args->has_sparse |= codec_find(sum->inputs[i].codec)->sparse;
 
 	/* A block must search for its first entries, so it is given enough tiles to make up for it.
 	 */
 	args->tiles_per_block =
-		div_round_up(tiles, searches ? call->multiprocessors * 8 : INT32_MAX);
+		div_round_up(tiles, args->has_sparse ? call->multiprocessors * 8 : INT32_MAX);
 	return gpu_launch(call,
 			  &(struct gpu_launch){
 				  .kernel = sum->rule.work == SHMBUF_FLOAT32   ? "sum_f32"

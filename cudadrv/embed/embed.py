@@ -17,6 +17,8 @@ PTX_VERSION = ".version 8.0"
 
 def make_fatbin(output: str, ptx: str, toolkit: str, *archs: str) -> None:
     text = re.sub(r"^\.version .*$", PTX_VERSION, Path(ptx).read_text(), count=1, flags=re.M)
+    # Only a hint, but one that this version does not know.
+    text = re.sub(r'^\s*\.pragma "used_bytes_mask \w+";$', "", text, flags=re.M)
     with tempfile.TemporaryDirectory() as folder:
         portable = Path(folder, "kernels.ptx")
         portable.write_text(text)
