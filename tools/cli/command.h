@@ -1,0 +1,108 @@
+/* A command's description, from which its parsing, help, man page and completion all come. */
+#ifndef CLI_COMMAND_H
+#define CLI_COMMAND_H
+
+#include "tools/cli/common.h"
+
+enum option_id {
+	OPTION_END,
+	OPTION_BATCH,
+	OPTION_CODEC,
+	OPTION_COUNT,
+	OPTION_DEVICE,
+	OPTION_DTYPE,
+	OPTION_FORMAT,
+	OPTION_INTERVAL,
+	OPTION_JSON,
+	OPTION_KEEP_GOING,
+	OPTION_MAN,
+	OPTION_NODE,
+	OPTION_NUMBERED,
+	OPTION_OUTPUT,
+	OPTION_PRODUCERS,
+	OPTION_PROMETHEUS,
+	OPTION_REDUCE,
+	OPTION_STATS,
+	OPTION_TENSOR,
+	OPTION_TIMEOUT,
+	OPTION_VERBOSE,
+	OPTION_WAIT,
+	OPTION_HELP,
+	OPTION_KINDS
+};
+
+struct option_name {
+	const char *name;
+	const char *value; /* what the help calls it; NULL for a flag */
+	char letter;
+};
+
+extern const struct option_name option_names[OPTION_KINDS];
+
+/* The command line, checked. What was not given is zero, but `timeout` is SHMBUF_FOREVER. */
+struct request {
+	char **operands;
+	size_t operand_count;
+	bool has[OPTION_KINDS];
+	const char *codec, *output, *tensor;
+	uint64_t count, producers;
+	int device, node;
+	enum shmbuf_placement placement;
+	enum shmbuf_dtype dtype;
+	enum shmbuf_format format;
+	enum shmbuf_reduction reduction;
+	double timeout, interval;
+};
+
+/* What completion offers. */
+enum operand_kind {
+	OPERAND_NONE,
+	OPERAND_FILE,
+	OPERAND_CHANNEL,
+	OPERAND_ENTRY,
+	OPERAND_ANYTHING,
+	OPERAND_COMMAND,
+};
+
+#define MAX_OPTIONS 12
+
+struct command {
+	const char *name, *operands, *summary;
+	const char *description; /* a paragraph to a line */
+	const char *examples;	 /* a command to a line */
+	size_t fewest_operands, most_operands;
+	enum operand_kind first_operand, later_operands;
+	struct option_use {
+		enum option_id id;
+		const char *help;
+	} options[MAX_OPTIONS];
+
+	/* Returns 0, or -1 or EXIT_USAGE once it has said why. */
+	int (*run)(const struct request *request);
+};
+
+/* Ends with NULL. */
+extern const struct command *const commands[];
+
+extern const struct command completion_command, convert_command, demo_command, doctor_command,
+	get_command, help_command, inspect_command, ls_command, put_command, recv_command,
+	rm_command, send_command, top_command;
+
+#define FOR_EACH_OPTION(use, command)                                                              \
+	for (const struct option_use *use = (command)->options; (use)->id; (use)++)
+
+/* NULL if there is none. */
+const struct command *find_command(const char *name);
+
+#define misuse(...) (complain(__VA_ARGS__), EXIT_USAGE)
+
+/* `argv[0]` is the command's name. Returns 0, or EXIT_USAGE once it has said why. */
+int parse_request(const struct command *command, int argc, char **argv, struct request *out);
+
+/* A line on standard error about work that went well: with --verbose, or on a terminal. */
+FORMATS(2) void remark(const struct request *request, const char *format, ...);
+
+/* With NULL, the overview. */
+void print_help(FILE *out, const struct command *command);
+
+#endif
