@@ -1,5 +1,6 @@
 lib_sources += files(
   'accumulate.c',
+  'accumulate_devices.c',
   'decode.c',
   'encode.c',
   'encode_walk.c',

@@ -1,5 +1,6 @@
 /* Choosing where a sum runs, and bringing its tensors into the form that the device needs. */
 #include "codecs/sum.h"
+#include "codecs/accumulate_devices.h"
 #include "shmbuf/error.h"
 #include "shmbuf/tensor_util.h"
 
@@ -67,7 +68,7 @@ static bool must_copy(const struct sum *sum, const struct shmbuf_tensor *input, 
 static int run_ready(const struct sum *sum, int device)
 {
 	if (device != SHMBUF_CPU)
-		return accumulate_on_gpu(device, sum);
+		return accumulate_across_devices(device, sum);
 	if (shmbuf_tensor_is_contiguous(sum->out))
 		return accumulate_on_cpu(sum);
 

@@ -28,6 +28,7 @@ int gpu_begin(struct gpu_call *call, int device, shmbuf_stream stream)
 	*call = (struct gpu_call){ .device = device,
 				   .stream = stream,
 				   .multiprocessors = gpu->multiprocessors,
+.memory = gpu->memory,
 				   .caller_stream = stream };
 	err = stream_device(device, stream, &call->caller_device);
 	if (!err && call->caller_device != device) {

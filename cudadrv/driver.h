@@ -78,7 +78,8 @@ typedef CUresult (*PFN_cuCtxRecordEvent_v12050)(CUcontext context, CUevent event
 	X(StreamGetCtx, 9020)                                                                      \
 	X(StreamSynchronize, 2000)                                                                 \
 	X(StreamWaitEvent, 3020)                                                                   \
-	X(StreamWriteValue32, 11070)
+	X(StreamWriteValue32, 11070) \
+	X(ThreadExchangeStreamCaptureMode, 10010)
 
 struct driver {
 	int version;
@@ -126,6 +127,7 @@ struct gpu {
 	CUdevice handle;
 	CUcontext context;
 	unsigned multiprocessors;
+	size_t memory;
 	CUstream own_stream; /* for work that must not queue behind the program's */
 	_Atomic bool is_open;
 	pthread_mutex_t lock; /* for making what is made on first use */

@@ -29,6 +29,7 @@ struct gpu_call {
 	int device;
 	shmbuf_stream stream;
 	unsigned multiprocessors;
+	uint64_t memory; /* all that the GPU has */
 
 	/* The rest is cudadrv's. */
 	int caller_device;

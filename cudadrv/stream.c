@@ -53,11 +53,18 @@ void shmbuf_cuda_event_release(struct shmbuf_cuda_event *event)
 
 CUresult event_status(const struct shmbuf_cuda_event *event, bool wait)
 {
+	CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
 	CUresult result = cu.CtxPushCurrent(device_gpu(event->device)->context);
 
 	if (result)
 		return result;
+
+	/* Otherwise the question would spoil a graph that any thread is capturing. */
+	bool relaxed = !cu.ThreadExchangeStreamCaptureMode(&mode);
+
 	result = wait ? cu.EventSynchronize(event->handle) : cu.EventQuery(event->handle);
+	if (relaxed)
+		cu.ThreadExchangeStreamCaptureMode(&mode);
 	device_leave();
 	return result;
 }

@@ -6,11 +6,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
+#define EXIT_SKIPPED 77
 #define GATE_SECONDS 10
 #define DELAY_US 30000
+
+static const char *socket_path;
 
 static void look_at_driver(void *info)
 {
@@ -28,12 +32,23 @@ static void become_machine(void *context)
 	machine->body();
 }
 
+bool has_skipped(pid_t child)
+{
+	int status;
+
+	assert_int_equal(waitpid(child, &status, 0), child);
+	if (status && (!WIFEXITED(status) || WEXITSTATUS(status) != EXIT_SKIPPED))
+		fail_msg("the test's process ended with the status %#x", status);
+	return status;
+}
+
 void run_on_machine(void **state)
 {
 	static struct shmbuf_cuda_driver_info *driver;
 	struct machine *machine = *state;
 
 	if (!driver) {
+		socket_path = scratch_path("socket");
 		driver = mmap(NULL, sizeof(*driver), PROT_READ | PROT_WRITE,
 			      MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 		assert_true(driver != MAP_FAILED);
@@ -45,7 +60,19 @@ void run_on_machine(void **state)
 	if (!driver->simulated &&
 	    (machine->simulated || machine->peers || driver->devices < machine->gpus))
 		skip();
-	child_join(child_start(become_machine, machine));
+	if (has_skipped(child_start(become_machine, machine)))
+		skip();
+}
+
+void skip_from_child(void)
+{
+	_exit(EXIT_SKIPPED);
+}
+
+void join_or_skip(pid_t child)
+{
+	if (has_skipped(child))
+		skip_from_child();
 }
 
 void *driver_symbol(const char *name)
@@ -173,6 +200,46 @@ bool holds_ramp(const struct shmbuf_tensor *tensor, float seed, shmbuf_stream st
 		i++;
 	free(values);
 	return i == count;
+}
+
+struct shmbuf_channel *listen_here(enum shmbuf_mode mode)
+{
+	struct shmbuf_channel *channel;
+
+	assert_ok(shmbuf_channel_listen(socket_path, &(struct shmbuf_channel_options){ .mode = mode },
+					&channel));
+	return channel;
+}
+
+struct shmbuf_channel *connect_here(void)
+{
+	struct shmbuf_channel *channel;
+
+	assert_ok(shmbuf_channel_connect(socket_path, NULL, PATIENCE, &channel));
+	return channel;
+}
+
+int send_tensor(struct shmbuf_channel *channel, struct shmbuf_tensor *tensor, shmbuf_stream stream)
+{
+	struct shmbuf_entry entry = { "x", *tensor };
+	int err = shmbuf_channel_send(channel, &(struct shmbuf_message){ &entry, 1 },
+				      &(struct shmbuf_send_options){ .stream = stream }, PATIENCE);
+
+	*tensor = entry.tensor;
+	return err;
+}
+
+int receive_tensor(struct shmbuf_channel *channel, struct shmbuf_tensor *out, double timeout)
+{
+	struct shmbuf_message message;
+	int err = shmbuf_channel_recv(channel, &message, timeout);
+
+	if (err)
+		return err;
+	assert_int_equal(message.count, 1);
+	shmbuf_tensor_share(out, &message.entries->tensor);
+	shmbuf_message_release(&message);
+	return 0;
 }
 
 void trim_all_pools(void)

@@ -31,6 +31,11 @@ struct machine {
 	}
 void run_on_machine(void **state);
 
+/* A test skips by calling the first; if a peer of its does, the second passes that on. */
+_Noreturn void skip_from_child(void);
+void join_or_skip(pid_t child);
+bool has_skipped(pid_t child);
+
 /* `CUSIM(calls)("cuMemMap")`. Only for a machine that is `.simulated`, or after is_simulated(). */
 #define CUSIM(name) ((__typeof__(&cusim_##name))driver_symbol("cusim_" #name))
 void *driver_symbol(const char *name);
@@ -56,6 +61,14 @@ bool holds_ramp(const struct shmbuf_tensor *tensor, float seed, shmbuf_stream st
 
 /* The bytes of any tensor, contiguous, for the caller to free. */
 void *bytes_of(const struct shmbuf_tensor *tensor, shmbuf_stream stream);
+
+/* A test and the peers that it forks meet on one socket path. */
+struct shmbuf_channel *listen_here(enum shmbuf_mode mode);
+struct shmbuf_channel *connect_here(void);
+
+/* Messages of one tensor, which a send hands over. */
+int send_tensor(struct shmbuf_channel *channel, struct shmbuf_tensor *tensor, shmbuf_stream stream);
+int receive_tensor(struct shmbuf_channel *channel, struct shmbuf_tensor *out, double timeout);
 
 /* Give back all that the default pools hold. */
 void trim_all_pools(void);

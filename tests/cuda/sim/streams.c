@@ -313,6 +313,17 @@ CUresult cuLaunchHostFunc(CUstream hStream, CUhostFn fn, void *userData)
 	return CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+	static __thread CUstreamCaptureMode own;
+	CUstreamCaptureMode before = own;
+
+	API(NEEDS_INIT);
+	own = *mode;
+	*mode = before;
+	return CUDA_SUCCESS;
+}
+
 CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)
 {
 	API(NEEDS_CONTEXT);
