@@ -27,7 +27,8 @@ static bool is_elsewhere(const struct sum *sum, int device)
 /* The bytes that staging takes for each element of the sum: 0 if it is in place or encoded. */
 static int staged_size(struct gpu_call *call, const struct shmbuf_tensor *tensor)
 {
-	int staged = tensor->codec == SHMBUF_RAW ? gpu_would_stage(call, tensor, GPU_CONTIGUOUS) : 0;
+	int staged =
+		tensor->codec == SHMBUF_RAW ? gpu_would_stage(call, tensor, GPU_CONTIGUOUS) : 0;
 
 	return staged > 0 ? (int)shmbuf_dtype_size(tensor->dtype) : staged;
 }
@@ -58,7 +59,8 @@ static int reach_once(struct gpu_call *call, const struct shmbuf_tensor *tensor,
 	*view = *tensor;
 	if (size)
 		return MIN(size, 0);
-	return gpu_operand(call, tensor, use | (tensor->codec == SHMBUF_RAW ? 0 : GPU_ALIGNED), view);
+	return gpu_operand(call, tensor, use | (tensor->codec == SHMBUF_RAW ? 0 : GPU_ALIGNED),
+			   view);
 }
 
 static int run_slices(struct gpu_call *call, const struct sum *sum, int64_t length)

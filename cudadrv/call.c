@@ -28,7 +28,7 @@ int gpu_begin(struct gpu_call *call, int device, shmbuf_stream stream)
 	*call = (struct gpu_call){ .device = device,
 				   .stream = stream,
 				   .multiprocessors = gpu->multiprocessors,
-.memory = gpu->memory,
+				   .memory = gpu->memory,
 				   .caller_stream = stream };
 	err = stream_device(device, stream, &call->caller_device);
 	if (!err && call->caller_device != device) {
@@ -220,12 +220,15 @@ int gpu_read(struct gpu_call *call, void *host, const void *from, uint64_t size)
 {
 	int err = gpu_copy(call, host, from, size);
 
-	if (!err && (err = gpu_wait(call)))
-		cu.StreamSynchronize(call->stream);
-	return err;
+	return err ? err : gpu_wait(call);
 }
 
 int gpu_wait(struct gpu_call *call)
 {
-	return CU(StreamSynchronize, call->stream);
+	int err = CU(StreamSynchronize, call->stream);
+
+	/* The caller frees what the work uses, also after a failure. */
+	if (err)
+		cu.StreamSynchronize(call->stream);
+	return err;
 }

@@ -41,8 +41,9 @@ static int open_gpu(struct gpu *gpu, int device)
 {
 	int multiprocessors, err = device_handle(device, &gpu->handle);
 
-	if (err || (err = CU(DeviceTotalMem, &gpu->memory, gpu->handle)) || (err = CU(DeviceGetAttribute, &multiprocessors,
-			     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->handle)))
+	if (err || (err = CU(DeviceTotalMem, &gpu->memory, gpu->handle)) ||
+	    (err = CU(DeviceGetAttribute, &multiprocessors,
+		      CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->handle)))
 		return err;
 	if (!gpu->context && (err = CU(DevicePrimaryCtxRetain, &gpu->context, gpu->handle)))
 		return err;

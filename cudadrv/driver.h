@@ -78,7 +78,7 @@ typedef CUresult (*PFN_cuCtxRecordEvent_v12050)(CUcontext context, CUevent event
 	X(StreamGetCtx, 9020)                                                                      \
 	X(StreamSynchronize, 2000)                                                                 \
 	X(StreamWaitEvent, 3020)                                                                   \
-	X(StreamWriteValue32, 11070) \
+	X(StreamWriteValue32, 11070)                                                               \
 	X(ThreadExchangeStreamCaptureMode, 10010)
 
 struct driver {

@@ -206,8 +206,8 @@ struct shmbuf_channel *listen_here(enum shmbuf_mode mode)
 {
 	struct shmbuf_channel *channel;
 
-	assert_ok(shmbuf_channel_listen(socket_path, &(struct shmbuf_channel_options){ .mode = mode },
-					&channel));
+	assert_ok(shmbuf_channel_listen(
+		socket_path, &(struct shmbuf_channel_options){ .mode = mode }, &channel));
 	return channel;
 }
 

@@ -26,7 +26,8 @@ struct machine {
 /* `ON_MACHINE(copies_arrive, .gpus = 2)` is a row of a cmocka table. */
 #define ON_MACHINE(test, ...)                                                                      \
 	{                                                                                          \
-		.name = #test " (" #__VA_ARGS__ ")", .test_func = run_on_machine,                  \
+		.name = #test " (" #__VA_ARGS__ ")",                                               \
+		.test_func = run_on_machine,                                                       \
 		.initial_state = &(struct machine){ .body = (test), __VA_ARGS__ },                 \
 	}
 void run_on_machine(void **state);

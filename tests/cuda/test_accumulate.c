@@ -49,8 +49,8 @@ static int random_place(void)
 	return (int)random_below(shmbuf_cuda_device_count() + 2) - 1;
 }
 
-static void assert_same_bits(const struct shmbuf_tensor *actual, const struct shmbuf_tensor *expected,
-			     shmbuf_stream stream)
+static void assert_same_bits(const struct shmbuf_tensor *actual,
+			     const struct shmbuf_tensor *expected, shmbuf_stream stream)
 {
 	void *bytes = bytes_of(actual, stream);
 
@@ -64,12 +64,14 @@ static void check_random_mix(int64_t most_elements, int out_place)
 					      "int8", "threshold:0.9", "bitmap:0.5" };
 	static const enum shmbuf_dtype dtypes[] = { SHMBUF_FLOAT32, SHMBUF_FLOAT32, SHMBUF_FLOAT16,
 						    SHMBUF_FLOAT64 };
-	struct shmbuf_accumulate_options options = { .op = random_below(2), .add = !random_below(3) };
+	struct shmbuf_accumulate_options options = { .op = random_below(2),
+						     .add = !random_below(3) };
 	struct shmbuf_tensor on_host[MAX_INPUTS], spread[MAX_INPUTS];
 	enum shmbuf_dtype dtype = dtypes[random_below(ARRAY_SIZE(dtypes))];
 	int64_t count = most_elements - (int64_t)random_below(most_elements / 2);
 	size_t inputs = 1 + random_below(MAX_INPUTS);
-	struct shmbuf_tensor expected = random_floats(dtype, count), out = placed(&expected, out_place);
+	struct shmbuf_tensor expected = random_floats(dtype, count),
+			     out = placed(&expected, out_place);
 
 	for (size_t i = 0; i < inputs; i++) {
 		on_host[i] = random_input(dtype, count, codecs[random_below(ARRAY_SIZE(codecs))]);
@@ -147,7 +149,8 @@ static void peers_and_pinned_segments_are_read_in_place_by_one_launch(void)
 static void the_call_orders_every_gpus_stream(void)
 {
 	int count = MIN(shmbuf_cuda_device_count(), MAX_INPUTS);
-	struct shmbuf_accumulate_options options = { .op = SHMBUF_MEAN, .stream = new_stream(GPU0) };
+	struct shmbuf_accumulate_options options = { .op = SHMBUF_MEAN,
+						     .stream = new_stream(GPU0) };
 	struct shmbuf_tensor inputs[MAX_INPUTS], out = ramp_on(GPU0, 1000, 0);
 	struct shmbuf_tensor fives[MAX_INPUTS], nines[MAX_INPUTS];
 

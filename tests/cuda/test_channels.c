@@ -23,8 +23,8 @@ static struct board {
 static pid_t start_peer(void (*body)(void *context), int argument)
 {
 	if (!board) {
-		board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS,
-			     -1, 0);
+		board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE,
+			     MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 		sem_init(&board->to_peer, true, 0);
 		sem_init(&board->to_test, true, 0);
 	}
@@ -33,7 +33,8 @@ static pid_t start_peer(void (*body)(void *context), int argument)
 
 static void await(sem_t *signal)
 {
-	assert_int_equal(sem_timedwait(signal, &(struct timespec){ time(NULL) + (time_t)PATIENCE }), 0);
+	assert_int_equal(sem_timedwait(signal, &(struct timespec){ time(NULL) + (time_t)PATIENCE }),
+			 0);
 }
 
 static struct shmbuf_tensor receive(struct shmbuf_channel *channel)
@@ -214,7 +215,8 @@ static void send_behind_a_gate(void *fate)
 {
 	struct shmbuf_channel *channel = connect_here();
 	struct shmbuf_tensor first = ramp_on(GPU0, COUNT, 1), second = ramp_on(GPU0, COUNT, 0);
-	struct shmbuf_tensor values = ramp_on(GPU0, COUNT, 2), third = ramp_on(SHMBUF_CPU, COUNT, 3);
+	struct shmbuf_tensor values = ramp_on(GPU0, COUNT, 2),
+			     third = ramp_on(SHMBUF_CPU, COUNT, 3);
 	shmbuf_stream stream = new_stream(GPU0);
 	struct gate gate;
 
@@ -307,7 +309,8 @@ static void refill_eagerly(void *device)
 }
 
 /* Returns how many of the late copies found the values that had been received. */
-static int race_with_the_producer(int device, bool side_stream, void (*drop)(struct shmbuf_buffer *))
+static int race_with_the_producer(int device, bool side_stream,
+				  void (*drop)(struct shmbuf_buffer *))
 {
 	struct shmbuf_channel *channel = listen_here(SHMBUF_BROADCAST);
 	pid_t producer = start_peer(refill_eagerly, device);
@@ -344,7 +347,8 @@ static void a_dropped_tensor_is_not_refilled_under_a_side_stream(void)
 
 static void a_dropped_host_tensor_is_not_refilled_under_an_upload(void)
 {
-	assert_int_equal(race_with_the_producer(SHMBUF_CPU, true, shmbuf_buffer_unref), RACE_ROUNDS);
+	assert_int_equal(race_with_the_producer(SHMBUF_CPU, true, shmbuf_buffer_unref),
+			 RACE_ROUNDS);
 }
 
 /* The gate stays shut until the block has been refilled, so the outcome is certain. */
@@ -371,10 +375,11 @@ static void without_the_fence_the_producer_wins_the_race(void)
 
 static long slow_calls(void)
 {
-	static const char *const prefixes[] = { "cuMemA",      "cuMemCreate",	    "cuMemMap",
-						"cuMemImport", "cuMemExport",	    "cuMemSetAccess",
-						"cuMemUnmap",  "cuMemHostRegister", "cuMemHostAlloc",
-						"cuMemcpy",    "cuModule",	    "cuCtxSynchronize" };
+	static const char *const prefixes[] = {
+		"cuMemA",	  "cuMemCreate",    "cuMemMap",	  "cuMemImport",
+		"cuMemExport",	  "cuMemSetAccess", "cuMemUnmap", "cuMemHostRegister",
+		"cuMemHostAlloc", "cuMemcpy",	    "cuModule",	  "cuCtxSynchronize"
+	};
 	long sum = 0;
 
 	for (size_t i = 0; i < ARRAY_SIZE(prefixes); i++)
@@ -438,7 +443,8 @@ static void scribble_on_own_copy(void *unused)
 static void a_broadcast_tensor_is_written_only_as_a_copy(void)
 {
 	struct shmbuf_channel *channel = listen_here(SHMBUF_BROADCAST);
-	pid_t peers[] = { start_peer(scribble_on_own_copy, 0), start_peer(scribble_on_own_copy, 0) };
+	pid_t peers[] = { start_peer(scribble_on_own_copy, 0),
+			  start_peer(scribble_on_own_copy, 0) };
 	struct shmbuf_tensor tensor = ramp_on(GPU0, COUNT, 1);
 
 	assert_ok(shmbuf_channel_wait_peers(channel, 2, PATIENCE));
@@ -483,7 +489,8 @@ static void tensors_of_producers_on_the_host_and_every_gpu_are_averaged(void)
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
-		ON_MACHINE(a_tensor_crosses_by_reference_and_outlives_its_killed_producer, .gpus = 1),
+		ON_MACHINE(a_tensor_crosses_by_reference_and_outlives_its_killed_producer,
+			   .gpus = 1),
 		ON_MACHINE(devices_are_matched_by_uuid, .gpus = 2),
 		ON_MACHINE(a_gpu_that_the_receiver_cannot_see_is_named, .gpus = 2),
 		ON_MACHINE(a_receiver_without_any_gpu_is_told_which_it_needs, .gpus = 1),

@@ -67,7 +67,8 @@ static int write_through_a_mirror(void)
 	    (err = shmbuf_tensor_acquire(&tensors[1], tensors, GPU0, SHMBUF_ACCESS_READ_WRITE,
 					 held.stream)) ||
 	    (err = shmbuf_tensor_copy(&tensors[1], &source, held.stream)) ||
-	    (err = shmbuf_tensor_acquire(&tensors[2], tensors, SHMBUF_CPU, SHMBUF_ACCESS_READ, NULL)))
+	    (err = shmbuf_tensor_acquire(&tensors[2], tensors, SHMBUF_CPU, SHMBUF_ACCESS_READ,
+					 NULL)))
 		return err;
 	return fetch_result(&tensors[2]);
 }
@@ -161,7 +162,8 @@ static void fail_each_call(int (*job)(void))
 		ramp[i] = (float)i;
 	assert_true(is_simulated());
 	do
-		trial.error = ++trial.failing_call % 2 ? CUDA_ERROR_UNKNOWN : CUDA_ERROR_OUT_OF_MEMORY;
+		trial.error =
+			++trial.failing_call % 2 ? CUDA_ERROR_UNKNOWN : CUDA_ERROR_OUT_OF_MEMORY;
 	while (!has_skipped(child_start(run_trial, &trial)));
 	assert_true(trial.failing_call > 50);
 	print_message("%ld calls failed in turn\n", trial.failing_call - 1);

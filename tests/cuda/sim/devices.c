@@ -198,10 +198,7 @@ CUresult cuGetProcAddress(const char *symbol, void **pfn, int cudaVersion, cuuin
 
 CUresult cuGetErrorName(CUresult error, const char **pStr)
 {
-#define NAMED(name)                                                                                \
-	{                                                                                          \
-		CUDA_ERROR_##name, "CUDA_ERROR_" #name                                             \
-	}
+#define NAMED(name) { CUDA_ERROR_##name, "CUDA_ERROR_" #name }
 	static const struct {
 		CUresult error;
 		const char *name;
