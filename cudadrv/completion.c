@@ -9,7 +9,7 @@ struct completion_area {
 	int device;
 	void *pages;
 
-	/* Recorded behind each device's newest write: asking about one brings a fault to light. */
+	/* Behind each device's newest message: asking about one brings a fault to light. */
 	struct shmbuf_cuda_event *_Atomic newest[SHMBUF_CUDA_MAX_DEVICES];
 };
 
@@ -32,25 +32,40 @@ int completion_area_open(int device, void *pages, size_t size, struct completion
 	return 0;
 }
 
-static int queue_write(struct gpu_call *call, struct completion_area *area, void *word,
-		       uint32_t value)
+static int mark_stream(struct gpu_call *call, struct completion_area *area,
+		       struct shmbuf_cuda_event **out)
 {
 	struct shmbuf_cuda_event *_Atomic *newest =
 		&area->newest[SHMBUF_CUDA_ORDINAL(call->device)];
-	struct shmbuf_cuda_event *event = *newest, *none = NULL;
-	CUdeviceptr address;
-	int err = CU(MemHostGetDevicePointer, &address, word, 0);
+	struct shmbuf_cuda_event *event = *newest;
+	int err = event ? 0 : event_take(call->device, &event);
 
-	if (err || (!event && (err = event_take(call->device, &event))))
+	if (err)
 		return err;
-	if (!atomic_compare_exchange_strong(newest, &none, event) && none != event)
-		shmbuf_cuda_event_release(event);
-	err = CU(StreamWriteValue32, call->stream, address, value, CU_STREAM_WRITE_VALUE_DEFAULT);
+	*out = *newest = event;
+	return CU(EventRecord, event->handle, call->stream);
+}
 
-	/* Once the write is queued the message is on its way, so nothing may fail the send. */
-	if (!err)
-		cu.EventRecord((*newest)->handle, call->stream);
-	return err;
+/* With nothing to wait for, the host writes the word: a GPU that processes share takes turns. */
+static int write_when_done(struct gpu_call *call, struct completion_area *area,
+			   _Atomic uint32_t *word, uint32_t value)
+{
+	struct shmbuf_cuda_event *mark;
+	CUdeviceptr address;
+	int err = mark_stream(call, area, &mark);
+
+	if (err)
+		return err;
+
+	CUresult result = event_status(mark, false);
+
+	if (result == CUDA_SUCCESS)
+		*word = value;
+	if (result != CUDA_ERROR_NOT_READY)
+		return driver_check(result, "cuEventQuery");
+	if ((err = CU(MemHostGetDevicePointer, &address, (void *)word, 0)))
+		return err;
+	return CU(StreamWriteValue32, call->stream, address, value, CU_STREAM_WRITE_VALUE_DEFAULT);
 }
 
 int completion_signal(struct completion_area *area, int device, shmbuf_stream stream,
@@ -61,7 +76,7 @@ int completion_signal(struct completion_area *area, int device, shmbuf_stream st
 
 	if (err)
 		return err;
-	err = queue_write(&call, area, (void *)word, value);
+	err = write_when_done(&call, area, word, value);
 	gpu_end(&call, err);
 	return err;
 }

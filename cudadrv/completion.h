@@ -9,7 +9,10 @@ struct completion_area;
 /* Make whole pages of a shared mapping writable by every GPU. */
 int completion_area_open(int device, void *pages, size_t size, struct completion_area **out);
 
-/* Queue the write of `value` to `word`, which lies in the area, on a stream of `device`. */
+/*
+ * Have `value` written to `word`, which lies in the area, once the work that is now on a stream of
+ * `device` is done. One thread at a time.
+ */
 int completion_signal(struct completion_area *area, int device, shmbuf_stream stream,
 		      _Atomic uint32_t *word, uint32_t value);
 

@@ -426,6 +426,17 @@ static void a_warm_handoff_allocates_maps_and_registers_nothing(void)
 	child_join(peer);
 }
 
+static void a_message_from_an_idle_stream_does_not_wait_for_the_gpu(void)
+{
+	struct shmbuf_channel *listener = listen_here(SHMBUF_BROADCAST), *sender = connect_here();
+	struct shmbuf_tensor tensor = ramp_on(GPU0, COUNT, 1);
+
+	assert_ok(send_tensor(sender, &tensor, NULL));
+	assert_int_equal(CUSIM(calls)("cuStreamWriteValue"), 0);
+	tensor = receive(listener);
+	assert_true(holds_ramp(&tensor, 1, NULL));
+}
+
 static void scribble_on_own_copy(void *unused)
 {
 	struct shmbuf_channel *channel = connect_here();
@@ -504,6 +515,8 @@ int main(void)
 		ON_MACHINE(a_dropped_host_tensor_is_not_refilled_under_an_upload, .gpus = 1),
 		ON_MACHINE(without_the_fence_the_producer_wins_the_race, .gpus = 1),
 		ON_MACHINE(a_warm_handoff_allocates_maps_and_registers_nothing, .gpus = 1,
+			   .simulated = true),
+		ON_MACHINE(a_message_from_an_idle_stream_does_not_wait_for_the_gpu, .gpus = 1,
 			   .simulated = true),
 		ON_MACHINE(a_broadcast_tensor_is_written_only_as_a_copy, .gpus = 1),
 		AVERAGED(.gpus = 1),
