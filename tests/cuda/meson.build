@@ -22,3 +22,11 @@ foreach name : ['simulator', 'devices', 'copies', 'mirrors', 'accumulate', 'chan
     'deps': [gpu_fixtures],
   } + gpu_test
 endforeach
+
+# As a user builds them: with the public headers and the shared library.
+foreach name : ['feed_gpu', 'learner']
+  example = executable(name, meson.project_source_root() / 'examples' / name + '.c',
+    dependencies: shmbuf_dep)
+  test('example_' + name + '/simulated', example, env: gpu_env, depends: simulated_driver,
+    timeout: 180)
+endforeach

@@ -1,0 +1,7 @@
+#include "tools/bench/bench.h"
+
+BENCH_GROUP(gpu)
+{
+	if (bench_case("gpu/"))
+		bench_skip("this build has no CUDA support");
+}
