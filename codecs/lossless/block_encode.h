@@ -1,0 +1,405 @@
+/*
+ * Encoding one block. Each stage writes part of a plane's information to the output, and leaves
+ * the rest in place of the plane. The choice of stages rests on whole-number sums over a sample, so
+ * every instruction set and device makes the same.
+ */
+#ifndef CODECS_LOSSLESS_BLOCK_ENCODE_H
+#define CODECS_LOSSLESS_BLOCK_ENCODE_H
+
+#include "codecs/lossless/planes.h"
+
+#define SAMPLE_GROUPS 4u
+#define MIN_STAGE_GAIN 64u /* bits: what a stage's word and padding cost, and a little for its time */
+
+#define EXPONENT_SKEW 5u /* sixteenths by which the commonest exponents lie above their mean */
+#define STRAY_EXPONENT_BITS 4u
+
+struct block_writer {
+	uint8_t *out;
+	uint32_t size;
+	uint32_t limit; /* a block that reaches this size is given up */
+
+	uint8_t *bytes; /* what is left of the plane, followed by a group of zeros */
+	uint32_t count;
+	uint32_t stages; /* that the plane has so far */
+};
+
+INLINE void fill_spare_group(struct block_writer *w, uint8_t byte)
+{
+	uint8_t *spare = w->bytes + w->count;
+
+	lanes_sync();
+	for (uint32_t i = lane(); i < LOSSLESS_GROUP; i += LANES)
+		spare[i] = byte;
+	lanes_sync();
+}
+
+/* Where the stage's body goes, or NULL if there is no room. */
+INLINE uint8_t *begin_stage(struct block_writer *w, uint32_t kind, uint32_t width)
+{
+	uint32_t start = w->size;
+
+	w->stages++;
+	w->size += lossless_stage_size(kind, width, w->count);
+	return w->size < w->limit ? w->out + start + 4 : NULL;
+}
+
+INLINE void end_stage(const struct block_writer *w, uint8_t *body, uint32_t stage)
+{
+	uint32_t size = lossless_body_size(lossless_stage_kind(stage), lossless_stage_width(stage),
+					   w->count);
+
+	if (lane() == 0)
+		store_u32(body - 4, stage);
+	for (uint32_t i = lane(); i < 3; i += LANES)
+		if (LANES == 1 || i < -size % 4)
+			body[size + i] = 0;
+}
+
+INLINE void hand_on(struct block_writer *w, uint32_t count)
+{
+	w->count = count;
+	fill_spare_group(w, 0);
+}
+
+/* Sampling */
+
+struct sample {
+	uint32_t stride, end; /* the groups that start at multiples of `stride` below `end` */
+	uint32_t count;
+};
+
+INLINE struct sample choose_sample(uint32_t count)
+{
+	uint32_t whole = count / LOSSLESS_GROUP, taken = whole < SAMPLE_GROUPS ? whole : SAMPLE_GROUPS;
+	struct sample sample = { LOSSLESS_GROUP, LOSSLESS_GROUP, count };
+
+	if (whole) {
+		sample.stride = (whole > SAMPLE_GROUPS ? whole / SAMPLE_GROUPS : 1) * LOSSLESS_GROUP;
+		sample.end = taken * sample.stride;
+		sample.count = taken * LOSSLESS_GROUP;
+	}
+	return sample;
+}
+
+INLINE uint32_t count_at_least(const uint8_t *bytes, struct sample sample, uint8_t limit)
+{
+	uint32_t count = 0;
+
+	for (uint32_t group = 0; group < sample.end; group += sample.stride)
+		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP)
+			count += flags_count(vec_at_least(vec_load(bytes + group + i), limit));
+	return lanes_sum(count);
+}
+
+/* The bits in which some byte of the sample differs from the first. */
+INLINE uint32_t varying_bits(const uint8_t *bytes, struct sample sample)
+{
+	vec first = vec_splat(bytes[0]), varying = vec_splat(0);
+	uint64_t word;
+
+	for (uint32_t group = 0; group < sample.end; group += sample.stride)
+		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP)
+			varying |= vec_load(bytes + group + i) ^ first;
+	word = vec_or_words(varying);
+	word |= word >> 32;
+	word |= word >> 16;
+	return lanes_or((word | word >> 8) & 255);
+}
+
+INLINE uint32_t lowest_bit(uint32_t bits)
+{
+	return bits ? bit_length(bits & -bits) - 1 : 0;
+}
+
+INLINE uint32_t plain_width(uint32_t varying)
+{
+	return bit_length(varying) - lowest_bit(varying);
+}
+
+/* The stages */
+
+INLINE void write_plain(struct block_writer *w, uint32_t sampled_width)
+{
+	uint32_t varying = 255, width, shift;
+	uint8_t base = 0, *bytes = w->bytes, *body;
+
+	if (sampled_width < 8 || w->count < LOSSLESS_GROUP) {
+		struct sample all = { LOSSLESS_GROUP, w->count, w->count };
+
+		base = bytes[0];
+		fill_spare_group(w, base);
+		varying = varying_bits(bytes, all);
+	}
+	width = plain_width(varying);
+	shift = lowest_bit(varying);
+	body = begin_stage(w, LOSSLESS_PLAIN, width);
+	if (!body)
+		return;
+	if (width == 8) {
+		copy_words(body, bytes, (w->count + 7) / 8 * 8);
+		base = 0;
+	} else if (width) {
+		for (uint32_t i = 0, count = w->count; i < count; i += STEP)
+			vec_pack(body + i / 8 * width, (vec_load(bytes + i) ^ vec_splat(base)) >> shift,
+				 width, count - i);
+	}
+	end_stage(w, body, lossless_stage(LOSSLESS_PLAIN, width, shift, base));
+}
+
+INLINE void write_escape(struct block_writer *w, uint32_t width)
+{
+	uint8_t *bytes = w->bytes, *body = begin_stage(w, LOSSLESS_ESCAPE, width), *to = body;
+	uint32_t escape = (1u << width) - 1, kept = 0;
+
+	if (!body)
+		return;
+	for (uint32_t i = 0, count = w->count; i < count; i += STEP, to += STEP / 8 * width) {
+		vec v = vec_load(bytes + i), codes = vec_min(v, escape);
+
+		lanes_sync();
+		vec_pack(to, codes, width, count - i);
+		/* No byte is below its code, so nothing is borrowed across them. */
+		kept += vec_compress(bytes + kept, v - codes, vec_at_least(v, escape));
+	}
+	end_stage(w, body, lossless_stage(LOSSLESS_ESCAPE, width, 0, kept));
+	hand_on(w, kept);
+}
+
+INLINE void write_low(struct block_writer *w, uint32_t width)
+{
+	uint8_t *bytes = w->bytes, *body = begin_stage(w, LOSSLESS_LOW, width), *to = body;
+
+	if (!body)
+		return;
+	for (uint32_t i = 0, count = w->count; i < count; i += STEP, to += STEP / 8 * width) {
+		vec v = vec_load(bytes + i), low = v & vec_splat((1u << width) - 1);
+
+		vec_pack(to, low, width, count - i);
+		vec_store(bytes + i, (v ^ low) >> width);
+	}
+	end_stage(w, body, lossless_stage(LOSSLESS_LOW, width, 0, w->count));
+	lanes_sync();
+}
+
+/* Zeros are left out of the mean: among exponents they are far from all the rest. */
+INLINE uint8_t group_centre(const uint8_t *group, uint32_t skew)
+{
+	vec sums = vec_splat(0);
+	uint32_t count = 0, both;
+
+	for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP) {
+		sums += vec_sums(vec_load(group + i));
+		count += flags_count(vec_at_least(vec_load(group + i), 1));
+	}
+	both = lanes_sum(vec_total(sums) | count << 16);
+	count = both >> 16;
+	return count ? ((both & 0xffff) * 16 / count + 8 + skew) / 16 : 0;
+}
+
+INLINE void write_centre(struct block_writer *w, uint32_t skew)
+{
+	uint8_t *bytes = w->bytes, *body = begin_stage(w, LOSSLESS_CENTRE, 0);
+
+	if (!body)
+		return;
+	for (uint32_t group = 0, count = w->count; group < count; group += LOSSLESS_GROUP) {
+		uint8_t centre = group_centre(bytes + group, skew);
+
+		if (lane() == 0)
+			body[group / LOSSLESS_GROUP] = centre;
+		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP)
+			vec_store(bytes + group + i, vec_zigzag(vec_sub(vec_load(bytes + group + i),
+									vec_splat(centre))));
+	}
+	end_stage(w, body, lossless_stage(LOSSLESS_CENTRE, 0, 0, w->count));
+	hand_on(w, w->count);
+}
+
+/* Each lane takes the eight words of one byte of the bitmap. */
+INLINE void write_skip(struct block_writer *w)
+{
+	uint8_t *bytes = w->bytes, *body = begin_stage(w, LOSSLESS_SKIP, 0);
+	uint32_t kept = 0, count = w->count;
+
+	if (!body)
+		return;
+	for (uint32_t step = 0; step < count; step += LANES * 64) {
+		uint32_t first = step + lane() * 64, bits = 0, at, total;
+		uint64_t words[8];
+
+		for (uint32_t i = 0; i < 8; i++) {
+			words[i] = first < count ? load_u64(bytes + first + i * 8) : 0;
+			bits |= (uint32_t)(words[i] != 0) << i;
+		}
+		lanes_sync();
+		at = kept + lanes_prefix(count_ones(bits), &total) * 8;
+		for (uint32_t i = 0; i < 8; i++) {
+			if (LANES == 1 || words[i])
+				store_u64(bytes + at, words[i]);
+			at += words[i] ? 8 : 0;
+		}
+		if (first < count)
+			body[first / 64] = bits;
+		kept += total * 8;
+	}
+	end_stage(w, body, lossless_stage(LOSSLESS_SKIP, 0, 0, kept));
+	hand_on(w, kept);
+}
+
+/* The choices */
+
+#define CENTRE_DOES_NOT_PAY 256u
+
+/* The first group's mean rank about its centre, if that is small beside its range and its values. */
+INLINE uint32_t centred_spread(const uint8_t *bytes, uint32_t count, uint32_t width)
+{
+	vec centre = vec_splat(group_centre(bytes, 0)), values = vec_splat(0), ranks = values;
+	uint32_t both, distance, seen = count < LOSSLESS_GROUP ? count : LOSSLESS_GROUP;
+
+	for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP) {
+		vec v = vec_load(bytes + i);
+
+		values += vec_sums(v);
+		ranks += vec_sums(vec_zigzag(vec_sub(v, centre)));
+	}
+	both = lanes_sum(vec_total(values + (ranks << 16)));
+	/* The zeros after a short plane are no part of it. */
+	distance = (both >> 16) -
+		   (LOSSLESS_GROUP - seen) *
+			   (uint8_t)vec_or_words(vec_zigzag(vec_sub(vec_splat(0), centre)));
+	if (distance * 4 >= (both & 0xffff) * 3 || distance * 8 >= (seen << width) * 3)
+		return CENTRE_DOES_NOT_PAY;
+	return distance / seen;
+}
+
+/* Whether `escapes` in the sample leave a gain, even if they are then stored `plain` bits wide. */
+INLINE bool escape_pays(uint32_t count, struct sample sample, uint32_t escapes, uint32_t width,
+			uint32_t plain)
+{
+	return count * (sample.count * width + escapes * plain) + MIN_STAGE_GAIN * sample.count <
+	       count * sample.count * plain;
+}
+
+/* In 64ths, the share of escapes above which one more bit a code is the cheaper. */
+INLINE uint32_t most_escapes(uint32_t width)
+{
+	return (uint32_t)(0x08080c10141b1800 >> 8 * width & 255);
+}
+
+/* The width of the next escape stage, or 0 if none is worth having. */
+INLINE uint32_t choose_width(const struct block_writer *w, struct sample sample, uint32_t plain)
+{
+	uint32_t width = plain > 2 ? 2 : 1, escapes;
+
+	if (plain < 2)
+		return 0;
+	escapes = count_at_least(w->bytes, sample, (1u << width) - 1);
+	if (width == 2 && escapes * 4 < sample.count) {
+		uint32_t nonzero = count_at_least(w->bytes, sample, 1);
+
+		if (nonzero * 64 <= most_escapes(1) * sample.count) {
+			width = 1;
+			escapes = nonzero;
+		}
+	}
+	while (escapes * 64 > most_escapes(width) * sample.count && width + 1 < plain)
+		escapes = count_at_least(w->bytes, sample, (1u << ++width) - 1);
+	return escape_pays(w->count, sample, escapes, width, plain) ? width : 0;
+}
+
+/* What the choices know of the bytes that are left. */
+struct survey {
+	struct sample sample;
+	uint32_t width; /* of the sample, were it stored plain */
+};
+
+INLINE struct survey take_survey(const struct block_writer *w)
+{
+	struct survey survey = { choose_sample(w->count), 0 };
+
+	survey.width = plain_width(varying_bits(w->bytes, survey.sample));
+	return survey;
+}
+
+/*
+ * Take the zeros out of a sparse plane, and those that lie far below the rest out of any other.
+ * One that stays costs `extra` bits more than a plain byte.
+ */
+INLINE struct survey remove_zeros(struct block_writer *w, uint32_t extra)
+{
+	struct survey survey = take_survey(w);
+	uint32_t nonzero = count_at_least(w->bytes, survey.sample, 1);
+
+	if (nonzero * 10 < survey.sample.count && w->count >= LOSSLESS_GROUP) {
+		struct sample all = { LOSSLESS_GROUP, w->count, w->count };
+
+		if (!nonzero && !varying_bits(w->bytes, all))
+			return survey;
+		write_skip(w);
+		survey = take_survey(w);
+		nonzero = count_at_least(w->bytes, survey.sample, 1);
+	}
+	/* A second round finds the negative zeros that a mask leaves. */
+	for (uint32_t round = 0;
+	     round < 2 && escape_pays(w->count, survey.sample, nonzero, 1, survey.width + extra) &&
+	     count_at_least(w->bytes, survey.sample, 8) * 2 > nonzero;
+	     round++) {
+		write_escape(w, 1);
+		survey = take_survey(w);
+		nonzero = count_at_least(w->bytes, survey.sample, 1);
+	}
+	return survey;
+}
+
+INLINE void write_plane(struct block_writer *w, bool exponents, uint32_t below_exponent)
+{
+	uint32_t spread = CENTRE_DOES_NOT_PAY;
+	struct survey survey;
+	bool noise = false;
+
+	w->stages = 0;
+	fill_spare_group(w, 0);
+	survey = remove_zeros(w, exponents ? STRAY_EXPONENT_BITS : 0);
+	if (survey.width > 1)
+		spread = centred_spread(w->bytes, w->count, survey.width);
+	if (spread != CENTRE_DOES_NOT_PAY) {
+		if (exponents && below_exponent && spread >> below_exponent)
+			write_low(w, below_exponent);
+		write_centre(w, exponents ? EXPONENT_SKEW : 0);
+		survey = take_survey(w);
+	} else if (survey.width == 8) {
+		noise = count_at_least(w->bytes, survey.sample, 127) * 4 > survey.sample.count;
+	}
+	while (!noise && w->stages + 1 < LOSSLESS_MAX_STAGES) {
+		uint32_t width = choose_width(w, survey.sample, survey.width);
+
+		if (!width)
+			break;
+		write_escape(w, width);
+		survey = take_survey(w);
+	}
+	write_plain(w, survey.width);
+}
+
+/*
+ * Returns the coded size, or `size` if the block is better stored as it is. `out` has room for
+ * `size` and LOSSLESS_OVERRUN, and `work` is LOSSLESS_WORK_BYTES on a 64-byte boundary.
+ */
+INLINE uint32_t block_encode(uint8_t *out, const uint8_t *raw, uint32_t size,
+			     struct lossless_layout layout, uint8_t *work)
+{
+	struct block_writer w = { out, 0, size, NULL, 0, 0 };
+	bool is_float = layout.transform >= LOSSLESS_ROTATE;
+
+	split_planes(work, raw, size / layout.planes, layout);
+	for (uint32_t p = 0; p < layout.planes && w.size < size; p++) {
+		w.bytes = work + p * lossless_plane_stride(layout.planes);
+		w.count = size / layout.planes;
+		write_plane(&w, is_float && p + 1 == layout.planes, layout.below_exponent);
+	}
+	lanes_sync();
+	return w.size < size ? w.size : size;
+}
+
+#endif

@@ -1,0 +1,98 @@
+/*
+ * Vectors of bytes. A `vec` is one or more 64-bit words, on which & | ^ << >> work; the lanes
+ * together hold STEP consecutive bytes. Each instruction set supplies:
+ *
+ *   vec_splat, vec_load, vec_store     the last two in working memory
+ *   vec_add, vec_sub, vec_min          byte by byte; the limit of vec_min() is below 128
+ *   vec_negative                       255 where the top bit is set, else 0
+ *   vec_sums                           the sum of each word's bytes
+ *   vec_at_least, flags_count          which of this lane's bytes reach 1 to 127, and how many
+ *   vec_compress, vec_expand           flagged bytes to and from a run; the count is all lanes'
+ *   vec_pack, vec_unpack               fields of 1 to 7 bits to and from the payload
+ *   vec_unzip, vec_zip                 two vectors to and from their even and odd bytes
+ *
+ * vec_pack() and vec_unpack() are told how many fields are `left`. A GPU stops there, and a CPU
+ * goes on for up to LOSSLESS_OVERRUN bytes.
+ */
+#ifndef CODECS_LOSSLESS_BYTES_H
+#define CODECS_LOSSLESS_BYTES_H
+
+#include "codecs/lossless/format.h"
+#include "codecs/lossless/lanes.h"
+
+#define EACH_BYTE(byte) (0x0101010101010101ull * (byte))
+
+#if defined(BUILD_AVX512)
+#define VEC_BYTES 64u
+#elif defined(BUILD_AVX2)
+#define VEC_BYTES 32u
+#else
+#define VEC_BYTES 8u
+#endif
+#define STEP (VEC_BYTES * LANES)
+
+#if VEC_BYTES > 8
+typedef unsigned long long vec __attribute__((vector_size(VEC_BYTES)));
+#else
+typedef uint64_t vec;
+#endif
+
+/* In each part of 2 * `half` bits, move the `bits` at the foot of the upper half down to `bits`. */
+INLINE vec close_gap(vec v, uint64_t lower_halves, uint32_t half, uint32_t bits)
+{
+	return (v & lower_halves) | (v & ~lower_halves) >> (half - bits);
+}
+
+/* The reverse, which drops any other bits. `feet` has the lowest bit of each part. */
+INLINE vec open_gap(vec v, uint64_t feet, uint32_t half, uint32_t bits)
+{
+	uint64_t lower = (feet << bits) - feet;
+
+	return (v & lower) | (v << (half - bits) & lower << half);
+}
+
+/* Eight fields at the foot of each word become its eight bytes. */
+INLINE vec fields_to_bytes(vec v, uint32_t width)
+{
+	v = open_gap(v, 1, 32, 4 * width);
+	v = open_gap(v, 0x0000000100000001, 16, 2 * width);
+	return open_gap(v, 0x0001000100010001, 8, width);
+}
+
+#if defined(BUILD_AVX512)
+#include "codecs/lossless/bytes_avx512.h"
+#elif defined(BUILD_AVX2)
+#include "codecs/lossless/bytes_avx2.h"
+#else
+#include "codecs/lossless/bytes_words.h"
+#endif
+
+/* The bits of `a` where `mask` has a one, and those of `b` elsewhere. */
+INLINE vec vec_blend(uint8_t mask, vec a, vec b)
+{
+	return (a & EACH_BYTE(mask)) | (b & ~EACH_BYTE(mask));
+}
+
+/* Signed bytes in the order 0, -1, 1, -2, ... */
+INLINE vec vec_zigzag(vec v)
+{
+	return (v << 1 & EACH_BYTE(0xfe)) ^ vec_negative(v);
+}
+
+INLINE vec vec_unzigzag(vec v)
+{
+	return (v >> 1 & EACH_BYTE(0x7f)) ^ vec_negative(v << 7);
+}
+
+/* Copy between working memory and the payload, where a GPU has only 4-byte alignment. */
+INLINE void copy_words(uint8_t *to, const uint8_t *from, uint32_t size)
+{
+#if LANES > 1
+	for (uint32_t i = lane() * 4; i < size; i += LANES * 4)
+		store_u32(to + i, load_u32(from + i));
+#else
+	memcpy(to, from, size);
+#endif
+}
+
+#endif

@@ -1,0 +1,68 @@
+#include "codecs/lossless/tile.cuh"
+
+#include "codecs/lossless/block_encode.h"
+#include "codecs/lossless/kernels.h"
+
+/* A block's word of `progress` holds its size once it is coded, and later where it ends. */
+#define HAS_SIZE (1ull << 62)
+#define HAS_END (1ull << 63)
+
+/*
+ * Where a block starts: the sizes of those before it, back to one that knows its end. Blocks are
+ * handed out in the order in which warps start, so those that this one waits for are running.
+ */
+DEVICE uint64_t find_start(volatile unsigned long long *words, int64_t block, uint64_t index_size)
+{
+	uint64_t start = 0;
+
+	for (int64_t other = block - 1 - lane();; other -= WARP) {
+		unsigned long long word = other < 0 ? HAS_END | index_size : 0;
+
+		while (!word)
+			word = words[other];
+
+		uint32_t nearest = __ffs(__ballot_sync(FULL_WARP, word >= HAS_END));
+
+		start += lanes_sum(!nearest || lane() + 1 < nearest ? (uint32_t)word : 0);
+		if (nearest)
+			return start + __shfl_sync(FULL_WARP, word, nearest - 1) - HAS_END;
+	}
+}
+
+KERNEL(lossless_encode, struct lossless_encode_args, WARP)
+{
+	__shared__ __align__(16) uint8_t work[LOSSLESS_WORK_BYTES];
+	__shared__ __align__(16) uint8_t coded[LOSSLESS_BLOCK];
+	volatile unsigned long long *words = args.progress + LOSSLESS_FIRST_BLOCK;
+	uint64_t block = lanes_first(lane() ? 0 : atomicAdd(&args.progress[LOSSLESS_BLOCKS_TAKEN], 1ull));
+	const uint8_t *raw = args.raw + block * LOSSLESS_BLOCK;
+	uint32_t raw_size = chunk_raw_size(args.raw_size, LOSSLESS_BLOCK, block);
+
+	warp_prefetch(raw, raw_size);
+
+	uint32_t size = block_encode(coded, raw, raw_size, args.layout, work);
+
+	if (lane() == 0)
+		words[block] = HAS_SIZE | size;
+
+	uint64_t start = find_start(words, block, chunk_index_size(args.raw_size, LOSSLESS_BLOCK));
+
+	if (lane() == 0) {
+		words[block] = HAS_END | (start + size);
+		if (block)
+			store_u64(args.payload + (block - 1) * 8, start);
+		if (block + 1 == gridDim.x)
+			args.progress[LOSSLESS_PAYLOAD_SIZE] = start + size;
+	}
+	warp_copy(args.payload + start, size < raw_size ? coded : raw, size);
+}
+
+KERNEL(lossless_decode, struct lossless_decode_args, WARP *LOSSLESS_DECODE_WARPS)
+{
+	__shared__ __align__(16) uint8_t work[LOSSLESS_DECODE_WARPS][LOSSLESS_WORK_BYTES];
+	uint64_t block = grid_thread() / WARP;
+
+	if (block * LOSSLESS_BLOCK < args.in.raw_size)
+		warp_decode(args.raw + block * LOSSLESS_BLOCK, &args.in, block, args.layout,
+			    work[threadIdx.x / WARP]);
+}

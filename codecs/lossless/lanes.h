@@ -1,0 +1,175 @@
+/*
+ * The block coder is written once, for lanes that run in step: the 32 threads of a warp on a GPU,
+ * and a single one on a CPU. Every lane takes every branch that leads to a lanes_*() call.
+ */
+#ifndef CODECS_LOSSLESS_LANES_H
+#define CODECS_LOSSLESS_LANES_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef CUDADRV_KERNEL_CUH
+
+#define LANES WARP
+#define INLINE DEVICE
+#ifdef __CUDACC__
+#define OUTLINE static __device__ __noinline__
+#else
+#define OUTLINE static __attribute__((noinline, unused))
+#endif
+
+INLINE uint32_t lane()
+{
+	return threadIdx.x % WARP;
+}
+
+/* Makes what each lane has stored visible to the others. */
+INLINE void lanes_sync()
+{
+	__syncwarp();
+}
+
+INLINE uint32_t lanes_first(uint32_t value)
+{
+	return __shfl_sync(FULL_WARP, value, 0);
+}
+
+INLINE uint32_t lanes_sum(uint32_t value)
+{
+#if __CUDA_ARCH__ >= 800
+	return __reduce_add_sync(FULL_WARP, value);
+#else
+	for (int distance = WARP / 2; distance; distance /= 2)
+		value += __shfl_xor_sync(FULL_WARP, value, distance);
+	return value;
+#endif
+}
+
+INLINE uint32_t lanes_or(uint32_t value)
+{
+	for (int distance = WARP / 2; distance; distance /= 2)
+		value |= __shfl_xor_sync(FULL_WARP, value, distance);
+	return value;
+}
+
+/* The sum over the lanes before this one, of values up to 15. Votes do not wait for each other. */
+INLINE uint32_t lanes_prefix(uint32_t value, uint32_t *total)
+{
+	uint32_t before = 0;
+
+	for (int bit = 0; bit < 4; bit++)
+		before += __popc(__ballot_sync(FULL_WARP, value >> bit & 1) & ((1u << lane()) - 1))
+			  << bit;
+	*total = __shfl_sync(FULL_WARP, before + value, WARP - 1);
+	return before;
+}
+
+INLINE uint32_t count_ones(uint32_t bits)
+{
+	return __popc(bits);
+}
+
+INLINE uint32_t bit_length(uint32_t bits)
+{
+	return 32 - __clz(bits);
+}
+
+/* A GPU's accesses are aligned to their size. */
+INLINE uint32_t load_u32(const uint8_t *from)
+{
+	return *(const uint32_t *)from;
+}
+
+INLINE void store_u32(uint8_t *to, uint32_t value)
+{
+	*(uint32_t *)to = value;
+}
+
+INLINE uint64_t load_u64(const uint8_t *from)
+{
+	return *(const uint64_t *)from;
+}
+
+INLINE void store_u64(uint8_t *to, uint64_t value)
+{
+	*(uint64_t *)to = value;
+}
+
+#else
+
+#define LANES 1
+#define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline, unused))
+
+INLINE uint32_t lane(void)
+{
+	return 0;
+}
+
+INLINE void lanes_sync(void)
+{
+}
+
+/* What comes through here is checked and then used, so it must not be read from memory again. */
+INLINE uint32_t lanes_first(uint32_t value)
+{
+	__asm__("" : "+r"(value));
+	return value;
+}
+
+INLINE uint32_t lanes_sum(uint32_t value)
+{
+	return value;
+}
+
+INLINE uint32_t lanes_or(uint32_t value)
+{
+	return value;
+}
+
+INLINE uint32_t lanes_prefix(uint32_t value, uint32_t *total)
+{
+	*total = value;
+	return 0;
+}
+
+INLINE uint32_t count_ones(uint32_t bits)
+{
+	return __builtin_popcount(bits);
+}
+
+INLINE uint32_t bit_length(uint32_t bits)
+{
+	return bits ? 32 - __builtin_clz(bits) : 0;
+}
+
+INLINE uint32_t load_u32(const uint8_t *from)
+{
+	uint32_t value;
+
+	memcpy(&value, from, sizeof(value));
+	return value;
+}
+
+INLINE void store_u32(uint8_t *to, uint32_t value)
+{
+	memcpy(to, &value, sizeof(value));
+}
+
+INLINE uint64_t load_u64(const uint8_t *from)
+{
+	uint64_t value;
+
+	memcpy(&value, from, sizeof(value));
+	return value;
+}
+
+INLINE void store_u64(uint8_t *to, uint64_t value)
+{
+	memcpy(to, &value, sizeof(value));
+}
+
+#endif
+
+#endif
