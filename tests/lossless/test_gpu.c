@@ -1,0 +1,176 @@
+#include "shmbuf/util.h"
+#include "tests/cuda/gpu_support.h"
+#include "tests/lossless/reference.h"
+#include "tests/lossless/samples.h"
+
+#include <string.h>
+
+#define GPU SHMBUF_CUDA(0)
+
+static void check_like_host(const struct shmbuf_tensor *tensor, const struct shmbuf_tensor *on_gpu)
+{
+	struct shmbuf_tensor want = encoded_as("lossless", tensor);
+	struct shmbuf_tensor got = encoded_as("lossless", on_gpu);
+
+	assert_int_equal(got.device, GPU);
+	assert_same_bytes(&got, &want);
+	assert_decodes_to(&got, tensor);
+	shmbuf_tensor_release(&got);
+	shmbuf_tensor_release(&want);
+}
+
+static void check_sample(enum shmbuf_dtype dtype, int64_t count, enum pattern pattern)
+{
+	struct shmbuf_tensor tensor = sample_tensor(dtype, count, pattern);
+	struct shmbuf_tensor on_gpu = copy_on(GPU, &tensor);
+
+	check_like_host(&tensor, &on_gpu);
+	shmbuf_tensor_release(&on_gpu);
+	shmbuf_tensor_release(&tensor);
+}
+
+TEST(a_gpu_makes_the_same_payload_as_the_host)
+{
+	require_gpus(1);
+	for (int dtype = 1; dtype < SHMBUF_DTYPE_END; dtype++) {
+		for (int pattern = 0; pattern < PATTERN_COUNT; pattern++)
+			check_sample(dtype, random_below(2 * BLOCK / shmbuf_dtype_size(dtype)), pattern);
+		check_sample(dtype, dtype - 1, NORMAL);
+	}
+}
+
+TEST(many_blocks_find_their_places)
+{
+	require_gpus(1);
+	check_sample(SHMBUF_BFLOAT16, 40 * BLOCK + 1, PATCHWORK);
+}
+
+TEST(elements_may_start_at_any_multiple_of_their_size)
+{
+	require_gpus(1);
+	for (int dtype = SHMBUF_INT8; dtype <= SHMBUF_INT64; dtype++) {
+		struct shmbuf_tensor tensor = sample_tensor(dtype, 9000, PATCHWORK), encoded;
+		struct shmbuf_tensor on_gpu = copy_on(GPU, &tensor);
+
+		tensor.data = (char *)tensor.data + shmbuf_dtype_size(dtype);
+		on_gpu.data = (char *)on_gpu.data + shmbuf_dtype_size(dtype);
+		tensor.shape[0] = on_gpu.shape[0] = 8998;
+		check_like_host(&tensor, &on_gpu);
+
+		encoded = encoded_as("lossless", &on_gpu);
+		on_gpu.data = (char *)on_gpu.data + shmbuf_dtype_size(dtype);
+		assert_ok(shmbuf_decode(&on_gpu, &encoded, NULL, NULL));
+		assert_same_bytes(&on_gpu, &tensor);
+		shmbuf_tensor_release(&encoded);
+		shmbuf_tensor_release(&on_gpu);
+		shmbuf_tensor_release(&tensor);
+	}
+}
+
+static void check_block(enum shmbuf_dtype dtype, int64_t count, uint8_t *block, size_t size)
+{
+	struct shmbuf_tensor payload = wrap_payload(SHMBUF_CODEC_LOSSLESS, dtype, count, block, size);
+	struct shmbuf_tensor on_gpu = copy_on(GPU, &payload), want = new_tensor(dtype, count);
+
+	if (!reference_decode(want.data, shmbuf_tensor_nbytes(&want), dtype, block, size))
+		memset(want.data, 0, shmbuf_tensor_nbytes(&want));
+	assert_decodes_to(&on_gpu, &want);
+	shmbuf_tensor_release(&want);
+	shmbuf_tensor_release(&on_gpu);
+}
+
+TEST(any_chain_of_stages_decodes_and_a_malformed_block_becomes_zeros)
+{
+	uint8_t block[BLOCK];
+
+	require_gpus(1);
+	for (int round = 0; round < 100; round++) {
+		enum shmbuf_dtype dtype = 1 + random_below(SHMBUF_DTYPE_END - 1);
+		int64_t count = (round % 5 ? 64 + random_below(2000) : BLOCK) / shmbuf_dtype_size(dtype);
+		size_t size = random_block(block, count * shmbuf_dtype_size(dtype), dtype);
+
+		check_block(dtype, count, block, size);
+		damage(block, size);
+		check_block(dtype, count, block, size);
+	}
+}
+
+TEST(a_bad_offset_spoils_only_the_blocks_beside_it)
+{
+	static const uint64_t offsets[] = { 0, 27, 3 * BLOCK, 1ULL << 40, UINT64_MAX };
+
+	require_gpus(1);
+	for (size_t i = 0; i < ARRAY_SIZE(offsets); i++) {
+		struct shmbuf_tensor tensor = sample_tensor(SHMBUF_UINT8, 3 * BLOCK, NORMAL);
+		struct shmbuf_tensor encoded = encoded_as("lossless", &tensor), on_gpu;
+
+		memcpy(encoded.data, &offsets[i], 8);
+		memset(tensor.data, 0, 2 * BLOCK);
+		on_gpu = copy_on(GPU, &encoded);
+		assert_decodes_to(&on_gpu, &tensor);
+		shmbuf_tensor_release(&on_gpu);
+		shmbuf_tensor_release(&encoded);
+		shmbuf_tensor_release(&tensor);
+	}
+}
+
+TEST(accumulate_on_a_gpu_gives_the_sum_of_the_raw_tensors)
+{
+	static const enum shmbuf_dtype dtypes[] = { SHMBUF_INT8, SHMBUF_BFLOAT16, SHMBUF_FLOAT32,
+						    SHMBUF_FLOAT64 };
+
+	require_gpus(1);
+	for (size_t d = 0; d < ARRAY_SIZE(dtypes); d++) {
+		struct shmbuf_tensor raw[2], on_gpu[2], want = { 0 }, got = { 0 };
+
+		for (size_t i = 0; i < 2; i++) {
+			struct shmbuf_tensor encoded;
+
+			raw[i] = sample_tensor(dtypes[d], 9001, i ? HALF_ZERO : NORMAL);
+			encoded = encoded_as("lossless", &raw[i]);
+			on_gpu[i] = copy_on(GPU, &encoded);
+			shmbuf_tensor_release(&encoded);
+		}
+		assert_ok(shmbuf_accumulate(&want, raw, 2, NULL));
+		assert_ok(shmbuf_accumulate(&got, on_gpu, 2, NULL));
+		assert_int_equal(got.device, GPU);
+		assert_same_bytes(&got, &want);
+		for (size_t i = 0; i < 2; i++) {
+			shmbuf_tensor_release(&raw[i]);
+			shmbuf_tensor_release(&on_gpu[i]);
+		}
+		shmbuf_tensor_release(&want);
+		shmbuf_tensor_release(&got);
+	}
+}
+
+TEST(zstd_and_gzip_take_tensors_on_a_gpu)
+{
+	require_gpus(1);
+	for (int i = 0; i < 2; i++) {
+		struct shmbuf_tensor tensor = sample_tensor(SHMBUF_INT32, 5000, NORMAL);
+		struct shmbuf_tensor on_gpu = copy_on(GPU, &tensor);
+		struct shmbuf_tensor encoded = encoded_as(i ? "gzip" : "zstd", &on_gpu);
+
+		assert_true(encoded.encoded_size < 10000);
+		assert_decodes_to(&encoded, &tensor);
+		shmbuf_tensor_release(&encoded);
+		shmbuf_tensor_release(&on_gpu);
+		shmbuf_tensor_release(&tensor);
+	}
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(a_gpu_makes_the_same_payload_as_the_host),
+		cmocka_unit_test(many_blocks_find_their_places),
+		cmocka_unit_test(elements_may_start_at_any_multiple_of_their_size),
+		cmocka_unit_test(any_chain_of_stages_decodes_and_a_malformed_block_becomes_zeros),
+		cmocka_unit_test(a_bad_offset_spoils_only_the_blocks_beside_it),
+		cmocka_unit_test(accumulate_on_a_gpu_gives_the_sum_of_the_raw_tensors),
+		cmocka_unit_test(zstd_and_gzip_take_tensors_on_a_gpu),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
