@@ -108,7 +108,8 @@ static int open_writer(struct shmbuf_file_end to, char *name,
 	}
 	*handle = (struct shmbuf_writer){ .writer.name = name,
 					  .file = ATOMIC_FILE_CLOSED,
-					  .owned_fd = -1 };
+					  .owned_fd = -1,
+					  .fork_stamp = fork_stamp() };
 	if (options)
 		handle->writer.options = *options;
 
@@ -158,6 +159,9 @@ static int write_message(struct writer *writer, const struct shmbuf_message *mes
 
 static int check_usable(const struct shmbuf_writer *handle)
 {
+	if (is_inherited(handle->fork_stamp))
+		return fail(EBADF, "the writer of %s belongs to the parent process",
+			    handle->writer.name);
 	if (handle->spent)
 		return fail(EBADF,
 			    "the writer of %s has failed or committed, and can only be closed",
@@ -193,7 +197,7 @@ int shmbuf_writer_commit(struct shmbuf_writer *writer)
 
 void shmbuf_writer_close(struct shmbuf_writer *writer)
 {
-	if (!writer)
+	if (!writer || is_inherited(writer->fork_stamp))
 		return;
 	output_close(&writer->writer.output);
 	if (writer->writer.state)

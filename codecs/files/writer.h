@@ -40,6 +40,7 @@ struct shmbuf_writer {
 	struct atomic_file file;
 	int owned_fd; /* of a path that is a device or a FIFO */
 	bool spent;   /* by a failure or a commit */
+	uint32_t fork_stamp;
 };
 
 /* As shmbuf_writer_open() on a descriptor, which errors are to call `name`. */

@@ -1,0 +1,285 @@
+/* What saving does to the file system, and what loading does to memory. */
+#include "tests/files/samples.h"
+
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+struct saving {
+	const char *path;
+	struct shmbuf_message message;
+};
+
+static void save_and_die(void *context)
+{
+	struct saving *saving = context;
+
+	shmbuf_file_save(saving->path, &saving->message, SAVE(.progress = die_halfway));
+}
+
+static void save_past_the_size_limit(void *context)
+{
+	struct saving *saving = context;
+
+	signal(SIGXFSZ, SIG_IGN);
+	assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 5 * MIB, 5 * MIB }), 0);
+	assert_fails(shmbuf_file_save(saving->path, &saving->message, NULL), EFBIG, saving->path);
+}
+
+TEST(a_kill_or_a_failed_write_leaves_the_old_file_and_nothing_else)
+{
+	const char *folder = scratch_folder("killed");
+	struct saving saving = { scratch_path("killed/a.safetensors"), random_floats(3 * PIECE) };
+	struct shmbuf_message old = mixed_message();
+
+	assert_killed(child_start(save_and_die, &saving));
+	assert_int_equal(count_files(folder), 0);
+	assert_ok(shmbuf_file_save(saving.path, &old, NULL));
+	assert_killed(child_start(save_and_die, &saving));
+	child_join(child_start(save_past_the_size_limit, &saving));
+	assert_int_equal(count_files(folder), 1);
+	assert_file_holds(saving.path, &old);
+	shmbuf_message_release(&old);
+	shmbuf_message_release(&saving.message);
+}
+
+/* Have the kernel answer this process's `call` with `action`, if its third argument has `bits`. */
+static void intercept(unsigned call, unsigned bits, unsigned action)
+{
+	struct sock_filter steps[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ, call, 0, 4),
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+		BPF_STMT(BPF_ALU | BPF_AND, bits),
+		BPF_JUMP(BPF_JMP | BPF_JEQ, bits, 0, 1),
+		BPF_STMT(BPF_RET, action),
+		BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+	};
+
+	assert_int_equal(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+	assert_int_equal(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER,
+			       &(struct sock_fprog){ ARRAY_SIZE(steps), steps }),
+			 0);
+}
+
+static void save_and_die_at_the_rename(void *context)
+{
+	struct saving *saving = context;
+
+	setrlimit(RLIMIT_CORE, &(struct rlimit){ 0 });
+	signal(SIGSYS, SIG_DFL);
+	intercept(SYS_renameat, 0, SECCOMP_RET_KILL_PROCESS);
+	shmbuf_file_save(saving->path, &saving->message, NULL);
+}
+
+TEST(the_next_save_clears_up_after_a_kill_inside_the_commit)
+{
+	const char *folder = scratch_folder("commit");
+	struct saving saving = { scratch_path("commit/a.shmbuf"), random_floats(9) };
+	struct shmbuf_message old = mixed_message(), next = random_floats(5);
+	int status;
+
+	assert_ok(shmbuf_file_save(saving.path, &old, NULL));
+	waitpid(child_start(save_and_die_at_the_rename, &saving), &status, 0);
+	assert_true(WIFSIGNALED(status) && WTERMSIG(status) == SIGSYS);
+	assert_file_holds(saving.path, &old);
+	assert_ok(shmbuf_file_save(saving.path, &next, NULL));
+	assert_file_holds(saving.path, &next);
+	assert_int_equal(count_files(folder), 1);
+	shmbuf_message_release(&next);
+	shmbuf_message_release(&old);
+	shmbuf_message_release(&saving.message);
+}
+
+static void save_without_o_tmpfile(void *context)
+{
+	struct saving *saving = context;
+
+	intercept(SYS_openat, O_TMPFILE, SECCOMP_RET_ERRNO | EOPNOTSUPP);
+	assert_ok(shmbuf_file_save(saving->path, &saving->message, NULL));
+	assert_fails(
+		shmbuf_file_save(saving->path, &saving->message, SAVE(.dtype = SHMBUF_BFLOAT16)),
+		EINVAL, "bfloat16");
+}
+
+TEST(saving_works_where_there_is_no_o_tmpfile)
+{
+	const char *folder = scratch_folder("network");
+	struct saving saving = { scratch_path("network/a.npy"), random_floats(100) };
+
+	child_join(child_start(save_without_o_tmpfile, &saving));
+	assert_file_holds(saving.path, &saving.message);
+	assert_int_equal(count_files(folder), 1);
+	shmbuf_message_release(&saving.message);
+}
+
+TEST(saving_keeps_the_mode_and_writes_through_links)
+{
+	const char *target = scratch_path("target"), *link = scratch_path("link.npy");
+	struct shmbuf_message first = random_floats(3), second = random_floats(4);
+	mode_t mask = umask(027);
+	struct stat info;
+
+	assert_int_equal(symlink("target", link), 0);
+	assert_ok(shmbuf_file_save(link, &first, NULL));
+	assert_int_equal(stat(target, &info), 0);
+	assert_int_equal(info.st_mode & 0777, 0640);
+	assert_int_equal(chmod(target, 0604), 0);
+	assert_ok(shmbuf_file_save(link, &second, NULL));
+	assert_file_holds(target, &second);
+	assert_int_equal(stat(target, &info), 0);
+	assert_int_equal(info.st_mode & 0777, 0604);
+
+	assert_ok(shmbuf_file_save("/dev/null", &first, NULL));
+	assert_fails(shmbuf_file_save(scratch_path("absent/a.npy"), &first, NULL), ENOENT,
+		     "absent/a.npy");
+	assert_fails(shmbuf_file_save(scratch_folder("folder.npy"), &first, NULL), EISDIR,
+		     "folder.npy");
+	umask(mask);
+	shmbuf_message_release(&first);
+	shmbuf_message_release(&second);
+}
+
+TEST(a_mapped_tensor_can_be_written_and_saved_over_its_own_file)
+{
+	static const char *const names[] = { "mapped.shmbuf", "mapped.safetensors" };
+	struct shmbuf_message message = random_floats(100000), other = random_floats(3), loaded;
+	int fds = count_open_fds();
+
+	for (size_t i = 0; i < ARRAY_SIZE(names); i++) {
+		const char *path = scratch_path(names[i]);
+
+		assert_ok(shmbuf_file_save(path, &message, NULL));
+		assert_ok(shmbuf_file_load(path, NULL, &loaded));
+		assert_int_equal(count_mappings(names[i]), 1);
+		assert_int_equal(count_open_fds(), fds);
+
+		float *values = loaded.entries[0].tensor.data;
+
+		values[50000] = 7;
+		assert_file_holds(path, &message);
+		assert_ok(shmbuf_file_save(path, &loaded, NULL));
+		assert_file_holds(path, &loaded);
+		assert_ok(shmbuf_file_save(path, &other, NULL));
+		values[50000] = ((float *)message.entries[0].tensor.data)[50000];
+		assert_same_message(&loaded, &message);
+		shmbuf_message_release(&loaded);
+		assert_int_equal(count_mappings(names[i]), 0);
+	}
+	shmbuf_message_release(&other);
+	shmbuf_message_release(&message);
+}
+
+TEST(a_loaded_npy_survives_a_rewrite_in_place)
+{
+	const char *path = scratch_path("rewritten.npy");
+	struct shmbuf_message message = random_floats(100000), loaded;
+
+	assert_ok(shmbuf_file_save(path, &message, NULL));
+	assert_ok(shmbuf_file_load(path, LOAD(.mapping = SHMBUF_MAP_ALWAYS), &loaded));
+	assert_int_equal(count_mappings("rewritten.npy"), 1);
+	shmbuf_message_release(&loaded);
+	assert_ok(shmbuf_file_load(path, NULL, &loaded));
+	assert_int_equal(truncate(path, 0), 0);
+	assert_same_message(&loaded, &message);
+	shmbuf_message_release(&loaded);
+	shmbuf_message_release(&message);
+}
+
+TEST(loading_into_a_pool_gives_its_buffers)
+{
+	const char *path = scratch_path("pooled.shmbuf");
+	struct shmbuf_message message = mixed_message(), loaded;
+	struct shmbuf_pool *pool;
+
+	assert_ok(shmbuf_pool_create(NULL, &pool));
+	assert_ok(shmbuf_file_save(path, &message, NULL));
+	assert_ok(shmbuf_file_load(path, LOAD(.pool = pool), &loaded));
+	assert_same_message(&loaded, &message);
+	assert_ptr_equal(shmbuf_buffer_pool(loaded.entries[1].tensor.buffer), pool);
+	shmbuf_message_release(&loaded);
+	shmbuf_message_release(&message);
+	shmbuf_pool_destroy(pool);
+}
+
+TEST(views_are_saved_in_c_order_across_the_ends_of_runs)
+{
+	const char *path = scratch_path("view.npy");
+	struct shmbuf_message base = { 0 };
+	const struct shmbuf_tensor *cube = add_random(&base, "", SHMBUF_INT8, SHAPE(700, 3, 1009));
+
+	for (int round = 0; round < 6; round++) {
+		struct shmbuf_entry view = { SHMBUF_UNNAMED, *cube };
+
+		for (int axis = 0; axis < 3; axis++) {
+			int from = (round + (round < 3 ? axis : 2 - axis)) % 3;
+
+			view.tensor.shape[axis] = cube->shape[from];
+			view.tensor.strides[axis] = cube->strides[from];
+		}
+		view.tensor.data =
+			(char *)cube->data + (view.tensor.shape[1] - 1) * view.tensor.strides[1];
+		view.tensor.strides[1] *= -1;
+		unlink(path);
+		assert_ok(shmbuf_file_save(path, &(struct shmbuf_message){ &view, 1 }, NULL));
+		assert_file_holds(path, &(struct shmbuf_message){ &view, 1 });
+	}
+	shmbuf_message_release(&base);
+}
+
+TEST(a_writer_holds_several_frames_and_shows_nothing_before_its_commit)
+{
+	const char *folder = scratch_folder("writer"), *path = scratch_path("writer/a.shmbuf");
+	struct shmbuf_message messages[2] = { mixed_message(), random_floats(30000) }, got;
+	struct shmbuf_writer *writer;
+
+	assert_ok(shmbuf_writer_open(PATH(scratch_path("writer/a.npy")), NULL, 0, &writer));
+	assert_ok(shmbuf_writer_write(writer, &messages[1]));
+	assert_fails(shmbuf_writer_write(writer, &messages[1]), EINVAL, "second message");
+	assert_fails(shmbuf_writer_commit(writer), EBADF, "has failed");
+	shmbuf_writer_close(writer);
+
+	assert_ok(shmbuf_writer_open(PATH(path), NULL, 0, &writer));
+	assert_ok(shmbuf_writer_write(writer, &messages[0]));
+	assert_ok(shmbuf_writer_write(writer, &messages[1]));
+	assert_int_equal(count_files(folder), 0);
+	assert_ok(shmbuf_writer_commit(writer));
+	shmbuf_writer_close(writer);
+	assert_fails(shmbuf_file_load(path, NULL, &got), EBADMSG, "several messages");
+
+	int fd = open(path, O_RDONLY);
+
+	for (size_t i = 0; i < ARRAY_SIZE(messages); i++) {
+		assert_ok(shmbuf_file_read(fd, NULL, 0, &got));
+		assert_same_message(&got, &messages[i]);
+		shmbuf_message_release(&got);
+		shmbuf_message_release(&messages[i]);
+	}
+	assert_fails(shmbuf_file_read(fd, NULL, 0, &got), EPIPE, "has ended");
+	close(fd);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(a_kill_or_a_failed_write_leaves_the_old_file_and_nothing_else),
+		cmocka_unit_test(the_next_save_clears_up_after_a_kill_inside_the_commit),
+		cmocka_unit_test(saving_works_where_there_is_no_o_tmpfile),
+		cmocka_unit_test(saving_keeps_the_mode_and_writes_through_links),
+		cmocka_unit_test(a_mapped_tensor_can_be_written_and_saved_over_its_own_file),
+		cmocka_unit_test(a_loaded_npy_survives_a_rewrite_in_place),
+		cmocka_unit_test(loading_into_a_pool_gives_its_buffers),
+		cmocka_unit_test(views_are_saved_in_c_order_across_the_ends_of_runs),
+		cmocka_unit_test(a_writer_holds_several_frames_and_shows_nothing_before_its_commit),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
