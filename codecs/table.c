@@ -20,7 +20,10 @@
 	ROW(SHMBUF_CODEC_THRESHOLD, threshold_codec)                                               \
 	ROW(SHMBUF_CODEC_BITMAP, bitmap_codec)                                                     \
 	ROW(SHMBUF_CODEC_FLEXIBLE, flexible_codec)                                                 \
-	ROW(SHMBUF_CODEC_ADAPTIVE, adaptive_codec)
+	ROW(SHMBUF_CODEC_ADAPTIVE, adaptive_codec)                                                 \
+	ROW(SHMBUF_CODEC_LOSSLESS, lossless_codec)                                                 \
+	ROW(SHMBUF_CODEC_ZSTD, zstd_codec)                                                         \
+	ROW(SHMBUF_CODEC_GZIP, gzip_codec)
 
 #define DECLARE(id, codec_name) extern const struct codec codec_name;
 #define ENTRY(id, codec_name) [id] = &(codec_name),

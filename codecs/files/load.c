@@ -15,6 +15,7 @@
 #define SMALLEST_MAPPED (64 * KIB)
 
 #define SMALLEST_CHECKED (16 * MIB)
+#define PLAUSIBLE_RATIO 16
 
 struct loader {
 	struct reader *reader;
@@ -129,15 +130,38 @@ static int join_parts(struct loader *loader, size_t index, struct shmbuf_tensor 
 	return err;
 }
 
+/* A sparse tensor may be far larger than its file. Believe that only after seeing every piece. */
+static int check_claimed_size(const struct reader *reader, const struct shmbuf_tensor *claimed)
+{
+	if (!input_is_mapped(&reader->input) || !reader->extent.checksummed ||
+	    shmbuf_tensor_nbytes(claimed) / PLAUSIBLE_RATIO <= reader->input.file.size)
+		return 0;
+
+	struct reader ahead = *reader; /* on a mapped frame, reading changes nothing outside it */
+	int err = 0;
+
+	while (!err && ahead.index == reader->index) {
+		struct shmbuf_tensor part;
+		struct payload payload;
+
+		if ((err = reader_next(&ahead, &part)))
+			break;
+		if (part.codec != SHMBUF_RAW && (err = payload_open(&payload, &part, 0, part.shape[0])))
+			err = reader_blame(reader, reader->index, err);
+		shmbuf_tensor_release(&part);
+	}
+	return err;
+}
+
 /* `out` is described, with the dtype that it is to have. Release it after a failure too. */
 static int load_tensor(struct loader *loader, struct shmbuf_tensor *out)
 {
 	struct reader *reader = loader->reader;
 	size_t index = reader->index;
 	struct shmbuf_tensor part = { 0 };
-	int err = next_part(loader, &part);
+	int err = check_claimed_size(reader, out);
 
-	if (err)
+	if (err || (err = next_part(loader, &part)))
 		return err;
 
 	bool whole = reader->index != index;

@@ -112,6 +112,15 @@ static void give_up_ring(struct transfer *transfer)
 	transfer->ring_state = RING_ABSENT;
 }
 
+/*
+ * io_uring leaves a file's position behind when a request fails after moving some bytes, as on a
+ * full disk, and the next would overwrite those. So requests name their offset, and reap() seeks.
+ */
+static bool has_positions(const struct transfer *transfer)
+{
+	return S_ISREG(transfer->type) || S_ISBLK(transfer->type);
+}
+
 static void enqueue(struct transfer *transfer)
 {
 	if (transfer_left(transfer) < SMALLEST_QUEUED || !has_ring(transfer))
@@ -120,14 +129,15 @@ static void enqueue(struct transfer *transfer)
 	struct io_uring_sqe *sqe = io_uring_get_sqe(&transfer->ring);
 	int fd = transfer->fd;
 
+	transfer->offset = has_positions(transfer) ? lseek(fd, 0, SEEK_CUR) : AT_POSITION;
 	if (S_ISSOCK(transfer->type) && transfer->writing)
 		io_uring_prep_sendmsg(sqe, fd, &transfer->header, MSG_WAITALL | MSG_NOSIGNAL);
 	else if (S_ISSOCK(transfer->type))
 		io_uring_prep_recvmsg(sqe, fd, &transfer->header, MSG_WAITALL);
 	else if (transfer->writing)
-		io_uring_prep_writev(sqe, fd, transfer->spans, 2, AT_POSITION);
+		io_uring_prep_writev(sqe, fd, transfer->spans, 2, transfer->offset);
 	else
-		io_uring_prep_readv(sqe, fd, transfer->spans, 2, AT_POSITION);
+		io_uring_prep_readv(sqe, fd, transfer->spans, 2, transfer->offset);
 	/* Some file systems would copy into the page cache on this thread. */
 	io_uring_sqe_set_flags(sqe, S_ISREG(transfer->type) ? IOSQE_ASYNC : 0);
 	io_uring_sqe_set_data64(sqe, REQUEST_TRANSFER);
@@ -147,6 +157,8 @@ static bool reap(struct transfer *transfer, struct __kernel_timespec *wait, ssiz
 		*result = cqe->res;
 		io_uring_cqe_seen(&transfer->ring, cqe);
 		if (over) {
+			if (*result > 0 && transfer->offset != AT_POSITION)
+				lseek(transfer->fd, transfer->offset + *result, SEEK_SET);
 			transfer->queued = false;
 			return true;
 		}

@@ -28,6 +28,7 @@ struct transfer {
 		RING_ABSENT
 	} ring_state;
 	bool queued;
+	off_t offset; /* of what is queued, or -1 on a stream */
 	struct io_uring ring;
 };
 
