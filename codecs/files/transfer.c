@@ -43,6 +43,11 @@ int transfer_open(struct transfer *transfer, int fd, const char *name, bool writ
 	return 0;
 }
 
+static bool has_positions(const struct transfer *transfer)
+{
+	return S_ISREG(transfer->type) || S_ISBLK(transfer->type);
+}
+
 static void advance(struct transfer *transfer, size_t moved)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(transfer->spans) && moved; i++) {
@@ -70,12 +75,15 @@ static ssize_t move_when_ready(struct transfer *transfer)
 		return readv(transfer->fd, transfer->spans, 2);
 	if (S_ISSOCK(transfer->type))
 		return sendmsg(transfer->fd, &transfer->header, MSG_DONTWAIT | MSG_NOSIGNAL);
-	if (transfer->timeout < 0)
+	if (has_positions(transfer))
 		return writev(transfer->fd, transfer->spans, 2);
 
 	ssize_t moved = pwritev2(transfer->fd, transfer->spans, 2, AT_POSITION, RWF_NOWAIT);
 
-	return moved < 0 && errno == EOPNOTSUPP ? write_little(transfer) : moved;
+	if (moved >= 0 || errno != EOPNOTSUPP)
+		return moved;
+	return transfer->timeout < 0 ? writev(transfer->fd, transfer->spans, 2)
+				     : write_little(transfer);
 }
 
 /* A step gives the bytes moved, 0 at the end, -EAGAIN if nothing moved in time, or an error. */
@@ -116,11 +124,6 @@ static void give_up_ring(struct transfer *transfer)
  * io_uring leaves a file's position behind when a request fails after moving some bytes, as on a
  * full disk, and the next would overwrite those. So requests name their offset, and reap() seeks.
  */
-static bool has_positions(const struct transfer *transfer)
-{
-	return S_ISREG(transfer->type) || S_ISBLK(transfer->type);
-}
-
 static void enqueue(struct transfer *transfer)
 {
 	if (transfer_left(transfer) < SMALLEST_QUEUED || !has_ring(transfer))
