@@ -5,6 +5,9 @@
 
 #include <stdlib.h>
 
+/* A write that came after its pages were unregistered would fault the GPU. */
+#define CLOSE_TRIES 3
+
 struct completion_area {
 	int device;
 	void *pages;
@@ -94,16 +97,17 @@ int completion_health(struct completion_area *area)
 
 void completion_area_close(struct completion_area *area)
 {
-	void *fence;
+	bool recorded = false, passed = false;
+	void *fence = NULL;
 
 	if (!area)
 		return;
 
 	/* The writes may be on any streams, some of them destroyed since. */
-	for (int tries = 0; tries < 3; tries++)
-		if (!gpu_fence_record(&fence) &&
-		    (gpu_fence_passed(fence, true) || gpu_fence_passed(fence, true)))
-			break;
+	for (int tries = 0; !passed && tries < CLOSE_TRIES; tries++) {
+		recorded = recorded || !gpu_fence_record(&fence);
+		passed = recorded && gpu_fence_passed(fence, true);
+	}
 	pages_unregister(area->device, area->pages);
 	for (int i = 0; i < cu.device_count; i++)
 		shmbuf_cuda_event_release(area->newest[i]);

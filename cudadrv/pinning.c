@@ -20,10 +20,11 @@ int pages_register(int device, void *pages, size_t size)
 
 void pages_unregister(int device, void *pages)
 {
-	/* A registration that outlived its mapping would serve the next one there with old pages.
-	 */
-	bool entered = !device_enter(device, NULL) || !device_enter(device, NULL);
+	bool entered = !device_enter(device, NULL);
 
+	/* Try twice: a registration that outlived its mapping would serve the next with old pages.
+	 */
+	entered = entered || !device_enter(device, NULL);
 	cu.MemHostUnregister(pages);
 	if (entered)
 		device_leave();

@@ -69,13 +69,18 @@ CUresult event_status(const struct shmbuf_cuda_event *event, bool wait)
 	return result;
 }
 
+static bool is_default_stream(shmbuf_stream stream)
+{
+	return !stream || stream == SHMBUF_STREAM_LEGACY || stream == SHMBUF_STREAM_PER_THREAD;
+}
+
 int stream_device(int device, shmbuf_stream stream, int *out)
 {
 	CUcontext context;
 	CUdevice handle;
 
 	*out = device;
-	if ((uintptr_t)stream <= (uintptr_t)SHMBUF_STREAM_PER_THREAD || cu.device_count == 1)
+	if (is_default_stream(stream) || cu.device_count == 1)
 		return 0;
 
 	int err = CU(StreamGetCtx, stream, &context);
@@ -197,8 +202,8 @@ int shmbuf_cuda_stream_create(int device, shmbuf_stream *out)
 void shmbuf_cuda_stream_destroy(int device, shmbuf_stream stream)
 {
 	/* A stream that a mirror still names is better leaked than left dangling. */
-	if ((uintptr_t)stream <= (uintptr_t)SHMBUF_STREAM_PER_THREAD || driver_start() ||
-	    mirrors_leave_stream(stream) || stream_enter(&device, stream))
+	if (is_default_stream(stream) || driver_start() || mirrors_leave_stream(stream) ||
+	    stream_enter(&device, stream))
 		return;
 	cu.StreamDestroy(stream);
 	device_leave();

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -14,6 +15,7 @@
 #define GATE_SECONDS 10
 #define DELAY_US 30000
 
+const struct machine *this_machine;
 static const char *socket_path;
 
 static void look_at_driver(void *info)
@@ -29,6 +31,9 @@ static void become_machine(void *context)
 	snprintf(count, sizeof(count), "%d", machine->gpus);
 	setenv("CUSIM_DEVICES", count, 1);
 	setenv("CUSIM_PEERS", machine->peers ? machine->peers : "full", 1);
+	if (machine->peers && !is_simulated())
+		shmbuf_cuda_allow_peer_access(false);
+	this_machine = machine;
 	machine->body();
 }
 
@@ -40,6 +45,12 @@ bool has_skipped(pid_t child)
 	if (status && (!WIFEXITED(status) || WEXITSTATUS(status) != EXIT_SKIPPED))
 		fail_msg("the test's process ended with the status %#x", status);
 	return status;
+}
+
+/* On real GPUs, turning peer access off stands in for its absence. */
+static bool needs_simulator(const struct machine *machine)
+{
+	return machine->simulated || (machine->peers && strcmp(machine->peers, "absent") != 0);
 }
 
 void run_on_machine(void **state)
@@ -57,8 +68,7 @@ void run_on_machine(void **state)
 					      : driver->devices ? "real"
 								: "none");
 	}
-	if (!driver->simulated &&
-	    (machine->simulated || machine->peers || driver->devices < machine->gpus))
+	if (!driver->simulated && (needs_simulator(machine) || driver->devices < machine->gpus))
 		skip();
 	if (has_skipped(child_start(become_machine, machine)))
 		skip();

@@ -32,6 +32,9 @@ struct machine {
 	}
 void run_on_machine(void **state);
 
+/* What the running test asked for. */
+extern const struct machine *this_machine;
+
 /* A test skips by calling the first; if a peer of its does, the second passes that on. */
 _Noreturn void skip_from_child(void);
 void join_or_skip(pid_t child);

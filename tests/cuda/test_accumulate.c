@@ -207,9 +207,9 @@ static void unequal_shapes_write_nothing(void)
 }
 
 #define ON_EACH_TOPOLOGY(test, count)                                                              \
-	ON_MACHINE(test, .gpus = count), ON_MACHINE(test, .gpus = count, .peers = "partial"),      \
-		ON_MACHINE(test, .gpus = count, .peers = "absent"),                                \
-		ON_MACHINE(test, .gpus = count, .peers = "lying")
+	ON_MACHINE(test, .gpus = (count)), ON_MACHINE(test, .gpus = (count), .peers = "partial"),  \
+		ON_MACHINE(test, .gpus = (count), .peers = "absent"),                              \
+		ON_MACHINE(test, .gpus = (count), .peers = "lying")
 
 int main(void)
 {

@@ -476,7 +476,7 @@ static void send_own_share(void *device)
 static void tensors_of_producers_on_the_host_and_every_gpu_are_averaged(void)
 {
 	struct shmbuf_channel *channel = listen_here(SHMBUF_BROADCAST);
-	int gpus = (int)strtol(getenv("CUSIM_DEVICES"), NULL, 10);
+	int gpus = this_machine->gpus;
 	struct shmbuf_accumulate_options mean = { .op = SHMBUF_MEAN };
 	struct shmbuf_tensor inputs[9];
 

@@ -152,7 +152,7 @@ static void a_copy_between_gpus_is_ordered_with_both(void)
 
 static enum shmbuf_peer_access expected_access(int device, int peer)
 {
-	const char *peers = getenv("CUSIM_PEERS");
+	const char *peers = this_machine->peers;
 	bool neighbours = SHMBUF_CUDA_ORDINAL(device) / 2 == SHMBUF_CUDA_ORDINAL(peer) / 2;
 
 	if (device == peer)
@@ -211,7 +211,7 @@ int main(void)
 		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 4,
 			   .peers = "partial"),
 		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 2,
-			   .peers = "absent"),
+			   .peers = "absent", .simulated = true),
 		ON_MACHINE(the_matrix_is_true_and_each_pair_is_tried_once, .gpus = 4,
 			   .peers = "lying"),
 		ON_MACHINE(peer_access_can_be_turned_off, .gpus = 2),

@@ -36,7 +36,11 @@ CUresult api_enter(const char *name, enum needs needs)
 {
 	pthread_mutex_lock(&sim.lock);
 	count_call(name);
-	if (calls_until_failure && !--calls_until_failure)
+
+	bool fails = calls_until_failure == 1;
+
+	calls_until_failure -= calls_until_failure > 0;
+	if (fails)
 		return injected_error;
 	if (forked || (needs >= NEEDS_INIT && !initialised))
 		return CUDA_ERROR_NOT_INITIALIZED;

@@ -16,6 +16,6 @@ struct grid {
 };
 
 /* The work that a launch queues; `payload` is a struct grid. */
-void grid_run(CUcontext context, void *payload);
+void grid_run(CUcontext runner, void *payload);
 
 #endif
