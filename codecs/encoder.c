@@ -178,6 +178,19 @@ static void take_back(struct slot *slot, const struct shmbuf_tensor *input,
 		return;
 }
 
+void shmbuf_encoder_take_back(struct shmbuf_encoder *encoder, const struct shmbuf_message *message,
+			      const struct shmbuf_message *encoded, shmbuf_stream stream)
+{
+	for (size_t i = 0; i < encoded->count; i++) {
+		const struct shmbuf_entry *entry = &message->entries[i];
+
+		if (entry->tensor.codec == SHMBUF_RAW &&
+		    encoded->entries[i].tensor.codec != SHMBUF_RAW)
+			take_back(find_slot(&encoder->slots, entry->name), &entry->tensor,
+				  &encoded->entries[i].tensor, stream);
+	}
+}
+
 int shmbuf_encoder_encode_message(struct shmbuf_encoder *encoder, struct shmbuf_message *out,
 				  const struct shmbuf_message *message, struct shmbuf_pool *pool,
 				  shmbuf_stream stream)
@@ -190,14 +203,7 @@ int shmbuf_encoder_encode_message(struct shmbuf_encoder *encoder, struct shmbuf_
 		*out = encoded;
 		return 0;
 	}
-	for (size_t i = 0; i < encoded.count; i++) {
-		const struct shmbuf_entry *entry = &message->entries[i];
-
-		if (entry->tensor.codec == SHMBUF_RAW &&
-		    encoded.entries[i].tensor.codec != SHMBUF_RAW)
-			take_back(find_slot(&encoder->slots, entry->name), &entry->tensor,
-				  &encoded.entries[i].tensor, stream);
-	}
+	shmbuf_encoder_take_back(encoder, message, &encoded, stream);
 	shmbuf_message_release(&encoded);
 	return err;
 }

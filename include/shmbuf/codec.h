@@ -162,6 +162,15 @@ SHMBUF_API int shmbuf_encoder_encode_message(struct shmbuf_encoder *encoder,
 					     struct shmbuf_pool *pool, shmbuf_stream stream);
 
 /**
+ * Undo the last shmbuf_encoder_encode_message(), whose result `encoded` could not be delivered. The
+ * residuals then hold what they held before it, to rounding.
+ */
+SHMBUF_API void shmbuf_encoder_take_back(struct shmbuf_encoder *encoder,
+					 const struct shmbuf_message *message,
+					 const struct shmbuf_message *encoded,
+					 shmbuf_stream stream);
+
+/**
  * What the encoder keeps for `name`, to read or change; NULL if there is none. Valid until the next
  * reset or load.
  */

@@ -4,6 +4,7 @@
 #include <shmbuf/cuda.h>
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 static int intern_names(struct py_signature *signature)
@@ -167,6 +168,28 @@ int py_to_text(PyObject *object, const char *what, const char **out)
 			       object);
 	*out = text;
 	return 0;
+}
+
+int py_to_choice(PyObject *object, const char *what, const char *const *choices, int *out)
+{
+	char listed[128] = "";
+	size_t length = 0;
+
+	if (!object)
+		return 0;
+	for (int i = 0; choices[i]; i++)
+		if (PyUnicode_Check(object) &&
+		    !PyUnicode_CompareWithASCIIString(object, choices[i])) {
+			*out = i;
+			return 0;
+		}
+	for (int i = 0; choices[i] && length < sizeof(listed); i++)
+		length += snprintf(listed + length, sizeof(listed) - length, "%s'%s'",
+				   !i		    ? ""
+				   : choices[i + 1] ? ", "
+						    : " or ",
+				   choices[i]);
+	return py_fail(PyExc_ValueError, "%s must be %s, not %R", what, listed, object);
 }
 
 static PyObject *dtype_names[SHMBUF_DTYPE_END];

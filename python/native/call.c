@@ -36,6 +36,11 @@ int py_use_device(struct py_call *call, int device)
 	return call->has_stream ? 0 : current_stream(device, &call->stream);
 }
 
+int py_use_pool(struct py_call *call, const struct shmbuf_pool *pool)
+{
+	return pool ? py_use_device(call, shmbuf_pool_device(pool)) : 0;
+}
+
 /* Room for one more hold, which counts once the caller has filled it. */
 static struct py_hold *next_hold(struct py_call *call)
 {
@@ -53,6 +58,26 @@ static struct py_hold *next_hold(struct py_call *call)
 		call->hold_capacity *= 4;
 	}
 	return &call->holds[call->hold_count];
+}
+
+int py_hold(struct py_call *call, PyObject *object)
+{
+	struct py_hold *hold = object ? next_hold(call) : NULL;
+
+	if (!hold) {
+		Py_XDECREF(object);
+		return PY_RAISED;
+	}
+	*hold = (struct py_hold){ object, SHMBUF_CPU };
+	call->hold_count++;
+	return 0;
+}
+
+void *py_scratch(struct py_call *call, size_t size)
+{
+	PyObject *memory = PyByteArray_FromStringAndSize(NULL, size);
+
+	return py_hold(call, memory) ? NULL : PyByteArray_AsString(memory);
 }
 
 /* Many operands share one stream, which is ordered with the call's just once. */
@@ -269,5 +294,14 @@ PyObject *py_finish(struct py_call *call, int err, PyObject *given, struct shmbu
 
 	if (py_end(call, err || result ? err : PY_RAISED))
 		Py_CLEAR(result);
+	return result;
+}
+
+PyObject *py_finish_alias(struct py_call *call, int err, struct shmbuf_tensor *out)
+{
+	PyObject *result = py_finish(call, err, NULL, out);
+
+	if (result)
+		py_as_tensor(result)->sent_as_copy = true;
 	return result;
 }

@@ -10,6 +10,8 @@ static PyObject *plain_exception_for(int code)
 	case E2BIG:
 	case EBADF:
 		return PyExc_ValueError;
+	case ERANGE:
+		return PyExc_IndexError;
 	case EBADMSG:
 		return format_error;
 	case ENOMEM:
@@ -24,11 +26,8 @@ static PyObject *plain_exception_for(int code)
 	return NULL;
 }
 
-PyObject *py_raise(int err)
+static PyObject *exception_for(int err)
 {
-	if (PyErr_Occurred())
-		return NULL;
-
 	const char *sentence = shmbuf_last_error();
 	PyObject *text = PyUnicode_DecodeUTF8(sentence, strlen(sentence), "backslashreplace");
 	PyObject *type = plain_exception_for(-err);
@@ -39,11 +38,41 @@ PyObject *py_raise(int err)
 	PyObject *error = type ? PyObject_CallFunctionObjArgs(type, text, NULL)
 			       : PyObject_CallFunction(PyExc_OSError, "iO", -err, text);
 
+	Py_DECREF(text);
+	return error;
+}
+
+PyObject *py_raise_with(int err, PyObject *attributes)
+{
+	PyObject *error = PyErr_Occurred() ? NULL : exception_for(err), *name, *value;
+
+	for (Py_ssize_t at = 0; error && attributes && PyDict_Next(attributes, &at, &name, &value);)
+		if (PyObject_SetAttr(error, name, value))
+			Py_CLEAR(error);
 	if (error)
 		PyErr_SetObject((PyObject *)Py_TYPE(error), error);
 	Py_XDECREF(error);
-	Py_DECREF(text);
+	Py_XDECREF(attributes);
 	return NULL;
+}
+
+PyObject *py_raise(int err)
+{
+	return py_raise_with(err, NULL);
+}
+
+void py_add_note(const char *format, ...)
+{
+	PyObject *type, *error, *traceback;
+	va_list values;
+
+	PyErr_Fetch(&type, &error, &traceback);
+	PyErr_NormalizeException(&type, &error, &traceback);
+	va_start(values, format);
+	py_discard(
+		PyObject_CallMethod(error, "add_note", "N", PyUnicode_FromFormatV(format, values)));
+	va_end(values);
+	PyErr_Restore(type, error, traceback);
 }
 
 void py_raise_type(const char *what, const char *expected, PyObject *object)

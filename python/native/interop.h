@@ -51,6 +51,26 @@ PyObject *tensor_dlpack(PyObject *object, PY_PARAMETERS);
 PyObject *tensor_dlpack_device(PyObject *object, PyObject *unused);
 PyObject *tensor_torch(PyObject *object, PyObject *unused);
 PyObject *tensor_cuda_array_interface(PyObject *object, void *closure);
+PyObject *tensor_subscript(PyObject *object, PyObject *index);
+int tensor_assign(PyObject *object, PyObject *index, PyObject *value);
+Py_ssize_t tensor_length(PyObject *object);
+PyObject *tensor_reshape(PyObject *object, PyObject *arguments);
+PyObject *tensor_transpose(PyObject *object, PyObject *arguments);
+PyObject *tensor_transposed(PyObject *object, void *closure);
+PyObject *tensor_view(PyObject *object, PyObject *given);
+PyObject *tensor_payload(PyObject *object, void *closure);
+PyObject *tensor_copy(PyObject *object, PY_PARAMETERS);
+PyObject *tensor_deep_copy(PyObject *object, PyObject *unused);
+PyObject *tensor_to(PyObject *object, PY_PARAMETERS);
+PyObject *tensor_astype(PyObject *object, PY_PARAMETERS);
+PyObject *tensor_writable(PyObject *object, PyObject *unused);
+PyObject *tensor_pin(PyObject *object, PY_PARAMETERS);
+PyObject *tensor_acquire(PyObject *object, PY_PARAMETERS);
+PyObject *tensor_tolist(PyObject *object, PyObject *unused);
+PyObject *tensor_item(PyObject *object, PyObject *unused);
+PyObject *tensor_int(PyObject *object);
+PyObject *tensor_float(PyObject *object);
+int tensor_truth(PyObject *object);
 int tensor_get_buffer(PyObject *object, Py_buffer *view, int flags);
 
 /* shmbuf_tensor_check(), and that it is not encoded. */

@@ -22,6 +22,18 @@ void py_free(void *object)
 	Py_DECREF(type);
 }
 
+PyObject *py_enter(PyObject *object, PY_UNUSED)
+{
+	return Py_NewRef(object);
+}
+
+void py_append(PyObject **list, PyObject *item)
+{
+	if (!item || PyList_Append(*list, item))
+		Py_CLEAR(*list);
+	Py_XDECREF(item);
+}
+
 PyObject *py_call_python(const char *module_name, PyObject **module, const char *function,
 			 const char *format, ...)
 {
@@ -99,7 +111,9 @@ static PyMethodDef functions[] = {
 };
 
 static int (*const parts[])(PyObject *module) = {
-	py_init_errors, py_init_tensor, py_init_pool, py_init_ops, py_init_torch,
+	py_init_errors,	 py_init_tensor, py_init_pool,	  py_init_message,
+	py_init_channel, py_init_codec,	 py_init_encoder, py_init_file,
+	py_init_cuda,	 py_init_ops,	 py_init_torch,
 };
 
 PyMODINIT_FUNC PyInit__native(void)

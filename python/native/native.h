@@ -16,6 +16,7 @@
 #include <shmbuf/message.h>
 
 #include <string.h>
+#include <structmember.h>
 
 /* Each adds its names to shmbuf._native. */
 int py_init_errors(PyObject *module);
@@ -26,7 +27,6 @@ int py_init_channel(PyObject *module);
 int py_init_codec(PyObject *module);
 int py_init_encoder(PyObject *module);
 int py_init_file(PyObject *module);
-int py_init_store(PyObject *module);
 int py_init_cuda(PyObject *module);
 int py_init_group(PyObject *module);
 int py_init_ops(PyObject *module);
@@ -47,12 +47,36 @@ extern PyObject *py_support_module, *py_records_module;
 #define py_support(...) py_call_python("shmbuf._support", &py_support_module, __VA_ARGS__)
 #define py_record(...) py_call_python("shmbuf._records", &py_records_module, __VA_ARGS__)
 
+/* `__enter__` for an object that is its own context. */
+PyObject *py_enter(PyObject *object, PyObject *unused);
+
+/* Move `item` into `*list`. If it is NULL or cannot be added, `*list` becomes NULL. */
+void py_append(PyObject **list, PyObject *item);
+
+static inline PyObject *py_or_none(PyObject *object)
+{
+	return object ? object : Py_None;
+}
+
 /* Errors. */
 
 #define PY_RAISED (-ECANCELED)
 
+/* For a call whose result matters only if it is NULL. */
+static inline int py_discard(PyObject *result)
+{
+	Py_XDECREF(result);
+	return result ? 0 : PY_RAISED;
+}
+
 /* Raise the exception for the library's `err`, unless one is set already. Returns NULL. */
 __attribute__((cold)) PyObject *py_raise(int err);
+
+/* The same, with a dict of attributes for the exception, which it takes over. */
+__attribute__((cold)) PyObject *py_raise_with(int err, PyObject *attributes);
+
+/* Add a line to the exception that is set, with PyErr_Format()'s conversions. */
+__attribute__((cold)) void py_add_note(const char *format, ...);
 
 /* `return py_fail(PyExc_ValueError, "%R is odd", object);` with PyErr_Format()'s conversions. */
 #define py_fail(type, ...) (PyErr_Format((type), __VA_ARGS__), PY_RAISED)
@@ -106,6 +130,10 @@ int py_to_device(PyObject *object, int *out);
 int py_to_stream(PyObject *object, shmbuf_stream *out);
 int py_to_placement(PyObject *node, enum shmbuf_placement *placement, int *near);
 
+/* The position of a str among `PY_CHOICES("sum", "mean")`. */
+#define PY_CHOICES(...) ((const char *const[]){ __VA_ARGS__, NULL })
+int py_to_choice(PyObject *object, const char *what, const char *const *choices, int *out);
+
 /* UTF-8 without a NUL, which lives as long as `object`. */
 int py_to_text(PyObject *object, const char *what, const char **out);
 
@@ -142,6 +170,7 @@ struct py_tensor {
 	PyObject *weak_references;
 	unsigned borrowers; /* calls in progress */
 	bool exposed;	    /* someone may hold its address and this object, and nothing else */
+	bool sent_as_copy;  /* its memory is not its alone to hand over */
 	int64_t sent;	    /* elements that the encoder sent, or -1 */
 	Py_ssize_t byte_strides[SHMBUF_MAX_RANK];
 };
@@ -202,6 +231,15 @@ int py_begin(struct py_call *call, PyObject *stream);
 /* Say that the call works on `device`, where it may have no operand. */
 int py_use_device(struct py_call *call, int device);
 
+/* The same for the device of a pool, which may be NULL. */
+int py_use_pool(struct py_call *call, const struct shmbuf_pool *pool);
+
+/* Take over a reference to anything but a Tensor, until the end. NULL is a failure. */
+int py_hold(struct py_call *call, PyObject *object);
+
+/* Memory that lasts until the end, or NULL with an exception. */
+void *py_scratch(struct py_call *call, size_t size);
+
 /* Describe a Tensor, or any DLPack or buffer object. `out` is borrowed: do not release it. */
 int py_input(struct py_call *call, PyObject *object, struct shmbuf_tensor *out);
 
@@ -217,6 +255,9 @@ int py_end(struct py_call *call, int err);
 /* End the call, and return `given`, or with NULL a Tensor of `out`, which is unread after `err`. */
 PyObject *py_finish(struct py_call *call, int err, PyObject *given, struct shmbuf_tensor *out);
 
+/* The same for a new handle to memory that others use, which a send therefore copies. */
+PyObject *py_finish_alias(struct py_call *call, int err, struct shmbuf_tensor *out);
+
 /* Run a statement that touches no Python object without the GIL. Waits in it answer Ctrl-C. */
 #define PY_UNLOCKED(...) PY_UNLOCKED_IF(true, __VA_ARGS__)
 #define PY_UNLOCKED_IF(condition, ...)                                                             \
@@ -231,5 +272,39 @@ PyObject *py_finish(struct py_call *call, int err, PyObject *given, struct shmbu
 #define PY_SMALL_WORK (64 * KIB)
 #define PY_RUN(call, ...)                                                                          \
 	PY_UNLOCKED_IF((call)->bytes >= PY_SMALL_WORK || (call)->device != SHMBUF_CPU, __VA_ARGS__)
+
+/* shmbuf.cast(), whose arguments but `x` may be NULL. */
+struct py_cast {
+	PyObject *x, *dtype, *out, *device, *pool, *stream;
+};
+PyObject *py_cast(const struct py_cast *cast);
+
+/* Messages. */
+
+#define PY_INLINE_ENTRIES 8
+
+/* A message that borrows from a call's operands: do not release it. */
+struct py_outgoing {
+	struct shmbuf_message message;
+	struct py_tensor **sources; /* for each entry, its Tensor, or NULL for another array */
+	struct shmbuf_entry inline_entries[PY_INLINE_ENTRIES];
+	struct py_tensor *inline_sources[PY_INLINE_ENTRIES];
+};
+
+/* 1 for a mapping, 0 for anything else, or -1 with an exception. */
+int py_is_mapping(PyObject *object);
+
+/* Describe a mapping of arrays, one array, or with NULL none. A Message brings its own meta. */
+int py_input_message(struct py_call *call, PyObject *tensors, PyObject *meta,
+		     struct py_outgoing *out);
+
+/* As py_to_text(), until the end of the call, and also for what py_from_text() had to escape. */
+int py_input_name(struct py_call *call, PyObject *name, const char **out);
+
+/* Move `message` into a new Message. `call` made it; NULL if no GPU work on it is pending. */
+PyObject *py_message_new(struct py_call *call, struct shmbuf_message *message);
+
+/* End the call, and return a Message of `message`, which is unread after `err`. */
+PyObject *py_finish_message(struct py_call *call, int err, struct shmbuf_message *message);
 
 #endif

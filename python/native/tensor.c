@@ -1,11 +1,9 @@
 /* The Tensor type: its lifetime and its attributes. */
 #include "python/native/interop.h"
-#include "shmbuf/buffer.h"
 #include "shmbuf/tensor_util.h"
 
+#include <shmbuf/codec.h>
 #include <shmbuf/cuda.h>
-
-#include <structmember.h>
 
 PyTypeObject *py_tensor_type;
 
@@ -28,6 +26,7 @@ static PyObject *make_tensor(struct shmbuf_tensor *tensor, struct py_order *orde
 	self->weak_references = NULL;
 	self->borrowers = 0;
 	self->exposed = false;
+	self->sent_as_copy = false;
 	self->sent = -1;
 	memset(tensor, 0, offsetof(struct shmbuf_tensor, shape));
 	return PyObject_Init(&self->ob_base, py_tensor_type);
@@ -40,7 +39,12 @@ PyObject *py_tensor_new(struct shmbuf_tensor *tensor)
 
 PyObject *py_tensor_new_view(struct py_tensor *base, struct shmbuf_tensor *view)
 {
-	return make_tensor(view, view->device == base->tensor.device ? base->order : NULL);
+	PyObject *self =
+		make_tensor(view, view->device == base->tensor.device ? base->order : NULL);
+
+	if (self)
+		py_as_tensor(self)->sent_as_copy = true;
+	return self;
 }
 
 static void tensor_dealloc(PyObject *object)
@@ -58,12 +62,11 @@ static void tensor_dealloc(PyObject *object)
 	release_orphans();
 }
 
-/* The send has ordered the receiver's use of it after the GPU work that fills it. */
 static void let_go_if_spent(struct py_tensor *self)
 {
 	if (!(self->tensor.flags & SHMBUF_SPENT) || self->borrowers || self->exposed)
 		return;
-	buffer_unref_ordered(self->tensor.buffer);
+	shmbuf_buffer_unref(self->tensor.buffer);
 	self->tensor.buffer = NULL;
 	self->tensor.data = NULL;
 }
@@ -104,6 +107,8 @@ enum attribute {
 	CONTIGUOUS,
 	PINNED,
 	ADDRESS,
+	CODEC,
+	SENT,
 };
 
 static PyObject *get_attribute(PyObject *object, void *closure)
@@ -137,6 +142,10 @@ static PyObject *get_attribute(PyObject *object, void *closure)
 		return PyBool_FromLong(shmbuf_tensor_is_contiguous(tensor));
 	case PINNED:
 		return PyBool_FromLong(shmbuf_tensor_is_pinned(tensor));
+	case CODEC:
+		return PyUnicode_FromString(shmbuf_codec_name(tensor->codec));
+	case SENT:
+		return self->sent < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(self->sent);
 	case ADDRESS:
 		err = shmbuf_tensor_check(tensor);
 		return err ? py_raise(err) : PyLong_FromVoidPtr(tensor->data);
@@ -164,6 +173,10 @@ static PyGetSetDef attributes[] = {
 	ATTRIBUTE("is_contiguous", CONTIGUOUS, "Whether its bytes are one run in C order."),
 	ATTRIBUTE("is_pinned", PINNED, "Whether it is host memory that is registered with CUDA."),
 	ATTRIBUTE("address", ADDRESS, "Where the first element lies, on its device."),
+	ATTRIBUTE("codec", CODEC, "What it is encoded with, or 'raw'."),
+	ATTRIBUTE("sent", SENT, "How many elements encode() put in it; None for any other tensor."),
+	{ "payload", tensor_payload, NULL, "Its bytes, encoded or raw, as a view of uint8." },
+	{ "T", tensor_transposed, NULL, "A view with the axes reversed." },
 	{ "__cuda_array_interface__", tensor_cuda_array_interface },
 	{ NULL },
 };
@@ -171,6 +184,16 @@ static PyGetSetDef attributes[] = {
 static PyObject *tensor_repr(PyObject *object)
 {
 	return py_support("tensor_repr", "(O)", object);
+}
+
+static PyObject *tensor_iter(PyObject *object)
+{
+	return py_support("rows", "(O)", object);
+}
+
+static PyObject *tensor_reduce(PyObject *object, PY_UNUSED)
+{
+	return py_support("reduce_tensor", "(O)", object);
 }
 
 static PyObject *tensor_numpy(PyObject *object, PY_UNUSED)
@@ -186,8 +209,7 @@ static PyObject *tensor_array(PyObject *object, PY_PARAMETERS)
 
 	if (py_parse(&signature, PY_ARGUMENTS, arg))
 		return NULL;
-	return py_support("to_numpy", "(OOO)", object, arg[0] ? arg[0] : Py_None,
-			  arg[1] ? arg[1] : Py_None);
+	return py_support("to_numpy", "(OOO)", object, py_or_none(arg[0]), py_or_none(arg[1]));
 }
 
 static PyMethodDef methods[] = {
@@ -201,6 +223,39 @@ static PyMethodDef methods[] = {
 	  "numpy($self, /)\n--\n\nA NumPy array that shares its memory." },
 	{ "torch", tensor_torch, METH_NOARGS,
 	  "torch($self, /)\n--\n\nThe same as torch.from_dlpack(self), and quicker." },
+	{ "tolist", tensor_tolist, METH_NOARGS,
+	  "tolist($self, /)\n--\n\nIts values as nested lists." },
+	{ "item", tensor_item, METH_NOARGS, "item($self, /)\n--\n\nIts only element as a number." },
+	{ "reshape", tensor_reshape, METH_VARARGS,
+	  "reshape($self, /, *shape)\n--\n\nThe same elements in another shape: a view if "
+	  "possible." },
+	{ "transpose", tensor_transpose, METH_VARARGS,
+	  "transpose($self, /, *axes)\n--\n\nA view with the axes in that order, else reversed." },
+	{ "view", tensor_view, METH_O,
+	  "view($self, dtype, /)\n--\n\nThe same bytes as elements of another dtype." },
+	PY_METHOD("copy", tensor_copy,
+		  "copy($self, /, *, pool=None, stream=None)\n--\n\n"
+		  "A contiguous copy in a pool. An encoded tensor stays encoded."),
+	PY_METHOD("to", tensor_to,
+		  "to($self, /, device=None, *, pool=None, stream=None)\n--\n\n"
+		  "A copy on that device or in that pool, or itself if it is there."),
+	PY_METHOD("astype", tensor_astype,
+		  "astype($self, /, dtype, *, pool=None, stream=None)\n--\n\n"
+		  "The same as shmbuf.cast(self, dtype)."),
+	{ "writable", tensor_writable, METH_NOARGS,
+	  "writable($self, /)\n--\n\nItself, or if it is read-only a version whose writes stay "
+	  "private." },
+	PY_METHOD("pin", tensor_pin,
+		  "pin($self, /, device=None)\n--\n\n"
+		  "Register its shared memory with CUDA, without a copy. Returns itself."),
+	PY_METHOD("acquire", tensor_acquire,
+		  "acquire($self, /, device, access='r', *, stream=None)\n--\n\n"
+		  "A handle to it on the host or in a GPU's mirror, copying only if that side is "
+		  "stale.\n\n"
+		  "`access` is 'r', 'rw', or 'w' if every element will be overwritten."),
+	{ "__copy__", tensor_deep_copy, METH_NOARGS },
+	{ "__deepcopy__", tensor_deep_copy, METH_O },
+	{ "__reduce__", tensor_reduce, METH_NOARGS },
 	{ NULL },
 };
 
@@ -217,6 +272,13 @@ static PyType_Slot slots[] = {
 	{ Py_tp_getset, attributes },
 	{ Py_tp_methods, methods },
 	{ Py_tp_members, members },
+	{ Py_tp_iter, tensor_iter },
+	{ Py_mp_length, tensor_length },
+	{ Py_mp_subscript, tensor_subscript },
+	{ Py_mp_ass_subscript, tensor_assign },
+	{ Py_nb_bool, tensor_truth },
+	{ Py_nb_int, tensor_int },
+	{ Py_nb_float, tensor_float },
 	{ Py_bf_getbuffer, tensor_get_buffer },
 	{ 0 },
 };

@@ -1,9 +1,20 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final
+from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
 
-from ._records import CopyCounters, FileInfo, Peer, PoolStats, StoreEntry
+from . import cuda as cuda
+from ._records import (
+    CodecInfo,
+    ConvertStats,
+    CopyCounters,
+    EncoderState,
+    FileInfo,
+    Peer,
+    PoolStats,
+    StoreEntry,
+    StoreInfo,
+)
 
 class _DLPack(Protocol):
     def __dlpack__(self, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -22,10 +33,11 @@ _Device: TypeAlias = object  # "cpu", "cuda", "cuda:N", N, or a device of PyTorc
 _Stream: TypeAlias = object  # a handle, or a stream of shmbuf, PyTorch or CuPy
 _Node: TypeAlias = int | str | None
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-_Meta: TypeAlias = _Buffer | str | None
+_Meta: TypeAlias = _Buffer | str | Mapping[str, Any] | None
+_End: TypeAlias = _Path | _File | int
+_Format: TypeAlias = Literal["shmbuf", "safetensors", "npy", "nd4j"] | None
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
 _Out = TypeVar("_Out", bound=_Array)
-_Default = TypeVar("_Default")
 
 __version__: str
 
@@ -114,6 +126,8 @@ class Tensor:
     def astype(
         self, dtype: _DType, *, pool: Pool | None = None, stream: _Stream = None
     ) -> Tensor: ...
+    def __copy__(self) -> Tensor: ...
+    def __deepcopy__(self, memo: object, /) -> Tensor: ...
     def writable(self) -> Tensor: ...
     def pin(self, device: _Device = None) -> Self: ...
     def acquire(
@@ -171,6 +185,8 @@ class Message(Mapping[str, Tensor]):
     def __getitem__(self, name: str, /) -> Tensor: ...
     def __iter__(self) -> Iterator[str]: ...
     def __len__(self) -> int: ...
+    def numpy(self) -> dict[str, Any]: ...
+    def torch(self) -> dict[str, Any]: ...
     def release(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
@@ -238,3 +254,177 @@ def listen(
 def connect(
     name: _Path, *, timeout: float | None = None, depth: int | None = None, pool: Pool | None = None
 ) -> Channel: ...
+
+@final
+class Encoder:
+    def __new__(
+        cls,
+        spec: str,
+        *,
+        residual: bool = True,
+        clip: float | None = None,
+        clip_every: int | None = None,
+        limit: int | None = None,
+    ) -> Self: ...
+    @property
+    def spec(self) -> str: ...
+    @overload
+    def encode(
+        self,
+        tensors: _Array,
+        name: str | None = None,
+        *,
+        pool: Pool | None = None,
+        stream: _Stream = None,
+    ) -> Tensor: ...
+    @overload
+    def encode(
+        self, tensors: Mapping[str, _Array], *, pool: Pool | None = None, stream: _Stream = None
+    ) -> Message: ...
+    def residual(self, name: str | None = None) -> Tensor | None: ...
+    def state(self, name: str | None = None) -> EncoderState | None: ...
+    def reset(self) -> None: ...
+    def state_dict(self) -> dict[str, Tensor]: ...
+    def load_state_dict(self, state: Mapping[str, _Array], /) -> None: ...
+
+def codecs() -> list[CodecInfo]: ...
+def encode(
+    x: _Array,
+    spec: str,
+    *,
+    residual: _Array | None = None,
+    clip: float | None = None,
+    limit: int | None = None,
+    device: _Device = None,
+    pool: Pool | None = None,
+    stream: _Stream = None,
+) -> Tensor: ...
+@overload
+def decode(
+    x: _Array,
+    out: None = None,
+    *,
+    dtype: _DType = None,
+    device: _Device = None,
+    pool: Pool | None = None,
+    stream: _Stream = None,
+) -> Tensor: ...
+@overload
+def decode(
+    x: _Array,
+    out: _Out,
+    *,
+    dtype: _DType = None,
+    device: _Device = None,
+    pool: Pool | None = None,
+    stream: _Stream = None,
+) -> _Out: ...
+@overload
+def cast(
+    x: _Array,
+    dtype: _DType,
+    *,
+    out: None = None,
+    device: _Device = None,
+    pool: Pool | None = None,
+    stream: _Stream = None,
+) -> Tensor: ...
+@overload
+def cast(
+    x: _Array,
+    dtype: _DType,
+    *,
+    out: _Out,
+    device: _Device = None,
+    pool: Pool | None = None,
+    stream: _Stream = None,
+) -> _Out: ...
+@overload
+def accumulate(
+    inputs: Iterable[_Array],
+    out: None = None,
+    op: Literal["sum", "mean"] = "sum",
+    *,
+    scale: float | None = None,
+    add: bool = False,
+    mean_of: int | None = None,
+    write_back: bool = False,
+    dtype: _DType = None,
+    device: _Device = None,
+    pool: Pool | None = None,
+    stream: _Stream = None,
+) -> Tensor: ...
+@overload
+def accumulate(
+    inputs: Iterable[_Array],
+    out: _Out,
+    op: Literal["sum", "mean"] = "sum",
+    *,
+    scale: float | None = None,
+    add: bool = False,
+    mean_of: int | None = None,
+    write_back: bool = False,
+    dtype: _DType = None,
+    device: _Device = None,
+    pool: Pool | None = None,
+    stream: _Stream = None,
+) -> _Out: ...
+def from_payload(payload: _Array, codec: str, dtype: _DType, shape: _Shape) -> Tensor: ...
+def nd4j_import(
+    words: _Array, dtype: _DType = "float32", shape: _Shape | None = None
+) -> Tensor: ...
+def nd4j_export(x: Tensor, /) -> Tensor: ...
+def save(
+    file: _End,
+    tensors: _Tensors,
+    codec: str | None = None,
+    *,
+    meta: _Meta = None,
+    dtype: _DType = None,
+    format: _Format = None,
+    stream: _Stream = None,
+    timeout: float | None = None,
+) -> None: ...
+def load(
+    file: _End,
+    *,
+    mmap: bool | None = None,
+    timeout: float | None = None,
+    dtype: _DType = None,
+    decode: bool = True,
+    device: _Device = None,
+    pool: Pool | None = None,
+) -> Message: ...
+def convert(
+    source: _End,
+    target: _End,
+    codec: str | None = None,
+    *,
+    dtype: _DType = None,
+    format: _Format = None,
+    timeout: float | None = None,
+) -> ConvertStats: ...
+def describe(path: _Path, /) -> FileInfo: ...
+def put(
+    name: str,
+    tensors: _Tensors,
+    codec: str | None = None,
+    *,
+    meta: _Meta = None,
+    dtype: _DType = None,
+    node: _Node = None,
+    stream: _Stream = None,
+) -> None: ...
+def open(
+    name: str,
+    *,
+    verify: bool = False,
+    dtype: _DType = None,
+    decode: bool = True,
+    device: _Device = None,
+    pool: Pool | None = None,
+) -> Message: ...
+def remove(name: str, /) -> None: ...
+def store_entries() -> list[StoreEntry]: ...
+def store_info() -> StoreInfo: ...
+def copy_counters() -> CopyCounters: ...

@@ -41,6 +41,14 @@ class CodecInfo(NamedTuple):
     lossy: bool
 
 
+class EncoderState(NamedTuple):
+    """The threshold that `adaptive` uses next, the calls so far, and what the last one sent."""
+
+    threshold: float
+    steps: int
+    sent: int
+
+
 class StoredTensor(NamedTuple):
     """How a tensor lies in a file. `nbytes` is its decoded size."""
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import importlib
+import io
 import operator
+import os
 import re
 import sys
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._native import Tensor
+    from ._native import Message, Tensor
 
 _DLPACK_VERSION = (1, 3)
+_MOST_SHOWN = 8
 _PYTHON_DTYPES: dict[object, str] = {int: "int64", float: "float64", complex: "complex128"}
 
 
@@ -111,10 +115,84 @@ def to_numpy(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> obj
     return numpy.array(array, dtype) if copy else numpy.asarray(array, dtype)
 
 
-def tensor_repr(tensor: Tensor) -> str:
+def converted(message: Message, method: str) -> dict[str, object]:
+    return {name: getattr(tensor, method)() for name, tensor in message.items()}
+
+
+def rows(tensor: Tensor) -> Iterator[Tensor]:
+    return map(tensor.__getitem__, range(len(tensor)))
+
+
+def reduce_tensor(tensor: Tensor) -> tuple[object, ...]:
+    """A pickle holds the values, and loads on the host."""
+    from ._native import from_payload
+
+    packed = tensor.to("cpu") if tensor.is_contiguous else tensor.copy().to("cpu")
+    return from_payload, (bytes(packed.payload), tensor.codec, tensor.dtype, tensor.shape)
+
+
+def meta_bytes(meta: Any) -> bytes:
+    if isinstance(meta, Mapping):
+        meta = importlib.import_module("json").dumps(dict(meta))
+    if isinstance(meta, str):
+        return meta.encode()
+    try:
+        return memoryview(meta).tobytes()
+    except TypeError:
+        raise TypeError(f"meta must be bytes, a str or a dict, not {type(meta).__name__}") from None
+
+
+def descriptor(file: Any) -> int:
+    """Others have a fileno() too, but compress or encrypt on the way to it."""
+    if isinstance(file, int):
+        return file
+    socket = importlib.import_module("socket")
+    inner = file
+    for wrapped in ("file", "buffer", "raw", "_sock"):
+        inner = getattr(inner, wrapped, inner)
+    if type(inner) not in (io.FileIO, socket.socket):
+        raise TypeError(
+            f"file must be a path, a descriptor, or a plain file, pipe or socket, "
+            f"not {type(file).__name__}"
+        )
+    if hasattr(file, "flush"):
+        file.flush()
+        if file.seekable():  # drop what it has read ahead
+            position = file.tell()
+            file.seek(0, os.SEEK_END)
+            file.seek(position)
+    return int(file.fileno())
+
+
+def refresh_position(file: Any) -> None:
+    if hasattr(file, "seekable") and file.seekable():
+        file.tell()
+
+
+def _summary(tensor: Tensor) -> str:
     parts = [f"{tensor.dtype} {tensor.shape} on {tensor.device}"]
+    if tensor.codec != "raw":
+        parts.append(f"{tensor.codec} in {tensor.nbytes} bytes")
     if tensor.readonly:
         parts.append("read-only")
     if tensor.spent:
         parts.append("spent")
-    return f"<shmbuf.Tensor {', '.join(parts)}>"
+    return ", ".join(parts)
+
+
+def tensor_repr(tensor: Tensor) -> str:
+    text = _summary(tensor)
+    readable = tensor.device == "cpu" and tensor.codec == "raw" and not tensor.spent
+    if readable and 0 < tensor.size <= _MOST_SHOWN:
+        text += f": {tensor.tolist()}"
+    return f"<shmbuf.Tensor {text}>"
+
+
+def message_repr(message: Message) -> str:
+    parts = [f"{name!r}: {_summary(message[name])}" for name in list(message)[:_MOST_SHOWN]]
+    if len(message) > _MOST_SHOWN:
+        parts.append(f"{len(message) - _MOST_SHOWN} more")
+    if message.meta:
+        parts.append(f"{len(message.meta)} bytes of meta")
+    origin = f" {message.seq} from peer {message.peer}" if message.peer else ""
+    return f"<shmbuf.Message{origin} {{{'; '.join(parts)}}}>"

@@ -1,0 +1,367 @@
+/* The Message type, and turning a caller's tensors into the library's messages. */
+#include "python/native/native.h"
+
+#include <shmbuf/file.h>
+
+struct py_message {
+	PyObject ob_base;
+	PyObject *tensors; /* a dict; NULL once released */
+	PyObject *meta;
+	uint64_t peer, seq;
+};
+
+static PyTypeObject *message_type;
+static PyObject *mapping_class;
+
+static struct py_message *as_message(PyObject *object)
+{
+	return object && Py_TYPE(object) == message_type ? (struct py_message *)object : NULL;
+}
+
+static PyObject *tensors_of(PyObject *object)
+{
+	PyObject *tensors = ((struct py_message *)object)->tensors;
+
+	return tensors ? tensors : PyErr_Format(PyExc_ValueError, "the message was released");
+}
+
+static int add_tensor(struct py_call *call, PyObject *tensors, struct shmbuf_entry *entry,
+		      bool received)
+{
+	PyObject *name = py_from_text(entry->name);
+	PyObject *tensor = !name  ? NULL
+			   : call ? py_result(call, &entry->tensor)
+				  : py_tensor_new(&entry->tensor);
+	int err = !tensor || PyDict_SetItem(tensors, name, tensor) ? PY_RAISED : 0;
+
+	/* Whether it was decoded into a pool here is not the receiver's concern. */
+	if (tensor)
+		py_as_tensor(tensor)->sent_as_copy = received;
+	Py_XDECREF(tensor);
+	Py_XDECREF(name);
+	return err;
+}
+
+PyObject *py_message_new(struct py_call *call, struct shmbuf_message *message)
+{
+	struct py_message *self = PyObject_New(struct py_message, message_type);
+	int err = PY_RAISED;
+
+	if (self) {
+		self->peer = message->peer;
+		self->seq = message->seq;
+		self->tensors = PyDict_New();
+		self->meta = PyBytes_FromStringAndSize(message->meta, message->meta_size);
+		err = self->tensors && self->meta ? 0 : PY_RAISED;
+	}
+	for (size_t i = 0; !err && i < message->count; i++)
+		err = add_tensor(call, self->tensors, &message->entries[i], message->peer);
+	shmbuf_message_release(message);
+	if (err)
+		Py_CLEAR(self);
+	return (PyObject *)self;
+}
+
+PyObject *py_finish_message(struct py_call *call, int err, struct shmbuf_message *message)
+{
+	PyObject *result = err ? NULL : py_message_new(call, message);
+
+	if (py_end(call, err || result ? err : PY_RAISED))
+		Py_CLEAR(result);
+	return result;
+}
+
+static int input_meta(struct py_call *call, PyObject *meta, struct shmbuf_message *out)
+{
+	PyObject *bytes =
+		PyBytes_CheckExact(meta) ? Py_NewRef(meta) : py_support("meta_bytes", "(O)", meta);
+
+	if (py_hold(call, bytes))
+		return PY_RAISED;
+	out->meta = PyBytes_AsString(bytes);
+	out->meta_size = Py_SIZE(bytes);
+	call->bytes += out->meta_size;
+	return 0;
+}
+
+int py_input_name(struct py_call *call, PyObject *name, const char **out)
+{
+	if (!name)
+		return 0;
+	if (likely(!py_to_text(name, "a name", out)))
+		return py_hold(call, Py_NewRef(name));
+	if (!PyErr_ExceptionMatches(PyExc_UnicodeEncodeError))
+		return PY_RAISED;
+
+	/* It came from a file or a peer whose names are not UTF-8. */
+	PyErr_Clear();
+
+	PyObject *bytes = PyUnicode_AsEncodedString(name, "utf-8", "surrogateescape");
+
+	return py_hold(call, bytes) || PyBytes_AsStringAndSize(bytes, (char **)out, NULL)
+		       ? PY_RAISED
+		       : 0;
+}
+
+static int make_room(struct py_call *call, struct py_outgoing *out, Py_ssize_t count)
+{
+	if (count <= PY_INLINE_ENTRIES)
+		return 0;
+	if (count > SHMBUF_MAX_TENSORS)
+		return fail(E2BIG, "%zd tensors in one message is past the limit of %d", count,
+			    SHMBUF_MAX_TENSORS);
+	out->message.entries = py_scratch(call, count * sizeof(*out->message.entries));
+	out->sources =
+		out->message.entries ? py_scratch(call, count * sizeof(*out->sources)) : NULL;
+	return out->sources ? 0 : PY_RAISED;
+}
+
+static int input_entry(struct py_call *call, struct py_outgoing *out, PyObject *name,
+		       PyObject *array)
+{
+	struct shmbuf_entry *entry = &out->message.entries[out->message.count];
+
+	entry->name = SHMBUF_UNNAMED;
+	out->sources[out->message.count++] = py_as_tensor(array);
+
+	/* Describing it may run Python code, which may take it out of its dict. */
+	Py_INCREF(array);
+
+	int err = py_input_name(call, name, &entry->name);
+
+	if (!err && (err = py_input(call, array, &entry->tensor)) && name) {
+		py_raise(err);
+		py_add_note("It is the tensor called %R.", name);
+	}
+	Py_DECREF(array);
+	return err;
+}
+
+static int input_dict(struct py_call *call, struct py_outgoing *out, PyObject *dict)
+{
+	Py_ssize_t count = PyDict_Size(dict), at = 0;
+	PyObject *name, *array;
+	int err = make_room(call, out, count);
+
+	while (!err && count-- && PyDict_Next(dict, &at, &name, &array))
+		err = input_entry(call, out, name, array);
+	return err;
+}
+
+int py_is_mapping(PyObject *object)
+{
+	if (PyDict_CheckExact(object) || as_message(object))
+		return 1;
+	if (py_as_tensor(object) || PyObject_CheckBuffer(object))
+		return 0;
+
+	/* Arrays have a length and subscripts too, so only the class can tell. */
+	static PyObject *last_array_type;
+	PyObject *type = (PyObject *)Py_TYPE(object), *evicted = last_array_type;
+	int result = type == last_array_type ? 0 : PyObject_IsInstance(object, mapping_class);
+
+	if (!result) {
+		last_array_type = Py_NewRef(type);
+		Py_XDECREF(evicted);
+	}
+	return result;
+}
+
+int py_input_message(struct py_call *call, PyObject *tensors, PyObject *meta,
+		     struct py_outgoing *out)
+{
+	out->message = (struct shmbuf_message){ .entries = out->inline_entries };
+	out->sources = out->inline_sources;
+	if (!meta && as_message(tensors))
+		meta = as_message(tensors)->meta;
+	if (meta && input_meta(call, meta, &out->message))
+		return PY_RAISED;
+	if (!tensors)
+		return 0;
+
+	int is_mapping = py_is_mapping(tensors);
+
+	if (is_mapping <= 0)
+		return is_mapping ? PY_RAISED : input_entry(call, out, NULL, tensors);
+
+	PyObject *dict;
+
+	if (PyDict_CheckExact(tensors))
+		return input_dict(call, out, tensors);
+	if (as_message(tensors))
+		dict = Py_XNewRef(tensors_of(tensors));
+	else
+		dict = PyObject_CallFunctionObjArgs((PyObject *)&PyDict_Type, tensors, NULL);
+
+	int err = dict ? input_dict(call, out, dict) : PY_RAISED;
+
+	Py_XDECREF(dict);
+	return err;
+}
+
+static void message_dealloc(PyObject *object)
+{
+	struct py_message *self = (struct py_message *)object;
+
+	Py_XDECREF(self->tensors);
+	Py_XDECREF(self->meta);
+	py_free(self);
+}
+
+static PyObject *message_subscript(PyObject *object, PyObject *name)
+{
+	PyObject *tensors = tensors_of(object);
+
+	return tensors ? PyObject_GetItem(tensors, name) : NULL;
+}
+
+static Py_ssize_t message_length(PyObject *object)
+{
+	PyObject *tensors = tensors_of(object);
+
+	return tensors ? PyDict_Size(tensors) : -1;
+}
+
+static int message_contains(PyObject *object, PyObject *name)
+{
+	PyObject *tensors = tensors_of(object);
+
+	return tensors ? PyDict_Contains(tensors, name) : -1;
+}
+
+static PyObject *message_iter(PyObject *object)
+{
+	PyObject *tensors = tensors_of(object);
+
+	return tensors ? PyObject_GetIter(tensors) : NULL;
+}
+
+static PyObject *dict_view(PyObject *object, const char *which)
+{
+	PyObject *tensors = tensors_of(object);
+
+	return tensors ? PyObject_CallMethod(tensors, which, NULL) : NULL;
+}
+
+static PyObject *message_keys(PyObject *object, PY_UNUSED)
+{
+	return dict_view(object, "keys");
+}
+
+static PyObject *message_values(PyObject *object, PY_UNUSED)
+{
+	return dict_view(object, "values");
+}
+
+static PyObject *message_items(PyObject *object, PY_UNUSED)
+{
+	return dict_view(object, "items");
+}
+
+static PyObject *message_get(PyObject *object, PY_PARAMETERS)
+{
+	static struct py_signature signature = { "get", 1, 2, { "key", "default" } };
+	PyObject *arg[2], *tensors = tensors_of(object);
+
+	if (!tensors || py_parse(&signature, PY_ARGUMENTS, arg))
+		return NULL;
+	return PyObject_CallMethod(tensors, "get", "OO", arg[0], arg[1] ? arg[1] : Py_None);
+}
+
+static PyObject *message_numpy(PyObject *object, PY_UNUSED)
+{
+	return py_support("converted", "(Os)", object, "numpy");
+}
+
+static PyObject *message_torch(PyObject *object, PY_UNUSED)
+{
+	return py_support("converted", "(Os)", object, "torch");
+}
+
+static PyObject *message_release(PyObject *object, PY_UNUSED)
+{
+	Py_CLEAR(((struct py_message *)object)->tensors);
+	Py_RETURN_NONE;
+}
+
+static PyObject *message_repr(PyObject *object)
+{
+	return ((struct py_message *)object)->tensors
+		       ? py_support("message_repr", "(O)", object)
+		       : PyUnicode_FromString("<shmbuf.Message, released>");
+}
+
+static PyObject *message_tensor(PyObject *object, void *Py_UNUSED(closure))
+{
+	PyObject *tensors = tensors_of(object), *name, *tensor;
+	Py_ssize_t at = 0;
+
+	if (!tensors)
+		return NULL;
+	if (PyDict_Size(tensors) != 1 || !PyDict_Next(tensors, &at, &name, &tensor))
+		return PyErr_Format(PyExc_ValueError,
+				    "the message has %zd tensors, and not just one",
+				    PyDict_Size(tensors));
+	return Py_NewRef(tensor);
+}
+
+static PyMethodDef methods[] = {
+	{ "keys", message_keys, METH_NOARGS, "keys($self, /)\n--\n\nThe tensors' names." },
+	{ "values", message_values, METH_NOARGS, "values($self, /)\n--\n\nThe tensors." },
+	{ "items", message_items, METH_NOARGS, "items($self, /)\n--\n\nEach name and its tensor." },
+	PY_METHOD("get", message_get,
+		  "get($self, /, key, default=None)\n--\n\nThe tensor of that name, or `default`."),
+	{ "numpy", message_numpy, METH_NOARGS,
+	  "numpy($self, /)\n--\n\nA dict of NumPy arrays that share the tensors' memory." },
+	{ "torch", message_torch, METH_NOARGS,
+	  "torch($self, /)\n--\n\nA dict of PyTorch tensors that share the tensors' memory." },
+	{ "release", message_release, METH_NOARGS,
+	  "release($self, /)\n--\n\nLet go of the tensors now. Any that you hold stay valid." },
+	{ "__enter__", py_enter, METH_NOARGS },
+	{ "__exit__", message_release, METH_VARARGS },
+	{ NULL },
+};
+
+static PyMemberDef members[] = {
+	{ "meta", T_OBJECT, offsetof(struct py_message, meta), READONLY, "Its opaque bytes." },
+	{ "peer", T_ULONG, offsetof(struct py_message, peer), READONLY,
+	  "Who sent it, for send(to=); 0 if it did not come from a channel." },
+	{ "seq", T_ULONG, offsetof(struct py_message, seq), READONLY,
+	  "How many messages the sender's channel had sent before it." },
+	{ NULL },
+};
+
+static PyGetSetDef attributes[] = {
+	{ "tensor", message_tensor, NULL, "Its only tensor." },
+	{ NULL },
+};
+
+static PyType_Slot slots[] = {
+	{ Py_tp_doc,
+	  "A mapping of names to tensors, with opaque bytes: what was received or loaded." },
+	{ Py_tp_dealloc, message_dealloc },
+	{ Py_tp_repr, message_repr },
+	{ Py_tp_iter, message_iter },
+	{ Py_mp_subscript, message_subscript },
+	{ Py_mp_length, message_length },
+	{ Py_sq_contains, message_contains },
+	{ Py_tp_methods, methods },
+	{ Py_tp_members, members },
+	{ Py_tp_getset, attributes },
+	{ 0 },
+};
+
+int py_init_message(PyObject *module)
+{
+	static PyType_Spec spec = { "shmbuf.Message", sizeof(struct py_message), 0,
+				    Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+				    slots };
+	PyObject *abc = PyImport_ImportModule("collections.abc");
+
+	mapping_class = abc ? PyObject_GetAttrString(abc, "Mapping") : NULL;
+	Py_XDECREF(abc);
+	message_type = mapping_class ? py_add_type(module, &spec) : NULL;
+	return message_type ? py_discard(PyObject_CallMethod(mapping_class, "register", "O",
+							     message_type))
+			    : PY_RAISED;
+}
