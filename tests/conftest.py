@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 BUILD = Path(os.environ.get("SHMBUF_BUILD", ROOT / "build")).resolve()
 
 _numbers = itertools.count()
@@ -20,7 +20,7 @@ def _prepended(variable, *folders):
 
 
 sys.path.insert(0, str(BUILD / "python"))
-os.environ["PYTHONPATH"] = _prepended("PYTHONPATH", BUILD / "python", Path(__file__).parent)
+os.environ["PYTHONPATH"] = _prepended("PYTHONPATH", BUILD / "python", ROOT / "tests/python")
 os.environ["PATH"] = _prepended("PATH", BUILD / "tools")
 
 
