@@ -24,6 +24,7 @@ includes = include_directories('.', 'include')
 # Each folder adds to these. Files in isa_sources are compiled once for each tier.
 lib_sources = []
 isa_sources = []
+message_path_sources = []
 lib_deps = [dependency('threads'), cc.find_library('m')]
 
 subdir('shmbuf')
@@ -56,9 +57,17 @@ foreach isa, flags : isa_flags
   )
 endforeach
 
+# One unit, so that a message's way through the layers is a few functions and not a hundred.
+message_path = static_library('message_path', message_path_sources,
+  override_options: ['unity=on', 'unity_size=100'],
+  include_directories: includes,
+  dependencies: lib_deps,
+  gnu_symbol_visibility: 'hidden',
+)
+
 # Tests and the Python module link this; only the shared library is installed.
 static_lib = static_library('shmbuf_internal', lib_sources,
-  link_whole: isa_libs,
+  link_whole: isa_libs + message_path,
   include_directories: includes,
   dependencies: lib_deps,
   gnu_symbol_visibility: 'hidden',

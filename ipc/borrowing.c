@@ -1,6 +1,7 @@
 #include "ipc/borrowing.h"
 
 #include "shmbuf/error.h"
+#include "shmbuf/latch.h"
 #include "shmbuf/util.h"
 
 #include <stdlib.h>
@@ -23,9 +24,9 @@ struct borrowed {
 };
 
 struct borrowing {
-	pthread_mutex_t lock; /* guards the next four, and the segments' `live` */
+	struct latch lock; /* guards the next four, and the segments' `live` */
 	struct link_half *own;
-	uint32_t last_returned;
+	_Atomic uint32_t last_returned;
 	uint64_t returned_count;
 	size_t users; /* the link, and each live buffer */
 
@@ -40,7 +41,6 @@ struct borrowing *borrowing_open(struct link_half *own, pid_t owner)
 	struct borrowing *borrowing = calloc(1, sizeof(*borrowing));
 
 	if (borrowing) {
-		pthread_mutex_init(&borrowing->lock, NULL);
 		borrowing->own = own;
 		borrowing->owner = owner;
 		borrowing->users = 1;
@@ -48,7 +48,7 @@ struct borrowing *borrowing_open(struct link_half *own, pid_t owner)
 	return borrowing;
 }
 
-static void free_borrowing(struct borrowing *borrowing)
+SLOW_PATH static void free_borrowing(struct borrowing *borrowing)
 {
 	for (size_t id = 0; id < borrowing->capacity; id++) {
 		if (borrowing->by_id[id])
@@ -59,7 +59,7 @@ static void free_borrowing(struct borrowing *borrowing)
 	free(borrowing);
 }
 
-static void free_import(struct import *import)
+SLOW_PATH static void free_import(struct import *import)
 {
 	if (import->segment)
 		segment_destroy(import->segment);
@@ -71,10 +71,10 @@ static void free_import(struct import *import)
 static void forget(struct borrowing *borrowing, struct import *import)
 {
 	LIST_REMOVE(import, known);
-	pthread_mutex_lock(&borrowing->lock);
+	latch_lock(&borrowing->lock);
 	bool unused = --import->users == 0;
 
-	pthread_mutex_unlock(&borrowing->lock);
+	latch_unlock(&borrowing->lock);
 	if (unused)
 		free_import(import);
 }
@@ -88,11 +88,11 @@ void borrowing_close(struct borrowing *borrowing)
 		next = LIST_NEXT(import, known);
 		forget(borrowing, import);
 	}
-	pthread_mutex_lock(&borrowing->lock);
+	latch_lock(&borrowing->lock);
 	bool unused = --borrowing->users == 0;
 
 	borrowing->own = NULL;
-	pthread_mutex_unlock(&borrowing->lock);
+	latch_unlock(&borrowing->lock);
 	if (unused)
 		free_borrowing(borrowing);
 }
@@ -111,7 +111,7 @@ static struct import *find_import(struct borrowing *borrowing, uint64_t serial)
 	return import;
 }
 
-static int map(const struct borrowing *borrowing, struct import *import)
+SLOW_PATH static int map(const struct borrowing *borrowing, struct import *import)
 {
 	int err = segment_import(import->fd, &import->identity, &import->segment);
 
@@ -151,34 +151,34 @@ static void give_back_loan(struct borrowed *borrowed, bool retire)
 	uint32_t previous = borrowing->last_returned, id = borrowed->id;
 
 	atomic_store_explicit(&borrowed->in_use, false, memory_order_release);
-	borrowing->last_returned = id;
+	atomic_store_explicit(&borrowing->last_returned, id, memory_order_relaxed);
 	if (borrowing->own)
 		atomic_store_explicit(&borrowing->own->returns[previous],
 				      return_word(++borrowing->returned_count, retire, id),
 				      memory_order_release);
 }
 
-static void finish_borrowed(struct shmbuf_buffer *buffer, bool held_across_fork)
+MESSAGE_PATH static void finish_borrowed(struct shmbuf_buffer *buffer, bool held_across_fork)
 {
 	struct borrowed *borrowed = (struct borrowed *)buffer;
 	struct borrowing *borrowing = borrowed->from;
 	struct import *import = borrowed->import;
 
 	status_hide(buffer->record);
-	pthread_mutex_lock(&borrowing->lock);
+	latch_lock(&borrowing->lock);
 	segment_add_live(buffer->segment, -(int64_t)buffer->size);
 	give_back_loan(borrowed, held_across_fork);
 
 	bool import_unused = --import->users == 0, borrowing_unused = --borrowing->users == 0;
 
-	pthread_mutex_unlock(&borrowing->lock);
+	latch_unlock(&borrowing->lock);
 	if (import_unused)
 		free_import(import);
 	if (borrowing_unused)
 		free_borrowing(borrowing);
 }
 
-static int add_borrowed(struct borrowing *borrowing, uint32_t id)
+SLOW_PATH static int add_borrowed(struct borrowing *borrowing, uint32_t id)
 {
 	if (id >= borrowing->capacity) {
 		size_t capacity = MIN(2 * (size_t)id + 32, MAX_LOANS);
@@ -234,16 +234,21 @@ int borrow(struct borrowing *borrowing, const struct loan_terms *terms, struct s
 	return 0;
 }
 
+void borrowing_prefetch_return(const struct borrowing *borrowing)
+{
+	prefetch_to_write(&borrowing->own->returns[borrowing->last_returned]);
+}
+
 void borrow_start(struct shmbuf_buffer *buffer)
 {
 	struct borrowed *borrowed = (struct borrowed *)buffer;
 	struct borrowing *borrowing = borrowed->from;
 
-	pthread_mutex_lock(&borrowing->lock);
+	latch_lock(&borrowing->lock);
 	borrowing->users++;
 	borrowed->import->users++;
 	segment_add_live(buffer->segment, (int64_t)buffer->size);
-	pthread_mutex_unlock(&borrowing->lock);
+	latch_unlock(&borrowing->lock);
 	buffer_start(buffer, buffer->segment, buffer->size, ROLE_BORROWED);
 }
 
@@ -253,10 +258,10 @@ void borrow_abandon(struct shmbuf_buffer *buffer, bool give_back)
 
 	if (!borrowed)
 		return;
-	pthread_mutex_lock(&borrowed->from->lock);
+	latch_lock(&borrowed->from->lock);
 	if (give_back)
 		give_back_loan(borrowed, false);
 	else
 		borrowed->in_use = false;
-	pthread_mutex_unlock(&borrowed->from->lock);
+	latch_unlock(&borrowed->from->lock);
 }

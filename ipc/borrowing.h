@@ -22,6 +22,9 @@ int borrowing_add_segment(struct borrowing *borrowing, uint32_t serial,
 			  const struct segment_identity *identity, int fd);
 void borrowing_forget_segment(struct borrowing *borrowing, uint32_t serial);
 
+/* Ask for the cache line that the next release will write. */
+void borrowing_prefetch_return(const struct borrowing *borrowing);
+
 /* The bytes of a loan, as its peer describes them. */
 struct loan_terms {
 	uint32_t id;

@@ -15,7 +15,7 @@ static void settle(struct lender *lender, bool may_lock)
 
 	if (may_lock)
 		channel_lock(channel);
-	else if (pthread_mutex_trylock(&channel->lock))
+	else if (!latch_try(&channel->lock))
 		return;
 	if (may_lock && !channel->shut_down)
 		channel_glance(channel);
@@ -103,8 +103,6 @@ static int channel_new(const char *name, const struct shmbuf_channel_options *op
 
 	if (!channel)
 		return fail_alloc();
-	pthread_mutex_init(&channel->lock, NULL);
-	pthread_cond_init(&channel->news, NULL);
 	TAILQ_INIT(&channel->strangers);
 	TAILQ_INIT(&channel->deaths);
 	snprintf(channel->name, sizeof(channel->name), "%s", name);
@@ -239,10 +237,8 @@ static void evict_poller(struct shmbuf_channel *channel)
 		shutdown(channel->listener.fd, SHUT_RD);
 	else if (channel->polling && channel->link_count && !link_has_ended(channel->links[0]))
 		shutdown(channel->links[0]->socket, SHUT_RD);
-	channel->listeners_for_news++;
 	while (channel->polling)
-		pthread_cond_wait(&channel->news, &channel->lock);
-	channel->listeners_for_news--;
+		channel_await_news(channel, -1);
 }
 
 void shmbuf_channel_shutdown(struct shmbuf_channel *channel)

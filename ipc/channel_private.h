@@ -6,6 +6,7 @@
 #include "ipc/link.h"
 #include "ipc/rendezvous.h"
 #include "ipc/waiter.h"
+#include "shmbuf/latch.h"
 #include "shmbuf/lender.h"
 
 #include <errno.h>
@@ -13,8 +14,7 @@
 TAILQ_HEAD(link_list, link);
 
 struct shmbuf_channel {
-	pthread_mutex_t lock;
-	_Atomic unsigned contenders; /* threads that want the lock, for whom a spinner gives way */
+	struct latch lock;
 	uint32_t fork_stamp;
 	bool shut_down;
 
@@ -41,13 +41,15 @@ struct shmbuf_channel {
 	 */
 	struct waiter *waiter;
 	bool polling;
+	bool dozing; /* that thread sleeps on the only link's futex instead */
 	bool polled_outside; /* an event loop may be waiting on the pollable descriptor */
-	pthread_cond_t news;
+	_Atomic uint32_t news;
 	unsigned listeners_for_news;
 	bool look_again_soon; /* what a call waits for will ring no bell */
 	int64_t next_look_ns, last_door_look_ns;
 	int64_t spin_ns;
 	unsigned spins;
+	uint64_t backlog; /* messages taken since the last wait, or queued before a send that waits */
 
 	bool listening;
 	struct listener listener;
@@ -61,6 +63,9 @@ struct shmbuf_channel {
 	struct status_record *record;
 	char name[SHMBUF_MAX_CHANNEL_NAME + 1];
 };
+
+/* With a backlog of this many, messages are taken to be a stream, where rate beats latency. */
+#define STREAM_BACKLOG 4
 
 /* ---- Peers coming and going: channel_peers.c ---- */
 
@@ -91,13 +96,17 @@ static inline bool channel_expects_peers(const struct shmbuf_channel *channel)
 
 /* ---- Waiting: channel_wait.c ---- */
 
-/* These two are called without the lock. channel_enter() takes it, unless it fails. */
-void channel_lock(struct shmbuf_channel *channel);
+/* Called without the lock. Takes it, unless it fails. */
 int channel_enter(struct shmbuf_channel *channel);
+
+static inline void channel_lock(struct shmbuf_channel *channel)
+{
+	latch_lock(&channel->lock);
+}
 
 static inline void channel_unlock(struct shmbuf_channel *channel)
 {
-	pthread_mutex_unlock(&channel->lock);
+	latch_unlock(&channel->lock);
 }
 
 /* Act on whatever the sockets hold. A failure is a shortage, after which nothing is lost. */
@@ -112,8 +121,11 @@ void channel_look_at_door(struct shmbuf_channel *channel);
 /* Wake the threads and the event loop that wait on this channel. */
 void channel_spread_news(struct shmbuf_channel *channel);
 
+/* Sleep without the lock until then, or for `ns` unless that is negative. True if there is news. */
+bool channel_await_news(struct shmbuf_channel *channel, int64_t ns);
+
 /* Have the peers ring. Look once more after this, before sleeping. */
-void channel_arm(struct shmbuf_channel *channel, enum want want);
+void channel_arm(struct shmbuf_channel *channel, enum want want, bool by_futex);
 
 void channel_show_waiting(struct shmbuf_channel *channel, enum status_waiting why);
 

@@ -15,7 +15,7 @@
 #define EVENT_LOOP_NAP_NS (200 * NS_PER_US)
 
 /* A segment's descriptor is sent before the first message that uses it. */
-static int take_after_reading_socket(struct shmbuf_channel *channel, struct link *link,
+SLOW_PATH static int take_after_reading_socket(struct shmbuf_channel *channel, struct link *link,
 				     struct shmbuf_message *out)
 {
 	if (channel->polling)
@@ -66,10 +66,14 @@ static bool stream_has_ended(const struct shmbuf_channel *channel)
 	return !channel->link_count && !channel_expects_peers(channel);
 }
 
-static int take_turn(struct shmbuf_channel *channel, size_t turn, struct shmbuf_message *out)
+SLOW_PATH MESSAGE_PATH static int take_turn(struct shmbuf_channel *channel, size_t turn, struct shmbuf_message *out)
 {
 	struct link *link = channel->links[turn];
 	uint64_t before = link->record->link.received.bytes;
+
+	if (++channel->backlog > STREAM_BACKLOG)
+		link_prefetch_queue(link);
+
 	int err = take_from(channel, link, out);
 
 	if (err != -EAGAIN) {
@@ -165,7 +169,7 @@ static int prepare_poll(struct shmbuf_channel *channel)
 	if (!stream_has_ended(channel) && best_arrival(channel) == ARRIVAL_READY)
 		return 1;
 	err = channel_look(channel);
-	channel_arm(channel, WANT_MESSAGE);
+	channel_arm(channel, WANT_MESSAGE, false);
 
 	enum arrival arrival = best_arrival(channel);
 

@@ -11,7 +11,7 @@ struct sending {
 };
 
 /* A sender hears of a death that cost it messages, and of its addressee's. */
-static int report_loss(struct shmbuf_channel *channel, uint64_t to)
+SLOW_PATH static int report_loss(struct shmbuf_channel *channel, uint64_t to)
 {
 	struct link *link;
 
@@ -21,7 +21,7 @@ static int report_loss(struct shmbuf_channel *channel, uint64_t to)
 	return 0;
 }
 
-static int no_one_to_send_to(struct shmbuf_channel *channel, uint64_t to)
+SLOW_PATH static int no_one_to_send_to(struct shmbuf_channel *channel, uint64_t to)
 {
 	if (to > channel->last_peer_id)
 		return fail(EINVAL, "'%s' has never had a peer %" PRIu64, channel->name, to);
@@ -113,7 +113,7 @@ void channel_offer_newest(struct shmbuf_channel *channel)
 	}
 }
 
-static int send_latest(struct shmbuf_channel *channel, const struct parcel *parcel)
+SLOW_PATH static int send_latest(struct shmbuf_channel *channel, const struct parcel *parcel)
 {
 	struct parcel *kept;
 	int err = parcel_keep(parcel, &kept);
@@ -156,9 +156,14 @@ static int try_send(struct shmbuf_channel *channel, void *context)
 			return -EAGAIN;
 		count = 1;
 	}
-	for (size_t i = 0; i < count; i++)
-		if (!link_has_room(channel->targets[i], parcel))
+	for (size_t i = 0; i < count; i++) {
+		struct link *link = channel->targets[i];
+
+		if (unlikely(!link_has_room(link, parcel))) {
+			channel->backlog = link->out.sent - link->out.taken;
 			return -EAGAIN;
+		}
+	}
 	if ((err = prepare_all(channel, count, parcel)))
 		return err;
 	if (count > 1)
@@ -181,7 +186,7 @@ static void spend_pool_tensors(struct shmbuf_message *message)
 	}
 }
 
-int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmbuf_message *message,
+MESSAGE_PATH int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmbuf_message *message,
 			const struct shmbuf_send_options *options, double timeout)
 {
 	static const struct shmbuf_send_options defaults;

@@ -2,6 +2,7 @@
 #include "ipc/channel_private.h"
 #include "shmbuf/error.h"
 #include "shmbuf/fence.h"
+#include "shmbuf/futex.h"
 #include "shmbuf/util.h"
 
 #define LOOK_EVERY_NS (2 * NS_PER_MS)
@@ -17,20 +18,21 @@
 #define FULL_SPIN_EVERY 64
 #define TRIES_PER_CLOCK 32
 
+/* In a stream, each look takes a cache line from the peer, so it is first left to get ahead. */
+#define STREAM_PAUSE_NS (3 * NS_PER_US)
+
 /* When no bell will ring, each sleep is a fraction of the wait so far, between these. */
 #define SHORTEST_NAP_NS (20 * NS_PER_US)
 #define LONGEST_NAP_NS (2 * NS_PER_MS)
 
-#define INTERRUPT_EVERY_NS (50 * NS_PER_MS)
+/*
+ * With one peer a wait's first sleep is on a futex, which wakes sooner than a socket and needs no
+ * reading afterwards. It hears nothing else, so it is short; shortest where others may connect.
+ */
+#define LISTENER_DOZE_NS LOOK_EVERY_NS
+#define CONNECTOR_DOZE_NS (20 * NS_PER_MS)
 
-void channel_lock(struct shmbuf_channel *channel)
-{
-	if (likely(!pthread_mutex_trylock(&channel->lock)))
-		return;
-	channel->contenders++;
-	pthread_mutex_lock(&channel->lock);
-	channel->contenders--;
-}
+#define INTERRUPT_EVERY_NS (50 * NS_PER_MS)
 
 static int refuse_closed(const struct shmbuf_channel *channel)
 {
@@ -53,10 +55,29 @@ int channel_enter(struct shmbuf_channel *channel)
 	return 0;
 }
 
+static void wake_threads(struct shmbuf_channel *channel)
+{
+	if (!channel->listeners_for_news)
+		return;
+	channel->news++;
+	futex_wake_all(&channel->news);
+}
+
+bool channel_await_news(struct shmbuf_channel *channel, int64_t ns)
+{
+	uint32_t seen = channel->news;
+
+	channel->listeners_for_news++;
+	channel_unlock(channel);
+	futex_wait(&channel->news, seen, ns);
+	channel_lock(channel);
+	channel->listeners_for_news--;
+	return channel->news != seen;
+}
+
 void channel_spread_news(struct shmbuf_channel *channel)
 {
-	if (channel->listeners_for_news)
-		pthread_cond_broadcast(&channel->news);
+	wake_threads(channel);
 	if (channel->polled_outside)
 		waiter_set_alarm(channel->waiter, 1);
 	channel->polled_outside = false;
@@ -77,7 +98,7 @@ static int read_ready_sockets(struct shmbuf_channel *channel)
 	return shortage;
 }
 
-int channel_look(struct shmbuf_channel *channel)
+SLOW_PATH int channel_look(struct shmbuf_channel *channel)
 {
 	int err = 0;
 
@@ -93,15 +114,19 @@ int channel_look(struct shmbuf_channel *channel)
 	return err;
 }
 
-void channel_glance(struct shmbuf_channel *channel)
+SLOW_PATH static void do_rounds(struct shmbuf_channel *channel)
 {
-	if (likely(coarse_now_ns() < channel->next_look_ns))
-		return;
 	channel_look(channel);
 	for (size_t i = 0; i < channel->link_count; i++) {
 		link_check_gpu(channel->links[i]);
 		link_settle(channel->links[i]);
 	}
+}
+
+void channel_glance(struct shmbuf_channel *channel)
+{
+	if (unlikely(coarse_now_ns() >= channel->next_look_ns))
+		do_rounds(channel);
 }
 
 void channel_look_at_door(struct shmbuf_channel *channel)
@@ -120,10 +145,10 @@ void channel_look_at_door(struct shmbuf_channel *channel)
 		channel_look(channel);
 }
 
-void channel_arm(struct shmbuf_channel *channel, enum want want)
+void channel_arm(struct shmbuf_channel *channel, enum want want, bool by_futex)
 {
 	for (size_t i = 0; i < channel->link_count; i++)
-		link_arm(channel->links[i], want);
+		link_arm(channel->links[i], want, by_futex);
 	atomic_thread_fence(memory_order_seq_cst);
 }
 
@@ -142,6 +167,7 @@ struct wait {
 	void *context;
 	struct deadline deadline;
 	int64_t start_ns, next_interrupt_ns;
+	bool has_slept;
 };
 
 static int spin(struct shmbuf_channel *channel, const struct wait *wait)
@@ -149,6 +175,10 @@ static int spin(struct shmbuf_channel *channel, const struct wait *wait)
 	int64_t length = channel->spins++ % FULL_SPIN_EVERY ? channel->spin_ns : LONGEST_SPIN_NS;
 	int64_t end = 0;
 
+	if (channel->backlog >= STREAM_BACKLOG)
+		for (int64_t resume = now_ns() + STREAM_PAUSE_NS; now_ns() < resume;)
+			cpu_relax();
+	channel->backlog = 0;
 	for (;;) {
 		for (size_t tries = 0; tries < TRIES_PER_CLOCK; tries += channel->link_count) {
 			cpu_relax();
@@ -167,34 +197,43 @@ static int spin(struct shmbuf_channel *channel, const struct wait *wait)
 		int64_t now = now_ns();
 
 		end = end ? end : now + length;
-		if (now >= end || channel->contenders)
+		if (now >= end || latch_is_wanted(&channel->lock))
 			break;
 	}
 	channel->spin_ns /= 2;
 	return -EAGAIN;
 }
 
-/* Returns whether there may be news. */
-static bool sleep_once(struct shmbuf_channel *channel, int64_t ns)
+/* The futex to doze on, or NULL for a sleep in the waiter. */
+static const _Atomic uint32_t *choose_chimes(const struct shmbuf_channel *channel,
+					     const struct wait *wait)
 {
-	bool news;
+	if (wait->has_slept || wait->why == WAITING_FOR_PEERS || channel->link_count != 1 ||
+	    channel->stranger_count || channel->polling || channel->polled_outside ||
+	    !link_is_open(channel->links[0]))
+		return NULL;
+	return &channel->links[0]->other->chimes;
+}
 
-	if (channel->polling) {
-		struct timespec end = timespec_from_ns(now_ns() + ns);
+/* Returns whether there may be news. */
+static bool sleep_once(struct shmbuf_channel *channel, int64_t ns, const _Atomic uint32_t *chimes,
+		       uint32_t heard)
+{
+	int64_t doze_ns = channel->listening ? LISTENER_DOZE_NS : CONNECTOR_DOZE_NS;
 
-		channel->listeners_for_news++;
-		news = !pthread_cond_clockwait(&channel->news, &channel->lock, CLOCK_MONOTONIC,
-					       &end);
-		channel->listeners_for_news--;
-		return news;
-	}
+	if (channel->polling)
+		return channel_await_news(channel, ns);
 	channel->polling = true;
+	channel->dozing = chimes;
 	channel_unlock(channel);
-	news = waiter_wait(channel->waiter, ns);
+	if (chimes)
+		futex_wait(chimes, heard, MIN(ns, doze_ns));
+
+	bool news = chimes ? *chimes != heard : waiter_wait(channel->waiter, ns);
+
 	channel_lock(channel);
-	channel->polling = false;
-	if (channel->listeners_for_news)
-		pthread_cond_broadcast(&channel->news);
+	channel->polling = channel->dozing = false;
+	wake_threads(channel);
 	return news;
 }
 
@@ -255,15 +294,25 @@ static int wait_once(struct shmbuf_channel *channel, struct wait *wait)
 
 	if (!slice)
 		return time_out(channel, wait);
+
+	const _Atomic uint32_t *chimes = choose_chimes(channel, wait);
+	uint32_t heard = chimes ? *chimes : 0;
+
 	if (wait->why != WAITING_FOR_PEERS)
-		channel_arm(channel, wait->why == WAITING_FOR_MESSAGE ? WANT_MESSAGE : WANT_ROOM);
+		channel_arm(channel, wait->why == WAITING_FOR_MESSAGE ? WANT_MESSAGE : WANT_ROOM,
+			    chimes || channel->dozing);
 	channel->look_again_soon = false;
 	if ((result = wait->attempt(channel, wait->context)) != -EAGAIN)
 		return result;
 	channel_show_waiting(channel, wait->why);
 
-	bool news = sleep_once(channel, sleep_length(channel, wait, slice));
+	/* The attempt may have found that the link has ended, and unmapped it. */
+	if (chimes && chimes != choose_chimes(channel, wait))
+		return -EAGAIN;
 
+	bool news = sleep_once(channel, sleep_length(channel, wait, slice), chimes, heard);
+
+	wait->has_slept = true;
 	if (channel->shut_down)
 		return refuse_closed(channel);
 	/* The bell is left for later: the message matters more. */
@@ -275,7 +324,7 @@ static int wait_once(struct shmbuf_channel *channel, struct wait *wait)
 	return result ? result : -EAGAIN;
 }
 
-int channel_wait(struct shmbuf_channel *channel, enum status_waiting why, channel_attempt *attempt,
+SLOW_PATH int channel_wait(struct shmbuf_channel *channel, enum status_waiting why, channel_attempt *attempt,
 		 void *context, double timeout, int result)
 {
 	struct wait wait = { why, attempt, context, { .timeout = timeout } };

@@ -14,7 +14,7 @@ static void set_unused(struct lending *lending, uint32_t id)
 	lending->unused_count++;
 }
 
-static int add_loans(struct lending *lending, size_t wanted)
+SLOW_PATH static int add_loans(struct lending *lending, size_t wanted)
 {
 	size_t first = MAX(lending->capacity, 1), least = first + wanted - lending->unused_count;
 	size_t capacity = MIN(MAX(least, 2 * first + 30), MAX_LOANS);
@@ -35,7 +35,7 @@ static int add_loans(struct lending *lending, size_t wanted)
 	return 0;
 }
 
-static int announce(struct lending *lending, int socket, const struct segment *segment)
+SLOW_PATH static int announce(struct lending *lending, int socket, const struct segment *segment)
 {
 	uint32_t *serials =
 		reallocarray(lending->serials, lending->serial_count + 1, sizeof(*serials));

@@ -3,6 +3,7 @@
 #include "cudadrv/completion.h"
 #include "ipc/control.h"
 #include "shmbuf/error.h"
+#include "shmbuf/futex.h"
 #include "shmbuf/memfd.h"
 
 #include <stdio.h>
@@ -162,12 +163,18 @@ int link_read_socket(struct link *link)
 	return 0;
 }
 
-void link_arm(struct link *link, enum want want)
+void link_arm(struct link *link, enum want want, bool by_futex)
 {
-	if (link->armed[want])
+	if (link->armed[want] && !by_futex)
 		return;
-	link->armed[want] = true;
-	atomic_fetch_add(&link->own->wants[want], 1);
+	link->armed[want] = !by_futex;
+	link->own->wants[want] = (link->own->wants[want] | 1) + 1 + by_futex;
+}
+
+static void chime(struct link *link)
+{
+	link->own->chimes++;
+	futex_wake_all(&link->own->chimes);
 }
 
 /* If the socket is full the peer will wake anyway, and the bell is tried again next time. */
@@ -175,7 +182,9 @@ void link_ring_now(struct link *link, enum want want)
 {
 	uint32_t count = link->other->wants[want];
 
-	if (link_has_ended(link) ||
+	if (count & 1)
+		chime(link);
+	if (count & 1 || link_has_ended(link) ||
 	    !control_send(link->socket, (struct control){ .kind = CONTROL_BELL, .value = want },
 			  -1))
 		link->rung[want] = count;
@@ -194,6 +203,7 @@ void link_announce_close(struct link *link)
 		return;
 	close_done_area(link);
 	link->own->closed = true;
+	chime(link);
 }
 
 void link_end(struct link *link)

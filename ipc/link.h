@@ -9,6 +9,7 @@
 #include "ipc/borrowing.h"
 #include "ipc/lending.h"
 #include "ipc/parcel.h"
+#include "shmbuf/util.h"
 
 struct link_sender {
 	uint64_t sent, taken; /* of the queue; `taken` as last seen */
@@ -19,6 +20,7 @@ struct link_sender {
 		uint32_t first_loan;
 	} latest[LATEST_SLOTS];
 	uint64_t uncollected; /* a measure of what was lent since returns were last collected */
+	bool last_was_large;
 	struct completion_area *done_area;
 	uint32_t last_token, next_token; /* `next_token` is for the next post, and 0 for the host */
 };
@@ -38,7 +40,7 @@ struct link {
 	struct borrowing *borrowing;
 	uint32_t depth;
 	uint32_t rung[WANT_KINDS]; /* the peer's count when its bell was last rung */
-	bool armed[WANT_KINDS];	   /* the peer will ring, or has rung and we have not heard */
+	bool armed[WANT_KINDS];	   /* the peer will ring the socket, or has rung and we have not heard */
 
 	int socket; /* -1 once it has ended */
 	bool welcomed;
@@ -86,7 +88,7 @@ void link_end(struct link *link);
 void link_detach(struct link *link);
 void link_free(struct link *link);
 
-void link_arm(struct link *link, enum want want);
+void link_arm(struct link *link, enum want want, bool by_futex);
 void link_ring_now(struct link *link, enum want want);
 
 /* Call after a full fence that follows what the peer waits for. */
@@ -96,6 +98,9 @@ static inline void link_ring(struct link *link, enum want want)
 	    link->rung[want])
 		link_ring_now(link, want);
 }
+
+/* How many slots ahead of itself each end of a stream asks for cache lines. */
+#define PREFETCH_SLOTS 4
 
 static inline bool link_has_ended(const struct link *link)
 {
@@ -157,6 +162,16 @@ static inline bool link_may_have_message(const struct link *link)
 }
 
 enum arrival link_peek(struct link *link);
+
+/* Only for a receiver that is behind: otherwise this takes the lines from under the sender. */
+static inline void link_prefetch_queue(const struct link *link)
+{
+	const struct slot *slot =
+		&link->other->queue[(link->in.index + PREFETCH_SLOTS) % SHMBUF_MAX_DEPTH];
+
+	__builtin_prefetch(slot);
+	__builtin_prefetch((const char *)slot + CACHE_LINE);
+}
 
 /*
  * Returns 0; or with no sentence -EAGAIN if there is nothing, -EINPROGRESS if it is still filling,

@@ -62,13 +62,14 @@ struct link_half {
 	/*
 	 * The sleep handshake. This end counts a want up, makes a full fence, and looks again
 	 * before it sleeps. The other publishes, makes a full fence, and rings once for each new
-	 * count.
+	 * count: through the socket, or if the count is odd through its `chimes`, a futex.
 	 */
 	OWN_LINES _Atomic uint32_t wants[WANT_KINDS];
 	_Atomic uint32_t closed; /* a hang-up without this is a death */
 	_Atomic uint32_t depth;	 /* as the user set it, or 0 */
 	_Atomic uint32_t gpu_failed;
 
+	OWN_LINES _Atomic uint32_t chimes;
 	OWN_LINES _Atomic uint64_t taken; /* messages read from the other half's queue */
 
 	/* See latest.h. */

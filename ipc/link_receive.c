@@ -73,7 +73,7 @@ static const struct slot *next_slot(struct link *link)
 	return latest && latest->seq < queued->seq ? latest : queued;
 }
 
-enum arrival link_peek(struct link *link)
+SLOW_PATH enum arrival link_peek(struct link *link)
 {
 	const struct slot *slot = next_slot(link);
 
@@ -99,29 +99,14 @@ static void move_on(struct link *link, const struct slot *slot, unsigned flags)
 	link_ring(link, WANT_ROOM);
 }
 
-static void count_bytes(struct link *link, const struct shmbuf_message *message)
-{
-	struct status_traffic *traffic = &link->record->link.received;
-
-	traffic->bytes += message->meta_size;
-	traffic->decoded_bytes += message->meta_size;
-	for (size_t i = 0; i < message->count; i++) {
-		const struct shmbuf_tensor *tensor = &message->entries[i].tensor;
-
-		traffic->bytes += shmbuf_tensor_nbytes(tensor);
-		traffic->decoded_bytes +=
-			shmbuf_tensor_count(tensor) * shmbuf_dtype_size(tensor->dtype);
-	}
-}
-
 /* What a killed sender had not finished was never sent. A living sender's failure is reported. */
-static int drop_spoiled(struct link *link, const struct slot *slot,
+SLOW_PATH static int drop_spoiled(struct link *link, const struct slot *slot,
 			const struct slot_header *header)
 {
 	struct shmbuf_message message;
 	bool killed = link_has_ended(link) && !link_peer_closed(link) && !link->other->gpu_failed;
 
-	if (!link_has_ended(link) && !unpack(&message, slot, header, link->other, link->borrowing))
+	if (!link_has_ended(link) && !unpack(&message, slot, header, link->other, link->borrowing, &link->record->link.received))
 		shmbuf_message_release(&message);
 	move_on(link, slot, header->flags);
 	return killed ? 0 : fail(EIO, "its GPU failed before the message was complete");
@@ -129,6 +114,10 @@ static int drop_spoiled(struct link *link, const struct slot *slot,
 
 int link_take(struct link *link, struct shmbuf_message *out)
 {
+	borrowing_prefetch_return(link->borrowing);
+	/* An answer mostly follows the release of what it answers, and that block is wanted next. */
+	if (link->out.last_was_large)
+		__builtin_prefetch(&link->other->returns[link->lending.last_returned]);
 	for (const struct slot *slot; (slot = next_slot(link));) {
 		enum fill fill = fill_of(link, slot);
 		struct slot_header header = *(const volatile struct slot_header *)&slot->header;
@@ -141,17 +130,17 @@ int link_take(struct link *link, struct shmbuf_message *out)
 				return err;
 			continue;
 		}
-		err = unpack(out, slot, &header, link->other, link->borrowing);
+		err = unpack(out, slot, &header, link->other, link->borrowing, &link->record->link.received);
 		if (unlikely(err == -EBADMSG || err == -EPERM)) {
 			link_break(link);
 			break;
 		}
 		if (!unpack_may_retry(err))
 			move_on(link, slot, header.flags);
-		if (!err) {
+		if (!err)
 			out->peer = link->peer.id;
-			count_bytes(link, out);
-		}
+		if (link->out.last_was_large)
+			link_settle(link);
 		return err;
 	}
 	return -EAGAIN;

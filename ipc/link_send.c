@@ -69,7 +69,7 @@ int link_prepare(struct link *link, const struct parcel *parcel)
 	return err == -EPIPE ? -EAGAIN : err;
 }
 
-int link_signal(struct link *link, const struct parcel *parcel, bool latest)
+SLOW_PATH int link_signal(struct link *link, const struct parcel *parcel, bool latest)
 {
 	struct link_sender *out = &link->out;
 
@@ -92,7 +92,7 @@ void link_check_gpu(struct link *link)
 		link->own->gpu_failed = true;
 }
 
-void link_settle(struct link *link)
+SLOW_PATH void link_settle(struct link *link)
 {
 	link->out.uncollected = 0;
 	if (link_has_ended(link) || link->broken)
@@ -133,6 +133,7 @@ static void finish_post(struct link *link, const struct parcel *parcel, uint64_t
 	traffic->decoded_bytes += parcel->decoded_size;
 	atomic_thread_fence(memory_order_seq_cst);
 	link_ring(link, WANT_MESSAGE);
+	link->out.last_was_large = parcel->size >= COLLECT_BYTES;
 	link->out.uncollected += SEND_WEIGHT + parcel->size;
 	if (link->out.uncollected >= COLLECT_BYTES)
 		link_settle(link);
@@ -153,6 +154,10 @@ void link_post(struct link *link, const struct parcel *parcel, uint64_t seq)
 	/* Pairs with the load in link_receive.c; publishes the slot, its loans and their blocks. */
 	atomic_store_explicit(&slot->number, (uint32_t)++out->sent, memory_order_release);
 	finish_post(link, parcel, 0);
+	if (out->index + PREFETCH_SLOTS < out->capacity) {
+		prefetch_to_write(slot + 1 + PREFETCH_SLOTS);
+		prefetch_to_write((char *)(slot + 1 + PREFETCH_SLOTS) + CACHE_LINE);
+	}
 }
 
 /* Take back the messages that the peer can no longer get, and return a slot that is free. */

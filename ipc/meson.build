@@ -1,21 +1,24 @@
 lib_deps += dependency('libxxhash')
 
 lib_sources += files(
-  'borrowing.c',
   'channel.c',
   'channel_peers.c',
+  'control.c',
+  'link.c',
+  'rendezvous.c',
+  'waiter.c',
+)
+
+message_path_sources += files(
+  'borrowing.c',
   'channel_receive.c',
   'channel_send.c',
   'channel_wait.c',
-  'control.c',
   'lending.c',
-  'link.c',
   'link_receive.c',
   'link_send.c',
   'outbox.c',
   'parcel.c',
-  'rendezvous.c',
   'table.c',
   'unpack.c',
-  'waiter.c',
 )

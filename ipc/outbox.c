@@ -4,7 +4,7 @@
 #include "shmbuf/error.h"
 #include "shmbuf/util.h"
 
-int outbox_pool(struct outbox *outbox, int device, struct shmbuf_pool **out)
+SLOW_PATH int outbox_pool(struct outbox *outbox, int device, struct shmbuf_pool **out)
 {
 	if (outbox->given && shmbuf_pool_device(outbox->given) == device) {
 		*out = outbox->given;

@@ -3,12 +3,11 @@
 #include "codecs/codec.h"
 #include "ipc/table.h"
 #include "shmbuf/error.h"
+#include "shmbuf/tensor_util.h"
 #include "shmbuf/util.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-#define ROWS_ON_STACK 2048
 
 struct packing {
 	struct parcel *parcel;
@@ -35,7 +34,6 @@ static int make_sendable(const struct packing *packing, const struct shmbuf_tens
 			 struct shmbuf_tensor *made)
 {
 	const struct shmbuf_tensor *given = *tensor;
-	struct shmbuf_encode_options encoding = { .stream = packing->options->stream };
 	bool encode = packing->codec.codec != SHMBUF_CODEC_RAW && given->codec == SHMBUF_RAW &&
 		      shmbuf_codec_applies(&packing->codec, given->dtype);
 
@@ -43,6 +41,7 @@ static int make_sendable(const struct packing *packing, const struct shmbuf_tens
 	    outbox_may_lend(packing->outbox, given))
 		return 0;
 
+	struct shmbuf_encode_options encoding = { .stream = packing->options->stream };
 	int err = outbox_pool(packing->outbox, given->device, &encoding.pool);
 
 	if (err)
@@ -67,19 +66,22 @@ static int pack_tensor(struct packing *packing, const struct shmbuf_entry *entry
 	struct parcel *parcel = packing->parcel;
 	const struct shmbuf_tensor *tensor = &entry->tensor;
 	struct shmbuf_tensor made;
-	int err = make_sendable(packing, &tensor, &made);
+	struct tensor_size size;
+	int err = tensor_measure(tensor, &size);
 
-	if (err)
+	if (err || (err = make_sendable(packing, &tensor, &made)))
 		return fail_within(err, "tensor '%.256s'", entry->name);
+	if (tensor == &made)
+		size = (struct tensor_size){ shmbuf_tensor_nbytes(&made), size.decoded };
 	parcel->blocks[parcel->block_count++] = tensor->buffer;
-	parcel->size += shmbuf_tensor_nbytes(tensor);
-	parcel->decoded_size += shmbuf_tensor_count(tensor) * shmbuf_dtype_size(tensor->dtype);
+	parcel->size += size.bytes;
+	parcel->decoded_size += size.decoded;
 	status_describe(&tensor->buffer->record->buffer, tensor, entry->name);
-	packing->rows_end = table_write_row(packing->rows_end, entry->name, tensor);
+	packing->rows_end = table_write_row(packing->rows_end, entry->name, tensor, &size);
 	return note_device(parcel, tensor->device);
 }
 
-static int spill(struct packing *packing, uint64_t size, uint8_t **table)
+SLOW_PATH static int spill(struct packing *packing, uint64_t size, uint8_t **table)
 {
 	struct parcel *parcel = packing->parcel;
 	struct shmbuf_buffer *block;
@@ -116,7 +118,8 @@ static int pack_table(struct packing *packing, const struct shmbuf_message *mess
 		return err;
 	if (message->meta_size)
 		memcpy(table, message->meta, message->meta_size);
-	memcpy(table + message->meta_size, packing->rows, rows_size);
+	if (packing->rows != table + message->meta_size)
+		memcpy(table + message->meta_size, packing->rows, rows_size);
 	return 0;
 }
 
@@ -124,9 +127,8 @@ int parcel_pack(struct parcel *parcel, const struct shmbuf_message *message,
 		const struct shmbuf_send_options *options, struct outbox *outbox)
 {
 	struct packing packing = { .parcel = parcel, .options = options, .outbox = outbox };
-	uint8_t stack_rows[ROWS_ON_STACK];
 	size_t bound = 0;
-	int err = shmbuf_message_check(message);
+	int err = message_check_table(message);
 
 	if (err || (options->codec && (err = shmbuf_codec_parse(options->codec, &packing.codec))) ||
 	    (err = make_storage(parcel, message->count)))
@@ -140,9 +142,13 @@ int parcel_pack(struct parcel *parcel, const struct shmbuf_message *message,
 
 	for (size_t i = 0; i < message->count; i++)
 		bound += table_row_bound(message->entries[i].tensor.rank, message->entries[i].name);
-	packing.rows = packing.rows_end = bound <= sizeof(stack_rows) ? stack_rows : malloc(bound);
+
+	bool fits_slot = message->meta_size + bound <= sizeof(parcel->bytes);
+
+	packing.rows_end = fits_slot ? parcel->bytes + message->meta_size : malloc(bound + 1);
+	packing.rows = packing.rows_end;
 	err = packing.rows ? pack_table(&packing, message) : fail_alloc();
-	if (packing.rows != stack_rows)
+	if (!fits_slot)
 		free(packing.rows);
 	if (err)
 		parcel_release(parcel);

@@ -1,7 +1,6 @@
 #include "ipc/table.h"
 
 #include "shmbuf/error.h"
-#include "shmbuf/tensor_util.h"
 #include "shmbuf/util.h"
 
 enum row_flags {
@@ -17,11 +16,12 @@ static uint8_t *put_number(uint8_t *at, uint64_t number)
 	return at;
 }
 
-uint8_t *table_write_row(uint8_t *row, const char *name, const struct shmbuf_tensor *tensor)
+uint8_t *table_write_row(uint8_t *row, const char *name, const struct shmbuf_tensor *tensor,
+			 const struct tensor_size *size)
 {
 	const struct shmbuf_buffer *block = tensor->buffer;
-	bool strided = !shmbuf_tensor_is_contiguous(tensor);
-	const char *data = shmbuf_tensor_nbytes(tensor) ? tensor->data : block->data;
+	bool strided = size->strided;
+	const char *data = size->bytes ? tensor->data : block->data;
 
 	*row++ = tensor->dtype;
 	*row++ = tensor->rank;
@@ -65,7 +65,27 @@ static uint64_t get_number(struct table_reader *reader)
 	return number;
 }
 
-static int read_layout(struct table_reader *reader, struct shmbuf_tensor *tensor)
+SLOW_PATH static int read_unusual_layout(struct table_reader *reader, struct shmbuf_tensor *tensor,
+					 struct byte_span *span)
+{
+	if (tensor->codec != SHMBUF_RAW)
+		tensor->encoded_size = get_number(reader);
+	for (int axis = 0; tensor->codec == SHMBUF_RAW && axis < tensor->rank; axis++) {
+		uint64_t zigzag = get_number(reader);
+
+		tensor->strides[axis] = (int64_t)(zigzag >> 1 ^ -(zigzag & 1));
+	}
+	tensor->data = tensor; /* the check asks only that there be some */
+
+	int err = shmbuf_tensor_check(tensor);
+
+	if (!err)
+		*span = tensor_span(tensor);
+	return err;
+}
+
+static int read_layout(struct table_reader *reader, struct shmbuf_tensor *tensor,
+		       struct byte_span *span)
 {
 	uint8_t dtype = get_byte(reader), rank = get_byte(reader);
 	uint8_t codec = get_byte(reader), flags = get_byte(reader);
@@ -73,35 +93,30 @@ static int read_layout(struct table_reader *reader, struct shmbuf_tensor *tensor
 	for (int axis = 0; axis < MIN(rank, SHMBUF_MAX_RANK); axis++)
 		tensor->shape[axis] = (int64_t)get_number(reader);
 
-	int err = tensor_describe(tensor, dtype, rank, tensor->shape);
+	int64_t bytes = tensor_describe_sized(tensor, dtype, rank, tensor->shape);
 
-	if (err)
-		return err;
+	if (bytes < 0)
+		return (int)bytes;
 	tensor->flags = flags & ROW_READ_ONLY ? SHMBUF_READ_ONLY : 0;
-	if (likely(codec == SHMBUF_RAW && !(flags & ROW_STRIDED)))
-		return 0;
 	tensor->codec = codec;
-	if (codec != SHMBUF_RAW)
-		tensor->encoded_size = get_number(reader);
-	for (int axis = 0; codec == SHMBUF_RAW && axis < rank; axis++) {
-		uint64_t zigzag = get_number(reader);
+	*span = (struct byte_span){ 0, bytes };
 
-		tensor->strides[axis] = (int64_t)(zigzag >> 1 ^ -(zigzag & 1));
-	}
-	tensor->data = tensor; /* the check asks only that there be some */
-	return shmbuf_tensor_check(tensor);
+	bool usual = codec == SHMBUF_RAW && !(flags & ROW_STRIDED);
+	int err = likely(usual) ? 0 : read_unusual_layout(reader, tensor, span);
+
+	reader->decoded_bytes += bytes;
+	reader->bytes += codec == SHMBUF_RAW ? (uint64_t)bytes : tensor->encoded_size;
+	return err;
 }
 
 int table_read_row(struct table_reader *reader, struct shmbuf_entry *entry,
 		   struct loan_terms *terms)
 {
 	struct shmbuf_tensor *tensor = &entry->tensor;
+	struct byte_span span;
 
-	if (read_layout(reader, tensor))
+	if (read_layout(reader, tensor, &span))
 		return fail_within(-EBADMSG, "a tensor is malformed");
-
-	struct byte_span span = tensor_span(tensor);
-
 	terms->serial = get_number(reader);
 	/* An offset before the segment wraps around, and is refused as one past it. */
 	terms->offset = get_number(reader) + (uint64_t)span.low;

@@ -13,6 +13,7 @@
 #define IPC_TABLE_H
 
 #include "ipc/borrowing.h"
+#include "shmbuf/tensor_util.h"
 
 #define TABLE_SMALLEST_ROW 7
 
@@ -23,11 +24,13 @@ static inline size_t table_row_bound(int rank, const char *name)
 }
 
 /* `tensor` lies in a block of a pool's. Returns the end of the row. */
-uint8_t *table_write_row(uint8_t *row, const char *name, const struct shmbuf_tensor *tensor);
+uint8_t *table_write_row(uint8_t *row, const char *name, const struct shmbuf_tensor *tensor,
+			 const struct tensor_size *size);
 
 struct table_reader {
 	const uint8_t *next, *end; /* in private memory, which the names will point into */
 	bool overrun;
+	uint64_t bytes, decoded_bytes; /* of the tensors so far */
 };
 
 /*

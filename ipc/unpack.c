@@ -114,7 +114,8 @@ static void start_tensor(struct shmbuf_entry *entry, bool read_only)
 }
 
 int unpack(struct shmbuf_message *out, const struct slot *slot, const struct slot_header *header,
-	   const struct link_half *peer, struct borrowing *borrowing)
+	   const struct link_half *peer, struct borrowing *borrowing,
+	   struct status_traffic *traffic)
 {
 	struct unpacking unpacking = { .peer = peer,
 				       .borrowing = borrowing,
@@ -136,6 +137,8 @@ int unpack(struct shmbuf_message *out, const struct slot *slot, const struct slo
 	}
 	for (size_t i = 0; i < message.count; i++)
 		start_tensor(&message.entries[i], header->flags & SLOT_READ_ONLY);
+	traffic->bytes += message.meta_size + unpacking.reader.bytes;
+	traffic->decoded_bytes += message.meta_size + unpacking.reader.decoded_bytes;
 	*out = message;
 	return 0;
 }

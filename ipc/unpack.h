@@ -17,6 +17,7 @@ static inline bool unpack_may_retry(int err)
  * not been announced yet, -EBADMSG if the peer is broken, or why a segment cannot be mapped.
  */
 int unpack(struct shmbuf_message *out, const struct slot *slot, const struct slot_header *header,
-	   const struct link_half *peer, struct borrowing *borrowing);
+	   const struct link_half *peer, struct borrowing *borrowing,
+	   struct status_traffic *traffic);
 
 #endif

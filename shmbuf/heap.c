@@ -72,6 +72,7 @@ int heap_add(struct heap *heap, struct segment *segment, unsigned size_class)
 	block->buffer.data = segment->data;
 	block->extent.size = segment->identity.size;
 	block->slab = slab;
+	block->is_hole = true;
 	block->before = block->after = NULL;
 	bins_insert(&heap->bins[size_class], &block->extent);
 	TAILQ_INSERT_TAIL(&heap->slabs, slab, all);
@@ -86,40 +87,13 @@ static void split(struct block *block, struct block *rest, uint64_t size)
 	rest->buffer.data = block->buffer.data + size;
 	rest->extent.size = block->extent.size - size;
 	rest->slab = block->slab;
+	rest->is_hole = true;
 	rest->before = block;
 	rest->after = block->after;
 	if (rest->after)
 		rest->after->before = rest;
 	block->after = rest;
 	block->extent.size = size;
-}
-
-int heap_alloc(struct heap *heap, uint64_t size, struct block **out)
-{
-	struct bins *bins = &heap->bins[size_class_of(size)];
-	struct extent *extent = bins_find(bins, size);
-
-	if (!extent)
-		return -ENOSPC;
-
-	struct block *block = container_of(extent, struct block, extent), *rest = NULL;
-	struct segment *segment = block->slab->segment;
-
-	if (extent->size > size && !(rest = block_new(heap)))
-		return fail_alloc();
-	bins_remove(bins, extent);
-	if (rest) {
-		split(block, rest, size);
-		bins_insert(bins, &rest->extent);
-	}
-	if (!segment->live)
-		heap->cached -= segment->identity.size;
-	segment_add_live(segment, (int64_t)size);
-	heap->live += size;
-	heap->peak_live = MAX(heap->peak_live, heap->live);
-	block->holds = 1;
-	*out = block;
-	return 0;
 }
 
 static void absorb_next(struct heap *heap, struct block *block)
@@ -140,6 +114,81 @@ static void unbin(struct heap *heap, struct block *block)
 		bins_remove(&heap->bins[block->slab->size_class], &block->extent);
 }
 
+SLOW_PATH static void make_hole(struct heap *heap, struct block *block)
+{
+	block->is_hole = true;
+	if (block->after && block->after->is_hole) {
+		unbin(heap, block->after);
+		absorb_next(heap, block);
+	}
+	if (block->before && block->before->is_hole) {
+		block = block->before;
+		unbin(heap, block);
+		absorb_next(heap, block);
+	}
+	if (!block->slab->retired)
+		bins_insert(&heap->bins[block->slab->size_class], &block->extent);
+}
+
+static void merge_recycled(struct heap *heap)
+{
+	for (struct block *block; (block = heap->recycled);) {
+		heap->recycled = block->next_recycled;
+		make_hole(heap, block);
+	}
+}
+
+SLOW_PATH static int carve(struct heap *heap, uint64_t size, struct block **out)
+{
+	struct bins *bins = &heap->bins[size_class_of(size)];
+
+	merge_recycled(heap);
+	heap->recycled_size = size;
+
+	struct extent *extent = bins_find(bins, size);
+
+	if (!extent)
+		return -ENOSPC;
+
+	struct block *block = container_of(extent, struct block, extent), *rest = NULL;
+
+	if (extent->size > size && !(rest = block_new(heap)))
+		return fail_alloc();
+	bins_remove(bins, extent);
+	if (rest) {
+		split(block, rest, size);
+		bins_insert(bins, &rest->extent);
+	}
+	block->is_hole = false;
+	*out = block;
+	return 0;
+}
+
+int heap_alloc(struct heap *heap, uint64_t size, struct block **out)
+{
+	struct block *block = heap->recycled;
+	int err;
+
+	if (likely(block && size == heap->recycled_size))
+		heap->recycled = block->next_recycled;
+	else if ((err = carve(heap, size, &block)))
+		return err;
+
+	struct segment *segment = block->slab->segment;
+
+	/* A peer read it last. A prefetch of a GPU's address does nothing. */
+	if (heap->recycled)
+		prefetch_to_write(heap->recycled->buffer.data);
+	if (!segment->live)
+		heap->cached -= segment->identity.size;
+	segment_add_live(segment, (int64_t)size);
+	heap->live += size;
+	heap->peak_live = MAX(heap->peak_live, heap->live);
+	block->holds = 1;
+	*out = block;
+	return 0;
+}
+
 void heap_free(struct heap *heap, struct block *block)
 {
 	struct slab *slab = block->slab;
@@ -148,25 +197,21 @@ void heap_free(struct heap *heap, struct block *block)
 	segment_add_live(slab->segment, -(int64_t)block->extent.size);
 	if (!slab->segment->live)
 		heap->cached += slab->segment->identity.size;
-	if (block->after && !block->after->holds) {
-		unbin(heap, block->after);
-		absorb_next(heap, block);
+	if (block->extent.size != heap->recycled_size || slab->retired) {
+		make_hole(heap, block);
+		return;
 	}
-	if (block->before && !block->before->holds) {
-		block = block->before;
-		unbin(heap, block);
-		absorb_next(heap, block);
-	}
-	if (!slab->retired)
-		bins_insert(&heap->bins[slab->size_class], &block->extent);
+	block->next_recycled = heap->recycled;
+	heap->recycled = block;
 }
 
-void heap_retire(struct heap *heap, struct slab *slab)
+SLOW_PATH void heap_retire(struct heap *heap, struct slab *slab)
 {
 	if (slab->retired)
 		return;
+	merge_recycled(heap);
 	for (struct block *block = slab->first; block; block = block->after)
-		if (!block->holds)
+		if (block->is_hole)
 			unbin(heap, block);
 	slab->retired = true;
 	slab->segment->record->segment.retired = true;

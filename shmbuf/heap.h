@@ -14,9 +14,11 @@
 struct block {
 	struct shmbuf_buffer buffer;
 	uint32_t holds; /* one for all of its handles, and one for each loan; 0 when it is free */
+	bool is_hole;	/* free, and not among the recycled */
 	struct extent extent;
 	struct slab *slab;
 	struct block *before, *after; /* by address */
+	struct block *next_recycled;
 };
 
 /* A segment, as its owner sees it. */
@@ -35,6 +37,14 @@ struct heap {
 	uint64_t size, live, peak_live;
 	uint64_t cached; /* in slabs with no live block */
 	uint64_t class_size[SIZE_CLASSES];
+
+	/*
+	 * Programs ask for one size again and again, so freed blocks of the size last asked for stay
+	 * whole, the warmest first. They merge when anything else happens.
+	 */
+	struct block *recycled;
+	uint64_t recycled_size;
+
 	struct block *spares;
 	unsigned spare_count;
 	struct bins bins[SIZE_CLASSES];

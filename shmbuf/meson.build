@@ -1,26 +1,30 @@
 lib_deps += [dependency('numa'), dependency('liburing')]
 
 lib_sources += files(
-  'buffer.c',
   'clone.c',
   'deadline.c',
-  'dtype.c',
   'error.c',
   'fence.c',
   'headroom.c',
-  'heap.c',
   'host_memory.c',
   'isa.c',
+  'latch.c',
   'lender.c',
   'memfd.c',
-  'message.c',
   'placement.c',
-  'pool.c',
-  'pool_config.c',
   'process.c',
   'segment.c',
   'status.c',
-  'tensor.c',
   'threads.c',
   'uring.c',
+)
+
+message_path_sources += files(
+  'buffer.c',
+  'dtype.c',
+  'heap.c',
+  'message.c',
+  'pool.c',
+  'pool_config.c',
+  'tensor.c',
 )

@@ -131,7 +131,7 @@ static int compare_names(const void *a, const void *b)
 	return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static int check_names_differ(const struct shmbuf_entry *entries, size_t count)
+SLOW_PATH static int check_names_differ(const struct shmbuf_entry *entries, size_t count)
 {
 	if (count <= FEW_NAMES) {
 		for (size_t i = 1; i < count; i++)
@@ -156,24 +156,29 @@ static int check_names_differ(const struct shmbuf_entry *entries, size_t count)
 	return err;
 }
 
-int shmbuf_message_check(const struct shmbuf_message *message)
+int message_check_table(const struct shmbuf_message *message)
 {
 	int err = check_count(message->count);
 
 	if (err || (err = check_meta_size(message->meta_size)))
 		return err;
-	for (size_t i = 0; i < message->count; i++) {
-		const struct shmbuf_entry *entry = &message->entries[i];
-
-		if ((err = check_name(entry->name)))
+	for (size_t i = 0; i < message->count; i++)
+		if ((err = check_name(message->entries[i].name)))
 			return err;
-		if ((err = shmbuf_tensor_check(&entry->tensor)))
-			return fail_within(err, "tensor '%.256s'", entry->name);
-	}
-	return check_names_differ(message->entries, message->count);
+	return message->count > 1 ? check_names_differ(message->entries, message->count) : 0;
 }
 
-void shmbuf_message_release(struct shmbuf_message *message)
+int shmbuf_message_check(const struct shmbuf_message *message)
+{
+	int err = message_check_table(message);
+
+	for (size_t i = 0; i < message->count && !err; i++)
+		if ((err = shmbuf_tensor_check(&message->entries[i].tensor)))
+			error_prefix("tensor '%.256s'", message->entries[i].name);
+	return err;
+}
+
+MESSAGE_PATH void shmbuf_message_release(struct shmbuf_message *message)
 {
 	if (!message)
 		return;

@@ -3,6 +3,7 @@
 #include "shmbuf/error.h"
 #include "shmbuf/fence.h"
 #include "shmbuf/heap.h"
+#include "shmbuf/latch.h"
 #include "shmbuf/lender.h"
 #include "shmbuf/memfd.h"
 #include "shmbuf/pool_config.h"
@@ -18,7 +19,7 @@
 #define MAX_FENCED_BYTES (256 * MIB)
 
 struct shmbuf_pool {
-	pthread_mutex_t lock;
+	struct latch lock;
 	uint32_t fork_stamp;
 	bool destroyed;
 	struct heap heap;
@@ -49,7 +50,6 @@ int shmbuf_pool_create(const struct shmbuf_pool_options *options, struct shmbuf_
 	snprintf(shown->label, sizeof(shown->label), "%s", resolved.label);
 	status_show(pool->record, STATUS_POOL);
 
-	pthread_mutex_init(&pool->lock, NULL);
 	pthread_mutex_init(&pool->growth_lock, NULL);
 	pool->fork_stamp = fork_stamp();
 	pool->options = resolved;
@@ -74,7 +74,7 @@ static void destroy_slabs(struct slab_list *dropped)
 #define ANY_CLASS (~0U)
 
 /* Drops idle slabs, oldest first, until at most `keep` bytes are cached; then unlocks the pool. */
-static void shrink_and_unlock(struct shmbuf_pool *pool, uint64_t keep, unsigned size_class)
+SLOW_PATH static void shrink_and_unlock(struct shmbuf_pool *pool, uint64_t keep, unsigned size_class)
 {
 	struct slab_list dropped = TAILQ_HEAD_INITIALIZER(dropped);
 	struct heap *heap = &pool->heap;
@@ -89,7 +89,7 @@ static void shrink_and_unlock(struct shmbuf_pool *pool, uint64_t keep, unsigned 
 	}
 	bool finished = pool->destroyed && TAILQ_EMPTY(&heap->slabs);
 
-	pthread_mutex_unlock(&pool->lock);
+	latch_unlock(&pool->lock);
 	destroy_slabs(&dropped);
 	if (finished) {
 		heap_finish(heap);
@@ -100,7 +100,7 @@ static void shrink_and_unlock(struct shmbuf_pool *pool, uint64_t keep, unsigned 
 
 static void drop_idle(struct shmbuf_pool *pool, unsigned size_class)
 {
-	pthread_mutex_lock(&pool->lock);
+	latch_lock(&pool->lock);
 	shrink_and_unlock(pool, 0, size_class);
 }
 
@@ -108,7 +108,7 @@ void shmbuf_pool_destroy(struct shmbuf_pool *pool)
 {
 	if (!pool || is_inherited(pool->fork_stamp))
 		return;
-	pthread_mutex_lock(&pool->lock);
+	latch_lock(&pool->lock);
 	pool->destroyed = true;
 	pool->options.cache_limit = 0;
 	shrink_and_unlock(pool, 0, ANY_CLASS);
@@ -116,18 +116,18 @@ void shmbuf_pool_destroy(struct shmbuf_pool *pool)
 
 void block_begin_loan(struct shmbuf_buffer *buffer)
 {
-	pthread_mutex_lock(&buffer->pool->lock);
+	latch_lock(&buffer->pool->lock);
 	((struct block *)buffer)->holds++;
-	pthread_mutex_unlock(&buffer->pool->lock);
+	latch_unlock(&buffer->pool->lock);
 }
 
-void block_end_loan(struct shmbuf_buffer *buffer, bool retire)
+MESSAGE_PATH void block_end_loan(struct shmbuf_buffer *buffer, bool retire)
 {
 	struct block *block = (struct block *)buffer;
 	struct shmbuf_pool *pool = buffer->pool;
 	struct slab *slab = block->slab;
 
-	pthread_mutex_lock(&pool->lock);
+	latch_lock(&pool->lock);
 	if (unlikely(retire))
 		heap_retire(&pool->heap, slab);
 	if (--block->holds == 0) {
@@ -138,15 +138,15 @@ void block_end_loan(struct shmbuf_buffer *buffer, bool retire)
 		     (slab->retired || pool->heap.cached > pool->options.cache_limit)))
 		shrink_and_unlock(pool, pool->options.cache_limit, ANY_CLASS);
 	else
-		pthread_mutex_unlock(&pool->lock);
+		latch_unlock(&pool->lock);
 }
 
 static int try_alloc(struct shmbuf_pool *pool, uint64_t size, struct block **out)
 {
-	pthread_mutex_lock(&pool->lock);
+	latch_lock(&pool->lock);
 	int err = heap_alloc(&pool->heap, size, out);
 
-	pthread_mutex_unlock(&pool->lock);
+	latch_unlock(&pool->lock);
 	return err;
 }
 
@@ -166,11 +166,11 @@ static int grow_and_alloc(struct shmbuf_pool *pool, uint64_t size, struct block 
 	unsigned size_class = size_class_of(size);
 	struct segment *segment;
 
-	pthread_mutex_lock(&pool->lock);
+	latch_lock(&pool->lock);
 	uint64_t room = budget - MIN(budget, pool->heap.size);
 	uint64_t step = growth_step(pool->heap.class_size[size_class], size, room);
 
-	pthread_mutex_unlock(&pool->lock);
+	latch_unlock(&pool->lock);
 	if (least > room)
 		return fail(ENOMEM, "its budget is %s", format_size(budget).text);
 
@@ -181,11 +181,11 @@ static int grow_and_alloc(struct shmbuf_pool *pool, uint64_t size, struct block 
 	if (err)
 		return err;
 
-	pthread_mutex_lock(&pool->lock);
+	latch_lock(&pool->lock);
 	int not_added = heap_add(&pool->heap, segment, size_class);
 
 	err = not_added ? not_added : heap_alloc(&pool->heap, size, out);
-	pthread_mutex_unlock(&pool->lock);
+	latch_unlock(&pool->lock);
 	if (not_added)
 		segment_destroy(segment);
 	return err;
@@ -212,7 +212,7 @@ static void read_stats(struct shmbuf_pool *pool, struct shmbuf_pool_stats *stats
 {
 	struct slab *slab;
 
-	pthread_mutex_lock(&pool->lock);
+	latch_lock(&pool->lock);
 	*stats = (struct shmbuf_pool_stats){ .size = pool->heap.size,
 					     .live = pool->heap.live,
 					     .peak_live = pool->heap.peak_live,
@@ -224,7 +224,7 @@ static void read_stats(struct shmbuf_pool *pool, struct shmbuf_pool_stats *stats
 		stats->largest_segment = MAX(stats->largest_segment, size);
 		stats->segments++;
 	}
-	pthread_mutex_unlock(&pool->lock);
+	latch_unlock(&pool->lock);
 }
 
 static uint64_t bytes_with_handles(struct shmbuf_pool *pool)
@@ -232,12 +232,12 @@ static uint64_t bytes_with_handles(struct shmbuf_pool *pool)
 	struct slab *slab;
 	uint64_t bytes = 0;
 
-	pthread_mutex_lock(&pool->lock);
+	latch_lock(&pool->lock);
 	TAILQ_FOREACH(slab, &pool->heap.slabs, all)
 		for (struct block *block = slab->first; block; block = block->after)
 			if (block->holds && block->buffer.record->buffer.role == ROLE_HELD)
 				bytes += block->extent.size;
-	pthread_mutex_unlock(&pool->lock);
+	latch_unlock(&pool->lock);
 	return bytes;
 }
 
@@ -262,7 +262,7 @@ static int explain_shortage(struct shmbuf_pool *pool, uint64_t size)
 		format_size(bytes_with_handles(pool)).text, holders);
 }
 
-static int alloc_slowly(struct shmbuf_pool *pool, uint64_t size, struct block **out)
+SLOW_PATH static int alloc_slowly(struct shmbuf_pool *pool, uint64_t size, struct block **out)
 {
 	fence_collect(fence_waiting_bytes() > MAX(MAX_FENCED_BYTES, 2 * size));
 	lenders_settle();

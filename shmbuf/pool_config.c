@@ -4,6 +4,7 @@
 #include "shmbuf/error.h"
 #include "shmbuf/process.h"
 #include "shmbuf/segment.h"
+#include "shmbuf/util.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -94,7 +95,7 @@ static bool find_default(const struct shmbuf_pool_options *key, struct shmbuf_po
 	return false;
 }
 
-static int create_default(const struct shmbuf_pool_options *key, struct shmbuf_pool **out)
+SLOW_PATH static int create_default(const struct shmbuf_pool_options *key, struct shmbuf_pool **out)
 {
 	struct default_pool *row = malloc(sizeof(*row));
 

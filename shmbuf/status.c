@@ -112,25 +112,6 @@ void status_free(struct status_record *record)
 	pthread_mutex_unlock(&lock);
 }
 
-void status_describe(struct status_buffer *record, const struct shmbuf_tensor *tensor,
-		     const char *name)
-{
-	record->dtype = tensor->dtype;
-	record->rank = tensor->rank;
-	record->codec = tensor->codec;
-	for (int axis = 0; axis < tensor->rank; axis++)
-		((volatile int64_t *)record->shape)[axis] =
-			tensor->shape[axis]; /* not a memcpy call */
-	if (!name)
-		return;
-
-	size_t length = 0;
-
-	for (; name[length] && length < sizeof(record->name) - 1; length++)
-		record->name[length] = name[length];
-	record->name[length] = '\0';
-}
-
 void status_note_inherited(void)
 {
 	maps_inherited_segments = true;

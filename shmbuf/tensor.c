@@ -9,46 +9,68 @@
 #include <string.h>
 
 /* Keeps every product of a size and a stride, and their sum over the axes, within 64 bits. */
-#define MAX_TENSOR_BYTES ((int64_t)1 << 56)
+#define MAX_TENSOR_BYTES ((uint64_t)1 << 56)
 
-static int check_shape(enum shmbuf_dtype dtype, int rank, const int64_t *shape)
+SLOW_PATH static int explain_shape(enum shmbuf_dtype dtype, int rank, const int64_t *shape)
 {
-	int64_t bytes = (int64_t)shmbuf_dtype_size(dtype);
-
-	if (!bytes)
+	if (!shmbuf_dtype_size(dtype))
 		return dtype ? fail(EINVAL, "%d is not a dtype", dtype)
 			     : fail(EINVAL, "the tensor is unset or was released");
 	if (rank < 0 || rank > SHMBUF_MAX_RANK)
 		return fail(E2BIG, "a tensor of rank %d is past the limit of %d", rank,
 			    SHMBUF_MAX_RANK);
-	for (int axis = 0; axis < rank; axis++) {
+	for (int axis = 0; axis < rank; axis++)
 		if (shape[axis] < 0)
 			return fail(EINVAL, "axis %d has the negative size %" PRId64, axis,
 				    shape[axis]);
-		if (__builtin_mul_overflow(bytes, MAX(shape[axis], 1), &bytes) ||
-		    bytes > MAX_TENSOR_BYTES)
-			return fail(E2BIG, "the shape is too large for any memory");
-	}
-	return 0;
+	return fail(E2BIG, "the shape is too large for any memory");
 }
 
-int tensor_describe(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, int rank,
-		    const int64_t *shape)
-{
-	int err = check_shape(dtype, rank, shape);
-	int64_t stride = 1;
+/* A shape, taken in from its last axis to its first. */
+struct extent_so_far {
+	uint64_t stride; /* of the next axis, in C order */
+	bool empty, too_large;
+};
 
-	if (err)
-		return err;
+static void take_in_axis(struct extent_so_far *so_far, int64_t size)
+{
+	so_far->empty |= !size;
+	so_far->too_large |= __builtin_mul_overflow(so_far->stride, (uint64_t)(size ? size : 1),
+						    &so_far->stride);
+}
+
+/* Negative if the shape is not valid. A negative size counts as too large. */
+static int64_t bytes_of(const struct extent_so_far *whole, enum shmbuf_dtype dtype)
+{
+	uint64_t size = shmbuf_dtype_size(dtype);
+
+	if (whole->too_large || whole->stride > MAX_TENSOR_BYTES ||
+	    whole->stride * size - 1 >= MAX_TENSOR_BYTES)
+		return -1;
+	return whole->empty ? 0 : (int64_t)(whole->stride * size);
+}
+
+int64_t tensor_describe_sized(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, int rank,
+			      const int64_t *shape)
+{
+	struct extent_so_far so_far = { .stride = 1 };
+
+	if (unlikely((unsigned)rank > SHMBUF_MAX_RANK))
+		return error_negative(-explain_shape(dtype, rank, shape));
+	for (int axis = rank; axis--;) {
+		out->shape[axis] = shape[axis];
+		out->strides[axis] = (int64_t)so_far.stride;
+		take_in_axis(&so_far, shape[axis]);
+	}
+
+	int64_t bytes = bytes_of(&so_far, dtype);
+
+	if (unlikely(bytes < 0))
+		return error_negative(-explain_shape(dtype, rank, shape));
 	memset(out, 0, offsetof(struct shmbuf_tensor, shape));
 	out->dtype = dtype;
 	out->rank = rank;
-	for (int axis = rank - 1; axis >= 0; axis--) {
-		out->shape[axis] = shape[axis];
-		out->strides[axis] = stride;
-		stride *= MAX(shape[axis], 1);
-	}
-	return 0;
+	return bytes;
 }
 
 int tensor_attach(struct shmbuf_tensor *tensor, struct shmbuf_pool *pool, int device, uint64_t size)
@@ -69,12 +91,12 @@ int tensor_attach(struct shmbuf_tensor *tensor, struct shmbuf_pool *pool, int de
 	return 0;
 }
 
-int shmbuf_tensor_alloc(struct shmbuf_tensor *out, struct shmbuf_pool *pool,
+MESSAGE_PATH int shmbuf_tensor_alloc(struct shmbuf_tensor *out, struct shmbuf_pool *pool,
 			enum shmbuf_dtype dtype, int rank, const int64_t *shape)
 {
-	int err = tensor_describe(out, dtype, rank, shape);
+	int64_t bytes = tensor_describe_sized(out, dtype, rank, shape);
 
-	return err ? err : tensor_attach(out, pool, SHMBUF_CPU, shmbuf_tensor_nbytes(out));
+	return bytes < 0 ? (int)bytes : tensor_attach(out, pool, SHMBUF_CPU, bytes);
 }
 
 int shmbuf_tensor_zeros(struct shmbuf_tensor *out, struct shmbuf_pool *pool,
@@ -131,42 +153,62 @@ static int check_strides(const struct shmbuf_tensor *tensor)
 	return 0;
 }
 
-static int check_within_buffer(const struct shmbuf_tensor *tensor)
+static int check_within_buffer(const struct shmbuf_tensor *tensor, struct byte_span span)
 {
-	struct byte_span span = tensor_span(tensor);
+	/* A mirror's view lies on another device than its buffer. */
+	if (!tensor->buffer || tensor->buffer->device != tensor->device)
+		return 0;
+
 	uint64_t offset = (uintptr_t)tensor->data - (uintptr_t)tensor->buffer->data;
 	uint64_t size = tensor->buffer->size;
 
-	if (span.high &&
-	    (offset > size || (uint64_t)-span.low > offset || (uint64_t)span.high > size - offset))
+	if (offset > size || (uint64_t)-span.low > offset || (uint64_t)span.high > size - offset)
 		return fail(EINVAL, "a tensor of shape %s reaches outside its buffer of %s",
 			    format_shape(tensor).text, format_size(size).text);
 	return 0;
 }
 
-int shmbuf_tensor_check(const struct shmbuf_tensor *tensor)
+SLOW_PATH static int check_strided(const struct shmbuf_tensor *tensor)
 {
+	int err = check_strides(tensor);
+
+	return err ? err : check_within_buffer(tensor, tensor_span(tensor));
+}
+
+int tensor_measure(const struct shmbuf_tensor *tensor, struct tensor_size *out)
+{
+	struct extent_so_far so_far = { .stride = 1 };
+	bool strided = false;
+
 	if (tensor->flags & SHMBUF_SPENT)
 		return fail(EBADF,
 			    "the tensor was handed over by a send; to go on using it, send it "
 			    "with copy or keep");
+	for (int axis = MIN(tensor->rank, SHMBUF_MAX_RANK); axis--;) {
+		strided |= tensor->strides[axis] != (int64_t)so_far.stride && tensor->shape[axis] != 1;
+		take_in_axis(&so_far, tensor->shape[axis]);
+	}
 
-	int err = check_shape(tensor->dtype, tensor->rank, tensor->shape);
+	int64_t decoded = bytes_of(&so_far, tensor->dtype);
 
-	if (err)
-		return err;
-	if (tensor->encoded_size > (uint64_t)MAX_TENSOR_BYTES || tensor->device < 0)
+	if (unlikely(decoded < 0 || tensor->rank > SHMBUF_MAX_RANK))
+		return error_negative(-explain_shape(tensor->dtype, tensor->rank, tensor->shape));
+	if (tensor->encoded_size > MAX_TENSOR_BYTES || tensor->device < 0)
 		return fail(EINVAL, "the tensor's encoded size or device makes no sense");
-	if (!shmbuf_tensor_nbytes(tensor))
+	out->decoded = decoded;
+	out->bytes = tensor->codec == SHMBUF_RAW ? out->decoded : tensor->encoded_size;
+	out->strided = strided && decoded && tensor->codec == SHMBUF_RAW;
+	if (!out->bytes)
 		return 0;
 	if (!tensor->data)
 		return fail(EINVAL, "a tensor of shape %s has no data", format_shape(tensor).text);
-	if (tensor->codec == SHMBUF_RAW && (err = check_strides(tensor)))
-		return err;
-	/* A mirror's view lies on another device than its buffer. */
-	return tensor->buffer && tensor->buffer->device == tensor->device
-		       ? check_within_buffer(tensor)
-		       : 0;
+	return out->strided ? check_strided(tensor)
+			    : check_within_buffer(tensor, (struct byte_span){ 0, out->bytes });
+}
+
+int shmbuf_tensor_check(const struct shmbuf_tensor *tensor)
+{
+	return tensor_measure(tensor, &(struct tensor_size){ 0 });
 }
 
 int tensor_check_writable(const struct shmbuf_tensor *tensor)
@@ -231,7 +273,7 @@ struct byte_span tensor_span(const struct shmbuf_tensor *tensor)
 	return span;
 }
 
-struct shape_text format_shape(const struct shmbuf_tensor *tensor)
+SLOW_PATH struct shape_text format_shape(const struct shmbuf_tensor *tensor)
 {
 	struct shape_text out = { "(" };
 	size_t length = 1;

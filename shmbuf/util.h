@@ -15,6 +15,10 @@
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 
+/* The message path is compiled as one unit. Its entry points take in all but the slow parts. */
+#define MESSAGE_PATH __attribute__((flatten))
+#define SLOW_PATH __attribute__((noinline))
+
 static inline uint64_t div_round_up(uint64_t value, uint64_t unit)
 {
 	return (value + unit - 1) / unit;
@@ -23,6 +27,16 @@ static inline uint64_t div_round_up(uint64_t value, uint64_t unit)
 static inline uint64_t round_up(uint64_t value, uint64_t unit)
 {
 	return div_round_up(value, unit) * unit;
+}
+
+/* Compilers make a plain prefetch of __builtin_prefetch(address, 1) for baseline x86-64. */
+static inline void prefetch_to_write(const void *address)
+{
+#if defined(__x86_64__)
+	__asm__ volatile("prefetchw (%0)" : : "r"(address));
+#else
+	__builtin_prefetch(address, 1);
+#endif
 }
 
 static inline void cpu_relax(void)

@@ -7,6 +7,7 @@
 #include <stdio.h>
 
 #define SLEEP_PAUSE 300e-6
+#define LONG_SLEEP_PAUSE 5e-3 /* by when the receiver has gone from its futex to io_uring */
 
 static struct shmbuf_channel *channel;
 static int64_t tensor_bytes;
@@ -120,6 +121,8 @@ BENCH_GROUP(handoff)
 		ping_pong_with_iceoryx(&tensors);
 	if (bench_case("handoff/sleep"))
 		ping_pong(&tensors, &futex, SLEEP_PAUSE);
+	if (bench_case("handoff/sleep/after-5ms"))
+		ping_pong(&tensors, &futex, LONG_SLEEP_PAUSE);
 	if (bench_case("handoff/idle"))
 		measure_idling();
 }

@@ -7,7 +7,7 @@
 
 #define ROUNDS 21
 #define TRIPS_PER_ROUND 2000
-#define WAKES_PER_ROUND 20
+#define WAKES_PER_ROUND 11
 
 struct match {
 	const struct player *players[2];
