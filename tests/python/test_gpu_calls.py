@@ -1,0 +1,13 @@
+"""GPU tensors, streams, mirrors and peers, on the simulated driver unless SHMBUF_TEST_GPU=real."""
+
+import gpu_cases
+import pytest
+
+CASES = [name.removeprefix("case_") for name in vars(gpu_cases) if name.startswith("case_")]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_on_a_gpu(run_python, gpu_env, case):
+    output = run_python(f"import gpu_cases; gpu_cases.case_{case}()", env=gpu_env)
+    if output.startswith("skip: "):
+        pytest.skip(output.removeprefix("skip: "))
