@@ -1,1 +1,1 @@
-lib_sources += []
+lib_sources += files('arena.c', 'lease.c', 'queue.c')

@@ -1,0 +1,124 @@
+#include "ipc/queue/lease.h"
+
+#include "shmbuf/error.h"
+#include "shmbuf/process.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* A lease locks the byte that its id numbers. */
+#define PRESENCE_BYTE 0
+
+static int lock_byte(int fd, uint64_t byte)
+{
+	struct flock lock = { .l_type = F_RDLCK, .l_start = (off_t)byte, .l_len = 1 };
+
+	return fcntl(fd, F_OFD_SETLK, &lock) ? fail_errno("cannot lock the queue's memory") : 0;
+}
+
+/* Whether another description than that of `fd` locks it. In doubt, one does. */
+static bool is_locked(int fd, uint64_t byte)
+{
+	struct flock lock = { .l_type = F_WRLCK, .l_start = (off_t)byte, .l_len = 1 };
+
+	return fcntl(fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK;
+}
+
+static int hold_lock(struct lease *lease)
+{
+	int fd = arena_reopen(lease->arena);
+
+	if (fd < 0)
+		return fd;
+
+	int err = lock_byte(fd, lease->id);
+
+	if (!err && (lease->mapping = mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0)) == MAP_FAILED)
+		err = fail_errno("cannot map the queue's memory");
+	fd_close(fd);
+	return err;
+}
+
+static int renew(struct arena *arena)
+{
+	struct lease *lease = malloc(sizeof(*lease));
+
+	if (!lease)
+		return fail_alloc();
+	*lease = (struct lease){ .refs = 1,
+				 .fork_stamp = fork_stamp(),
+				 .id = FIRST_LEASE + arena->header->leases++,
+				 .arena = arena };
+
+	int err = hold_lock(lease);
+
+	if (err) {
+		free(lease);
+		return err;
+	}
+	arena->refs++;
+	lease_unref(arena->lease);
+	arena->lease = lease;
+	return 0;
+}
+
+int lease_get(struct arena *arena, struct lease **out)
+{
+	fork_block();
+	int err = arena->lease && arena->lease->fork_stamp == fork_stamp() ? 0 : renew(arena);
+
+	if (!err)
+		*out = lease_ref(arena->lease);
+	fork_unblock();
+	return err;
+}
+
+struct lease *lease_ref(struct lease *lease)
+{
+	lease->refs++;
+	return lease;
+}
+
+void lease_unref(struct lease *lease)
+{
+	if (!lease || --lease->refs)
+		return;
+	munmap(lease->mapping, 1);
+	arena_unref(lease->arena);
+	free(lease);
+}
+
+void lease_return(struct lease *lease, const struct arena_block *block)
+{
+	if (lease->fork_stamp == fork_stamp())
+		arena_free(lease->arena, block);
+}
+
+bool lease_is_alive(const struct arena *arena, uint64_t id)
+{
+	return is_locked(arena->fd, id);
+}
+
+int presence_mark(int fd)
+{
+	return lock_byte(fd, PRESENCE_BYTE);
+}
+
+/*
+ * Relatives share one description, and so one lock. This process moves to a description of its own,
+ * marked first, so that two processes that ask at once see each other.
+ */
+int presence_of_others(struct arena *arena)
+{
+	fork_block();
+	int fd = arena_reopen(arena);
+	int err = fd < 0 ? fd : presence_mark(fd);
+
+	if (!err && dup3(fd, arena->fd, O_CLOEXEC) < 0)
+		err = fail_errno("cannot reopen the queue's memory");
+	fd_close(fd);
+	fork_unblock();
+	return err ? err : is_locked(arena->fd, PRESENCE_BYTE);
+}

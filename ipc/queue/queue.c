@@ -1,0 +1,511 @@
+/*
+ * The items hang on a lock-free list in the arena (Michael and Scott's), whose first node is a dummy.
+ * A link is `position << 32 | node`, where the position counts the items ever put: it makes a stale
+ * exchange fail, and gives the length. The last node's `next` is its own position with NO_BLOCK.
+ */
+#include "ipc/queue/queue.h"
+
+#include "ipc/queue/lease.h"
+#include "shmbuf/error.h"
+#include "shmbuf/futex.h"
+#include "shmbuf/process.h"
+#include "shmbuf/tensor_util.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* About what falling asleep and being woken cost. */
+#define SPIN_NS (60 * NS_PER_US)
+
+struct end {
+	_Alignas(CACHE_LINE) _Atomic uint64_t link;
+	_Atomic uint32_t watched; /* a futex: set by those who sleep until this end moves */
+	_Atomic pid_t last_mover;
+};
+
+struct root {
+	struct end head, tail;
+	_Alignas(CACHE_LINE) uint32_t max_items;
+};
+
+_Static_assert(sizeof(struct root) <= ARENA_ROOT_SIZE, "the root lies in the arena's header");
+
+/* The smallest blocks hold nothing else, so a stale reader of a node always finds a node. */
+struct node {
+	_Atomic uint64_t next;
+	_Atomic uint32_t item;
+};
+
+/* An item's block starts with this, and has its meta after the pieces. */
+struct item {
+	uint64_t count;
+	uint64_t meta_size;
+	struct piece {
+		uint64_t block;
+		uint64_t size;
+	} pieces[];
+};
+
+struct queue {
+	struct arena *arena;
+	struct root *root;
+};
+
+/* The context of a buffer that was taken from the queue. */
+struct taken {
+	struct lease *lease;
+	struct arena_block block;
+};
+
+static pid_t own_pid;
+
+ON_FORK_CHILD(forget_pid)
+{
+	own_pid = 0;
+}
+
+static uint32_t position(uint64_t link)
+{
+	return link >> 32;
+}
+
+static uint64_t make_link(uint32_t at, uint32_t node)
+{
+	return (uint64_t)at << 32 | node;
+}
+
+static struct node *node_in(const struct arena_block *block)
+{
+	return (struct node *)block->data;
+}
+
+static int fail_damaged_item(void)
+{
+	return fail(EBADMSG, "an item in the queue is damaged");
+}
+
+/* Every access is sequentially consistent, so either the sleeper or the mover sees the other. */
+static void announce_move(struct end *end)
+{
+	if (!own_pid)
+		own_pid = getpid();
+	atomic_store_explicit(&end->last_mover, own_pid, memory_order_relaxed);
+	if (end->watched && atomic_exchange(&end->watched, 0))
+		futex_wake_all(&end->watched);
+}
+
+/* May return early. Sleeps are short, which covers a mover that dies before it has woken anyone. */
+static int await_move(struct end *end, uint64_t seen, struct deadline *deadline)
+{
+	int64_t slice = deadline_slice_ns(deadline);
+
+	if (!slice)
+		return fail(ETIMEDOUT, "the queue did not move in time");
+	for (int64_t until = now_ns() + MIN(slice, SPIN_NS); end->link == seen && now_ns() < until;)
+		sched_yield();
+	if (end->link != seen)
+		return 0;
+	end->watched = 1;
+	if (end->link == seen)
+		futex_wait(&end->watched, 1, deadline_slice_ns(deadline));
+	return end->link == seen ? check_interrupt() : 0;
+}
+
+/* Read an end's link, its node and that node's `next`, as they were at one moment. */
+static int read_end(struct queue *queue, struct end *end, uint64_t *link, struct arena_block *node,
+		    uint64_t *next)
+{
+	do {
+		*link = end->link;
+
+		int err = arena_find(queue->arena, (uint32_t)*link, node);
+
+		if (err)
+			return err;
+		*next = node_in(node)->next;
+	} while (end->link != *link);
+	if (position(*next) != position(*link) + ((uint32_t)*next != NO_BLOCK))
+		return fail_damaged_item();
+	return 0;
+}
+
+/* Also moves the tail on for a producer that stopped short of that. */
+static int find_last(struct queue *queue, uint64_t *tail, struct arena_block *last)
+{
+	for (;;) {
+		uint64_t next;
+		int err = read_end(queue, &queue->root->tail, tail, last, &next);
+
+		if (err || (uint32_t)next == NO_BLOCK)
+			return err;
+		atomic_compare_exchange_strong(&queue->root->tail.link, tail, next);
+	}
+}
+
+static int await_room(struct queue *queue, uint64_t *tail, struct arena_block *last,
+		      struct deadline *deadline)
+{
+	struct root *root = queue->root;
+
+	for (;;) {
+		int err = find_last(queue, tail, last);
+
+		if (err || !root->max_items)
+			return err;
+
+		uint64_t head = root->head.link;
+
+		if ((int32_t)(position(*tail) - position(head)) < (int64_t)root->max_items)
+			return 0;
+		err = await_move(&root->head, head, deadline);
+		if (err)
+			return err;
+	}
+}
+
+static void set_owner(const struct arena_block *blocks, size_t count, uint64_t owner)
+{
+	for (size_t i = 0; i < count; i++)
+		atomic_store_explicit(&blocks[i].state->owner, owner, memory_order_release);
+}
+
+/* `blocks` are the node, the item and its pieces. They are the lease's while this waits. */
+static int append(struct queue *queue, const struct arena_block *blocks, size_t count,
+		  const struct lease *lease, struct deadline *deadline)
+{
+	node_in(&blocks[0])->item = blocks[1].id;
+	for (;;) {
+		struct arena_block last;
+		uint64_t tail;
+		int err = await_room(queue, &tail, &last, deadline);
+
+		if (err)
+			return err;
+
+		uint64_t open_end = make_link(position(tail), NO_BLOCK);
+		uint64_t link = make_link(position(tail) + 1, blocks[0].id);
+
+		node_in(&blocks[0])->next = make_link(position(link), NO_BLOCK);
+		set_owner(blocks, count, OWNER_ARENA);
+		if (atomic_compare_exchange_strong(&node_in(&last)->next, &open_end, link)) {
+			atomic_compare_exchange_strong(&queue->root->tail.link, &tail, link);
+			announce_move(&queue->root->tail);
+			return 0;
+		}
+		set_owner(blocks, count, lease->id);
+	}
+}
+
+static uint64_t meta_offset(uint64_t count)
+{
+	return sizeof(struct item) + count * sizeof(struct piece);
+}
+
+static uint64_t block_size(const struct shmbuf_message *message, size_t index)
+{
+	if (index == 0)
+		return sizeof(struct node);
+	if (index == 1)
+		return MAX(meta_offset(message->count) + message->meta_size, 2 * ARENA_SMALLEST);
+	return MAX(shmbuf_tensor_nbytes(&message->entries[index - 2].tensor), 2 * ARENA_SMALLEST);
+}
+
+static int fill(const struct arena_block *blocks, const struct shmbuf_message *message)
+{
+	struct item *item = (struct item *)blocks[1].data;
+
+	item->count = message->count;
+	item->meta_size = message->meta_size;
+	if (message->meta_size)
+		memcpy(blocks[1].data + meta_offset(message->count), message->meta,
+		       message->meta_size);
+	for (size_t i = 0; i < message->count; i++) {
+		const struct shmbuf_tensor *from = &message->entries[i].tensor;
+		struct shmbuf_tensor to;
+		int err = shmbuf_tensor_wrap(&to, blocks[i + 2].data, from->dtype, from->rank,
+					     from->shape);
+
+		if (err || (err = shmbuf_tensor_copy(&to, from, NULL)))
+			return err;
+		item->pieces[i] = (struct piece){ blocks[i + 2].id, shmbuf_tensor_nbytes(from) };
+	}
+	return 0;
+}
+
+static int explain_shortage(struct queue *queue, uint64_t size)
+{
+	const struct arena_header *header = queue->arena->header;
+	char cause[256];
+
+	snprintf(cause, sizeof(cause), "%s", shmbuf_last_error());
+	return fail(ENOMEM,
+		    "the queue cannot allocate %s: %s. It has %s, in %d unread items and in tensors "
+		    "that its consumers keep",
+		    format_size(size).text, cause, format_size(MAX(header->committed, 0)).text,
+		    queue_length(queue));
+}
+
+static int put_leased(struct queue *queue, const struct shmbuf_message *message,
+		      const struct lease *lease, struct deadline *deadline)
+{
+	size_t count = message->count + 2, made = 0;
+	struct arena_block *blocks = calloc(count, sizeof(*blocks));
+	int err = blocks ? 0 : fail_alloc();
+
+	while (!err && made < count) {
+		err = arena_alloc(queue->arena, block_size(message, made), lease->id, &blocks[made]);
+		if (err == -ENOMEM)
+			err = explain_shortage(queue, block_size(message, made));
+		made += !err;
+	}
+	if (err || (err = fill(blocks, message)) ||
+	    (err = append(queue, blocks, count, lease, deadline)))
+		while (made)
+			arena_free(queue->arena, &blocks[--made]);
+	free(blocks);
+	return err;
+}
+
+int queue_put(struct queue *queue, const struct shmbuf_message *message, double timeout)
+{
+	struct deadline deadline = { .timeout = timeout };
+	struct arena_block last;
+	struct lease *lease;
+	uint64_t tail;
+
+	/* A producer that waits for room takes no memory meanwhile. */
+	int err = await_room(queue, &tail, &last, &deadline);
+
+	if (err || (err = lease_get(queue->arena, &lease)))
+		return err;
+	err = put_leased(queue, message, lease, &deadline);
+	lease_unref(lease);
+	return err;
+}
+
+/*
+ * Map the pieces of an item that is not ours yet, so that a failure leaves it in the queue. Another
+ * consumer may take and overwrite it meanwhile, so nothing counts as damage here.
+ */
+static int map_pieces(struct queue *queue, const struct arena_block *block)
+{
+	const volatile struct item *item = (struct item *)block->data;
+	uint64_t count = item->count;
+	struct arena_block piece;
+
+	if (count > SHMBUF_MAX_TENSORS || meta_offset(count) > block->capacity)
+		return 0;
+	for (uint64_t i = 0; i < count; i++) {
+		int err = arena_find(queue->arena, (uint32_t)item->pieces[i].block, &piece);
+
+		if (err)
+			return err == -EBADMSG ? 0 : err;
+	}
+	return 0;
+}
+
+/* @return 0, -EAGAIN if another consumer came first, or another negative errno. */
+static int try_detach(struct queue *queue, uint64_t head, uint64_t next, struct arena_block *item)
+{
+	struct root *root = queue->root;
+	struct arena_block first;
+	uint64_t tail = head;
+	int err = arena_find(queue->arena, (uint32_t)next, &first);
+
+	if (!err)
+		err = arena_find(queue->arena, node_in(&first)->item, item);
+	if (err || (err = map_pieces(queue, item)))
+		return root->head.link == head ? err : -EAGAIN;
+	if (root->tail.link == head)
+		atomic_compare_exchange_strong(&root->tail.link, &tail, next);
+	return atomic_compare_exchange_strong(&root->head.link, &head, next) ? 0 : -EAGAIN;
+}
+
+/* The lease is taken after the wait, since a fork during that would make it a stale one. */
+static int detach(struct queue *queue, struct taken *item, struct deadline *deadline)
+{
+	for (;;) {
+		struct arena_block dummy;
+		uint64_t head, next;
+		int err = read_end(queue, &queue->root->head, &head, &dummy, &next);
+
+		if (!err && (uint32_t)next == NO_BLOCK) {
+			err = await_move(&queue->root->tail, head, deadline);
+			if (!err)
+				continue;
+		}
+		if (err || (err = lease_get(queue->arena, &item->lease)))
+			return err;
+		err = try_detach(queue, head, next, &item->block);
+		if (!err) {
+			item->block.state->owner = item->lease->id;
+			arena_free(queue->arena, &dummy);
+			announce_move(&queue->root->head);
+			return 0;
+		}
+		lease_unref(item->lease);
+		if (err != -EAGAIN)
+			return err;
+	}
+}
+
+static void release_piece(void *context)
+{
+	struct taken *piece = context;
+
+	lease_return(piece->lease, &piece->block);
+	lease_unref(piece->lease);
+	free(piece);
+}
+
+static int add_piece(struct shmbuf_message *message, struct lease *lease, struct piece piece)
+{
+	struct shmbuf_tensor tensor;
+	struct arena_block block;
+	int64_t size = (int64_t)piece.size;
+	int err = arena_find(lease->arena, (uint32_t)piece.block, &block);
+
+	if (err)
+		return err;
+	if (piece.size > block.capacity)
+		return fail_damaged_item();
+	block.state->owner = lease->id;
+
+	struct taken *taken = malloc(sizeof(*taken));
+
+	if (!taken)
+		return fail_alloc();
+	*taken = (struct taken){ lease_ref(lease), block };
+	err = shmbuf_tensor_wrap(&tensor, block.data, SHMBUF_UINT8, 1, &size);
+	if (err || (err = shmbuf_buffer_wrap(block.data, piece.size, SHMBUF_CPU, release_piece,
+					     taken, &tensor.buffer))) {
+		release_piece(taken);
+		return err;
+	}
+	err = shmbuf_message_add(message, "", &tensor);
+	if (err)
+		shmbuf_tensor_release(&tensor);
+	return err;
+}
+
+static int open_item(const struct taken *taken, struct shmbuf_message *message)
+{
+	const volatile struct item *item = (struct item *)taken->block.data;
+	uint64_t count = item->count, meta_size = item->meta_size, room = taken->block.capacity;
+
+	if (count > SHMBUF_MAX_TENSORS || meta_size > room || meta_offset(count) + meta_size > room)
+		return fail_damaged_item();
+	for (uint64_t i = 0; i < count; i++) {
+		int err = add_piece(message, taken->lease, item->pieces[i]);
+
+		if (err)
+			return err;
+	}
+	return shmbuf_message_set_meta(message, taken->block.data + meta_offset(count), meta_size);
+}
+
+int queue_get(struct queue *queue, struct shmbuf_message *out, double timeout)
+{
+	struct deadline deadline = { .timeout = timeout };
+	struct shmbuf_message message = { 0 };
+	struct taken item;
+	int err = detach(queue, &item, &deadline);
+
+	if (err)
+		return err;
+	err = open_item(&item, &message);
+	arena_free(queue->arena, &item.block);
+	lease_unref(item.lease);
+	if (err)
+		shmbuf_message_release(&message);
+	else
+		*out = message;
+	return err;
+}
+
+int queue_length(struct queue *queue)
+{
+	struct arena_block last;
+	uint64_t tail;
+	int err = find_last(queue, &tail, &last);
+
+	if (err)
+		return err;
+
+	int32_t length = (int32_t)(position(tail) - position(queue->root->head.link));
+
+	return MAX(length, 0);
+}
+
+static int start_list(struct arena *arena, uint32_t max_items)
+{
+	struct root *root = (struct root *)arena->header->root;
+	struct arena_block dummy;
+	int err = arena_alloc(arena, sizeof(struct node), OWNER_ARENA, &dummy);
+
+	if (err)
+		return err;
+	node_in(&dummy)->next = make_link(0, NO_BLOCK);
+	root->head.link = root->tail.link = make_link(0, dummy.id);
+	root->max_items = max_items;
+	return 0;
+}
+
+int queue_create(const struct queue_options *options, struct queue **out)
+{
+	struct queue *queue = malloc(sizeof(*queue));
+	int err = queue ? arena_create(options->budget, options->cache_limit, &queue->arena) :
+			  fail_alloc();
+
+	if (!err && (err = start_list(queue->arena, options->max_items)))
+		arena_close(queue->arena);
+	if (err) {
+		free(queue);
+		return err;
+	}
+	queue->root = (struct root *)queue->arena->header->root;
+	*out = queue;
+	return 0;
+}
+
+int queue_attach(int fd, struct queue **out)
+{
+	struct queue *queue = malloc(sizeof(*queue));
+	int err = queue ? arena_attach(fd, &queue->arena) : fail_alloc();
+
+	if (err) {
+		free(queue);
+		return err;
+	}
+	queue->root = (struct root *)queue->arena->header->root;
+	*out = queue;
+	return 0;
+}
+
+void queue_close(struct queue *queue)
+{
+	if (queue)
+		arena_close(queue->arena);
+	free(queue);
+}
+
+int queue_fd(const struct queue *queue)
+{
+	return queue->arena->fd;
+}
+
+int queue_has_others(struct queue *queue)
+{
+	return presence_of_others(queue->arena);
+}
+
+pid_t queue_last_producer(const struct queue *queue)
+{
+	return queue->root->tail.last_mover;
+}
+
+pid_t queue_last_consumer(const struct queue *queue)
+{
+	return queue->root->head.last_mover;
+}

@@ -1,0 +1,48 @@
+/*
+ * A first-in, first-out queue of messages, for any number of producers and consumers. A process gets
+ * it by fork, or by a duplicate of its descriptor. An item whose put has returned stays until it is
+ * taken or the last process lets go of the queue, whatever becomes of its producer.
+ *
+ * Items are copied in, and read in place. Tensors come out as plain bytes, in C order, without names.
+ */
+#ifndef SHMBUF_QUEUE_H
+#define SHMBUF_QUEUE_H
+
+#include <shmbuf/message.h>
+
+#include <sys/types.h>
+
+struct queue;
+
+struct queue_options {
+	uint32_t max_items; /* 0 for no limit */
+	uint64_t budget;    /* these two as for a pool */
+	uint64_t cache_limit;
+};
+
+int queue_create(const struct queue_options *options, struct queue **out);
+
+/* Takes `fd` on success only. */
+int queue_attach(int fd, struct queue **out);
+int queue_fd(const struct queue *queue);
+
+/* No other call may be using the queue. What was taken from it stays valid. */
+void queue_close(struct queue *queue);
+
+/* @return 0, -ETIMEDOUT while it is full, or -ENOMEM. The caller keeps the message. */
+int queue_put(struct queue *queue, const struct shmbuf_message *message, double timeout);
+
+/* @return 0, or -ETIMEDOUT while it is empty. Release `out` with shmbuf_message_release(). */
+int queue_get(struct queue *queue, struct shmbuf_message *out, double timeout);
+
+/* @return how many items there are, or a negative errno. */
+int queue_length(struct queue *queue);
+
+/* @return 1 if another process has the queue or is being sent it, 0 if not, or a negative errno. */
+int queue_has_others(struct queue *queue);
+
+/* The last process to put and to get, for people to read; 0 if there was none. */
+pid_t queue_last_producer(const struct queue *queue);
+pid_t queue_last_consumer(const struct queue *queue);
+
+#endif
