@@ -1,1 +1,2 @@
-native_sources += files('torch.c')
+native_sources += files('batch.c', 'pack.c', 'raw_queue.c', 'torch.c', 'unpack.c')
+package_entries += 'torch'

@@ -1,0 +1,87 @@
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.data
+
+from ._device import DeviceIterator
+from ._transport import Transport
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """PyTorch's DataLoader, whose workers collate into shared memory that is used again and again.
+
+    It takes the same arguments and yields the same batches. With `device`, it yields them there.
+    """
+
+    # Lightning reads this signature to rebuild a loader, so the positional arguments are named.
+    def __init__(
+        self,
+        dataset: torch.utils.data.Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        device: torch.device | str | int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            **kwargs,
+        )
+        self.device = None if device is None else torch.device(device)
+        if self._gpu() and not torch.cuda.is_available():
+            raise ValueError(f"device is '{self.device}', but PyTorch finds no GPU")
+
+    def _gpu(self) -> torch.device | None:
+        return self.device if self.device and self.device.type == "cuda" else None
+
+    def __iter__(self) -> Any:
+        batches = super().__iter__()
+        if self.device is None:
+            return batches
+        # Without workers, fetching ahead would reorder the dataset's and the caller's random draws.
+        return DeviceIterator(batches, self.device, ahead=self.num_workers > 0)
+
+    def _get_iterator(self) -> Any:
+        if not self.num_workers:
+            return super()._get_iterator()
+        gpu = self._gpu()
+        pins = bool(gpu) or (self.pin_memory and torch.cuda.is_available())
+        context = self.multiprocessing_context or torch.multiprocessing
+        transport = Transport(context, self.prefetch_factor or 0)
+
+        settings = copy.copy(self)
+        settings.multiprocessing_context = transport
+        settings.pin_memory = self.pin_memory and not pins
+        iterator = super(DataLoader, settings)._get_iterator()
+
+        # Only now, as this starts CUDA, which workers that are forked afterwards cannot use.
+        if pins:
+            with torch.cuda.device(gpu):
+                transport.pin_for(torch.cuda.current_device())
+        return iterator

@@ -1,0 +1,94 @@
+import os
+import queue
+import threading
+from typing import Generic, TypeVar
+
+from shmbuf import PeerDied
+
+from ._native import RawQueue
+from ._parcel import pack, unpack
+
+T = TypeVar("T")
+
+_LARGEST_MAXSIZE = 2**31 - 1
+
+# How often a wait with no timeout asks whether anyone is left to end it.
+_CHECK_SECONDS = 0.25
+
+
+def _is_abandoned(raw: RawQueue) -> bool:
+    return threading.active_count() == 1 and not raw.has_others()
+
+
+def _abandoned(state: str, role: str, pid: int) -> PeerDied:
+    pid = 0 if pid == os.getpid() else pid
+    last = f"; its last {role} was pid {pid}" if pid else ""
+    error = PeerDied(f"the queue is {state}, and no other process or thread has it{last}")
+    error.pid = pid or None
+    return error
+
+
+class Queue(Generic[T]):
+    """A stand-in for `torch.multiprocessing.Queue`, for any number of producers and consumers.
+
+    An item is in the queue once `put` has returned, so its producer may exit or be killed. A wait
+    with no timeout raises `shmbuf.PeerDied` when no one is left who could end it.
+    """
+
+    def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
+        """`ctx` is accepted and not needed: one queue serves every start method."""
+        self._maxsize = min(maxsize, _LARGEST_MAXSIZE) if maxsize > 0 else 0
+        self._raw: RawQueue | None = RawQueue(self._maxsize)
+
+    def _open(self) -> RawQueue:
+        if self._raw is None:
+            raise ValueError(f"Queue {self!r} is closed")
+        return self._raw
+
+    def put(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
+        """Add a snapshot of `obj`. Raises `queue.Full` if no room comes in time."""
+        raw = self._open()
+        parcel = pack(obj, leave_shared=True)
+        if block and timeout is None:
+            while not raw.put(parcel, _CHECK_SECONDS):
+                if _is_abandoned(raw) and self.full():
+                    raise _abandoned("full", "consumer", raw.last_consumer())
+        elif not raw.put(parcel, max(timeout, 0) if block and timeout else 0):
+            raise queue.Full
+
+    def get(self, block: bool = True, timeout: float | None = None) -> T:
+        """Take the oldest item. Raises `queue.Empty` if none comes in time."""
+        raw = self._open()
+        if block and timeout is None:
+            while (parts := raw.get(_CHECK_SECONDS)) is None:
+                if _is_abandoned(raw) and self.empty():
+                    raise _abandoned("empty", "producer", raw.last_producer())
+        elif (parts := raw.get(max(timeout, 0) if block and timeout else 0)) is None:
+            raise queue.Empty
+        item: T = unpack(parts)
+        return item
+
+    def put_nowait(self, obj: T) -> None:
+        self.put(obj, block=False)
+
+    def get_nowait(self) -> T:
+        return self.get(block=False)
+
+    def qsize(self) -> int:
+        return self._open().length()
+
+    def empty(self) -> bool:
+        return not self.qsize()
+
+    def full(self) -> bool:
+        return 0 < self._maxsize <= self.qsize()
+
+    def close(self) -> None:
+        """Let go of the queue in this process. Its items stay for the others."""
+        self._raw = None
+
+    def join_thread(self) -> None:
+        """Does nothing: there is no feeder thread."""
+
+    def cancel_join_thread(self) -> None:
+        """Does nothing: there is no feeder thread."""
