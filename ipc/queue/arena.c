@@ -218,7 +218,8 @@ static void sweep(struct arena *arena, unsigned size_class)
 			continue;
 		if (owner != known)
 			alive = lease_is_alive(arena, known = owner);
-		if (!alive && atomic_compare_exchange_strong(&block.state->owner, &owner, OWNER_NONE))
+		if (!alive &&
+		    atomic_compare_exchange_strong(&block.state->owner, &owner, OWNER_NONE))
 			arena_free(arena, &block);
 	}
 }
@@ -364,7 +365,8 @@ static int create_file(void)
 
 int arena_create(uint64_t budget, uint64_t cache_limit, struct arena **out)
 {
-	struct shmbuf_pool_options wanted = { .budget = budget, .cache_limit = cache_limit }, limits;
+	struct shmbuf_pool_options wanted = { .budget = budget, .cache_limit = cache_limit },
+				   limits;
 	int err = pool_options_resolve(&wanted, &limits);
 	int fd = err ? err : create_file();
 

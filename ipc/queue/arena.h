@@ -1,6 +1,7 @@
 /*
  * An arena is one growing memfd, in which every process that has it allocates and frees blocks.
- * Unlike a pool's, a block here outlives the process that allocated it, with no descriptor in flight.
+ * Unlike a pool's, a block here outlives the process that allocated it, with no descriptor in
+ * flight.
  *
  * No lock is shared, so a stopped process delays no one. Each step is one atomic operation, ordered
  * so that a death between two of them can leave a block unused until the arena goes, but never in
@@ -25,7 +26,11 @@
 #define NO_BLOCK UINT32_MAX
 
 /* Who has a block: one of these, or the id of a lease. */
-enum { OWNER_NONE, OWNER_ARENA, FIRST_LEASE };
+enum {
+	OWNER_NONE,
+	OWNER_ARENA,
+	FIRST_LEASE
+};
 
 struct arena_class {
 	_Atomic uint64_t warm; /* stacks of free blocks, with and without memory: tag << 32 | id */

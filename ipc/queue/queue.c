@@ -1,7 +1,8 @@
 /*
- * The items hang on a lock-free list in the arena (Michael and Scott's), whose first node is a dummy.
- * A link is `position << 32 | node`, where the position counts the items ever put: it makes a stale
- * exchange fail, and gives the length. The last node's `next` is its own position with NO_BLOCK.
+ * The items hang on a lock-free list in the arena (Michael and Scott's), whose first node is a
+ * dummy. A link is `position << 32 | node`, where the position counts the items ever put: it makes
+ * a stale exchange fail, and gives the length. The last node's `next` is its own position with
+ * NO_BLOCK.
  */
 #include "ipc/queue/queue.h"
 
@@ -12,6 +13,7 @@
 #include "shmbuf/tensor_util.h"
 
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -239,11 +241,12 @@ static int explain_shortage(struct queue *queue, uint64_t size)
 	char cause[256];
 
 	snprintf(cause, sizeof(cause), "%s", shmbuf_last_error());
-	return fail(ENOMEM,
-		    "the queue cannot allocate %s: %s. It has %s, in %d unread items and in tensors "
-		    "that its consumers keep",
-		    format_size(size).text, cause, format_size(MAX(header->committed, 0)).text,
-		    queue_length(queue));
+	return fail(
+		ENOMEM,
+		"the queue cannot allocate %s: %s. It has %s, in %d unread items and in tensors "
+		"that its consumers keep",
+		format_size(size).text, cause, format_size(MAX(header->committed, 0)).text,
+		queue_length(queue));
 }
 
 static int put_leased(struct queue *queue, const struct shmbuf_message *message,
@@ -254,7 +257,8 @@ static int put_leased(struct queue *queue, const struct shmbuf_message *message,
 	int err = blocks ? 0 : fail_alloc();
 
 	while (!err && made < count) {
-		err = arena_alloc(queue->arena, block_size(message, made), lease->id, &blocks[made]);
+		err = arena_alloc(queue->arena, block_size(message, made), lease->id,
+				  &blocks[made]);
 		if (err == -ENOMEM)
 			err = explain_shortage(queue, block_size(message, made));
 		made += !err;
@@ -455,8 +459,8 @@ static int start_list(struct arena *arena, uint32_t max_items)
 int queue_create(const struct queue_options *options, struct queue **out)
 {
 	struct queue *queue = malloc(sizeof(*queue));
-	int err = queue ? arena_create(options->budget, options->cache_limit, &queue->arena) :
-			  fail_alloc();
+	int err = queue ? arena_create(options->budget, options->cache_limit, &queue->arena)
+			: fail_alloc();
 
 	if (!err && (err = start_list(queue->arena, options->max_items)))
 		arena_close(queue->arena);

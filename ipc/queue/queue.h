@@ -1,9 +1,10 @@
 /*
- * A first-in, first-out queue of messages, for any number of producers and consumers. A process gets
- * it by fork, or by a duplicate of its descriptor. An item whose put has returned stays until it is
- * taken or the last process lets go of the queue, whatever becomes of its producer.
+ * A first-in, first-out queue of messages, for any number of producers and consumers. A process
+ * gets it by fork, or by a duplicate of its descriptor. An item whose put has returned stays until
+ * it is taken or the last process lets go of the queue, whatever becomes of its producer.
  *
- * Items are copied in, and read in place. Tensors come out as plain bytes, in C order, without names.
+ * Items are copied in, and read in place. Tensors come out as plain bytes, in C order, without
+ * names.
  */
 #ifndef SHMBUF_QUEUE_H
 #define SHMBUF_QUEUE_H

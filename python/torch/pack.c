@@ -3,6 +3,7 @@
 #include "python/torch/parcel.h"
 #include "shmbuf/tensor_util.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -103,9 +104,9 @@ int plain_tensor_describe(PyObject *object, struct shmbuf_tensor *out, PyObject 
 		return PY_RAISED;
 	if ((PyObject *)Py_TYPE(object) != torch.tensor_type)
 		return 0;
-	*owner = is_more_than_memory(object) ?
-			 NULL :
-			 PyObject_CallFunctionObjArgs(torch.to_dlpack, object, NULL);
+	*owner = is_more_than_memory(object)
+			 ? NULL
+			 : PyObject_CallFunctionObjArgs(torch.to_dlpack, object, NULL);
 	if (*owner && describe_capsule(*owner, out))
 		return 1;
 	Py_XDECREF(*owner);
@@ -189,18 +190,20 @@ static int add_part(struct parcel *self, struct shmbuf_tensor *tensor, PyObject 
 	choose_payload(tensor, &payload);
 
 	uint64_t size = shmbuf_tensor_nbytes(&payload);
-	size_t axes = tensor->rank * sizeof(int64_t), header = sizeof(struct part_record) + 2 * axes;
+	size_t axes = tensor->rank * sizeof(int64_t),
+	       header = sizeof(struct part_record) + 2 * axes;
 	bool is_large = size > LARGEST_SMALL_PART || (size && self->meta_size > LONGEST_META);
 	char *place = extend_meta(self, header + (is_large ? 0 : size));
 	int err = place ? 0 : fail_alloc();
 
 	if (!err) {
-		*(struct part_record *)place = (struct part_record){ size, tensor->dtype,
-								     tensor->rank, is_tensor, is_large };
+		*(struct part_record *)place =
+			(struct part_record){ size, tensor->dtype, tensor->rank, is_tensor,
+					      is_large };
 		memcpy(place + header - 2 * axes, tensor->shape, axes);
 		memcpy(place + header - axes, tensor->strides, axes);
-		err = is_large ? add_large(self, &payload, owner) :
-				 add_small(&payload, place + header, size);
+		err = is_large ? add_large(self, &payload, owner)
+			       : add_small(&payload, place + header, size);
 	}
 	shmbuf_tensor_release(&payload);
 	return err;
@@ -257,9 +260,9 @@ static int add_tensor(struct parcel *self, PyObject *object)
 
 static PyObject *add_object(struct parcel *self, PyObject *object, PyObject *key)
 {
-	int added = (PyObject *)Py_TYPE(object) == torch.tensor_type ?
-			    add_tensor(self, object) :
-			    add_bytes(self, object, LARGEST_SMALL_PART + 1);
+	int added = (PyObject *)Py_TYPE(object) == torch.tensor_type
+			    ? add_tensor(self, object)
+			    : add_bytes(self, object, LARGEST_SMALL_PART + 1);
 
 	if (added <= 0)
 		return py_none_or_raise(added);

@@ -38,7 +38,8 @@ PyObject *parcel_unpack(const struct shmbuf_message *message, bool copy);
 
 /*
  * Describe a plain torch.Tensor on the host, whose memory holds its values.
- * @return 1 with a new reference to what keeps that memory alive, 0 for anything else, or PY_RAISED.
+ * @return 1 with a new reference to what keeps that memory alive, 0 for anything else, or
+ * PY_RAISED.
  */
 int plain_tensor_describe(PyObject *object, struct shmbuf_tensor *out, PyObject **owner);
 

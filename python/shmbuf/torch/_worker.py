@@ -32,7 +32,12 @@ class Worker:
     """What PyTorch's loop takes for its index queue, its result queue and its "done" event."""
 
     def __init__(
-        self, number: int, channel_name: str, depth: int, tasks: _native.RawQueue, spill: _native.RawQueue
+        self,
+        number: int,
+        channel_name: str,
+        depth: int,
+        tasks: _native.RawQueue,
+        spill: _native.RawQueue,
     ) -> None:
         self._number = number
         self._channel_name = channel_name

@@ -1,0 +1,214 @@
+"""shmbuf.torch.DataLoader yields what PyTorch's yields."""
+
+import collections
+import os
+import time
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch.utils import data  # noqa: E402
+from torch_helpers import (  # noqa: E402
+    LARGE,
+    Marked,
+    Pair,
+    Record,
+    Samples,
+    Stream,
+    assert_same,
+    check_numbered,
+    lies_in,
+    numbered,
+    odd_tensors,
+    random_sample,
+)
+
+from shmbuf.torch import DataLoader  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def epochs(kind, dataset, count=2, **options):
+    torch.manual_seed(7)
+    loader = kind(dataset, **{"num_workers": 2, "batch_size": 4} | options)
+    return [list(loader) for _ in range(count)], torch.rand(1)
+
+
+def compare(dataset, count=2, **options):
+    ours = epochs(DataLoader, dataset, count, **options)
+    assert ours[0][0]
+    assert_same(ours, epochs(data.DataLoader, dataset, count, **options))
+    return ours[0][0]
+
+
+def ragged(samples):
+    values = [torch.arange(3 * sample[1]) for sample in samples]
+    return Record(f"batch of {len(samples)}", values), collections.OrderedDict(rest=samples)
+
+
+def sliced(samples):
+    images, labels = data.default_collate(samples)
+    return images, images[1:], images.permute(0, 2, 3, 1), images[:, :, ::2], images[0, 0, 0], labels
+
+
+def seed_by_worker(worker):
+    torch.manual_seed(100 + worker)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shuffle": True},
+        {"shuffle": True, "persistent_workers": True, "drop_last": True},
+        {"shuffle": True, "num_workers": 0},
+        {"batch_size": None},
+        {"sampler": data.WeightedRandomSampler(range(1, 15), 9), "prefetch_factor": 1},
+        {"batch_size": 1, "batch_sampler": [[3, 1], [0], [5, 6, 7]]},
+        {"worker_init_fn": seed_by_worker, "num_workers": 3},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_map_datasets_give_the_same_batches(options):
+    compare(Samples(14, random_sample), **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"persistent_workers": True, "drop_last": True}, {"batch_size": None}, {"num_workers": 0}],
+    ids=lambda options: "-".join(options),
+)
+def test_iterable_datasets_give_the_same_batches(options):
+    compare(Stream(), **options)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_other_start_methods_give_the_same_batches(method):
+    options = {"num_workers": 1, "shuffle": True, "persistent_workers": True}
+    dataset = Samples(14, random_sample)
+    ours = epochs(DataLoader, dataset, multiprocessing_context=method, **options)
+    assert_same(ours, epochs(data.DataLoader, dataset, **options))
+
+
+@pytest.mark.parametrize("collate", [ragged, sliced, list])
+def test_custom_collate_functions_give_the_same_batches(collate):
+    compare(Samples(10, numbered), 1, collate_fn=collate)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda i: torch.randn(64, 64, 3).permute(2, 0, 1),
+        lambda i: torch.randn(LARGE).as_subclass(Marked),
+        lambda i: torch.randn(LARGE).numpy(),
+        lambda i: torch.ones(LARGE, dtype=torch.float16 if i % 2 else torch.float32),
+        lambda i: torch.randn(3).to(torch.float8_e4m3fnuz),
+        lambda i: torch.randn(3, dtype=torch.complex64).conj(),
+        lambda i: torch.empty(0, 3),
+    ],
+    ids=["strided", "subclass", "array", "mixed", "fnuz", "conjugate", "empty"],
+)
+def test_default_collate_stacks_every_kind_of_sample_as_pytorch_does(make):
+    compare(Samples(6, make), 1, num_workers=1)
+
+
+def test_a_batch_may_hold_any_kind_of_tensor():
+    tensors = odd_tensors()
+    (batch,) = DataLoader([0], num_workers=1, collate_fn=lambda _: tensors)
+    assert_same(batch, tensors)
+    assert batch["channels last"].is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("collate", [None, lambda samples: data.default_collate(samples)])
+def test_workers_collate_straight_into_the_pool(collate):
+    def observe(samples):
+        batch = (collate or data.default_collate)(samples)
+        return batch, lies_in(batch[0], "shmbuf-segment"), copied()
+
+    def copied():
+        import shmbuf
+
+        return shmbuf.copy_counters().host_to_host
+
+    batches = list(DataLoader(Samples(16, numbered), 4, num_workers=1, collate_fn=observe))
+    assert all(stacked_in_pool for _, stacked_in_pool, _ in batches)
+    assert all(lies_in(batch[0], "shmbuf-segment") for batch, _, _ in batches)
+    assert batches[-1][2] - batches[0][2] < batches[0][0][0].nbytes
+
+
+def test_the_trainers_default_collate_is_left_alone():
+    list(DataLoader(Samples(4, numbered), 4, num_workers=1))
+    assert not lies_in(data.default_collate([numbered(0)] * 4)[0], "shmbuf-segment")
+
+
+@pytest.mark.skipif(not hasattr(data.DataLoader([]), "in_order"), reason="needs PyTorch 2.6")
+def test_batches_may_come_out_of_order():
+    loader = DataLoader(Samples(40, numbered), 2, num_workers=2, in_order=False)
+    assert sorted(label for batch in loader for label in check_numbered(batch)) == [*range(40)]
+
+
+def test_a_workers_exception_is_raised_in_its_turn_and_the_epoch_goes_on():
+    def make(index):
+        if index == 2:
+            raise KeyError("sample two")
+        return index
+
+    for options in ({}, {"device": "cpu"}):
+        batches = iter(DataLoader(Samples(4, make), num_workers=2, **options))
+        assert [next(batches).item(), next(batches).item()] == [0, 1]
+        with pytest.raises(KeyError, match="sample two"):
+            next(batches)
+        assert [batch.item() for batch in batches] == [3]
+
+
+def test_samples_of_unequal_size_give_pytorchs_error():
+    loader = DataLoader(Samples(2, lambda i: torch.zeros(20000 + i)), 2, num_workers=1)
+    with pytest.raises(RuntimeError, match="equal size"):
+        list(loader)
+
+
+def test_a_batch_that_cannot_be_pickled_is_an_error():
+    loader = DataLoader([0], num_workers=1, collate_fn=lambda _: (each for each in ()))
+    with pytest.raises(TypeError, match="cannot pickle 'generator'"):
+        list(loader)
+
+
+def test_a_timeout_is_an_error(tmp_path):
+    def wait_for_file(index):
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return index
+
+    batches = iter(DataLoader(Samples(1, wait_for_file), num_workers=1, timeout=0.3))
+    with pytest.raises(RuntimeError, match=r"timed out after 0\.3 seconds"):
+        next(batches)
+    (tmp_path / "go").touch()
+
+
+def test_workers_persist():
+    loader = DataLoader(Samples(4, lambda _: os.getpid()), 2, num_workers=2, persistent_workers=True)
+    assert_same(list(loader), list(loader))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_device_moves_every_tensor_and_keeps_the_structure(workers):
+    def collate(_):
+        packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
+        return {"a": Pair(torch.ones(2), "text"), "b": Record("r", [torch.ones(3)]), "c": packed}
+
+    loader = DataLoader(range(3), num_workers=workers, collate_fn=collate, device="meta")
+    batches = list(loader)
+    assert len(batches) == len(iter(loader)) == 3
+    for batch in batches:
+        assert_same(batch["a"], Pair(torch.ones(2, device="meta"), "text"))
+        assert_same(batch["b"], Record("r", [torch.ones(3, device="meta")]))
+        assert batch["c"].data.is_meta
+        assert batch["c"].batch_sizes.is_cpu
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch has a GPU")
+def test_without_a_gpu_pinning_warns_and_a_cuda_device_is_refused():
+    with pytest.warns(UserWarning, match="pin_memory"):
+        compare(Samples(4, numbered), 1, pin_memory=True)
+    with pytest.raises(ValueError, match="finds no GPU"):
+        DataLoader([0], device="cuda")

@@ -1,0 +1,317 @@
+"""shmbuf.torch.Queue."""
+
+import gc
+import multiprocessing
+import os
+import queue
+import random
+import signal
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch_helpers import (  # noqa: E402
+    FORK,
+    Record,
+    assert_same,
+    in_child,
+    join,
+    lies_in,
+    mappings,
+    odd_tensors,
+    start,
+    wait_until,
+)
+
+import shmbuf  # noqa: E402
+from shmbuf.torch import Queue  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+MIB = 2**20
+
+
+def filled(value, size=MIB):
+    return torch.from_numpy(np.full(size // 4, value, "int32"))
+
+
+def holds(tensor, value):
+    return bool((tensor.numpy() == value).all())
+
+
+def queue_files():
+    paths = Path("/proc/self/fd").iterdir()
+    return {path for path in paths if "shmbuf-queue" in os.path.realpath(path)}
+
+
+@pytest.fixture
+def measured():
+    """Makes a queue, and a function that gives the bytes of memory that it has."""
+
+    def make():
+        before = queue_files()
+        items = Queue()
+        (path,) = queue_files() - before
+        return items, lambda: path.stat().st_blocks * 512
+
+    gc.collect()
+    return make
+
+
+def test_any_picklable_object_arrives():
+    items = Queue()
+    objects = [None, "text", Record("r", [1, {2: 3.0}]), odd_tensors(), torch.nn.Linear, range(4)]
+    for each in objects:
+        items.put(each)
+    assert_same([items.get() for _ in objects], objects)
+
+
+def test_a_module_arrives_with_its_tied_weights():
+    model = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Linear(128, 128))
+    model[1].weight = model[0].weight
+    items = Queue()
+    items.put(model)
+    twin = items.get()
+    assert twin[0].weight is twin[1].weight
+    assert_same(twin.state_dict(), model.state_dict())
+
+
+def test_random_views_arrive_with_their_values():
+    rng, items = random.Random(1), Queue()
+    for _ in range(300):
+        shape = [rng.choice([0, 1, 2, 5, 40]) for _ in range(rng.randrange(4))]
+        dtype = rng.choice([torch.uint8, torch.bfloat16, torch.int64, torch.complex128])
+        view = (torch.rand(shape) * 100).to(dtype).permute(rng.sample(range(len(shape)), len(shape)))
+        view = view[tuple(slice(rng.randrange(2), None, rng.choice([1, 1, 2])) for _ in shape)]
+        items.put(view)
+        assert_same(items.get(), view)
+
+
+def test_an_item_is_a_snapshot_that_is_the_consumers_to_edit():
+    items, tensor = Queue(), filled(1)
+    items.put((tensor, tensor))
+    tensor.fill_(2)
+    first, second = items.get()
+    assert first is second
+    assert lies_in(first, "shmbuf-queue")
+    assert holds(first.add_(4), 5)
+    assert holds(tensor, 2)
+
+
+def test_a_tensor_that_was_shared_on_purpose_stays_shared():
+    items, weights = Queue(), torch.nn.Parameter(torch.zeros(4)).share_memory_()
+    counts = torch.zeros(3).share_memory_()
+
+    def update():
+        for tensor in items.get():
+            tensor.detach().add_(1)
+
+    items.put((weights, counts[1:]))
+    join(start(update))
+    assert (weights.tolist(), counts.tolist()) == ([1] * 4, [0, 1, 1])
+
+
+def test_what_cannot_be_sent_is_refused_and_takes_no_room():
+    items = Queue(1)
+    with pytest.raises(TypeError, match="pickle"):
+        items.put([filled(1), threading.Lock()])
+    with pytest.raises(RuntimeError, match="detach"):
+        items.put(torch.ones(1, requires_grad=True) * 2)
+    assert items.empty()
+
+
+def test_sizes_and_timeouts():
+    items = Queue(2)
+    for wait in ({"block": False}, {"timeout": 0.02}, {"timeout": -1}):
+        with pytest.raises(queue.Empty):
+            items.get(**wait)
+    items.put_nowait(1)
+    items.put(2, timeout=1)
+    assert (items.qsize(), items.full(), items.empty()) == (2, True, False)
+    for wait in ({"block": False}, {"timeout": 0.02}):
+        with pytest.raises(queue.Full):
+            items.put(3, **wait)
+    assert [items.get_nowait(), items.get(), items.qsize()] == [1, 2, 0]
+    items.close()
+    items.join_thread()
+    with pytest.raises(ValueError, match="closed"):
+        items.put(1)
+
+
+def test_an_unbounded_put_never_blocks():
+    items = Queue()
+    for number in range(30000):
+        items.put(number)
+    assert items.qsize() == 30000
+    assert [items.get() for _ in range(30000)] == [*range(30000)]
+
+
+def test_items_outlive_producers_that_exit_or_are_killed():
+    items = Queue()
+
+    def produce(number):
+        items.put((number, filled(number)))
+        if number % 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    for number in range(4):
+        start(produce, number).join()
+    for number in range(4):
+        got, tensor = items.get_nowait()
+        assert got == number
+        assert holds(tensor, number)
+
+
+def echo(requests):
+    tensor, replies = requests.get()
+    replies.put(tensor + 1)
+
+
+def test_a_queue_goes_to_a_spawned_child_and_through_another_queue():
+    requests, replies = Queue(), Queue()
+    child = start(echo, requests, context=multiprocessing.get_context("spawn"))
+    requests.put((filled(1), replies))
+    join(child)
+    assert holds(replies.get(), 2)
+
+
+@pytest.mark.parametrize("maxsize", [0, 3])
+def test_many_producers_and_consumers_see_each_item_once_and_in_order(maxsize):
+    items, results = Queue(maxsize), Queue()
+
+    def produce(producer):
+        for number in range(300):
+            items.put((producer, number, filled(number, 40000 if number % 3 else 400)))
+
+    def consume():
+        results.put([(p, n) for p, n, tensor in iter(items.get, None) if holds(tensor, n)])
+
+    consumers = [start(consume) for _ in range(3)]
+    producers = [start(produce, producer) for producer in range(2)]
+    thread = threading.Thread(target=produce, args=(2,))
+    thread.start()
+    thread.join()
+    join(*producers)
+    for _ in consumers:
+        items.put(None)
+    join(*consumers)
+    seen = [results.get() for _ in consumers]
+    assert sorted(pair for pairs in seen for pair in pairs) == [
+        (producer, number) for producer in range(3) for number in range(300)
+    ]
+    for pairs in seen:
+        assert sorted(pairs) == sorted(pairs, key=lambda pair: pair[0])
+
+
+def test_a_wait_that_no_one_can_end_names_the_last_peer():
+    def check():
+        items = Queue(1)
+
+        def produce():
+            items.put("last")
+            time.sleep(0.4)
+            items.put("after a pause")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        producer = start(produce)
+        assert [items.get(), items.get()] == ["last", "after a pause"]
+        with pytest.raises(shmbuf.PeerDied, match=f"producer was pid {producer.pid}"):
+            items.get()
+        items.put(1)
+        with pytest.raises(shmbuf.PeerDied, match="full"):
+            items.put(2)
+        assert items.get() == 1
+
+    in_child(check)
+
+
+def test_memory_is_used_again(measured):
+    items, memory = measured()
+    for number in range(100):
+        items.put(filled(number))
+        assert holds(items.get(), number)
+    assert memory() < 2 * MIB
+
+
+def test_what_a_killed_consumer_held_comes_back(measured):
+    items, memory = measured()
+
+    def hold_and_die():
+        held = items.get()
+        os.kill(os.getpid(), signal.SIGKILL)
+        return held
+
+    for number in range(6):
+        items.put(filled(number))
+        start(hold_and_die).join()
+    assert memory() < 2 * MIB
+
+
+def test_a_tensor_is_not_reused_while_a_forked_child_has_it(measured):
+    items, memory = measured()
+    items.put(filled(1))
+    held, go = [items.get()], FORK.Event()
+    child = start(lambda: os._exit(not (go.wait() and holds(held[0], 1))))
+    held.clear()
+    items.put(filled(2))
+    second = items.get()
+    go.set()
+    join(child)
+    items.put(filled(3))
+    assert holds(items.get(), 3)
+    assert holds(second, 2)
+    assert memory() < 3 * MIB
+
+
+def test_passing_the_budget_is_an_error_that_loses_nothing(monkeypatch):
+    monkeypatch.setenv("SHMBUF_BUDGET", "9M")
+    items = Queue()
+    for number in range(8):
+        items.put(filled(number))
+    with pytest.raises(MemoryError, match=r"allocate 2(\.0)? MiB.*budget is 9.*8 unread items"):
+        items.put(filled(8, 2 * MIB))
+    assert all(holds(items.get(), number) for number in range(8))
+    items.put(filled(9, 8 * MIB))
+    assert holds(items.get(), 9)
+
+
+def test_idle_memory_past_the_cache_limit_is_given_back(monkeypatch, measured):
+    monkeypatch.setenv("SHMBUF_CACHE", "2M")
+    items, memory = measured()
+    for number in range(16):
+        items.put(filled(number))
+    assert memory() > 16 * MIB
+    assert all(holds(items.get(), number) for number in range(16))
+    assert memory() < 3 * MIB
+
+
+def test_a_tensor_outlives_the_queue_and_then_nothing_is_left():
+    gc.collect()
+    before = queue_files(), mappings("shmbuf-queue")
+    items = Queue()
+    items.put(filled(1))
+    tensor = items.get()
+    items.close()
+    assert holds(tensor, 1)
+    del tensor
+    assert (queue_files(), mappings("shmbuf-queue")) == before
+
+
+def test_ctrl_c_ends_a_wait():
+    items, waiting = Queue(), FORK.Event()
+
+    def wait():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            waiting.set()
+            items.get(timeout=1000)
+
+    child = start(wait)
+    wait_until(waiting.is_set)
+    os.kill(child.pid, signal.SIGINT)
+    join(child)
