@@ -17,6 +17,7 @@
 #define STATUS_NAME "shmbuf-status"
 #define SEGMENT_NAME "shmbuf-segment"
 #define LINK_NAME "shmbuf-link"
+#define QUEUE_NAME "shmbuf-queue" /* has no owner and no record: see queue_describe() */
 #define STATUS_MAGIC UINT64_C(0x5441545346554253) /* "SBUFSTAT" */
 #define STATUS_VERSION 1
 #define STATUS_RECORD_SIZE 256

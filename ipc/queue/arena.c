@@ -6,6 +6,7 @@
 #include "shmbuf/pool_config.h"
 #include "shmbuf/process.h"
 #include "shmbuf/segment.h"
+#include "shmbuf/status_layout.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -347,7 +348,7 @@ static int map_header(int fd, struct arena **out)
 /* Forked children keep the descriptor, so it is not one of fd_own()'s. */
 static int create_file(void)
 {
-	int fd = memfd_create(ARENA_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+	int fd = memfd_create(QUEUE_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
 
 	if (fd < 0)
 		return fail_errno("cannot make a queue's memory");
@@ -389,20 +390,21 @@ int arena_create(uint64_t budget, uint64_t cache_limit, struct arena **out)
 	return 0;
 }
 
+int arena_read_header(int fd, struct arena_header *out)
+{
+	if (pread(fd, out, sizeof(*out), 0) != sizeof(*out) || out->magic != ARENA_MAGIC)
+		return fail(EBADMSG, "this is not a queue of this version of shmbuf");
+	return 0;
+}
+
 int arena_attach(int fd, struct arena **out)
 {
-	struct arena *arena;
-	int err = map_header(fd, &arena);
+	struct arena_header header;
+	int err = arena_read_header(fd, &header);
 
-	if (err)
+	if (err || (err = map_header(fd, out)))
 		return err;
-	if (arena->header->magic != ARENA_MAGIC) {
-		munmap(arena->header, sizeof(*arena->header));
-		free(arena);
-		return fail(EBADMSG, "this is not a queue of this version of shmbuf");
-	}
 	fcntl(fd, F_SETFD, FD_CLOEXEC);
-	*out = arena;
 	return 0;
 }
 

@@ -15,7 +15,6 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#define ARENA_NAME "shmbuf-queue"
 #define ARENA_CLASSES 40 /* class c holds blocks of ARENA_SMALLEST << c bytes */
 #define ARENA_SMALLEST UINT64_C(32)
 #define ARENA_INDEX_BITS 26
@@ -81,6 +80,9 @@ int arena_create(uint64_t budget, uint64_t cache_limit, struct arena **out);
 
 /* Takes `fd`, a duplicate of another process's `arena->fd`, on success only. */
 int arena_attach(int fd, struct arena **out);
+
+/* Copy the header of an arena that this process need not be using. */
+int arena_read_header(int fd, struct arena_header *out);
 
 /* Give up the handle. Leased blocks stay valid. */
 void arena_close(struct arena *arena);

@@ -8,8 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* A lease locks the byte that its id numbers. */
-#define PRESENCE_BYTE 0
+_Static_assert((int)PRESENCES <= (int)FIRST_LEASE, "a lease locks the byte that its id numbers");
 
 static int lock_byte(int fd, uint64_t byte)
 {
@@ -103,22 +102,26 @@ bool lease_is_alive(const struct arena *arena, uint64_t id)
 
 int presence_mark(int fd)
 {
-	return lock_byte(fd, PRESENCE_BYTE);
+	int err = lock_byte(fd, MAY_PUT);
+
+	return err ? err : lock_byte(fd, MAY_GET);
 }
 
-/*
- * Relatives share one description, and so one lock. This process moves to a description of its own,
- * marked first, so that two processes that ask at once see each other.
- */
-int presence_of_others(struct arena *arena)
+/* Relatives share one description, and so its locks. This process moves to one of its own. */
+int presence_withdraw(struct arena *arena, enum presence what)
 {
 	fork_block();
 	int fd = arena_reopen(arena);
-	int err = fd < 0 ? fd : presence_mark(fd);
+	int err = fd < 0 ? fd : lock_byte(fd, what == MAY_PUT ? MAY_GET : MAY_PUT);
 
 	if (!err && dup3(fd, arena->fd, O_CLOEXEC) < 0)
 		err = fail_errno("cannot reopen the queue's memory");
 	fd_close(fd);
 	fork_unblock();
-	return err ? err : is_locked(arena->fd, PRESENCE_BYTE);
+	return err;
+}
+
+bool presence_of_others(const struct arena *arena, enum presence what)
+{
+	return is_locked(arena->fd, what);
 }

@@ -28,10 +28,19 @@ void lease_return(struct lease *lease, const struct arena_block *block);
 
 bool lease_is_alive(const struct arena *arena, uint64_t id);
 
-/* Mark a description of the file as a way for processes to use the arena. */
+/* What a process that has the arena, or is being sent it, may yet do. Each is a byte to lock. */
+enum presence {
+	MAY_PUT,
+	MAY_GET,
+	PRESENCES
+};
+
+/* Say that those who have this description of the file may do everything. */
 int presence_mark(int fd);
 
-/* @return 1 if another process has the arena or is being sent it, 0 if not, or a negative errno. */
-int presence_of_others(struct arena *arena);
+/* Say that this process will not do `what` before its next presence_mark(arena->fd). */
+int presence_withdraw(struct arena *arena, enum presence what);
+
+bool presence_of_others(const struct arena *arena, enum presence what);
 
 #endif

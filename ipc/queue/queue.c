@@ -16,6 +16,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 /* About what falling asleep and being woken cost. */
 #define SPIN_NS (60 * NS_PER_US)
@@ -70,6 +71,12 @@ ON_FORK_CHILD(forget_pid)
 static uint32_t position(uint64_t link)
 {
 	return link >> 32;
+}
+
+/* The two ends are read at different moments, so the head may seem to be ahead. */
+static uint32_t distance(uint64_t head, uint64_t tail)
+{
+	return MAX((int32_t)(position(tail) - position(head)), 0);
 }
 
 static uint64_t make_link(uint32_t at, uint32_t node)
@@ -145,7 +152,7 @@ static int find_last(struct queue *queue, uint64_t *tail, struct arena_block *la
 	}
 }
 
-static int await_room(struct queue *queue, uint64_t *tail, struct arena_block *last,
+static int find_room(struct queue *queue, uint64_t *tail, struct arena_block *last,
 		      struct deadline *deadline)
 {
 	struct root *root = queue->root;
@@ -158,7 +165,7 @@ static int await_room(struct queue *queue, uint64_t *tail, struct arena_block *l
 
 		uint64_t head = root->head.link;
 
-		if ((int32_t)(position(*tail) - position(head)) < (int64_t)root->max_items)
+		if (distance(head, *tail) < root->max_items)
 			return 0;
 		err = await_move(&root->head, head, deadline);
 		if (err)
@@ -180,7 +187,7 @@ static int append(struct queue *queue, const struct arena_block *blocks, size_t 
 	for (;;) {
 		struct arena_block last;
 		uint64_t tail;
-		int err = await_room(queue, &tail, &last, deadline);
+		int err = find_room(queue, &tail, &last, deadline);
 
 		if (err)
 			return err;
@@ -279,7 +286,7 @@ int queue_put(struct queue *queue, const struct shmbuf_message *message, double 
 	uint64_t tail;
 
 	/* A producer that waits for room takes no memory meanwhile. */
-	int err = await_room(queue, &tail, &last, &deadline);
+	int err = find_room(queue, &tail, &last, &deadline);
 
 	if (err || (err = lease_get(queue->arena, &lease)))
 		return err;
@@ -434,12 +441,7 @@ int queue_length(struct queue *queue)
 	uint64_t tail;
 	int err = find_last(queue, &tail, &last);
 
-	if (err)
-		return err;
-
-	int32_t length = (int32_t)(position(tail) - position(queue->root->head.link));
-
-	return MAX(length, 0);
+	return err ? err : (int)distance(queue->root->head.link, tail);
 }
 
 static int start_list(struct arena *arena, uint32_t max_items)
@@ -499,17 +501,69 @@ int queue_fd(const struct queue *queue)
 	return queue->arena->fd;
 }
 
-int queue_has_others(struct queue *queue)
+/* @return 1 if the queue has what a process of this kind gives, 0 if not, or a negative errno. */
+static int is_served_by(struct queue *queue, enum presence helper)
 {
-	return presence_of_others(queue->arena);
+	int length = queue_length(queue);
+	uint32_t most = queue->root->max_items;
+
+	if (length < 0)
+		return length;
+	return helper == MAY_PUT ? length > 0 : !most || (uint32_t)length < most;
 }
 
-pid_t queue_last_producer(const struct queue *queue)
+/* A waiter is present again before it acts, so no move can come after none was seen present. */
+static int await_helper(struct queue *queue, enum presence helper)
 {
-	return queue->root->tail.last_mover;
+	struct end *end = helper == MAY_PUT ? &queue->root->tail : &queue->root->head;
+	struct deadline deadline = { .timeout = SHMBUF_FOREVER };
+	int result = presence_withdraw(queue->arena, helper);
+
+	while (!result) {
+		uint64_t seen = end->link;
+		bool alone = !presence_of_others(queue->arena, helper);
+
+		result = is_served_by(queue, helper);
+		if (!result && alone && end->link == seen)
+			result = fail(EOWNERDEAD, "no one is left to end a wait on the queue");
+		if (!result)
+			result = await_move(end, seen, &deadline);
+	}
+
+	int err = presence_mark(queue->arena->fd);
+
+	return result < 0 ? result : err;
 }
 
-pid_t queue_last_consumer(const struct queue *queue)
+int queue_await_item(struct queue *queue)
 {
-	return queue->root->head.last_mover;
+	return await_helper(queue, MAY_PUT);
+}
+
+int queue_await_room(struct queue *queue)
+{
+	return await_helper(queue, MAY_GET);
+}
+
+int queue_describe(int fd, struct queue_summary *out)
+{
+	struct arena_header header;
+	struct root root;
+	struct stat info;
+	int err = fstat(fd, &info) ? fail_errno("cannot examine a queue")
+				   : arena_read_header(fd, &header);
+
+	if (err)
+		return err;
+	memcpy(&root, header.root, sizeof(root));
+	*out = (struct queue_summary){
+		.memory = (uint64_t)info.st_blocks * S_BLKSIZE,
+		.idle = MAX(header.idle, 0),
+		.budget = header.budget,
+		.items = distance(root.head.link, root.tail.link),
+		.max_items = root.max_items,
+		.last_producer = root.tail.last_mover,
+		.last_consumer = root.head.last_mover,
+	};
+	return 0;
 }

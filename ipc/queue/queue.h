@@ -39,11 +39,24 @@ int queue_get(struct queue *queue, struct shmbuf_message *out, double timeout);
 /* @return how many items there are, or a negative errno. */
 int queue_length(struct queue *queue);
 
-/* @return 1 if another process has the queue or is being sent it, 0 if not, or a negative errno. */
-int queue_has_others(struct queue *queue);
+/*
+ * Wait for an item, or for room, in a process that can do nothing else meanwhile. So others that
+ * wait for the same need not count on it.
+ * @return 0 once a get or put is worth trying, or -EOWNERDEAD if no one is left to end the wait.
+ */
+int queue_await_item(struct queue *queue);
+int queue_await_room(struct queue *queue);
 
-/* The last process to put and to get, for people to read; 0 if there was none. */
-pid_t queue_last_producer(const struct queue *queue);
-pid_t queue_last_consumer(const struct queue *queue);
+struct queue_summary {
+	uint64_t memory; /* bytes, in unread items, in tensors that consumers keep, and idle */
+	uint64_t idle;
+	uint64_t budget;
+	uint32_t items;
+	uint32_t max_items;
+	pid_t last_producer, last_consumer; /* for people to read; 0 if there was none */
+};
+
+/* Look at a queue through any readable descriptor of its file, without joining or changing it. */
+int queue_describe(int fd, struct queue_summary *out);
 
 #endif

@@ -100,19 +100,23 @@ static PyObject *get(PyObject *self, PyObject *arguments)
 	return parts;
 }
 
-static PyObject *number_or_raise(int result)
+static PyObject *length(PyObject *self, PY_UNUSED)
 {
+	int result = queue_length(queue_of(self));
+
 	return result < 0 ? py_raise(result) : PyLong_FromLong(result);
 }
 
-static PyObject *length(PyObject *self, PY_UNUSED)
+static PyObject *await_change(PyObject *self, PyObject *for_room)
 {
-	return number_or_raise(queue_length(queue_of(self)));
-}
+	struct queue_summary summary;
+	bool room = for_room == Py_True;
+	int err;
 
-static PyObject *has_others(PyObject *self, PY_UNUSED)
-{
-	return number_or_raise(queue_has_others(queue_of(self)));
+	PY_UNLOCKED(err = (room ? queue_await_room : queue_await_item)(queue_of(self)));
+	if (err != -EOWNERDEAD || (err = queue_describe(queue_fd(queue_of(self)), &summary)))
+		return py_none_or_raise(err);
+	return PyLong_FromLong(room ? summary.last_consumer : summary.last_producer);
 }
 
 static PyObject *descriptor(PyObject *self, PY_UNUSED)
@@ -120,25 +124,13 @@ static PyObject *descriptor(PyObject *self, PY_UNUSED)
 	return PyLong_FromLong(queue_fd(queue_of(self)));
 }
 
-static PyObject *last_producer(PyObject *self, PY_UNUSED)
-{
-	return PyLong_FromLong(queue_last_producer(queue_of(self)));
-}
-
-static PyObject *last_consumer(PyObject *self, PY_UNUSED)
-{
-	return PyLong_FromLong(queue_last_consumer(queue_of(self)));
-}
-
 static PyMethodDef methods[] = {
 	{ "attach", attach, METH_O | METH_CLASS },
 	{ "put", put, METH_VARARGS },
 	{ "get", get, METH_VARARGS },
 	{ "length", length, METH_NOARGS },
-	{ "has_others", has_others, METH_NOARGS },
+	{ "await_change", await_change, METH_O },
 	{ "fileno", descriptor, METH_NOARGS },
-	{ "last_producer", last_producer, METH_NOARGS },
-	{ "last_consumer", last_consumer, METH_NOARGS },
 	{ NULL },
 };
 

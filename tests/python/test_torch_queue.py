@@ -1,6 +1,8 @@
 """shmbuf.torch.Queue."""
 
+import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import queue
@@ -53,9 +55,9 @@ def queue_files():
 def measured():
     """Makes a queue, and a function that gives the bytes of memory that it has."""
 
-    def make():
+    def make(maxsize=0):
         before = queue_files()
-        items = Queue()
+        items = Queue(maxsize)
         (path,) = queue_files() - before
         return items, lambda: path.stat().st_blocks * 512
 
@@ -114,6 +116,13 @@ def test_a_tensor_that_was_shared_on_purpose_stays_shared():
     items.put((weights, counts[1:]))
     join(start(update))
     assert (weights.tolist(), counts.tolist()) == ([1] * 4, [0, 1, 1])
+
+
+def test_a_shared_tensor_outlives_its_producer_as_a_copy():
+    items = Queue()
+    join(start(lambda: items.put(filled(5).clone().share_memory_()[3:])))
+    with pytest.warns(RuntimeWarning, match="as a copy"):
+        assert_same(items.get(), filled(5)[3:])
 
 
 def test_what_cannot_be_sent_is_refused_and_takes_no_room():
@@ -220,7 +229,7 @@ def test_a_wait_that_no_one_can_end_names_the_last_peer():
 
         producer = start(produce)
         assert [items.get(), items.get()] == ["last", "after a pause"]
-        with pytest.raises(shmbuf.PeerDied, match=f"producer was pid {producer.pid}"):
+        with pytest.raises(shmbuf.PeerDied, match=f"no producer .* pid {producer.pid}"):
             items.get()
         items.put(1)
         with pytest.raises(shmbuf.PeerDied, match="full"):
@@ -228,6 +237,112 @@ def test_a_wait_that_no_one_can_end_names_the_last_peer():
         assert items.get() == 1
 
     in_child(check)
+
+
+@pytest.mark.parametrize("role", ["producers", "consumers"])
+def test_waiters_of_one_kind_do_not_wait_for_each_other(role):
+    outcomes = Queue()
+
+    def wait(items):
+        with pytest.raises(shmbuf.PeerDied):
+            while True:
+                items.put(0) if role == "producers" else items.get()
+        outcomes.put("told")
+
+    def lead():
+        items = Queue(1)
+        for _ in range(3):
+            start(wait, items)
+        time.sleep(0.5)
+        outcomes.put("leaving")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    leader = start(lead)
+    assert [outcomes.get() for _ in range(4)] == ["leaving", "told", "told", "told"]
+    leader.join()
+
+
+ROUNDS = [25, pytest.param(1000, marks=pytest.mark.slow)]
+
+
+def numbered_item(number):
+    return number, filled(number, 40000 if number % 2 else 400)
+
+
+def kill_soon(process, rng):
+    threading.Timer(rng.random() / 500, process.kill).start()
+
+
+@pytest.mark.parametrize("rounds", ROUNDS)
+def test_a_producer_killed_at_any_moment_leaves_whole_items_once_and_in_order(rounds, measured):
+    rng, (items, memory) = random.Random(2), measured(8)
+    finished = FORK.RawValue("i")
+
+    def produce():
+        for number in itertools.count():
+            items.put(numbered_item(number))
+            finished.value = number + 1
+
+    for _ in range(rounds):
+        producer, count = start(produce), 0
+        while producer.is_alive() or not items.empty():
+            with contextlib.suppress(queue.Empty):
+                number, tensor = items.get(timeout=0.001)
+                assert number == count
+                assert holds(tensor, number)
+                count += 1
+                if count == 10:
+                    kill_soon(producer, rng)
+        assert count - finished.value in (0, 1)
+    assert memory() < 8 * MIB
+
+
+@pytest.mark.parametrize("rounds", ROUNDS)
+def test_a_consumer_killed_at_any_moment_takes_one_item_with_it_at_most(rounds, measured):
+    rng, (items, memory) = random.Random(3), measured(8)
+    finished = FORK.RawValue("i")
+
+    def consume():
+        while (item := items.get())[0] == finished.value and holds(item[1], item[0]):
+            finished.value += 1
+
+    for _ in range(rounds):
+        finished.value = 0
+        consumer, count = start(consume), 0
+        while consumer.is_alive():
+            with contextlib.suppress(queue.Full):
+                items.put(numbered_item(count), timeout=0.001)
+                count += 1
+                if count == 20:
+                    kill_soon(consumer, rng)
+        assert consumer.exitcode == -signal.SIGKILL
+        left = [items.get_nowait() for _ in range(items.qsize())]
+        assert [number for number, _ in left] == [*range(count - len(left), count)]
+        assert all(holds(tensor, number) for number, tensor in left)
+        assert count - len(left) - finished.value in (0, 1)
+        del left
+    assert memory() < 8 * MIB
+
+
+def test_a_stopped_process_delays_no_one():
+    rng, items = random.Random(4), Queue()
+
+    def churn():
+        while True:
+            items.put(numbered_item(1))
+            items.get()
+
+    other = start(churn)
+    for _ in range(100):
+        time.sleep(rng.random() / 1000)
+        os.kill(other.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, other.pid, os.WSTOPPED)
+        items.put(numbered_item(3))
+        number, tensor = items.get_nowait()
+        assert holds(tensor, number)
+        os.kill(other.pid, signal.SIGCONT)
+    other.kill()
+    other.join()
 
 
 def test_memory_is_used_again(measured):

@@ -3,15 +3,18 @@
 import copyreg
 import io
 import pickle
+import warnings
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 
 import torch
-import torch.multiprocessing  # registers PyTorch's ways of passing tensors between processes
+from torch.multiprocessing.reductions import reduce_storage
 
 from ._native import Parcel, RawQueue
 
 _PROTOCOL = 5
+_LARGEST_SNAPSHOT = 256 * 2**20
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -26,6 +29,28 @@ def _rebuild_tensor(
 
 def _rebuild_storage(data: torch.Tensor) -> torch.UntypedStorage:
     return data.untyped_storage()
+
+
+def _rebuild_shared_storage(
+    rebuild: Callable[..., torch.UntypedStorage], arguments: tuple[Any, ...], snapshot: torch.Tensor
+) -> torch.UntypedStorage:
+    """PyTorch fetches the descriptor of shared memory from the process that sent it."""
+    try:
+        return rebuild(*arguments)
+    except (ConnectionError, EOFError, FileNotFoundError):
+        message = "a tensor in PyTorch's shared memory arrives as a copy, as its producer has ended"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return snapshot.untyped_storage()
+
+
+def _reduce_storage(storage: torch.UntypedStorage, stays_shared: bool) -> Any:
+    # By way of DLPack, the same bytes no longer count as shared.
+    data = torch.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage))
+    if not stays_shared:
+        return _rebuild_storage, (data,)
+    if data.numel() > _LARGEST_SNAPSHOT:
+        return NotImplemented
+    return _rebuild_shared_storage, (*reduce_storage(storage), data)
 
 
 def _has_own_pickling(kind: type) -> bool:
@@ -50,18 +75,14 @@ class _Pickler(ForkingPickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, torch.Tensor):
             return NotImplemented if self._is_left_to_pytorch(obj) else self._reduce_tensor(obj)
-        if type(obj) is torch.UntypedStorage and not self._is_left_to_pytorch(obj):
-            return _rebuild_storage, (torch.empty(0, dtype=torch.uint8).set_(obj),)
+        if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
+            return _reduce_storage(obj, self.leave_shared and obj.is_shared())
         return NotImplemented
 
-    def _is_left_to_pytorch(self, obj: torch.Tensor | torch.UntypedStorage) -> bool:
-        if obj.device.type != "cpu":
+    def _is_left_to_pytorch(self, tensor: torch.Tensor) -> bool:
+        if tensor.device.type != "cpu" or _has_own_pickling(type(tensor)):
             return True
-        if isinstance(obj, torch.Tensor) and _has_own_pickling(type(obj)):
-            return True
-        if isinstance(obj, torch.Tensor) and not is_dense(obj):
-            return False
-        return self.leave_shared and bool(obj.is_shared())
+        return self.leave_shared and is_dense(tensor) and bool(tensor.is_shared())
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.requires_grad and not tensor.is_leaf:

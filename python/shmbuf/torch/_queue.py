@@ -12,20 +12,20 @@ T = TypeVar("T")
 
 _LARGEST_MAXSIZE = 2**31 - 1
 
-# How often a wait with no timeout asks whether anyone is left to end it.
+# A wait with no timeout asks, after this long, whether anyone is left to end it.
 _CHECK_SECONDS = 0.25
 
 
-def _is_abandoned(raw: RawQueue) -> bool:
-    return threading.active_count() == 1 and not raw.has_others()
-
-
-def _abandoned(state: str, role: str, pid: int) -> PeerDied:
-    pid = 0 if pid == os.getpid() else pid
-    last = f"; its last {role} was pid {pid}" if pid else ""
-    error = PeerDied(f"the queue is {state}, and no other process or thread has it{last}")
-    error.pid = pid or None
-    return error
+def _await_change(raw: RawQueue, for_room: bool) -> None:
+    """Go on with a long wait, unless another thread could end it."""
+    if threading.active_count() > 1 or (pid := raw.await_change(for_room)) is None:
+        return
+    state, role = ("full", "consumer") if for_room else ("empty", "producer")
+    known = pid not in (0, os.getpid())
+    last = f"; the last was pid {pid}" if known else ""
+    error = PeerDied(f"the queue is {state}, and no {role} is left{last}")
+    error.pid = pid if known else None
+    raise error
 
 
 class Queue(Generic[T]):
@@ -51,8 +51,7 @@ class Queue(Generic[T]):
         parcel = pack(obj, leave_shared=True)
         if block and timeout is None:
             while not raw.put(parcel, _CHECK_SECONDS):
-                if _is_abandoned(raw) and self.full():
-                    raise _abandoned("full", "consumer", raw.last_consumer())
+                _await_change(raw, for_room=True)
         elif not raw.put(parcel, max(timeout, 0) if block and timeout else 0):
             raise queue.Full
 
@@ -61,8 +60,7 @@ class Queue(Generic[T]):
         raw = self._open()
         if block and timeout is None:
             while (parts := raw.get(_CHECK_SECONDS)) is None:
-                if _is_abandoned(raw) and self.empty():
-                    raise _abandoned("empty", "producer", raw.last_producer())
+                _await_change(raw, for_room=False)
         elif (parts := raw.get(max(timeout, 0) if block and timeout else 0)) is None:
             raise queue.Empty
         item: T = unpack(parts)
