@@ -512,7 +512,7 @@ static int is_served_by(struct queue *queue, enum presence helper)
 	return helper == MAY_PUT ? length > 0 : !most || (uint32_t)length < most;
 }
 
-/* A waiter is present again before it acts, so no move can come after none was seen present. */
+/* If the queue stood still while no helper was present, all others wait as this one does. */
 static int await_helper(struct queue *queue, enum presence helper)
 {
 	struct end *end = helper == MAY_PUT ? &queue->root->tail : &queue->root->head;
@@ -521,10 +521,10 @@ static int await_helper(struct queue *queue, enum presence helper)
 
 	while (!result) {
 		uint64_t seen = end->link;
-		bool alone = !presence_of_others(queue->arena, helper);
 
 		result = is_served_by(queue, helper);
-		if (!result && alone && end->link == seen)
+		if (!result && !presence_of_others(queue->arena, helper) &&
+		    !(result = is_served_by(queue, helper)) && end->link == seen)
 			result = fail(EOWNERDEAD, "no one is left to end a wait on the queue");
 		if (!result)
 			result = await_move(end, seen, &deadline);

@@ -120,9 +120,9 @@ def test_a_tensor_that_was_shared_on_purpose_stays_shared():
 
 def test_a_shared_tensor_outlives_its_producer_as_a_copy():
     items = Queue()
-    join(start(lambda: items.put(filled(5).clone().share_memory_()[3:])))
+    join(start(lambda: items.put(filled(5, 400).share_memory_()[3:])))
     with pytest.warns(RuntimeWarning, match="as a copy"):
-        assert_same(items.get(), filled(5)[3:])
+        assert_same(items.get(), filled(5, 400)[3:])
 
 
 def test_what_cannot_be_sent_is_refused_and_takes_no_room():
