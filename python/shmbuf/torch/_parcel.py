@@ -17,6 +17,9 @@ _PROTOCOL = 5
 _LARGEST_SNAPSHOT = 256 * 2**20
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+# A ForkingPickler would copy this table, which takes longer than pickling a batch does.
+_REDUCERS: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_reducers"]
+
 
 def _rebuild_tensor(
     data: torch.Tensor, dtype: torch.dtype, kind: type[torch.Tensor], requires_grad: bool
@@ -49,7 +52,7 @@ def _reduce_storage(storage: torch.UntypedStorage, stays_shared: bool) -> Any:
     if not stays_shared:
         return _rebuild_storage, (data,)
     if data.numel() > _LARGEST_SNAPSHOT:
-        return NotImplemented
+        return reduce_storage(storage)
     return _rebuild_shared_storage, (*reduce_storage(storage), data)
 
 
@@ -66,18 +69,19 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
-class _Pickler(ForkingPickler):
+class _Pickler(pickle.Pickler):
     """The parcel takes the plain tensors. This reduces the other kinds to plain ones."""
 
     parcel: Parcel
     leave_shared: bool
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, torch.Tensor):
-            return NotImplemented if self._is_left_to_pytorch(obj) else self._reduce_tensor(obj)
+        if isinstance(obj, torch.Tensor) and not self._is_left_to_pytorch(obj):
+            return self._reduce_tensor(obj)
         if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
             return _reduce_storage(obj, self.leave_shared and obj.is_shared())
-        return NotImplemented
+        reduce = _REDUCERS.get(type(obj))
+        return reduce(obj) if reduce else NotImplemented
 
     def _is_left_to_pytorch(self, tensor: torch.Tensor) -> bool:
         if tensor.device.type != "cpu" or _has_own_pickling(type(tensor)):
