@@ -48,8 +48,12 @@ static int attach_memory(struct shmbuf_tensor *tensor)
 	if (size <= LARGEST_SMALL_PART)
 		return tensor_attach_private(tensor, size);
 	drop_unused_blocks();
-	if (block_count == MAX_BLOCKS || tensor_attach(tensor, NULL, SHMBUF_CPU, size))
+
+	struct shmbuf_tensor pooled = *tensor; /* a failure clears it */
+
+	if (block_count == MAX_BLOCKS || tensor_attach(&pooled, NULL, SHMBUF_CPU, size))
 		return tensor_attach_private(tensor, size);
+	*tensor = pooled;
 	blocks[block_count++] = shmbuf_buffer_ref(tensor->buffer);
 	return 0;
 }

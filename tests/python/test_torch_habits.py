@@ -76,8 +76,8 @@ def test_kept_labels_keep_no_batch_alive_with_few_descriptors(count):
     image = torch.zeros(9000)
 
     def train():
-        os.closerange(32, 64)  # the test runner's, and the ones that earlier tests left
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        limit = 64 + len(os.listdir("/proc/self/fd")) - 4  # on top of the test runner's
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
         before, labels = mapped_bytes(), []
         dataset = Samples(count, lambda index: (image, index))
         loader = DataLoader(dataset, num_workers=2, persistent_workers=True)

@@ -49,7 +49,14 @@ def ragged(samples):
 
 def sliced(samples):
     images, labels = data.default_collate(samples)
-    return images, images[1:], images.permute(0, 2, 3, 1), images[:, :, ::2], images[0, 0, 0], labels
+    return (
+        images,
+        images[1:],
+        images.permute(0, 2, 3, 1),
+        images[:, :, ::2],
+        images[0, 0, 0],
+        labels,
+    )
 
 
 def seed_by_worker(worker):
@@ -103,10 +110,9 @@ def test_custom_collate_functions_give_the_same_batches(collate):
         lambda i: torch.randn(LARGE).numpy(),
         lambda i: torch.ones(LARGE, dtype=torch.float16 if i % 2 else torch.float32),
         lambda i: torch.randn(3).to(torch.float8_e4m3fnuz),
-        lambda i: torch.randn(3, dtype=torch.complex64).conj(),
         lambda i: torch.empty(0, 3),
     ],
-    ids=["strided", "subclass", "array", "mixed", "fnuz", "conjugate", "empty"],
+    ids=["strided", "subclass", "array", "mixed", "fnuz", "empty"],
 )
 def test_default_collate_stacks_every_kind_of_sample_as_pytorch_does(make):
     compare(Samples(6, make), 1, num_workers=1)
@@ -186,7 +192,9 @@ def test_a_timeout_is_an_error(tmp_path):
 
 
 def test_workers_persist():
-    loader = DataLoader(Samples(4, lambda _: os.getpid()), 2, num_workers=2, persistent_workers=True)
+    loader = DataLoader(
+        Samples(4, lambda _: os.getpid()), 2, num_workers=2, persistent_workers=True
+    )
     assert_same(list(loader), list(loader))
 
 

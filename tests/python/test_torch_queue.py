@@ -88,7 +88,9 @@ def test_random_views_arrive_with_their_values():
     for _ in range(300):
         shape = [rng.choice([0, 1, 2, 5, 40]) for _ in range(rng.randrange(4))]
         dtype = rng.choice([torch.uint8, torch.bfloat16, torch.int64, torch.complex128])
-        view = (torch.rand(shape) * 100).to(dtype).permute(rng.sample(range(len(shape)), len(shape)))
+        view = (
+            (torch.rand(shape) * 100).to(dtype).permute(rng.sample(range(len(shape)), len(shape)))
+        )
         view = view[tuple(slice(rng.randrange(2), None, rng.choice([1, 1, 2])) for _ in shape)]
         items.put(view)
         assert_same(items.get(), view)
