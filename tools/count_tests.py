@@ -14,7 +14,7 @@ def main(build: Path) -> None:
     for line in (build / "meson-logs/testlog.json").read_text().splitlines():
         program = json.loads(line)
         passed += len(re.findall(r"^\[ +OK \]", program["stdout"], re.MULTILINE))
-        for test in re.findall(r"^\[ +SKIPPED \] (\w+)$", program["stdout"], re.MULTILINE):
+        for test in re.findall(r"^\[ +SKIPPED \] (\D.*)$", program["stdout"], re.MULTILINE):
             print(f"skipped: {program['name']}: {test}")
             skipped += 1
     print(f"cmocka: {passed} passed, {skipped} skipped")

@@ -61,7 +61,11 @@ def run_in(folder, command, env):
 
 
 @pytest.mark.parametrize(("language", "source"), list(examples()))
-def test_example_runs(language, source, installed, tmp_path):
+def test_example_runs(language, source, installed, tmp_path, request):
+    if request.node.callspec.id.startswith("gpu.md"):
+        driver = request.getfixturevalue("gpu_env") or os.environ
+        folders = [installed["LD_LIBRARY_PATH"], *filter(None, [driver.get("LD_LIBRARY_PATH")])]
+        installed = installed | {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
     file, command = RUNNERS[language]
     (tmp_path / file).write_text(source)
     assert run_in(tmp_path, command, installed | {"SHMBUF_DIR": str(tmp_path / "store")}) == 0
