@@ -48,6 +48,33 @@ static inline void buffer_start(struct shmbuf_buffer *buffer, struct segment *se
 	status_show(buffer->record, STATUS_BUFFER);
 }
 
+/* Fill in the dtype, shape, codec and layout; and the name, unless that is NULL. */
+static inline void status_describe(struct status_buffer *record, const struct shmbuf_tensor *tensor,
+				   const char *name)
+{
+	record->dtype = tensor->dtype;
+	record->rank = tensor->rank;
+	record->codec = tensor->codec;
+
+	bool packed = tensor->data == tensor->buffer->data;
+	uint64_t run = 1;
+
+	for (int axis = tensor->rank; axis--; run *= tensor->shape[axis]) {
+		record->shape[axis] = tensor->shape[axis];
+		packed &= (uint64_t)tensor->strides[axis] == run || tensor->shape[axis] == 1 ||
+			  tensor->codec != SHMBUF_RAW;
+	}
+	record->encoded_size = packed ? tensor->encoded_size : STATUS_VIEW;
+	if (!name)
+		return;
+
+	size_t length = 0;
+
+	for (; name[length] && length < sizeof(record->name) - 1; length++)
+		record->name[length] = name[length];
+	record->name[length] = '\0';
+}
+
 /*
  * Drop a handle without waiting for GPU work that might use it, because the caller has ordered that
  * work some other way. Otherwise the same as shmbuf_buffer_unref().

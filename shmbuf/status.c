@@ -19,7 +19,7 @@ static uint32_t first_unused;
 static struct status_header early_header;
 
 /* Fork handlers run in no fixed order, so this stands apart from what they reset. */
-static bool maps_inherited_segments;
+static bool maps_unrecorded;
 
 ON_FORK_CHILD(leave_parents_page)
 {
@@ -52,7 +52,7 @@ static void open_page(void)
 		madvise(page, PAGE_BYTES, MADV_DONTDUMP);
 		early_header.version = STATUS_VERSION;
 		early_header.records = 1;
-		early_header.inherited = maps_inherited_segments;
+		early_header.unrecorded = maps_unrecorded;
 		early_header.magic = STATUS_MAGIC;
 		memcpy(page, &early_header, sizeof(early_header));
 		records = page;
@@ -114,7 +114,17 @@ void status_free(struct status_record *record)
 
 void status_note_inherited(void)
 {
-	maps_inherited_segments = true;
+	maps_unrecorded = true;
+}
+
+void status_note_unrecorded(void)
+{
+	pthread_mutex_lock(&lock);
+	maps_unrecorded = true;
+	if (!records)
+		open_page();
+	header()->unrecorded = true;
+	pthread_mutex_unlock(&lock);
 }
 
 void status_count_copy(enum status_copy kind, uint64_t bytes)

@@ -24,29 +24,11 @@ static inline void status_hide(struct status_record *record)
 	atomic_thread_fence(memory_order_release);
 }
 
-/* Fill in the dtype, shape and codec; and the name, unless that is NULL. */
-static inline void status_describe(struct status_buffer *record, const struct shmbuf_tensor *tensor,
-		     const char *name)
-{
-	record->dtype = tensor->dtype;
-	record->rank = tensor->rank;
-	record->codec = tensor->codec;
-	/* Being volatile keeps so short a copy from becoming a call. */
-	for (int axis = 0; axis < tensor->rank; axis++)
-		((volatile int64_t *)record->shape)[axis] =
-			tensor->shape[axis];
-	if (!name)
-		return;
-
-	size_t length = 0;
-
-	for (; name[length] && length < sizeof(record->name) - 1; length++)
-		record->name[length] = name[length];
-	record->name[length] = '\0';
-}
-
 /* In a forked child: say that it maps segments that it has no records of. */
 void status_note_inherited(void);
+
+/* The same for a stored entry or a queue, in any process. Opens the page, so that it is found. */
+void status_note_unrecorded(void);
 
 void status_count_copy(enum status_copy kind, uint64_t bytes);
 uint64_t status_copied(enum status_copy kind);

@@ -48,7 +48,7 @@ struct status_header {
 	_Atomic uint32_t records;   /* none at or past this index has ever been used */
 	_Atomic uint64_t untracked; /* objects that found the page full */
 	_Atomic uint64_t copied[COPY_KINDS];
-	uint32_t inherited; /* not 0 if it maps segments of an ancestor's, which have no records */
+	uint32_t unrecorded; /* not 0 if it may map memory that only /proc/PID/maps shows */
 };
 
 struct status_pool {
@@ -92,7 +92,10 @@ struct status_buffer {
 	int64_t since_ns; /* CLOCK_MONOTONIC */
 	char name[80];	  /* cut to fit; empty until it is sent */
 	int64_t shape[SHMBUF_MAX_RANK];
+	uint64_t encoded_size; /* STATUS_VIEW unless the tensor is one C-order run from `offset` */
 };
+
+#define STATUS_VIEW UINT64_MAX
 
 enum status_waiting {
 	WAITING_NOT,

@@ -6,7 +6,7 @@
 #include "shmbuf/pool_config.h"
 #include "shmbuf/process.h"
 #include "shmbuf/segment.h"
-#include "shmbuf/status_layout.h"
+#include "shmbuf/status.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -414,8 +414,10 @@ void arena_close(struct arena *arena)
 	arena->closed = true;
 	lease_unref(arena->lease);
 	arena->lease = NULL;
-	if (arena->refs > 1)
+	if (arena->refs > 1) {
 		trim(arena);
+		status_note_unrecorded();
+	}
 	close(arena->fd);
 	arena->fd = -1;
 	arena_unref(arena);

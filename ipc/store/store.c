@@ -5,6 +5,7 @@
 #include "shmbuf/deadline.h"
 #include "shmbuf/error.h"
 #include "shmbuf/process.h"
+#include "shmbuf/status.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -43,6 +44,8 @@ static int load_entry(int fd, const struct entry_file *file,
 		err = load_only_message(&reader, options ? &options->load : NULL,
 					options && options->verify, out);
 	reader_close(&reader);
+	if (!err)
+		status_note_unrecorded();
 	return err;
 }
 

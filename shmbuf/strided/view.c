@@ -1,3 +1,4 @@
+#include "shmbuf/buffer.h"
 #include "shmbuf/error.h"
 #include "shmbuf/strided/layout.h"
 #include "shmbuf/util.h"
@@ -55,6 +56,8 @@ int shmbuf_tensor_alloc_ordered(struct shmbuf_tensor *out, struct shmbuf_pool *p
 		out->strides[axis] = stride;
 		stride *= MAX(shape[axis], 1);
 	}
+	if (!err)
+		status_describe(&out->buffer->record->buffer, out, NULL);
 	return err;
 }
 
