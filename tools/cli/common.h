@@ -57,11 +57,16 @@ FORMATS(1) char *format_text(const char *format, ...);
 void *make_room(void *items, size_t count, size_t item_size);
 
 #define FOR_EACH(item, list)                                                                       \
-	for (__typeof__((list).items) item = (list).items;                                         \
+	for (__typeof__(&*(list).items) item = (list).items;                                       \
 	     (item) && (item) < (list).items + (list).count; (item)++)
 
 #define SORT(list, compare)                                                                        \
 	((list).count ? qsort((list).items, (list).count, sizeof(*(list).items), compare) : (void)0)
+
+/* In a sorted list. NULL if it is not there. */
+#define FIND(list, key, compare)                                                                   \
+	((list).count ? bsearch(key, (list).items, (list).count, sizeof(*(list).items), compare)   \
+		      : NULL)
 
 #define ORDER(left, right) (((left) > (right)) - ((left) < (right)))
 

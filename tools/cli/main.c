@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 const struct command *const commands[] = {
-	&demo_command, &send_command, &recv_command,   &convert_command, &put_command,
-	&get_command,  &rm_command,   &doctor_command, &help_command,	 NULL,
+	&demo_command,	  &send_command, &recv_command,	  &convert_command,
+	&put_command,	  &get_command,	 &rm_command,	  &ls_command,
+	&inspect_command, &top_command,	 &doctor_command, &completion_command,
+	&help_command,	  NULL,
 };
 
 const struct command *find_command(const char *name)

@@ -45,6 +45,35 @@ static void write_shape(FILE *out, const json_t *shape)
 			json_integer_value(length));
 }
 
+/* Any count at all shows, so that outliers do. */
+static void write_histogram(FILE *out, const json_t *counts)
+{
+	static const char ramp[] = " .:-=+*#";
+	double highest = 1;
+	size_t bin;
+	json_t *count;
+
+	json_array_foreach(counts, bin, count)
+		highest = MAX(highest, json_number_value(count));
+	fputc('|', out);
+	json_array_foreach(counts, bin, count)
+		fputc(ramp[(int)ceil(json_number_value(count) / highest * (sizeof(ramp) - 2))],
+		      out);
+	fputc('|', out);
+}
+
+static void write_nodes(FILE *out, const json_t *nodes)
+{
+	const char *node, *separator = "";
+	json_t *bytes;
+
+	json_object_foreach((json_t *)nodes, node, bytes) {
+		fprintf(out, "%s%s on node %s", separator,
+			size_text(json_integer_value(bytes)).text, node);
+		separator = ", ";
+	}
+}
+
 static char *compound_text(const json_t *value, void (*write)(FILE *out, const json_t *value))
 {
 	char *raw = NULL;
@@ -78,6 +107,10 @@ char *cell_text(const json_t *value, enum cell_kind kind)
 	switch (kind) {
 	case CELL_SHAPE:
 		return compound_text(value, write_shape);
+	case CELL_HISTOGRAM:
+		return compound_text(value, write_histogram);
+	case CELL_NODES:
+		return compound_text(value, write_nodes);
 	case CELL_PROCESSES:
 		return compound_text(value, write_processes);
 	case CELL_BYTES:

@@ -7,6 +7,8 @@
 enum cell_kind {
 	CELL_TEXT,
 	CELL_SHAPE,
+	CELL_HISTOGRAM,
+	CELL_NODES,	/* bytes by NUMA node */
 	CELL_PROCESSES, /* an object with "pid" and "name", or an array of them */
 	/* The rest are aligned to the right. */
 	CELL_COUNT,

@@ -47,6 +47,7 @@ void print_tensors(const json_t *rows)
 		{ "HELD BY", "holders", CELL_PROCESSES },
 		{ "STATE", "state" },
 		{ "FOR", "seconds", CELL_SECONDS },
+		{ "ID", "id" },
 		{ 0 },
 	};
 

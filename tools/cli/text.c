@@ -217,7 +217,7 @@ const char *text_at(const json_t *object, const char *key)
 
 void add_amount(json_t *object, const char *key, uint64_t amount)
 {
-	json_object_set_new(object, key, json_amount(amount_at(object, key) + amount));
+	put(object, key, json_amount(amount_at(object, key) + amount));
 }
 
 struct ranked {

@@ -41,6 +41,12 @@ json_t *json_figure(double value);
 /* One line on standard output. */
 void print_json(const json_t *value);
 
+/* Takes `value`. */
+static inline void put(json_t *object, const char *key, json_t *value)
+{
+	json_object_set_new_nocheck(object, key, allocated(value));
+}
+
 /* An absent member is 0 or "". */
 uint64_t amount_at(const json_t *object, const char *key);
 double figure_at(const json_t *object, const char *key);

@@ -1,0 +1,305 @@
+"""demo, send and recv."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import shmbuf
+
+
+def gradients(seed, dtype=np.float32):
+    random = np.random.default_rng(seed)
+    return {
+        "weight": random.standard_normal((700, 513)).astype(dtype),
+        "bias": random.standard_normal(33).astype(dtype),
+        "scalar": np.array(seed + 0.5, dtype),
+        "empty": np.zeros((0, 3), dtype),
+        "steps": np.arange(5, dtype=np.int32) * 4 * seed,
+    }
+
+
+def write_gradients(count, dtype=np.float32):
+    inputs = [gradients(seed, dtype) for seed in range(count)]
+    for index, tensors in enumerate(inputs):
+        save_file(tensors, f"g{index}.safetensors", metadata={"format": "pt"})
+    return inputs, [f"g{index}.safetensors" for index in range(count)]
+
+
+def assert_is_mean(result, inputs, relative_error):
+    assert result.keys() == inputs[0].keys()
+    for key, got in result.items():
+        exact = sum(each[key].astype(np.float64) for each in inputs) / len(inputs)
+        magnitude = sum(np.abs(each[key].astype(np.float64)) for each in inputs) / len(inputs)
+        assert (got.dtype, got.shape) == (inputs[0][key].dtype, exact.shape)
+        assert np.all(np.abs(got - exact) <= relative_error * magnitude), key
+
+
+def run_job(cli, name, files, sending=(), receiving=(), env=None):
+    options = ["--count", len(files), "--reduce", "mean", "-o", "mean.safetensors", *receiving]
+    started = [cli.start("send", name, file, *sending, env=env) for file in files]
+    for process in [*started, cli.start("recv", name, *options, env=env)]:
+        cli.succeeds(process)
+    return load_file("mean.safetensors")
+
+
+def test_demo_verifies_its_result_and_names_the_paths(cli):
+    output = cli("demo", "--producers", 2, "--count", 2, env={"SHMBUF_WAIT": "poll"})
+    assert "2 producer processes sent 4 messages" in output
+    assert "verified" in output and "(50%)" in output and "waits use poll" in output
+
+
+@pytest.mark.parametrize(
+    ("dtype", "codec", "error"),
+    [
+        (np.float32, "bf16", 2**-8 + 1e-6),
+        (np.float32, "raw", 1e-6),
+        (np.float32, "lossless", 1e-6),
+        (np.float16, "zstd", 2**-10),
+        (np.float64, "raw", 1e-15),
+    ],
+)
+def test_mean_of_four_senders_agrees_with_float64(cli, name, dtype, codec, error):
+    inputs, files = write_gradients(4, dtype)
+    assert_is_mean(run_job(cli, name, files, ["--codec", codec]), inputs, error)
+    with safe_open("mean.safetensors", "np") as saved:
+        assert saved.metadata() == {"format": "pt"}
+
+
+@pytest.mark.slow
+def test_mean_of_real_gradients_agrees_with_float64(cli, name):
+    folder = Path(os.environ.get("SHMBUF_BENCH_DATA", "/absent"))
+    files = [folder / f"g{index}.safetensors" for index in range(4)]
+    if not files[-1].exists():
+        pytest.skip("set SHMBUF_BENCH_DATA to the folder that tools/bench/real_data.py filled")
+    for key, got in run_job(cli, name, files, ["--codec", "bf16"]).items():
+        inputs = [{key: safe_open(file, "np").get_tensor(key)} for file in files]
+        assert_is_mean({key: got}, inputs, 2**-8 + 1e-6)
+
+
+@pytest.mark.parametrize("codec", ["raw", "int8", "threshold:0.5", "lossless"])
+def test_the_result_does_not_depend_on_when_messages_come(cli, name, codec):
+    _, files = write_gradients(3)
+    files *= 4
+    options = ["--count", len(files), "--reduce", "mean", "-o"]
+
+    receiver = cli.listen(name, *options, "together.safetensors")
+    cli.stop(receiver.pid)
+    cli("send", name, *files, "--codec", codec)
+    receiver.send_signal(signal.SIGCONT)
+    cli.succeeds(receiver)
+
+    receiver = cli.start("recv", name, *options, "singly.safetensors")
+    for file in files:
+        cli("send", name, file, "--codec", codec, "--wait")
+    cli.succeeds(receiver)
+    assert Path("together.safetensors").read_bytes() == Path("singly.safetensors").read_bytes()
+
+
+def test_reduce_gives_memory_back_before_the_next_message(cli, name):
+    receiver = cli.start("recv", name, "--reduce", "sum", "-o", "sum.npy")
+    pool = shmbuf.Pool(budget=4 << 20)
+    with shmbuf.connect(name, pool=pool) as channel:
+        for _ in range(3):
+            channel.send({"x": np.ones(1 << 20, np.float32)})
+            cli.until(lambda: pool.stats().live == 0)
+    cli.succeeds(receiver)
+    assert np.array_equal(np.load("sum.npy"), np.full(1 << 20, 3, np.float32))
+
+
+def test_tensors_are_matched_by_name_and_may_be_views(cli, name):
+    receiver = cli.start("recv", name, "--reduce", "sum", "-o", "sum.safetensors")
+    a, b = np.arange(600_000.0).reshape(1000, 600), np.ones(2)
+    with shmbuf.connect(name) as channel:
+        channel.send({"a": a, "b": b})
+        channel.send({"b": b, "a": shmbuf.asarray(a.T).copy().T})
+    cli.succeeds(receiver)
+    result = load_file("sum.safetensors")
+    assert np.array_equal(result["a"], 2 * a) and np.array_equal(result["b"], 2 * b)
+
+
+@pytest.mark.parametrize(
+    ("given", "asked"), [(np.int8(100), "int64"), (np.float16(60000), "float32")]
+)
+def test_dtype_widens_a_sum_before_it_can_overflow(cli, name, given, asked):
+    np.save("x.npy", np.full(3, given))
+    receiver = cli.start("recv", name, "--reduce", "sum", "--dtype", asked, "-o", "sum.npy")
+    cli("send", name, "x.npy", "x.npy", "x.npy")
+    cli.succeeds(receiver)
+    assert np.load("sum.npy").dtype == asked and np.all(np.load("sum.npy") == 3 * float(given))
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        ({"a": np.ones(4), "b": np.ones(1)}, "extra tensor 'b'"),
+        ({}, "lacks the tensor 'a'"),
+        ({"a": np.ones((2, 2))}, "shape of tensor 'a' is (2, 2), not (4"),
+        ({"a": np.ones(4, np.float32)}, "dtype of tensor 'a' is float32, not float64"),
+    ],
+)
+def test_messages_that_disagree_leave_the_old_output(cli, name, second, cause):
+    save_file({"a": np.ones(4)}, "first.safetensors")
+    save_file(second, "second.safetensors")
+    Path("out.shmbuf").write_text("old")
+    receiver = cli.start("recv", name, "--count", 2, "--reduce", "sum", "-o", "out.shmbuf")
+    cli("send", name, "first.safetensors", "second.safetensors")
+    assert cause in cli.fails(receiver)
+    assert len(os.listdir()) == 3 and Path("out.shmbuf").read_text() == "old"
+
+
+def test_a_stream_of_messages_passes_through_recv_and_send(cli, name):
+    inputs, files = write_gradients(3)
+    first = cli.start("recv", name, "-o", "-")
+    relay = cli.start("send", name + "b", "-", stdin=first.stdout)
+    last = cli.start("recv", name + "b", "--numbered", "-o", "out.safetensors")
+    cli("send", name, *files, "--codec", "zstd")
+    for process in (relay, last, first):
+        cli.succeeds(process)
+    assert sorted(map(str, Path().glob("out*"))) == [f"out.{i}.safetensors" for i in range(3)]
+    for index, tensors in enumerate(inputs):
+        assert_is_mean(load_file(f"out.{index}.safetensors"), [tensors], 0)
+
+
+def test_without_an_output_recv_describes_what_comes(cli, name):
+    np.save("x.npy", np.ones(1024, np.float32))
+    for options, expected in [([], b"4 KiB sent as 2 KiB"), (["--reduce", "sum"], b"float32")]:
+        receiver = cli.start("recv", name, "--count", 1, *options)
+        cli("send", name, "x.npy", "--codec", "fp16")
+        assert expected in cli.succeeds(receiver)
+
+
+def test_a_bad_last_file_sends_nothing(cli, name):
+    _, files = write_gradients(2)
+    os.truncate(files[1], 1000)
+    Path("junk.npy").write_text("this is no array of any kind")
+    with shmbuf.listen(name) as channel:
+        for bad, cause in [
+            (files[1], "cut short"),
+            ("junk.npy", "not a .shmbuf"),
+            ("absent.npy", "No such file"),
+            (".", "directory"),
+        ]:
+            complaint = cli.error("send", name, files[0], bad)
+            assert bad in complaint and cause in complaint
+        assert channel.peers() == []
+
+
+def test_a_sender_that_fails_halfway_does_not_pass_for_finished(cli, name):
+    _, files = write_gradients(1)
+    cli("convert", files[0], "damaged.shmbuf")
+    damaged = bytearray(Path("damaged.shmbuf").read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    Path("damaged.shmbuf").write_bytes(damaged)
+    receiver = cli.start("recv", name, "--reduce", "mean", "-o", "out.shmbuf")
+    assert "damaged.shmbuf" in cli.error("send", name, files[0], "damaged.shmbuf")
+    assert "died" in cli.fails(receiver)
+    assert not Path("out.shmbuf").exists()
+
+
+def test_a_death_ends_the_wait_and_names_the_peer(cli, name, puppet):
+    receiver = cli.start("recv", name, "--count", 2, "--reduce", "sum", "-o", "out.npy")
+    sender = puppet(f"channel = shmbuf.connect({name!r}); channel.send(shmbuf.zeros(3))")
+    sender.kill()
+    complaint = cli.fails(receiver)
+    assert f"pid {sender.pid}" in complaint and "1 of 2 messages" in complaint
+    assert os.listdir() == []
+
+
+def test_messages_of_killed_senders_still_count(cli, name, puppet):
+    receiver = cli.listen(name, "--count", 3, "--reduce", "sum", "-o", "out.npy")
+    cli.stop(receiver.pid)
+    for _ in range(3):
+        puppet(f"""
+            channel = shmbuf.connect({name!r})
+            ones = shmbuf.empty(3)
+            ones[...] = 1
+            channel.send(ones)
+        """).kill()
+    receiver.send_signal(signal.SIGCONT)
+    cli.succeeds(receiver)
+    assert np.load("out.npy").tolist() == [3, 3, 3]
+
+
+def test_keep_going_outlasts_a_death(cli, name, puppet):
+    np.save("x.npy", np.arange(3))
+    receiver = cli.start("recv", name, "--keep-going", "-o", "out.npy")
+    puppet(f"channel = shmbuf.connect({name!r})").kill()
+    assert b"died; going on" in receiver.stderr.readline()
+    cli("send", name, "x.npy")
+    cli.succeeds(receiver)
+    assert np.load("out.npy").tolist() == [0, 1, 2]
+
+
+def test_wait_reports_messages_that_the_listener_left(cli, name):
+    np.save("x.npy", np.arange(3))
+    with shmbuf.listen(name) as channel:
+        sender = cli.start("send", name, "x.npy", "x.npy", "--wait")
+        channel.recv()
+        cli.await_channel(sender.pid, waits_for="room")
+    assert "1 message not taken" in cli.fails(sender)
+
+
+def test_timeouts_say_what_was_missing(cli, name):
+    np.save("x.npy", np.arange(3))
+    assert "no one is listening" in cli.error("send", name, "x.npy", "--timeout", 0.01)
+    complaint = cli.error("recv", name, "-n", 2, "-t", 0.01, "--reduce", "sum", "-o", "out.npy")
+    assert "timed out" in complaint and "0 of 2 messages" in complaint
+    assert os.listdir() == ["x.npy"]
+
+
+def test_a_name_in_use_is_refused(cli, name):
+    with shmbuf.listen(name):
+        assert "in use" in cli.error("recv", name, "-o", "out.npy")
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "cause"),
+    [
+        (["-o", "absent/out.npy"], 1, "No such file"),
+        (["-o", "out.txt"], 1, "extension"),
+        (["-o", "out.npy", "--codec", "bf16"], 1, "cannot hold the codec"),
+        (["-o", "out.npy", "--count", 2], 2, "holds one message"),
+        (["--dtype", "int8"], 2, "needs -o"),
+    ],
+)
+def test_a_wrong_output_is_refused_before_listening(cli, name, options, status, cause):
+    assert cause in cli.error("recv", name, *options, status=status)
+    assert os.listdir() == []
+
+
+def test_an_interrupt_leaves_no_file_and_no_socket(cli):
+    receiver = cli.listen("./socket", "-o", "out.shmbuf")
+    assert os.listdir() == ["socket"]
+    receiver.terminate()
+    assert receiver.wait(60) == -signal.SIGTERM
+    assert os.listdir() == []
+
+
+def test_device_without_a_gpu_is_refused(cli, name):
+    np.save("x.npy", np.arange(3))
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    for arguments in (["recv", name, "-o", "out.npy"], ["send", name, "x.npy"], ["demo"]):
+        complaint = cli.error(*arguments, "--device", 0, env=hidden, stdout=subprocess.DEVNULL)
+        assert "no GPU" in complaint or "no CUDA support" in complaint
+    assert os.listdir() == ["x.npy"]
+
+
+@pytest.mark.parametrize(
+    ("sending", "receiving"),
+    [([], ["--device", 0]), (["--device", 0], []), (["--device", "cuda:0"], ["--device", 0])],
+)
+def test_a_gpu_gives_the_same_bits(cli, name, gpu_env, sending, receiving):
+    files = ["a.safetensors", "b.safetensors"]
+    for seed, file in enumerate(files):
+        save_file(gradients(seed) | {"weight": gradients(seed)["weight"][:9]}, file)
+    expected = run_job(cli, name, files, ["--codec", "bf16"])
+    expected = {key: value.copy() for key, value in expected.items()}
+    got = run_job(cli, name, files, ["--codec", "bf16", *sending], receiving, env=gpu_env)
+    assert_is_mean(got, [expected], 0)
