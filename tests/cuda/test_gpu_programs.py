@@ -62,3 +62,7 @@ def test_a_moved_bundle_uses_nothing_of_the_checkout(root, build, tmp_path):
     for program in ("tests/cuda/learner", "tests/test_cuda_mirrors", "tools/shmbuf"):
         assert f"{bundle}/build/" in output_of("ldd", bundle / "build" / program, env=env)
         assert str(build) not in output_of("ldd", bundle / "build" / program, env=env)
+
+    source = "import shmbuf; print(shmbuf.__file__, shmbuf.zeros(2).tolist())"
+    imported = output_of(sys.executable, "-c", source, env={"PYTHONPATH": bundle / "build/python"})
+    assert imported == f"{bundle}/build/python/shmbuf/__init__.py [0.0, 0.0]\n"
