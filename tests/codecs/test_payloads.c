@@ -1,0 +1,216 @@
+/* Payloads that are large, in pieces, misaligned, damaged, or changing while they are read. */
+#include "codecs/codec.h"
+#include "tests/codecs/fixtures.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* This many of the lossy specs, from the first on, encode each tile by itself. */
+#define PIECEWISE_SPECS 9
+
+TEST(payloads_that_bypass_the_caches_get_the_same_bits)
+{
+	int64_t count = 32 * MIB / 4 + 4096;
+	struct shmbuf_tensor *piece = normal_values(SHMBUF_FLOAT32, 3 * 4096, 1);
+	struct shmbuf_tensor *values = repeated(piece, count), *out = zeros(SHMBUF_FLOAT32, count);
+
+	for (size_t i = 1; i < PIECEWISE_SPECS; i++) {
+		struct shmbuf_tensor *want = decoded(encoded(piece, lossy_specs[i], NULL));
+		struct shmbuf_tensor *payload = encoded(values, lossy_specs[i], NULL);
+
+		trying("%s", lossy_specs[i]);
+		assert_ok(shmbuf_decode(out, payload, NULL, NULL));
+		shmbuf_tensor_release(payload);
+		for (int64_t first = 0; first < count; first += piece->shape[0])
+			assert_same(part_of(out, first, piece->shape[0]), want);
+	}
+}
+
+TEST(the_number_of_threads_changes_nothing)
+{
+	struct shmbuf_tensor *values =
+		with_non_finite(repeated(normal_values(SHMBUF_BFLOAT16, 10007, 1), 5 * 65536 + 9));
+
+	FOR_EACH(spec, lossy_specs) {
+		struct shmbuf_encode_options alone = { .residual = unset_tensor() };
+		struct shmbuf_encode_options together = { .residual = unset_tensor() };
+
+		trying("%s", *spec);
+		shmbuf_set_num_threads(1);
+
+		struct shmbuf_tensor *payload = encoded(values, *spec, &alone);
+
+		shmbuf_set_num_threads(3);
+		assert_same(encoded(values, *spec, &together), payload);
+		assert_same(together.residual, alone.residual);
+	}
+}
+
+TEST(joined_pieces_are_the_payload_of_the_whole)
+{
+	struct shmbuf_tensor *values = normal_values(SHMBUF_FLOAT32, 3 * 4096 + 50, 1);
+
+	set_value(values, 5000, INFINITY);
+	FOR_EACH(text, lossy_specs) {
+		struct shmbuf_tensor pieces[3], *joined = unset_tensor();
+		struct shmbuf_codec_spec spec;
+
+		trying("%s", *text);
+		assert_ok(shmbuf_codec_parse(*text, &spec));
+		assert_ok(codec_settle(&spec, values, NULL));
+		for (int i = 0; i < 3; i++) {
+			struct shmbuf_tensor *piece = unset_tensor();
+
+			assert_ok(codec_encode(piece, part_of(values, i * 4096, i < 2 ? 4096 : 4146), &spec,
+					       NULL));
+			pieces[i] = *piece;
+		}
+		assert_ok(codec_join(joined, pieces, 3, NULL));
+		assert_same(joined, encoded(values, *text, NULL));
+	}
+}
+
+TEST(a_payload_decodes_by_the_range_and_to_other_dtypes)
+{
+	static const enum shmbuf_dtype targets[] = { SHMBUF_FLOAT16, SHMBUF_FLOAT64, SHMBUF_INT32 };
+
+	FOR_EACH(spec, lossy_specs) {
+		enum shmbuf_dtype dtype = lossy_dtypes[(spec - lossy_specs + 2) % 4];
+		struct shmbuf_tensor *payload =
+			encoded(placed(with_non_finite(normal_values(dtype, 9000, 1))), *spec, NULL);
+		struct shmbuf_tensor *whole = decoded(payload);
+
+		FOR_EACH(to, targets) {
+			struct shmbuf_tensor *out = guarded(*to, 1001), *want = unset_tensor();
+
+			trying("%s to %s", *spec, shmbuf_dtype_name(*to));
+			assert_ok(codec_decode_range(out, payload, 4096, NULL));
+			assert_ok(shmbuf_cast(want, part_of(whole, 4096, 1001), *to, NULL, NULL));
+			assert_same(out, want);
+			assert_guards_hold(out);
+		}
+	}
+}
+
+TEST(a_payload_may_lie_at_any_address)
+{
+	FOR_EACH(spec, lossy_specs) {
+		struct shmbuf_tensor *payload = encoded(normal_values(SHMBUF_FLOAT32, 700, 1), *spec, NULL);
+		struct shmbuf_tensor *room = zeros(SHMBUF_UINT8, (int64_t)payload->encoded_size + 1);
+		struct shmbuf_tensor moved = *payload;
+
+		trying("%s", *spec);
+		memcpy((char *)room->data + 1, payload->data, payload->encoded_size);
+		room = placed(room);
+		moved.data = (char *)room->data + 1;
+		moved.buffer = room->buffer;
+		moved.device = room->device;
+		assert_same(decoded(&moved), decoded(payload));
+	}
+}
+
+TEST(a_payload_of_the_wrong_size_or_kind_is_refused)
+{
+	FOR_EACH(spec, lossy_specs) {
+		struct shmbuf_tensor *payload = encoded(normal_values(SHMBUF_FLOAT32, 700, 1), *spec, NULL);
+		struct shmbuf_tensor cut = *payload, longer = *payload, integers = *payload;
+
+		cut.encoded_size -= 4;
+		longer.shape[0] = (int64_t)1 << 50;
+		integers.dtype = SHMBUF_INT32;
+		assert_fails(shmbuf_decode(unset_tensor(), &cut, NULL, NULL), EBADMSG, "700 elements");
+		assert_fails(shmbuf_decode(unset_tensor(), &longer, NULL, NULL), EBADMSG, "elements");
+		assert_fails(shmbuf_decode(unset_tensor(), &integers, NULL, NULL), EBADMSG, "int32");
+	}
+}
+
+static void scribble(const struct shmbuf_tensor *payload, uint64_t random)
+{
+	uint64_t words = payload->encoded_size / 4;
+	volatile int32_t *word = (int32_t *)payload->data + (random >> 8) % (random & 3 ? words : 4);
+
+	*word = random & 4 ? (int32_t)(random >> 32) : (int32_t)(random >> 32) % 10000;
+}
+
+static void decode_or_refuse(struct shmbuf_tensor *out, const struct shmbuf_tensor *payload)
+{
+	int err = shmbuf_decode(out, payload, NULL, NULL);
+
+	assert_true(err == 0 || err == -EBADMSG);
+}
+
+TEST(a_damaged_payload_is_decoded_within_bounds_or_refused)
+{
+	struct shmbuf_tensor *values = with_non_finite(normal_values(SHMBUF_FLOAT32, 5000, 1));
+
+	for (size_t i = 0; i < PIECEWISE_SPECS; i++) {
+		struct shmbuf_tensor *intact = encoded(values, lossy_specs[i], NULL);
+		struct shmbuf_tensor *out = guarded(SHMBUF_FLOAT32, 5000);
+
+		trying("%s", lossy_specs[i]);
+		for (int64_t round = 0; round < (i < 7 ? 1 : by_speed(200, 15)); round++) {
+			struct shmbuf_tensor *damaged = on_host(intact);
+
+			for (int64_t hit = 0; hit < (i < 7 ? 5000 : 1 + round % 4); hit++)
+				scribble(damaged, random_u64());
+			decode_or_refuse(out, placed(damaged));
+		}
+		assert_guards_hold(out);
+	}
+}
+
+struct vandal {
+	struct shmbuf_tensor target;
+	const void *intact;
+	atomic_bool stop;
+};
+
+static void *scribble_and_mend(void *context)
+{
+	struct vandal *vandal = context;
+
+	for (uint64_t random = 1; !vandal->stop; random = random * 6364136223846793005 + 1) {
+		scribble(&vandal->target, random ^ random >> 29);
+		memcpy(vandal->target.data, vandal->intact, vandal->target.encoded_size);
+	}
+	return NULL;
+}
+
+TEST(a_payload_that_changes_is_read_within_bounds)
+{
+	struct shmbuf_tensor *intact = encoded(normal_values(SHMBUF_FLOAT32, 9000, 1), "threshold:2", NULL);
+	struct shmbuf_tensor *out = guarded(SHMBUF_FLOAT32, 9000);
+	size_t page = sysconf(_SC_PAGESIZE), room = round_up(intact->encoded_size, page);
+	char *mapping = mmap(NULL, room + page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	struct vandal vandal = { *intact, intact->data };
+	pthread_t thread;
+
+	assert_int_equal(mprotect(mapping, room, PROT_READ | PROT_WRITE), 0);
+	vandal.target.buffer = NULL;
+	vandal.target.data = memcpy(mapping + room - intact->encoded_size, intact->data, intact->encoded_size);
+	assert_int_equal(pthread_create(&thread, NULL, scribble_and_mend, &vandal), 0);
+	for (int round = 0; round < 5000; round++)
+		decode_or_refuse(out, &vandal.target);
+	vandal.stop = true;
+	pthread_join(thread, NULL);
+	assert_guards_hold(out);
+	munmap(mapping, room + page);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		ON_EACH_ISA(payloads_that_bypass_the_caches_get_the_same_bits),
+		RUN_ON("cpu", the_number_of_threads_changes_nothing),
+		RUN_ON("cpu", joined_pieces_are_the_payload_of_the_whole),
+		EVERYWHERE(a_payload_decodes_by_the_range_and_to_other_dtypes),
+		EVERYWHERE(a_payload_may_lie_at_any_address),
+		RUN_ON("cpu", a_payload_of_the_wrong_size_or_kind_is_refused),
+		EVERYWHERE(a_damaged_payload_is_decoded_within_bounds_or_refused),
+		RUN_ON("cpu", a_payload_that_changes_is_read_within_bounds),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
