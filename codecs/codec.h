@@ -76,6 +76,9 @@ struct codec {
 
 	bool takes_clip, takes_limit;
 
+	/* Optional: refuses a count that the payload cannot hold, before anything is allocated. */
+	int (*check_count)(int64_t count);
+
 	/* Set if the payload is just the elements in this dtype. Tensors that have it stay raw. */
 	enum shmbuf_dtype plain_dtype;
 

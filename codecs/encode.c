@@ -152,10 +152,10 @@ static int encode_checked(struct shmbuf_tensor *out, const struct shmbuf_tensor 
 		.clip = clips ? options->clip : 0,
 		.limit = options->limit,
 	};
-	int err = !residual ? 0
-		  : is_new  ? make_residual(residual, tensor)
-			    : check_residual(residual, tensor);
+	int err = codec->check_count ? codec->check_count(job.count) : 0;
 
+	if (!err && residual)
+		err = is_new ? make_residual(residual, tensor) : check_residual(residual, tensor);
 	if (err)
 		return err;
 	err = run_job(&job, residual);

@@ -160,22 +160,29 @@ static int encode_entry(void *context, struct shmbuf_tensor *out, const struct s
 				     call->stream);
 }
 
-/* The message is not going to be sent, so the residual gets back the payload and gives up the
- * input. */
+/* The message will not be sent, so the residual gets back the payload and gives up the input. */
 static void take_back(struct slot *slot, const struct shmbuf_tensor *input,
 		      const struct shmbuf_tensor *encoded, shmbuf_stream stream)
 {
-	struct shmbuf_accumulate_options options = {
-		.add = true, .has_scale = true, .scale = 1, .stream = stream
+	struct sum sum = {
+		.out = &slot->residual,
+		.inputs = encoded,
+		.input_count = 1,
+		.count = shmbuf_tensor_count(input),
+		.rule = { .divisor = 1,
+			  .scale = 1,
+			  .work = shmbuf_accumulator_dtype(input->dtype),
+			  .add = true },
+		.stream = stream,
 	};
 
 	slot->state = slot->state_before;
-	if (tensor_is_unset(&slot->residual) ||
-	    shmbuf_accumulate(&slot->residual, encoded, 1, &options))
+	if (tensor_is_unset(&slot->residual) || sum_run(&sum))
 		return;
-	options.scale = -1;
-	if (shmbuf_accumulate(&slot->residual, input, 1, &options))
-		return;
+	sum.inputs = input;
+	sum.rule.scale = -1;
+	sum.rule.finite_only = true;
+	sum_run(&sum);
 }
 
 void shmbuf_encoder_take_back(struct shmbuf_encoder *encoder, const struct shmbuf_message *message,

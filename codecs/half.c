@@ -38,8 +38,13 @@ static void half_read(const struct payload *payload, int64_t first, size_t count
 
 #define HALF_CODEC(codec_id, name, dtype, summary)                                                 \
 	{                                                                                          \
-		.info = { name, name, summary, true }, .id = (codec_id), .plain_dtype = (dtype),   \
-		.on_gpu = true, .size = half_size, .encode = half_encode, .open = half_open,       \
+		.info = { name, name, summary, true },                                             \
+		.id = (codec_id),                                                                  \
+		.plain_dtype = (dtype),                                                            \
+		.on_gpu = true,                                                                    \
+		.size = half_size,                                                                 \
+		.encode = half_encode,                                                             \
+		.open = half_open,                                                                 \
 		.read_values = half_read,                                                          \
 	}
 

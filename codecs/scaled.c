@@ -31,8 +31,12 @@ static void scaled_read(const struct payload *payload, int64_t first, size_t cou
 
 #define SCALED_CODEC(codec_id, name, summary)                                                      \
 	{                                                                                          \
-		.info = { name, name, summary, true }, .id = (codec_id), .on_gpu = true,           \
-		.size = scaled_size, .encode = scaled_encode, .open = scaled_open,                 \
+		.info = { name, name, summary, true },                                             \
+		.id = (codec_id),                                                                  \
+		.on_gpu = true,                                                                    \
+		.size = scaled_size,                                                               \
+		.encode = scaled_encode,                                                           \
+		.open = scaled_open,                                                               \
 		.read_values = scaled_read,                                                        \
 	}
 

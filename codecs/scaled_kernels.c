@@ -101,7 +101,7 @@ static void write_any_block(const struct encode_walk *walk, int64_t first, size_
 	if (scaled_has_offset(format.code))
 		to_numbers(numbers, SHMBUF_UINT8, top, block, values, count, wide);
 	else
-		to_numbers(numbers, SHMBUF_INT8, top, block, values, count, true);
+		to_numbers(numbers, SHMBUF_INT8, top, block, values, count, wide);
 	for (size_t i = 0; block.scale < 0 && i < count; i++)
 		if (!isfinite(values[i]))
 			numbers[i] = scaled_code_of_other(format, values[i]);

@@ -31,11 +31,9 @@ static int flexible_threshold(const struct encode_job *job, double *threshold)
 static int flexible_encode(struct encode_job *job)
 {
 	double threshold;
-	int err = steps_check_count(job->count);
+	int err = flexible_threshold(job, &threshold);
 
-	if (err || (err = flexible_threshold(job, &threshold)))
-		return err;
-	return steps_encode(job, threshold, STEPS_SPARSE);
+	return err ? err : steps_encode(job, threshold, STEPS_SPARSE);
 }
 
 static int flexible_settle(struct encode_job *job, struct shmbuf_codec_spec *spec)
@@ -138,10 +136,8 @@ static double steer(double threshold, uint64_t sent, double wanted)
 static int adaptive_encode(struct encode_job *job)
 {
 	double threshold = job->state->threshold;
-	int err = steps_check_count(job->count);
+	int err = threshold > 0 ? 0 : measure_threshold(job, &threshold);
 
-	if (!err && !(threshold > 0))
-		err = measure_threshold(job, &threshold);
 	if (err || (err = steps_encode(job, threshold, STEPS_SMALLER)))
 		return err;
 	job->state->threshold =
@@ -165,6 +161,7 @@ const struct codec flexible_codec = {
 	.parameter = { "a fraction of at least 0 and less than 1", 0, 1 - DBL_EPSILON, 0.1 },
 	.on_gpu = true,
 	.takes_clip = true,
+	.check_count = steps_check_count,
 	.takes_limit = true,
 	.settle = flexible_settle,
 	.encode = flexible_encode,
@@ -177,6 +174,7 @@ const struct codec adaptive_codec = {
 	.parameter = { "a share of the elements from 1e-9 to 1", 1e-9, 1, 1e-3 },
 	.on_gpu = true,
 	.takes_clip = true,
+	.check_count = steps_check_count,
 	.settle = adaptive_settle,
 	.encode = adaptive_encode,
 };

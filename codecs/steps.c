@@ -44,10 +44,7 @@ int steps_encode(struct encode_job *job, double threshold, enum steps_form form)
 {
 	struct steps_plan plan = { job, form,
 				   steps_threshold_within(threshold, job->input->dtype) };
-	int err = steps_check_count(job->count);
 
-	if (err)
-		return err;
 	plan.values = mark_values_for(plan.threshold, job->input->dtype);
 	if (form != STEPS_BITMAP)
 		plan.values.half_step = plan.values.step;
@@ -252,10 +249,7 @@ static int steps_join(struct encode_job *job, const struct payload *pieces, size
 	return 0;
 }
 
-#define THRESHOLD_PARAMETER                                                                        \
-	{                                                                                          \
-		"a threshold from 1e-37 to 1e38", 1e-37, 1e38, 1e-3                                \
-	}
+#define THRESHOLD_PARAMETER { "a threshold from 1e-37 to 1e38", 1e-37, 1e38, 1e-3 }
 
 const struct codec threshold_codec = {
 	.info = { "threshold", "threshold:T", "the positions that reach T, each sent as T or -T",
@@ -265,6 +259,7 @@ const struct codec threshold_codec = {
 	.on_gpu = true,
 	.sparse = true,
 	.takes_clip = true,
+	.check_count = steps_check_count,
 	.takes_limit = true,
 	.encode = threshold_encode,
 	.open = threshold_open,
@@ -278,6 +273,7 @@ const struct codec bitmap_codec = {
 	.parameter = THRESHOLD_PARAMETER,
 	.on_gpu = true,
 	.takes_clip = true,
+	.check_count = steps_check_count,
 	.encode = bitmap_encode,
 	.open = bitmap_open,
 	.read_values = bitmap_read,

@@ -2,9 +2,12 @@
 #include "cudadrv/kernel.cuh"
 
 #include "codecs/half.cuh"
+#include "codecs/lossless/tile.cuh"
 #include "codecs/scaled.cuh"
 #include "codecs/steps.cuh"
 #include "codecs/sum_args.h"
+
+static_assert(LOSSLESS_TILE == CODEC_TILE, "the two decode the same tiles");
 
 /* A tile of one input, or of the output when that is added too. */
 struct term {
@@ -65,8 +68,21 @@ DEVICE void read_steps_term(const struct sum_args &args, const struct term &term
 		next_entries()[term.index] = next;
 }
 
+DEVICE const char *decode_lossless(const struct sum_input &input, int64_t total, int64_t first)
+{
+	DYNAMIC_SHARED(unsigned char, shared);
+
+	__syncthreads();
+
+	const void *elements =
+		lossless_tile(input.data, input.size, input.dtype, total, first, shared);
+
+	__syncthreads();
+	return (const char *)elements;
+}
+
 /* Where the tile's elements, or its codes, are. */
-template <bool EXACT>
+template <bool LOSSLESS>
 DEVICE const char *elements_of(const struct sum_args &args, const struct term &term,
 			       enum shmbuf_dtype *dtype)
 {
@@ -82,6 +98,8 @@ DEVICE const char *elements_of(const struct sum_args &args, const struct term &t
 		       scaled_place_of(*dtype, input.dtype == SHMBUF_FLOAT64, first, args.total)
 			       .codes;
 	}
+	if (LOSSLESS && input.codec == SHMBUF_CODEC_LOSSLESS)
+		return decode_lossless(input, args.total, first);
 	*dtype = half_dtype_of(input.codec);
 	return input.data + first * 2;
 }
@@ -114,11 +132,11 @@ DEVICE void read_floats(const struct sum_args &args, const struct term &term, co
 		round_share(input.dtype, values);
 }
 
-template <bool EXACT>
+template <bool LOSSLESS>
 DEVICE void read_term(const struct sum_args &args, const struct term &term, float *values)
 {
 	enum shmbuf_dtype dtype;
-	const char *elements = elements_of<EXACT>(args, term, &dtype);
+	const char *elements = elements_of<LOSSLESS>(args, term, &dtype);
 
 	read_floats(args, term, elements, dtype, values);
 }
@@ -169,11 +187,11 @@ DEVICE_CALL uint64_t integer_from_f64(double value, enum shmbuf_dtype dtype)
 		       : (uint64_t)i64_from_f64(value, range.min, (int64_t)range.max);
 }
 
-template <bool EXACT>
+template <bool LOSSLESS>
 DEVICE void read_term(const struct sum_args &args, const struct term &term, double *values)
 {
 	enum shmbuf_dtype dtype;
-	const char *elements = elements_of<EXACT>(args, term, &dtype);
+	const char *elements = elements_of<LOSSLESS>(args, term, &dtype);
 	const struct sum_input &input = term.input;
 
 	if (!fits_f32(dtype)) {
@@ -232,7 +250,7 @@ DEVICE void store_sum(enum shmbuf_dtype dtype, char *out, unsigned count, const 
 
 /* The output is read as one more input, first or last, so that the code to read stands only once.
  */
-template <typename T, bool EXACT> DEVICE void sum_floats(const struct sum_args &args)
+template <typename T, bool LOSSLESS> DEVICE void sum_floats(const struct sum_args &args)
 {
 	bool rescales = rule_rescales(&args.rule);
 	int start = args.rule.add && !rescales ? -1 : 0, last = (int)args.input_count - 1,
@@ -254,13 +272,16 @@ template <typename T, bool EXACT> DEVICE void sum_floats(const struct sum_args &
 								       : input_at(args, index),
 					     first, count, (unsigned)index, index == start };
 
-			read_term<EXACT>(args, term, values);
+			read_term<LOSSLESS>(args, term, values);
 			EACH(i, SHARE)
 				sum[i] += values[i];
 			if (index == last && rescales)
 				EACH(i, SHARE)
 					sum[i] = sum[i] / divisor * scale;
 		}
+		if (args.rule.finite_only)
+			EACH(i, SHARE)
+				sum[i] = is_finite(sum[i]) ? sum[i] : 0;
 		store_sum(args.dtype, args.out + first * element_size(args.dtype), count, sum);
 	}
 }
@@ -268,6 +289,15 @@ template <typename T, bool EXACT> DEVICE void sum_floats(const struct sum_args &
 KERNEL(sum_f32, struct sum_args, TILE_THREADS)
 {
 	sum_floats<float, false>(args);
+}
+
+/*
+ * Apart from sum_f32, which the decoder would cost registers. Few of a block's warps decode, so the
+ * bound on threads is raised to make the compiler leave room for four blocks.
+ */
+KERNEL(sum_f32_lossless, struct sum_args, 4 * TILE_THREADS)
+{
+	sum_floats<float, true>(args);
 }
 
 KERNEL(sum_f64, struct sum_args, TILE_THREADS)

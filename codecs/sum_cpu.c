@@ -104,6 +104,7 @@ static void put_input(const struct run *run, size_t index, enum shmbuf_dtype wor
 
 static void add_run(const struct run *run)
 {
+	static double zeros[CODEC_TILE];
 	const struct pass *pass = run->pass;
 	const struct convert_kernels *kernels = pass->kernels;
 	const struct sum_rule *rule = &pass->sum->rule;
@@ -120,6 +121,8 @@ static void add_run(const struct run *run)
 		kernels->scale(work, values, run->count, (double)rule->divisor, rule->scale);
 	if (rescales && rule->add)
 		kernels->load(work, values, dtype, run->out, run->count, PUT_ADD);
+	if (rule->finite_only)
+		kernels->subtract(work, values, values, zeros, run->count, INFINITY);
 	if (!pass->in_place)
 		kernels->store(dtype, run->out, work, values, run->count, pass->put);
 }

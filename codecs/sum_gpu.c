@@ -1,4 +1,5 @@
 /* A sum on a GPU: one launch, which reads each input where it lies if it can. */
+#include "codecs/lossless/tile.h"
 #include "codecs/sum.h"
 #include "codecs/sum_args.h"
 #include "cudadrv/gpu.h"
@@ -9,7 +10,7 @@
 
 bool sum_fuses_on_gpu(const struct codec *codec)
 {
-	return codec->read_values;
+	return codec->read_values || codec->id == SHMBUF_CODEC_LOSSLESS;
 }
 
 static int address_input(struct gpu_call *call, const struct sum *sum,
@@ -53,27 +54,38 @@ static int address_inputs(struct gpu_call *call, const struct sum *sum, struct s
 	return err;
 }
 
+static const char *kernel_for(enum shmbuf_dtype work, bool has_lossless)
+{
+	if (work == SHMBUF_FLOAT32)
+		return has_lossless ? "sum_f32_lossless" : "sum_f32";
+	return work == SHMBUF_FLOAT64 ? "sum_f64" : "sum_integers";
+}
+
 static int launch(struct gpu_call *call, const struct sum *sum, struct sum_args *args)
 {
 	uint64_t tiles = div_round_up(sum->count, CODEC_TILE);
+	unsigned shared_size = 0;
 
-	for (size_t i = 0; i < sum->input_count; i++)
-		args->has_sparse |= codec_find(sum->inputs[i].codec)->sparse;
+	for (size_t i = 0; i < sum->input_count; i++) {
+		const struct shmbuf_tensor *input = &sum->inputs[i];
 
-	/* A block must search for its first entries, so it is given enough tiles to make up for it.
-	 */
+		args->has_sparse |= codec_find(input->codec)->sparse;
+		if (input->codec == SHMBUF_CODEC_LOSSLESS)
+			shared_size = MAX(shared_size,
+					  lossless_tile_shared_size(element_size(input->dtype)));
+	}
+
+	/* A block must search for its first entries, so it gets enough tiles to make up for it. */
 	args->tiles_per_block =
 		div_round_up(tiles, args->has_sparse ? call->multiprocessors * 8 : INT32_MAX);
-	return gpu_launch(call,
-			  &(struct gpu_launch){
-				  .kernel = sum->rule.work == SHMBUF_FLOAT32   ? "sum_f32"
-					    : sum->rule.work == SHMBUF_FLOAT64 ? "sum_f64"
-									       : "sum_integers",
-				  .blocks = div_round_up(tiles, args->tiles_per_block),
-				  .threads = TILE_THREADS,
-				  .args = args,
-				  .args_size = sizeof(*args),
-			  });
+	return gpu_launch(call, &(struct gpu_launch){
+					.kernel = kernel_for(sum->rule.work, shared_size),
+					.blocks = div_round_up(tiles, args->tiles_per_block),
+					.threads = TILE_THREADS,
+					.shared_size = shared_size,
+					.args = args,
+					.args_size = sizeof(*args),
+				});
 }
 
 int accumulate_on_gpu(int device, const struct sum *sum)

@@ -9,7 +9,8 @@ struct sum_rule {
 	double scale;
 	enum shmbuf_dtype work; /* float32, float64, or int64 for all integers */
 	bool add;
-	bool is_cast; /* of one input: integers saturate */
+	bool is_cast;	  /* of one input: integers saturate */
+	bool finite_only; /* of floats: any other result becomes 0 */
 };
 
 SCALAR bool rule_rescales(const struct sum_rule *rule)

@@ -97,7 +97,7 @@ enum dtype_set : unsigned {
 	WITHIN_F32 = FLOATS | CODES | 1U << SHMBUF_BOOL | 1U << SHMBUF_UINT16,
 };
 
-#define MAY_BE(constant) (SET >> (constant)&1 && dtype == (constant))
+#define MAY_BE(constant) (SET >> (constant) & 1 && dtype == (constant))
 
 template <unsigned SET>
 DEVICE void floats_from_words(enum shmbuf_dtype dtype, const uint32_t *words, float *values)
@@ -277,8 +277,8 @@ template <typename T> DEVICE T warp_max(T value)
 
 /* The same, for a block that takes neighbouring tiles. */
 #define EACH_TILE_OF_SPAN(first, count, tiles)                                                     \
-	ROLLED for (int64_t first = (int64_t)blockIdx.x * (tiles)*CODEC_TILE;                      \
-		    first < (count) && first < (blockIdx.x + 1LL) * (tiles)*CODEC_TILE;            \
+	ROLLED for (int64_t first = (int64_t)blockIdx.x * (tiles) * CODEC_TILE;                    \
+		    first < (count) && first < (blockIdx.x + 1LL) * (tiles) * CODEC_TILE;          \
 		    first += CODEC_TILE)
 
 #endif

@@ -10,7 +10,7 @@
 const enum shmbuf_dtype lossy_dtypes[4] = { SHMBUF_FLOAT16, SHMBUF_BFLOAT16, SHMBUF_FLOAT32,
 					    SHMBUF_FLOAT64 };
 const char *const lossy_specs[11] = {
-	"fp16",	 "bf16",	  "fp8e4m3",	"fp8e5m2",	"int8",		"uint8",
+	"fp16",	 "bf16",	  "fp8e4m3",	"fp8e5m2",	"int8",		 "uint8",
 	"int16", "threshold:1.5", "bitmap:0.7", "flexible:0.5", "adaptive:0.05",
 };
 
@@ -170,7 +170,8 @@ struct shmbuf_tensor *part_of(const struct shmbuf_tensor *vector, int64_t first,
 struct shmbuf_tensor *scattered(const struct shmbuf_tensor *vector)
 {
 	int64_t count = vector->shape[0];
-	struct shmbuf_tensor *view = part_of(placed(zeros(vector->dtype, 2 * count)), 2 * count - 1, 1);
+	struct shmbuf_tensor *view =
+		part_of(placed(zeros(vector->dtype, 2 * count)), 2 * count - 1, 1);
 
 	view->shape[0] = count;
 	view->strides[0] = -2;
@@ -185,7 +186,8 @@ struct shmbuf_tensor *guarded(enum shmbuf_dtype dtype, int64_t count)
 	memset(whole->data, GUARD_BYTE, shmbuf_tensor_nbytes(whole));
 	whole = placed(whole);
 
-	int64_t first = random_below(2) ? GUARD_ELEMENTS : 1 + (int64_t)random_below(GUARD_ELEMENTS);
+	int64_t first =
+		random_below(2) ? GUARD_ELEMENTS : 1 + (int64_t)random_below(GUARD_ELEMENTS);
 	struct shmbuf_tensor *view = part_of(whole, first, count);
 
 	container_of(view, struct kept, tensor)->surroundings = whole;
@@ -197,7 +199,8 @@ void assert_guards_hold(const struct shmbuf_tensor *tensor)
 	const struct shmbuf_tensor *whole = container_of(tensor, struct kept, tensor)->surroundings;
 	const uint8_t *bytes = on_host(whole)->data;
 	uint64_t start = (char *)tensor->data - (char *)whole->data;
-	uint64_t inside = shmbuf_tensor_nbytes(tensor), outside = shmbuf_tensor_nbytes(whole) - inside;
+	uint64_t inside = shmbuf_tensor_nbytes(tensor),
+		 outside = shmbuf_tensor_nbytes(whole) - inside;
 
 	for (uint64_t i = 0; i < outside; i++)
 		if (bytes[i < start ? i : i + inside] != GUARD_BYTE)
@@ -224,8 +227,9 @@ struct shmbuf_tensor *decoded(const struct shmbuf_tensor *tensor)
 
 static const struct shmbuf_tensor *readable(const struct shmbuf_tensor *tensor)
 {
-	return tensor->device == SHMBUF_CPU && shmbuf_tensor_is_contiguous(tensor) ? tensor
-										   : on_host(tensor);
+	return tensor->device == SHMBUF_CPU && shmbuf_tensor_is_contiguous(tensor)
+		       ? tensor
+		       : on_host(tensor);
 }
 
 void check_same(const char *file, int line, const struct shmbuf_tensor *got,
@@ -237,7 +241,8 @@ void check_same(const char *file, int line, const struct shmbuf_tensor *got,
 	want = readable(want);
 	if (got->dtype != want->dtype || got->codec != want->codec ||
 	    size != shmbuf_tensor_nbytes(want))
-		test_failed(file, line, "%s: %" PRIu64 " bytes of %s as %s, not %" PRIu64 " of %s as %s",
+		test_failed(file, line,
+			    "%s: %" PRIu64 " bytes of %s as %s, not %" PRIu64 " of %s as %s",
 			    attempt, size, shmbuf_dtype_name(got->dtype),
 			    shmbuf_codec_name(got->codec), shmbuf_tensor_nbytes(want),
 			    shmbuf_dtype_name(want->dtype), shmbuf_codec_name(want->codec));

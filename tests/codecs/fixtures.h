@@ -21,9 +21,13 @@ struct placed_test {
 };
 
 #define RUN_ON(place, test)                                                                        \
-	{ .name = #test " (" place ")",                                                            \
-	  .test_func = run_placed_test,                                                            \
-	  .initial_state = &(struct placed_test){ place, test } }
+	{                                                                                          \
+		.name = #test " (" place ")", .test_func = run_placed_test,                        \
+		.initial_state = &(struct placed_test)                                             \
+		{                                                                                  \
+			place, test                                                                \
+		}                                                                                  \
+	}
 #define ON_EACH_ISA(test) RUN_ON("portable", test), RUN_ON("avx2", test), RUN_ON("avx512", test)
 #define EVERYWHERE(test) ON_EACH_ISA(test), RUN_ON("gpu", test)
 #define ON_BOTH_DEVICES(test) RUN_ON("cpu", test), RUN_ON("gpu", test)
@@ -81,7 +85,8 @@ struct shmbuf_tensor *encoded(const struct shmbuf_tensor *tensor, const char *sp
 /* Decoded where it lies, and then brought to the host. */
 struct shmbuf_tensor *decoded(const struct shmbuf_tensor *tensor);
 
-/* The same dtype and bits, on any devices; any NaN counts as any other. Payloads compare as bytes. */
+/* The same dtype and bits, on any devices; any NaN counts as any other. Payloads compare as bytes.
+ */
 #define assert_same(got, want) check_same(__FILE__, __LINE__, got, want)
 void check_same(const char *file, int line, const struct shmbuf_tensor *got,
 		const struct shmbuf_tensor *want);

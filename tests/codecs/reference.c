@@ -44,7 +44,8 @@ long double value_of_code(enum shmbuf_dtype dtype, uint64_t code)
 	uint64_t top = top_bit(dtype), rest = code & (top - 1);
 
 	if (is_float(dtype))
-		return code & top ? -magnitude_of_code(dtype, rest) : magnitude_of_code(dtype, rest);
+		return code & top ? -magnitude_of_code(dtype, rest)
+				  : magnitude_of_code(dtype, rest);
 	if (dtype == SHMBUF_BOOL)
 		return (code & 0xff) != 0;
 	if (shmbuf_dtype_kind(dtype) == SHMBUF_KIND_INT)

@@ -82,7 +82,8 @@ TEST(any_mix_of_codecs_dtypes_and_options_matches_the_reference)
 			struct shmbuf_tensor *values = normal_values(any_float(), count, 1);
 
 			set_value(values, 0, -0.0);
-			add_input(&inputs, random_below(4) ? values : with_non_finite(values), any_spec());
+			add_input(&inputs, random_below(4) ? values : with_non_finite(values),
+				  any_spec());
 		}
 		if (count > 4096 && random_below(2)) {
 			options.first = 4096;
@@ -136,8 +137,8 @@ TEST(a_sum_that_bypasses_the_caches_gets_the_same_bits)
 		add_input(&small, piece, "raw");
 		add_input(&small, piece, *spec);
 		reference_sum(want, &small, &options);
-		assert_ok(shmbuf_accumulate(out, (struct shmbuf_tensor[]){ *payload, *whole, *payload }, 3,
-					    &options));
+		assert_ok(shmbuf_accumulate(
+			out, (struct shmbuf_tensor[]){ *payload, *whole, *payload }, 3, &options));
 		for (int64_t first = 0; first < count; first += period)
 			assert_same(part_of(out, first, period), want);
 		shmbuf_tensor_release(payload);
@@ -146,9 +147,11 @@ TEST(a_sum_that_bypasses_the_caches_gets_the_same_bits)
 
 static long double nearest_even_quotient(__int128 total, int divisor)
 {
-	__int128 floor = total / divisor - (total % divisor < 0), twice_rest = 2 * (total - floor * divisor);
+	__int128 floor = total / divisor - (total % divisor < 0),
+		 twice_rest = 2 * (total - floor * divisor);
 
-	return (long double)(floor + (twice_rest > divisor || (twice_rest == divisor && floor % 2)));
+	return (long double)(floor +
+			     (twice_rest > divisor || (twice_rest == divisor && floor % 2)));
 }
 
 TEST(integers_are_added_exactly)
@@ -173,8 +176,9 @@ TEST(integers_are_added_exactly)
 		}
 		assert_ok(shmbuf_accumulate(got_sum, inputs.given, 4, NULL));
 		assert_same(got_sum, sum);
-		assert_ok(shmbuf_accumulate(got_mean, inputs.given, 4,
-					    &(struct shmbuf_accumulate_options){ .op = SHMBUF_MEAN }));
+		assert_ok(shmbuf_accumulate(
+			got_mean, inputs.given, 4,
+			&(struct shmbuf_accumulate_options){ .op = SHMBUF_MEAN }));
 		assert_same(got_mean, mean);
 	}
 }
@@ -196,17 +200,20 @@ TEST(integers_add_into_wider_and_float_outputs)
 
 TEST(adding_in_several_calls_gives_the_bits_of_one)
 {
-	struct shmbuf_tensor *total = unset_tensor(), *in_turn = unset_tensor(), *at_once = unset_tensor();
+	struct shmbuf_tensor *total = unset_tensor(), *in_turn = unset_tensor(),
+			     *at_once = unset_tensor();
 	struct inputs inputs = { 0 };
 
 	for (int k = 0; k < 3; k++) {
 		add_input(&inputs, normal_values(SHMBUF_BFLOAT16, 999, 1), lossy_specs[3 * k]);
-		assert_ok(shmbuf_accumulate(total, &inputs.given[k], 1,
-					    &(struct shmbuf_accumulate_options){ .add = k, .dtype = SHMBUF_FLOAT32 }));
+		assert_ok(shmbuf_accumulate(
+			total, &inputs.given[k], 1,
+			&(struct shmbuf_accumulate_options){ .add = k, .dtype = SHMBUF_FLOAT32 }));
 	}
-	assert_ok(shmbuf_accumulate(in_turn, total, 1,
-				    &(struct shmbuf_accumulate_options){
-					    .op = SHMBUF_MEAN, .mean_of = 3, .dtype = SHMBUF_BFLOAT16 }));
+	assert_ok(shmbuf_accumulate(
+		in_turn, total, 1,
+		&(struct shmbuf_accumulate_options){
+			.op = SHMBUF_MEAN, .mean_of = 3, .dtype = SHMBUF_BFLOAT16 }));
 	assert_ok(shmbuf_accumulate(at_once, inputs.given, 3,
 				    &(struct shmbuf_accumulate_options){ .op = SHMBUF_MEAN }));
 	assert_same(in_turn, at_once);
@@ -217,12 +224,14 @@ TEST(the_output_may_be_an_input_overlap_one_or_have_strides)
 	struct shmbuf_tensor *values = normal_values(SHMBUF_FLOAT32, 5001, 1);
 
 	for (int round = 0; round < 12; round++) {
-		struct shmbuf_accumulate_options options = { .add = round % 2, .op = round / 2 % 2 };
-		struct shmbuf_tensor *whole = placed(values), *outs[] = { part_of(whole, 0, 5000),
-									  part_of(whole, 1, 5000),
-									  scattered(part_of(values, 0, 5000)) };
+		struct shmbuf_accumulate_options options = { .add = round % 2,
+							     .op = round / 2 % 2 };
+		struct shmbuf_tensor *whole = placed(values),
+				     *outs[] = { part_of(whole, 0, 5000), part_of(whole, 1, 5000),
+						 scattered(part_of(values, 0, 5000)) };
 		struct shmbuf_tensor *out = outs[round / 4], *want = on_host(out);
-		struct inputs inputs = { 3, { *outs[2], *outs[0], *outs[0] },
+		struct inputs inputs = { 3,
+					 { *outs[2], *outs[0], *outs[0] },
 					 { on_host(outs[2]), on_host(outs[0]), on_host(outs[0]) } };
 
 		trying("round %d", round);
@@ -237,8 +246,9 @@ TEST(a_mean_is_written_back_to_its_inputs)
 	struct shmbuf_tensor inputs[] = { *placed(VECTOR(SHMBUF_FLOAT16, 1, 2)),
 					  *VECTOR(SHMBUF_FLOAT16, 3, 7) };
 
-	assert_ok(shmbuf_accumulate(inputs, inputs, 2,
-				    &(struct shmbuf_accumulate_options){ .op = SHMBUF_MEAN, .write_back = true }));
+	assert_ok(shmbuf_accumulate(
+		inputs, inputs, 2,
+		&(struct shmbuf_accumulate_options){ .op = SHMBUF_MEAN, .write_back = true }));
 	FOR_EACH(input, inputs)
 		assert_same(input, VECTOR(SHMBUF_FLOAT16, 2, 4.5));
 }
@@ -246,7 +256,8 @@ TEST(a_mean_is_written_back_to_its_inputs)
 static void check_refused(struct shmbuf_tensor *second, struct shmbuf_accumulate_options options,
 			  const char *why)
 {
-	struct shmbuf_tensor inputs[] = { *zeros(SHMBUF_FLOAT32, 8), *second }, *out = unset_tensor();
+	struct shmbuf_tensor inputs[] = { *zeros(SHMBUF_FLOAT32, 8), *second },
+			     *out = unset_tensor();
 
 	assert_fails(shmbuf_accumulate(out, inputs, 2, &options), EINVAL, why);
 	assert_null(out->buffer);
@@ -255,7 +266,8 @@ static void check_refused(struct shmbuf_tensor *second, struct shmbuf_accumulate
 TEST(bad_sums_are_refused)
 {
 	typedef struct shmbuf_accumulate_options options;
-	struct shmbuf_tensor *fine = zeros(SHMBUF_FLOAT32, 8), *payload = encoded(fine, "int8", NULL);
+	struct shmbuf_tensor *fine = zeros(SHMBUF_FLOAT32, 8),
+			     *payload = encoded(fine, "int8", NULL);
 
 	check_refused(zeros(SHMBUF_FLOAT32, 9), (options){ 0 }, "input 1: its shape is (9");
 	check_refused(zeros(SHMBUF_FLOAT16, 8), (options){ 0 }, "its dtype is float16");
@@ -266,7 +278,8 @@ TEST(bad_sums_are_refused)
 	check_refused(payload, (options){ .first = 4, .count = 4 }, "multiple of 4096");
 	check_refused(payload, (options){ .write_back = true }, "encoded");
 	assert_fails(shmbuf_accumulate(unset_tensor(), fine, 0, NULL), EINVAL, "no inputs");
-	assert_fails(shmbuf_accumulate(zeros(SHMBUF_FLOAT32, 7), fine, 1, NULL), EINVAL, "output's shape");
+	assert_fails(shmbuf_accumulate(zeros(SHMBUF_FLOAT32, 7), fine, 1, NULL), EINVAL,
+		     "output's shape");
 }
 
 int main(void)

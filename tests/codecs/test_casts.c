@@ -31,14 +31,22 @@ TEST(the_reference_matches_codes_worked_out_by_hand)
 		double value;
 		uint64_t code;
 	} known[] = {
-		{ SHMBUF_FLOAT16, 1, 0x3c00 },		 { SHMBUF_FLOAT16, 65519, 0x7bff },
-		{ SHMBUF_FLOAT16, 65520, 0x7c00 },	 { SHMBUF_FLOAT16, -0x1p-25, 0x8000 },
-		{ SHMBUF_FLOAT16, 0x3p-25, 2 },		 { SHMBUF_BFLOAT16, 257, 0x4380 },
-		{ SHMBUF_BFLOAT16, 259, 0x4382 },	 { SHMBUF_FLOAT8_E4M3FN, 1e9, 0x7e },
-		{ SHMBUF_FLOAT8_E4M3FN, -0x1p-9, 0x81 }, { SHMBUF_FLOAT8_E5M2, 61440, 0x7c },
-		{ SHMBUF_FLOAT32, 0.1, 0x3dcccccd },	 { SHMBUF_INT8, -2.5, 0xfe },
-		{ SHMBUF_INT8, 200, 0x7f },		 { SHMBUF_UINT16, -1, 0 },
-		{ SHMBUF_UINT64, 1e30, UINT64_MAX },	 { SHMBUF_INT32, NAN, 0 },
+		{ SHMBUF_FLOAT16, 1, 0x3c00 },
+		{ SHMBUF_FLOAT16, 65519, 0x7bff },
+		{ SHMBUF_FLOAT16, 65520, 0x7c00 },
+		{ SHMBUF_FLOAT16, -0x1p-25, 0x8000 },
+		{ SHMBUF_FLOAT16, 0x3p-25, 2 },
+		{ SHMBUF_BFLOAT16, 257, 0x4380 },
+		{ SHMBUF_BFLOAT16, 259, 0x4382 },
+		{ SHMBUF_FLOAT8_E4M3FN, 1e9, 0x7e },
+		{ SHMBUF_FLOAT8_E4M3FN, -0x1p-9, 0x81 },
+		{ SHMBUF_FLOAT8_E5M2, 61440, 0x7c },
+		{ SHMBUF_FLOAT32, 0.1, 0x3dcccccd },
+		{ SHMBUF_INT8, -2.5, 0xfe },
+		{ SHMBUF_INT8, 200, 0x7f },
+		{ SHMBUF_UINT16, -1, 0 },
+		{ SHMBUF_UINT64, 1e30, UINT64_MAX },
+		{ SHMBUF_INT32, NAN, 0 },
 	};
 
 	FOR_EACH(row, known)
@@ -93,17 +101,20 @@ TEST(values_at_and_beside_each_tie_go_the_right_way)
 
 	FOR_EACH(to, narrow) {
 		int64_t ties = (int64_t)code_of_value(*to, largest_of(*to)) + 1;
-		int64_t step = ties > 128 ? by_speed(1, 15) : 1, count = div_round_up(ties, step) * 3;
+		int64_t step = ties > 128 ? by_speed(1, 15) : 1,
+			count = div_round_up(ties, step) * 3;
 
 		for (enum shmbuf_dtype from = SHMBUF_FLOAT32; from <= SHMBUF_FLOAT64; from++) {
 			struct shmbuf_tensor *values = zeros(from, count);
 
 			for (int64_t i = 0; i < count; i++) {
 				int64_t code = ties - 1 - i / 3 * step, gap = MIN(code, ties - 2);
-				long double tie = value_of_code(*to, code) +
-						  (value_of_code(*to, gap + 1) - value_of_code(*to, gap)) / 2;
+				long double tie =
+					value_of_code(*to, code) +
+					(value_of_code(*to, gap + 1) - value_of_code(*to, gap)) / 2;
 
-				set_code(values, i, code_of_value(from, i % 2 ? tie : -tie) + i % 3 - 1);
+				set_code(values, i,
+					 code_of_value(from, i % 2 ? tie : -tie) + i % 3 - 1);
 			}
 			check_cast(values, *to);
 		}

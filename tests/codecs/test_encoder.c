@@ -71,10 +71,10 @@ TEST(bad_options_are_refused)
 	};
 
 	FOR_EACH(row, cases)
-		assert_fails(shmbuf_encode(unset_tensor(), values, row->spec, &row->options), EINVAL,
-			     row->why);
-	assert_fails(shmbuf_encode(unset_tensor(), encoded(values, "bf16", NULL), "int8", NULL), EINVAL,
-		     "already encoded");
+		assert_fails(shmbuf_encode(unset_tensor(), values, row->spec, &row->options),
+			     EINVAL, row->why);
+	assert_fails(shmbuf_encode(unset_tensor(), encoded(values, "bf16", NULL), "int8", NULL),
+		     EINVAL, "already encoded");
 }
 
 TEST(integers_pass_through_and_any_shape_is_kept)
@@ -88,7 +88,9 @@ TEST(integers_pass_through_and_any_shape_is_kept)
 		assert_same(encoded(placed(integers), *spec, NULL), integers);
 		assert_same(decoded(encoded(scalar, *spec, NULL)), scalar);
 		assert_int_equal(decoded(encoded(scalar, *spec, NULL))->rank, 0);
-		assert_int_equal(decoded(encoded(placed(zeros(SHMBUF_FLOAT32, 0)), *spec, NULL))->shape[0], 0);
+		assert_int_equal(
+			decoded(encoded(placed(zeros(SHMBUF_FLOAT32, 0)), *spec, NULL))->shape[0],
+			0);
 	}
 }
 
@@ -108,7 +110,8 @@ TEST(strides_and_devices_change_nothing)
 
 		assert_int_equal(payload->device, SHMBUF_CPU);
 		assert_same(payload,
-			    encoded(values, *spec, &(struct shmbuf_encode_options){ .residual = residual }));
+			    encoded(values, *spec,
+				    &(struct shmbuf_encode_options){ .residual = residual }));
 		assert_same(options.residual, residual);
 	}
 }
@@ -122,12 +125,14 @@ static unsigned check_nothing_is_lost(const char *spec, int steps)
 
 	trying("%s", spec);
 	for (int step = 0; step < steps; step++) {
-		struct shmbuf_tensor *values = normal_values(SHMBUF_FLOAT32, 1000, step % 4 < 2 ? 1 : 0.01);
+		struct shmbuf_tensor *values =
+			normal_values(SHMBUF_FLOAT32, 1000, step % 4 < 2 ? 1 : 0.01);
 		struct shmbuf_tensor *payload = next_payload(encoder, "w", placed(values));
 		struct shmbuf_tensor *sent = decoded(payload);
 
 		for (int64_t i = 0; i < 1000; i++)
-			set_value(owed, i, value_at(owed, i) + value_at(values, i) - value_at(sent, i));
+			set_value(owed, i,
+				  value_at(owed, i) + value_at(values, i) - value_at(sent, i));
 		codecs |= 1U << payload->codec;
 	}
 	assert_close(shmbuf_encoder_residual(encoder, "w"), owed);
@@ -146,7 +151,8 @@ TEST(what_was_sent_plus_the_residual_is_what_was_put_in)
 
 TEST(a_saved_encoder_carries_on_with_the_same_bits)
 {
-	struct shmbuf_encoder *first = new_encoder("adaptive:0.02"), *second = new_encoder("adaptive:0.02");
+	struct shmbuf_encoder *first = new_encoder("adaptive:0.02"),
+			      *second = new_encoder("adaptive:0.02");
 	struct shmbuf_tensor *values = placed(normal_values(SHMBUF_BFLOAT16, 3000, 1));
 	const char *path = scratch_path("encoder.safetensors");
 	struct shmbuf_message saved, loaded, foreign = { 0 };
@@ -163,10 +169,12 @@ TEST(a_saved_encoder_carries_on_with_the_same_bits)
 	add_entry(&foreign, "weights", values);
 	assert_fails(shmbuf_encoder_load(second, &foreign, NULL), EINVAL, "'weights'");
 	for (int step = 0; step < 2; step++)
-		assert_same(next_payload(second, "a/b", values), next_payload(first, "a/b", values));
+		assert_same(next_payload(second, "a/b", values),
+			    next_payload(first, "a/b", values));
 	assert_int_equal(shmbuf_encoder_state(second, "a/b")->steps, 4);
 
-	assert_fails(shmbuf_encoder_encode(first, unset_tensor(), "a/b", part_of(values, 0, 5), NULL, NULL),
+	assert_fails(shmbuf_encoder_encode(first, unset_tensor(), "a/b", part_of(values, 0, 5),
+					   NULL, NULL),
 		     EINVAL, "shape");
 	shmbuf_encoder_reset(first);
 	next_payload(first, "a/b", part_of(values, 0, 5));
@@ -179,7 +187,8 @@ TEST(a_saved_encoder_carries_on_with_the_same_bits)
 
 TEST(a_message_keeps_its_names_meta_and_integers)
 {
-	struct shmbuf_tensor *floats = VECTOR(SHMBUF_FLOAT32, 1, 257), *ids = VECTOR(SHMBUF_INT32, 1, 257);
+	struct shmbuf_tensor *floats = VECTOR(SHMBUF_FLOAT32, 1, 257),
+			     *ids = VECTOR(SHMBUF_INT32, 1, 257);
 	struct shmbuf_message message = { 0 }, out;
 
 	add_entry(&message, "x", placed(floats));
@@ -215,8 +224,8 @@ TEST(a_message_that_fails_leaves_the_residuals_as_they_were)
 		}
 		add_entry(&message, "good", placed(values));
 		add_entry(&message, "reshaped", placed(zeros(SHMBUF_FLOAT32, 3)));
-		assert_fails(shmbuf_encoder_encode_message(encoder, &out, &message, NULL, NULL), EINVAL,
-			     "tensor 'reshaped'");
+		assert_fails(shmbuf_encoder_encode_message(encoder, &out, &message, NULL, NULL),
+			     EINVAL, "tensor 'reshaped'");
 		assert_close(shmbuf_encoder_residual(encoder, "good"), before);
 		assert_int_equal(shmbuf_encoder_state(encoder, "good")->steps, 1);
 		shmbuf_message_release(&message);
@@ -230,8 +239,9 @@ TEST(a_full_pool_takes_nothing_from_the_residual)
 	struct shmbuf_tensor *before = normal_values(SHMBUF_FLOAT32, 5000, 1);
 	struct shmbuf_encode_options options = { .residual = placed(before) };
 
-	assert_ok(shmbuf_pool_create(&(struct shmbuf_pool_options){ .device = test_device, .budget = 1 },
-				     &options.pool));
+	assert_ok(shmbuf_pool_create(
+		&(struct shmbuf_pool_options){ .device = test_device, .budget = 1 },
+		&options.pool));
 	FOR_EACH(spec, lossy_specs) {
 		trying("%s", *spec);
 		assert_fails(shmbuf_encode(unset_tensor(), values, *spec, &options), ENOMEM, NULL);

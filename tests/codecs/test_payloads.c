@@ -54,7 +54,7 @@ TEST(joined_pieces_are_the_payload_of_the_whole)
 
 	set_value(values, 5000, INFINITY);
 	FOR_EACH(text, lossy_specs) {
-		struct shmbuf_tensor pieces[3], *joined = unset_tensor();
+		struct shmbuf_tensor pieces[3], *joined = unset_tensor(), *whole = unset_tensor();
 		struct shmbuf_codec_spec spec;
 
 		trying("%s", *text);
@@ -63,12 +63,14 @@ TEST(joined_pieces_are_the_payload_of_the_whole)
 		for (int i = 0; i < 3; i++) {
 			struct shmbuf_tensor *piece = unset_tensor();
 
-			assert_ok(codec_encode(piece, part_of(values, i * 4096, i < 2 ? 4096 : 4146), &spec,
-					       NULL));
+			assert_ok(codec_encode(piece,
+					       part_of(values, i * 4096, i < 2 ? 4096 : 4146),
+					       &spec, NULL));
 			pieces[i] = *piece;
 		}
 		assert_ok(codec_join(joined, pieces, 3, NULL));
-		assert_same(joined, encoded(values, *text, NULL));
+		assert_ok(codec_encode(whole, values, &spec, NULL));
+		assert_same(joined, whole);
 	}
 }
 
@@ -78,8 +80,8 @@ TEST(a_payload_decodes_by_the_range_and_to_other_dtypes)
 
 	FOR_EACH(spec, lossy_specs) {
 		enum shmbuf_dtype dtype = lossy_dtypes[(spec - lossy_specs + 2) % 4];
-		struct shmbuf_tensor *payload =
-			encoded(placed(with_non_finite(normal_values(dtype, 9000, 1))), *spec, NULL);
+		struct shmbuf_tensor *payload = encoded(
+			placed(with_non_finite(normal_values(dtype, 9000, 1))), *spec, NULL);
 		struct shmbuf_tensor *whole = decoded(payload);
 
 		FOR_EACH(to, targets) {
@@ -97,8 +99,10 @@ TEST(a_payload_decodes_by_the_range_and_to_other_dtypes)
 TEST(a_payload_may_lie_at_any_address)
 {
 	FOR_EACH(spec, lossy_specs) {
-		struct shmbuf_tensor *payload = encoded(normal_values(SHMBUF_FLOAT32, 700, 1), *spec, NULL);
-		struct shmbuf_tensor *room = zeros(SHMBUF_UINT8, (int64_t)payload->encoded_size + 1);
+		struct shmbuf_tensor *payload =
+			encoded(normal_values(SHMBUF_FLOAT32, 700, 1), *spec, NULL);
+		struct shmbuf_tensor *room =
+			zeros(SHMBUF_UINT8, (int64_t)payload->encoded_size + 1);
 		struct shmbuf_tensor moved = *payload;
 
 		trying("%s", *spec);
@@ -114,22 +118,27 @@ TEST(a_payload_may_lie_at_any_address)
 TEST(a_payload_of_the_wrong_size_or_kind_is_refused)
 {
 	FOR_EACH(spec, lossy_specs) {
-		struct shmbuf_tensor *payload = encoded(normal_values(SHMBUF_FLOAT32, 700, 1), *spec, NULL);
+		struct shmbuf_tensor *payload =
+			encoded(normal_values(SHMBUF_FLOAT32, 700, 1), *spec, NULL);
 		struct shmbuf_tensor cut = *payload, longer = *payload, integers = *payload;
 
 		cut.encoded_size -= 4;
 		longer.shape[0] = (int64_t)1 << 50;
 		integers.dtype = SHMBUF_INT32;
-		assert_fails(shmbuf_decode(unset_tensor(), &cut, NULL, NULL), EBADMSG, "700 elements");
-		assert_fails(shmbuf_decode(unset_tensor(), &longer, NULL, NULL), EBADMSG, "elements");
-		assert_fails(shmbuf_decode(unset_tensor(), &integers, NULL, NULL), EBADMSG, "int32");
+		assert_fails(shmbuf_decode(unset_tensor(), &cut, NULL, NULL), EBADMSG,
+			     "700 elements");
+		assert_fails(shmbuf_decode(unset_tensor(), &longer, NULL, NULL), EBADMSG,
+			     "elements");
+		assert_fails(shmbuf_decode(unset_tensor(), &integers, NULL, NULL), EBADMSG,
+			     "int32");
 	}
 }
 
 static void scribble(const struct shmbuf_tensor *payload, uint64_t random)
 {
 	uint64_t words = payload->encoded_size / 4;
-	volatile int32_t *word = (int32_t *)payload->data + (random >> 8) % (random & 3 ? words : 4);
+	volatile int32_t *word =
+		(int32_t *)payload->data + (random >> 8) % (random & 3 ? words : 4);
 
 	*word = random & 4 ? (int32_t)(random >> 32) : (int32_t)(random >> 32) % 10000;
 }
@@ -180,7 +189,8 @@ static void *scribble_and_mend(void *context)
 
 TEST(a_payload_that_changes_is_read_within_bounds)
 {
-	struct shmbuf_tensor *intact = encoded(normal_values(SHMBUF_FLOAT32, 9000, 1), "threshold:2", NULL);
+	struct shmbuf_tensor *intact =
+		encoded(normal_values(SHMBUF_FLOAT32, 9000, 1), "threshold:2", NULL);
 	struct shmbuf_tensor *out = guarded(SHMBUF_FLOAT32, 9000);
 	size_t page = sysconf(_SC_PAGESIZE), room = round_up(intact->encoded_size, page);
 	char *mapping = mmap(NULL, room + page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -189,7 +199,8 @@ TEST(a_payload_that_changes_is_read_within_bounds)
 
 	assert_int_equal(mprotect(mapping, room, PROT_READ | PROT_WRITE), 0);
 	vandal.target.buffer = NULL;
-	vandal.target.data = memcpy(mapping + room - intact->encoded_size, intact->data, intact->encoded_size);
+	vandal.target.data =
+		memcpy(mapping + room - intact->encoded_size, intact->data, intact->encoded_size);
 	assert_int_equal(pthread_create(&thread, NULL, scribble_and_mend, &vandal), 0);
 	for (int round = 0; round < 5000; round++)
 		decode_or_refuse(out, &vandal.target);

@@ -16,9 +16,15 @@ static struct shmbuf_tensor *varied_blocks(enum shmbuf_dtype dtype, int64_t coun
 
 		for (int64_t i = first; i < MIN(first + BLOCK, count); i++) {
 			double noise = random_normal(), sign = copysign(1, noise);
-			double kinds[] = { noise, noise * size, (noise / 8 - 5) * size, size, 0 * sign,
-					   i % 3 ? largest * sign : noise, least * round(noise * 4),
-					   -largest, 0x1p-12 * noise + (i % BLOCK == 9) };
+			double kinds[] = { noise,
+					   noise * size,
+					   (noise / 8 - 5) * size,
+					   size,
+					   0 * sign,
+					   i % 3 ? largest * sign : noise,
+					   least * round(noise * 4),
+					   -largest,
+					   0x1p-12 * noise + (i % BLOCK == 9) };
 
 			if (first / BLOCK % 10 < 9)
 				set_value(values, i, kinds[first / BLOCK % 10]);
@@ -39,7 +45,8 @@ static struct block_range range_of_block(const struct shmbuf_tensor *values, int
 		long double value = value_at(values, i);
 
 		if (isfinite(value))
-			range = (struct block_range){ MIN(range.low, value), MAX(range.high, value) };
+			range = (struct block_range){ MIN(range.low, value),
+						      MAX(range.high, value) };
 	}
 	return range;
 }
@@ -56,7 +63,8 @@ static long double stated_bound(const struct shmbuf_tensor *payload, struct bloc
 		[SHMBUF_CODEC_UINT8] = (block.high - block.low) / 504,
 		[SHMBUF_CODEC_INT16] = peak / 65532,
 	};
-	long double half_unit = payload->dtype == SHMBUF_FLOAT16    ? MAX(fabsl(result) / 2048, 0x1p-25)
+	long double half_unit = payload->dtype == SHMBUF_FLOAT16
+					? MAX(fabsl(result) / 2048, 0x1p-25)
 				: payload->dtype == SHMBUF_BFLOAT16 ? fabsl(result) / 256
 								    : 0;
 
@@ -74,19 +82,22 @@ static void check_bound(const struct shmbuf_tensor *values, const struct shmbuf_
 
 		if (i % BLOCK == 0)
 			block = range_of_block(values, i);
-		if (isfinite(value) ? !isfinite(result) || fabsl(result - value) >
-								   stated_bound(payload, block, value, result)
+		if (isfinite(value) ? !isfinite(result) ||
+					      fabsl(result - value) >
+						      stated_bound(payload, block, value, result)
 				    : result != value && !(isnan(value) && isnan(result)))
-			fail_msg("%s: element %d, %Lg, came back as %Lg", being_tried(), (int)i, value,
-				 result);
+			fail_msg("%s: element %d, %Lg, came back as %Lg", being_tried(), (int)i,
+				 value, result);
 	}
 }
 
 static void check_scaled(const struct shmbuf_tensor *values, const char *spec)
 {
 	int64_t count = values->shape[0];
-	struct shmbuf_tensor *payload = encoded(placed(values), spec, NULL), *copy = on_host(payload);
-	struct shmbuf_tensor *out = guarded(values->dtype, count), *want = zeros(values->dtype, count);
+	struct shmbuf_tensor *payload = encoded(placed(values), spec, NULL),
+			     *copy = on_host(payload);
+	struct shmbuf_tensor *out = guarded(values->dtype, count),
+			     *want = zeros(values->dtype, count);
 
 	trying("%s, %d of %s", spec, (int)count, shmbuf_dtype_name(values->dtype));
 	for (int64_t i = 0; i < count; i++)
@@ -122,7 +133,8 @@ TEST(short_and_wholly_non_finite_blocks_work)
 	FOR_EACH(spec, scaled_specs) {
 		for (int64_t count = 0; count < 300; count = count * by_speed(2, 16) + 1)
 			check_scaled(normal_values(SHMBUF_FLOAT32, count, 1e-20), *spec);
-		check_scaled(repeated(VECTOR(SHMBUF_FLOAT32, NAN, INFINITY, -INFINITY), 300), *spec);
+		check_scaled(repeated(VECTOR(SHMBUF_FLOAT32, NAN, INFINITY, -INFINITY), 300),
+			     *spec);
 	}
 }
 
@@ -160,16 +172,18 @@ static void check_residual(enum shmbuf_dtype dtype, enum shmbuf_dtype kept_as, c
 	int64_t count = 4096 + 300;
 	struct shmbuf_tensor *values = with_non_finite(normal_values(dtype, count, 1));
 	struct shmbuf_tensor *want = normal_values(kept_as, count, 0.1), *residual = placed(want);
-	struct shmbuf_tensor *payload =
-		encoded(placed(values), spec, &(struct shmbuf_encode_options){ .residual = residual });
+	struct shmbuf_tensor *payload = encoded(
+		placed(values), spec, &(struct shmbuf_encode_options){ .residual = residual });
 	struct shmbuf_tensor *sent = decoded(payload);
 
 	trying("%s of %s", spec, shmbuf_dtype_name(dtype));
 	for (int64_t i = 0; payload->codec != SHMBUF_RAW && i < count; i++) {
-		double whole = rounded(work, (double)value_at(values, i) + (double)value_at(want, i));
+		double whole =
+			rounded(work, (double)value_at(values, i) + (double)value_at(want, i));
 		double rest = rounded(work, whole - (double)value_at(sent, i));
 
-		assert_true(isfinite(whole) ? fabs(rest) <= 0.05 + fabs(whole) / 7 : !isfinite(rest));
+		assert_true(isfinite(whole) ? fabs(rest) <= 0.05 + fabs(whole) / 7
+					    : !isfinite(rest));
 		set_value(want, i, isfinite(rest) ? rest : 0);
 	}
 	assert_same(residual, want);

@@ -28,7 +28,8 @@ static struct shmbuf_tensor *check_steps(const struct shmbuf_tensor *values,
 						 .limit = rule.limit };
 	struct shmbuf_tensor *input = placed(values), *payload = encoded(input, spec, &options);
 	struct shmbuf_tensor *words = zeros(SHMBUF_UINT32, 2 * count + 8);
-	struct shmbuf_tensor *want = zeros(values->dtype, count), *out = guarded(values->dtype, count);
+	struct shmbuf_tensor *want = zeros(values->dtype, count),
+			     *out = guarded(values->dtype, count);
 
 	trying("%s, %d of %s, limit %d", spec, (int)count, shmbuf_dtype_name(values->dtype),
 	       (int)rule.limit);
@@ -69,8 +70,10 @@ TEST(messages_match_words_worked_out_by_hand)
 	const int32_t sparse[] = { 2, 5, 0x3f800000, 0, 1, -4 };
 	const int32_t bitmap[] = { 5, 5, 0x3f800000, 1, 0xc0009 };
 
-	assert_memory_equal(on_host(encoded(values, "threshold:1", NULL))->data, sparse, sizeof(sparse));
-	assert_memory_equal(on_host(encoded(values, "bitmap:1", NULL))->data, bitmap, sizeof(bitmap));
+	assert_memory_equal(on_host(encoded(values, "threshold:1", NULL))->data, sparse,
+			    sizeof(sparse));
+	assert_memory_equal(on_host(encoded(values, "bitmap:1", NULL))->data, bitmap,
+			    sizeof(bitmap));
 }
 
 TEST(every_dtype_and_density_matches_the_reference)
@@ -82,7 +85,8 @@ TEST(every_dtype_and_density_matches_the_reference)
 		check_both_forms(values, NULL, 2.6F, 0);
 		check_both_forms(values, normal_values(*dtype, count, 1), 0.01F, 0);
 		check_both_forms(with_non_finite(values),
-				 normal_values(shmbuf_accumulator_dtype(*dtype), count, 1), 0.7F, 1.5);
+				 normal_values(shmbuf_accumulator_dtype(*dtype), count, 1), 0.7F,
+				 1.5);
 		check_both_forms(random_bits(*dtype, 999), zeros(*dtype, 999), 1, 0);
 		release_tensors();
 	}
@@ -91,8 +95,8 @@ TEST(every_dtype_and_density_matches_the_reference)
 TEST(every_short_length_matches_the_reference)
 {
 	for (int64_t count = 0; count < 70; count += by_speed(1, 16))
-		check_both_forms(normal_values(SHMBUF_FLOAT32, count, 1), zeros(SHMBUF_FLOAT32, count),
-				 0.5F, 0);
+		check_both_forms(normal_values(SHMBUF_FLOAT32, count, 1),
+				 zeros(SHMBUF_FLOAT32, count), 0.5F, 0);
 }
 
 TEST(chunks_join_up_whatever_lies_in_each)
@@ -129,8 +133,10 @@ TEST(flexible_steps_by_a_fraction_below_the_finite_peak)
 
 	struct shmbuf_tensor *just_below_one = VECTOR(SHMBUF_FLOAT64, 0, 1 - 0x1p-40);
 
-	assert_int_equal(count_non_zero(decoded(encoded(placed(just_below_one), "flexible:0", NULL))), 1);
-	assert_int_equal(encoded(placed(zeros(SHMBUF_FLOAT32, 99)), "flexible:0.1", NULL)->encoded_size, 16);
+	assert_int_equal(
+		count_non_zero(decoded(encoded(placed(just_below_one), "flexible:0", NULL))), 1);
+	assert_int_equal(
+		encoded(placed(zeros(SHMBUF_FLOAT32, 99)), "flexible:0.1", NULL)->encoded_size, 16);
 }
 
 TEST(adaptive_sends_the_smaller_form)
@@ -138,10 +144,12 @@ TEST(adaptive_sends_the_smaller_form)
 	struct shmbuf_tensor *values = normal_values(SHMBUF_FLOAT32, 6000, 1e-4);
 	struct steps_rule any = { 0 };
 
-	assert_int_equal(check_steps(values, zeros(SHMBUF_FLOAT32, 6000), "adaptive:0.05", any)->codec,
-			 SHMBUF_CODEC_THRESHOLD);
-	assert_int_equal(check_steps(values, zeros(SHMBUF_FLOAT32, 6000), "adaptive:0.08", any)->codec,
-			 SHMBUF_CODEC_BITMAP);
+	assert_int_equal(
+		check_steps(values, zeros(SHMBUF_FLOAT32, 6000), "adaptive:0.05", any)->codec,
+		SHMBUF_CODEC_THRESHOLD);
+	assert_int_equal(
+		check_steps(values, zeros(SHMBUF_FLOAT32, 6000), "adaptive:0.08", any)->codec,
+		SHMBUF_CODEC_BITMAP);
 	check_steps(zeros(SHMBUF_FLOAT32, 0), NULL, "adaptive", any);
 	check_steps(zeros(SHMBUF_FLOAT16, 500), NULL, "adaptive", any);
 	check_steps(VECTOR(SHMBUF_FLOAT32, NAN, INFINITY), NULL, "adaptive", any);
@@ -154,12 +162,13 @@ TEST(adaptive_holds_its_density_as_the_data_changes)
 	struct shmbuf_encode_options options = { .residual = unset_tensor(), .state = &steering };
 
 	for (int era = 0; era < 3; era++) {
-		struct shmbuf_tensor *noise =
-			normal_values(SHMBUF_FLOAT32, 2 * count, (double[]){ 1e-6, 1e-2, 5e-3 }[era]);
+		struct shmbuf_tensor *noise = normal_values(SHMBUF_FLOAT32, 2 * count,
+							    (double[]){ 1e-6, 1e-2, 5e-3 }[era]);
 		uint64_t sent = 0;
 
 		for (int step = 0; step < 60; step++) {
-			encoded(part_of(noise, (int64_t)random_below(count), count), "adaptive:0.01", &options);
+			encoded(part_of(noise, (int64_t)random_below(count), count),
+				"adaptive:0.01", &options);
 			sent += step >= 20 ? steering.sent : 0;
 		}
 		assert_in_range(sent / 40, 140, 280);
