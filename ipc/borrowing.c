@@ -239,6 +239,14 @@ void borrowing_prefetch_return(const struct borrowing *borrowing)
 	prefetch_to_write(&borrowing->own->returns[borrowing->last_returned]);
 }
 
+void borrowing_prefetch_data(const struct borrowing *borrowing, uint32_t offset)
+{
+	const struct import *import = LIST_FIRST(&borrowing->imports);
+
+	if (import && import->segment && offset < import->identity.size)
+		__builtin_prefetch(import->segment->data + offset);
+}
+
 void borrow_start(struct shmbuf_buffer *buffer)
 {
 	struct borrowed *borrowed = (struct borrowed *)buffer;

@@ -25,6 +25,9 @@ void borrowing_forget_segment(struct borrowing *borrowing, uint32_t serial);
 /* Ask for the cache line that the next release will write. */
 void borrowing_prefetch_return(const struct borrowing *borrowing);
 
+/* The same for the line at `offset` in the segment that was used last. */
+void borrowing_prefetch_data(const struct borrowing *borrowing, uint32_t offset);
+
 /* The bytes of a loan, as its peer describes them. */
 struct loan_terms {
 	uint32_t id;

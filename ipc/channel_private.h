@@ -125,7 +125,7 @@ void channel_spread_news(struct shmbuf_channel *channel);
 bool channel_await_news(struct shmbuf_channel *channel, int64_t ns);
 
 /* Have the peers ring. Look once more after this, before sleeping. */
-void channel_arm(struct shmbuf_channel *channel, enum want want, bool by_futex);
+void channel_arm(struct shmbuf_channel *channel, enum want want, enum bell bell);
 
 void channel_show_waiting(struct shmbuf_channel *channel, enum status_waiting why);
 

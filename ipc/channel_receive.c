@@ -77,7 +77,7 @@ SLOW_PATH MESSAGE_PATH static int take_turn(struct shmbuf_channel *channel, size
 	int err = take_from(channel, link, out);
 
 	if (err != -EAGAIN) {
-		uint64_t weight = MESSAGE_WEIGHT + link->record->link.received.bytes - before;
+		uint64_t weight = MAX(MESSAGE_WEIGHT, link->record->link.received.bytes - before);
 
 		weight += turn == channel->receive_turn ? channel->turn_weight : 0;
 
@@ -169,7 +169,7 @@ static int prepare_poll(struct shmbuf_channel *channel)
 	if (!stream_has_ended(channel) && best_arrival(channel) == ARRIVAL_READY)
 		return 1;
 	err = channel_look(channel);
-	channel_arm(channel, WANT_MESSAGE, false);
+	channel_arm(channel, WANT_MESSAGE, BELL_SOCKET);
 
 	enum arrival arrival = best_arrival(channel);
 

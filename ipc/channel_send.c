@@ -221,6 +221,7 @@ static int try_flush(struct shmbuf_channel *channel, void *context)
 	int err = report_loss(channel, 0);
 
 	(void)context;
+	channel->backlog = 0;
 	if (err)
 		return err;
 	if (abandoned) {

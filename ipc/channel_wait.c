@@ -145,10 +145,10 @@ void channel_look_at_door(struct shmbuf_channel *channel)
 		channel_look(channel);
 }
 
-void channel_arm(struct shmbuf_channel *channel, enum want want, bool by_futex)
+void channel_arm(struct shmbuf_channel *channel, enum want want, enum bell bell)
 {
 	for (size_t i = 0; i < channel->link_count; i++)
-		link_arm(channel->links[i], want, by_futex);
+		link_arm(channel->links[i], want, bell);
 	atomic_thread_fence(memory_order_seq_cst);
 }
 
@@ -168,6 +168,7 @@ struct wait {
 	struct deadline deadline;
 	int64_t start_ns, next_interrupt_ns;
 	bool has_slept;
+	bool unhurried; /* for room in a queue that will keep the peer busy for longer than a wake-up */
 };
 
 static int spin(struct shmbuf_channel *channel, const struct wait *wait)
@@ -197,7 +198,7 @@ static int spin(struct shmbuf_channel *channel, const struct wait *wait)
 		int64_t now = now_ns();
 
 		end = end ? end : now + length;
-		if (now >= end || latch_is_wanted(&channel->lock))
+		if (now >= end || wait->unhurried || latch_is_wanted(&channel->lock))
 			break;
 	}
 	channel->spin_ns /= 2;
@@ -213,6 +214,14 @@ static const _Atomic uint32_t *choose_chimes(const struct shmbuf_channel *channe
 	    !link_is_open(channel->links[0]))
 		return NULL;
 	return &channel->links[0]->other->chimes;
+}
+
+static enum bell choose_bell(const struct shmbuf_channel *channel, const struct wait *wait,
+			     bool will_doze)
+{
+	if (will_doze)
+		return wait->unhurried ? BELL_FUTEX_LATE : BELL_FUTEX;
+	return channel->dozing ? BELL_FUTEX : BELL_SOCKET;
 }
 
 /* Returns whether there may be news. */
@@ -300,7 +309,7 @@ static int wait_once(struct shmbuf_channel *channel, struct wait *wait)
 
 	if (wait->why != WAITING_FOR_PEERS)
 		channel_arm(channel, wait->why == WAITING_FOR_MESSAGE ? WANT_MESSAGE : WANT_ROOM,
-			    chimes || channel->dozing);
+			    choose_bell(channel, wait, chimes));
 	channel->look_again_soon = false;
 	if ((result = wait->attempt(channel, wait->context)) != -EAGAIN)
 		return result;
@@ -329,6 +338,8 @@ SLOW_PATH int channel_wait(struct shmbuf_channel *channel, enum status_waiting w
 {
 	struct wait wait = { why, attempt, context, { .timeout = timeout } };
 
+	wait.unhurried = why == WAITING_FOR_ROOM && channel->link_count == 1 &&
+			 channel->backlog >= SHMBUF_DEFAULT_SMALL_DEPTH;
 	if (result == -EAGAIN && timeout != 0 && why != WAITING_FOR_PEERS && channel->link_count) {
 		result = spin(channel, &wait);
 		if (result != -EAGAIN && result != -EPIPE)

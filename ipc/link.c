@@ -163,10 +163,15 @@ int link_read_socket(struct link *link)
 	return 0;
 }
 
-void link_arm(struct link *link, enum want want, bool by_futex)
+void link_arm(struct link *link, enum want want, enum bell bell)
 {
+	bool by_futex = bell != BELL_SOCKET;
+
 	if (link->armed[want] && !by_futex)
 		return;
+	if (want == WANT_ROOM)
+		link->own->room_from =
+			bell == BELL_FUTEX_LATE ? (link->out.taken + link->out.sent) / 2 : 0;
 	link->armed[want] = !by_futex;
 	link->own->wants[want] = (link->own->wants[want] | 1) + 1 + by_futex;
 }
@@ -182,6 +187,8 @@ void link_ring_now(struct link *link, enum want want)
 {
 	uint32_t count = link->other->wants[want];
 
+	if (want == WANT_ROOM && link->in.taken < link->other->room_from)
+		return;
 	if (count & 1)
 		chime(link);
 	if (count & 1 || link_has_ended(link) ||

@@ -88,7 +88,13 @@ void link_end(struct link *link);
 void link_detach(struct link *link);
 void link_free(struct link *link);
 
-void link_arm(struct link *link, enum want want, bool by_futex);
+enum bell {
+	BELL_SOCKET,
+	BELL_FUTEX,
+	BELL_FUTEX_LATE, /* for room: once the queue is half empty */
+};
+
+void link_arm(struct link *link, enum want want, enum bell bell);
 void link_ring_now(struct link *link, enum want want);
 
 /* Call after a full fence that follows what the peer waits for. */
@@ -166,11 +172,13 @@ enum arrival link_peek(struct link *link);
 /* Only for a receiver that is behind: otherwise this takes the lines from under the sender. */
 static inline void link_prefetch_queue(const struct link *link)
 {
-	const struct slot *slot =
-		&link->other->queue[(link->in.index + PREFETCH_SLOTS) % SHMBUF_MAX_DEPTH];
+	const struct slot *queue = link->other->queue;
+	const struct slot *far = &queue[(link->in.index + 2 * PREFETCH_SLOTS) % SHMBUF_MAX_DEPTH];
+	const struct slot *near = &queue[(link->in.index + PREFETCH_SLOTS) % SHMBUF_MAX_DEPTH];
 
-	__builtin_prefetch(slot);
-	__builtin_prefetch((const char *)slot + CACHE_LINE);
+	__builtin_prefetch(far);
+	__builtin_prefetch((const char *)far + CACHE_LINE);
+	borrowing_prefetch_data(link->borrowing, *(const volatile uint32_t *)&near->header.hint);
 }
 
 /*

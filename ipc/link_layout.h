@@ -32,10 +32,11 @@ enum slot_flags {
 struct slot_header {
 	uint32_t done_token; /* if not 0, the message is whole once its done word holds this */
 	uint32_t first_loan; /* the others follow through `next_loan` */
-	uint32_t count;	     /* of tensors */
 	uint32_t meta_size;
-	uint16_t size; /* of `bytes` */
-	uint16_t flags;
+	uint32_t hint;	     /* where in its segment the first tensor lies, to be prefetched */
+	uint32_t count : 19; /* of tensors */
+	uint32_t size : 9;   /* of `bytes` */
+	uint32_t flags : 4;
 };
 
 /* A message with one tensor and a short name fits the first cache line. */
@@ -65,6 +66,7 @@ struct link_half {
 	 * count: through the socket, or if the count is odd through its `chimes`, a futex.
 	 */
 	OWN_LINES _Atomic uint32_t wants[WANT_KINDS];
+	_Atomic uint64_t room_from; /* no bell for room until the other end has taken this many */
 	_Atomic uint32_t closed; /* a hang-up without this is a death */
 	_Atomic uint32_t depth;	 /* as the user set it, or 0 */
 	_Atomic uint32_t gpu_failed;

@@ -114,6 +114,8 @@ static int pack_table(struct packing *packing, const struct shmbuf_message *mess
 	size_t rows_size = packing->rows_end - packing->rows, size = message->meta_size + rows_size;
 
 	parcel->header.size = size;
+	if (parcel->block_count)
+		parcel->header.hint = parcel->blocks[0]->data - parcel->blocks[0]->segment->data;
 	if (err || (size > sizeof(parcel->bytes) && (err = spill(packing, size, &table))))
 		return err;
 	if (message->meta_size)

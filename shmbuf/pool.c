@@ -150,10 +150,10 @@ static int try_alloc(struct shmbuf_pool *pool, uint64_t size, struct block **out
 	return err;
 }
 
-/* Half as much again as the class has, in whole blocks of the size that is being asked for. */
+/* A quarter of what the class has, in whole blocks of the size that is being asked for. */
 static uint64_t growth_step(uint64_t class_size, uint64_t size, uint64_t room)
 {
-	uint64_t step = MIN(MIN(class_size / 2, MAX_GROWTH), room / 2);
+	uint64_t step = MIN(MIN(class_size / 4, MAX_GROWTH), room / 2);
 
 	return round_up(MAX(step / size, 1) * size, HUGE_PAGE);
 }

@@ -20,7 +20,7 @@
 
 /** Unless an end sets a depth, a send needs fewer than this many messages queued to its peer. */
 #define SHMBUF_DEFAULT_DEPTH 16
-#define SHMBUF_DEFAULT_SMALL_DEPTH 256 /* for a message of at most 4 KiB */
+#define SHMBUF_DEFAULT_SMALL_DEPTH 1024 /* for a message of at most 4 KiB */
 
 #define SHMBUF_MAX_DEPTH 16384
 #define SHMBUF_MAX_PEERS 4096
@@ -79,7 +79,8 @@ SHMBUF_API int shmbuf_channel_connect(const char *name,
 
 /**
  * Send a message. Once this has returned 0, it arrives even if this process is killed.
- * On failure nothing was sent to anyone, and the caller keeps every tensor.
+ * On failure nothing was sent to anyone, and the caller keeps every tensor. A send that finds 1024
+ * or more messages queued sleeps until half are taken, or for 20 ms, before it looks again.
  * @return 0, -ETIMEDOUT, -EPIPE if there is no one left to send to, or -EOWNERDEAD if the addressee
  *         died, or, once, if another peer died with messages still queued for it.
  */
