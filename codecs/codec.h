@@ -36,6 +36,9 @@ struct payload {
 	/* For open() to change: what read_values() gives, and whether `dtype` must yet round it. */
 	enum shmbuf_dtype values;
 	bool unrounded;
+
+	/* Set by open() if read_values() can add it together with others of its codec and dtype. */
+	bool groups;
 };
 
 struct encode_job {
@@ -113,10 +116,11 @@ struct codec {
 
 	/*
 	 * Lossy codecs: put `count` values of a host payload, from a multiple of CODEC_BLOCK on.
-	 * `*cursor` is 0 at first, and is kept for the values that follow.
+	 * `*cursor` is 0 at first, and is kept for the values that follow. Of up to GROUP_SIZE
+	 * payloads that are marked `groups`, it puts the first and adds the others in order.
 	 */
-	void (*read_values)(const struct payload *payload, int64_t first, size_t count,
-			    void *values, enum put put, uint64_t *cursor);
+	void (*read_values)(const struct payload *payloads, size_t payload_count, int64_t first,
+			    size_t count, void *values, enum put put, uint64_t *cursor);
 
 	/*
 	 * encode_job_allocate() and fill the payload that holds those of `pieces`. An exact codec

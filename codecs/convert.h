@@ -16,6 +16,9 @@ enum put {
 	PUT_ADD,
 };
 
+/* The most inputs that are added in one call. */
+#define GROUP_SIZE 8
+
 struct convert_kernels {
 	/* Any real dtype to any other, as shmbuf_cast() does. `put` does not add. */
 	void (*cast)(enum shmbuf_dtype to_dtype, void *to, enum shmbuf_dtype from_dtype,
@@ -24,6 +27,10 @@ struct convert_kernels {
 	/* Widen elements that `work` holds exactly. */
 	void (*load)(enum shmbuf_dtype work, void *values, enum shmbuf_dtype dtype,
 		     const void *from, size_t count, enum put put);
+
+	/* As load() into float32 of each of the inputs in turn, but in one pass. */
+	void (*sum)(void *values, enum shmbuf_dtype dtype, const char *const *inputs,
+		    size_t input_count, size_t count, enum put put);
 
 	/* Narrow values. Floats are cast, and int64 wraps around. `put` does not add. */
 	void (*store)(enum shmbuf_dtype dtype, void *to, enum shmbuf_dtype work, const void *values,

@@ -28,26 +28,33 @@
 	X(SHMBUF_INT64, int64_t)                                                                   \
 	X(SHMBUF_UINT64, uint64_t)
 
-VEC void load_steps(enum shmbuf_dtype dtype, char *values, const char *from, size_t count,
-		    enum put put)
+VEC void sum_steps(enum shmbuf_dtype dtype, char *values, const char *const *inputs,
+		   size_t input_count, size_t count, enum put put)
 {
 	size_t size = element_size(dtype);
 
-	for (size_t i = 0; i < count; i += STEP) {
-		prefetch_ahead(from + i * size, STEP * size);
-		for (size_t j = 0; j < STEP; j += LANES)
-			vf32_put(values + (i + j) * 4, vf32_load_as(dtype, from + (i + j) * size),
-				 put);
+	for (size_t i = 0; i < count; i += SUM_STEP) {
+		vf32 sums[SUM_VECTORS];
+
+		sums_begin(sums, values + i * 4, put);
+		for (size_t k = 0; k < input_count; k++) {
+			const char *from = inputs[k] + i * size;
+
+			prefetch_ahead(from, SUM_STEP * size);
+			EACH_SUM(j)
+				sums[j] += vf32_load_as(dtype, from + j * LANES * size);
+		}
+		sums_end(sums, values + i * 4, put);
 	}
 }
 
-static void load_whole_steps(char *values, enum shmbuf_dtype dtype, const char *from, size_t count,
-			     enum put put)
+static void sum_whole_steps(char *values, enum shmbuf_dtype dtype, const char *const *inputs,
+			    size_t input_count, size_t count, enum put put)
 {
 	switch (dtype) {
 #define CASE(constant)                                                                             \
 	case constant:                                                                             \
-		FOR_PUT(put, load_steps, constant, values, from, count);                           \
+		sum_steps(constant, values, inputs, input_count, count, put);                      \
 		break;
 		F32_DTYPES(CASE)
 #undef CASE
@@ -56,37 +63,46 @@ static void load_whole_steps(char *values, enum shmbuf_dtype dtype, const char *
 	}
 }
 
+static void sum_f32(void *values, enum shmbuf_dtype dtype, const char *const *inputs,
+		    size_t input_count, size_t count, enum put put)
+{
+	size_t rest = count % SUM_STEP, whole = count - rest, size = element_size(dtype);
+
+	sum_whole_steps(values, dtype, inputs, input_count, whole, put);
+	if (!rest)
+		return;
+
+	char padded[SUM_STEP * 4] = { 0 }, sums[SUM_STEP * 4] = { 0 },
+			       *last = (char *)values + whole * 4;
+
+	if (put == PUT_ADD)
+		memcpy(sums, last, rest * 4);
+	for (size_t k = 0; k < input_count; k++) {
+		const char *from = memcpy(padded, inputs[k] + whole * size, rest * size);
+
+		sum_whole_steps(sums, dtype, &from, 1, SUM_STEP, put_in_turn(put, k));
+	}
+	memcpy(last, sums, rest * 4);
+}
+
 static void load_f32(void *values, enum shmbuf_dtype dtype, const char *from, size_t count,
 		     enum put put)
 {
-	size_t rest = count % STEP, whole = count - rest;
-
-	load_whole_steps(values, dtype, from, whole, put);
-	if (rest) {
-		char padded[STEP * 4] = { 0 };
-		float widened[STEP];
-		loose_f32 *last = (loose_f32 *)values + whole;
-
-		memcpy(padded, from + whole * element_size(dtype), rest * element_size(dtype));
-		load_whole_steps((char *)widened, dtype, padded, STEP, PUT_STORE);
-		for (size_t i = 0; i < rest; i++)
-			last[i] = put == PUT_ADD ? last[i] + widened[i] : widened[i];
-	}
+	sum_f32(values, dtype, &from, 1, count, put);
 }
 
-VEC void store_steps(enum shmbuf_dtype dtype, char *to, const char *values, size_t count,
-		     enum put put)
+VEC void cast_steps(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from_dtype,
+		    const char *from, size_t count, enum put put)
 {
-	size_t size = element_size(dtype), per_vector = VEC_BYTES / size;
+	size_t size = element_size(dtype), from_size = element_size(from_dtype);
 
-	for (size_t i = 0; i < count; i += per_vector) {
+	for (size_t i = 0; i < count; i += VEC_BYTES / size) {
 		vf32 v[4];
 
-		prefetch_ahead(values + i * 4, per_vector * 4);
+		prefetch_ahead(from + i * from_size, VEC_BYTES / size * from_size);
 		for (size_t j = 0; j < 4 / size; j++)
-			v[j] = VEC_AT(vf32, values + i * 4 + j * VEC_BYTES);
-		vf32_put(to + i * size, (vf32)vf32_pack_as(dtype, v),
-			 put == PUT_STREAM ? put : PUT_STORE);
+			v[j] = vf32_load_as(from_dtype, from + (i + j * LANES) * from_size);
+		vec_store(to + i * size, vf32_pack_as(dtype, v), put);
 	}
 }
 
@@ -96,7 +112,7 @@ static void store_whole_steps(enum shmbuf_dtype dtype, char *to, const char *val
 	switch (dtype) {
 #define CASE(constant)                                                                             \
 	case constant:                                                                             \
-		store_steps(constant, to, values, count, put);                                     \
+		cast_steps(constant, to, SHMBUF_FLOAT32, values, count, put);                      \
 		break;
 		F32_DTYPES(CASE)
 #undef CASE
@@ -313,6 +329,21 @@ static void load_long_as_f64(double *values, enum shmbuf_dtype dtype, const void
 		PUT_EACH(values, count, PUT_STORE, (double)unsigned_from[i]);
 }
 
+/* Returns how many it cast. The two halves are common enough for a loop of their own. */
+static size_t cast_between_halves(enum shmbuf_dtype to_dtype, char *to,
+				  enum shmbuf_dtype from_dtype, const char *from, size_t count,
+				  enum put put)
+{
+	count -= count % STEP;
+	if (to_dtype == SHMBUF_FLOAT16 && from_dtype == SHMBUF_BFLOAT16)
+		cast_steps(SHMBUF_FLOAT16, to, SHMBUF_BFLOAT16, from, count, put);
+	else if (to_dtype == SHMBUF_BFLOAT16 && from_dtype == SHMBUF_FLOAT16)
+		cast_steps(SHMBUF_BFLOAT16, to, SHMBUF_FLOAT16, from, count, put);
+	else
+		return 0;
+	return count;
+}
+
 static void cast(enum shmbuf_dtype to_dtype, void *to, enum shmbuf_dtype from_dtype,
 		 const void *from, size_t count, enum put put)
 {
@@ -331,7 +362,8 @@ static void cast(enum shmbuf_dtype to_dtype, void *to, enum shmbuf_dtype from_dt
 		load(work, to, from_dtype, from, count, put);
 		return;
 	}
-	for (size_t done = 0; done < count; done += HOP) {
+	for (size_t done = cast_between_halves(to_dtype, to, from_dtype, from, count, put);
+	     done < count; done += HOP) {
 		size_t some = MIN(HOP, count - done);
 		const char *source = (const char *)from + done * element_size(from_dtype);
 		_Alignas(CACHE_LINE) union {
@@ -357,9 +389,8 @@ static void round_values(enum shmbuf_dtype dtype, float *values, size_t count)
 	for (; i + LANES <= count; i += LANES) {
 		vf32 v = VEC_AT(vf32, values + i);
 
-		VEC_AT(vf32, values + i) = dtype == SHMBUF_FLOAT16
-						   ? vf32_round_to_f16(v)
-						   : (vf32)((vu32)vf32_to_bf16(v) << 16);
+		VEC_AT(vf32, values + i) =
+			vf32_select(vf32_nan_in_either(v, v), v, vf32_round_to(dtype, v));
 	}
 	for (; i < count; i++)
 		values[i] = f32_round_to(dtype, values[i]);
@@ -424,6 +455,7 @@ static void stream_end(void)
 const struct convert_kernels ISA(convert_kernels) = {
 	.cast = cast,
 	.load = load,
+	.sum = sum_f32,
 	.store = store,
 	.round = round_values,
 	.scale = scale_values,

@@ -16,34 +16,56 @@ static double residual_bound(const struct encode_job *job, double clip_at)
 	return clip_at > 0 ? MIN(clip_at, largest) : largest;
 }
 
+static char *element_at(const struct shmbuf_tensor *tensor, int64_t index)
+{
+	return (char *)tensor->data + index * element_size(tensor->dtype);
+}
+
+static void load_with_residual(const struct encode_walk *walk, int64_t first, size_t count,
+			       void *values)
+{
+	const struct convert_kernels *kernels = ISA_SELECT(convert_kernels);
+	const struct shmbuf_tensor *input = walk->job->input, *residual = walk->job->residual;
+
+	if (residual && residual->dtype == input->dtype && walk->work == SHMBUF_FLOAT32) {
+		const char *both[] = { element_at(input, first), element_at(residual, first) };
+
+		kernels->sum(values, input->dtype, both, 2, count, PUT_STORE);
+		return;
+	}
+	kernels->load(walk->work, values, input->dtype, element_at(input, first), count, PUT_STORE);
+	if (residual)
+		kernels->load(walk->work, values, residual->dtype, element_at(residual, first),
+			      count, PUT_ADD);
+}
+
 static void walk_run(const struct encode_walk *walk, int64_t first, size_t count)
 {
 	const struct convert_kernels *kernels = ISA_SELECT(convert_kernels);
 	const struct shmbuf_tensor *input = walk->job->input, *residual = walk->job->residual;
 	enum shmbuf_dtype work = walk->work;
-	char *kept =
-		residual ? (char *)residual->data + first * element_size(residual->dtype) : NULL;
-	_Alignas(CACHE_LINE) double values[SHORT_RUN], sent[SHORT_RUN];
-	double *with_residual = walk->undo ? sent : values;
+	_Alignas(CACHE_LINE) double owed[SHORT_RUN], paid[SHORT_RUN];
 	uint64_t cursor = 0;
 
-	kernels->load(work, values, input->dtype,
-		      (char *)input->data + first * element_size(input->dtype), count, PUT_STORE);
-	if (walk->undo)
-		payload_put_values(walk->sent, first, count, work, sent, PUT_STORE, &cursor);
-	if (residual)
-		kernels->load(work, with_residual, residual->dtype, kept, count, PUT_ADD);
+	if (!walk->undo)
+		load_with_residual(walk, first, count, owed);
 	if (walk->write)
-		walk->write(walk, first, count, values);
+		walk->write(walk, first, count, owed);
 	if (!residual || !walk->sent)
 		return;
-	if (!walk->undo)
-		payload_put_values(walk->sent, first, count, work, sent, PUT_STORE, &cursor);
-	kernels->subtract(work, residual->dtype == work ? kept : (char *)values, with_residual,
-			  walk->undo ? values : sent, count,
+
+	char *kept = element_at(residual, first);
+
+	payload_put_values(walk->sent, first, count, work, walk->undo ? owed : paid, PUT_STORE,
+			   &cursor);
+	if (walk->undo) {
+		kernels->load(work, owed, residual->dtype, kept, count, PUT_ADD);
+		kernels->load(work, paid, input->dtype, element_at(input, first), count, PUT_STORE);
+	}
+	kernels->subtract(work, residual->dtype == work ? kept : (char *)owed, owed, paid, count,
 			  residual_bound(walk->job, walk->clip_at));
 	if (residual->dtype != work)
-		kernels->store(residual->dtype, kept, work, values, count, PUT_STORE);
+		kernels->store(residual->dtype, kept, work, owed, count, PUT_STORE);
 }
 
 static void walk_chunk(void *context, size_t index)
@@ -55,8 +77,7 @@ static void walk_chunk(void *context, size_t index)
 	bool straight = input->dtype == walk->work && !walk->job->residual;
 
 	for (; straight && first < end; first += CODEC_TILE)
-		walk->write(walk, first, MIN(CODEC_TILE, end - first),
-			    (char *)input->data + first * element_size(input->dtype));
+		walk->write(walk, first, MIN(CODEC_TILE, end - first), element_at(input, first));
 	for (; first < end; first += SHORT_RUN)
 		walk_run(walk, first, MIN(SHORT_RUN, end - first));
 	if (walk->put == PUT_STREAM)

@@ -25,15 +25,20 @@ static int half_encode(struct encode_job *job)
 static int half_open(struct payload *payload)
 {
 	payload->unrounded = element_size(payload->dtype) == 2;
+	payload->groups = !payload->unrounded;
 	return 0;
 }
 
-static void half_read(const struct payload *payload, int64_t first, size_t count, void *values,
-		      enum put put, __attribute__((unused)) uint64_t *cursor)
+static void half_read(const struct payload *payloads, size_t payload_count, int64_t first,
+		      size_t count, void *values, enum put put,
+		      __attribute__((unused)) uint64_t *cursor)
 {
+	const char *inputs[GROUP_SIZE];
+
+	for (size_t k = 0; k < payload_count; k++)
+		inputs[k] = payloads[k].data + first * 2;
 	ISA_SELECT(convert_kernels)
-		->load(SHMBUF_FLOAT32, values, payload->codec->plain_dtype,
-		       payload->data + first * 2, count, put);
+		->sum(values, payloads->codec->plain_dtype, inputs, payload_count, count, put);
 }
 
 #define HALF_CODEC(codec_id, name, dtype, summary)                                                 \

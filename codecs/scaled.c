@@ -19,14 +19,15 @@ static int scaled_encode(struct encode_job *job)
 static int scaled_open(struct payload *payload)
 {
 	payload->values = shmbuf_accumulator_dtype(payload->dtype);
-	payload->unrounded = payload->values != payload->dtype;
+	payload->groups = payload->values == SHMBUF_FLOAT32;
 	return 0;
 }
 
-static void scaled_read(const struct payload *payload, int64_t first, size_t count, void *values,
-			enum put put, __attribute__((unused)) uint64_t *cursor)
+static void scaled_read(const struct payload *payloads, size_t payload_count, int64_t first,
+			size_t count, void *values, enum put put,
+			__attribute__((unused)) uint64_t *cursor)
 {
-	ISA_SELECT(scaled_kernels)->read(payload, first, count, values, put);
+	ISA_SELECT(scaled_kernels)->read(payloads, payload_count, first, count, values, put);
 }
 
 #define SCALED_CODEC(codec_id, name, summary)                                                      \

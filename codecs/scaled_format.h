@@ -94,13 +94,18 @@ SCALAR double scaled_round(double value, bool wide)
 	return wide ? value : (double)(float)value;
 }
 
+/* The largest magnitude that a scale covers. The margin keeps it from decoding to infinity. */
+SCALAR double scaled_most(enum shmbuf_dtype dtype)
+{
+	return largest_finite(dtype) * (element_size(dtype) == 2 ? 1 : 1 - 0x1p-20);
+}
+
 /* For finite values from `low` to `high`, or without an offset, of magnitudes up to `high`. */
 SCALAR struct scaled_block scaled_block_for(struct scaled_format format, enum shmbuf_dtype dtype,
 					    double low, double high, bool all_finite)
 {
 	bool wide = dtype == SHMBUF_FLOAT64;
-	/* The margin keeps the largest code from decoding to infinity. */
-	double most = largest_finite(dtype) * (element_size(dtype) == 2 ? 1 : 1 - 0x1p-20);
+	double most = scaled_most(dtype);
 	double least_scale = wide ? DBL_MIN : (double)FLT_MIN;
 	double per_code = all_finite ? 1.0 / format.top : 1.0 / format.lower_top;
 	double span = high < most ? high : most;

@@ -110,64 +110,70 @@ static void write_any_block(const struct encode_walk *walk, int64_t first, size_
 	put_header((char *)job->out.data + place.header, format.code, wide, block);
 }
 
-/* False if a value is not finite. The bits of floats are compared as integers. */
+VEC float largest_lane(vf32 v)
+{
+	int32_t key = vi32_largest((vi32)v ^ ((vi32)v >> 31 & INT32_MAX));
+
+	return f32_from_bits(key ^ (key >> 31 & INT32_MAX));
+}
+
+/* False if a value is NaN. Without an offset only `high` is found: the largest magnitude. */
 VEC bool measure(enum shmbuf_dtype code, const char *values, float *low, float *high)
 {
-	vi32 above[2] = { vi32_all(INT32_MIN), vi32_all(INT32_MIN) },
-	     below[2] = { vi32_all(INT32_MAX), vi32_all(INT32_MAX) };
+	vf32 above[4], below[4];
+	vi32 nans = { 0 };
 
 	prefetch_ahead(values, CODEC_BLOCK * 4);
-	for (size_t i = 0; i < CODEC_BLOCK * 4; i += 2 * VEC_BYTES) {
-		for (size_t j = 0; j < 2; j++) {
-			vi32 bits = VEC_AT(vi32, values + i + j * VEC_BYTES);
-			vi32 key = scaled_has_offset(code) ? bits ^ (bits >> 31 & INT32_MAX)
-							   : bits & INT32_MAX;
-
-			above[j] = vi32_max(above[j], key);
-			below[j] = vi32_min(below[j], key);
-		}
+	for (size_t j = 0; j < 4; j++) {
+		above[j] = vf32_all(scaled_has_offset(code) ? -INFINITY : 0);
+		below[j] = vf32_all(INFINITY);
 	}
+#pragma GCC unroll 2
+	for (size_t i = 0; i < CODEC_BLOCK * 4; i += 4 * VEC_BYTES) {
+		vf32 v[4];
 
-	int32_t greatest = vi32_largest(vi32_max(above[0], above[1]));
-	int32_t least = scaled_has_offset(code) ? ~vi32_largest(~vi32_min(below[0], below[1])) : 0;
-
-	*high = f32_from_bits(greatest ^ (greatest >> 31 & INT32_MAX));
-	*low = f32_from_bits(least ^ (least >> 31 & INT32_MAX));
-	return greatest < (int32_t)F32_INFINITY && least > ~(int32_t)F32_INFINITY;
+		for (size_t j = 0; j < 4; j++) {
+			v[j] = VEC_AT(vf32, values + i + j * VEC_BYTES);
+			below[j] = vf32_min(below[j], v[j]);
+			/* The bits of magnitudes compare as integers do, with NaN the greatest. */
+			above[j] = scaled_has_offset(code)
+					   ? vf32_max(above[j], v[j])
+					   : (vf32)vi32_max((vi32)above[j], (vi32)vf32_abs(v[j]));
+		}
+		nans |= vf32_nan_in_either(v[0], v[1]) | vf32_nan_in_either(v[2], v[3]);
+	}
+	if (!scaled_has_offset(code)) {
+		*low = 0;
+		*high = f32_from_bits(
+			vi32_largest(vi32_max(vi32_max((vi32)above[0], (vi32)above[1]),
+					      vi32_max((vi32)above[2], (vi32)above[3]))));
+		return !isnan(*high);
+	}
+	*high = largest_lane(vf32_max(vf32_max(above[0], above[1]), vf32_max(above[2], above[3])));
+	*low = -largest_lane(-vf32_min(vf32_min(below[0], below[1]), vf32_min(below[2], below[3])));
+	return !vi32_any(nans);
 }
 
-/* As scaled_code_of_finite() and then vf32_codes(), which need not look for NaN here. */
-VEC vi32 codes_of(struct scaled_format format, vf32 v, float offset, float inverse)
-{
-	vf32 top = vf32_all(format.top);
-
-	if (scaled_has_offset(format.code))
-		return vi32_round(
-			vf32_min(vf32_max((v * 0.5F - offset) * inverse, vf32_all(0)), top));
-	if (is_integer(format.code))
-		return vi32_round(vf32_min(vf32_max(v * inverse, -top), top));
-
-	bool e4m3 = format.code == SHMBUF_FLOAT8_E4M3FN;
-	vi32 held = (vi32)vf32_min(vf32_abs(v) * inverse, top);
-
-	return vi32_small_float_code(held, e4m3 ? 3 : 2, e4m3 ? 7 : 15) | ((vi32)v >> 24 & 0x80);
-}
-
-VEC void write_codes(struct scaled_format format, char *to, const char *values, float offset,
+/* As scaled_code_of_finite() and a cast, for a block whose scale covers all its values. */
+VEC void write_codes(enum shmbuf_dtype code, char *to, const char *values, float offset,
 		     float inverse, enum put put)
 {
-	size_t size = element_size(format.code);
+	size_t size = element_size(code);
 
 	for (size_t i = 0; i < CODEC_BLOCK; i += VEC_BYTES / size) {
-		vi32 c[4];
+		vf32 v[4], magnitudes[4];
+		vi32 integers[4];
 
-		for (size_t j = 0; j < 4 / size; j++)
-			c[j] = codes_of(format, VEC_AT(vf32, values + i * 4 + j * VEC_BYTES),
-					offset, inverse);
-		vf32_put(to + i * size,
-			 (vf32)(size == 2 ? vi32_pack_16(c[0], c[1])
-					  : vi32_pack_8(c[0], c[1], c[2], c[3])),
-			 put == PUT_STREAM ? put : PUT_STORE);
+		for (size_t j = 0; j < 4 / size; j++) {
+			v[j] = VEC_AT(vf32, values + i * 4 + j * VEC_BYTES);
+			magnitudes[j] = vf32_abs(v[j]) * inverse;
+			integers[j] = vi32_round(
+				(scaled_has_offset(code) ? v[j] * 0.5F - offset : v[j]) * inverse);
+		}
+		vec_store(to + i * size,
+			  is_integer(code) ? vi32_pack_within(code, integers)
+					   : vf32_pack_float8(code, magnitudes, v),
+			  put);
 	}
 }
 
@@ -180,12 +186,13 @@ VEC void write_blocks(int codec, const struct encode_walk *walk, int64_t first, 
 	struct scaled_place place = scaled_place_of(format.code, false, first, walk->job->count);
 	char *codes = (char *)walk->job->out.data + place.codes,
 	     *header = (char *)walk->job->out.data + place.header;
-	float offset = 0, inverse = 0;
+	float offset = 0, inverse = 0, most = (float)scaled_most(dtype);
 
 	for (size_t i = 0; i <= count; i += CODEC_BLOCK) {
 		float low, high, next_offset = 0, next_inverse = 0;
 
-		if (i < count && likely(measure(format.code, values + i * 4, &low, &high))) {
+		if (i < count && likely(measure(format.code, values + i * 4, &low, &high) &&
+					high < most && low > -most)) {
 			struct scaled_block block =
 				scaled_block_for(format, dtype, low, high, true);
 
@@ -198,7 +205,8 @@ VEC void write_blocks(int codec, const struct encode_walk *walk, int64_t first, 
 			write_any_block(walk, first + (int64_t)i, CODEC_BLOCK, values + i * 4);
 		}
 		if (inverse != 0)
-			write_codes(format, codes + (i - CODEC_BLOCK) * element_size(format.code),
+			write_codes(format.code,
+				    codes + (i - CODEC_BLOCK) * element_size(format.code),
 				    values + (i - CODEC_BLOCK) * 4, offset, inverse, walk->put);
 		offset = next_offset;
 		inverse = next_inverse;
@@ -248,50 +256,105 @@ static void read_any_block(const struct payload *payload, int64_t first, size_t 
 			decoded[i] = scaled_value_of_other(format, numbers[i]);
 	if (!wide)
 		convert->store(SHMBUF_FLOAT32, numbers, SHMBUF_FLOAT64, decoded, count, PUT_STORE);
+	if (element_size(payload->dtype) == 2)
+		convert->round(payload->dtype, numbers, count);
 	convert->load(payload->values, values, payload->values, wide ? (void *)decoded : numbers,
 		      count, put);
 }
 
-VEC void read_blocks(int codec, const struct payload *payload, int64_t first, size_t count,
-		     char *values, enum put put)
+static void read_any_blocks(const struct payload *payloads, size_t payload_count, int64_t first,
+			    size_t count, void *values, enum put put)
 {
-	enum shmbuf_dtype code = scaled_format_of(codec).code;
-	struct scaled_place place = scaled_place_of(code, false, first, payload->count);
-	const char *header = payload->data + place.header, *codes = payload->data + place.codes;
+	for (size_t k = 0; k < payload_count; k++)
+		read_any_block(&payloads[k], first, count, values,
+			       payload_count > 1 ? put_in_turn(put, k) : put);
+}
 
-	__builtin_prefetch(
-		(const void *)((uintptr_t)header + scaled_tile_size(code, false, CODEC_TILE)));
-	for (size_t i = 0; i < count; i += CODEC_BLOCK) {
-		struct scaled_block block =
-			get_header(header + i / CODEC_BLOCK * scaled_block_header_size(code, false),
-				   code, false);
-		float scale = (float)block.scale, offset = (float)block.offset;
+/* A block of finite values in one payload. */
+struct plain_block {
+	const char *codes;
+	float scale, offset;
+};
 
-		if (unlikely(!(scale > 0))) {
-			read_any_block(payload, first + (int64_t)i, CODEC_BLOCK, values + i * 4,
-				       put);
-			continue;
+VEC vf32 values_at(enum shmbuf_dtype code, struct plain_block block, size_t index)
+{
+	const char *codes = block.codes + index * element_size(code);
+	vf32 v = code == SHMBUF_FLOAT8_E4M3FN ? vf32_load_e4m3_over_256(codes) * (block.scale * 256)
+					      : vf32_load_as(code, codes) * block.scale;
+
+	return scaled_has_offset(code) ? (v + block.offset) * 2 : v;
+}
+
+VEC void sum_plain_blocks(enum shmbuf_dtype code, enum shmbuf_dtype dtype,
+			  const struct plain_block *blocks, size_t block_count, char *values,
+			  enum put put)
+{
+	for (size_t i = 0; i < CODEC_BLOCK; i += SUM_STEP) {
+		vf32 sums[SUM_VECTORS];
+
+		sums_begin(sums, values + i * 4, put);
+		for (size_t k = 0; k < block_count; k++) {
+			prefetch_ahead(blocks[k].codes + i * element_size(code),
+				       SUM_STEP * element_size(code));
+			if (dtype == SHMBUF_FLOAT32)
+				EACH_SUM(j)
+					sums[j] += values_at(code, blocks[k], i + j * LANES);
+			else if (dtype == SHMBUF_FLOAT16)
+				EACH_SUM(j)
+					sums[j] += vf32_round_to(
+						SHMBUF_FLOAT16,
+						values_at(code, blocks[k], i + j * LANES));
+			else
+				EACH_SUM(j)
+					sums[j] += vf32_round_to(
+						SHMBUF_BFLOAT16,
+						values_at(code, blocks[k], i + j * LANES));
 		}
-		prefetch_ahead(codes + i * element_size(code), CODEC_BLOCK * element_size(code));
-#pragma GCC unroll 4
-		for (size_t j = i; j < i + CODEC_BLOCK; j += LANES) {
-			vf32 v = vf32_load_as(code, codes + j * element_size(code)) * scale;
-
-			vf32_put(values + j * 4, scaled_has_offset(code) ? (v + offset) * 2 : v,
-				 put);
-		}
+		sums_end(sums, values + i * 4, put);
 	}
 }
 
-static void scaled_read(const struct payload *payload, int64_t first, size_t count, void *values,
-			enum put put)
+VEC void read_blocks(enum shmbuf_dtype code, const struct payload *payloads, size_t payload_count,
+		     int64_t first, size_t count, char *values, enum put put)
 {
-	size_t done = payload->values == SHMBUF_FLOAT32 ? count - count % CODEC_BLOCK : 0;
+	struct scaled_place place = scaled_place_of(code, false, first, payloads->count);
 
-	switch (payload->codec->id) {
+	for (size_t i = 0; i < count; i += CODEC_BLOCK) {
+		struct plain_block blocks[GROUP_SIZE];
+		bool plain = true;
+
+		for (size_t k = 0; k < payload_count; k++) {
+			const char *header = payloads[k].data + place.header;
+			struct scaled_block block = get_header(header, code, false);
+
+			__builtin_prefetch(
+				(const void *)((uintptr_t)header +
+					       scaled_tile_size(code, false, CODEC_TILE)));
+			blocks[k] = (struct plain_block){ payloads[k].data + place.codes,
+							  (float)block.scale, (float)block.offset };
+			plain &= block.scale > 0;
+		}
+		if (likely(plain))
+			sum_plain_blocks(code, payloads->dtype, blocks, payload_count,
+					 values + i * 4, put);
+		else
+			read_any_blocks(payloads, payload_count, first + (int64_t)i, CODEC_BLOCK,
+					values + i * 4, put);
+		place.codes += CODEC_BLOCK * element_size(code);
+		place.header += scaled_block_header_size(code, false);
+	}
+}
+
+static void scaled_read(const struct payload *payloads, size_t payload_count, int64_t first,
+			size_t count, void *values, enum put put)
+{
+	size_t done = payloads->values == SHMBUF_FLOAT32 ? count - count % CODEC_BLOCK : 0;
+
+	switch (payloads->codec->id) {
 #define CASE(codec)                                                                                \
 	case codec:                                                                                \
-		FOR_PUT(put, read_blocks, codec, payload, first, done, values);                    \
+		read_blocks(scaled_format_of(codec).code, payloads, payload_count, first, done,    \
+			    values, put);                                                          \
 		break;
 		SCALED_CODECS(CASE)
 #undef CASE
@@ -299,8 +362,9 @@ static void scaled_read(const struct payload *payload, int64_t first, size_t cou
 		break;
 	}
 	for (; done < count; done += CODEC_BLOCK)
-		read_any_block(payload, first + (int64_t)done, MIN(CODEC_BLOCK, count - done),
-			       (char *)values + done * element_size(payload->values), put);
+		read_any_blocks(payloads, payload_count, first + (int64_t)done,
+				MIN(CODEC_BLOCK, count - done),
+				(char *)values + done * element_size(payloads->values), put);
 }
 
 const struct scaled_kernels ISA(scaled_kernels) = { .write = scaled_write, .read = scaled_read };

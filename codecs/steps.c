@@ -131,7 +131,10 @@ static int open_header(struct payload *payload, bool bitmap)
 
 static int bitmap_open(struct payload *payload)
 {
-	return open_header(payload, true);
+	int err = open_header(payload, true);
+
+	payload->groups = !steps_opened(payload).side_map;
+	return err;
 }
 
 static int threshold_open(struct payload *payload)
@@ -161,26 +164,35 @@ static const char *side_map_of(const struct payload *payload)
 
 static void add_side_map(const struct payload *payload, int64_t first, size_t count, void *values)
 {
-	ISA_SELECT(steps_kernels)
-		->read(side_map_of(payload) + marks_size(first), count, side_map_values(), values,
-		       PUT_ADD);
+	struct marks_input input = { side_map_of(payload) + marks_size(first), side_map_values() };
+
+	ISA_SELECT(steps_kernels)->read(&input, 1, count, values, PUT_ADD);
 }
 
-static void bitmap_read(const struct payload *payload, int64_t first, size_t count, void *values,
-			enum put put, __attribute__((unused)) uint64_t *cursor)
+static void bitmap_read(const struct payload *payloads, size_t payload_count, int64_t first,
+			size_t count, void *values, enum put put,
+			__attribute__((unused)) uint64_t *cursor)
 {
-	struct opened_steps opened = steps_opened(payload);
+	bool side_map = steps_opened(payloads).side_map;
+	struct marks_input inputs[GROUP_SIZE];
 
+	for (size_t k = 0; k < payload_count; k++) {
+		struct opened_steps opened = steps_opened(&payloads[k]);
+
+		inputs[k] = (struct marks_input){ opened.marks + marks_size(first), opened.values };
+	}
 	ISA_SELECT(steps_kernels)
-		->read(opened.marks + marks_size(first), count, opened.values, values,
-		       opened.side_map && put == PUT_STREAM ? PUT_STORE : put);
-	if (opened.side_map)
-		add_side_map(payload, first, count, values);
+		->read(inputs, payload_count, count, values,
+		       side_map && put == PUT_STREAM ? PUT_STORE : put);
+	if (side_map)
+		add_side_map(payloads, first, count, values);
 }
 
 /* The cursor is one more than the index of the next entry. */
-static void threshold_read(const struct payload *payload, int64_t first, size_t count, void *values,
-			   __attribute__((unused)) enum put put, uint64_t *cursor)
+static void threshold_read(const struct payload *payload,
+			   __attribute__((unused)) size_t payload_count, int64_t first,
+			   size_t count, void *values, __attribute__((unused)) enum put put,
+			   uint64_t *cursor)
 {
 	typedef float loose __attribute__((aligned(1), may_alias));
 	struct opened_steps opened = steps_opened(payload);

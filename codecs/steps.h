@@ -58,6 +58,11 @@ void steps_set_opened(struct payload *payload, struct opened_steps opened);
 
 int steps_check_count(int64_t count);
 
+struct marks_input {
+	const char *marks;
+	struct mark_values by;
+};
+
 struct steps_kernels {
 	/* Mark values by `by`, in whole words. False if one is not finite: it may be marked too. */
 	bool (*mark)(enum shmbuf_dtype work, const void *values, size_t count,
@@ -68,8 +73,9 @@ struct steps_kernels {
 	/* List the hits of at most a tile, and return how many. Writes a few entries more. */
 	size_t (*list)(const void *marks, size_t words, uint32_t first, int32_t *entries);
 
-	void (*read)(const void *marks, size_t count, struct mark_values by, void *values,
-		     enum put put);
+	/* Put the first, and add the others in order. At most GROUP_SIZE. */
+	void (*read)(const struct marks_input *inputs, size_t input_count, size_t count,
+		     void *values, enum put put);
 
 	/* Whether the entries' positions rise, from above `first` to at most `end`. */
 	bool (*in_order)(const void *entries, size_t count, uint32_t first, uint32_t end);

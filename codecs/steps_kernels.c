@@ -106,34 +106,55 @@ static size_t list(const void *marks, size_t words, uint32_t first, int32_t *ent
 	return count;
 }
 
-VEC vf32 values_of(uint32_t word, struct mark_values by)
+static void sum_whole_steps(const struct marks_input *inputs, size_t input_count, size_t count,
+			    char *values, enum put put)
 {
-	return vf32_where(word >> 16, vf32_where(word, vf32_all(-by.step), vf32_all(-by.half_step)),
-			  vf32_where(word, vf32_all(by.step), vf32_all(by.none)));
-}
+	float choices[GROUP_SIZE][4];
 
-VEC void read_words(const loose_u32 *marks, size_t count, struct mark_values by, loose_f32 *values,
-		    enum put put)
-{
-	size_t i = 0;
+	for (size_t k = 0; k < input_count; k++) {
+		struct mark_values by = inputs[k].by;
 
-	prefetch_ahead(marks, count / 4);
-	for (; i + MARKS_PER_WORD <= count; i += MARKS_PER_WORD) {
-		uint32_t word = marks[i / MARKS_PER_WORD];
-
-		for (size_t j = 0; j < MARKS_PER_WORD; j += LANES)
-			vf32_put(values + i + j, values_of(word >> j, by), put);
+		memcpy(choices[k], (float[]){ by.none, by.step, -by.half_step, -by.step },
+		       sizeof(choices[k]));
+		prefetch_ahead(inputs[k].marks, count / 4);
 	}
-	for (; i < count; i += LANES)
-		vf32_put_some(values + i,
-			      values_of(marks[i / MARKS_PER_WORD] >> i % MARKS_PER_WORD, by),
-			      MIN(LANES, count - i), put);
+	for (size_t i = 0; i < count; i += SUM_STEP) {
+		vf32 sums[SUM_VECTORS], steps[SUM_VECTORS];
+
+		sums_begin(sums, values + i * 4, put);
+		for (size_t k = 0; k < input_count; k++) {
+			EACH_SUM(j) {
+				if (j * LANES % MARKS_PER_WORD == 0)
+					vf32_by_marks(steps + j,
+						      inputs[k].marks + i / 4 + j * LANES / 4,
+						      choices[k]);
+				sums[j] += steps[j];
+			}
+		}
+		sums_end(sums, values + i * 4, put);
+	}
 }
 
-static void read_marks(const void *marks, size_t count, struct mark_values by, void *values,
-		       enum put put)
+static void read_marks(const struct marks_input *inputs, size_t input_count, size_t count,
+		       void *values, enum put put)
 {
-	FOR_PUT(put, read_words, marks, count, by, values);
+	size_t rest = count % SUM_STEP, whole = count - rest;
+
+	sum_whole_steps(inputs, input_count, whole, values, put);
+	if (!rest)
+		return;
+
+	char padded[SUM_STEP / 4] = { 0 }, sums[SUM_STEP * 4] = { 0 },
+			       *last = (char *)values + whole * 4;
+
+	if (put == PUT_ADD)
+		memcpy(sums, last, rest * 4);
+	for (size_t k = 0; k < input_count; k++) {
+		memcpy(padded, inputs[k].marks + whole / 4, marks_size(rest));
+		sum_whole_steps(&(struct marks_input){ padded, inputs[k].by }, 1, SUM_STEP, sums,
+				put_in_turn(put, k));
+	}
+	memcpy(last, sums, rest * 4);
 }
 
 static bool in_order(const void *entries, size_t count, uint32_t first, uint32_t end)

@@ -50,7 +50,7 @@ void payload_put_values(const struct payload *payload, int64_t first, size_t cou
 	    (!codec->sparse || put != PUT_STREAM)) {
 		if (codec->sparse && put == PUT_STORE)
 			memset(values, 0, count * element_size(work));
-		codec->read_values(payload, first, count, values, codec->sparse ? PUT_ADD : put,
+		codec->read_values(payload, 1, first, count, values, codec->sparse ? PUT_ADD : put,
 				   cursor);
 		return;
 	}
@@ -63,7 +63,7 @@ void payload_put_values(const struct payload *payload, int64_t first, size_t cou
 		fill_negative_zeros(staged, count);
 	else if (codec->sparse)
 		memset(staged, 0, count * sizeof(float));
-	codec->read_values(payload, first, count, staged, codec->sparse ? PUT_ADD : PUT_STORE,
+	codec->read_values(payload, 1, first, count, staged, codec->sparse ? PUT_ADD : PUT_STORE,
 			   cursor);
 	if (payload->unrounded)
 		kernels->round(payload->dtype, staged, count);
@@ -102,6 +102,34 @@ static void put_input(const struct run *run, size_t index, enum shmbuf_dtype wor
 					 run->count, put);
 }
 
+/* How many inputs from the index-th on one kernel can add. */
+static size_t group_at(const struct pass *pass, size_t index)
+{
+	const struct payload *inputs = &pass->inputs[index];
+	size_t most = MIN(pass->sum->input_count - index, GROUP_SIZE), size = 0;
+
+	while (size < most && (!inputs->codec || inputs[size].groups) &&
+	       inputs[size].codec == inputs->codec && inputs[size].dtype == inputs->dtype)
+		size++;
+	return pass->sum->rule.work == SHMBUF_FLOAT32 && size ? size : 1;
+}
+
+static void put_group(const struct run *run, size_t index, size_t size, void *values, enum put put)
+{
+	const struct payload *inputs = &run->pass->inputs[index];
+	const char *elements[GROUP_SIZE];
+
+	if (size == 1) {
+		put_input(run, index, run->pass->sum->rule.work, values, put);
+	} else if (inputs->codec) {
+		inputs->codec->read_values(inputs, size, run->first, run->count, values, put, NULL);
+	} else {
+		for (size_t k = 0; k < size; k++)
+			elements[k] = elements_of(run, &inputs[k], NULL);
+		run->pass->kernels->sum(values, inputs->dtype, elements, size, run->count, put);
+	}
+}
+
 static void add_run(const struct run *run)
 {
 	static double zeros[CODEC_TILE];
@@ -112,11 +140,14 @@ static void add_run(const struct run *run)
 	bool rescales = rule_rescales(rule), from_out = rule->add && !rescales;
 	_Alignas(CACHE_LINE) char tile[TILE_BYTES];
 	void *values = pass->in_place ? run->out : tile;
+	enum put put = from_out ? PUT_ADD : pass->in_place ? pass->put : PUT_STORE;
 
 	if (from_out && !pass->in_place)
 		kernels->load(work, values, dtype, run->out, run->count, PUT_STORE);
-	for (size_t i = 0; i < pass->sum->input_count; i++)
-		put_input(run, i, work, values, i || from_out ? PUT_ADD : PUT_STORE);
+	for (size_t i = 0, size; i < pass->sum->input_count; i += size, put = PUT_ADD) {
+		size = group_at(pass, i);
+		put_group(run, i, size, values, put);
+	}
 	if (rescales)
 		kernels->scale(work, values, run->count, (double)rule->divisor, rule->scale);
 	if (rescales && rule->add)
@@ -220,13 +251,17 @@ static void plan(struct pass *pass)
 		out_is_later_input |= is_out && (i || sum->rule.add);
 	}
 	pass->put = sum->rule.add || out_is_input ? PUT_STORE : put_for(out->data, moved);
-	pass->in_place = out->dtype == sum->rule.work && pass->put == PUT_STORE &&
+
+	/* Whether one call gives the result, which it can then stream out. */
+	const struct payload *first = pass->inputs;
+	bool straight =
+		sum->rule.is_cast
+			? !first->codec || (first->values == out->dtype && !first->unrounded)
+			: out->dtype == sum->rule.work && !rule_rescales(&sum->rule) &&
+				  group_at(pass, 0) == sum->input_count;
+
+	pass->in_place = out->dtype == sum->rule.work && (pass->put == PUT_STORE || straight) &&
 			 !out_is_later_input && !(sum->rule.add && rule_rescales(&sum->rule));
-
-	const struct payload *only = pass->inputs;
-	bool straight = sum->rule.is_cast &&
-			(!only->codec || (only->values == out->dtype && !only->unrounded));
-
 	pass->run = needs_tiles || straight || moved <= CACHED_BYTES ? CODEC_TILE : SHORT_RUN;
 }
 

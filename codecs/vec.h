@@ -88,15 +88,15 @@ VEC vf32 vf32_from_i32(vi32 v)
  *   vi32_largest(v)                          the greatest lane
  *   vi32_round(vf32)                         nearest even, for values within the range
  *   vi32_load_{u8,i8,u16,i16}(pointer)       LANES narrow integers, widened
- *   vi32_store_{8,16}(pointer, v)            the low bits of each lane
- *   vi32_pack_16(a, b)                       the low bits of two vectors' lanes, as one vector
- *   vi32_pack_8(a, b, c, d)                  and of four
- *   vf32_to_f16(v)                           a code in the low bits of each lane
+ *   vi32_pack_within(dtype, vectors)         one vector of 8- or 16-bit integers that are in range
+ *   vi32_pack_float8(sums, signs, fraction)  one of float8, from four of vf32_small_float_sum()
+ *   vf32_add_exact_product(v, a, b)          v + a * b, where that product needs no rounding
+ *   vf32_nan_in_either(a, b), vi32_any(mask)
  *   vf32_round_to_f16(v)                     there and back
  *   vf32_load_e5m2(pointer), vf32_load_e4m3_over_256(pointer)
- *   vf32_load_f16(pointer), vf32_store_f16(pointer, v), vf32_pack_f16(a, b)
+ *   vf32_load_f16(pointer), vf32_pack_f16(a, b)
  *   vf32_bits_ge(a, b), vf64_bits_ge(a, b)   a bit for each lane where a >= b
- *   vf32_where(bits, yes, no)                `yes` in the lanes whose bit is set
+ *   vf32_by_marks(out, word, choices)        16 floats, each chosen of four by bits i and i + 16
  *   vec_stream(pointer, vi32)                a store past the caches, aligned to 16 bytes
  *   vec_stream_end()                         before another thread reads what was streamed
  */
@@ -108,45 +108,42 @@ VEC vf32 vf32_from_i32(vi32 v)
 #include "codecs/vec_portable.h"
 #endif
 
-/* small_float_code() in each lane. */
-VEC vi32 vi32_small_float_code(vi32 magnitude, int fraction, int bias)
+/*
+ * Has the hardware round a magnitude that is not NaN, as small_float_code() does. The code is the
+ * low half of the result, as a signed number, plus its exponent field moved to the code's.
+ */
+VEC vi32 vf32_small_float_sum(vf32 magnitude, int fraction, int bias)
 {
-	int32_t dropped = 23 - fraction, smallest_normal = (128 - bias) << 23;
-	vi32 exponent = vi32_max(magnitude & (int32_t)F32_INFINITY, vi32_all(smallest_normal));
-	vi32 unit =
-		exponent + (exponent >> dropped) + ((dropped << 23) - (smallest_normal >> dropped));
+	int32_t dropped = 23 - fraction, least_field = 128 - bias;
+	int32_t low_half = -((least_field + dropped) << fraction) & 0xffff;
+	vi32 power = vi32_max((vi32)magnitude & (int32_t)F32_INFINITY, vi32_all(least_field << 23));
 
-	return (vi32)((vf32)magnitude + (vf32)unit);
+	return (vi32)vf32_add_exact_product(magnitude, (vf32)power,
+					    f32_from_bits((127 + dropped) << 23 | low_half));
 }
 
-/* small_float_from_f32() in the low `width` bits of each lane. */
-VEC vi32 vf32_to_small_float(vf32 v, int width, int fraction, int bias, float largest)
+/* Of four vectors of magnitudes, none past the largest code, with the signs of `signs`. */
+VEC vi32 vf32_pack_float8(enum shmbuf_dtype dtype, const vf32 *magnitudes, const vf32 *signs)
 {
-	vi32 magnitude = (vi32)vf32_abs(v);
-	vi32 held = vi32_min(magnitude, vi32_all((int32_t)f32_bits(largest)));
-	vi32 code = vi32_small_float_code(held, fraction, bias) |
-		    (((int32_t)F32_INFINITY - magnitude) >> 31);
+	int fraction = dtype == SHMBUF_FLOAT8_E4M3FN ? 3 : 2;
+	vi32 sums[4];
 
-	return vi32_select(vi32_all(1 << (width - 1)), (vi32)v >> (32 - width), code);
+	for (size_t i = 0; i < 4; i++)
+		sums[i] = vf32_small_float_sum(magnitudes[i], fraction, fraction == 3 ? 7 : 15);
+	return vi32_pack_float8(sums, signs, fraction);
 }
 
-VEC vi32 vf32_to_bf16(vf32 v)
+/* The top half of each lane is the bfloat16 nearest to a value that is not NaN. */
+VEC vu32 vf32_round_top_half(vf32 v)
 {
-	vu32 bits = (vu32)v;
-	vi32 rounded = (vi32)(bits + 0x7fff + (bits >> 16 & 1));
-	vi32 is_nan = (vi32)vf32_abs(v) > (int32_t)F32_INFINITY;
-
-	return (vi32)((vu32)vi32_select(is_nan, (vi32)bits | 0x400000, rounded) >> 16);
+	return (vu32)v + 0x7fff + ((vu32)v >> 16 & 1);
 }
 
-VEC vi32 vf32_to_e4m3(vf32 v)
+/* There and back, for float16 or bfloat16, of values that are not NaN. */
+VEC vf32 vf32_round_to(enum shmbuf_dtype dtype, vf32 v)
 {
-	return vf32_to_small_float(v, 8, 3, 7, 448);
-}
-
-VEC vi32 vf32_to_e5m2(vf32 v)
-{
-	return vf32_to_small_float(v, 8, 2, 15, 65536);
+	return dtype == SHMBUF_FLOAT16 ? vf32_round_to_f16(v)
+				       : (vf32)(vf32_round_top_half(v) & 0xffff0000);
 }
 
 /* LANES elements of a dtype that float32 holds exactly: bool, or any of up to 16 bits, or itself.
@@ -177,63 +174,61 @@ VEC vf32 vf32_load_as(enum shmbuf_dtype dtype, const void *from)
 	}
 }
 
-VEC vi32 vf32_to_integer(vf32 v, float min, float max)
+/* vf32_pack_as() for values that are not NaN. */
+VEC vi32 vf32_pack_numbers(enum shmbuf_dtype dtype, const vf32 *v)
 {
-	vf32 number = (vf32)((vi32)v & ((vi32)vf32_abs(v) <= (int32_t)F32_INFINITY));
+	struct integer_range range = integer_range_of(dtype);
+	vf32 largest = vf32_all(dtype == SHMBUF_FLOAT8_E4M3FN ? 448 : 65536), magnitudes[4];
+	vi32 codes[4];
 
-	return vi32_round(vf32_min(vf32_max(number, vf32_all(min)), vf32_all(max)));
-}
-
-/* The codes of one of those dtypes, in the low bits of each lane. */
-VEC vi32 vf32_codes(enum shmbuf_dtype dtype, vf32 v)
-{
-	switch (dtype) {
-	case SHMBUF_BOOL:
-		return vi32_min((vi32)vf32_abs(v), vi32_all(1));
-	case SHMBUF_INT8:
-		return vf32_to_integer(v, INT8_MIN, INT8_MAX);
-	case SHMBUF_UINT8:
-		return vf32_to_integer(v, 0, UINT8_MAX);
-	case SHMBUF_INT16:
-		return vf32_to_integer(v, INT16_MIN, INT16_MAX);
-	case SHMBUF_UINT16:
-		return vf32_to_integer(v, 0, UINT16_MAX);
-	case SHMBUF_FLOAT16:
-		return vf32_to_f16(v);
-	case SHMBUF_BFLOAT16:
-		return vf32_to_bf16(v);
-	case SHMBUF_FLOAT8_E5M2:
-		return vf32_to_e5m2(v);
-	case SHMBUF_FLOAT8_E4M3FN:
-		return vf32_to_e4m3(v);
-	default:
-		return (vi32)v;
+	for (size_t i = 0; i < 4 / element_size(dtype); i++) {
+		if (dtype == SHMBUF_BOOL)
+			codes[i] = vi32_min((vi32)vf32_abs(v[i]), vi32_all(1));
+		else if (is_integer(dtype))
+			codes[i] = vi32_round(vf32_min(vf32_max(v[i], vf32_all((float)range.min)),
+						       vf32_all((float)range.max)));
+		else if (dtype == SHMBUF_BFLOAT16)
+			codes[i] = (vi32)(vf32_round_top_half(v[i]) >> 16);
+		else
+			magnitudes[i] = vf32_min(vf32_abs(v[i]), largest);
 	}
+	if (dtype == SHMBUF_FLOAT8_E4M3FN || dtype == SHMBUF_FLOAT8_E5M2)
+		return vf32_pack_float8(dtype, magnitudes, v);
+	return vi32_pack_within(dtype == SHMBUF_BFLOAT16 ? SHMBUF_UINT16 : dtype, codes);
 }
 
-/* One whole vector of elements, from as many vectors of floats as that takes. */
+/* A NaN is 0 as an integer, true as a bool, and as a float has every bit set but the sign. */
+VEC vi32 vf32_pack_with_nans(enum shmbuf_dtype dtype, const vf32 *v)
+{
+	bool is_short = element_size(dtype) == 2;
+	int32_t code = dtype == SHMBUF_BOOL ? 1 : is_integer(dtype) ? 0 : is_short ? 0x7fff : 0x7f;
+	vf32 numbers[4];
+	vi32 nans[4];
+
+	for (size_t i = 0; i < 4 / element_size(dtype); i++) {
+		vi32 is_nan = vf32_nan_in_either(v[i], v[i]);
+
+		numbers[i] = (vf32)((vi32)v[i] & ~is_nan);
+		nans[i] = is_nan & code;
+	}
+	return vf32_pack_numbers(dtype, numbers) |
+	       vi32_pack_within(is_short ? SHMBUF_INT16 : SHMBUF_INT8, nans);
+}
+
+/* One whole vector of one of those dtypes, from as many vectors of floats as that takes. */
 VEC vi32 vf32_pack_as(enum shmbuf_dtype dtype, const vf32 *v)
 {
 	if (dtype == SHMBUF_FLOAT32)
 		return (vi32)v[0];
 	if (dtype == SHMBUF_FLOAT16)
 		return vf32_pack_f16(v[0], v[1]);
-	if (element_size(dtype) == 2)
-		return vi32_pack_16(vf32_codes(dtype, v[0]), vf32_codes(dtype, v[1]));
-	return vi32_pack_8(vf32_codes(dtype, v[0]), vf32_codes(dtype, v[1]),
-			   vf32_codes(dtype, v[2]), vf32_codes(dtype, v[3]));
-}
 
-VEC void vf32_store_as(enum shmbuf_dtype dtype, void *to, vf32 v)
-{
-	if (dtype == SHMBUF_FLOAT32)
-		VEC_AT(vf32, to) = v;
-	else if (dtype == SHMBUF_FLOAT16)
-		vf32_store_f16(to, v);
-	else if (dtype == SHMBUF_BFLOAT16 || dtype == SHMBUF_INT16 || dtype == SHMBUF_UINT16)
-		vi32_store_16(to, vf32_codes(dtype, v));
-	else
-		vi32_store_8(to, vf32_codes(dtype, v));
+	vi32 nans = vf32_nan_in_either(v[0], v[1]);
+
+	if (element_size(dtype) == 1)
+		nans |= vf32_nan_in_either(v[2], v[3]);
+	return __builtin_expect(vi32_any(nans), 0) ? vf32_pack_with_nans(dtype, v)
+						   : vf32_pack_numbers(dtype, v);
 }
 
 #endif

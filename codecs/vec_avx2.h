@@ -1,36 +1,27 @@
 /* The part of vec.h for AVX2. */
 #include <immintrin.h>
 
-VEC vi32 vi32_min(vi32 a, vi32 b)
+#define X86(name) _mm256_##name
+typedef __m256i x86_int;
+
+/* Packing works on each 16 bytes apart, which leaves the elements of its arguments interleaved. */
+VEC vi32 order_two_packed(x86_int v)
 {
-	return (vi32)_mm256_min_epi32((__m256i)a, (__m256i)b);
+	return (vi32)_mm256_permute4x64_epi64(v, 0xd8);
 }
 
-VEC vf32 vf32_min(vf32 a, vf32 b)
+VEC vi32 order_four_packed(x86_int v)
 {
-	return _mm256_min_ps(a, b);
+	return (vi32)_mm256_permutevar8x32_epi32(v, (x86_int)(vi32){ 0, 4, 1, 5, 2, 6, 3, 7 });
 }
 
-VEC vi32 vi32_max(vi32 a, vi32 b)
-{
-	return (vi32)_mm256_max_epi32((__m256i)a, (__m256i)b);
-}
-
-VEC vf32 vf32_max(vf32 a, vf32 b)
-{
-	return _mm256_max_ps(a, b);
-}
+#include "codecs/vec_x86.h"
 
 VEC int32_t vi32_largest(vi32 v)
 {
 	v = vi32_max(v, __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
 	v = vi32_max(v, __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
 	return vi32_max(v, __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6))[0];
-}
-
-VEC vi32 vi32_round(vf32 v)
-{
-	return (vi32)_mm256_cvtps_epi32(v);
 }
 
 VEC vi32 vi32_load_u8(const void *from)
@@ -53,41 +44,9 @@ VEC vi32 vi32_load_i16(const void *from)
 	return (vi32)_mm256_cvtepi16_epi32(VEC_AT(__m128i, from));
 }
 
-VEC vi32 vi32_pack_16(vi32 a, vi32 b)
-{
-	__m256i halves = _mm256_packus_epi32((__m256i)(a & 0xffff), (__m256i)(b & 0xffff));
-
-	return (vi32)_mm256_permute4x64_epi64(halves, 0xd8);
-}
-
-VEC vi32 vi32_pack_8(vi32 a, vi32 b, vi32 c, vi32 d)
-{
-	__m256i low = _mm256_packus_epi32((__m256i)(a & 0xff), (__m256i)(b & 0xff));
-	__m256i high = _mm256_packus_epi32((__m256i)(c & 0xff), (__m256i)(d & 0xff));
-	__m256i bytes = _mm256_packus_epi16(low, high);
-	vi32 order = { 0, 4, 1, 5, 2, 6, 3, 7 };
-
-	return (vi32)_mm256_permutevar8x32_epi32(bytes, (__m256i)order);
-}
-
-VEC void vi32_store_8(void *to, vi32 v)
-{
-	VEC_AT(int64_t, to) = ((vi64)vi32_pack_8(v, v, v, v))[0];
-}
-
-VEC void vi32_store_16(void *to, vi32 v)
-{
-	VEC_AT(__m128i, to) = _mm256_castsi256_si128((__m256i)vi32_pack_16(v, v));
-}
-
 VEC __m128i halves_of(vf32 v)
 {
 	return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
-}
-
-VEC vi32 vf32_to_f16(vf32 v)
-{
-	return (vi32)_mm256_cvtepu16_epi32(halves_of(v));
 }
 
 VEC vf32 vf32_round_to_f16(vf32 v)
@@ -98,11 +57,6 @@ VEC vf32 vf32_round_to_f16(vf32 v)
 VEC vf32 vf32_load_f16(const void *from)
 {
 	return _mm256_cvtph_ps(VEC_AT(__m128i, from));
-}
-
-VEC void vf32_store_f16(void *to, vf32 v)
-{
-	VEC_AT(__m128i, to) = halves_of(v);
 }
 
 VEC vi32 vf32_pack_f16(vf32 a, vf32 b)
@@ -136,11 +90,24 @@ VEC uint32_t vf64_bits_ge(vf64 a, vf64 b)
 	return _mm256_movemask_pd(_mm256_cmp_pd(a, b, _CMP_GE_OQ));
 }
 
-VEC vf32 vf32_where(uint32_t bits, vf32 yes, vf32 no)
+VEC vi32 vf32_nan_in_either(vf32 a, vf32 b)
 {
-	vu32 at_sign = (vu32)vi32_all((int32_t)bits) << (vu32){ 31, 30, 29, 28, 27, 26, 25, 24 };
+	return (vi32)_mm256_cmp_ps(a, b, _CMP_UNORD_Q);
+}
 
-	return _mm256_blendv_ps(no, yes, (vf32)at_sign);
+VEC bool vi32_any(vi32 mask)
+{
+	return _mm256_movemask_ps((vf32)mask);
+}
+
+VEC void vf32_by_marks(vf32 *out, const void *word, const float *choices)
+{
+	vu32 bits = (vu32)vi32_all(VEC_AT(int32_t, word)) >> (vu32){ 0, 1, 2, 3, 4, 5, 6, 7 };
+	x86_int indices = weigh_halves((vi32)bits & 0x01010101, 1, 2);
+	vf32 table = _mm256_set_m128(VEC_AT(__m128, choices), VEC_AT(__m128, choices));
+
+	out[0] = _mm256_permutevar_ps(table, indices);
+	out[1] = _mm256_permutevar_ps(table, _mm256_srli_epi32(indices, 8));
 }
 
 VEC void vec_stream(void *to, vi32 v)

@@ -1,34 +1,27 @@
 /* The part of vec.h for AVX-512. */
 #include <immintrin.h>
 
-VEC vi32 vi32_min(vi32 a, vi32 b)
+#define X86(name) _mm512_##name
+typedef __m512i x86_int;
+
+/* Packing works on each 16 bytes apart, which leaves the elements of its arguments interleaved. */
+VEC vi32 order_two_packed(x86_int v)
 {
-	return (vi32)_mm512_min_epi32((__m512i)a, (__m512i)b);
+	return (vi32)_mm512_permutexvar_epi64((x86_int)(vi64){ 0, 2, 4, 6, 1, 3, 5, 7 }, v);
 }
 
-VEC vf32 vf32_min(vf32 a, vf32 b)
+VEC vi32 order_four_packed(x86_int v)
 {
-	return _mm512_min_ps(a, b);
+	vi32 order = { 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15 };
+
+	return (vi32)_mm512_permutexvar_epi32((x86_int)order, v);
 }
 
-VEC vi32 vi32_max(vi32 a, vi32 b)
-{
-	return (vi32)_mm512_max_epi32((__m512i)a, (__m512i)b);
-}
-
-VEC vf32 vf32_max(vf32 a, vf32 b)
-{
-	return _mm512_max_ps(a, b);
-}
+#include "codecs/vec_x86.h"
 
 VEC int32_t vi32_largest(vi32 v)
 {
 	return _mm512_reduce_max_epi32((__m512i)v);
-}
-
-VEC vi32 vi32_round(vf32 v)
-{
-	return (vi32)_mm512_cvtps_epi32(v);
 }
 
 VEC vi32 vi32_load_u8(const void *from)
@@ -51,42 +44,9 @@ VEC vi32 vi32_load_i16(const void *from)
 	return (vi32)_mm512_cvtepi16_epi32(VEC_AT(__m256i, from));
 }
 
-VEC vi32 vi32_pack_16(vi32 a, vi32 b)
-{
-	vi32 even_halves =
-		(vi32){ 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15 } * 0x40004 + 0x20000;
-
-	return (vi32)_mm512_permutex2var_epi16((__m512i)a, (__m512i)even_halves, (__m512i)b);
-}
-
-VEC vi32 vi32_pack_8(vi32 a, vi32 b, vi32 c, vi32 d)
-{
-	__m512i low = _mm512_packus_epi32((__m512i)(a & 0xff), (__m512i)(b & 0xff));
-	__m512i high = _mm512_packus_epi32((__m512i)(c & 0xff), (__m512i)(d & 0xff));
-	__m512i bytes = _mm512_packus_epi16(low, high);
-	vi32 order = { 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15 };
-
-	return (vi32)_mm512_permutexvar_epi32((__m512i)order, bytes);
-}
-
-VEC void vi32_store_8(void *to, vi32 v)
-{
-	VEC_AT(__m128i, to) = _mm512_cvtepi32_epi8((__m512i)v);
-}
-
-VEC void vi32_store_16(void *to, vi32 v)
-{
-	VEC_AT(__m256i, to) = _mm512_cvtepi32_epi16((__m512i)v);
-}
-
 VEC __m256i halves_of(vf32 v)
 {
 	return _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
-}
-
-VEC vi32 vf32_to_f16(vf32 v)
-{
-	return (vi32)_mm512_cvtepu16_epi32(halves_of(v));
 }
 
 VEC vf32 vf32_round_to_f16(vf32 v)
@@ -97,11 +57,6 @@ VEC vf32 vf32_round_to_f16(vf32 v)
 VEC vf32 vf32_load_f16(const void *from)
 {
 	return _mm512_cvtph_ps(VEC_AT(__m256i, from));
-}
-
-VEC void vf32_store_f16(void *to, vf32 v)
-{
-	VEC_AT(__m256i, to) = halves_of(v);
 }
 
 VEC vi32 vf32_pack_f16(vf32 a, vf32 b)
@@ -133,9 +88,23 @@ VEC uint32_t vf64_bits_ge(vf64 a, vf64 b)
 	return _mm512_cmp_pd_mask(a, b, _CMP_GE_OQ);
 }
 
-VEC vf32 vf32_where(uint32_t bits, vf32 yes, vf32 no)
+VEC vi32 vf32_nan_in_either(vf32 a, vf32 b)
 {
-	return _mm512_mask_blend_ps((__mmask16)bits, no, yes);
+	return (vi32)_mm512_movm_epi32(_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q));
+}
+
+VEC bool vi32_any(vi32 mask)
+{
+	return _mm512_movepi32_mask((x86_int)mask);
+}
+
+VEC void vf32_by_marks(vf32 *out, const void *word, const float *choices)
+{
+	__mmask16 low = VEC_AT(uint16_t, word), high = VEC_AT(uint16_t, (const char *)word + 2);
+
+	*out = _mm512_mask_blend_ps(
+		high, _mm512_mask_blend_ps(low, vf32_all(choices[0]), vf32_all(choices[1])),
+		_mm512_mask_blend_ps(low, vf32_all(choices[2]), vf32_all(choices[3])));
 }
 
 VEC void vec_stream(void *to, vi32 v)

@@ -59,37 +59,48 @@ VEC vi32 vi32_load_i16(const void *from)
 	return __builtin_convertvector(VEC_AT(narrow_i16, from), vi32);
 }
 
-VEC void vi32_store_8(void *to, vi32 v)
+VEC vf32 vf32_add_exact_product(vf32 v, vf32 a, float b)
 {
-	VEC_AT(narrow_u8, to) = __builtin_convertvector(v, narrow_u8);
+	return v + a * b;
 }
 
-VEC void vi32_store_16(void *to, vi32 v)
-{
-	VEC_AT(narrow_u16, to) = __builtin_convertvector(v, narrow_u16);
-}
-
-VEC vi32 vi32_pack_16(vi32 a, vi32 b)
+VEC vi32 pack_low_halves(vi32 a, vi32 b)
 {
 	typedef uint16_t halves __attribute__((vector_size(VEC_BYTES)));
 
 	return (vi32)__builtin_shufflevector((halves)a, (halves)b, 0, 2, 4, 6, 8, 10, 12, 14);
 }
 
-VEC vi32 vi32_pack_8(vi32 a, vi32 b, vi32 c, vi32 d)
+VEC vi32 vi32_pack_within(enum shmbuf_dtype dtype, const vi32 *v)
 {
 	typedef uint8_t bytes __attribute__((vector_size(VEC_BYTES)));
+	vi32 low = pack_low_halves(v[0], v[1]);
 
-	return (vi32)__builtin_shufflevector((bytes)vi32_pack_16(a, b), (bytes)vi32_pack_16(c, d),
-					     0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28,
-					     30);
+	if (element_size(dtype) == 2)
+		return low;
+	return (vi32)__builtin_shufflevector((bytes)low, (bytes)pack_low_halves(v[2], v[3]), 0, 2,
+					     4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
 }
 
-VEC vi32 vf32_to_small_float(vf32 v, int width, int fraction, int bias, float largest);
+VEC vi32 vi32_pack_float8(const vi32 *sums, const vf32 *signs, int fraction)
+{
+	vi32 codes[4];
 
+	for (size_t i = 0; i < 4; i++)
+		codes[i] = (sums[i] + (sums[i] >> (23 - fraction))) | ((vi32)signs[i] >> 24 & 0x80);
+	return vi32_pack_within(SHMBUF_UINT8, codes);
+}
+
+VEC vi32 vf32_small_float_sum(vf32 magnitude, int fraction, int bias);
+
+/* A code in the low half of each lane. */
 VEC vi32 vf32_to_f16(vf32 v)
 {
-	return vf32_to_small_float(v, 16, 10, 15, 65536);
+	vi32 magnitude = (vi32)vf32_abs(v);
+	vi32 sum = vf32_small_float_sum((vf32)vi32_min(magnitude, (vi32)vf32_all(65536)), 10, 15);
+
+	return (((sum + (sum >> 13)) | (magnitude > (int32_t)F32_INFINITY)) & 0x7fff) |
+	       ((vi32)v >> 16 & 0x8000);
 }
 
 VEC vf32 from_halves(vi32 codes)
@@ -113,14 +124,9 @@ VEC vf32 vf32_load_f16(const void *from)
 	return from_halves(vi32_load_u16(from));
 }
 
-VEC void vf32_store_f16(void *to, vf32 v)
-{
-	vi32_store_16(to, vf32_to_f16(v));
-}
-
 VEC vi32 vf32_pack_f16(vf32 a, vf32 b)
 {
-	return vi32_pack_16(vf32_to_f16(a), vf32_to_f16(b));
+	return pack_low_halves(vf32_to_f16(a), vf32_to_f16(b));
 }
 
 VEC vf32 vf32_load_e5m2(const void *from)
@@ -148,9 +154,27 @@ VEC uint32_t vf64_bits_ge(vf64 a, vf64 b)
 	return (uint32_t)(a[0] >= b[0]) | (uint32_t)(a[1] >= b[1]) << 1;
 }
 
-VEC vf32 vf32_where(uint32_t bits, vf32 yes, vf32 no)
+VEC vi32 vf32_nan_in_either(vf32 a, vf32 b)
 {
-	return vf32_select((vi32_all((int32_t)bits) & (vi32){ 1, 2, 4, 8 }) != 0, yes, no);
+	return vi32_max((vi32)vf32_abs(a), (vi32)vf32_abs(b)) > (int32_t)F32_INFINITY;
+}
+
+VEC bool vi32_any(vi32 mask)
+{
+	return ((vi64)mask)[0] | ((vi64)mask)[1];
+}
+
+VEC void vf32_by_marks(vf32 *out, const void *word, const float *choices)
+{
+	vu32 bits = (vu32)vi32_all(VEC_AT(int32_t, word)), lanes = { 1, 2, 4, 8 };
+
+	for (size_t i = 0; i < 4; i++, lanes <<= 4) {
+		vi32 low = (bits & lanes) == lanes, high = (bits >> 16 & lanes) == lanes;
+
+		out[i] = vf32_select(high,
+				     vf32_select(low, vf32_all(choices[3]), vf32_all(choices[2])),
+				     vf32_select(low, vf32_all(choices[1]), vf32_all(choices[0])));
+	}
 }
 
 VEC void vec_stream(void *to, vi32 v)

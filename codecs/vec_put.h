@@ -23,25 +23,44 @@ VEC void prefetch_ahead(const void *from, size_t size)
 		__builtin_prefetch((const void *)((uintptr_t)from + PREFETCH_DISTANCE + offset));
 }
 
-VEC void vf32_put(void *to, vf32 v, enum put put)
+VEC void vec_store(void *to, vi32 v, enum put put)
 {
 	if (put == PUT_STREAM)
-		vec_stream(to, (vi32)v);
+		vec_stream(to, v);
 	else
-		VEC_AT(vf32, to) = put == PUT_ADD ? VEC_AT(vf32, to) + v : v;
+		VEC_AT(vi32, to) = v;
 }
 
-/* The first `count` lanes. */
-VEC void vf32_put_some(loose_f32 *to, vf32 v, size_t count, enum put put)
+/* A sum of several inputs is kept in this many registers, and stored only when it is whole. */
+#define SUM_VECTORS 8
+#define SUM_STEP (SUM_VECTORS * LANES)
+#define EACH_SUM(j) _Pragma("GCC unroll 8") for (size_t j = 0; j < SUM_VECTORS; j++)
+
+/* The negative zero changes nothing that is added to it. */
+VEC void sums_begin(vf32 *sums, const char *values, enum put put)
 {
-	for (size_t i = 0; i < count; i++)
-		to[i] = put == PUT_ADD ? to[i] + v[i] : v[i];
+	if (put == PUT_ADD)
+		EACH_SUM(j)
+			sums[j] = VEC_AT(vf32, values + j * VEC_BYTES);
+	else
+		EACH_SUM(j)
+			sums[j] = vf32_all(-0.0F);
 }
 
-/* Compiles `loop(..., put)` once for each kind of put. */
-#define FOR_PUT(put, loop, ...)                                                                    \
-	((put) == PUT_ADD      ? loop(__VA_ARGS__, PUT_ADD)                                        \
-	 : (put) == PUT_STREAM ? loop(__VA_ARGS__, PUT_STREAM)                                     \
-			       : loop(__VA_ARGS__, PUT_STORE))
+VEC void sums_end(const vf32 *sums, char *values, enum put put)
+{
+	if (put == PUT_STREAM)
+		EACH_SUM(j)
+			vec_stream(values + j * VEC_BYTES, (vi32)sums[j]);
+	else
+		EACH_SUM(j)
+			VEC_AT(vf32, values + j * VEC_BYTES) = sums[j];
+}
+
+/* How to put the index-th of several inputs that are read one after the other. */
+VEC enum put put_in_turn(enum put put, size_t index)
+{
+	return index || put == PUT_ADD ? PUT_ADD : PUT_STORE;
+}
 
 #endif
