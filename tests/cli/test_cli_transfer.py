@@ -21,6 +21,8 @@ def gradients(seed, dtype=np.float32):
         "scalar": np.array(seed + 0.5, dtype),
         "empty": np.zeros((0, 3), dtype),
         "steps": np.arange(5, dtype=np.int32) * 4 * seed,
+        "mask": np.array([True, False]),
+        "pixels": np.array([255, 0], np.uint8),
     }
 
 
@@ -101,10 +103,10 @@ def test_the_result_does_not_depend_on_when_messages_come(cli, name, codec):
     assert Path("together.safetensors").read_bytes() == Path("singly.safetensors").read_bytes()
 
 
-def test_reduce_gives_memory_back_before_the_next_message(cli, name):
+def test_reduce_gives_memory_back_although_another_sender_is_silent(cli, name):
     receiver = cli.start("recv", name, "--reduce", "sum", "-o", "sum.npy")
     pool = shmbuf.Pool(budget=4 << 20)
-    with shmbuf.connect(name, pool=pool) as channel:
+    with shmbuf.connect(name), shmbuf.connect(name, pool=pool) as channel:
         for _ in range(3):
             channel.send({"x": np.ones(1 << 20, np.float32)})
             cli.until(lambda: pool.stats().live == 0)
@@ -164,6 +166,27 @@ def test_a_stream_of_messages_passes_through_recv_and_send(cli, name):
     assert sorted(map(str, Path().glob("out*"))) == [f"out.{i}.safetensors" for i in range(3)]
     for index, tensors in enumerate(inputs):
         assert_is_mean(load_file(f"out.{index}.safetensors"), [tensors], 0)
+
+
+def test_a_second_message_for_a_file_of_one_is_not_dropped_in_silence(cli, name):
+    receiver = cli.start("recv", name, "-o", "out.npy")
+    with shmbuf.connect(name) as channel:
+        channel.send(np.arange(2))
+        channel.send(np.arange(3))
+    assert "second message" in cli.fails(receiver)
+    assert np.load("out.npy").tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("codec", ["raw", "bf16", "int8", "bitmap:0.5", "threshold:2", "zstd"])
+def test_a_result_that_is_written_in_pieces_is_the_librarys(cli, name, codec):
+    random = np.random.default_rng(5)
+    inputs = [shmbuf.encode(random.standard_normal((1025, 1031), np.float32), codec) for _ in "ab"]
+    receiver = cli.start("recv", name, "--count", 2, "--reduce", "mean", "-o", "out.npy")
+    with shmbuf.connect(name) as channel:
+        for tensor in inputs:
+            channel.send(tensor, keep=True)
+        cli.succeeds(receiver)
+    assert np.array_equal(np.load("out.npy"), shmbuf.accumulate(inputs, op="mean").numpy())
 
 
 def test_without_an_output_recv_describes_what_comes(cli, name):
@@ -228,7 +251,7 @@ def test_messages_of_killed_senders_still_count(cli, name, puppet):
 
 def test_keep_going_outlasts_a_death(cli, name, puppet):
     np.save("x.npy", np.arange(3))
-    receiver = cli.start("recv", name, "--keep-going", "-o", "out.npy")
+    receiver = cli.start("recv", name, "--keep-going", "--count", 1, "-o", "out.npy")
     puppet(f"channel = shmbuf.connect({name!r})").kill()
     assert b"died; going on" in receiver.stderr.readline()
     cli("send", name, "x.npy")

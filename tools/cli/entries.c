@@ -50,7 +50,7 @@ static json_t *describe_mapping(const struct memory *memory)
 	json_t *row = describe_entry(hold->path, (int)strlen(hold->path), memory->id, memory->size,
 				     memory);
 
-	put(row, "state", json_string(hold->removed ? "removed" : "stored"));
+	put(row, "state", json_string(hold->removed ? "removed" : "mapped"));
 	return row;
 }
 

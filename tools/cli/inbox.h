@@ -23,11 +23,11 @@ void inbox_close(struct inbox *inbox);
 enum arrival {
 	ARRIVAL_FAILED = -1,
 	ARRIVAL_MESSAGE,
-	ARRIVAL_NOT_YET, /* only if it may not wait */
+	ARRIVAL_NOT_YET, /* never from inbox_next() */
 	ARRIVAL_END,
 };
 
-enum arrival inbox_next(struct inbox *inbox, bool may_wait, struct shmbuf_message *out);
+enum arrival inbox_next(struct inbox *inbox, struct shmbuf_message *out);
 
 /* Give every message to `reduction`, which is then ready to be finished. */
 int inbox_reduce(struct inbox *inbox, struct reduction *reduction);

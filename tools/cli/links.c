@@ -194,16 +194,13 @@ static void add_stall(json_t *notes, const struct survey *survey, const struct l
 static void add_unread_memory(json_t *notes, const struct process *process,
 			      struct channel_filter filter)
 {
-	bool may_lag = false;
+	bool concerned = false;
 
-	FOR_EACH_RECORD(record, process, STATUS_CHANNEL) {
-		may_lag |= lets_through(filter, process, &record->channel) &&
-			   (!record->channel.waiting || process_is_stopped(process));
-	}
-
-	uint64_t count = may_lag ? process_count_queued_fds(process) : 0;
-
-	if (count)
+	if (!process->queued_fds)
+		return;
+	FOR_EACH_RECORD(record, process, STATUS_CHANNEL)
+		concerned |= lets_through(filter, process, &record->channel);
+	if (concerned)
 		json_array_append_new(
 			notes,
 			json_format(
@@ -211,7 +208,7 @@ static void add_unread_memory(json_t *notes, const struct process *process,
 				"that have exited stays behind those, and is in no figure here.",
 				process_text(process).text,
 				process_is_stopped(process) ? ", which is stopped," : "",
-				counted(count, "descriptor").text));
+				counted(process->queued_fds, "descriptor").text));
 }
 
 json_t *describe_stalls(const struct survey *survey, struct channel_filter filter)

@@ -63,7 +63,10 @@ static bool read_records(int fd, struct status_record *out, size_t first, size_t
 	return pread(fd, out, size, (off_t)(first * sizeof(*out))) == size;
 }
 
-/* One read copies bytes in no promised order, so the states are read before it, and after. */
+/*
+ * One read copies bytes in no promised order. Unless two reads agree, the states are therefore read
+ * before the one that is kept, and after it.
+ */
 static bool read_steady_records(int fd, struct status_record *out, size_t first, size_t count)
 {
 	struct status_record around[RECORDS_PER_READ];
@@ -71,6 +74,8 @@ static bool read_steady_records(int fd, struct status_record *out, size_t first,
 
 	if (!read_records(fd, around, first, count) || !read_records(fd, out, first, count))
 		return false;
+	if (!memcmp((char *)around, (char *)out, count * sizeof(*out)))
+		return true;
 	for (size_t i = 0; i < count; i++)
 		states[i] = around[i].state;
 	if (!read_records(fd, around, first, count))
@@ -284,6 +289,24 @@ static void read_mappings(struct process *process)
 	fclose(maps);
 }
 
+/* One that sleeps on all its channels has read its sockets. */
+static void count_queued_fds(struct process *process)
+{
+	static const char key[] = "scm_fds:";
+	bool may_lag = false;
+
+	FOR_EACH_RECORD(record, process, STATUS_CHANNEL)
+		may_lag |= !record->channel.waiting || process_is_stopped(process);
+	for (size_t i = 0; may_lag && i < process->sockets.count; i++) {
+		char text[256];
+
+		read_text(text, sizeof(text), "/proc/%d/fdinfo/%d", process->pid,
+			  process->sockets.items[i]);
+		if (strstr(text, key))
+			process->queued_fds += strtoull(strstr(text, key) + strlen(key), NULL, 10);
+	}
+}
+
 /* Mappings are slow to list, so they are read only where the page says, or a fork left none. */
 void process_read(struct process *process)
 {
@@ -301,6 +324,7 @@ void process_read(struct process *process)
 		APPEND(process->holds, (struct hold){ SEEN_SEGMENT, segment->id, segment->size,
 						      segment->fd, .segment = segment });
 	}
+	count_queued_fds(process);
 	if (process->pages.count ? process->unrecorded : process->never_executed)
 		read_mappings(process);
 	if (!process->visibility && (process->pages.count || process->holds.count))
@@ -315,21 +339,6 @@ void process_release(struct process *process)
 	free(process->records.items);
 	free(process->pages.items);
 	free(process->sockets.items);
-}
-
-uint64_t process_count_queued_fds(const struct process *process)
-{
-	static const char key[] = "scm_fds:";
-	uint64_t count = 0;
-
-	FOR_EACH(socket, process->sockets) {
-		char text[256];
-
-		read_text(text, sizeof(text), "/proc/%d/fdinfo/%d", process->pid, *socket);
-		if (strstr(text, key))
-			count += strtoull(strstr(text, key) + strlen(key), NULL, 10);
-	}
-	return count;
 }
 
 json_t *describe_process(const struct process *process, int pid)

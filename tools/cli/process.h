@@ -52,6 +52,7 @@ struct process {
 	LIST(struct page) pages;
 	LIST(struct hold) holds;
 	LIST(int) sockets;
+	uint64_t queued_fds; /* on those, which keep memory alive that no process shows */
 	uint64_t untracked, copied[COPY_KINDS];
 	bool unrecorded;
 };
@@ -62,9 +63,6 @@ void process_release(struct process *process);
 
 /* Reads `name`, `state` and `never_executed`. False for a kernel thread, or one that has exited. */
 bool process_read_identity(struct process *process);
-
-/* Descriptors that are queued on its sockets, and so keep memory alive that no one shows. */
-uint64_t process_count_queued_fds(const struct process *process);
 
 /* Whether the process's own record still is the one that was read. */
 bool process_record_stands(const struct process *process, const struct status_record *record);

@@ -10,6 +10,7 @@ struct receiver {
 	struct inbox inbox;
 	struct shmbuf_pool *pool;     /* with --device */
 	struct shmbuf_writer *writer; /* opened before its data comes, so a bad path loses none */
+	bool holds_one;
 };
 
 /* out.npy becomes out.3.npy. */
@@ -34,8 +35,7 @@ static int commit(struct receiver *receiver)
 	return err;
 }
 
-/* A file that holds one message must not be handed a second, which would be lost. */
-static int limit_to_format(struct receiver *receiver)
+static int check_format(struct receiver *receiver)
 {
 	const struct request *request = receiver->request;
 	enum shmbuf_format format = request->format;
@@ -49,7 +49,7 @@ static int limit_to_format(struct receiver *receiver)
 		return misuse("%s holds one message, not %" PRIu64 "; add --reduce or --numbered, "
 			      "or write a .shmbuf file",
 			      request->output, request->count);
-	receiver->inbox.wanted = 1;
+	receiver->holds_one = true;
 	return 0;
 }
 
@@ -70,7 +70,7 @@ static int prepare_output(struct receiver *receiver)
 			       ? misuse("--numbered goes with neither --reduce nor -o -")
 			       : open_numbered(receiver);
 
-	int err = limit_to_format(receiver);
+	int err = check_format(receiver);
 
 	return err ? err : open_output(request, request->output, &receiver->writer);
 }
@@ -90,6 +90,10 @@ static int deliver(struct receiver *receiver, struct shmbuf_message *message)
 {
 	const struct request *request = receiver->request;
 
+	if (receiver->holds_one && !receiver->writer)
+		return refuse("a second message came, but %s holds only the first; add --reduce or "
+			      "--numbered, or write a .shmbuf file",
+			      request->output);
 	if (!receiver->writer)
 		print_arrival(message);
 	if (receiver->pool && check(shmbuf_message_decode(message, request->device, NULL)))
@@ -98,7 +102,7 @@ static int deliver(struct receiver *receiver, struct shmbuf_message *message)
 		return -1;
 	if (request->has[OPTION_NUMBERED])
 		return commit(receiver) ? -1 : open_numbered(receiver);
-	return 0;
+	return receiver->holds_one ? commit(receiver) : 0;
 }
 
 static int receive_each(struct receiver *receiver)
@@ -106,7 +110,7 @@ static int receive_each(struct receiver *receiver)
 	struct shmbuf_message message;
 	enum arrival arrival;
 
-	while ((arrival = inbox_next(&receiver->inbox, true, &message)) == ARRIVAL_MESSAGE) {
+	while ((arrival = inbox_next(&receiver->inbox, &message)) == ARRIVAL_MESSAGE) {
 		int err = deliver(receiver, &message);
 
 		shmbuf_message_release(&message);
@@ -118,19 +122,22 @@ static int receive_each(struct receiver *receiver)
 	return receiver->writer && !receiver->request->has[OPTION_NUMBERED] ? commit(receiver) : 0;
 }
 
-static int deliver_result(struct receiver *receiver, const struct shmbuf_message *result)
+static int print_result(struct reduction *reduction)
 {
-	if (receiver->writer)
-		return check(shmbuf_writer_write(receiver->writer, result)) ? -1 : commit(receiver);
+	struct shmbuf_message result;
 
-	json_t *rows = describe_tensors(result);
+	if (reduction_finish(reduction, &result))
+		return -1;
+
+	json_t *rows = describe_tensors(&result);
 
 	progress_clear();
 	printf("The %s of %s; -o FILE would keep it.\n",
-	       receiver->request->reduction == SHMBUF_MEAN ? "mean" : "sum",
-	       counted(receiver->inbox.taken, "message").text);
+	       reduction->op == SHMBUF_MEAN ? "mean" : "sum",
+	       counted(reduction->count, "message").text);
 	print_tensors(rows);
 	json_decref(rows);
+	shmbuf_message_release(&result);
 	return 0;
 }
 
@@ -139,15 +146,15 @@ static int receive_reduced(struct receiver *receiver)
 	struct reduction reduction = { .op = receiver->request->reduction,
 				       .dtype = receiver->request->dtype,
 				       .pool = receiver->pool };
-	struct shmbuf_message result = { 0 };
 	int err = inbox_reduce(&receiver->inbox, &reduction);
 
 	/* Closing now frees the name, and tells late senders at once. */
 	inbox_close(&receiver->inbox);
 	progress_begin("writing", PROGRESS_BYTES);
-	if (!err && !(err = reduction_finish(&reduction, &result)))
-		err = deliver_result(receiver, &result);
-	shmbuf_message_release(&result);
+	if (!err && !receiver->writer)
+		err = print_result(&reduction);
+	else if (!err && !(err = reduction_write(&reduction, receiver->writer)))
+		err = commit(receiver);
 	reduction_release(&reduction);
 	return err;
 }
@@ -190,8 +197,7 @@ const struct command recv_command = {
 		"--reduce adds the messages up as they come, tensor by tensor, and gives their "
 		"memory back. They must agree in names, shapes and dtypes. The result has the dtype "
 		"that they had before encoding.\n"
-		"Without --reduce, a .shmbuf file or '-' takes every message, and any other format "
-		"takes the first. The file appears whole or not at all.",
+		"Without --reduce or --numbered, only a .shmbuf file or '-' takes several messages. The file appears whole or not at all.",
 	.examples = "shmbuf recv grads --count 4 --reduce mean -o mean.safetensors\n"
 		    "shmbuf recv batches --numbered -o batch.npy",
 	.fewest_operands = 1,
@@ -201,7 +207,7 @@ const struct command recv_command = {
 		{ OPTION_COUNT, "take N messages, from any number of senders" },
 		{ OPTION_REDUCE, "keep only their sum or mean" },
 		{ OPTION_OUTPUT, "write to FILE, or with '-' to standard output" },
-		{ OPTION_NUMBERED, "write a file for each message: FILE.0.npy, FILE.1.npy, ..." },
+		{ OPTION_NUMBERED, "write a file for each message: x.0.npy, x.1.npy, ..." },
 		{ OPTION_CODEC, "encode the output with this" },
 		{ OPTION_DTYPE, "give the output this dtype" },
 		{ OPTION_FORMAT, "write shmbuf, safetensors, npy or nd4j, whatever FILE is called" },

@@ -1,5 +1,6 @@
 #include "tools/cli/reduction.h"
 
+#include "codecs/files/writer.h"
 #include "shmbuf/tensor_util.h"
 
 #include <inttypes.h>
@@ -88,8 +89,8 @@ int reduction_take(struct reduction *reduction, struct shmbuf_message *message)
 	return 0;
 }
 
-/* `out` may be the sum so far. The held tensors go back to their senders straight afterwards. */
-static int add_up(struct reduction *reduction, size_t index, struct shmbuf_tensor *out,
+/* `out` may be the sum so far. */
+static int add_up(const struct reduction *reduction, size_t index, struct shmbuf_tensor *out,
 		  struct shmbuf_accumulate_options options)
 {
 	struct shmbuf_tensor *inputs =
@@ -105,12 +106,16 @@ static int add_up(struct reduction *reduction, size_t index, struct shmbuf_tenso
 	int err = shmbuf_accumulate(out, inputs, count, &options);
 
 	free(inputs);
-	FOR_EACH(message, reduction->held)
-		shmbuf_tensor_release(&message->entries[index].tensor);
 	if (err)
 		return refuse("tensor '%s': %s", reduction->table.entries[index].name,
 			      shmbuf_last_error());
 	return stop_was_requested() ? -1 : 0;
+}
+
+static void give_back(struct reduction *reduction, size_t index)
+{
+	FOR_EACH(message, reduction->held)
+		shmbuf_tensor_release(&message->entries[index].tensor);
 }
 
 static void release_held(struct reduction *reduction)
@@ -146,35 +151,112 @@ static enum shmbuf_dtype sum_dtype(const struct reduction *reduction, size_t ind
 
 int reduction_fold(struct reduction *reduction)
 {
-	for (size_t i = 0; reduction->held.count && i < reduction->table.count; i++)
+	for (size_t i = 0; reduction->held.count && i < reduction->table.count; i++) {
 		if (add_up(reduction, i, &reduction->sums[i],
 			   (struct shmbuf_accumulate_options){ .dtype = sum_dtype(reduction, i) }))
 			return -1;
+		give_back(reduction, i);
+	}
 	release_held(reduction);
 	return 0;
 }
 
+/* With a `count` of 0, all of it. */
+static int finish_range(const struct reduction *reduction, size_t index, int64_t first,
+			int64_t count, struct shmbuf_tensor *out)
+{
+	return add_up(reduction, index, out,
+		      (struct shmbuf_accumulate_options){
+			      .op = reduction->op,
+			      .mean_of = reduction->count,
+			      .dtype = reduction->table.entries[index].tensor.dtype,
+			      .first = first,
+			      .count = count,
+		      });
+}
+
+static void settle_dtypes(struct reduction *reduction)
+{
+	for (size_t i = 0; i < reduction->table.count; i++)
+		reduction->table.entries[i].tensor.dtype = result_dtype(reduction, i);
+}
+
 int reduction_finish(struct reduction *reduction, struct shmbuf_message *out)
 {
-	struct shmbuf_accumulate_options options = { .op = reduction->op,
-						     .mean_of = reduction->count };
-
+	settle_dtypes(reduction);
 	for (size_t i = 0; i < reduction->table.count; i++) {
-		struct shmbuf_tensor *sum = &reduction->sums[i];
-		struct shmbuf_tensor *result = &reduction->table.entries[i].tensor;
+		struct shmbuf_tensor *described = &reduction->table.entries[i].tensor,
+				     result = { 0 };
 
-		options.dtype = result_dtype(reduction, i);
-		*result = (struct shmbuf_tensor){ 0 };
-		if (sum->dtype == options.dtype)
-			shmbuf_tensor_share(result, sum);
-		if (add_up(reduction, i, result, options))
+		if (reduction->sums[i].dtype == described->dtype)
+			shmbuf_tensor_share(&result, &reduction->sums[i]);
+
+		int err = finish_range(reduction, i, 0, 0, &result);
+
+		*described = result;
+		if (err)
 			return -1;
-		shmbuf_tensor_release(sum);
+		give_back(reduction, i);
+		shmbuf_tensor_release(&reduction->sums[i]);
 	}
-	release_held(reduction);
 	*out = reduction->table;
 	reduction->table = (struct shmbuf_message){ 0 };
 	return 0;
+}
+
+static bool is_lossy(int codec)
+{
+	return shmbuf_codec_info(codec) && shmbuf_codec_info(codec)->lossy;
+}
+
+/* Any other input would be expanded or moved whole for each range. */
+static bool reads_in_ranges(const struct reduction *reduction, size_t index)
+{
+	FOR_EACH(message, reduction->held) {
+		const struct shmbuf_tensor *input = &message->entries[index].tensor;
+
+		if (input->device != SHMBUF_CPU || !shmbuf_tensor_is_contiguous(input) ||
+		    (input->codec != SHMBUF_RAW && !is_lossy(input->codec)))
+			return false;
+	}
+	return shmbuf_pool_device(reduction->pool) == SHMBUF_CPU &&
+	       reduction->sums[index].device == SHMBUF_CPU;
+}
+
+static int write_tensor(struct reduction *reduction, size_t index, struct writer *writer)
+{
+	const struct shmbuf_tensor *described = &reduction->table.entries[index].tensor;
+	int64_t count = shmbuf_tensor_count(described), first = 0;
+	int err;
+
+	writer_start_tensor(writer, described);
+
+	bool whole = writer_needs_whole(writer) || !reads_in_ranges(reduction, index);
+	int64_t step = whole ? count : RUN_ELEMENTS;
+
+	do {
+		struct shmbuf_tensor part = { 0 };
+
+		err = finish_range(reduction, index, first, whole ? 0 : MIN(step, count - first),
+				   &part);
+		if (!err)
+			err = check(writer_add_part(writer, &part));
+		shmbuf_tensor_release(&part);
+		first += step;
+	} while (first < count && !err);
+	give_back(reduction, index);
+	return err;
+}
+
+int reduction_write(struct reduction *reduction, struct shmbuf_writer *to)
+{
+	settle_dtypes(reduction);
+
+	int err = check(writer_begin(&to->writer, &reduction->table));
+
+	for (size_t i = 0; i < reduction->table.count && !err; i++)
+		err = write_tensor(reduction, i, &to->writer);
+	return err ? err : check(writer_end(&to->writer));
 }
 
 void reduction_release(struct reduction *reduction)

@@ -28,6 +28,12 @@ int reduction_fold(struct reduction *reduction);
 /* The same, giving the result. Needs at least one message. */
 int reduction_finish(struct reduction *reduction, struct shmbuf_message *out);
 
+/*
+ * Or write the result as it is worked out, a piece at a time: no memory holds all of it, and each
+ * piece is added while the one before is being written.
+ */
+int reduction_write(struct reduction *reduction, struct shmbuf_writer *to);
+
 void reduction_release(struct reduction *reduction);
 
 #endif

@@ -9,7 +9,9 @@ _shmbuf() {
 		[[ $word ]] || found=${found:+$found$'\n'$(compgen -f)}
 	fi
 	while IFS= read -r candidate; do
-		[[ $candidate ]] && printf -v 'COMPREPLY[${#COMPREPLY[@]}]' %q "$candidate"
+		[[ $candidate ]] || continue
+		printf -v candidate %q "$candidate"
+		COMPREPLY+=("$candidate")
 	done <<<"$found"
 }
 complete -F _shmbuf shmbuf

@@ -4,7 +4,10 @@
 #include "shmbuf/threads.h"
 
 #include <dirent.h>
+#include <malloc.h>
 #include <unistd.h>
+
+#define HEAP_STEP (4 << 20)
 
 static void read_one(void *processes, size_t index)
 {
@@ -28,6 +31,10 @@ static int read_processes(struct survey *survey)
 		if (parse_number(entry->d_name, &pid) && pid != own)
 			APPEND(survey->processes, (struct process){ (int)pid });
 	closedir(folder);
+
+	/* Otherwise each thread's own heap would grow by a system call for every process. */
+	mallopt(M_ARENA_MAX, 1);
+	mallopt(M_TOP_PAD, HEAP_STEP);
 	parallel_for(survey->processes.count, read_one, survey->processes.items);
 
 	FOR_EACH(process, survey->processes) {
