@@ -20,6 +20,7 @@ native_sources = files(
   'native/pool.c',
   'native/tensor.c',
   'native/tensor_copies.c',
+  'native/tensor_elements.c',
   'native/tensor_views.c',
 )
 package_entries = [

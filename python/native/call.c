@@ -135,7 +135,7 @@ static int borrow_tensor(struct py_call *call, struct py_tensor *self, struct sh
 
 	if (!hold)
 		return PY_RAISED;
-	*out = self->tensor;
+	copy_tensor_fields(out, &self->tensor);
 	if (device == SHMBUF_CPU)
 		return 0;
 	if (device != call->device &&

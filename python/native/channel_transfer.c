@@ -197,6 +197,9 @@ static PyObject *receive(struct py_channel *self, const struct reception *how, b
 		PY_UNLOCKED(err = shmbuf_channel_recv(self->channel, &message, how->timeout));
 	if (err)
 		return iterating && err == -EPIPE ? NULL : channel_raise(err);
+	/* The sender's core has the first elements, which can cross while the objects are made. */
+	if (message.count)
+		__builtin_prefetch(message.entries[0].tensor.data);
 	for (size_t i = 0; i < message.count; i++)
 		if (needs_work(&message.entries[i].tensor, how))
 			return finish_reception(self, &message, how);

@@ -46,6 +46,9 @@ void tensor_end_borrow(struct py_tensor *self);
 /* Drop the references that deleters, which may lack the GIL, have left. */
 void release_orphans(void);
 
+/* Make `view` the part of itself that `index` names. */
+int apply_index(struct shmbuf_tensor *view, PyObject *index);
+
 /* Slots and methods of Tensor. */
 PyObject *tensor_dlpack(PyObject *object, PY_PARAMETERS);
 PyObject *tensor_dlpack_device(PyObject *object, PyObject *unused);
@@ -67,11 +70,24 @@ PyObject *tensor_writable(PyObject *object, PyObject *unused);
 PyObject *tensor_pin(PyObject *object, PY_PARAMETERS);
 PyObject *tensor_acquire(PyObject *object, PY_PARAMETERS);
 PyObject *tensor_tolist(PyObject *object, PyObject *unused);
-PyObject *tensor_item(PyObject *object, PyObject *unused);
+PyObject *tensor_item(PyObject *object, PY_PARAMETERS);
 PyObject *tensor_int(PyObject *object);
 PyObject *tensor_float(PyObject *object);
 int tensor_truth(PyObject *object);
 int tensor_get_buffer(PyObject *object, Py_buffer *view, int flags);
+
+/* An assignment, without the unused axes: starting a copy of them all takes 30 ns. */
+static inline void copy_tensor_fields(struct shmbuf_tensor *to, const struct shmbuf_tensor *from)
+{
+	const int few = 4;
+
+	if (unlikely(from->rank > few)) {
+		*to = *from;
+		return;
+	}
+	memcpy(to, from, offsetof(struct shmbuf_tensor, shape) + few * sizeof(*to->shape));
+	memcpy(to->strides, from->strides, few * sizeof(*to->strides));
+}
 
 /* shmbuf_tensor_check(), and that it is not encoded. */
 int tensor_check_raw(const struct shmbuf_tensor *tensor);

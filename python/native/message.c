@@ -5,7 +5,8 @@
 
 struct py_message {
 	PyObject ob_base;
-	PyObject *tensors; /* a dict; NULL once released */
+	/* A dict, or until that is needed the only name and tensor. None of them once released. */
+	PyObject *tensors, *name, *tensor;
 	PyObject *meta;
 	uint64_t peer, seq;
 };
@@ -20,25 +21,59 @@ static struct py_message *as_message(PyObject *object)
 
 static PyObject *tensors_of(PyObject *object)
 {
-	PyObject *tensors = ((struct py_message *)object)->tensors;
+	struct py_message *self = (struct py_message *)object;
 
-	return tensors ? tensors : PyErr_Format(PyExc_ValueError, "the message was released");
+	if (self->tensors)
+		return self->tensors;
+	if (!self->tensor)
+		return PyErr_Format(PyExc_ValueError, "the message was released");
+	return self->tensors = Py_BuildValue("{OO}", self->name, self->tensor);
 }
 
-static int add_tensor(struct py_call *call, PyObject *tensors, struct shmbuf_entry *entry,
-		      bool received)
+/* The same few names come time after time, and a str remembers its hash. */
+static PyObject *name_object(const char *text)
 {
-	PyObject *name = py_from_text(entry->name);
+	static struct {
+		PyObject *object;
+		char text[24];
+	} seen[64];
+	size_t length = 0, hash = 0;
+
+	for (; text[length] && length < sizeof(seen->text); length++)
+		hash = hash * 31 + (uint8_t)text[length];
+	if (length == sizeof(seen->text))
+		return py_from_text(text);
+
+	size_t slot = hash % ARRAY_SIZE(seen);
+
+	if (!seen[slot].object || strcmp(seen[slot].text, text) != 0) {
+		Py_XDECREF(seen[slot].object);
+		seen[slot].object = py_from_text(text);
+		memcpy(seen[slot].text, text, length + 1);
+	}
+	return Py_XNewRef(seen[slot].object);
+}
+
+static int add_tensor(struct py_call *call, struct py_message *self, struct shmbuf_entry *entry)
+{
+	PyObject *name = name_object(entry->name);
 	PyObject *tensor = !name  ? NULL
 			   : call ? py_result(call, &entry->tensor)
 				  : py_tensor_new(&entry->tensor);
-	int err = !tensor || PyDict_SetItem(tensors, name, tensor) ? PY_RAISED : 0;
+	int err = !tensor || (self->tensors && PyDict_SetItem(self->tensors, name, tensor))
+			  ? PY_RAISED
+			  : 0;
 
 	/* Whether it was decoded into a pool here is not the receiver's concern. */
 	if (tensor)
-		py_as_tensor(tensor)->sent_as_copy = received;
-	Py_XDECREF(tensor);
-	Py_XDECREF(name);
+		py_as_tensor(tensor)->sent_as_copy = self->peer;
+	if (self->tensors) {
+		Py_XDECREF(tensor);
+		Py_XDECREF(name);
+	} else {
+		self->name = name;
+		self->tensor = tensor;
+	}
 	return err;
 }
 
@@ -50,12 +85,13 @@ PyObject *py_message_new(struct py_call *call, struct shmbuf_message *message)
 	if (self) {
 		self->peer = message->peer;
 		self->seq = message->seq;
-		self->tensors = PyDict_New();
+		self->name = self->tensor = NULL;
+		self->tensors = message->count == 1 ? NULL : PyDict_New();
 		self->meta = PyBytes_FromStringAndSize(message->meta, message->meta_size);
-		err = self->tensors && self->meta ? 0 : PY_RAISED;
+		err = (self->tensors || message->count == 1) && self->meta ? 0 : PY_RAISED;
 	}
 	for (size_t i = 0; !err && i < message->count; i++)
-		err = add_tensor(call, self->tensors, &message->entries[i], message->peer);
+		err = add_tensor(call, self, &message->entries[i]);
 	shmbuf_message_release(message);
 	if (err)
 		Py_CLEAR(self);
@@ -199,17 +235,32 @@ int py_input_message(struct py_call *call, PyObject *tensors, PyObject *meta,
 	return err;
 }
 
+static void drop_tensors(struct py_message *self)
+{
+	PyObject *tensors = self->tensors, *tensor = self->tensor;
+
+	self->tensors = self->tensor = NULL;
+	Py_XDECREF(tensors);
+	Py_XDECREF(tensor);
+}
+
 static void message_dealloc(PyObject *object)
 {
 	struct py_message *self = (struct py_message *)object;
 
-	Py_XDECREF(self->tensors);
+	drop_tensors(self);
+	Py_XDECREF(self->name);
 	Py_XDECREF(self->meta);
 	py_free(self);
 }
 
 static PyObject *message_subscript(PyObject *object, PyObject *name)
 {
+	const struct py_message *self = (struct py_message *)object;
+
+	if (self->tensor && PyUnicode_CheckExact(name) && !PyUnicode_Compare(name, self->name))
+		return Py_NewRef(self->tensor);
+
 	PyObject *tensors = tensors_of(object);
 
 	return tensors ? PyObject_GetItem(tensors, name) : NULL;
@@ -280,29 +331,26 @@ static PyObject *message_torch(PyObject *object, PY_UNUSED)
 
 static PyObject *message_release(PyObject *object, PY_UNUSED)
 {
-	Py_CLEAR(((struct py_message *)object)->tensors);
+	drop_tensors((struct py_message *)object);
 	Py_RETURN_NONE;
 }
 
 static PyObject *message_repr(PyObject *object)
 {
-	return ((struct py_message *)object)->tensors
-		       ? py_support("message_repr", "(O)", object)
-		       : PyUnicode_FromString("<shmbuf.Message, released>");
+	const struct py_message *self = (struct py_message *)object;
+
+	return self->tensors || self->tensor ? py_support("message_repr", "(O)", object)
+					     : PyUnicode_FromString("<shmbuf.Message, released>");
 }
 
 static PyObject *message_tensor(PyObject *object, void *Py_UNUSED(closure))
 {
-	PyObject *tensors = tensors_of(object), *name, *tensor;
-	Py_ssize_t at = 0;
+	PyObject *tensor = ((struct py_message *)object)->tensor;
 
-	if (!tensors)
-		return NULL;
-	if (PyDict_Size(tensors) != 1 || !PyDict_Next(tensors, &at, &name, &tensor))
-		return PyErr_Format(PyExc_ValueError,
-				    "the message has %zd tensors, and not just one",
-				    PyDict_Size(tensors));
-	return Py_NewRef(tensor);
+	if (tensor || !tensors_of(object))
+		return Py_XNewRef(tensor);
+	return PyErr_Format(PyExc_ValueError, "the message has %zd tensors, and not just one",
+			    message_length(object));
 }
 
 static PyMethodDef methods[] = {

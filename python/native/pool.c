@@ -188,7 +188,11 @@ static PyObject *allocate(struct py_signature *signature, PY_PARAMETERS, bool ze
 		PY_UNLOCKED_IF(shmbuf_tensor_nbytes(&tensor) >= PY_SMALL_WORK,
 			       err = (zeroed ? shmbuf_tensor_zeros : shmbuf_tensor_alloc)(
 				       &tensor, pool, dtype, rank, shape));
-	return err ? py_raise(err) : py_tensor_new(&tensor);
+	if (err)
+		return py_raise(err);
+	/* The block's last reader may have been another core. */
+	prefetch_to_write(tensor.data);
+	return py_tensor_new(&tensor);
 }
 
 static PyObject *empty(PY_UNUSED, PY_PARAMETERS)

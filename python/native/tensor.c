@@ -21,7 +21,7 @@ static PyObject *make_tensor(struct shmbuf_tensor *tensor, struct py_order *orde
 	}
 	if (order)
 		order->refs++;
-	self->tensor = *tensor;
+	copy_tensor_fields(&self->tensor, tensor);
 	self->order = order;
 	self->weak_references = NULL;
 	self->borrowers = 0;
@@ -153,10 +153,7 @@ static PyObject *get_attribute(PyObject *object, void *closure)
 	Py_UNREACHABLE();
 }
 
-#define ATTRIBUTE(name, which, doc)                                                                \
-	{                                                                                          \
-		name, get_attribute, NULL, doc, (void *)(which)                                    \
-	}
+#define ATTRIBUTE(name, which, doc) { name, get_attribute, NULL, doc, (void *)(which) }
 
 static PyGetSetDef attributes[] = {
 	ATTRIBUTE("shape", SHAPE, "The size of each axis."),
@@ -225,7 +222,9 @@ static PyMethodDef methods[] = {
 	  "torch($self, /)\n--\n\nThe same as torch.from_dlpack(self), and quicker." },
 	{ "tolist", tensor_tolist, METH_NOARGS,
 	  "tolist($self, /)\n--\n\nIts values as nested lists." },
-	{ "item", tensor_item, METH_NOARGS, "item($self, /)\n--\n\nIts only element as a number." },
+	PY_METHOD("item", tensor_item,
+		  "item($self, /, index=None)\n--\n\n"
+		  "Its only element, or the one at that place in C order, as a number."),
 	{ "reshape", tensor_reshape, METH_VARARGS,
 	  "reshape($self, /, *shape)\n--\n\nThe same elements in another shape: a view if "
 	  "possible." },

@@ -1,8 +1,6 @@
 /* Indexing a Tensor, and the other ways to see the same memory. */
 #include "python/native/interop.h"
-#include "shmbuf/tensor_util.h"
 
-#include <shmbuf/codec.h>
 #include <shmbuf/view.h>
 
 /* `view` borrows the reference of `object`. */
@@ -78,13 +76,16 @@ static int index_axes(struct shmbuf_tensor *view, PyObject *parts)
 	return err;
 }
 
-static int apply_index(struct shmbuf_tensor *view, PyObject *index)
+int apply_index(struct shmbuf_tensor *view, PyObject *index)
 {
-	PyObject *parts = PyTuple_Check(index) ? Py_NewRef(index) : PyTuple_Pack(1, index);
-	int err = parts ? tensor_check_raw(view) : PY_RAISED;
+	int axis = 0, err = tensor_check_raw(view);
 
-	if (!err)
-		err = index_axes(view, parts);
+	if (err || (PyLong_CheckExact(index) && view->rank))
+		return err ? err : index_axis(view, &axis, index);
+
+	PyObject *parts = PyTuple_Check(index) ? Py_NewRef(index) : PyTuple_Pack(1, index);
+
+	err = parts ? index_axes(view, parts) : PY_RAISED;
 	Py_XDECREF(parts);
 	return err;
 }
@@ -92,8 +93,9 @@ static int apply_index(struct shmbuf_tensor *view, PyObject *index)
 PyObject *tensor_subscript(PyObject *object, PyObject *index)
 {
 	struct py_tensor *self = (struct py_tensor *)object;
-	struct shmbuf_tensor view = self->tensor;
+	struct shmbuf_tensor view;
 
+	copy_tensor_fields(&view, &self->tensor);
 	/* An index may run Python code. */
 	self->borrowers++;
 
@@ -101,85 +103,6 @@ PyObject *tensor_subscript(PyObject *object, PyObject *index)
 
 	tensor_end_borrow(self);
 	return result;
-}
-
-union scalar {
-	int64_t integer;
-	uint64_t natural;
-	double parts[2];
-	float narrow_parts[2];
-};
-
-static bool is_number(PyObject *object)
-{
-	return PyLong_Check(object) || PyFloat_Check(object) || PyComplex_Check(object);
-}
-
-/* The dtype that holds `number`, on its way into a tensor of `target`. */
-static enum shmbuf_dtype store_scalar(PyObject *number, enum shmbuf_dtype target, union scalar *out)
-{
-	enum shmbuf_dtype_kind kind = shmbuf_dtype_kind(target);
-
-	if (kind == SHMBUF_KIND_COMPLEX) {
-		double real = PyComplex_RealAsDouble(number), imag = PyComplex_ImagAsDouble(number);
-
-		*out = target == SHMBUF_COMPLEX64 ? (union scalar){ .narrow_parts = { real, imag } }
-						  : (union scalar){ .parts = { real, imag } };
-		return target;
-	}
-	if (!PyLong_Check(number) || kind == SHMBUF_KIND_FLOAT) {
-		out->parts[0] = PyFloat_AsDouble(number);
-		return SHMBUF_FLOAT64;
-	}
-	if (target == SHMBUF_UINT64) {
-		out->natural = PyLong_AsUnsignedLongLong(number);
-		return target;
-	}
-	out->integer = PyLong_AsLongLong(number);
-	return SHMBUF_INT64;
-}
-
-/* The value is cast before it is repeated, which leaves a plain copy. */
-static int assign(struct shmbuf_tensor *to, const struct shmbuf_tensor *value, shmbuf_stream stream)
-{
-	if (tensor_same_shape(to, value))
-		return shmbuf_decode(to, value, NULL, stream);
-
-	struct shmbuf_tensor cast = { 0 };
-	int err = shmbuf_cast(&cast, value, to->dtype, NULL, stream);
-
-	if (!err && !(err = shmbuf_tensor_broadcast(&cast, &cast, to->rank, to->shape)))
-		err = shmbuf_tensor_copy(to, &cast, stream);
-	shmbuf_tensor_release(&cast);
-	return err;
-}
-
-static int input_value(struct py_call *call, PyObject *value, enum shmbuf_dtype target,
-		       union scalar *scalar, struct shmbuf_tensor *out)
-{
-	if (!value)
-		return py_fail(PyExc_TypeError, "a tensor's elements cannot be deleted");
-	if (!is_number(value))
-		return py_input(call, value, out);
-
-	enum shmbuf_dtype dtype = store_scalar(value, target, scalar);
-
-	return PyErr_Occurred() ? PY_RAISED : shmbuf_tensor_wrap(out, scalar, dtype, 0, NULL);
-}
-
-int tensor_assign(PyObject *object, PyObject *index, PyObject *value)
-{
-	struct shmbuf_tensor to, from;
-	union scalar scalar;
-	struct py_call call;
-	int err = py_begin(&call, NULL);
-
-	if (!err && !(err = py_output(&call, object, &to)) && !(err = apply_index(&to, index))) {
-		call.bytes = shmbuf_tensor_nbytes(&to);
-		if (!(err = input_value(&call, value, to.dtype, &scalar, &from)))
-			PY_RUN(&call, err = assign(&to, &from, call.stream));
-	}
-	return py_end(&call, err) ? -1 : 0;
 }
 
 Py_ssize_t tensor_length(PyObject *object)

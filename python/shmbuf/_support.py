@@ -103,7 +103,7 @@ def torch_from_capsule(capsule: object) -> object:
 
 
 def to_numpy(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> object:
-    numpy = importlib.import_module("numpy")
+    numpy = sys.modules.get("numpy") or importlib.import_module("numpy")
     array = numpy.asarray(memoryview(tensor))
     if array.dtype.names:
         try:
@@ -112,7 +112,13 @@ def to_numpy(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> obj
             raise TypeError(
                 f"NumPy has no {tensor.dtype}; use astype('float32'), or install ml_dtypes"
             ) from None
-    return numpy.array(array, dtype) if copy else numpy.asarray(array, dtype)
+    if copy is False and dtype is not None and array.dtype != dtype:
+        raise ValueError(f"a tensor of {tensor.dtype} cannot become {dtype} without a copy")
+    return (
+        array
+        if dtype is None and not copy
+        else array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+    )
 
 
 def converted(message: Message, method: str) -> dict[str, object]:

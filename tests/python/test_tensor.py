@@ -94,6 +94,14 @@ def test_indexing_and_assignment_agree_with_numpy():
         assert np.array_equal(tensor, array)
 
 
+def test_an_item_is_found_by_its_place_in_c_order():
+    tensor, array = counting(2, 3, 4)
+    places = range(-24, 24)
+    assert [tensor.T[::-1].item(i) for i in places] == [array.T[::-1].item(i) for i in places]
+    with pytest.raises(IndexError):
+        tensor.item(24)
+
+
 def test_assignment_reads_an_overlapping_source_first():
     tensor, array = counting(100_000)
     tensor[1:] = tensor[:-1]

@@ -33,6 +33,7 @@ def main():
     compare("empty", lambda: shmbuf.empty(shape), "torch.empty", lambda: torch.empty(shape))
     compare("to_torch", ours.torch, "torch.from_numpy", functools.partial(torch.from_numpy, array))
     compare("to_numpy", ours.numpy, "torch's numpy()", tensor.numpy)
+    compare("item", lambda: ours.item(8), "NumPy", lambda: array.item(8))
     compare("slice", lambda: ours[8:16], "PyTorch", lambda: tensor[8:16])
     compare("cast", lambda: shmbuf.cast(tensor, "bfloat16"), "PyTorch", lambda: tensor.bfloat16())
     compare(

@@ -26,11 +26,11 @@ class Ours:
 
     def send(self, stamp):
         tensor = shmbuf.empty(self.count, "int64")
-        memoryview(tensor)[0] = stamp
+        tensor[0] = stamp
         self.channel.send(tensor)
 
     def receive(self):
-        return memoryview(self.channel.recv().tensor)[0]
+        return self.channel.recv().tensor.item(0)
 
 
 class Iceoryx2:
