@@ -26,8 +26,8 @@ struct borrowed {
 struct borrowing {
 	struct latch lock; /* guards the next four, and the segments' `live` */
 	struct link_half *own;
-	_Atomic uint32_t last_returned;
-	uint64_t returned_count;
+	struct return_cursor returns;
+	_Atomic uint32_t next_return; /* its index, for those without the lock */
 	size_t users; /* the link, and each live buffer */
 
 	struct borrowed **by_id;
@@ -148,14 +148,16 @@ void borrowing_forget_segment(struct borrowing *borrowing, uint32_t serial)
 static void give_back_loan(struct borrowed *borrowed, bool retire)
 {
 	struct borrowing *borrowing = borrowed->from;
-	uint32_t previous = borrowing->last_returned, id = borrowed->id;
+	struct return_cursor cursor = borrowing->returns;
+	uint32_t id = borrowed->id;
 
+	return_advance(&borrowing->returns, id);
+	atomic_store_explicit(&borrowing->next_return, return_index(borrowing->returns),
+			      memory_order_relaxed);
 	atomic_store_explicit(&borrowed->in_use, false, memory_order_release);
-	atomic_store_explicit(&borrowing->last_returned, id, memory_order_relaxed);
 	if (borrowing->own)
-		atomic_store_explicit(&borrowing->own->returns[previous],
-				      return_word(++borrowing->returned_count, retire, id),
-				      memory_order_release);
+		atomic_store_explicit(&borrowing->own->returns[return_index(cursor)],
+				      return_word(cursor, retire, id), memory_order_release);
 }
 
 MESSAGE_PATH static void finish_borrowed(struct shmbuf_buffer *buffer, bool held_across_fork)
@@ -236,7 +238,7 @@ int borrow(struct borrowing *borrowing, const struct loan_terms *terms, struct s
 
 void borrowing_prefetch_return(const struct borrowing *borrowing)
 {
-	prefetch_to_write(&borrowing->own->returns[borrowing->last_returned]);
+	prefetch_to_write(&borrowing->own->returns[borrowing->next_return]);
 }
 
 void borrowing_prefetch_data(const struct borrowing *borrowing, uint32_t offset)

@@ -116,21 +116,18 @@ bool lending_collect(struct lending *lending, const struct link_half *peer)
 {
 	for (;;) {
 		/* Pairs with the borrower's store, which follows its last use of the block. */
-		uint64_t word = atomic_load_explicit(&peer->returns[lending->last_returned],
+		uint64_t word = atomic_load_explicit(&peer->returns[return_index(lending->returns)],
 						     memory_order_acquire);
 		uint32_t id = word % MAX_LOANS;
 		bool retire = word & MAX_LOANS;
 
-		if (word != return_word(lending->returned_count + 1, retire, id))
+		if (word != return_word(lending->returns, retire, id))
 			return true;
 		if (id >= lending->capacity || !lending->loans[id].block)
 			return false;
 		block_end_loan(lending->loans[id].block, retire);
-		lending->loans[id] = (struct loan){ 0 };
-		if (lending->last_returned)
-			set_unused(lending, lending->last_returned);
-		lending->last_returned = id;
-		lending->returned_count++;
+		set_unused(lending, id);
+		return_advance(&lending->returns, id);
 	}
 }
 

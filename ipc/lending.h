@@ -16,8 +16,7 @@ struct lending {
 	struct loan *loans;
 	uint32_t capacity;
 	uint32_t first_unused, unused_count;
-	uint32_t last_returned; /* its word names the next, so it is not lent again until then */
-	uint64_t returned_count;
+	struct return_cursor returns;
 	uint32_t *serials; /* of the segments that the peer knows, the last one used first */
 	size_t serial_count;
 	uint32_t drops_seen;

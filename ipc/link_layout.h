@@ -83,12 +83,8 @@ struct link_half {
 	struct slot queue[SHMBUF_MAX_DEPTH];
 	uint32_t next_loan[MAX_LOANS];
 
-	/*
-	 * The other half's loans, in the order that they ended: each one's word names the next.
-	 * Word 0 starts the chain. There is a word for every loan, so a release never waits for
-	 * room.
-	 */
-	_Atomic uint64_t returns[MAX_LOANS];
+	/* The other half's loans, in the order that they ended. See `struct return_cursor`. */
+	_Atomic uint64_t returns[2 * MAX_LOANS];
 
 	/* Written by this end's GPU streams. */
 	OWN_PAGES _Atomic uint32_t done[LATEST_DONE_WORDS + SHMBUF_MAX_DEPTH];
@@ -101,10 +97,36 @@ struct link_memory {
 _Static_assert(sizeof(struct slot) == SLOT_SIZE, "slots have a fixed size");
 _Static_assert(SHMBUF_MAX_TENSORS < MAX_LOANS / 2, "the largest message can be lent");
 
-/* `count` is how many loans have ended with this one, which tells a new word from a stale one. */
-static inline uint64_t return_word(uint64_t count, bool retire, uint32_t loan)
+/*
+ * `returns` holds a ring of each power of two, and both ends move to a larger one after a loan whose
+ * number does not fit. No loan is made again before its return is read, so the ring in use is never
+ * full, and a release never waits.
+ */
+struct return_cursor {
+	uint64_t count;
+	uint32_t mask;
+};
+
+#define SMALLEST_RETURN_MASK 63
+
+static inline size_t return_index(struct return_cursor cursor)
 {
-	return count << (LOAN_BITS + 1) | (uint64_t)retire << LOAN_BITS | loan;
+	uint32_t mask = cursor.mask | SMALLEST_RETURN_MASK;
+
+	return mask + 1 + (cursor.count & mask);
+}
+
+/* The count tells a new word from a stale one, and the top bit from one never written. */
+static inline uint64_t return_word(struct return_cursor cursor, bool retire, uint32_t loan)
+{
+	return (uint64_t)1 << 63 | cursor.count << (LOAN_BITS + 1) | (uint64_t)retire << LOAN_BITS |
+	       loan;
+}
+
+static inline void return_advance(struct return_cursor *cursor, uint32_t loan)
+{
+	cursor->count++;
+	cursor->mask |= UINT32_MAX >> __builtin_clz(loan | 1);
 }
 
 static inline size_t queue_done_index(uint32_t slot_index)

@@ -117,7 +117,7 @@ int link_take(struct link *link, struct shmbuf_message *out)
 	borrowing_prefetch_return(link->borrowing);
 	/* An answer mostly follows the release of what it answers, and that block is wanted next. */
 	if (link->out.last_was_large)
-		__builtin_prefetch(&link->other->returns[link->lending.last_returned]);
+		__builtin_prefetch(&link->other->returns[return_index(link->lending.returns)]);
 	for (const struct slot *slot; (slot = next_slot(link));) {
 		enum fill fill = fill_of(link, slot);
 		struct slot_header header = *(const volatile struct slot_header *)&slot->header;

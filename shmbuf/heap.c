@@ -176,9 +176,6 @@ int heap_alloc(struct heap *heap, uint64_t size, struct block **out)
 
 	struct segment *segment = block->slab->segment;
 
-	/* A peer read it last. A prefetch of a GPU's address does nothing. */
-	if (heap->recycled)
-		prefetch_to_write(heap->recycled->buffer.data);
 	if (!segment->live)
 		heap->cached -= segment->identity.size;
 	segment_add_live(segment, (int64_t)size);
@@ -201,6 +198,8 @@ void heap_free(struct heap *heap, struct block *block)
 		make_hole(heap, block);
 		return;
 	}
+	/* A peer read it last. A prefetch of a GPU's address does nothing. */
+	prefetch_to_write(block->buffer.data);
 	block->next_recycled = heap->recycled;
 	heap->recycled = block;
 }

@@ -5,6 +5,7 @@
 #include "shmbuf/placement.h"
 #include "shmbuf/process.h"
 #include "shmbuf/segment.h"
+#include "shmbuf/threads.h"
 #include "shmbuf/util.h"
 
 #include <sys/mman.h>
@@ -14,6 +15,9 @@
 
 /* Other processes may be growing too, so the headroom is read again after this much. */
 #define RECHECK_BYTES (64 * MIB)
+
+/* A smaller segment is not worth starting the worker threads for. */
+#define THREADED_BYTES (256 * MIB)
 
 static uint64_t usable(const struct headroom *room)
 {
@@ -43,26 +47,60 @@ int host_check_headroom(uint64_t size)
 		    format_size(usable(&room)).text, format_size(room.total).text);
 }
 
-static int commit(struct segment *segment, struct placer *placer)
+struct batch {
+	char *data;
+	bool huge[RECHECK_BYTES / HUGE_PAGE];
+};
+
+static void collapse_piece(void *context, size_t piece)
 {
-	uint64_t size = segment->identity.size;
-	int huge_tries_left = placer_interleaves(placer) ? 0 : 8;
+	struct batch *batch = context;
 
-	for (uint64_t offset = 0; offset < size; offset += HUGE_PAGE) {
-		int err = offset % RECHECK_BYTES ? 0 : host_check_headroom(size - offset);
+	batch->huge[piece] = batch->huge[piece] && memfd_collapse_huge(batch->data + piece * HUGE_PAGE);
+}
 
-		if (err)
-			return err;
-		placer_next_piece(placer, offset / HUGE_PAGE);
-		if (huge_tries_left &&
-		    memfd_commit_huge(segment->fd, offset, segment->data + offset)) {
+/* A huge page goes to the node of its seed, so any thread may do the clearing that takes the time. */
+static int commit_batch(struct segment *segment, struct placer *placer, uint64_t start, bool try_huge)
+{
+	size_t pieces = MIN(segment->identity.size - start, RECHECK_BYTES) / HUGE_PAGE;
+	struct batch batch = { .data = segment->data + start };
+	int err = 0;
+
+	for (size_t piece = 0; piece < pieces && try_huge; piece++) {
+		placer_next_piece(placer, start / HUGE_PAGE + piece);
+		batch.huge[piece] = memfd_seed_huge(segment->fd, start + piece * HUGE_PAGE);
+	}
+	/* Workers started now would inherit the CPUs that first touch confines this thread to. */
+	if (segment->identity.size >= THREADED_BYTES && !placer->by_first_touch)
+		parallel_for(pieces, collapse_piece, &batch);
+	else
+		for (size_t piece = 0; piece < pieces; piece++)
+			collapse_piece(&batch, piece);
+	for (size_t piece = 0; piece < pieces && !err; piece++) {
+		uint64_t offset = start + piece * HUGE_PAGE;
+
+		if (batch.huge[piece]) {
 			segment->record->segment.huge += HUGE_PAGE;
 			continue;
 		}
-		huge_tries_left = MAX(huge_tries_left - 1, 0);
+		placer_next_piece(placer, offset / HUGE_PAGE);
 		err = memfd_commit(segment->fd, offset, segment->data + offset, HUGE_PAGE);
-		if (err)
+	}
+	return err;
+}
+
+static int commit(struct segment *segment, struct placer *placer)
+{
+	uint64_t size = segment->identity.size;
+	bool try_huge = !placer_interleaves(placer);
+
+	for (uint64_t start = 0; start < size; start += RECHECK_BYTES) {
+		uint64_t huge_before = segment->record->segment.huge;
+		int err = host_check_headroom(size - start);
+
+		if (err || (err = commit_batch(segment, placer, start, try_huge)))
 			return err;
+		try_huge = segment->record->segment.huge > huge_before;
 	}
 	return 0;
 }

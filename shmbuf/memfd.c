@@ -67,9 +67,14 @@ int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_
 }
 
 /* One small page shows the kernel where the huge one belongs; more would only be copied. */
-bool memfd_commit_huge(int fd, uint64_t offset, char *data)
+bool memfd_seed_huge(int fd, uint64_t offset)
 {
-	return pwrite(fd, "", 1, (off_t)offset) == 1 && !madvise(data, HUGE_PAGE, MADV_COLLAPSE);
+	return pwrite(fd, "", 1, (off_t)offset) == 1;
+}
+
+bool memfd_collapse_huge(char *data)
+{
+	return !madvise(data, HUGE_PAGE, MADV_COLLAPSE);
 }
 
 /* fallocate() reports a shortage as an error, where touching the pages would raise SIGBUS. */

@@ -16,8 +16,15 @@ int memfd_map(int fd, uint64_t size, void **data, uint64_t *inode);
 /* The same for the `size` bytes from `offset`, which is a multiple of HUGE_PAGE. */
 int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_t *inode);
 
+/* The two steps of memfd_commit_huge(). The first decides the page's NUMA node. */
+bool memfd_seed_huge(int fd, uint64_t offset);
+bool memfd_collapse_huge(char *data);
+
 /* Try to back the huge page at `offset`, which is mapped at `data`, with one. */
-bool memfd_commit_huge(int fd, uint64_t offset, char *data);
+static inline bool memfd_commit_huge(int fd, uint64_t offset, char *data)
+{
+	return memfd_seed_huge(fd, offset) && memfd_collapse_huge(data);
+}
 
 /* Back a mapped range with small pages. @return 0, or -ENOMEM. */
 int memfd_commit(int fd, uint64_t offset, char *data, uint64_t size);

@@ -13,6 +13,7 @@
 #include <stdlib.h>
 
 #define MAX_GROWTH GIB
+#define SURPLUS_ALLOWANCE (32 * MIB)
 #define MAX_BUFFER ((uint64_t)1 << 48)
 
 /* With this much waiting for the GPU, an allocation waits too, rather than grow the pool. */
@@ -191,6 +192,18 @@ static int grow_and_alloc(struct shmbuf_pool *pool, uint64_t size, struct block 
 	return err;
 }
 
+/* Size classes peak at different times, so one that grows takes from the others' idle segments. */
+static void drop_surplus(struct shmbuf_pool *pool, uint64_t wanted)
+{
+	const struct heap *heap = &pool->heap;
+
+	latch_lock(&pool->lock);
+	uint64_t fair = MAX(heap->peak_live, heap->live + wanted) / 4 * 5 + SURPLUS_ALLOWANCE;
+	uint64_t surplus = heap->size - MIN(heap->size, fair);
+
+	shrink_and_unlock(pool, heap->cached - MIN(heap->cached, surplus), ANY_CLASS);
+}
+
 /* Idle segments that did not fit the request are the first thing to give up for one that does. */
 static int alloc_or_grow(struct shmbuf_pool *pool, uint64_t size, unsigned class_to_drop,
 			 struct block **out)
@@ -200,6 +213,7 @@ static int alloc_or_grow(struct shmbuf_pool *pool, uint64_t size, unsigned class
 
 	if (err == -ENOSPC) {
 		drop_idle(pool, class_to_drop);
+		drop_surplus(pool, size);
 		if (pool->options.device != SHMBUF_CPU || pool->options.pinned)
 			fence_collect(false);
 		err = grow_and_alloc(pool, size, out);
