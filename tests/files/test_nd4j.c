@@ -109,7 +109,7 @@ TEST(every_reference_array_has_its_values)
 
 	snprintf(pattern, sizeof(pattern), "%s/{real,rebuilt}/*.bin", data_path("nd4j"));
 	assert_int_equal(glob(pattern, GLOB_BRACE, NULL, &found), 0);
-	assert_true(found.gl_pathc >= 37);
+	assert_true(found.gl_pathc >= 38);
 	for (size_t i = 0; i < found.gl_pathc; i++)
 		check_reference_file(found.gl_pathv[i]);
 	globfree(&found);
