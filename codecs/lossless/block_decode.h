@@ -119,7 +119,8 @@ INLINE bool read_escape(uint8_t *to, const uint8_t *from, const uint8_t *body, u
 	}
 	if (i < count)
 		taken += escape_step(to + i, from + taken,
-				     keep_first(vec_unpack(body, width, count - i), count - i), width);
+				     keep_first(vec_unpack(body, width, count - i), count - i),
+				     width);
 	return taken == available;
 }
 
@@ -188,7 +189,8 @@ INLINE bool read_stage(uint8_t *to, const uint8_t *in, struct parsed_stage stage
 	return true;
 }
 
-/* Returns where the plane's bytes are, or NULL if it is malformed. May spill into the next plane. */
+/* Returns where the plane's bytes are, or NULL if it is malformed. May spill into the next plane.
+ */
 INLINE const uint8_t *read_plane(struct block_reader *r, uint8_t *plane, uint32_t count)
 {
 	struct parsed_stage stages[LOSSLESS_MAX_STAGES];

@@ -9,7 +9,8 @@
 #include "codecs/lossless/planes.h"
 
 #define SAMPLE_GROUPS 4u
-#define MIN_STAGE_GAIN 64u /* bits: what a stage's word and padding cost, and a little for its time */
+#define MIN_STAGE_GAIN                                                                             \
+	64u /* bits: what a stage's word and padding cost, and a little for its time */
 
 #define EXPONENT_SKEW 5u /* sixteenths by which the commonest exponents lie above their mean */
 #define STRAY_EXPONENT_BITS 4u
@@ -71,11 +72,13 @@ struct sample {
 
 INLINE struct sample choose_sample(uint32_t count)
 {
-	uint32_t whole = count / LOSSLESS_GROUP, taken = whole < SAMPLE_GROUPS ? whole : SAMPLE_GROUPS;
+	uint32_t whole = count / LOSSLESS_GROUP,
+		 taken = whole < SAMPLE_GROUPS ? whole : SAMPLE_GROUPS;
 	struct sample sample = { LOSSLESS_GROUP, LOSSLESS_GROUP, count };
 
 	if (whole) {
-		sample.stride = (whole > SAMPLE_GROUPS ? whole / SAMPLE_GROUPS : 1) * LOSSLESS_GROUP;
+		sample.stride =
+			(whole > SAMPLE_GROUPS ? whole / SAMPLE_GROUPS : 1) * LOSSLESS_GROUP;
 		sample.end = taken * sample.stride;
 		sample.count = taken * LOSSLESS_GROUP;
 	}
@@ -141,8 +144,9 @@ INLINE void write_plain(struct block_writer *w, uint32_t sampled_width)
 		base = 0;
 	} else if (width) {
 		for (uint32_t i = 0, count = w->count; i < count; i += STEP)
-			vec_pack(body + i / 8 * width, (vec_load(bytes + i) ^ vec_splat(base)) >> shift,
-				 width, count - i);
+			vec_pack(body + i / 8 * width,
+				 (vec_load(bytes + i) ^ vec_splat(base)) >> shift, width,
+				 count - i);
 	}
 	end_stage(w, body, lossless_stage(LOSSLESS_PLAIN, width, shift, base));
 }
@@ -251,7 +255,8 @@ INLINE void write_skip(struct block_writer *w)
 
 #define CENTRE_DOES_NOT_PAY 256u
 
-/* The first group's mean rank about its centre, if that is small beside its range and its values. */
+/* The first group's mean rank about its centre, if that is small beside its range and its values.
+ */
 INLINE uint32_t centred_spread(const uint8_t *bytes, uint32_t count, uint32_t width)
 {
 	vec centre = vec_splat(group_centre(bytes, 0)), values = vec_splat(0), ranks = values;
@@ -265,9 +270,8 @@ INLINE uint32_t centred_spread(const uint8_t *bytes, uint32_t count, uint32_t wi
 	}
 	both = lanes_sum(vec_total(values + (ranks << 16)));
 	/* The zeros after a short plane are no part of it. */
-	distance = (both >> 16) -
-		   (LOSSLESS_GROUP - seen) *
-			   (uint8_t)vec_or_words(vec_zigzag(vec_sub(vec_splat(0), centre)));
+	distance = (both >> 16) - (LOSSLESS_GROUP - seen) * (uint8_t)vec_or_words(vec_zigzag(
+								    vec_sub(vec_splat(0), centre)));
 	if (distance * 4 >= (both & 0xffff) * 3 || distance * 8 >= (seen << width) * 3)
 		return CENTRE_DOES_NOT_PAY;
 	return distance / seen;

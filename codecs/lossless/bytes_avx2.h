@@ -10,7 +10,8 @@ typedef __m256i vec_flags;
 #define ASCENDING 0x0706050403020100ull
 
 /* For each set of eight flags, the positions of those that are set, a byte each. */
-#define POSITION(m, i) ((uint64_t)((m) >> (i)&1) * (i) << 8 * __builtin_popcount((m) % (1 << (i))))
+#define POSITION(m, i)                                                                             \
+	((uint64_t)((m) >> (i) & 1) * (i) << 8 * __builtin_popcount((m) % (1 << (i))))
 #define POSITIONS(m)                                                                               \
 	(POSITION(m, 1) | POSITION(m, 2) | POSITION(m, 3) | POSITION(m, 4) | POSITION(m, 5) |      \
 	 POSITION(m, 6) | POSITION(m, 7))

@@ -195,7 +195,8 @@ int chunks_open(uint32_t chunk_size, const struct payload *payload)
 
 	if (payload->size < index_size + chunk_count(raw_size, chunk_size) ||
 	    payload->size > index_size + raw_size)
-		return fail(EBADMSG, "a %s payload of %" PRIu64 " bytes cannot hold %" PRId64 " %s elements",
+		return fail(EBADMSG,
+			    "a %s payload of %" PRIu64 " bytes cannot hold %" PRId64 " %s elements",
 			    payload->codec->info.name, payload->size, payload->count,
 			    shmbuf_dtype_name(payload->dtype));
 	return 0;
@@ -232,7 +233,8 @@ static void decode_batch(void *context, size_t batch)
 	uint64_t first = batch * d->batch_chunks, end = MIN(first + d->batch_chunks, d->chunks);
 
 	for (uint64_t chunk = first; chunk < end && !d->err; chunk++) {
-		int err = chunk_decode(d->coder, &d->in, chunk, d->raw + chunk * d->coder->chunk_size);
+		int err = chunk_decode(d->coder, &d->in, chunk,
+				       d->raw + chunk * d->coder->chunk_size);
 
 		if (err && atomic_compare_exchange_strong(&d->err, &(int){ 0 }, err))
 			d->failed_chunk = chunk;

@@ -99,7 +99,9 @@ static int decode_chunk(const struct chunk_coder *chunks, uint8_t *raw, uint32_t
 
 static struct library_coder coder_for(const struct library *library, int level)
 {
-	return (struct library_coder){ { GENERAL_CHUNK, encode_chunk, decode_chunk }, library, level };
+	return (struct library_coder){ { GENERAL_CHUNK, encode_chunk, decode_chunk },
+				       library,
+				       level };
 }
 
 static int zstd_encode(struct encode_job *job)
@@ -123,7 +125,8 @@ static int general_open(struct payload *payload)
 
 static int general_decode(const struct payload *payload, void *elements, shmbuf_stream stream)
 {
-	struct library_coder coder = coder_for(payload->codec->id == SHMBUF_CODEC_ZSTD ? &zstd : &gzip, 0);
+	struct library_coder coder =
+		coder_for(payload->codec->id == SHMBUF_CODEC_ZSTD ? &zstd : &gzip, 0);
 
 	(void)stream;
 	return chunks_decode(&coder.chunks, payload, elements);

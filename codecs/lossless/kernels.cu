@@ -34,7 +34,8 @@ KERNEL(lossless_encode, struct lossless_encode_args, WARP)
 	__shared__ __align__(16) uint8_t work[LOSSLESS_WORK_BYTES];
 	__shared__ __align__(16) uint8_t coded[LOSSLESS_BLOCK];
 	volatile unsigned long long *words = args.progress + LOSSLESS_FIRST_BLOCK;
-	uint64_t block = lanes_first(lane() ? 0 : atomicAdd(&args.progress[LOSSLESS_BLOCKS_TAKEN], 1ull));
+	uint64_t block =
+		lanes_first(lane() ? 0 : atomicAdd(&args.progress[LOSSLESS_BLOCKS_TAKEN], 1ull));
 	const uint8_t *raw = args.raw + block * LOSSLESS_BLOCK;
 	uint32_t raw_size = chunk_raw_size(args.raw_size, LOSSLESS_BLOCK, block);
 

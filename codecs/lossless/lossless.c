@@ -135,8 +135,8 @@ static int lossless_decode(const struct payload *payload, void *elements, shmbuf
 
 	if (payload->device != SHMBUF_CPU)
 		return decode_on_gpu(payload, elements, stream);
-	coder.streaming =
-		chunks_of(payload).raw_size >= STREAMING_SIZE && (uintptr_t)elements % CACHE_LINE == 0;
+	coder.streaming = chunks_of(payload).raw_size >= STREAMING_SIZE &&
+			  (uintptr_t)elements % CACHE_LINE == 0;
 	return chunks_decode(&coder.chunks, payload, elements);
 }
 
@@ -167,7 +167,8 @@ static int lossless_join(struct encode_job *job, const struct payload *pieces, s
 }
 
 const struct codec lossless_codec = {
-	.info = { "lossless", "lossless", "bit-exact and fast; knows how numbers are laid out", false },
+	.info = { "lossless", "lossless", "bit-exact and fast; knows how numbers are laid out",
+		  false },
 	.id = SHMBUF_CODEC_LOSSLESS,
 	.on_gpu = true,
 	.encode = lossless_encode,

@@ -8,7 +8,10 @@ import shmbuf
 import torch
 from harness import medians, real_data, report, report_amount, skip, wanted
 from safetensors.torch import load_file
-from zipnn import ZipNN
+
+# ZipNN decorates its lossy helpers, which are not timed here, with what newer PyTorch has dropped.
+torch.jit.script = lambda function: function
+from zipnn import ZipNN  # noqa: E402
 
 SIZES = {"64KiB": 64 << 10, "1MiB": 1 << 20, "64MiB": 64 << 20, "1GiB": 1 << 30}
 
