@@ -146,7 +146,8 @@ static int check_claimed_size(const struct reader *reader, const struct shmbuf_t
 
 		if ((err = reader_next(&ahead, &part)))
 			break;
-		if (part.codec != SHMBUF_RAW && (err = payload_open(&payload, &part, 0, part.shape[0])))
+		if (part.codec != SHMBUF_RAW &&
+		    (err = payload_open(&payload, &part, 0, part.shape[0])))
 			err = reader_blame(reader, reader->index, err);
 		shmbuf_tensor_release(&part);
 	}

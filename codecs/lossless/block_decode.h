@@ -95,21 +95,25 @@ INLINE vec keep_first(vec v, uint32_t left)
 #endif
 }
 
+INLINE vec undo_escape(vec codes, const uint8_t *from, uint32_t width, uint32_t *taken)
+{
+	return vec_add(codes, vec_expand(from, vec_saturated(codes, (1u << width) - 1), taken));
+}
+
 /* Returns how many bytes it took from `from`. */
 INLINE uint32_t escape_step(uint8_t *to, const uint8_t *from, vec codes, uint32_t width)
 {
 	uint32_t taken;
-	vec rest = vec_expand(from, vec_at_least(codes, (1u << width) - 1), &taken);
+	vec bytes = undo_escape(codes, from, width, &taken);
 
 	lanes_sync();
-	vec_store(to, vec_add(codes, rest));
+	vec_store(to, bytes);
 	return taken;
 }
 
 INLINE bool read_escape(uint8_t *to, const uint8_t *from, const uint8_t *body, uint32_t count,
-			uint32_t stage)
+			uint32_t width, uint32_t available)
 {
-	uint32_t width = lossless_stage_width(stage), available = lossless_stage_value(stage);
 	uint32_t i = 0, taken = 0;
 
 	for (; i + STEP <= count; i += STEP, body += STEP / 8 * width) {
@@ -135,11 +139,15 @@ INLINE void read_centre(uint8_t *bytes, const uint8_t *body, uint32_t count)
 	}
 }
 
+INLINE vec undo_low(vec high, const uint8_t *fields, uint32_t width, uint32_t left)
+{
+	return (high & vec_splat(255 >> width)) << width | vec_unpack(fields, width, left);
+}
+
 INLINE void read_low(uint8_t *bytes, const uint8_t *body, uint32_t count, uint32_t width)
 {
 	for (uint32_t i = 0; i < count; i += STEP, body += STEP / 8 * width)
-		vec_store(bytes + i, (vec_load(bytes + i) & vec_splat(255 >> width)) << width |
-					     vec_unpack(body, width, count - i));
+		vec_store(bytes + i, undo_low(vec_load(bytes + i), body, width, count - i));
 }
 
 /* Each lane takes the eight words of one byte of the bitmap. */
@@ -172,43 +180,97 @@ INLINE bool read_skip(uint8_t *to, const uint8_t *from, const uint8_t *body, uin
 
 INLINE bool read_stage(uint8_t *to, const uint8_t *in, struct parsed_stage stage)
 {
-	uint32_t kind = lossless_stage_kind(stage.word);
+	uint32_t kind = lossless_stage_kind(stage.word), width = lossless_stage_width(stage.word);
+	uint32_t available = lossless_stage_value(stage.word);
 	const uint8_t *body = in + stage.body;
+	const uint8_t *from = kind == LOSSLESS_PLAIN ? to : to + input_offset(stage);
 
+	if (HAS_COMMON_LOOPS && kind == LOSSLESS_ESCAPE && width == COMMON_WIDTH)
+		return read_escape(to, from, body, stage.count, COMMON_WIDTH, available);
 	if (kind == LOSSLESS_ESCAPE)
-		return read_escape(to, to + input_offset(stage), body, stage.count, stage.word);
+		return read_escape(to, from, body, stage.count, width, available);
 	if (kind == LOSSLESS_SKIP)
-		return read_skip(to, to + input_offset(stage), body, stage.count,
-				 lossless_stage_value(stage.word));
+		return read_skip(to, from, body, stage.count, available);
 	if (kind == LOSSLESS_CENTRE)
 		read_centre(to, body, stage.count);
 	else if (kind == LOSSLESS_LOW)
-		read_low(to, body, stage.count, lossless_stage_width(stage.word));
+		read_low(to, body, stage.count, width);
 	else
 		read_plain(to, body, stage.count, stage.word);
 	return true;
 }
 
-/* Returns where the plane's bytes are, or NULL if it is malformed. May spill into the next plane.
- */
-INLINE const uint8_t *read_plane(struct block_reader *r, uint8_t *plane, uint32_t count)
+/* Returns where the first stage's bytes are, or NULL if one is malformed. May spill into the next
+ * plane. */
+INLINE const uint8_t *read_stages(const uint8_t *in, uint8_t *plane,
+				  const struct parsed_stage *stages, uint32_t depth)
 {
-	struct parsed_stage stages[LOSSLESS_MAX_STAGES];
-	uint32_t depth = parse_stages(r, count, stages), offset = 0;
+	uint32_t offset = 0;
 
-	if (!depth)
-		return NULL;
-	if (LANES == 1 && stages[0].word == lossless_stage(LOSSLESS_PLAIN, 8, 0, 0))
-		return r->in + stages[0].body;
 	for (uint32_t i = 0; i + 1 < depth; i++)
 		offset += input_offset(stages[i]);
 	while (depth--) {
-		if (!read_stage(plane + offset, r->in, stages[depth]))
+		if (!read_stage(plane + offset, in, stages[depth]))
 			return NULL;
 		lanes_sync();
 		offset -= depth ? input_offset(stages[depth - 1]) : 0;
 	}
 	return plane;
+}
+
+/*
+ * The top plane of most floats starts with perhaps LOW, then CENTRE and an ESCAPE of the common
+ * width. One loop undoes those and merges the planes, so that its work hides the waits for memory.
+ * Returns how many stages it takes: 0 if the plane is another.
+ */
+INLINE uint32_t fused_stages(const struct parsed_stage *stages, uint32_t depth,
+			     struct lossless_layout layout)
+{
+	uint32_t low = layout.planes == 2 && lossless_stage_kind(stages[0].word) == LOSSLESS_LOW;
+
+	if (!HAS_COMMON_LOOPS || layout.transform != LOSSLESS_ROTATE || layout.planes == 1 ||
+	    stages[0].count % LOSSLESS_GROUP || depth < low + 3 ||
+	    lossless_stage_kind(stages[low].word) != LOSSLESS_CENTRE ||
+	    (uint16_t)stages[low + 1].word != lossless_stage(LOSSLESS_ESCAPE, COMMON_WIDTH, 0, 0))
+		return 0;
+	return low + 2;
+}
+
+/* The top one of `sources` is what the ESCAPE stage takes in. */
+INLINE bool merge_fused(uint8_t *raw, const struct block_reader *r, const uint8_t *const *sources,
+			const struct parsed_stage *stages, uint32_t planes, bool low,
+			bool streaming)
+{
+	const uint8_t *lows = r->in + stages[0].body, *centres = r->in + stages[low].body;
+	const uint8_t *codes = r->in + stages[low + 1].body, *ahead = r->in + r->size;
+	uint32_t count = stages[0].count, width = lossless_stage_width(stages[0].word);
+	const uint8_t *from[LOSSLESS_MAX_PLANES], *escaped = sources[planes - 1];
+	const uint8_t *end = escaped + lossless_stage_value(stages[low + 1].word);
+
+	for (uint32_t p = 0; p + 1 < planes; p++)
+		from[p] = sources[p];
+	for (size_t group = 0; group < count && escaped <= end; group += LOSSLESS_GROUP) {
+		vec centre = vec_splat(centres[group / LOSSLESS_GROUP]);
+
+		for (size_t i = group; i < group + LOSSLESS_GROUP; i += STEP) {
+			vec v[LOSSLESS_MAX_PLANES], top;
+			uint32_t taken;
+
+			prefetch_step(ahead + i * planes, planes);
+			top = undo_escape(
+				vec_unpack(codes + i / 8 * COMMON_WIDTH, COMMON_WIDTH, STEP),
+				escaped, COMMON_WIDTH, &taken);
+			escaped += taken;
+			top = vec_add(vec_unzigzag(top), centre);
+			v[planes - 1] =
+				low ? undo_low(top, lows + i / 8 * width, width, STEP) : top;
+			for (uint32_t p = 0; p + 1 < planes; p++)
+				v[p] = vec_load(from[p] + i);
+			planes_to_elements(v, planes, LOSSLESS_ROTATE);
+			store_elements(raw + i * planes, v, planes, streaming);
+		}
+	}
+	return escaped == end;
 }
 
 /*
@@ -220,15 +282,33 @@ INLINE bool block_decode(uint8_t *raw, uint32_t raw_size, const uint8_t *in, uin
 {
 	struct block_reader r = { in, 0, size };
 	const uint8_t *planes[LOSSLESS_MAX_PLANES] = { 0 };
-	uint32_t count = raw_size / layout.planes;
+	uint32_t count = raw_size / layout.planes, fused = 0;
+	struct parsed_stage stages[LOSSLESS_MAX_STAGES];
 
 	for (uint32_t p = 0; p < layout.planes; p++) {
-		planes[p] = read_plane(&r, work + p * lossless_plane_stride(layout.planes), count);
+		uint32_t depth = parse_stages(&r, count, stages);
+
+		if (!depth)
+			return false;
+		if (LANES == 1 && stages[0].word == lossless_stage(LOSSLESS_PLAIN, 8, 0, 0)) {
+			planes[p] = in + stages[0].body;
+			continue;
+		}
+		if (p + 1 == layout.planes)
+			fused = fused_stages(stages, depth, layout);
+		planes[p] = read_stages(in, work + p * lossless_plane_stride(layout.planes),
+					stages + fused, depth - fused);
 		if (!planes[p])
 			return false;
 	}
 	if (r.at != size)
 		return false;
+	if (fused == 3)
+		return merge_fused(raw, &r, planes, stages, 2, true, streaming);
+	if (fused && layout.planes == 2)
+		return merge_fused(raw, &r, planes, stages, 2, false, streaming);
+	if (fused)
+		return merge_fused(raw, &r, planes, stages, 4, false, streaming);
 	merge_planes(raw, planes, count, layout, streaming);
 	return true;
 }

@@ -9,8 +9,8 @@
 #include "codecs/lossless/planes.h"
 
 #define SAMPLE_GROUPS 4u
-#define MIN_STAGE_GAIN                                                                             \
-	64u /* bits: what a stage's word and padding cost, and a little for its time */
+/* In bits: what a stage's word and padding cost, and a little for its time. */
+#define MIN_STAGE_GAIN 64u
 
 #define EXPONENT_SKEW 5u /* sixteenths by which the commonest exponents lie above their mean */
 #define STRAY_EXPONENT_BITS 4u
@@ -23,6 +23,8 @@ struct block_writer {
 	uint8_t *bytes; /* what is left of the plane, followed by a group of zeros */
 	uint32_t count;
 	uint32_t stages; /* that the plane has so far */
+
+	const uint8_t *raw_ahead, *out_ahead; /* what to prefetch next */
 };
 
 INLINE void fill_spare_group(struct block_writer *w, uint8_t byte)
@@ -87,12 +89,13 @@ INLINE struct sample choose_sample(uint32_t count)
 
 INLINE uint32_t count_at_least(const uint8_t *bytes, struct sample sample, uint8_t limit)
 {
-	uint32_t count = 0;
+	vec counts = vec_splat(0);
 
-	for (uint32_t group = 0; group < sample.end; group += sample.stride)
+	for (size_t group = 0; group < sample.end; group += sample.stride)
 		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP)
-			count += flags_count(vec_at_least(vec_load(bytes + group + i), limit));
-	return lanes_sum(count);
+			counts =
+				vec_tally(counts, vec_at_least(vec_load(bytes + group + i), limit));
+	return lanes_sum(vec_total(vec_sums(counts)));
 }
 
 /* The bits in which some byte of the sample differs from the first. */
@@ -101,7 +104,7 @@ INLINE uint32_t varying_bits(const uint8_t *bytes, struct sample sample)
 	vec first = vec_splat(bytes[0]), varying = vec_splat(0);
 	uint64_t word;
 
-	for (uint32_t group = 0; group < sample.end; group += sample.stride)
+	for (size_t group = 0; group < sample.end; group += sample.stride)
 		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP)
 			varying |= vec_load(bytes + group + i) ^ first;
 	word = vec_or_words(varying);
@@ -151,23 +154,37 @@ INLINE void write_plain(struct block_writer *w, uint32_t sampled_width)
 	end_stage(w, body, lossless_stage(LOSSLESS_PLAIN, width, shift, base));
 }
 
-INLINE void write_escape(struct block_writer *w, uint32_t width)
+INLINE void write_escape_as(struct block_writer *w, uint32_t width)
 {
 	uint8_t *bytes = w->bytes, *body = begin_stage(w, LOSSLESS_ESCAPE, width), *to = body;
-	uint32_t escape = (1u << width) - 1, kept = 0;
+	uint32_t escape = (1u << width) - 1;
+	uint8_t *kept = bytes;
+	const uint8_t *raw_ahead = w->raw_ahead, *out_ahead = w->out_ahead;
 
 	if (!body)
 		return;
-	for (uint32_t i = 0, count = w->count; i < count; i += STEP, to += STEP / 8 * width) {
+	for (size_t i = 0, count = w->count; i < count; i += STEP, to += STEP / 8 * width) {
 		vec v = vec_load(bytes + i), codes = vec_min(v, escape);
 
+		prefetch_step(raw_ahead + 2 * i, 2);
+		prefetch_step(out_ahead + i, 1);
 		lanes_sync();
 		vec_pack(to, codes, width, count - i);
 		/* No byte is below its code, so nothing is borrowed across them. */
-		kept += vec_compress(bytes + kept, v - codes, vec_at_least(v, escape));
+		kept += vec_compress(kept, v - codes, vec_at_least(v, escape));
 	}
-	end_stage(w, body, lossless_stage(LOSSLESS_ESCAPE, width, 0, kept));
-	hand_on(w, kept);
+	end_stage(w, body, lossless_stage(LOSSLESS_ESCAPE, width, 0, kept - bytes));
+	w->raw_ahead += 2 * w->count;
+	w->out_ahead += w->count;
+	hand_on(w, kept - bytes);
+}
+
+INLINE void write_escape(struct block_writer *w, uint32_t width)
+{
+	if (HAS_COMMON_LOOPS && width == COMMON_WIDTH)
+		write_escape_as(w, COMMON_WIDTH);
+	else
+		write_escape_as(w, width);
 }
 
 INLINE void write_low(struct block_writer *w, uint32_t width)
@@ -189,15 +206,17 @@ INLINE void write_low(struct block_writer *w, uint32_t width)
 /* Zeros are left out of the mean: among exponents they are far from all the rest. */
 INLINE uint8_t group_centre(const uint8_t *group, uint32_t skew)
 {
-	vec sums = vec_splat(0);
-	uint32_t count = 0, both;
+	vec sums = vec_splat(0), counts = sums;
+	uint32_t count, both;
 
 	for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP) {
 		sums += vec_sums(vec_load(group + i));
-		count += flags_count(vec_at_least(vec_load(group + i), 1));
+		counts += vec_min(vec_load(group + i), 1);
 	}
-	both = lanes_sum(vec_total(sums) | count << 16);
+	both = lanes_sum(vec_total(sums + (vec_sums(counts) << 16)));
 	count = both >> 16;
+	if (count == LOSSLESS_GROUP) /* the usual case, which needs no division */
+		return ((both & 0xffff) * 16 / LOSSLESS_GROUP + 8 + skew) / 16;
 	return count ? ((both & 0xffff) * 16 / count + 8 + skew) / 16 : 0;
 }
 
@@ -207,11 +226,17 @@ INLINE void write_centre(struct block_writer *w, uint32_t skew)
 
 	if (!body)
 		return;
-	for (uint32_t group = 0, count = w->count; group < count; group += LOSSLESS_GROUP) {
+	/* Two passes, so that no group waits for its own centre. */
+	for (size_t group = 0, count = w->count; group < count; group += LOSSLESS_GROUP) {
 		uint8_t centre = group_centre(bytes + group, skew);
 
 		if (lane() == 0)
 			body[group / LOSSLESS_GROUP] = centre;
+	}
+	lanes_sync();
+	for (size_t group = 0, count = w->count; group < count; group += LOSSLESS_GROUP) {
+		uint8_t centre = body[group / LOSSLESS_GROUP];
+
 		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP)
 			vec_store(bytes + group + i, vec_zigzag(vec_sub(vec_load(bytes + group + i),
 									vec_splat(centre))));
@@ -393,7 +418,7 @@ INLINE void write_plane(struct block_writer *w, bool exponents, uint32_t below_e
 INLINE uint32_t block_encode(uint8_t *out, const uint8_t *raw, uint32_t size,
 			     struct lossless_layout layout, uint8_t *work)
 {
-	struct block_writer w = { out, 0, size, NULL, 0, 0 };
+	struct block_writer w = { out, 0, size, NULL, 0, 0, raw + size, out + size * 3 / 4 };
 	bool is_float = layout.transform >= LOSSLESS_ROTATE;
 
 	split_planes(work, raw, size / layout.planes, layout);

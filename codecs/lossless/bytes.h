@@ -6,7 +6,7 @@
  *   vec_add, vec_sub, vec_min          byte by byte; the limit of vec_min() is below 128
  *   vec_negative                       255 where the top bit is set, else 0
  *   vec_sums                           the sum of each word's bytes
- *   vec_at_least, flags_count          which of this lane's bytes reach 1 to 127, and how many
+ *   vec_at_least, vec_tally            which bytes reach 1 to 127; add 1 to each flagged byte
  *   vec_compress, vec_expand           flagged bytes to and from a run; the count is all lanes'
  *   vec_pack, vec_unpack               fields of 1 to 7 bits to and from the payload
  *   vec_unzip, vec_zip                 two vectors to and from their even and odd bytes
@@ -73,16 +73,42 @@ INLINE vec vec_blend(uint8_t mask, vec a, vec b)
 	return (a & EACH_BYTE(mask)) | (b & ~EACH_BYTE(mask));
 }
 
+/* Which bytes are `limit`, where none is more. */
+INLINE vec_flags vec_saturated(vec v, uint8_t limit)
+{
+#ifdef BUILD_AVX2
+	return _mm256_cmpeq_epi8(RAW(v), RAW(vec_splat(limit)));
+#else
+	return vec_at_least(v, limit);
+#endif
+}
+
 /* Signed bytes in the order 0, -1, 1, -2, ... */
 INLINE vec vec_zigzag(vec v)
 {
-	return (v << 1 & EACH_BYTE(0xfe)) ^ vec_negative(v);
+	return (VEC_BYTES > 8 ? vec_add(v, v) : v << 1 & EACH_BYTE(0xfe)) ^ vec_negative(v);
 }
 
 INLINE vec vec_unzigzag(vec v)
 {
 	return (v >> 1 & EACH_BYTE(0x7f)) ^ vec_negative(v << 7);
 }
+
+/* Spread over a loop that computes, this hides the wait for the next block. A GPU has other warps.
+ */
+INLINE void prefetch_step(const uint8_t *from, uint32_t planes)
+{
+#if VEC_BYTES > 8
+	for (uint32_t i = 0; i < STEP * planes; i += 64)
+		__builtin_prefetch(from + i, 0, 2);
+#else
+	(void)from, (void)planes;
+#endif
+}
+
+/* The commonest width of an escape stage. Vector units have loops of their own for it. */
+#define COMMON_WIDTH 2u
+#define HAS_COMMON_LOOPS (VEC_BYTES > 8)
 
 /* Copy between working memory and the payload, where a GPU has only 4-byte alignment. */
 INLINE void copy_words(uint8_t *to, const uint8_t *from, uint32_t size)

@@ -76,6 +76,11 @@ INLINE uint32_t flags_count(vec_flags flags)
 	return __builtin_popcountll(flags);
 }
 
+INLINE vec vec_tally(vec counts, vec_flags flags)
+{
+	return (vec)_mm512_mask_add_epi8(RAW(counts), flags, RAW(counts), RAW(vec_splat(1)));
+}
+
 INLINE uint32_t vec_compress(uint8_t *to, vec v, vec_flags flags)
 {
 	/* Straight to memory, this instruction is very slow on Zen 4. */

@@ -72,6 +72,11 @@ INLINE uint32_t flags_count(vec_flags flags)
 	return (((uint32_t)flags >> 7) + (uint32_t)(flags >> 39)) * 0x01010101u >> 24;
 }
 
+INLINE vec vec_tally(vec counts, vec_flags flags)
+{
+	return counts + (flags >> 7);
+}
+
 INLINE uint32_t vec_compress(uint8_t *to, vec v, vec_flags flags)
 {
 	uint32_t total, at = lanes_prefix(flags_count(flags), &total);

@@ -124,10 +124,31 @@ INLINE uint32_t ragged_share(uint32_t i, uint32_t count, uint32_t planes, uint32
 	return (left < VEC_BYTES ? left : VEC_BYTES) * planes;
 }
 
+/* A vector unit rotates whole 16-bit elements in fewer steps than it does their two planes. */
+INLINE bool rotates_elements(uint32_t planes, uint32_t transform)
+{
+	return VEC_BYTES > 8 && planes == 2 && transform == LOSSLESS_ROTATE;
+}
+
+INLINE void rotate_elements(vec *v, uint32_t left)
+{
+#if VEC_BYTES > 8
+	typedef uint16_t halves __attribute__((vector_size(VEC_BYTES)));
+
+	for (uint32_t i = 0; i < 2; i++)
+		v[i] = (vec)((halves)v[i] << left | (halves)v[i] >> (16 - left));
+#else
+	(void)v, (void)left;
+#endif
+}
+
 INLINE void split_step(uint8_t *work, vec *v, uint32_t planes, uint32_t transform)
 {
+	if (rotates_elements(planes, transform))
+		rotate_elements(v, 1);
 	unzip_planes(v, planes);
-	transform_forward(v, planes, transform);
+	if (!rotates_elements(planes, transform))
+		transform_forward(v, planes, transform);
 	for (uint32_t p = 0; p < planes; p++)
 		vec_store(work + p * lossless_plane_stride(planes), v[p]);
 }
@@ -152,13 +173,21 @@ INLINE void split_as(uint8_t *work, const uint8_t *raw, uint32_t count, uint32_t
 	}
 }
 
+INLINE void planes_to_elements(vec *v, uint32_t planes, uint32_t transform)
+{
+	if (!rotates_elements(planes, transform))
+		transform_back(v, planes, transform);
+	zip_planes(v, planes);
+	if (rotates_elements(planes, transform))
+		rotate_elements(v, 15);
+}
+
 INLINE void merge_step(vec *v, const uint8_t *const *from, uint32_t i, uint32_t planes,
 		       uint32_t transform)
 {
 	for (uint32_t p = 0; p < planes; p++)
 		v[p] = vec_load(from[p] + i);
-	transform_back(v, planes, transform);
-	zip_planes(v, planes);
+	planes_to_elements(v, planes, transform);
 }
 
 INLINE void merge_as(uint8_t *raw, const uint8_t *const *sources, uint32_t count, uint32_t planes,
@@ -191,6 +220,8 @@ INLINE void split_planes(uint8_t *work, const uint8_t *raw, uint32_t count,
 {
 	if (layout.planes == 1)
 		split_as(work, raw, count, 1, layout.transform);
+	else if (rotates_elements(layout.planes, layout.transform))
+		split_as(work, raw, count, 2, LOSSLESS_ROTATE);
 	else if (layout.planes == 2)
 		split_as(work, raw, count, 2, layout.transform);
 	else if (layout.planes == 4)

@@ -46,8 +46,9 @@ static bool make_input(const struct conversion *conversion)
 		snprintf(names[i], sizeof(names[i]), "w%d", i);
 		entries[i] = (struct shmbuf_entry){ names[i], weights };
 	}
-	bench_check(shmbuf_file_save(conversion->from, &(struct shmbuf_message){ entries, TENSORS },
-				     &(struct shmbuf_save_options){ .codec = conversion->from_codec }));
+	bench_check(
+		shmbuf_file_save(conversion->from, &(struct shmbuf_message){ entries, TENSORS },
+				 &(struct shmbuf_save_options){ .codec = conversion->from_codec }));
 	shmbuf_tensor_release(&weights);
 	return true;
 }
@@ -133,7 +134,9 @@ static double time_process(void (*body)(void *context), struct job *job)
 
 static void compare(const struct conversion *conversion)
 {
-	struct job job = { conversion, { conversion->from }, { conversion->to }, { .codec = conversion->codec } };
+	struct job job = {
+		conversion, { conversion->from }, { conversion->to }, { .codec = conversion->codec }
+	};
 	double ours[ROUNDS], theirs[ROUNDS];
 
 	if (!bench_case("convert/1GiB/%s", conversion->name) || !make_input(conversion))

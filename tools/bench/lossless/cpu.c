@@ -42,8 +42,8 @@ static void compare(const char *verb, void (*run)(void *context), enum shmbuf_dt
 	decode(&job);
 	bench_compare(run, "memcpy", copy, &job);
 	if (run == encode)
-		bench_report_amount("of the size",
-				    (double)job.encoded.encoded_size / (double)size, "raw", 1);
+		bench_report_amount("of the size", (double)job.encoded.encoded_size / (double)size,
+				    "raw", 1);
 	shmbuf_tensor_release(&job.raw);
 	shmbuf_tensor_release(&job.encoded);
 	shmbuf_tensor_release(&job.decoded);
@@ -51,7 +51,8 @@ static void compare(const char *verb, void (*run)(void *context), enum shmbuf_dt
 
 BENCH_GROUP(lossless)
 {
-	static const enum shmbuf_dtype dtypes[] = { SHMBUF_BFLOAT16, SHMBUF_FLOAT16, SHMBUF_FLOAT32 };
+	static const enum shmbuf_dtype dtypes[] = { SHMBUF_BFLOAT16, SHMBUF_FLOAT16,
+						    SHMBUF_FLOAT32 };
 
 	shmbuf_set_num_threads(1);
 	for (size_t i = 0; i < ARRAY_SIZE(dtypes); i++) {

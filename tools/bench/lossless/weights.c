@@ -15,7 +15,8 @@ static bool is_layer_matrix(const struct shmbuf_entry *entry)
 bool real_weights(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, uint64_t size)
 {
 	const char *folder = getenv("SHMBUF_BENCH_DATA");
-	int64_t element_size = (int64_t)shmbuf_dtype_size(dtype), count = (int64_t)size / element_size;
+	int64_t element_size = (int64_t)shmbuf_dtype_size(dtype),
+		count = (int64_t)size / element_size;
 	struct shmbuf_message model;
 	char path[PATH_MAX];
 
@@ -32,8 +33,10 @@ bool real_weights(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, uint64_t s
 
 		if (!is_layer_matrix(entry))
 			continue;
-		bench_check(shmbuf_tensor_wrap(&from, entry->tensor.data, entry->tensor.dtype, 1, &step));
-		bench_check(shmbuf_tensor_wrap(&to, (char *)out->data + done * element_size, dtype, 1, &step));
+		bench_check(shmbuf_tensor_wrap(&from, entry->tensor.data, entry->tensor.dtype, 1,
+					       &step));
+		bench_check(shmbuf_tensor_wrap(&to, (char *)out->data + done * element_size, dtype,
+					       1, &step));
 		bench_check(shmbuf_decode(&to, &from, NULL, NULL));
 		done += step;
 	}
