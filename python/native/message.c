@@ -358,7 +358,7 @@ static PyMethodDef methods[] = {
 	{ "values", message_values, METH_NOARGS, "values($self, /)\n--\n\nThe tensors." },
 	{ "items", message_items, METH_NOARGS, "items($self, /)\n--\n\nEach name and its tensor." },
 	PY_METHOD("get", message_get,
-		  "get($self, /, key, default=None)\n--\n\nThe tensor of that name, or `default`."),
+		  "get($self, key, default=None, /)\n--\n\nThe tensor of that name, or `default`."),
 	{ "numpy", message_numpy, METH_NOARGS,
 	  "numpy($self, /)\n--\n\nA dict of NumPy arrays that share the tensors' memory." },
 	{ "torch", message_torch, METH_NOARGS,
