@@ -2,6 +2,7 @@
 
 #include "shmbuf/error.h"
 #include "shmbuf/memfd.h"
+#include "shmbuf/segment.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -10,6 +11,7 @@
 #include <unistd.h>
 
 #define WINDOW (32 * MIB)
+#define LARGEST_POOLED (32 * MIB)
 #define SKIP_STEP (4 * MIB)
 
 /* Writable and private, so that PyTorch may write to a tensor. What cannot be mapped is read. */
@@ -118,12 +120,23 @@ int input_read(struct input *input, void *data, uint64_t size)
 	return 0;
 }
 
+/* A pool commits its memory at once, and a stream may claim far more than it brings. */
+static int make_room(struct bytes *out, uint64_t size)
+{
+	if (size <= LARGEST_POOLED)
+		return bytes_alloc(out, size);
+
+	int err = host_check_headroom(size);
+
+	return err ? err : bytes_map(out, -1, 0, size, MAP_PRIVATE | MAP_ANONYMOUS);
+}
+
 int input_prefetch(struct input *input, uint64_t size)
 {
 	if (input_is_mapped(input) || input->ahead.buffer)
 		return 0;
 
-	int err = bytes_alloc(&input->ahead, size);
+	int err = make_room(&input->ahead, size);
 
 	if (!err)
 		start_stream_read(input, input->ahead.data, size);

@@ -147,11 +147,12 @@ static int move_to_host(struct shmbuf_tensor *part, shmbuf_stream stream)
 	return 0;
 }
 
+/* An empty tensor has no run that would show a malformed payload. */
 static bool decodes_in_runs(const struct shmbuf_tensor *part)
 {
 	const struct codec *codec = codec_find(part->codec);
 
-	return codec && (codec->read_tile || codec->read_values);
+	return codec && shmbuf_tensor_count(part) && (codec->read_tile || codec->read_values);
 }
 
 /* May replace `part`. */

@@ -230,21 +230,3 @@ void assert_killed(pid_t child)
 	assert_int_equal(waitpid(child, &status, 0), child);
 	assert_true(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
 }
-
-uint64_t proc_bytes(const char *file, const char *key)
-{
-	char line[256];
-	uint64_t bytes = 0;
-
-	snprintf(line, sizeof(line), "/proc/self/%s", file);
-
-	FILE *figures = fopen(line, "r");
-
-	if (!figures)
-		fail_msg("cannot read %s", line);
-	while (fgets(line, sizeof(line), figures))
-		if (!strncmp(line, key, strlen(key)))
-			bytes = strtoull(line + strlen(key), NULL, 10) * KIB;
-	fclose(figures);
-	return bytes;
-}

@@ -62,7 +62,4 @@ int count_files(const char *folder);
 void die_halfway(void *context, uint64_t done, uint64_t total);
 void assert_killed(pid_t child);
 
-/* A figure of /proc/self/`file`, such as "RssAnon:", in bytes. */
-uint64_t proc_bytes(const char *file, const char *key);
-
 #endif

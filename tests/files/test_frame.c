@@ -120,6 +120,50 @@ TEST(frames_are_written_as_documented)
 	shmbuf_message_release(&message);
 }
 
+/* Every tensor of the sample is followed by a raw one that holds what it decodes to. */
+static void check_sample_pairs(const struct shmbuf_message *message)
+{
+	bool seen[SHMBUF_CODEC_END] = {
+		[SHMBUF_CODEC_FLEXIBLE] = true, [SHMBUF_CODEC_ADAPTIVE] = true
+	};
+	const struct shmbuf_tensor *ramp = shmbuf_message_find(message, "rámp");
+
+	assert_int_equal(message->meta_size, 5);
+	assert_memory_equal(message->meta, "one\0\xff", 5);
+	assert_int_equal(ramp->dtype, SHMBUF_INT16);
+	assert_memory_equal(ramp->shape, ((int64_t[]){ 2, 3 }), 2 * sizeof(int64_t));
+	assert_memory_equal(ramp->data, ((int16_t[]){ -2, -1, 0, 1, 2, 3 }), 6 * sizeof(int16_t));
+	for (size_t i = 0; i < message->count; i += 2) {
+		seen[message->entries[i].tensor.codec] = true;
+		assert_int_equal(message->entries[i + 1].tensor.codec, SHMBUF_RAW);
+		assert_same_tensor(&message->entries[i].tensor, &message->entries[i + 1].tensor);
+	}
+	assert_null(memchr(seen, false, sizeof(seen)));
+}
+
+/* The file never changes. It holds two frames, of which the second has a tensor in two pieces. */
+TEST(the_sample_of_version_1_still_loads)
+{
+	int fd = open(source_path("tests/files/version1.shmbuf"), O_RDONLY);
+	struct shmbuf_message message;
+
+	assert_ok(shmbuf_file_read(fd, LOAD(.encoded = true), 0, &message));
+	check_sample_pairs(&message);
+	shmbuf_message_release(&message);
+
+	assert_ok(shmbuf_file_read(fd, NULL, 0, &message));
+
+	const struct shmbuf_tensor *sparse = shmbuf_message_find(&message, "sparse");
+
+	assert_int_equal(shmbuf_tensor_count(sparse), PIECE + 5);
+	for (int64_t i = 0; i < PIECE + 5; i++)
+		if (((float *)sparse->data)[i] != (i == 7 ? 0.5F : i == PIECE + 1 ? -0.5F : 0))
+			fail_msg("element %ld is wrong", i);
+	shmbuf_message_release(&message);
+	assert_fails(shmbuf_file_read(fd, NULL, 0, &message), EPIPE, "has ended");
+	close(fd);
+}
+
 TEST(every_dtype_and_an_empty_message_come_back)
 {
 	const char *path = scratch_path("dtypes.SHMBUF");
@@ -325,6 +369,7 @@ TEST(hostile_pieces_with_valid_checksums_are_refused)
 		{ 4, 2, 4, SHMBUF_CODEC_FP16, "does not fit" },
 		{ 4, 0, 0, SHMBUF_CODEC_FP16, "does not fit" },
 		{ 4, 4, 6, SHMBUF_CODEC_FP16, "fp16 payload" },
+		{ 0, 0, 6, SHMBUF_CODEC_FP16, "fp16 payload" },
 		{ 4, 4, 16, SHMBUF_CODEC_ADAPTIVE, "no codec" },
 		{ 4, 4, 16, 200, "codec 200" },
 		{ 4, 4, 16, 2 << 8, "later release" },
@@ -358,6 +403,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(frames_are_written_as_documented),
+		cmocka_unit_test(the_sample_of_version_1_still_loads),
 		cmocka_unit_test(every_dtype_and_an_empty_message_come_back),
 		cmocka_unit_test(pieces_decode_and_join_to_what_the_whole_tensor_gives),
 		cmocka_unit_test(converting_keeps_payloads_unless_a_codec_is_named),

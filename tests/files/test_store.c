@@ -99,17 +99,26 @@ TEST(readers_keep_the_old_entry_and_their_writes_stay_private)
 	shmbuf_message_release(&new);
 }
 
+/* As against a private copy of one. */
+static bool is_page_of_a_file(const void *address)
+{
+	int fd = open("/proc/self/pagemap", O_RDONLY);
+	uint64_t entry;
+
+	assert_int_equal(pread(fd, &entry, 8, (off_t)((uintptr_t)address / getpagesize() * 8)), 8);
+	close(fd);
+	return entry >> 61 & 1;
+}
+
 static void open_and_read_without_a_copy(void *context)
 {
 	const struct shmbuf_tensor *want = context;
-	uint64_t private = proc_bytes("status", "RssAnon:");
 	struct shmbuf_message got;
 
 	assert_ok(shmbuf_store_open("model", NULL, &got));
 	assert_true(!memcmp(got.entries[0].tensor.data, want->data, shmbuf_tensor_nbytes(want)));
 	assert_int_equal(count_mappings("model.shmbuf"), 1);
-	assert_in_range(proc_bytes("status", "RssAnon:"), 0,
-			private + shmbuf_tensor_nbytes(want) / 2);
+	assert_true(is_page_of_a_file(got.entries[0].tensor.data));
 	shmbuf_message_release(&got);
 }
 

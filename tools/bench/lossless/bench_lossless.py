@@ -4,10 +4,11 @@ import os
 
 import blosc2
 import numpy as np
-import shmbuf
 import torch
 from harness import medians, real_data, report, report_amount, skip, wanted
 from safetensors.torch import load_file
+
+import shmbuf
 
 # ZipNN decorates its lossy helpers, which are not timed here, with what newer PyTorch has dropped.
 torch.jit.script = lambda function: function
