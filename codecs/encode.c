@@ -44,7 +44,7 @@ int encode_check_options(const struct codec *codec, double clip, uint64_t limit)
 	return 0;
 }
 
-static int check_residual(const struct shmbuf_tensor *residual, const struct shmbuf_tensor *tensor)
+int encode_check_residual(const struct shmbuf_tensor *residual, const struct shmbuf_tensor *tensor)
 {
 	int err = tensor_check_writable(residual);
 
@@ -155,7 +155,8 @@ static int encode_checked(struct shmbuf_tensor *out, const struct shmbuf_tensor 
 	int err = codec->check_count ? codec->check_count(job.count) : 0;
 
 	if (!err && residual)
-		err = is_new ? make_residual(residual, tensor) : check_residual(residual, tensor);
+		err = is_new ? make_residual(residual, tensor)
+			     : encode_check_residual(residual, tensor);
 	if (err)
 		return err;
 	err = run_job(&job, residual);

@@ -44,6 +44,7 @@ int encode_launch(struct gpu_call *call, const char *kernel, unsigned blocks,
 		  const struct encode_source *args, size_t args_size);
 
 int encode_check_options(const struct codec *codec, double clip, uint64_t limit);
+int encode_check_residual(const struct shmbuf_tensor *residual, const struct shmbuf_tensor *tensor);
 
 typedef int encode_entry_fn(void *context, struct shmbuf_tensor *out,
 			    const struct shmbuf_entry *entry);

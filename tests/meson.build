@@ -19,6 +19,7 @@ subdir('files')
 subdir('fuzz')
 subdir('ops')
 subdir('ipc')
+subdir('group')
 subdir('cli')
 
 foreach row : c_tests

@@ -1,0 +1,207 @@
+/* A group's life, and how it ends: one rank says why on its board, and the others repeat it. */
+#include "ipc/group/group_private.h"
+#include "shmbuf/buffer.h"
+#include "shmbuf/fence.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static _Thread_local struct shmbuf_lost_rank last_lost_rank;
+
+struct shmbuf_lost_rank shmbuf_last_lost_rank(void)
+{
+	return last_lost_rank;
+}
+
+/* The board has a pool to itself, so that it starts zeroed, and is never reused under a peer. */
+static int make_board(struct shmbuf_group *group)
+{
+	char label[sizeof(group->name) + 8];
+	struct shmbuf_pool *pool;
+
+	snprintf(label, sizeof(label), "group %s", group->name);
+
+	int err = shmbuf_pool_create(&(struct shmbuf_pool_options){ .label = label }, &pool);
+
+	if (err)
+		return err;
+	err = shmbuf_pool_alloc(pool, sizeof(struct board), &group->board_block);
+	shmbuf_pool_destroy(pool);
+	if (err)
+		return err;
+
+	struct member *self = &group->members[group->rank];
+
+	self->identity = (struct identity){ BOARD_VERSION, group->rank, group->size, getpid() };
+	/* That fails only where there are more CPUs than the set holds. */
+	if (sched_getaffinity(0, sizeof(cpu_set_t), &self->identity.cpus))
+		memset(&self->identity.cpus, 0xff, sizeof(cpu_set_t));
+	self->board = group->board = shmbuf_buffer_data(group->board_block);
+	group->board->identity = self->identity;
+	return 0;
+}
+
+int group_new(const char *name, int rank, int size, struct shmbuf_group **out)
+{
+	struct shmbuf_group *group = calloc(1, sizeof(*group) + size * sizeof(group->members[0]));
+
+	if (!group)
+		return fail_alloc();
+	group->rank = rank;
+	group->size = size;
+	group->fork_stamp = fork_stamp();
+	snprintf(group->name, sizeof(group->name), "%s", name);
+	for (int i = 0; i < size; i++)
+		group->members[i].socket = -1;
+	group->views = calloc(2 * size, sizeof(*group->views));
+
+	int err = group->views ? make_board(group) : fail_alloc();
+
+	if (err) {
+		free(group->views);
+		free(group);
+		return err;
+	}
+	*out = group;
+	return 0;
+}
+
+void shmbuf_group_shutdown(struct shmbuf_group *group)
+{
+	if (group && !is_inherited(group->fork_stamp))
+		group->board->closed = true;
+}
+
+void shmbuf_group_close(struct shmbuf_group *group)
+{
+	if (!group || is_inherited(group->fork_stamp))
+		return;
+	shmbuf_group_shutdown(group);
+	FOR_EACH_PEER(rank, group)
+		member_finish(&group->members[rank]);
+	group_free_residuals(group);
+	shmbuf_buffer_unref(group->board_block);
+	free(group->announced);
+	free(group->views);
+	free(group);
+	fence_collect(false);
+}
+
+int shmbuf_group_rank(const struct shmbuf_group *group)
+{
+	return group->rank;
+}
+
+int shmbuf_group_size(const struct shmbuf_group *group)
+{
+	return group->size;
+}
+
+/* "rank 2 (pid 345)" */
+static struct rank_text {
+	char text[48];
+} format_rank(const struct shmbuf_group *group, int rank)
+{
+	struct rank_text out;
+	int pid = group->members[rank].identity.pid;
+
+	snprintf(out.text, sizeof(out.text), pid ? "rank %d (pid %d)" : "rank %d", rank, pid);
+	return out;
+}
+
+static int publish_failure(struct shmbuf_group *group, int err, struct shmbuf_lost_rank lost)
+{
+	struct board *board = group->board;
+
+	last_lost_rank = lost;
+	if (board->failed)
+		return err;
+	board->failure.lost = lost;
+	snprintf(board->failure.sentence, SENTENCE_BYTES, "%s", shmbuf_last_error());
+	board->failed = -err;
+	/* Pairs with the fence in group_step(): the caller may now change what peers were reading.
+	 */
+	atomic_thread_fence(memory_order_seq_cst);
+	return err;
+}
+
+int group_fail(struct shmbuf_group *group, int err, int lost_rank)
+{
+	pid_t pid = group->members[lost_rank].identity.pid;
+
+	return publish_failure(group, err, (struct shmbuf_lost_rank){ lost_rank, pid });
+}
+
+void group_give_up(struct shmbuf_group *group, int err)
+{
+	char own_sentence[SENTENCE_BYTES];
+
+	if (group->board->failed)
+		return;
+	snprintf(own_sentence, sizeof(own_sentence), "%s", shmbuf_last_error());
+	error_prefix("%s of the group '%s' gave up", format_rank(group, group->rank).text,
+		     group->name);
+	group_fail(group, err == -ETIMEDOUT ? err : -EOWNERDEAD, group->rank);
+	error_record("%s", own_sentence);
+}
+
+int group_fail_as(struct shmbuf_group *group, int rank)
+{
+	const struct board *board = group->members[rank].board;
+	uint32_t code = board->failed;
+	struct failure failure = *(const volatile struct failure *)&board->failure;
+
+	if (code != ETIMEDOUT && code != EINVAL && code != EPROTO)
+		code = EOWNERDEAD;
+	error_record("%.*s", SENTENCE_BYTES - 1, failure.sentence);
+	return publish_failure(group, -(int)code, failure.lost);
+}
+
+int group_refuse_closed(const struct shmbuf_group *group)
+{
+	return fail(EBADF, "the group '%s' is closed", group->name);
+}
+
+int group_reject(struct shmbuf_group *group, int rank, const char *what)
+{
+	error_record("%s of the group '%s' is broken: %s", format_rank(group, rank).text,
+		     group->name, what);
+	return group_fail(group, -EOWNERDEAD, rank);
+}
+
+/* A rank that failed and then left is not the cause, so the boards are read first. */
+int group_check_members(struct shmbuf_group *group)
+{
+	if (group->board->closed)
+		return group_refuse_closed(group);
+	FOR_EACH_PEER(rank, group)
+		if (group->members[rank].board && group->members[rank].board->failed)
+			return group_fail_as(group, rank);
+	FOR_EACH_PEER(rank, group) {
+		const struct member *member = &group->members[rank];
+		bool closed = member->board && member->board->closed;
+
+		if (!closed && !member->gone)
+			continue;
+		error_record(closed ? "%s has closed the group '%s'" : "%s of the group '%s' died",
+			     format_rank(group, rank).text, group->name);
+		return group_fail(group, -EOWNERDEAD, rank);
+	}
+	return 0;
+}
+
+int group_time_out(struct shmbuf_group *group, double timeout, uint64_t late_ranks)
+{
+	char late[SENTENCE_BYTES / 2] = "";
+	size_t length = 0;
+
+	for (int rank = 0; rank < group->size && length < sizeof(late); rank++)
+		if (late_ranks & RANK_BIT(rank))
+			length += snprintf(late + length, sizeof(late) - length, "%s%s",
+					   length ? ", " : "", format_rank(group, rank).text);
+	error_record("rank %d of the group '%s' timed out after %g s, waiting for %s", group->rank,
+		     group->name, timeout, late);
+	return group_fail(group, -ETIMEDOUT, __builtin_ctzll(late_ranks));
+}

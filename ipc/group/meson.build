@@ -1,0 +1,16 @@
+lib_sources += files(
+  'call.c',
+  'collectives.c',
+  'exchange.c',
+  'group.c',
+  'guarded_copy.c',
+  'in_place.c',
+  'join.c',
+  'pieces.c',
+  'records.c',
+  'residuals.c',
+  'small.c',
+  'step.c',
+  'sum.c',
+  'whole.c',
+)

@@ -1,0 +1,297 @@
+#include "ipc/group/group_private.h"
+#include "tests/group/ranks.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#define F32 SHMBUF_FLOAT32
+#define LARGE 300007
+
+/* Forked ranks draw the same numbers. */
+static int64_t random_count(void)
+{
+	static const int64_t scales[] = { 3, 300, 9000, 40000, 400000 };
+
+	return (int64_t)random_below(scales[random_below(ARRAY_SIZE(scales))]);
+}
+
+/* Mostly one kind for all, and sometimes each rank's own. */
+static enum memory random_memory(void)
+{
+	uint64_t kind = random_below(MEMORY_KINDS), mixed = !random_below(4);
+
+	return (kind + mixed * my_rank) % MEMORY_KINDS;
+}
+
+static void random_reduction(struct shmbuf_group *group, int seed, const char *codec)
+{
+	enum shmbuf_dtype dtype = random_below(2) ? F32 : 1 + random_below(SHMBUF_FLOAT8_E5M2);
+	struct shmbuf_reduce_options options = { .op = random_below(2), .codec = codec };
+	int64_t count = random_count();
+	int root = random_below(3) ? -1 : (int)random_below(group_size);
+	struct shmbuf_tensor tensor = input_of(my_rank, seed, dtype, count, random_memory());
+	struct shmbuf_tensor apart = input_of(0, -1, dtype, count, random_memory());
+	struct shmbuf_tensor *out = root < 0 || random_below(2) ? &tensor : &apart;
+	char key[16];
+
+	snprintf(key, sizeof(key), "%d", seed);
+	options.key = key;
+	options.has_scale = random_below(2) && shmbuf_dtype_kind(dtype) == SHMBUF_KIND_FLOAT;
+	options.scale = 0.3;
+	assert_ok(root < 0 ? shmbuf_group_all_reduce(group, &tensor, &options, PATIENCE)
+			   : shmbuf_group_reduce(group, out, &tensor, root, &options, PATIENCE));
+	if (root < 0 || root == my_rank)
+		assert_holds(out, reduction_of(seed, dtype, count, &options));
+	if (root >= 0 && (root != my_rank || out != &tensor))
+		assert_holds(&tensor, input_of(my_rank, seed, dtype, count, PRIVATE));
+	shmbuf_tensor_release(&tensor);
+	shmbuf_tensor_release(&apart);
+}
+
+static void assert_stacked(const struct shmbuf_tensor *stack, int seed)
+{
+	assert_int_equal(stack->shape[0], group_size);
+	for (int rank = 0; rank < group_size; rank++) {
+		struct shmbuf_tensor row;
+
+		assert_ok(shmbuf_tensor_select(&row, stack, 0, rank));
+		assert_holds(&row, input_of(rank, seed, stack->dtype, stack->shape[1], PRIVATE));
+		shmbuf_tensor_release(&row);
+	}
+}
+
+static void random_spread(struct shmbuf_group *group, int seed)
+{
+	enum shmbuf_dtype dtype = 1 + random_below(SHMBUF_FLOAT8_E5M2);
+	int64_t count = random_count();
+	int root = (int)random_below(group_size);
+	struct shmbuf_tensor tensor = input_of(my_rank, seed, dtype, count, random_memory());
+	struct shmbuf_tensor stack = { 0 };
+
+	if (random_below(2))
+		assert_ok(shmbuf_tensor_alloc_ordered(
+			&stack, NULL, dtype, 2, (int64_t[]){ group_size, count }, my_rank % 2));
+	assert_ok(shmbuf_group_all_gather(group, &stack, &tensor, NULL, PATIENCE));
+	assert_ok(shmbuf_group_broadcast(group, &tensor, root, NULL, PATIENCE));
+	assert_stacked(&stack, seed);
+	assert_holds(&tensor, input_of(root, seed, dtype, count, PRIVATE));
+	shmbuf_tensor_release(&stack);
+	shmbuf_tensor_release(&tensor);
+}
+
+/* Each machine's own CPUs would reach only one way of cutting tensors up. */
+static void random_calls(struct shmbuf_group *group)
+{
+	shmbuf_set_num_threads(1 + my_rank);
+	for (int seed = 0; seed < 240 / (group_size * group_size + 2); seed++) {
+		group->crowded = random_below(2);
+		group->cpus_per_rank = 1 + random_below(2) * random_below(6);
+		random_reduction(group, seed, NULL);
+		random_reduction(group, seed, NULL);
+		random_spread(group, seed);
+	}
+}
+
+TEST(every_rank_gets_the_bits_of_accumulate_and_of_the_senders)
+{
+	for (int size = 1; size <= 5; size++) {
+		random_u64();
+		on_ranks(size, random_calls);
+	}
+}
+
+static void encoded_calls(struct shmbuf_group *group)
+{
+	static const char *const codecs[] = { "bf16",	   "int8",     "fp8e4m3",  "threshold:50",
+					      "bitmap:20", "adaptive", "lossless", "zstd" };
+
+	for (size_t i = 0; i < 2 * ARRAY_SIZE(codecs); i++)
+		random_reduction(group, (int)i, codecs[i / 2]);
+
+	struct shmbuf_reduce_options dense = { .codec = "int16" };
+	struct shmbuf_tensor tensor = input_of(my_rank, 0, F32, LARGE, IN_POOL);
+
+	assert_ok(shmbuf_group_all_reduce(group, &tensor, &dense, PATIENCE));
+	assert_holds(&tensor, reduction_of(0, F32, LARGE, &dense));
+}
+
+TEST(encoded_reductions_add_what_the_payloads_decode_to)
+{
+	on_ranks(2, encoded_calls);
+	on_ranks(3, encoded_calls);
+}
+
+static float reduce_value(struct shmbuf_group *group, float value, int64_t count,
+			  struct shmbuf_reduce_options options)
+{
+	float values[] = { value, value };
+	struct shmbuf_tensor tensor;
+
+	options.codec = options.codec ? options.codec : "threshold:1";
+	assert_ok(shmbuf_tensor_wrap(&tensor, values, F32, 1, &count));
+	assert_ok(shmbuf_group_all_reduce(group, &tensor, &options, PATIENCE));
+	return values[0];
+}
+
+static void keep_residuals(struct shmbuf_group *group)
+{
+	struct shmbuf_tensor own = { 0 }, longer = input_of(0, 0, F32, 3, PRIVATE);
+	struct shmbuf_reduce_options plain = { 0 }, keyed = { .key = "a" };
+	struct shmbuf_reduce_options given = { .residual = &own };
+
+	for (int turn = 0; turn < 2; turn++) {
+		assert_true(reduce_value(group, 0.625F, 1, plain) == 2 * turn);
+		assert_true(reduce_value(group, -0.625F, 2, plain) == -2 * turn);
+		assert_true(reduce_value(group, -0.625F, 1, keyed) == -2 * turn);
+		assert_true(reduce_value(group, 0.625F, 1, given) == 2 * turn);
+	}
+	assert_true(*(float *)own.data == 0.25F);
+	keyed.codec = "threshold:0.25";
+	assert_fails(shmbuf_group_all_reduce(group, &longer, &keyed, PATIENCE), EINVAL, "key 'a'");
+	assert_true(reduce_value(group, 0, 1, keyed) == -0.5F);
+	assert_false(isfinite(reduce_value(group, my_rank ? INFINITY : 0, 1, given)));
+	assert_true(isfinite(*(float *)own.data));
+}
+
+TEST(residuals_are_kept_by_key_or_shape_or_by_the_caller)
+{
+	on_ranks(2, keep_residuals);
+}
+
+static void gather_from_the_output(struct shmbuf_group *group)
+{
+	for (int turn = 0; turn < 4; turn++) {
+		int64_t count = turn % 2 ? LARGE : 10;
+		struct shmbuf_tensor stack, row, input = input_of(my_rank, 1, F32, count, PRIVATE);
+
+		assert_ok(shmbuf_tensor_alloc(&stack, NULL, F32, 2,
+					      (int64_t[]){ group_size, count }));
+		assert_ok(shmbuf_tensor_select(&row, &stack, 0, turn / 2 ? 0 : my_rank));
+		assert_ok(shmbuf_tensor_copy(&row, &input, NULL));
+		assert_ok(shmbuf_group_all_gather(group, &stack, &row, NULL, PATIENCE));
+		assert_stacked(&stack, 1);
+	}
+}
+
+TEST(the_input_of_a_gather_may_lie_in_its_output)
+{
+	on_ranks(3, gather_from_the_output);
+}
+
+static _Atomic int *arrivals;
+
+static void count_arrivals(struct shmbuf_group *group)
+{
+	for (int round = 1; round <= 300; round++) {
+		if (round % 100 == my_rank)
+			usleep(5000);
+		arrivals[round % 2]++;
+		assert_ok(shmbuf_group_barrier(group, PATIENCE));
+		assert_int_equal(arrivals[round % 2], (round + 1) / 2 * group_size);
+	}
+}
+
+TEST(no_rank_passes_a_barrier_before_all_have_reached_it)
+{
+	for (int size = 2; size <= 8; size *= 4) {
+		arrivals = shared_memory(2 * sizeof(*arrivals));
+		on_ranks(size, count_arrivals);
+	}
+}
+
+static void use_every_route(struct shmbuf_group *group)
+{
+	assert_int_equal(shmbuf_group_rank(group), my_rank);
+	assert_int_equal(shmbuf_group_size(group), group_size);
+	check_all_reduce(group, 100, PRIVATE);
+	check_all_reduce(group, 5000, PRIVATE);
+	check_all_reduce(group, 5000, IN_POOL);
+}
+
+static void form_the_largest_group(void *unused)
+{
+	(void)unused;
+	assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 256, 256 }), 0);
+	/* Root is exempt from the limit on descriptors in flight. */
+	if (geteuid() == 0 && setuid(65534))
+		print_message("still root, so descriptors in flight are not limited\n");
+	on_ranks(SHMBUF_MAX_GROUP_SIZE, use_every_route);
+}
+
+TEST(the_largest_group_works_with_few_descriptors)
+{
+	child_join(child_start(form_the_largest_group, NULL));
+}
+
+static void *be_thread_rank(void *rank)
+{
+	struct shmbuf_tensor tensor = input_of(rank != NULL, 0, F32, LARGE, IN_POOL);
+	struct shmbuf_group *group;
+
+	assert_ok(shmbuf_group_join(scratch_path("socket"), rank != NULL, 2, PATIENCE, &group));
+	assert_ok(shmbuf_group_all_reduce(group, &tensor, NULL, PATIENCE));
+	assert_holds(&tensor, reduction_of(0, F32, LARGE, NULL));
+	shmbuf_tensor_release(&tensor);
+	shmbuf_group_close(group);
+	return NULL;
+}
+
+static int count_segments(void)
+{
+	shmbuf_pool_trim(NULL);
+	return count_mappings("shmbuf-segment");
+}
+
+TEST(threads_form_a_group_on_a_socket_path_and_leave_nothing_behind)
+{
+	struct shmbuf_tensor first = input_of(0, 0, F32, 1, IN_POOL);
+	const char *path = scratch_path("socket");
+	pthread_t other;
+
+	shmbuf_tensor_release(&first);
+	group_size = 2;
+
+	int segments = count_segments(), fds = count_open_fds();
+
+	assert_int_equal(pthread_create(&other, NULL, be_thread_rank, &group_size), 0);
+	be_thread_rank(NULL);
+	pthread_join(other, NULL);
+	assert_int_equal(count_segments(), segments);
+	assert_int_equal(count_open_fds(), fds);
+	assert_int_equal(access(path, F_OK), -1);
+}
+
+static void drop_segments(struct shmbuf_group *group)
+{
+	assert_int_equal(count_segments(), group_size);
+	check_all_reduce(group, LARGE, IN_POOL);
+	shmbuf_pool_trim(NULL);
+	assert_ok(shmbuf_group_barrier(group, PATIENCE));
+	assert_int_equal(count_segments(), group_size);
+	check_all_reduce(group, LARGE, IN_POOL);
+}
+
+TEST(peers_unmap_a_segment_that_its_owner_has_dropped)
+{
+	on_ranks(3, drop_segments);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(every_rank_gets_the_bits_of_accumulate_and_of_the_senders),
+		cmocka_unit_test(encoded_reductions_add_what_the_payloads_decode_to),
+		cmocka_unit_test(residuals_are_kept_by_key_or_shape_or_by_the_caller),
+		cmocka_unit_test(the_input_of_a_gather_may_lie_in_its_output),
+		cmocka_unit_test(no_rank_passes_a_barrier_before_all_have_reached_it),
+		cmocka_unit_test(the_largest_group_works_with_few_descriptors),
+		cmocka_unit_test(peers_unmap_a_segment_that_its_owner_has_dropped),
+		cmocka_unit_test(threads_form_a_group_on_a_socket_path_and_leave_nothing_behind),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
