@@ -15,6 +15,7 @@ native_sources = files(
   'native/export.c',
   'native/file.c',
   'native/foreign.c',
+  'native/group.c',
   'native/message.c',
   'native/module.c',
   'native/pool.c',

@@ -86,15 +86,15 @@ void py_raise_type(const char *what, const char *expected, PyObject *object)
 
 int py_init_errors(PyObject *module)
 {
-	PyObject *unknown =
-		Py_BuildValue("{sOsOsO}", "peer", Py_None, "pid", Py_None, "undelivered", Py_None);
+	PyObject *unknown = Py_BuildValue("{sOsOsOsO}", "rank", Py_None, "peer", Py_None, "pid",
+					  Py_None, "undelivered", Py_None);
 
 	if (!unknown)
 		return PY_RAISED;
 	peer_died = PyErr_NewExceptionWithDoc(
 		"shmbuf.PeerDied",
 		"A peer ended without closing. On a channel, `peer`, `pid` and `undelivered` say "
-		"who it was, and how many messages it never took.",
+		"who it was, and how many messages it never took. In a group, `rank` and `pid` do.",
 		PyExc_ConnectionError, unknown);
 	Py_DECREF(unknown);
 	if (PyModule_AddObjectRef(module, "PeerDied", peer_died))

@@ -113,7 +113,7 @@ static PyMethodDef functions[] = {
 static int (*const parts[])(PyObject *module) = {
 	py_init_errors,	 py_init_tensor, py_init_pool,	  py_init_message,
 	py_init_channel, py_init_codec,	 py_init_encoder, py_init_file,
-	py_init_cuda,	 py_init_ops,	 py_init_torch,
+	py_init_cuda,	 py_init_group,	 py_init_ops,	  py_init_torch,
 };
 
 PyMODINIT_FUNC PyInit__native(void)

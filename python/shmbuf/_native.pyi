@@ -48,6 +48,7 @@ class PeerDied(ConnectionError):
     peer: int | None
     pid: int | None
     undelivered: int | None
+    rank: int | None
 
 def set_num_threads(count: int | None, /) -> None: ...
 def get_num_threads() -> int: ...
@@ -259,6 +260,64 @@ def listen(
 def connect(
     name: _Path, *, timeout: float | None = None, depth: int | None = None, pool: Pool | None = None
 ) -> Channel: ...
+
+@final
+class Group:
+    def __new__(cls, name: _Path, rank: int, size: int, timeout: float | None = None) -> Self: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def closed(self) -> bool: ...
+    def all_reduce(
+        self,
+        tensor: _Out,
+        op: Literal["sum", "mean"] = "sum",
+        *,
+        scale: float | None = None,
+        codec: str | None = None,
+        key: str | None = None,
+        residual: _Array | None = None,
+        stream: _Stream = None,
+        timeout: float | None = None,
+    ) -> _Out: ...
+    def reduce(
+        self,
+        tensor: _Out,
+        op: Literal["sum", "mean"] = "sum",
+        *,
+        scale: float | None = None,
+        codec: str | None = None,
+        key: str | None = None,
+        residual: _Array | None = None,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        root: int = 0,
+        out: _Out | None = None,
+    ) -> _Out | None: ...
+    def broadcast(
+        self, tensor: _Out, root: int = 0, *, stream: _Stream = None, timeout: float | None = None
+    ) -> _Out: ...
+    @overload
+    def all_gather(
+        self,
+        tensor: _Array,
+        out: None = None,
+        *,
+        stream: _Stream = None,
+        timeout: float | None = None,
+    ) -> Tensor: ...
+    @overload
+    def all_gather(
+        self, tensor: _Array, out: _Out, *, stream: _Stream = None, timeout: float | None = None
+    ) -> _Out: ...
+    def barrier(self, timeout: float | None = None) -> None: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 @final
 class Encoder:

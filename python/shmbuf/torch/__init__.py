@@ -1,6 +1,7 @@
-"""Stand-ins for PyTorch's DataLoader and multiprocessing Queue that use shmbuf's shared memory."""
+"""PyTorch on shmbuf's shared memory: a DataLoader, a multiprocessing Queue and a hook for DDP."""
 
+from ._ddp import HookState, ddp_hook
 from ._loader import DataLoader
 from ._queue import Queue
 
-__all__ = ["DataLoader", "Queue"]
+__all__ = ["DataLoader", "HookState", "Queue", "ddp_hook"]

@@ -1,0 +1,80 @@
+"""What a machine has not sent yet, by parameter, laid out as DDP's buckets are at the moment."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+
+
+@dataclasses.dataclass(eq=False)
+class BucketResidual:
+    """A step reads `kept` and writes `draft`, so that it can be taken back at no cost."""
+
+    kept: torch.Tensor
+    draft: torch.Tensor
+
+
+@dataclasses.dataclass
+class Place:
+    bucket: BucketResidual
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    def view(self) -> torch.Tensor:
+        return self.bucket.kept.as_strided(self.shape, self.strides, self.offset)
+
+
+class Residuals:
+    def __init__(self, saved: Mapping[str, torch.Tensor]) -> None:
+        self._unplaced = dict(saved)
+        self._places: dict[str, Place] = {}
+        self._buckets: dict[tuple[str, ...], BucketResidual] = {}
+        self._drafted: list[BucketResidual] = []
+        self._overflowed = False
+
+    def begin(
+        self, parameters: Mapping[str, torch.Tensor], offsets: list[int], like: torch.Tensor
+    ) -> BucketResidual:
+        """The residual of the bucket whose parameters lie at these offsets in `like`."""
+        layout = tuple(parameters)
+        if layout not in self._buckets:
+            bucket = BucketResidual(torch.zeros_like(like), torch.empty_like(like))
+            for (key, parameter), offset in zip(parameters.items(), offsets, strict=True):
+                strides = torch.empty_like(parameter, device="meta").stride()
+                self._move(key, Place(bucket, offset, parameter.shape, strides))
+            self._buckets = {
+                other: its
+                for other, its in self._buckets.items()
+                if parameters.keys().isdisjoint(other)
+            }
+            self._buckets[layout] = bucket
+        return self._buckets[layout]
+
+    def propose(self, bucket: BucketResidual, is_finite: bool) -> None:
+        """Say that the bucket's draft is written, and whether its gradients came out finite."""
+        self._drafted.append(bucket)
+        self._overflowed |= not is_finite
+
+    def settle(self) -> None:
+        """Between steps: keep the last one's drafts, unless any of its buckets overflowed."""
+        for bucket in [] if self._overflowed else self._drafted:
+            bucket.kept, bucket.draft = bucket.draft, bucket.kept
+        self._drafted, self._overflowed = [], False
+
+    def snapshot(self) -> dict[str, torch.Tensor]:
+        self.settle()
+        placed = {key: place.view().to("cpu", copy=True) for key, place in self._places.items()}
+        return self._unplaced | placed
+
+    def _move(self, key: str, place: Place) -> None:
+        before = self._places[key].view() if key in self._places else self._unplaced.get(key)
+        if before is not None:
+            if before.shape != place.shape:
+                raise ValueError(
+                    f"the saved residual of parameter {key} has the shape {tuple(before.shape)}, "
+                    f"but the parameter has {tuple(place.shape)}"
+                )
+            place.view().copy_(before)
+        self._unplaced.pop(key, None)
+        self._places[key] = place
