@@ -12,14 +12,14 @@
 #include "shmbuf/process.h"
 #include "shmbuf/tensor_util.h"
 
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
-/* About what falling asleep and being woken cost. */
-#define SPIN_NS (60 * NS_PER_US)
+/* It outlasts a wake-up, so now and then a full spin finds a peer that has become quick again. */
+#define LONGEST_SPIN_NS (80 * NS_PER_US)
+#define FULL_SPIN_EVERY 32
 
 struct end {
 	_Alignas(CACHE_LINE) _Atomic uint64_t link;
@@ -53,6 +53,8 @@ struct item {
 struct queue {
 	struct arena *arena;
 	struct root *root;
+	_Atomic int64_t spin_ns;
+	_Atomic unsigned spins;
 };
 
 /* The context of a buffer that was taken from the queue. */
@@ -104,16 +106,28 @@ static void announce_move(struct end *end)
 		futex_wake_all(&end->watched);
 }
 
-/* May return early. Sleeps are short, which covers a mover that dies before it has woken anyone. */
-static int await_move(struct end *end, uint64_t seen, struct deadline *deadline)
+/* A spin that fails is halved next time, since the peer is slow or needs this very core. */
+static bool moves_soon(struct queue *queue, const struct end *end, uint64_t seen)
 {
-	int64_t slice = deadline_slice_ns(deadline);
+	int64_t length = queue->spins++ % FULL_SPIN_EVERY ? queue->spin_ns : LONGEST_SPIN_NS;
 
-	if (!slice)
+	for (int64_t until = now_ns() + length; now_ns() < until; cpu_relax()) {
+		if (end->link != seen) {
+			queue->spin_ns = LONGEST_SPIN_NS;
+			return true;
+		}
+	}
+	queue->spin_ns = queue->spin_ns / 2;
+	return false;
+}
+
+/* May return early. Sleeps are short, which covers a mover that dies before it has woken anyone. */
+static int await_move(struct queue *queue, struct end *end, uint64_t seen,
+		      struct deadline *deadline)
+{
+	if (!deadline_slice_ns(deadline))
 		return fail(ETIMEDOUT, "the queue did not move in time");
-	for (int64_t until = now_ns() + MIN(slice, SPIN_NS); end->link == seen && now_ns() < until;)
-		sched_yield();
-	if (end->link != seen)
+	if (moves_soon(queue, end, seen))
 		return 0;
 	end->watched = 1;
 	if (end->link == seen)
@@ -167,7 +181,7 @@ static int find_room(struct queue *queue, uint64_t *tail, struct arena_block *la
 
 		if (distance(head, *tail) < root->max_items)
 			return 0;
-		err = await_move(&root->head, head, deadline);
+		err = await_move(queue, &root->head, head, deadline);
 		if (err)
 			return err;
 	}
@@ -342,7 +356,7 @@ static int detach(struct queue *queue, struct taken *item, struct deadline *dead
 		int err = read_end(queue, &queue->root->head, &head, &dummy, &next);
 
 		if (!err && (uint32_t)next == NO_BLOCK) {
-			err = await_move(&queue->root->tail, head, deadline);
+			err = await_move(queue, &queue->root->tail, head, deadline);
 			if (!err)
 				continue;
 		}
@@ -460,7 +474,7 @@ static int start_list(struct arena *arena, uint32_t max_items)
 
 int queue_create(const struct queue_options *options, struct queue **out)
 {
-	struct queue *queue = malloc(sizeof(*queue));
+	struct queue *queue = calloc(1, sizeof(*queue));
 	int err = queue ? arena_create(options->budget, options->cache_limit, &queue->arena)
 			: fail_alloc();
 
@@ -477,7 +491,7 @@ int queue_create(const struct queue_options *options, struct queue **out)
 
 int queue_attach(int fd, struct queue **out)
 {
-	struct queue *queue = malloc(sizeof(*queue));
+	struct queue *queue = calloc(1, sizeof(*queue));
 	int err = queue ? arena_attach(fd, &queue->arena) : fail_alloc();
 
 	if (err) {
@@ -527,7 +541,7 @@ static int await_helper(struct queue *queue, enum presence helper)
 		    !(result = is_served_by(queue, helper)) && end->link == seen)
 			result = fail(EOWNERDEAD, "no one is left to end a wait on the queue");
 		if (!result)
-			result = await_move(end, seen, &deadline);
+			result = await_move(queue, end, seen, &deadline);
 	}
 
 	int err = presence_mark(queue->arena->fd);

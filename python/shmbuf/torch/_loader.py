@@ -6,6 +6,7 @@ import torch
 import torch.utils.data
 
 from ._device import DeviceIterator
+from ._iterator import Iterator
 from ._transport import Transport
 
 T_co = TypeVar("T_co", covariant=True)
@@ -78,7 +79,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         settings = copy.copy(self)
         settings.multiprocessing_context = transport
         settings.pin_memory = self.pin_memory and not pins
-        iterator = super(DataLoader, settings)._get_iterator()
+        self.check_worker_number_rationality()
+        iterator = Iterator(settings)
 
         # Only now, as this starts CUDA, which workers that are forked afterwards cannot use.
         if pins:
