@@ -163,7 +163,7 @@ static int describe_dl(const struct dl_tensor *from, uint64_t flags, struct shmb
 }
 
 /* The capsule is held unconsumed, so that its own destructor calls the deleter. */
-static int describe_capsule(PyObject *capsule, struct shmbuf_tensor *out)
+int describe_capsule(PyObject *capsule, struct shmbuf_tensor *out)
 {
 	if (PyCapsule_IsValid(capsule, DL_CAPSULE))
 		return describe_dl(PyCapsule_GetPointer(capsule, DL_CAPSULE), 0, out);

@@ -21,6 +21,9 @@ int foreign_describe(struct py_call *call, PyObject *object, enum foreign_use us
 /* The same through the buffer protocol alone. Returns the owner. */
 PyObject *buffer_describe(PyObject *object, enum foreign_use use, struct shmbuf_tensor *out);
 
+/* The same for an unused DLPack capsule, which keeps the memory alive. */
+int describe_capsule(PyObject *capsule, struct shmbuf_tensor *out);
+
 /* Whether its address and its strides in bytes suit its dtype. If so, sets its strides. */
 bool take_byte_strides(struct shmbuf_tensor *tensor, const Py_ssize_t *strides);
 

@@ -2,12 +2,16 @@
 #include "python/torch/parcel.h"
 
 #include "shmbuf/buffer.h"
+#include "shmbuf/strided/block.h"
 #include "shmbuf/tensor_util.h"
 
 #include <string.h>
 
 /* A batch's large tensors past this many are copied once more. */
 #define MAX_BLOCKS 1024
+
+/* Looking at a sample here takes about as long as torch.stack() needs to copy this much. */
+#define SMALLEST_STACKED_SAMPLE (4 * KIB)
 
 static struct shmbuf_buffer *blocks[MAX_BLOCKS];
 static size_t block_count;
@@ -58,24 +62,73 @@ static int attach_memory(struct shmbuf_tensor *tensor)
 	return 0;
 }
 
-static PyObject *empty_batch(PY_UNUSED, PyObject *arguments)
+/* A large batch goes past the caches, although each of its samples would fit in them. */
+static int copy_sample(struct shmbuf_tensor *row, const struct shmbuf_tensor *sample,
+		       uint64_t batch_size)
 {
-	struct shmbuf_tensor sample, batch;
-	int64_t shape[SHMBUF_MAX_RANK + 1];
-	PyObject *object, *owner;
-	Py_ssize_t length;
+	if (!shmbuf_tensor_is_contiguous(sample))
+		return shmbuf_tensor_copy(row, sample, NULL);
 
-	if (!PyArg_ParseTuple(arguments, "On", &object, &length))
+	const struct block_kernels *kernels = ISA_SELECT(block_kernels);
+
+	if (batch_size < SMALLEST_STREAMED) {
+		memcpy(row->data, sample->data, shmbuf_tensor_nbytes(row));
+	} else {
+		kernels->stream(row->data, sample->data, shmbuf_tensor_nbytes(row));
+		kernels->stream_end();
+	}
+	return 0;
+}
+
+/* @return 1, 0 if the samples are left to PyTorch to convert or refuse, or a negative errno. */
+static int fill(const struct shmbuf_tensor *batch, PyObject *samples)
+{
+	struct shmbuf_tensor row, sample;
+	int err = shmbuf_tensor_wrap(&row, batch->data, batch->dtype, batch->rank - 1,
+				     batch->shape + 1);
+
+	if (err || shmbuf_tensor_nbytes(&row) < SMALLEST_STACKED_SAMPLE)
+		return err;
+
+	uint64_t size = shmbuf_tensor_nbytes(&row);
+
+	for (int64_t i = 0; !err && i < batch->shape[0]; i++) {
+		PyObject *owner;
+		int found = plain_tensor_describe(PyTuple_GetItem(samples, i), &sample, &owner);
+
+		if (found <= 0)
+			return found;
+
+		bool fits = sample.dtype == row.dtype && tensor_same_shape(&sample, &row);
+
+		row.data = (char *)batch->data + i * size;
+		if (fits)
+			PY_UNLOCKED_IF(size >= PY_SMALL_WORK,
+				       err = copy_sample(&row, &sample, size * batch->shape[0]));
+		Py_DECREF(owner);
+		if (!fits)
+			return 0;
+	}
+	return err ? err : 1;
+}
+
+static PyObject *stack(PY_UNUSED, PyObject *arguments)
+{
+	struct shmbuf_tensor model, batch;
+	int64_t shape[SHMBUF_MAX_RANK + 1];
+	PyObject *object, *samples, *owner;
+
+	if (!PyArg_ParseTuple(arguments, "OO!", &object, &PyTuple_Type, &samples))
 		return NULL;
 
-	int found = plain_tensor_describe(object, &sample, &owner);
+	int found = plain_tensor_describe(object, &model, &owner);
 
 	if (found <= 0)
 		return py_none_or_raise(found);
 	Py_DECREF(owner);
-	shape[0] = length;
-	memcpy(shape + 1, sample.shape, sample.rank * sizeof(*shape));
-	if (tensor_describe(&batch, sample.dtype, sample.rank + 1, shape))
+	shape[0] = PyTuple_Size(samples);
+	memcpy(shape + 1, model.shape, model.rank * sizeof(*shape));
+	if (tensor_describe(&batch, model.dtype, model.rank + 1, shape))
 		Py_RETURN_NONE;
 
 	int err = attach_memory(&batch);
@@ -83,14 +136,15 @@ static PyObject *empty_batch(PY_UNUSED, PyObject *arguments)
 	if (err)
 		return py_raise(err);
 
-	PyObject *result = py_to_torch(&batch, NULL);
+	int filled = fill(&batch, samples);
+	PyObject *result = filled < 0 ? py_raise(filled) : py_to_torch(&batch, NULL);
 
 	shmbuf_tensor_release(&batch);
-	return result;
+	return result ? Py_BuildValue("NO", result, filled ? Py_True : Py_False) : NULL;
 }
 
 static PyMethodDef functions[] = {
-	{ "empty_batch", empty_batch, METH_VARARGS },
+	{ "stack", stack, METH_VARARGS },
 	{ NULL },
 };
 

@@ -1,5 +1,5 @@
 /* Parcel: takes tensors out of an object as it is pickled. */
-#include "python/native/dlpack.h"
+#include "python/native/interop.h"
 #include "python/torch/parcel.h"
 #include "shmbuf/tensor_util.h"
 
@@ -66,36 +66,14 @@ static PyObject *call_method(PyObject *object, PyObject *name)
 	return PyObject_CallMethodObjArgs(object, name, NULL);
 }
 
-static bool is_more_than_memory(PyObject *tensor)
+static bool is_more_than_memory(PyObject *object, const struct shmbuf_tensor *tensor)
 {
-	return is_true(PyObject_GetAttr(tensor, torch.requires_grad)) ||
-	       is_true(PyObject_GetAttr(tensor, torch.dict)) ||
-	       is_true(call_method(tensor, torch.is_conj)) ||
-	       is_true(call_method(tensor, torch.is_neg));
-}
+	enum shmbuf_dtype_kind kind = shmbuf_dtype_kind(tensor->dtype);
 
-static enum shmbuf_dtype dtype_of(const struct dl_tensor *tensor)
-{
-	for (enum shmbuf_dtype dtype = SHMBUF_BOOL; dtype < SHMBUF_DTYPE_END; dtype++)
-		if (dl_code_of(dtype) == tensor->code && tensor->lanes == 1 &&
-		    shmbuf_dtype_size(dtype) * 8 == tensor->bits)
-			return dtype;
-	return SHMBUF_NO_DTYPE;
-}
-
-static bool describe_capsule(PyObject *capsule, struct shmbuf_tensor *out)
-{
-	const struct dl_tensor *tensor = PyCapsule_GetPointer(capsule, DL_CAPSULE);
-
-	if (!tensor || (tensor->device_type != DL_CPU && tensor->device_type != DL_CUDA_HOST) ||
-	    tensor_describe(out, dtype_of(tensor), tensor->rank, tensor->shape))
-		return false;
-	if (!tensor->data)
-		return !shmbuf_tensor_count(out);
-	out->data = (char *)tensor->data + tensor->byte_offset;
-	if (tensor->strides && tensor->rank)
-		memcpy(out->strides, tensor->strides, tensor->rank * sizeof(*out->strides));
-	return (uintptr_t)out->data % shmbuf_dtype_size(out->dtype) == 0;
+	return is_true(PyObject_GetAttr(object, torch.dict)) ||
+	       is_true(PyObject_GetAttr(object, torch.requires_grad)) ||
+	       is_true(call_method(object, torch.is_neg)) ||
+	       (kind == SHMBUF_KIND_COMPLEX && is_true(call_method(object, torch.is_conj)));
 }
 
 int plain_tensor_describe(PyObject *object, struct shmbuf_tensor *out, PyObject **owner)
@@ -104,10 +82,9 @@ int plain_tensor_describe(PyObject *object, struct shmbuf_tensor *out, PyObject 
 		return PY_RAISED;
 	if ((PyObject *)Py_TYPE(object) != torch.tensor_type)
 		return 0;
-	*owner = is_more_than_memory(object)
-			 ? NULL
-			 : PyObject_CallFunctionObjArgs(torch.to_dlpack, object, NULL);
-	if (*owner && describe_capsule(*owner, out))
+	*owner = PyObject_CallFunctionObjArgs(torch.to_dlpack, object, NULL);
+	if (*owner && !describe_capsule(*owner, out) && out->device == SHMBUF_CPU &&
+	    !is_more_than_memory(object, out))
 		return 1;
 	Py_XDECREF(*owner);
 

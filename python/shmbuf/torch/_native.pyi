@@ -25,8 +25,8 @@ class RawQueue:
 
     def fileno(self) -> int: ...
 
-def empty_batch(sample: torch.Tensor, length: int, /) -> torch.Tensor | None:
-    """A tensor to stack `length` such samples into; None if the sample is not a plain tensor."""
+def stack(model: torch.Tensor, samples: tuple[Any, ...], /) -> tuple[torch.Tensor, bool] | None:
+    """A batch for samples like `model`, and whether they are in it. None if that is not plain."""
 
 def send_parcel(channel: Channel, parcel: Parcel, /) -> None: ...
 def send_notice(channel: Channel, worker: int, /) -> None: ...

@@ -22,10 +22,11 @@ def _collate_into_pool(batch: Any, *, collate_fn_map: Any = None) -> Any:
     sample = batch[0]
     if type(sample) is not torch.Tensor and is_dense(sample):
         sample = sample.as_subclass(torch.Tensor)
-    out = _native.empty_batch(sample, len(batch))
-    if out is None:
+    stacked = _native.stack(sample, tuple(batch))
+    if stacked is None:
         return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
-    return torch.stack(batch, 0, out=out)
+    out, filled = stacked
+    return out if filled else torch.stack(batch, 0, out=out)
 
 
 class Worker:
