@@ -24,6 +24,7 @@ from torch_helpers import (  # noqa: E402
     random_sample,
 )
 
+import shmbuf  # noqa: E402
 from shmbuf.torch import DataLoader  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -72,6 +73,7 @@ def seed_by_worker(worker):
         {"batch_size": None},
         {"sampler": data.WeightedRandomSampler(range(1, 15), 9), "prefetch_factor": 1},
         {"batch_size": 1, "batch_sampler": [[3, 1], [0], [5, 6, 7]]},
+        {"batch_size": 1, "batch_sampler": torch.arange(14).split(5)},
         {"worker_init_fn": seed_by_worker, "num_workers": 3},
     ],
     ids=lambda options: "-".join(options),
@@ -111,8 +113,10 @@ def test_custom_collate_functions_give_the_same_batches(collate):
         lambda i: torch.ones(LARGE, dtype=torch.float16 if i % 2 else torch.float32),
         lambda i: torch.randn(3).to(torch.float8_e4m3fnuz),
         lambda i: torch.empty(0, 3),
+        lambda i: torch.randn(LARGE, dtype=torch.complex64).conj().imag if i else torch.ones(LARGE),
+        lambda i: torch.randn(2**20 + 3)[3:] if i % 3 else torch.randn(2**21)[::2],
     ],
-    ids=["strided", "subclass", "array", "mixed", "fnuz", "empty"],
+    ids=["strided", "subclass", "array", "mixed", "fnuz", "empty", "negated", "streamed"],
 )
 def test_default_collate_stacks_every_kind_of_sample_as_pytorch_does(make):
     compare(Samples(6, make), 1, num_workers=1)
@@ -129,12 +133,7 @@ def test_a_batch_may_hold_any_kind_of_tensor():
 def test_workers_collate_straight_into_the_pool(collate):
     def observe(samples):
         batch = (collate or data.default_collate)(samples)
-        return batch, lies_in(batch[0], "shmbuf-segment"), copied()
-
-    def copied():
-        import shmbuf
-
-        return shmbuf.copy_counters().host_to_host
+        return batch, lies_in(batch[0], "shmbuf-segment"), shmbuf.copy_counters().host_to_host
 
     batches = list(DataLoader(Samples(16, numbered), 4, num_workers=1, collate_fn=observe))
     assert all(stacked_in_pool for _, stacked_in_pool, _ in batches)
@@ -189,6 +188,23 @@ def test_a_timeout_is_an_error(tmp_path):
     with pytest.raises(RuntimeError, match=r"timed out after 0\.3 seconds"):
         next(batches)
     (tmp_path / "go").touch()
+
+
+def test_a_profiler_sees_each_fetch():
+    with torch.autograd.profiler.profile() as profile:
+        list(DataLoader(range(3), num_workers=1))
+    assert sum("enumerate(DataLoader)" in event.name for event in profile.function_events) == 4
+
+
+def test_a_stream_that_is_longer_than_it_says_is_warned_of():
+    class Short(Stream):
+        def __len__(self):
+            return 2
+
+    loader = DataLoader(Short(), num_workers=1)
+    assert len(loader) == 2
+    with pytest.warns(UserWarning, match="was reported to be 2"):
+        list(loader)
 
 
 def test_workers_persist():

@@ -123,6 +123,16 @@ def pack(obj: object, leave_shared: bool = False) -> Parcel:
     return parcel
 
 
+def pack_task(task: object) -> Parcel:
+    """The usual task, a number and a list of integers, needs none of `pack`'s preparations."""
+    indices = task[1] if type(task) is tuple else None
+    if type(indices) is not list or not indices or type(indices[0]) is not int:
+        return pack(task)
+    parcel = Parcel(False)
+    parcel.finish(pickle.dumps(task, _PROTOCOL))
+    return parcel
+
+
 def unpack(parts: list[Any]) -> Any:
     if len(parts) == 1:
         return pickle.loads(parts[0])

@@ -20,7 +20,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 import shmbuf
 
 from . import _native
-from ._parcel import pack, unpack
+from ._parcel import pack_task, unpack
 from ._worker import Worker
 
 # How often a waiting trainer looks whether its workers are still there.
@@ -50,7 +50,7 @@ class _Tasks:
         if task is None and os.getpid() != self._trainer:
             return
         self.dismissed = task is None
-        self.indices.put(pack(task), 0)
+        self.indices.put(pack_task(task), 0)
 
     def cancel_join_thread(self) -> None:
         pass
@@ -72,11 +72,12 @@ class _Results:
         self._woken = False
 
     def get(self, timeout: float) -> tuple[Any, Any]:
-        parts = self._receive(min(timeout, _CHECK_SECONDS)) or self._wait(timeout - _CHECK_SECONDS)
+        parts = self._receive(timeout) or self._wait(timeout - _CHECK_SECONDS)
         result: tuple[Any, Any] = unpack(parts)
         return result if self.pin_ordinal < 0 else (result[0], self._pin(result[1]))
 
     def _receive(self, timeout: float) -> list[Any] | None:
+        timeout = timeout if timeout < _CHECK_SECONDS else _CHECK_SECONDS
         try:
             parts = _native.receive(self._channel, timeout, self.pin_ordinal)
         except (TimeoutError, shmbuf.PeerDied):
@@ -92,7 +93,7 @@ class _Results:
                     raise shmbuf.PeerDied(f"the worker with pid {pid} ended with status {code}")
             if (left := end - time.monotonic()) <= 0:
                 break
-            if parts := self._receive(min(left, _CHECK_SECONDS)):
+            if parts := self._receive(left):
                 return parts
         raise queue.Empty
 

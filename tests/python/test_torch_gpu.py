@@ -1,0 +1,82 @@
+"""Pinned batches and `device=`. PyTorch cannot use the simulated driver, so most need a GPU."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch_helpers import Samples, check_numbered, lies_in, numbered  # noqa: E402
+
+from shmbuf.torch import DataLoader  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
+
+BUSY_CYCLES = 20_000_000
+
+# The driver is called as PyTorch calls it for a non-blocking copy: unknown to the loader.
+COPIES_ON_A_HELD_STREAM = """
+    import contextlib, ctypes, threading
+    from unittest import mock
+    import shmbuf, torch
+    from shmbuf.torch import DataLoader
+    from torch_helpers import Samples, numbered
+
+    cuda, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p
+
+    def call(name, *arguments):
+        assert getattr(cuda, name)(*arguments) == 0, name
+
+    mock.patch("torch.cuda.is_available", lambda: True).start()
+    mock.patch("torch.cuda.current_device", lambda: 0).start()
+    mock.patch("torch.cuda.device", contextlib.nullcontext).start()
+    mock.patch("torch.Tensor.pin_memory", lambda self: self).start()
+    batches = iter(DataLoader(Samples(80, numbered), 2, num_workers=2, pin_memory=True))
+    assert threading.active_count() == 1
+
+    landed = shmbuf.zeros((40, 2 * 3 * 64 * 64), "float32", device="cuda:0")
+    context, stream, go = pointer(), pointer(), threading.Event()
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    call("cuCtxPushCurrent_v2", context)
+    call("cuStreamCreate", ctypes.byref(stream), 1)
+    hold = ctypes.CFUNCTYPE(None, pointer)(lambda _: go.wait() and None)
+    call("cuLaunchHostFunc", stream, hold, None)
+    try:
+        for number, (images, _) in enumerate(batches):
+            to, size = pointer(landed[number].address), ctypes.c_size_t(images.nbytes)
+            call("cuMemcpyAsync", to, pointer(images.data_ptr()), size, stream)
+    finally:
+        go.set()
+    call("cuStreamSynchronize", stream)
+    values = landed.to("cpu").torch().view(80, -1)
+    assert torch.equal(values, torch.arange(80.0)[:, None].expand_as(values))
+"""
+
+
+def test_a_pinned_batch_is_not_reused_before_a_queued_copy_has_read_it(run_python, gpu_env):
+    run_python(COPIES_ON_A_HELD_STREAM, env=gpu_env)
+
+
+@needs_gpu
+def test_batches_are_pinned_in_place_and_safe_to_copy_on_any_stream():
+    stream, copies = torch.cuda.Stream(), []
+    for images, labels in DataLoader(Samples(200, numbered), 4, num_workers=2, pin_memory=True):
+        assert images.is_pinned()
+        assert labels.is_pinned()
+        assert lies_in(images, "shmbuf-segment")
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(BUSY_CYCLES)
+            copies.append((images.to("cuda", non_blocking=True), labels))
+    stream.synchronize()
+    seen = [label for images, labels in copies for label in check_numbered((images.cpu(), labels))]
+    assert seen == [*range(200)]
+
+
+@needs_gpu
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_on_the_gpu_stay_right_for_queued_work(workers):
+    means = []
+    for images, labels in DataLoader(Samples(200, numbered), 4, num_workers=workers, device="cuda"):
+        assert images.is_cuda
+        torch.cuda._sleep(BUSY_CYCLES)
+        means.append(images.amax((1, 2, 3)) + labels)
+    assert torch.cat(means).tolist() == [*range(0, 400, 2)]
