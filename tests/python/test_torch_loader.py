@@ -113,7 +113,9 @@ def test_custom_collate_functions_give_the_same_batches(collate):
         lambda i: torch.ones(LARGE, dtype=torch.float16 if i % 2 else torch.float32),
         lambda i: torch.randn(3).to(torch.float8_e4m3fnuz),
         lambda i: torch.empty(0, 3),
-        lambda i: torch.randn(LARGE, dtype=torch.complex64).conj().imag if i else torch.ones(LARGE),
+        lambda i: (
+            torch.randn(LARGE, dtype=torch.complex64).conj().imag if i % 2 else torch.ones(LARGE)
+        ),
         lambda i: torch.randn(2**20 + 3)[3:] if i % 3 else torch.randn(2**21)[::2],
     ],
     ids=["strided", "subclass", "array", "mixed", "fnuz", "empty", "negated", "streamed"],
@@ -205,6 +207,16 @@ def test_a_stream_that_is_longer_than_it_says_is_warned_of():
     assert len(loader) == 2
     with pytest.warns(UserWarning, match="was reported to be 2"):
         list(loader)
+
+
+def test_a_subclass_may_have_a_device_of_its_own():
+    class Own(DataLoader):
+        def __init__(self):
+            self.device = "meta"
+            super().__init__(range(2), num_workers=1)
+
+    loader = Own()
+    assert ([batch.item() for batch in loader], loader.device) == ([0, 1], "meta")
 
 
 def test_workers_persist():

@@ -54,24 +54,26 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             generator,
             **kwargs,
         )
-        self.device = None if device is None else torch.device(device)
-        if self._gpu() and not torch.cuda.is_available():
-            raise ValueError(f"device is '{self.device}', but PyTorch finds no GPU")
+        self.__device = None if device is None else torch.device(device)
+        if device is not None:
+            self.device = device  # for Lightning to read; many subclasses have their own
+        if self.__gpu() and not torch.cuda.is_available():
+            raise ValueError(f"device is '{device}', but PyTorch finds no GPU")
 
-    def _gpu(self) -> torch.device | None:
-        return self.device if self.device and self.device.type == "cuda" else None
+    def __gpu(self) -> torch.device | None:
+        return self.__device if self.__device and self.__device.type == "cuda" else None
 
     def __iter__(self) -> Any:
         batches = super().__iter__()
-        if self.device is None:
+        if self.__device is None:
             return batches
         # Without workers, fetching ahead would reorder the dataset's and the caller's random draws.
-        return DeviceIterator(batches, self.device, ahead=self.num_workers > 0)
+        return DeviceIterator(batches, self.__device, ahead=self.num_workers > 0)
 
     def _get_iterator(self) -> Any:
         if not self.num_workers:
             return super()._get_iterator()
-        gpu = self._gpu()
+        gpu = self.__gpu()
         pins = bool(gpu) or (self.pin_memory and torch.cuda.is_available())
         context = self.multiprocessing_context or torch.multiprocessing
         transport = Transport(context, self.prefetch_factor or 0)
