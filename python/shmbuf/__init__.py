@@ -1,5 +1,6 @@
 """Tensors in shared memory, between processes and GPUs."""
 
+from . import ops as ops
 from ._native import *  # noqa: F403
 from ._native import __version__ as __version__
 from ._records import CodecInfo as CodecInfo

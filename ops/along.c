@@ -1,0 +1,79 @@
+/* Operations along some axes that keep the shape: the softmaxes, and is-max. */
+#include "ops/job.h"
+
+/* Shorter rows are better taken many at a time, and longer ones shared among the threads. */
+#define SHORTEST_ROW 48
+#define LONGEST_ROW (1 << 18)
+
+static int describe(struct job *job)
+{
+	const struct shmbuf_op_call *call = job->call;
+	int count = job->op->required, axes, err = job_expect_tensors(job, count);
+
+	if (err || (err = job_promote(job, 0, count, job->op->rule)) ||
+	    (err = job_broadcast(job, job->in, count)))
+		return err;
+	if ((axes = axes_resolve(call->axis_count, call->axes, job->domain.rank)) < 0)
+		return axes;
+	job->axes = axes;
+	return job_set_result(job, call->op == SHMBUF_OP_IS_MAX ? SHMBUF_BOOL : job->dtype, 0,
+			      true);
+}
+
+static bool has_plain_rows(const struct job *job, const struct shmbuf_tensor *out)
+{
+	const struct shmbuf_tensor *x = job->in[0].tensor;
+	enum shmbuf_dtype work = float_work(job->dtype);
+	struct walk row;
+
+	if (job->call->op == SHMBUF_OP_SOFTMAX_DERIVATIVE || x->dtype != work || out->dtype != work)
+		return false;
+	walk_plan(&row, x, job->axes, (const struct shmbuf_tensor *[]){ x, out }, 2, 0);
+	return row.rank == 1 && row.count >= SHORTEST_ROW && row.count <= LONGEST_ROW &&
+	       row.axes[0].steps[0] == element_size(work) &&
+	       row.axes[0].steps[1] == element_size(work);
+}
+
+static void lower_softmax(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
+{
+	const struct shmbuf_tensor *x = job->in[0].tensor;
+	enum shmbuf_dtype work = float_work(job->dtype);
+	enum formula formula = job->op->formula;
+	struct shmbuf_tensor shifts, sums;
+
+	if (plan->device == SHMBUF_CPU && has_plain_rows(job, out)) {
+		plan_fold(plan, (struct recipe){ formula, work, .along_rows = true }, out, x,
+			  job->axes, INPUTS({ x }));
+		return;
+	}
+	plan_temporary(plan, &shifts, work, x, job->axes);
+	plan_temporary(plan, &sums, work, x, job->axes);
+	plan_fold(plan, (struct recipe){ F_COPY, work, FOLD_MAX }, &shifts, x, job->axes,
+		  INPUTS({ x }));
+	plan_fold(plan, (struct recipe){ F_SHIFTED_EXP, work, FOLD_SUM }, &sums, x, job->axes,
+		  INPUTS({ x }, { &shifts }));
+	if (formula == F_LOG_SOFTMAX)
+		plan_map(plan, F_LOG, work, &sums, INPUTS({ &sums }));
+	plan_map(plan, formula, work, out, INPUTS({ x }, { &shifts }, { &sums }));
+}
+
+static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
+{
+	struct shmbuf_tensor dots;
+
+	if (job->call->op == SHMBUF_OP_IS_MAX) {
+		plan_fill(plan, out, (struct shmbuf_operand)SHMBUF_INTEGER(0));
+		plan_fold(plan, (struct recipe){ F_COPY, job->dtype, FOLD_ARGMAX, .marks = true },
+			  out, out, job->axes, job->in);
+	} else if (job->call->op == SHMBUF_OP_SOFTMAX_BACKWARD) {
+		plan_temporary(plan, &dots, float_work(job->dtype), out, job->axes);
+		plan_fold(plan, (struct recipe){ F_MULTIPLY, job->dtype, FOLD_SUM }, &dots, out,
+			  job->axes, job->in);
+		plan_map(plan, F_SOFTMAX_BACKWARD, job->dtype, out,
+			 INPUTS(job->in[0], job->in[1], { &dots }));
+	} else {
+		lower_softmax(job, plan, out);
+	}
+}
+
+const struct family along_family = { describe, lower };

@@ -1,0 +1,81 @@
+/* The vector loops, on contiguous elements of one work type, at any alignment. */
+#ifndef OPS_CPU_KERNELS_H
+#define OPS_CPU_KERNELS_H
+
+#include "ops/step.h"
+#include "shmbuf/isa.h"
+#include "shmbuf/util.h"
+
+/* Elements in one turn of a loop. It is the same in every tier, and so is the order of a sum. */
+#define STRIP 32
+
+/* The most rows that a column loop takes, and so the most float32 values added in a row. */
+#define COLUMN_ROWS 16
+
+/* Element i is at `i & mask`, counted in whole strips: a mask of 0 repeats the first strip. */
+struct feed {
+	const char *data;
+	size_t mask;
+};
+
+#define FEED_RUN (~(size_t)0)
+
+/* `count` is a multiple of STRIP. `out` may be an input. */
+typedef void map_loop(void *out, const struct feed *in, size_t count);
+
+struct map_loops {
+	map_loop *formulas[FORMULA_END];
+
+	/* Fill a strip with one element. */
+	void (*spread)(void *strip, const void *element);
+};
+
+/* A row loop folds each row into its cell. A column loop folds at least STRIP columns. */
+struct fold_block {
+	union cell *cells;
+	int64_t *places; /* of the extremes so far, if the fold is an index */
+	int64_t first_place;
+	int64_t width, height;
+	const char *x, *y;
+	int64_t x_row_step, y_row_step;
+	bool y_repeats; /* for a row loop: y has one element for each row */
+};
+
+typedef void fold_loop(const struct fold_block *block);
+
+/* Sums that are worth a loop of their own, so that their terms are never stored. */
+enum {
+	FOLD_DOT = FOLD_END,
+	FOLD_SQUARED_DIFFERENCES,
+	FOLD_LOOP_END
+};
+
+struct fold_loops {
+	fold_loop *rows[FOLD_LOOP_END];
+	fold_loop *columns[FOLD_LOOP_END];
+};
+
+/* By work type. */
+typedef const struct map_loops *const map_loop_table[SHMBUF_DTYPE_END];
+typedef const struct fold_loops *const fold_loop_table[SHMBUF_DTYPE_END];
+
+ISA_DECLARE(map_loop_table, map_loops);
+ISA_DECLARE(fold_loop_table, fold_loops);
+
+extern const struct map_loops map_loops_u64_portable;
+extern const struct fold_loops fold_loops_u64_portable;
+
+/* For the files that define the tables. */
+#define LOOPS_OF(name, suffix) ISA(PASTE(name##_, suffix))
+#define LOOP_TABLE(name)                                                                           \
+	{                                                                                          \
+		[SHMBUF_UINT8] = &LOOPS_OF(name, u8),	 [SHMBUF_INT32] = &LOOPS_OF(name, i32),    \
+		[SHMBUF_INT64] = &LOOPS_OF(name, i64),	 [SHMBUF_UINT64] = &name##_u64_portable,   \
+		[SHMBUF_FLOAT32] = &LOOPS_OF(name, f32), [SHMBUF_FLOAT64] = &LOOPS_OF(name, f64),  \
+	}
+
+/* The compiler makes vectors of a loop whose count is fixed, and needs no second one for the rest.
+ */
+#define EACH_LANE(lane) _Pragma("GCC ivdep") for (int lane = 0; (lane) < STRIP; (lane)++)
+
+#endif

@@ -1,0 +1,110 @@
+/* An elementwise step: tiles over its first two axes, shared among the threads. */
+#include "ops/cpu/cpu.h"
+#include "ops/cpu/tile.h"
+#include "shmbuf/threads.h"
+
+/* Rows this long are taken where they lie, one by one. Shorter ones are packed into one run. */
+#define LONG_ROW 256
+
+/* The width of a tile where an input runs along its other axis. */
+#define TURNED_WIDTH 64
+
+struct map {
+	const struct step *step;
+	struct walk walk;
+	struct tiling tiling;
+	int64_t tiles_per_task;
+	bool streamed;
+};
+
+static void map_tiles(void *context, size_t task)
+{
+	const struct map *map = context;
+	const struct step *step = map->step;
+	const struct walk_axis *axes = map->walk.axes;
+	enum shmbuf_dtype terms = term_dtype(&step->recipe), dtype = step->dtypes[STEP_OUT];
+	int64_t first = (int64_t)task * map->tiles_per_task;
+	struct grid grids[WALK_OPERANDS];
+	struct tile_cursor at;
+	struct stage stage;
+
+	stage_begin(&stage, step);
+	for (int i = 0; i < WALK_OPERANDS; i++)
+		grids[i] = (struct grid){ NULL, axes[0].steps[i], axes[1].steps[i] };
+	tile_seek(&at, &map->walk, &map->tiling, first);
+	for (int64_t left = MIN(map->tiles_per_task, map->tiling.count - first); left; left--) {
+		for (int i = 0; i < WALK_OPERANDS; i++)
+			if (step->data[i])
+				grids[i].data = step->data[i] + at.offsets[i];
+
+		struct grid out = grids[STEP_OUT];
+
+		if (!map->streamed && is_stored_as(dtype, terms) &&
+		    grid_is_run(out, at.width, at.height, element_size(dtype))) {
+			stage_evaluate(&stage, out.data, grids, at.width, at.height);
+		} else {
+			stage_evaluate(&stage, stage.results.bytes, grids, at.width, at.height);
+			tile_store(dtype, out, terms, stage.results.bytes, at.width, at.height,
+				   map->streamed);
+		}
+		tile_next(&at, &map->walk, &map->tiling);
+	}
+	if (map->streamed)
+		ISA_SELECT(block_kernels)->stream_end();
+}
+
+/* Whether no operand needs staging in a tile of one row. */
+static bool rows_are_runs(const struct step *step)
+{
+	const int64_t *steps = step->kept.axes[0].steps;
+	enum shmbuf_dtype work = step->recipe.work, terms = term_dtype(&step->recipe);
+
+	for (int i = 0; i < step->inputs; i++)
+		if (steps[i] &&
+		    (steps[i] != element_size(work) || !is_stored_as(step->dtypes[i], work)))
+			return false;
+	return steps[STEP_OUT] == element_size(terms) &&
+	       is_stored_as(step->dtypes[STEP_OUT], terms);
+}
+
+/* An output that is also read is in the cache already. */
+static bool should_stream(const struct step *step)
+{
+	int64_t size = element_size(step->dtypes[STEP_OUT]);
+
+	for (int i = 0; i < step->inputs; i++)
+		if (step->data[i] == step->data[STEP_OUT])
+			return false;
+	return step->kept.count * size >= (int64_t)SMALLEST_STREAMED &&
+	       step->kept.axes[0].steps[STEP_OUT] == size && step->kept.axes[0].size >= LONG_ROW;
+}
+
+static int turned_axis(const struct step *step)
+{
+	for (int i = 0; i < step->inputs; i++) {
+		int finest = step->kept.axes[0].steps[i] ? walk_finest_axis(&step->kept, i) : 0;
+
+		if (finest)
+			return finest;
+	}
+	return 0;
+}
+
+void cpu_map(const struct step *step)
+{
+	struct map map = { .step = step, .walk = step->kept, .streamed = should_stream(step) };
+	const struct walk_axis *axes = map.walk.axes;
+	int turned = turned_axis(step);
+	int64_t width = MIN(axes[0].size, TILE), height = width < LONG_ROW ? TILE / width : 1;
+
+	if (turned) {
+		walk_raise_axis(&map.walk, turned);
+		width = MIN(width, MAX(TURNED_WIDTH, TILE / axes[1].size & -STRIP));
+		height = TILE / width;
+	} else if (height == 1 && !map.streamed && rows_are_runs(step)) {
+		width = TASK;
+	}
+	map.tiling = walk_tiling(&map.walk, width, height);
+	map.tiles_per_task = TASK / (map.tiling.width * map.tiling.height);
+	parallel_for(div_round_up(map.tiling.count, map.tiles_per_task), map_tiles, &map);
+}

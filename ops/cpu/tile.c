@@ -1,0 +1,127 @@
+#include "ops/cpu/tile.h"
+
+#include "codecs/convert.h"
+
+/* Repeated, it is a number that no function is slow on. */
+#define HARMLESS_BYTE 0x3f
+
+void stage_begin(struct stage *stage, const struct step *step)
+{
+	stage->step = step;
+	stage->loops = (*ISA_SELECT(map_loops))[step->recipe.work];
+	for (int i = 0; i < STEP_INPUTS; i++)
+		stage->staged[i].source = NULL;
+}
+
+static void convert(enum shmbuf_dtype to_dtype, void *to, enum shmbuf_dtype from_dtype,
+		    const void *from, size_t count)
+{
+	const struct convert_kernels *kernels = ISA_SELECT(convert_kernels);
+	struct tile_buffer wide;
+
+	if (!is_integer(to_dtype) || !is_integer(from_dtype)) {
+		kernels->cast(to_dtype, to, from_dtype, from, count, PUT_STORE);
+	} else if (element_size(to_dtype) == sizeof(int64_t)) {
+		kernels->load(SHMBUF_INT64, to, from_dtype, from, count, PUT_STORE);
+	} else {
+		kernels->load(SHMBUF_INT64, wide.bytes, from_dtype, from, count, PUT_STORE);
+		kernels->store(to_dtype, to, SHMBUF_INT64, wide.bytes, count, PUT_STORE);
+	}
+}
+
+const char *stage_input(struct stage *stage, int input, struct grid from, int64_t width,
+			int64_t height)
+{
+	enum shmbuf_dtype dtype = stage->step->dtypes[input], work = stage->step->recipe.work;
+	struct staged *staged = &stage->staged[input];
+	char *values = stage->inputs[input].bytes;
+	int64_t size = element_size(dtype);
+	bool is_run = grid_is_run(from, width, height, size), is_work = is_stored_as(dtype, work);
+	struct tile_buffer packed;
+
+	if (is_run && is_work)
+		return from.data;
+	if (staged->source == from.data && staged->width == width && staged->height == height)
+		return values;
+	*staged = (struct staged){ from.data, width, height };
+	if (!is_run) {
+		struct grid to = { is_work ? values : packed.bytes, size, width * size };
+
+		ISA_SELECT(block_kernels)->copy(to, from, width, height, size);
+	}
+	if (!is_work)
+		convert(work, values, dtype, is_run ? from.data : packed.bytes, width * height);
+	return values;
+}
+
+/* The last strip overlaps the one before it, so it is computed first in case `out` is an input. */
+void map_with_tail(map_loop *loop, char *out, size_t out_size, const struct feed *in, int inputs,
+		   size_t size, size_t count)
+{
+	union cell padded[STEP_INPUTS][STRIP], last[STRIP];
+	struct feed tail[STEP_INPUTS] = { 0 };
+	size_t whole = count - count % STRIP, some = MIN(count, STRIP);
+
+	if (whole == count) {
+		loop(out, in, count);
+		return;
+	}
+	for (int i = 0; i < inputs; i++) {
+		tail[i] = (struct feed){ in[i].data + ((count - some) & in[i].mask) * size };
+		if (!whole && in[i].mask) {
+			memset(padded[i], HARMLESS_BYTE, STRIP * size);
+			tail[i].data = memcpy(padded[i], in[i].data, count * size);
+		}
+	}
+	loop(last, tail, STRIP);
+	if (whole)
+		loop(out, in, whole);
+	memcpy(out + (count - some) * out_size, last, some * out_size);
+}
+
+void stage_evaluate(struct stage *stage, void *out, const struct grid *inputs, int64_t width,
+		    int64_t height)
+{
+	const struct step *step = stage->step;
+	union cell strips[STEP_INPUTS][STRIP];
+	struct feed feeds[STEP_INPUTS];
+
+	for (int i = 0; i < step->inputs; i++) {
+		struct grid from = inputs[i];
+
+		if (step->data[i] && ((from.step && width > 1) || (from.row_step && height > 1))) {
+			feeds[i].data = stage_input(stage, i, from, width, height);
+			feeds[i].mask = FEED_RUN;
+			continue;
+		}
+		stage->loops->spread(strips[i], step->data[i] ? stage_input(stage, i, from, 1, 1)
+							      : (const char *)&step->constants[i]);
+		feeds[i] = (struct feed){ (const char *)strips[i], 0 };
+	}
+	map_with_tail(stage->loops->formulas[step->recipe.formula], out,
+		      element_size(term_dtype(&step->recipe)), feeds, step->inputs,
+		      element_size(step->recipe.work), width * height);
+}
+
+void tile_store(enum shmbuf_dtype dtype, struct grid to, enum shmbuf_dtype values_dtype,
+		const void *values, int64_t width, int64_t height, bool streamed)
+{
+	const struct block_kernels *kernels = ISA_SELECT(block_kernels);
+	int64_t size = element_size(dtype);
+	bool is_run = grid_is_run(to, width, height, size);
+	struct grid from = { (char *)values, size, width * size };
+	struct tile_buffer converted;
+
+	if (!is_stored_as(dtype, values_dtype)) {
+		from.data = is_run && !streamed ? to.data : converted.bytes;
+		convert(dtype, from.data, values_dtype, values, width * height);
+	}
+	if (streamed && is_run)
+		kernels->stream(to.data, from.data, width * height * size);
+	else if (streamed)
+		for (int64_t y = 0; y < height; y++)
+			kernels->stream(to.data + y * to.row_step, from.data + y * from.row_step,
+					from.row_step);
+	else if (from.data != to.data)
+		kernels->copy(to, from, width, height, size);
+}

@@ -1,0 +1,113 @@
+/*
+ * Every elementwise formula, once, for each instruction set and the GPU. A row is X(name, inputs,
+ * expression in a, b, c and d). A test gives a bool; the others give their inputs' type, T.
+ * typed.h defines what the expressions call.
+ */
+#ifndef OPS_FORMULAS_H
+#define OPS_FORMULAS_H
+
+#include "codecs/scalar.h"
+
+/* clang-format off */
+#define COMMON_FORMULAS(X)                                                                         \
+	X(COPY, 1, a)                                                                              \
+	X(ADD, 2, WRAPPING(a) + WRAPPING(b))                                                       \
+	X(SUBTRACT, 2, WRAPPING(a) - WRAPPING(b))                                                  \
+	X(MULTIPLY, 2, WRAPPING(a) * WRAPPING(b))                                                  \
+	X(FLOOR_DIVIDE, 2, TYPED(floor_divide)(a, b))                                              \
+	X(REMAINDER, 2, TYPED(remainder)(a, b))                                                    \
+	X(FMOD, 2, TYPED(fmod)(a, b))                                                              \
+	X(POWER, 2, TYPED(power)(a, b))                                                            \
+	X(MINIMUM, 2, TYPED(minimum)(a, b))                                                        \
+	X(MAXIMUM, 2, TYPED(maximum)(a, b))                                                        \
+	X(CLIP, 3, TYPED(minimum)(TYPED(maximum)(a, b), c))                                        \
+	X(AXPY, 3, WRAPPING(a) * WRAPPING(b) + WRAPPING(c))                                        \
+	X(WHERE, 3, a != 0 ? b : c)                                                                \
+	X(NEGATIVE, 1, -WRAPPING(a))                                                               \
+	X(ABS, 1, TYPED(abs)(a))                                                                   \
+	X(SIGN, 1, a > 0 ? 1 : a == 0 ? 0 : TYPED(is_nan)(a) ? a : (T)-1)                          \
+	X(SQUARE, 1, WRAPPING(a) * WRAPPING(a))                                                    \
+	X(RELU, 1, a <= 0 ? 0 : a)
+
+#define COMMON_TESTS(X)                                                                            \
+	X(EQUAL, 2, a == b)                                                                        \
+	X(NOT_EQUAL, 2, a != b)                                                                    \
+	X(LESS, 2, a < b)                                                                          \
+	X(LESS_EQUAL, 2, a <= b)                                                                   \
+	X(LOGICAL_AND, 2, (a != 0) & (b != 0))                                                     \
+	X(LOGICAL_OR, 2, (a != 0) | (b != 0))                                                      \
+	X(LOGICAL_XOR, 2, (a != 0) != (b != 0))
+
+#define FLOAT_FORMULAS(X)                                                                          \
+	X(DIVIDE, 2, a / b)                                                                        \
+	X(RECIPROCAL, 1, 1 / a)                                                                    \
+	X(CUBE, 1, a * a * a)                                                                      \
+	X(FLOOR, 1, MATH(floor)(a))                                                                \
+	X(CEIL, 1, MATH(ceil)(a))                                                                  \
+	X(TRUNC, 1, MATH(trunc)(a))                                                                \
+	X(ROUND, 1, MATH(rint)(a))                                                                 \
+	X(SQRT, 1, MATH(sqrt)(a))                                                                  \
+	X(RSQRT, 1, 1 / MATH(sqrt)(a))                                                             \
+	X(EXP, 1, TYPED(exp)(a))                                                                   \
+	X(EXPM1, 1, MATH(expm1)(a))                                                                \
+	X(LOG, 1, MATH(log)(a))                                                                    \
+	X(LOG1P, 1, MATH(log1p)(a))                                                                \
+	X(SIN, 1, MATH(sin)(a))                                                                    \
+	X(COS, 1, MATH(cos)(a))                                                                    \
+	X(TANH, 1, MATH(tanh)(a))                                                                  \
+	X(SIGMOID, 1, 1 / (1 + TYPED(exp)(-a)))                                                    \
+	X(LEAKY_RELU, 2, a > 0 ? a : a * b)                                                        \
+	X(NAN_TO_NUM, 4, a != a ? b : a == INFINITY ? c : a == -INFINITY ? d : a)                  \
+	X(ABS_POWER, 2, TYPED(power)(TYPED(abs)(a), b))                                            \
+	X(ABS_DIFFERENCE, 2, TYPED(abs)(a - b))                                                    \
+	X(SQUARED_DIFFERENCE, 2, (a - b) * (a - b))                                                \
+	X(SHIFTED_EXP, 2, TYPED(exp)(a - b))                                                       \
+	X(SHIFTED_LOG, 2, MATH(log)(a) + b)                                                        \
+	X(SOFTMAX, 3, TYPED(exp)(a - b) / c)                                                       \
+	X(SOFTMAX_DERIVATIVE, 3, TYPED(times_complement)(TYPED(exp)(a - b) / c))                   \
+	X(SOFTMAX_BACKWARD, 3, (a - c) * b)                                                        \
+	X(LOG_SOFTMAX, 3, a - b - c)                                                               \
+	X(COSINE_SIMILARITY, 3, TYPED(cosine)(a, b, c))                                            \
+	X(COSINE_DISTANCE, 3, 1 - TYPED(cosine)(a, b, c))                                          \
+	X(JACCARD, 2, a == 0 && b == 0 ? 0 : 1 - a / b)
+
+#define FLOAT_TESTS(X)                                                                             \
+	X(ISNAN, 1, a != a)                                                                        \
+	X(ISINF, 1, TYPED(abs)(a) == INFINITY)                                                     \
+	X(ISFINITE, 1, TYPED(abs)(a) < INFINITY)                                                   \
+	X(ISCLOSE, 4, TYPED(is_close)(a, b, c, d))                                                 \
+	X(NOT_CLOSE, 4, !TYPED(is_close)(a, b, c, d))                                              \
+	X(ABS_LESS, 2, TYPED(abs)(a) < b)                                                          \
+	X(ABS_LESS_EQUAL, 2, TYPED(abs)(a) <= b)                                                   \
+	X(ABS_GREATER, 2, TYPED(abs)(a) > b)                                                       \
+	X(ABS_GREATER_EQUAL, 2, TYPED(abs)(a) >= b)
+
+#define FORMULA_NAME(name, inputs, expression) F_##name,
+enum formula {
+	COMMON_FORMULAS(FORMULA_NAME)
+	FLOAT_FORMULAS(FORMULA_NAME)
+	COMMON_TESTS(FORMULA_NAME)
+	FLOAT_TESTS(FORMULA_NAME)
+	FORMULA_END
+};
+/* clang-format on */
+
+SCALAR bool formula_is_test(int formula)
+{
+	return formula >= F_EQUAL;
+}
+
+#define PASTE_(a, b) a##b
+#define PASTE(a, b) PASTE_(a, b)
+
+/* Who includes typed.h defines T, WRAPPING_T, SUFFIX, and for a float MATH(). */
+#define TYPED(name) PASTE(name##_, SUFFIX)
+#define WRAPPING(value) ((WRAPPING_T)(value))
+
+#if defined(__FP_FAST_FMA) && !defined(__cplusplus)
+#define MULTIPLY_ADD(a, b, c) MATH(fma)(a, b, c)
+#else
+#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#endif
+
+#endif

@@ -1,0 +1,63 @@
+#include "ops/gpu/launch.h"
+
+#include "ops/gpu/args.h"
+#include "shmbuf/util.h"
+
+/* Several times what a multiprocessor holds at once, so that none runs dry at the end. */
+#define BLOCKS_PER_MULTIPROCESSOR 16
+
+/* A thread takes at least this many quads before the reduced axes are shared among blocks. */
+#define FEWEST_QUADS 8
+
+static int launch(struct gpu_call *call, const struct step_args *args, uint64_t items,
+		  uint64_t per_block)
+{
+	return GPU_LAUNCH(call,
+			  args->step.recipe.work == SHMBUF_FLOAT32 ? "float_step" : "any_steps",
+			  gpu_grid(call, items, per_block), STEP_THREADS, args);
+}
+
+static int launch_fold(struct gpu_call *call, struct step_args *args)
+{
+	const struct step *step = &args->step;
+	struct sharing *sharing = &args->sharing;
+	uint64_t outputs = step->kept.count,
+		 blocks = div_round_up(outputs, STEP_THREADS / sharing->lanes);
+	uint64_t parts = MIN(call->multiprocessors * BLOCKS_PER_MULTIPROCESSOR / blocks,
+			     quads_in(&step->reduced) / (sharing->lanes * FEWEST_QUADS));
+	void *partials;
+
+	if (parts <= 1)
+		return launch(call, args, blocks, 1);
+
+	int err = gpu_scratch(call, outputs * parts * sizeof(struct gathered), &partials);
+
+	if (err)
+		return err;
+	sharing->parts = parts;
+	sharing->partials = partials;
+	if ((err = launch(call, args, blocks * parts, 1)))
+		return err;
+	sharing->joins = true;
+	sharing->by_columns = false;
+	sharing->lanes = power_of_two_for(parts, STEP_THREADS);
+	return launch(call, args, outputs, STEP_THREADS / sharing->lanes);
+}
+
+int gpu_run_step(struct gpu_call *call, const struct step *step)
+{
+	struct step_args args = { *step };
+
+	if (!step->recipe.fold)
+		return launch(call, &args, quads_in(&step->kept), STEP_THREADS * FLOAT_QUADS);
+	args.sharing = share_fold(step);
+	return launch_fold(call, &args);
+}
+
+int gpu_run_calls(struct gpu_call *call, const struct step *steps, const uint32_t *starts,
+		  size_t count)
+{
+	struct step_args args = { .steps = steps, .starts = starts };
+
+	return GPU_LAUNCH(call, "any_steps", count, STEP_THREADS, &args);
+}

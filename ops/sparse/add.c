@@ -1,0 +1,163 @@
+/* Adding the rows of a COO tensor to a dense one: one step is planned, and moved from row to row.
+ */
+#include "ops/cpu/cpu.h"
+#include "ops/dtypes.h"
+#include "ops/gpu/sparse_args.h"
+#include "ops/plan.h"
+#include "ops/sparse/rows.h"
+#include "shmbuf/error.h"
+#include "shmbuf/threads.h"
+#include "shmbuf/util.h"
+
+#include <stdlib.h>
+
+/* Rows ahead whose place in the dense tensor is asked for. */
+#define PREFETCH_ROWS 16
+
+struct adding {
+	struct step step;
+	const struct rows *rows;
+	int64_t value_step, dense_steps[SHMBUF_MAX_RANK];
+};
+
+static struct shmbuf_tensor first_row(const struct shmbuf_tensor *tensor, int leading_axes)
+{
+	struct shmbuf_tensor row = *tensor;
+
+	for (int axis = 0; axis < leading_axes; axis++)
+		row.shape[axis] = 1;
+	return row;
+}
+
+static int plan_rows(struct adding *adding, const struct shmbuf_tensor *dense,
+		     const struct shmbuf_tensor *values, double scale)
+{
+	enum shmbuf_dtype dtype = is_integer(dense->dtype)
+					  ? dense->dtype
+					  : dtype_promote(dense->dtype, values->dtype);
+	struct shmbuf_tensor place = first_row(dense, adding->rows->columns),
+			     value = first_row(values, 1);
+	struct shmbuf_operand factor = SHMBUF_REAL(scale);
+	struct step_list list = { &adding->step, 0, 1 };
+	struct plan plan;
+
+	if (is_integer(dtype))
+		factor = (struct shmbuf_operand)SHMBUF_INTEGER((int64_t)scale);
+	plan_begin(&plan, dense->device, NULL, &list);
+	plan_map(&plan, F_AXPY, dtype, &place, INPUTS(factor, { &value }, { &place }));
+	adding->value_step = values->strides[0] * element_size(values->dtype);
+	for (int axis = 0; axis < adding->rows->columns; axis++)
+		adding->dense_steps[axis] = dense->strides[axis] * element_size(dense->dtype);
+	return plan_end(&plan);
+}
+
+static inline struct row_offsets offsets_of(const struct adding *adding, int64_t row)
+{
+	const int64_t *index = rows_at(adding->rows, row);
+	struct row_offsets offsets = { row * adding->value_step, 0 };
+
+	for (int axis = 0; axis < adding->rows->columns; axis++)
+		offsets.dense += index[axis] * adding->dense_steps[axis];
+	return offsets;
+}
+
+#define ADD_SINGLE(type, scale)                                                                    \
+	do {                                                                                       \
+		typedef type loose __attribute__((aligned(1), may_alias));                         \
+		for (int64_t row = 0; row < count; row++) {                                        \
+			struct row_offsets at = offsets_of(adding, row);                           \
+                                                                                                   \
+			*(loose *)(dense + at.dense) +=                                            \
+				(scale) * *(const loose *)(values + at.value);                     \
+		}                                                                                  \
+	} while (0)
+
+static void add_on_cpu(void *context, size_t index)
+{
+	const struct adding *adding = context;
+	struct step step = adding->step;
+	char *dense = step.data[ROW_DENSE], *values = step.data[ROW_VALUE];
+	int64_t count = adding->rows->count;
+	bool is_single = step.is_flat && step.kept.count == 1;
+
+	(void)index;
+	if (is_single && step.recipe.work == SHMBUF_FLOAT32) {
+		ADD_SINGLE(float, step.constants[ROW_SCALE].single);
+		return;
+	}
+	if (is_single && step.recipe.work == SHMBUF_FLOAT64) {
+		ADD_SINGLE(double, step.constants[ROW_SCALE].real);
+		return;
+	}
+	for (int64_t row = 0; row < count; row++) {
+		struct row_offsets at = offsets_of(adding, row);
+
+		__builtin_prefetch(dense +
+				   offsets_of(adding, MIN(row + PREFETCH_ROWS, count - 1)).dense);
+		step.data[ROW_VALUE] = values + at.value;
+		step.data[ROW_DENSE] = step.data[STEP_OUT] = dense + at.dense;
+		cpu_run(&step);
+	}
+}
+
+static int launch(struct gpu_call *gpu, struct adding *adding, struct row_offsets *offsets)
+{
+	const struct rows *rows = adding->rows;
+	size_t size = rows->count * sizeof(*offsets);
+	void *uploaded;
+
+	for (int64_t rank = 0; rank < rows->count; rank++)
+		offsets[rank] = offsets_of(adding, rows->order[rank]);
+
+	int err = gpu_scratch(gpu, size, &uploaded);
+
+	if (err || (err = gpu_copy(gpu, uploaded, offsets, size)))
+		return err;
+
+	struct sparse_args args = { adding->step, uploaded, rows->count };
+
+	err = GPU_LAUNCH(gpu, "add_sparse_rows",
+			 gpu_grid(gpu, rows->count * adding->step.kept.count, SPARSE_THREADS),
+			 SPARSE_THREADS, &args);
+
+	int wait_err = gpu_wait(gpu);
+
+	return err ? err : wait_err;
+}
+
+static int add_on_gpu(struct adding *adding, const struct shmbuf_tensor *dense,
+		      const struct shmbuf_tensor *values, double scale, shmbuf_stream stream)
+{
+	struct shmbuf_tensor dense_view, values_view;
+	struct gpu_call gpu;
+	int err = gpu_begin(&gpu, dense->device, stream);
+
+	if (err)
+		return err;
+
+	struct row_offsets *offsets = calloc(adding->rows->count, sizeof(*offsets));
+
+	if (!(err = offsets ? gpu_operand(&gpu, dense, GPU_READ | GPU_WRITE, &dense_view)
+			    : fail_alloc()) &&
+	    !(err = gpu_operand(&gpu, values, GPU_READ, &values_view)) &&
+	    !(err = plan_rows(adding, &dense_view, &values_view, scale)))
+		err = launch(&gpu, adding, offsets);
+	free(offsets);
+	return gpu_end(&gpu, err);
+}
+
+int rows_add(struct shmbuf_tensor *dense, struct rows *rows, const struct shmbuf_tensor *values,
+	     double scale, shmbuf_stream stream)
+{
+	struct adding adding = { .rows = rows };
+	int err;
+
+	if (!shmbuf_tensor_count(values))
+		return 0;
+	if (dense->device != SHMBUF_CPU)
+		return (err = rows_sort(rows)) ? err
+					       : add_on_gpu(&adding, dense, values, scale, stream);
+	if (!(err = plan_rows(&adding, dense, values, scale)))
+		parallel_for(1, add_on_cpu, &adding);
+	return err;
+}

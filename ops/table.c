@@ -1,0 +1,126 @@
+/* The built-in operations. A default of NAN depends on the dtype. */
+#include "ops/job.h"
+
+/* clang-format off */
+#define X { "x" }
+#define X_Y { "x", "y" }
+
+/* Each goes on with the count of required inputs, their names, a summary, and the defaults. */
+#define ROW(OP, name, family, rule, formula, fold, ...)                                            \
+	[SHMBUF_OP_##OP] = { #name, &family##_family, rule, F_##formula, FOLD_##fold, __VA_ARGS__ }
+#define MAP(OP, name, rule, ...) ROW(OP, name, elementwise, rule, OP, NONE, __VA_ARGS__)
+#define REDUCE(OP, name, rule, formula, fold, ...)                                                 \
+	ROW(OP, name, reduction, rule, formula, fold, 1, __VA_ARGS__)
+#define DISTANCE(OP, name, rule, formula, summary)                                                 \
+	ROW(OP, name, distance, rule, formula, SUM, 2, X_Y, summary)
+#define SOFTMAX(OP, name, ...) ROW(OP, name, along, TO_DOUBLE, OP, NONE, __VA_ARGS__)
+
+const struct op builtin_ops[SHMBUF_OP_END] = {
+	MAP(ADD, add, KEEPS, 2, X_Y, "x + y"),
+	MAP(SUBTRACT, subtract, NO_BOOL, 2, X_Y, "x - y"),
+	MAP(MULTIPLY, multiply, KEEPS, 2, X_Y, "x * y"),
+	MAP(DIVIDE, divide, TO_DOUBLE, 2, X_Y, "x / y"),
+	MAP(FLOOR_DIVIDE, floor_divide, NUMERIC, 2, X_Y, "x // y"),
+	MAP(REMAINDER, remainder, NUMERIC, 2, X_Y, "What is left of x / y, with the sign of y"),
+	MAP(FMOD, fmod, NUMERIC, 2, X_Y, "What is left of x / y, with the sign of x"),
+	MAP(POWER, power, NUMERIC, 2, X_Y, "x ** y"),
+	MAP(MINIMUM, minimum, KEEPS, 2, X_Y, "The smaller of x and y, or a NaN"),
+	MAP(MAXIMUM, maximum, KEEPS, 2, X_Y, "The larger of x and y, or a NaN"),
+	MAP(CLIP, clip, KEEPS, 1, { "x", "min", "max" }, "x, within the bounds", { 0, NAN, NAN }),
+	MAP(AXPY, axpy, NUMERIC, 3, { "a", "x", "y" }, "a * x + y"),
+	MAP(WHERE, where, KEEPS, 3, { "condition", "x", "y" }, "x if condition else y"),
+	MAP(EQUAL, equal, KEEPS, 2, X_Y, "x == y"),
+	MAP(NOT_EQUAL, not_equal, KEEPS, 2, X_Y, "x != y"),
+	MAP(LESS, less, KEEPS, 2, X_Y, "x < y"),
+	MAP(LESS_EQUAL, less_equal, KEEPS, 2, X_Y, "x <= y"),
+	ROW(GREATER, greater, elementwise, KEEPS, LESS, NONE, 2, X_Y, "x > y"),
+	ROW(GREATER_EQUAL, greater_equal, elementwise, KEEPS, LESS_EQUAL, NONE, 2, X_Y, "x >= y"),
+	MAP(ISCLOSE, isclose, TO_DOUBLE, 2, { "x", "y", "rtol", "atol" },
+	    "abs(x - y) <= atol + rtol * abs(y)", { 0, 0, 1e-5, 1e-8 }),
+	MAP(LOGICAL_AND, logical_and, KEEPS, 2, X_Y, "Whether neither is 0"),
+	MAP(LOGICAL_OR, logical_or, KEEPS, 2, X_Y, "Whether either is not 0"),
+	MAP(LOGICAL_XOR, logical_xor, KEEPS, 2, X_Y, "Whether just one is 0"),
+	ROW(LOGICAL_NOT, logical_not, elementwise, KEEPS, EQUAL, NONE, 1, X, "x == 0"),
+	MAP(NEGATIVE, negative, NO_BOOL, 1, X, "-x"),
+	MAP(ABS, abs, KEEPS, 1, X, "The magnitude of x"),
+	MAP(SIGN, sign, NO_BOOL, 1, X, "-1, 0, 1 or NaN"),
+	MAP(SQUARE, square, NUMERIC, 1, X, "x * x"),
+	MAP(RECIPROCAL, reciprocal, TO_DOUBLE, 1, X, "1 / x"),
+	MAP(FLOOR, floor, WHOLE, 1, X, "x, rounded down"),
+	MAP(CEIL, ceil, WHOLE, 1, X, "x, rounded up"),
+	MAP(TRUNC, trunc, WHOLE, 1, X, "x, rounded toward zero"),
+	MAP(ROUND, round, WHOLE, 1, X, "x, rounded to the nearest; a half goes to the even"),
+	MAP(SQRT, sqrt, TO_FLOAT, 1, X, "The square root"),
+	MAP(RSQRT, rsqrt, TO_FLOAT, 1, X, "1 / sqrt(x)"),
+	MAP(EXP, exp, TO_FLOAT, 1, X, "e ** x"),
+	MAP(EXPM1, expm1, TO_FLOAT, 1, X, "exp(x) - 1, accurate near 0"),
+	MAP(LOG, log, TO_FLOAT, 1, X, "The natural logarithm"),
+	MAP(LOG1P, log1p, TO_FLOAT, 1, X, "log(1 + x), accurate near 0"),
+	MAP(SIN, sin, TO_FLOAT, 1, X, "The sine"),
+	MAP(COS, cos, TO_FLOAT, 1, X, "The cosine"),
+	MAP(TANH, tanh, TO_FLOAT, 1, X, "The hyperbolic tangent"),
+	MAP(SIGMOID, sigmoid, TO_FLOAT, 1, X, "1 / (1 + exp(-x))"),
+	MAP(RELU, relu, KEEPS, 1, X, "maximum(x, 0)"),
+	MAP(LEAKY_RELU, leaky_relu, TO_FLOAT, 1, { "x", "negative_slope" },
+	    "x if x > 0 else x * negative_slope", { 0, 0.01 }),
+	MAP(ISNAN, isnan, TO_FLOAT, 1, X, "Whether x is NaN"),
+	MAP(ISINF, isinf, TO_FLOAT, 1, X, "Whether x is infinite"),
+	MAP(ISFINITE, isfinite, TO_FLOAT, 1, X, "Whether x is neither NaN nor infinite"),
+	MAP(NAN_TO_NUM, nan_to_num, WHOLE, 1, { "x", "nan", "posinf", "neginf" },
+	    "x, with NaN and the infinities replaced", { 0, 0, NAN, NAN }),
+
+	REDUCE(SUM, sum, TOTALS, COPY, SUM, X, "The sum"),
+	REDUCE(MEAN, mean, TO_DOUBLE, COPY, SUM, X, "The mean"),
+	REDUCE(PROD, prod, TOTALS, COPY, PRODUCT, X, "The product"),
+	REDUCE(MIN, min, KEEPS, COPY, MIN, X, "The smallest value, or a NaN"),
+	REDUCE(MAX, max, KEEPS, COPY, MAX, X, "The largest value, or a NaN"),
+	REDUCE(ABS_SUM, abs_sum, TOTALS, ABS, SUM, X, "The sum of the magnitudes"),
+	REDUCE(ABS_MEAN, abs_mean, TO_DOUBLE, ABS, SUM, X, "The mean magnitude"),
+	REDUCE(ABS_MIN, abs_min, TOTALS, ABS, MIN, X, "The smallest magnitude"),
+	REDUCE(ABS_MAX, abs_max, TOTALS, ABS, MAX, X, "The largest magnitude"),
+	REDUCE(NORM, norm, TO_DOUBLE, ABS_POWER, SUM, { "x", "ord" }, "A vector norm", { 0, 2 }),
+	REDUCE(SQUARED_NORM, squared_norm, TO_DOUBLE, SQUARE, SUM, X, "The sum of the squares"),
+	REDUCE(VAR, var, TO_DOUBLE, SQUARED_DIFFERENCE, SUM, { "x", "ddof" },
+	       "The variance, with the divisor n - ddof"),
+	REDUCE(STD, std, TO_DOUBLE, SQUARED_DIFFERENCE, SUM, { "x", "ddof" },
+	       "The standard deviation, with the divisor n - ddof"),
+	REDUCE(LOGSUMEXP, logsumexp, TO_DOUBLE, SHIFTED_EXP, SUM, X, "log(sum(exp(x)))"),
+	REDUCE(COUNT, count, KEEPS, EQUAL, SUM, { "x", "value", "tolerance" },
+	       "How many elements meet the condition"),
+	REDUCE(COUNT_NONZERO, count_nonzero, KEEPS, NOT_EQUAL, SUM, X, "How many are not 0"),
+	REDUCE(ANY, any, KEEPS, NOT_EQUAL, MAX, X, "Whether any element is not 0"),
+	REDUCE(ALL, all, KEEPS, NOT_EQUAL, MIN, X, "Whether no element is 0"),
+	REDUCE(ARGMIN, argmin, KEEPS, COPY, ARGMIN, X, "Where the first smallest value is"),
+	REDUCE(ARGMAX, argmax, KEEPS, COPY, ARGMAX, X, "Where the first largest value is"),
+	REDUCE(ABS_ARGMIN, abs_argmin, KEEPS, ABS, ARGMIN, X, "argmin(abs(x))"),
+	REDUCE(ABS_ARGMAX, abs_argmax, KEEPS, ABS, ARGMAX, X, "argmax(abs(x))"),
+
+	DISTANCE(DOT, dot, TOTALS, MULTIPLY, "sum(x * y)"),
+	DISTANCE(COSINE_SIMILARITY, cosine_similarity, TO_DOUBLE, COSINE_SIMILARITY,
+		 "dot(x, y) / (norm(x) * norm(y)), or 0 if either norm is"),
+	DISTANCE(COSINE_DISTANCE, cosine_distance, TO_DOUBLE, COSINE_DISTANCE,
+		 "1 - cosine_similarity(x, y)"),
+	DISTANCE(EUCLIDEAN, euclidean, TO_DOUBLE, SQUARED_DIFFERENCE, "norm(x - y)"),
+	DISTANCE(MANHATTAN, manhattan, TO_DOUBLE, ABS_DIFFERENCE, "sum(abs(x - y))"),
+	DISTANCE(JACCARD, jaccard, TO_DOUBLE, JACCARD, "1 - sum(minimum(x, y)) / sum(maximum(x, y))"),
+	DISTANCE(HAMMING, hamming, KEEPS, NOT_EQUAL, "The fraction of the elements that differ"),
+
+	SOFTMAX(SOFTMAX, softmax, 1, X, "exp(x) / sum(exp(x))"),
+	SOFTMAX(LOG_SOFTMAX, log_softmax, 1, X, "x - logsumexp(x)"),
+	SOFTMAX(SOFTMAX_DERIVATIVE, softmax_derivative, 1, X, "s * (1 - s), where s is softmax(x)"),
+	SOFTMAX(SOFTMAX_BACKWARD, softmax_backward, 2, { "gradient", "output" },
+		"The gradient of softmax's input, from that of its output"),
+	ROW(IS_MAX, is_max, along, KEEPS, COPY, ARGMAX, 1, X, "True only at the first largest value"),
+
+	ROW(IM2COL, im2col, window, KEEPS, COPY, NONE, 1, { "images", "fill" },
+	    "The windows of the images, as [N, C, kH, kW, oH, oW]"),
+	ROW(COL2IM, col2im, window, NUMERIC, ADD, NONE, 1, { "columns" },
+	    "Images in which each cell of the columns is added to its place"),
+	ROW(MAX_POOL2D, max_pool2d, window, KEEPS, COPY, MAX, 1, { "images" },
+	    "The largest value of each window"),
+	ROW(AVG_POOL2D, avg_pool2d, window, TO_DOUBLE, COPY, SUM, 1, { "images" },
+	    "The mean of each window"),
+	ROW(LP_POOL2D, lp_pool2d, window, TO_DOUBLE, ABS_POWER, SUM, 1, { "images", "p" },
+	    "The p-norm of each window", { 0, 2 }),
+};
+/* clang-format on */

@@ -1,0 +1,183 @@
+/* What the formulas call, for one type T. each_type.h includes this once for each. */
+
+#ifdef MATH
+
+SCALAR bool TYPED(is_nan)(T a)
+{
+	return a != a;
+}
+
+SCALAR T TYPED(abs)(T a)
+{
+	return MATH(fabs)(a);
+}
+
+/* A NaN in `a` wins. One in `b` falls through the comparison. */
+SCALAR T TYPED(minimum)(T a, T b)
+{
+	return TYPED_FROM_BITS(TYPED_BITS(a < b ? a : b) | -(BITS_T)(a != a));
+}
+
+SCALAR T TYPED(maximum)(T a, T b)
+{
+	return TYPED_FROM_BITS(TYPED_BITS(a > b ? a : b) | -(BITS_T)(a != a));
+}
+
+SCALAR T TYPED(fmod)(T a, T b)
+{
+	return MATH(fmod)(a, b);
+}
+
+SCALAR T TYPED(remainder)(T a, T b)
+{
+	T rest = TYPED(fmod)(a, b);
+
+	return rest == 0 ? MATH(copysign)((T)0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+/* As in Python, it agrees with the remainder, which floor(a / b) does not. */
+SCALAR T TYPED(floor_divide)(T a, T b)
+{
+	T rest = TYPED(fmod)(a, b);
+	T whole = MATH(rint)((a - rest) / b) - (T)((rest != 0) & ((rest < 0) != (b < 0)));
+
+	return b == 0 ? a / b : whole == 0 ? MATH(copysign)((T)0, a / b) : whole;
+}
+
+SCALAR T TYPED(power)(T a, T b)
+{
+	return MATH(pow)(a, b);
+}
+
+/*
+ * libmvec's expf() goes scalar for results near zero, which every masked softmax has. This is
+ * 2^n * e^r with a polynomial for e^r. 2^n comes in two factors, to reach the subnormals.
+ */
+SCALAR T TYPED(exp)(T a)
+{
+#if T_BITS == 32 && !defined(__cplusplus)
+	const float whole_unit = 0x1.8p23F;
+	float above = a < -104.0F ? -104.0F : a, x = above > 89.0F ? 89.0F : above;
+	float rounded = MULTIPLY_ADD(x, 0x1.715476p0F, whole_unit + 254),
+	      n = rounded - (whole_unit + 254);
+	float r = MULTIPLY_ADD(n, -0x1.7f7d1cp-20F, MULTIPLY_ADD(n, -0x1.62e4p-1F, x));
+	float p = MULTIPLY_ADD(0.0013814599F, r, 0.008368717F);
+	uint32_t exponents = f32_bits(rounded), half = exponents >> 1;
+
+	p = MULTIPLY_ADD(p, r, 0.04166839F);
+	p = MULTIPLY_ADD(p, r, 0.16666521F);
+	p = MULTIPLY_ADD(p, r, 0.49999994F);
+	p = MULTIPLY_ADD(p, r, 1.0F);
+	p = MULTIPLY_ADD(p, r, 1.0F);
+	return p * f32_from_bits(half << 23) * f32_from_bits((exponents - half) << 23);
+#else
+	return MATH(exp)(a);
+#endif
+}
+
+SCALAR T TYPED(times_complement)(T a)
+{
+	return a * (1 - a);
+}
+
+/* Like PyTorch, a vector of zeros has a similarity of 0 with any other. */
+SCALAR T TYPED(cosine)(T dot, T x_norm, T y_norm)
+{
+	return x_norm * y_norm == 0 ? 0 : dot / (x_norm * y_norm);
+}
+
+SCALAR bool TYPED(is_close)(T a, T b, T relative, T absolute)
+{
+	return (a == b) | ((TYPED(abs)(a - b) <= absolute + relative * TYPED(abs)(b)) &
+			   (TYPED(abs)(b) < INFINITY));
+}
+
+#else
+
+SCALAR bool TYPED(is_nan)(T a)
+{
+	(void)a;
+	return false;
+}
+
+SCALAR bool TYPED(is_negative)(T a)
+{
+	return a < 1 && a != 0;
+}
+
+SCALAR T TYPED(abs)(T a)
+{
+	return TYPED(is_negative)(a) ? -WRAPPING(a) : WRAPPING(a);
+}
+
+SCALAR T TYPED(minimum)(T a, T b)
+{
+	return a < b ? a : b;
+}
+
+SCALAR T TYPED(maximum)(T a, T b)
+{
+	return a > b ? a : b;
+}
+
+/* Dividing by 0 gives 0, as in NumPy. Dividing the lowest integer by -1 would trap too. */
+SCALAR bool TYPED(is_minus_one)(T a)
+{
+	return TYPED(is_negative)(a) && a == (T)-1;
+}
+
+SCALAR T TYPED(fmod)(T a, T b)
+{
+	return b == 0 || TYPED(is_minus_one)(b) ? 0 : a % b;
+}
+
+SCALAR bool TYPED(rounds_down)(T rest, T b)
+{
+	return (rest != 0) & (TYPED(is_negative)(rest) != TYPED(is_negative)(b));
+}
+
+SCALAR T TYPED(remainder)(T a, T b)
+{
+	T rest = TYPED(fmod)(a, b);
+
+	return TYPED(rounds_down)(rest, b) ? rest + b : rest;
+}
+
+SCALAR T TYPED(floor_divide)(T a, T b)
+{
+	if (b == 0 || TYPED(is_minus_one)(b))
+		return WRAPPING(a) * WRAPPING(b);
+	return a / b - TYPED(rounds_down)(a % b, b);
+}
+
+/* A negative power is rounded toward zero, as in PyTorch. */
+SCALAR T TYPED(power)(T a, T b)
+{
+	WRAPPING_T result = 1, factor = a;
+
+	if (TYPED(is_negative)(b))
+		return a == 1 || TYPED(is_minus_one)(a) ? (b & 1 ? a : 1) : 0;
+	for (; b; b >>= 1, factor *= factor)
+		result *= b & 1 ? factor : 1;
+	return result;
+}
+
+#endif
+
+/* Whether `a` displaces `b`, which came before it, as the extreme. The first NaN stays. */
+SCALAR bool TYPED(beats)(T a, T b, bool is_max)
+{
+	return (!TYPED(is_nan)(b)) & !(is_max ? a <= b : a >= b);
+}
+
+#include TYPED_CODE
+
+#undef T
+#undef T_BITS
+#undef WRAPPING_T
+#undef BITS_T
+#undef SUFFIX
+#undef MATH
+#undef LOWEST
+#undef HIGHEST
+#undef CELL

@@ -1,0 +1,326 @@
+/*
+ * The windows of a padded image are a view of it, with two more axes. So im2col is a copy of that
+ * view, pooling is a reduction of it, and col2im adds into it.
+ */
+#include "ops/job.h"
+#include "shmbuf/util.h"
+
+#include <inttypes.h>
+
+/* The axes of columns. Images have the first two, and then their own height and width. */
+enum {
+	BATCH,
+	CHANNELS,
+	KERNEL,
+	PLACES = KERNEL + 2,
+	COLUMNS_RANK = PLACES + 2,
+	IMAGE = KERNEL,
+	IMAGE_RANK = IMAGE + 2
+};
+
+#define KERNEL_AXES (3U << KERNEL)
+
+/* Down the height, or across the width. */
+struct extent {
+	int64_t kernel, stride, dilation;
+	int64_t size, before, after; /* of the image, and of the padding that windows reach */
+	int64_t places;
+};
+
+static struct shmbuf_tensor permuted(const struct shmbuf_tensor *tensor, const int axes[IMAGE_RANK])
+{
+	struct shmbuf_tensor view = *tensor;
+
+	for (int axis = 0; axis < IMAGE_RANK; axis++) {
+		view.shape[axis] = tensor->shape[axes[axis]];
+		view.strides[axis] = tensor->strides[axes[axis]];
+	}
+	return view;
+}
+
+static struct shmbuf_tensor channels_first(const struct job *job,
+					   const struct shmbuf_tensor *images)
+{
+	return job->call->window->channels_last ? permuted(images, (int[]){ 0, 3, 1, 2 }) : *images;
+}
+
+static int check_setting(const char *name, int64_t value, int64_t least)
+{
+	if (value < least || value > INT32_MAX)
+		return fail(EINVAL, "the %s must be from %" PRId64 " to %d, not %" PRId64, name,
+			    least, INT32_MAX, value);
+	return 0;
+}
+
+static int measure(struct extent *extent, const struct job *job, int side)
+{
+	const struct shmbuf_window *window = job->call->window;
+	const struct shmbuf_tensor *in = job->in[0].tensor;
+	bool from_columns = job->call->op == SHMBUF_OP_COL2IM;
+	int64_t kernel = from_columns ? in->shape[KERNEL + side] : window->kernel[side];
+	int64_t size = from_columns ? window->image[side]
+				    : in->shape[IMAGE + side - window->channels_last];
+	int64_t stride = window->stride[side] ? window->stride[side] : job->op->fold ? kernel : 1;
+	int64_t dilation = window->dilation[side] ? window->dilation[side] : 1,
+		before = window->padding[side];
+	int err;
+
+	if ((err = check_setting("kernel's size", kernel, 1)) ||
+	    (err = check_setting("stride", stride, 1)) ||
+	    (err = check_setting("dilation", dilation, 1)) ||
+	    (err = check_setting("padding", before, 0)) ||
+	    (err = check_setting("image's size", size, 1)))
+		return err;
+
+	int64_t reach = (kernel - 1) * dilation + 1,
+		places = (size + 2 * before - reach) / stride + 1;
+
+	if (window->same && before)
+		return fail(EINVAL, "the padding is either \"same\" or a number");
+	if (window->same) {
+		places = (int64_t)div_round_up(size, stride);
+		before = MAX((places - 1) * stride + reach - size, 0) / 2;
+	} else if (size + 2 * before < reach) {
+		return fail(EINVAL,
+			    "a window of %" PRId64 " does not fit in an image of %" PRId64
+			    " with its padding",
+			    reach, size);
+	}
+	if (from_columns && places != in->shape[PLACES + side])
+		return fail(EINVAL,
+			    "such an image has %" PRId64
+			    " windows on its %s, but the columns have %" PRId64,
+			    places, side ? "width" : "height", in->shape[PLACES + side]);
+	*extent = (struct extent){ kernel,   stride,
+				   dilation, size,
+				   before,   MAX((places - 1) * stride + reach - size - before, 0),
+				   places };
+	return 0;
+}
+
+static int measure_both(struct extent extents[2], const struct job *job)
+{
+	int err = measure(&extents[0], job, 0);
+
+	return err ? err : measure(&extents[1], job, 1);
+}
+
+static int check_call(struct job *job)
+{
+	int op = job->call->op, rank = op == SHMBUF_OP_COL2IM ? COLUMNS_RANK : IMAGE_RANK;
+	int err = job_expect_tensors(job, 1);
+
+	if (err || (err = job_promote(job, 0, 1, job->op->rule)))
+		return err;
+	if (!job->call->window)
+		return fail(EINVAL, "the window is missing");
+	if (job->in[0].tensor->rank != rank)
+		return fail(EINVAL, "the %s must have %d axes, not the shape %s",
+			    job->op->inputs[0], rank, format_shape(job->in[0].tensor).text);
+
+	double number = number_value(&job->in[1]);
+
+	if (op == SHMBUF_OP_LP_POOL2D && !(number > 0))
+		return fail(EINVAL, "p must be more than 0, not %g", number);
+	if (op == SHMBUF_OP_IM2COL && !number_fits(&job->in[1], job->dtype))
+		return fail(ERANGE, "the fill %g is not a value of %s", number,
+			    shmbuf_dtype_name(job->dtype));
+	return 0;
+}
+
+static int describe(struct job *job)
+{
+	struct extent e[2];
+	int err = check_call(job);
+
+	if (err || (err = measure_both(e, job)))
+		return err;
+
+	const struct shmbuf_tensor *in = job->in[0].tensor;
+	bool from_columns = job->call->op == SHMBUF_OP_COL2IM,
+	     last = job->call->window->channels_last;
+	int64_t batch = in->shape[BATCH],
+		channels = in->shape[last && !from_columns ? 3 : CHANNELS];
+	int64_t height = from_columns ? e[0].size : e[0].places,
+		width = from_columns ? e[1].size : e[1].places;
+
+	err = tensor_describe(
+		&job->domain, job->dtype, COLUMNS_RANK,
+		(int64_t[]){ batch, channels, e[0].kernel, e[1].kernel, e[0].places, e[1].places });
+	if (err || job->call->op == SHMBUF_OP_IM2COL) {
+		job->result = job->domain;
+		return err;
+	}
+	err = tensor_describe(&job->result, job->dtype, IMAGE_RANK,
+			      last ? (int64_t[]){ batch, height, width, channels }
+				   : (int64_t[]){ batch, channels, height, width });
+	if (!err && !from_columns)
+		order_like(&job->result, in);
+	return err;
+}
+
+static struct shmbuf_tensor cut(struct shmbuf_tensor view, int axis, int64_t first, int64_t count)
+{
+	if (count && view.data)
+		view.data =
+			(char *)view.data + first * view.strides[axis] * element_size(view.dtype);
+	view.shape[axis] = count;
+	return view;
+}
+
+static struct shmbuf_tensor inside(const struct shmbuf_tensor *padded, const struct extent e[2])
+{
+	return cut(cut(*padded, IMAGE, e[0].before, e[0].size), IMAGE + 1, e[1].before, e[1].size);
+}
+
+static bool is_padded(const struct extent e[2])
+{
+	return e[0].before || e[0].after || e[1].before || e[1].after;
+}
+
+static void allocate_padded(struct plan *plan, struct shmbuf_tensor *padded,
+			    enum shmbuf_dtype dtype, const struct shmbuf_tensor *images,
+			    const struct extent e[2])
+{
+	struct shmbuf_tensor like = *images;
+
+	order_like(&like, images);
+	for (int side = 0; side < 2; side++)
+		like.shape[IMAGE + side] += e[side].before + e[side].after;
+	plan_temporary(plan, padded, dtype, &like, 0);
+}
+
+static struct shmbuf_tensor pad(struct plan *plan, enum shmbuf_dtype dtype,
+				const struct shmbuf_tensor *images, const struct extent e[2],
+				struct shmbuf_operand fill)
+{
+	struct shmbuf_tensor padded, part;
+
+	if (!is_padded(e))
+		return *images;
+	allocate_padded(plan, &padded, dtype, images, e);
+	if (plan->err)
+		return *images;
+	plan_fill(plan, &padded, fill);
+	part = inside(&padded, e);
+	plan_copy(plan, &part, images);
+	return padded;
+}
+
+static struct shmbuf_tensor windows_of(struct shmbuf_tensor padded, const struct extent e[2])
+{
+	padded.rank = COLUMNS_RANK;
+	for (int side = 0; side < 2; side++) {
+		int64_t stride = padded.strides[IMAGE + side];
+
+		padded.shape[KERNEL + side] = e[side].kernel;
+		padded.strides[KERNEL + side] = e[side].kernel > 1 ? stride * e[side].dilation : 0;
+		padded.shape[PLACES + side] = e[side].places;
+		padded.strides[PLACES + side] = e[side].places > 1 ? stride * e[side].stride : 0;
+	}
+	return padded;
+}
+
+/* Pooled images, with the axes of columns. */
+static struct shmbuf_tensor as_columns(struct shmbuf_tensor pooled)
+{
+	pooled.rank = COLUMNS_RANK;
+	for (int side = 0; side < 2; side++) {
+		pooled.shape[PLACES + side] = pooled.shape[IMAGE + side];
+		pooled.strides[PLACES + side] = pooled.strides[IMAGE + side];
+		pooled.shape[KERNEL + side] = 1;
+	}
+	return pooled;
+}
+
+/* At any one cell of the kernel, no two windows meet. */
+static void lower_col2im(struct job *job, struct plan *plan, const struct shmbuf_tensor *images,
+			 const struct extent e[2])
+{
+	enum shmbuf_dtype dtype = is_integer(job->dtype) ? job->dtype : float_work(job->dtype);
+	struct shmbuf_tensor sums;
+
+	allocate_padded(plan, &sums, dtype, images, e);
+	if (plan->err)
+		return;
+	plan_fill(plan, &sums, (struct shmbuf_operand)SHMBUF_INTEGER(0));
+
+	struct shmbuf_tensor windows = windows_of(sums, e);
+
+	for (int64_t y = 0; y < e[0].kernel; y++) {
+		for (int64_t x = 0; x < e[1].kernel; x++) {
+			struct shmbuf_tensor to = cut(cut(windows, KERNEL, y, 1), KERNEL + 1, x, 1);
+			struct shmbuf_tensor from =
+				cut(cut(*job->in[0].tensor, KERNEL, y, 1), KERNEL + 1, x, 1);
+
+			plan_map(plan, F_ADD, dtype, &to, INPUTS({ &to }, { &from }));
+		}
+	}
+	sums = inside(&sums, e);
+	plan_copy(plan, images, &sums);
+}
+
+/* The cells that a window has inside the image are the sum over it of an image of ones. */
+static void average_inside(struct job *job, struct plan *plan, const struct shmbuf_tensor *out,
+			   const struct shmbuf_tensor *windows, const struct extent e[2])
+{
+	struct recipe sum = { F_COPY, float_work(job->dtype), FOLD_SUM };
+	struct shmbuf_tensor plane, ones, counts, sums = *out;
+
+	tensor_describe(&plane, sum.work, IMAGE_RANK, (int64_t[]){ 1, 1, e[0].size, e[1].size });
+	plan_temporary(plan, &ones, sum.work, &plane, 0);
+	plan_fill(plan, &ones, (struct shmbuf_operand)SHMBUF_REAL(1));
+	ones = windows_of(pad(plan, sum.work, &ones, e, (struct shmbuf_operand)SHMBUF_REAL(0)), e);
+	plan_temporary(plan, &counts, sum.work, out, 1U << BATCH | 1U << CHANNELS);
+	plan_fold(plan, sum, &counts, &ones, KERNEL_AXES, INPUTS({ &ones }));
+	if (out->dtype != sum.work)
+		plan_temporary(plan, &sums, sum.work, out, 0);
+	plan_fold(plan, sum, &sums, windows, KERNEL_AXES, INPUTS({ windows }));
+	plan_map(plan, F_DIVIDE, sum.work, out, INPUTS({ &sums }, { &counts }));
+}
+
+static void lower_pooling(struct job *job, struct plan *plan, const struct shmbuf_tensor *out,
+			  const struct shmbuf_tensor *images, const struct extent e[2])
+{
+	int op = job->call->op;
+	struct recipe recipe = { F_COPY, job->dtype, job->op->fold,
+				 .divides = op == SHMBUF_OP_AVG_POOL2D,
+				 .divisor = (double)(e[0].kernel * e[1].kernel) };
+	struct shmbuf_operand fill = SHMBUF_INTEGER(0);
+
+	/* float8_e4m3fn has no infinity. */
+	if (op == SHMBUF_OP_MAX_POOL2D)
+		fill = dtype_limit(images->dtype, false, images->dtype == SHMBUF_FLOAT8_E4M3FN);
+
+	struct shmbuf_tensor windows = windows_of(pad(plan, images->dtype, images, e, fill), e);
+
+	if (op == SHMBUF_OP_LP_POOL2D)
+		plan_norm(plan, job->dtype, number_value(&job->in[1]), out, &windows, KERNEL_AXES);
+	else if (recipe.divides && job->call->window->exclude_padding && is_padded(e))
+		average_inside(job, plan, out, &windows, e);
+	else
+		plan_fold(plan, recipe, out, &windows, KERNEL_AXES, INPUTS({ &windows }));
+}
+
+static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
+{
+	int op = job->call->op;
+	struct shmbuf_tensor images = channels_first(
+				     job, op == SHMBUF_OP_COL2IM ? out : job->in[0].tensor),
+			     view;
+	struct extent e[2];
+
+	if (plan->err || (plan->err = measure_both(e, job)))
+		return;
+	if (op == SHMBUF_OP_COL2IM) {
+		lower_col2im(job, plan, &images, e);
+	} else if (op == SHMBUF_OP_IM2COL) {
+		view = windows_of(pad(plan, job->dtype, &images, e, job->in[1]), e);
+		plan_copy(plan, out, &view);
+	} else {
+		view = as_columns(channels_first(job, out));
+		lower_pooling(job, plan, &view, &images, e);
+	}
+}
+
+const struct family window_family = { describe, lower };

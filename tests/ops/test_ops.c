@@ -1,0 +1,257 @@
+/* What only C can reach. The formulas are checked from Python, against NumPy. */
+#include "tests/cuda/gpu_support.h"
+
+#include <fenv.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CALL(...) (&(struct shmbuf_op_call){ __VA_ARGS__ })
+
+static struct shmbuf_tensor wrap(void *data, enum shmbuf_dtype dtype, int64_t rows, int64_t columns)
+{
+	struct shmbuf_tensor tensor;
+
+	assert_ok(shmbuf_tensor_wrap(&tensor, data, dtype, columns ? 2 : 1,
+				     (int64_t[]){ rows, columns }));
+	return tensor;
+}
+
+static float float_at(const struct shmbuf_tensor *tensor, int64_t index)
+{
+	struct shmbuf_tensor copy = copy_on(SHMBUF_CPU, tensor);
+	float value = ((float *)copy.data)[index];
+
+	shmbuf_tensor_release(&copy);
+	return value;
+}
+
+TEST(a_gradient_is_normalised_in_place)
+{
+	float values[] = { 3, 0, -4 };
+	struct shmbuf_tensor x = wrap(values, SHMBUF_FLOAT32, 3, 0), norm = { 0 };
+
+	assert_ok(shmbuf_op_run(CALL(SHMBUF_OP_NORM, &norm, { { &x } })));
+	assert_ok(shmbuf_op_run(CALL(SHMBUF_OP_DIVIDE, &x, { { &x }, { &norm } })));
+	assert_int_equal(norm.rank, 0);
+	assert_memory_equal(values, ((float[]){ 0.6F, 0, -0.8F }), sizeof(values));
+	shmbuf_tensor_release(&norm);
+}
+
+/* Each tensor ends where its allocation does, so the sanitizers see any access past it. */
+static void run_on_sizes(int op, enum shmbuf_dtype dtype, int64_t rows, int64_t columns, int axis)
+{
+	size_t size = rows * columns * shmbuf_dtype_size(dtype);
+	char *bytes = calloc(1, size + 1);
+	struct shmbuf_tensor x = wrap(bytes + 1, dtype, rows, columns), out = { 0 };
+	struct shmbuf_op_call call = { op, &out, { { &x } }, .axes = &axis, .axis_count = 1 };
+	int err;
+
+	for (int i = 1;
+	     (err = shmbuf_op_run(&call)) && strstr(shmbuf_last_error(), "missing") && i < 3; i++)
+		call.in[i].tensor = &x;
+	assert_ok(err);
+	shmbuf_tensor_release(&out);
+	free(bytes);
+}
+
+TEST(every_operation_takes_every_dtype_at_any_alignment)
+{
+	static const int64_t sizes[] = { 1, 3, 31, 32, 33, 70 };
+
+	for (int op = 1; op < SHMBUF_OP_IM2COL; op++)
+		for (enum shmbuf_dtype dtype = SHMBUF_INT8; dtype < SHMBUF_COMPLEX64; dtype++)
+			for (int axis = 0; axis < 2; axis++)
+				run_on_sizes(op, dtype, sizes[random_below(6)],
+					     sizes[random_below(6)], axis);
+}
+
+TEST(the_callers_rounding_mode_changes_nothing)
+{
+	float one = 1;
+	struct shmbuf_tensor x = wrap(&one, SHMBUF_FLOAT32, 1, 0);
+
+	fesetround(FE_UPWARD);
+	assert_ok(shmbuf_op_run(CALL(SHMBUF_OP_ADD, &x, { { &x }, SHMBUF_REAL(0x1p-30) })));
+	fesetround(FE_TONEAREST);
+	assert_true(one == 1);
+}
+
+TEST(malformed_calls_are_refused)
+{
+	float values[4] = { 0 };
+	struct shmbuf_tensor x = wrap(values, SHMBUF_FLOAT32, 2, 2), out = { 0 }, unset = { 0 };
+
+	assert_fails(shmbuf_op_run(CALL(0, &out)), EINVAL, "not an operation");
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_END + 200, &out)), EINVAL, "not an operation");
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_EXP, NULL, { { &x } })), EINVAL, "no output");
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_ADD, &out, { { &x } })), EINVAL,
+		     "'y' is missing");
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_EXP, &out, { { &x }, { &x } })), EINVAL,
+		     "takes only");
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_EXP, &out, { { &unset } })), EINVAL, "unset");
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_EXP, &out, { { &x } }, .dtype = 99)), EINVAL,
+		     "unknown");
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_VAR, &out, { { &x }, { &x } })), EINVAL,
+		     "plain number");
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_SUM, &out, { { &x } }, .axis_count = 1)), EINVAL,
+		     "axes");
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_COUNT, &out, { { &x } }, .condition = 50)),
+		     EINVAL, "condition");
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_IM2COL, &out, { { &x } })), EINVAL, "window");
+	assert_int_equal(out.dtype, SHMBUF_NO_DTYPE);
+}
+
+TEST(names_and_numbers_agree)
+{
+	for (int op = 1; op < SHMBUF_OP_END; op++)
+		assert_int_equal(shmbuf_op_find(shmbuf_op_name(op)), op);
+	assert_null(shmbuf_op_name(-1));
+	assert_fails(shmbuf_op_find("nothing"), ENOENT, "nothing");
+}
+
+static int triple(const struct shmbuf_op_call *call, void *calls)
+{
+	++*(int *)calls;
+	return shmbuf_op_run(CALL(SHMBUF_OP_MULTIPLY, call->out, { call->in[0], SHMBUF_INTEGER(3) },
+				  .stream = call->stream));
+}
+
+TEST(a_registered_operation_runs_alone_and_in_a_batch)
+{
+	static int calls;
+	float value = 1;
+	struct shmbuf_tensor x = wrap(&value, SHMBUF_FLOAT32, 1, 0);
+	struct shmbuf_batch *batch;
+	int op = shmbuf_op_register("triple", triple, &calls);
+
+	assert_int_equal(shmbuf_op_find("triple"), op);
+	assert_fails(shmbuf_op_register("triple", triple, NULL), EEXIST, "already");
+	assert_ok(shmbuf_op_run(CALL(op, &x, { { &x } })));
+	assert_ok(shmbuf_batch_create(&batch));
+	assert_ok(shmbuf_batch_add(batch, CALL(SHMBUF_OP_ADD, &x, { { &x }, SHMBUF_REAL(1) })));
+	assert_ok(shmbuf_batch_add(batch, CALL(op, &x, { { &x } })));
+	assert_ok(shmbuf_batch_add(batch, CALL(SHMBUF_OP_NEGATIVE, &x, { { &x } })));
+	assert_ok(shmbuf_batch_run(batch, NULL));
+	assert_true(value == -12);
+	assert_int_equal(calls, 2);
+	shmbuf_batch_destroy(batch);
+}
+
+TEST(a_batch_on_a_gpu_keeps_the_order_of_calls_that_depend_on_each_other)
+{
+	float values[64][5];
+	struct shmbuf_batch *batch;
+	struct shmbuf_tensor row, total = { 0 };
+
+	require_gpus(1);
+	for (int i = 0; i < 64 * 5; i++)
+		values[i / 5][i % 5] = (float)i;
+
+	struct shmbuf_tensor host = wrap(values, SHMBUF_FLOAT32, 64, 5),
+			     x = copy_on(SHMBUF_CUDA(0), &host);
+
+	assert_ok(shmbuf_batch_create(&batch));
+	for (int i = 0; i < 64; i++) {
+		assert_ok(shmbuf_tensor_select(&row, &x, 0, i));
+		assert_ok(shmbuf_batch_add(
+			batch, CALL(SHMBUF_OP_ADD, &row, { { &row }, SHMBUF_INTEGER(i) })));
+		shmbuf_tensor_release(&row);
+	}
+	assert_ok(shmbuf_batch_add(batch, CALL(SHMBUF_OP_SUM, &total, { { &x } })));
+	shmbuf_tensor_release(&x);
+	for (int run = 1; run <= 2; run++) {
+		assert_ok(shmbuf_batch_run(batch, NULL));
+		assert_int_equal((int)float_at(&total, 0), 319 * 160 + run * 5 * 63 * 32);
+	}
+	shmbuf_batch_destroy(batch);
+	shmbuf_tensor_release(&total);
+}
+
+TEST(a_sparse_tensor_goes_through_a_message)
+{
+	int32_t indices[] = { 1, 0, 0, 2, 1, 0 };
+	float values[] = { 1, 2, 4 };
+	struct shmbuf_coo coo = { wrap(indices, SHMBUF_INT32, 3, 2),
+				  wrap(values, SHMBUF_FLOAT32, 3, 0),
+				  2,
+				  { 2, 3 } },
+			  found, merged;
+	struct shmbuf_message message = { 0 };
+	struct shmbuf_tensor dense = { 0 };
+
+	assert_ok(shmbuf_message_add_coo(&message, "g", &coo));
+	assert_fails(shmbuf_message_find_coo(&found, &message, "h"), ENOENT, "h.indices");
+	assert_ok(shmbuf_message_find_coo(&found, &message, "g"));
+	shmbuf_message_release(&message);
+
+	assert_ok(shmbuf_coo_coalesce(&merged, &found, NULL, NULL));
+	assert_memory_equal(merged.indices.data, ((int32_t[]){ 0, 2, 1, 0 }), 4 * sizeof(int32_t));
+	assert_ok(shmbuf_coo_accumulate(&dense, &merged, 2, NULL));
+	assert_memory_equal(dense.data, ((float[]){ 0, 0, 4, 10, 0, 0 }), 6 * sizeof(float));
+	assert_ok(shmbuf_coo_sort(&found, NULL));
+	assert_memory_equal(values, ((float[]){ 2, 1, 4 }), sizeof(values));
+	indices[5] = 3;
+	assert_fails(shmbuf_coo_accumulate(&dense, &found, 1, NULL), ERANGE, "index 3 on axis 1");
+	shmbuf_tensor_release(&dense);
+	shmbuf_coo_release(&merged);
+	shmbuf_coo_release(&found);
+}
+
+TEST(a_summary_leaves_out_what_is_not_finite)
+{
+	float values[] = { 2, NAN, -6, INFINITY, 10, -INFINITY, 2 };
+	struct shmbuf_tensor x = wrap(values, SHMBUF_FLOAT32, 7, 0), encoded;
+	struct shmbuf_summary summary, decoded;
+
+	assert_ok(shmbuf_tensor_summarize(&summary, &x));
+	assert_true(summary.finite == 4 && summary.nan == 1 && summary.infinite == 2);
+	assert_true(summary.min == -6 && summary.max == 10 && summary.mean == 2);
+	assert_memory_equal(summary.histogram, ((uint64_t[16]){ [0] = 1, [8] = 2, [15] = 1 }),
+			    sizeof(summary.histogram));
+	assert_ok(shmbuf_encode(&encoded, &x, "bf16", NULL));
+	assert_ok(shmbuf_tensor_summarize(&decoded, &encoded));
+	assert_memory_equal(&decoded, &summary, sizeof(summary));
+	shmbuf_tensor_release(&encoded);
+
+	x = wrap(values + 1, SHMBUF_FLOAT32, 1, 0);
+	assert_ok(shmbuf_tensor_summarize(&summary, &x));
+	assert_true(!summary.finite && isnan(summary.min) && isnan(summary.mean));
+	x = wrap((uint8_t[]){ 7, 7, 7 }, SHMBUF_UINT8, 3, 0);
+	assert_ok(shmbuf_tensor_summarize(&summary, &x));
+	assert_true(summary.min == 7 && summary.mean == 7 && summary.histogram[0] == 3);
+}
+
+TEST(the_profiler_is_off_until_asked)
+{
+	float values[4] = { 0 };
+	struct shmbuf_tensor x = wrap(values, SHMBUF_FLOAT32, 4, 0);
+	struct shmbuf_profile_row row;
+
+	assert_int_equal(shmbuf_profile_read(NULL, 0), 0);
+	shmbuf_profile_enable(true);
+	assert_ok(shmbuf_op_run(CALL(SHMBUF_OP_ABS, &x, { { &x } })));
+	shmbuf_profile_enable(false);
+	assert_int_equal(shmbuf_profile_read(&row, 1), 1);
+	assert_string_equal(row.name, "abs");
+	assert_true(row.calls == 1 && row.bytes == 32 && !row.causes);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(a_gradient_is_normalised_in_place),
+		cmocka_unit_test(every_operation_takes_every_dtype_at_any_alignment),
+		cmocka_unit_test(the_callers_rounding_mode_changes_nothing),
+		cmocka_unit_test(malformed_calls_are_refused),
+		cmocka_unit_test(names_and_numbers_agree),
+		cmocka_unit_test(a_registered_operation_runs_alone_and_in_a_batch),
+		cmocka_unit_test(
+			a_batch_on_a_gpu_keeps_the_order_of_calls_that_depend_on_each_other),
+		cmocka_unit_test(a_sparse_tensor_goes_through_a_message),
+		cmocka_unit_test(a_summary_leaves_out_what_is_not_finite),
+		cmocka_unit_test(the_profiler_is_off_until_asked),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
