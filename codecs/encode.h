@@ -20,6 +20,13 @@ struct encode_walk {
 	encode_write_fn *write;
 	void *context;
 
+	/* Optional: does all the work for as many of a chunk's next elements as it can, and returns
+	 * how many. The next run starts there. */
+	size_t (*shortcut)(const struct encode_walk *walk, int64_t first, size_t count);
+
+	/* Without a residual, `write` is then given 16-bit floats as they are. */
+	bool takes_halves;
+
 	/* Set by the walk: the type of the values, and how `write` may store its payload. */
 	enum shmbuf_dtype work;
 	enum put put;
@@ -31,6 +38,14 @@ struct encode_walk {
 };
 
 void encode_walk_run(struct encode_walk *walk);
+
+/* The largest magnitude that the job's residual keeps. */
+double encode_residual_bound(const struct encode_job *job, double clip_at);
+
+static inline char *element_at(const struct shmbuf_tensor *contiguous, int64_t index)
+{
+	return (char *)contiguous->data + index * element_size(contiguous->dtype);
+}
 
 /* Allocate the payload of a codec that has `size`, and fill it by `write` or by a kernel. */
 int encode_fixed(struct encode_job *job, encode_write_fn *write, const char *kernel);

@@ -9,16 +9,11 @@
 /* Where values take several steps, short runs let those overlap with the memory traffic. */
 #define SHORT_RUN (2 * CODEC_BLOCK)
 
-static double residual_bound(const struct encode_job *job, double clip_at)
+double encode_residual_bound(const struct encode_job *job, double clip_at)
 {
 	double largest = job->residual ? largest_finite(job->residual->dtype) : 0;
 
 	return clip_at > 0 ? MIN(clip_at, largest) : largest;
-}
-
-static char *element_at(const struct shmbuf_tensor *tensor, int64_t index)
-{
-	return (char *)tensor->data + index * element_size(tensor->dtype);
 }
 
 static void load_with_residual(const struct encode_walk *walk, int64_t first, size_t count,
@@ -63,7 +58,7 @@ static void walk_run(const struct encode_walk *walk, int64_t first, size_t count
 		kernels->load(work, paid, input->dtype, element_at(input, first), count, PUT_STORE);
 	}
 	kernels->subtract(work, residual->dtype == work ? kept : (char *)owed, owed, paid, count,
-			  residual_bound(walk->job, walk->clip_at));
+			  encode_residual_bound(walk->job, walk->clip_at));
 	if (residual->dtype != work)
 		kernels->store(residual->dtype, kept, work, owed, count, PUT_STORE);
 }
@@ -78,8 +73,15 @@ static void walk_chunk(void *context, size_t index)
 
 	for (; straight && first < end; first += CODEC_TILE)
 		walk->write(walk, first, MIN(CODEC_TILE, end - first), element_at(input, first));
-	for (; first < end; first += SHORT_RUN)
-		walk_run(walk, first, MIN(SHORT_RUN, end - first));
+	while (first < end) {
+		first += walk->shortcut ? (int64_t)walk->shortcut(walk, first, end - first) : 0;
+
+		int64_t count = MIN(SHORT_RUN - first % SHORT_RUN, end - first);
+
+		if (count)
+			walk_run(walk, first, count);
+		first += count;
+	}
 	if (walk->put == PUT_STREAM)
 		ISA_SELECT(convert_kernels)->stream_end();
 }
@@ -88,7 +90,9 @@ void encode_walk_run(struct encode_walk *walk)
 {
 	const struct encode_job *job = walk->job;
 
-	walk->work = shmbuf_accumulator_dtype(job->input->dtype);
+	walk->work = walk->takes_halves && !job->residual
+			     ? job->input->dtype
+			     : shmbuf_accumulator_dtype(job->input->dtype);
 	walk->put = job->residual ? PUT_STORE
 				  : put_for(job->out.data, shmbuf_tensor_nbytes(job->input) +
 								   job->out.encoded_size);
@@ -108,7 +112,7 @@ int encode_source_on_gpu(struct gpu_call *call, const struct encode_job *job, do
 		.input = input.data,
 		.residual = residual.data,
 		.count = job->count,
-		.bound = residual_bound(job, clip_at),
+		.bound = encode_residual_bound(job, clip_at),
 		.dtype = input.dtype,
 		.residual_dtype = residual.dtype,
 	};

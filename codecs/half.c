@@ -17,8 +17,22 @@ static void half_write(const struct encode_walk *walk, int64_t first, size_t cou
 			values, count, walk->put);
 }
 
+/* Without a residual, the input need not be widened first. */
+static int cast_on_cpu(struct encode_job *job)
+{
+	int err = encode_job_allocate(job, half_size(job->codec, job->input->dtype, job->count));
+	struct shmbuf_tensor halves = job->out;
+
+	halves.codec = SHMBUF_RAW;
+	halves.encoded_size = 0;
+	halves.dtype = job->codec->plain_dtype;
+	return err ? err : shmbuf_decode(&halves, job->input, NULL, NULL);
+}
+
 static int half_encode(struct encode_job *job)
 {
+	if (!job->residual && job->input->device == SHMBUF_CPU)
+		return cast_on_cpu(job);
 	return encode_fixed(job, half_write, "encode_half");
 }
 

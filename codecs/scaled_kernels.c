@@ -123,7 +123,6 @@ VEC bool measure(enum shmbuf_dtype code, const char *values, float *low, float *
 	vf32 above[4], below[4];
 	vi32 nans = { 0 };
 
-	prefetch_ahead(values, CODEC_BLOCK * 4);
 	for (size_t j = 0; j < 4; j++) {
 		above[j] = vf32_all(scaled_has_offset(code) ? -INFINITY : 0);
 		below[j] = vf32_all(INFINITY);
@@ -164,6 +163,8 @@ VEC void write_codes(enum shmbuf_dtype code, char *to, const char *values, float
 		vf32 v[4], magnitudes[4];
 		vi32 integers[4];
 
+		/* Here, and not while measuring, so that memory is busy during the longer part. */
+		prefetch_ahead(values + (CODEC_BLOCK + i) * 4, VEC_BYTES / size * 4);
 		for (size_t j = 0; j < 4 / size; j++) {
 			v[j] = VEC_AT(vf32, values + i * 4 + j * VEC_BYTES);
 			magnitudes[j] = vf32_abs(v[j]) * inverse;
@@ -294,21 +295,12 @@ VEC void sum_plain_blocks(enum shmbuf_dtype code, enum shmbuf_dtype dtype,
 
 		sums_begin(sums, values + i * 4, put);
 		for (size_t k = 0; k < block_count; k++) {
-			prefetch_ahead(blocks[k].codes + i * element_size(code),
-				       SUM_STEP * element_size(code));
-			if (dtype == SHMBUF_FLOAT32)
-				EACH_SUM(j)
-					sums[j] += values_at(code, blocks[k], i + j * LANES);
-			else if (dtype == SHMBUF_FLOAT16)
-				EACH_SUM(j)
-					sums[j] += vf32_round_to(
-						SHMBUF_FLOAT16,
-						values_at(code, blocks[k], i + j * LANES));
-			else
-				EACH_SUM(j)
-					sums[j] += vf32_round_to(
-						SHMBUF_BFLOAT16,
-						values_at(code, blocks[k], i + j * LANES));
+			struct plain_block block = blocks[k];
+
+			block.codes += i * element_size(code);
+			prefetch_ahead(block.codes, SUM_STEP * element_size(code));
+			EACH_SUM(j)
+				sums[j] += vf32_round_to(dtype, values_at(code, block, j * LANES));
 		}
 		sums_end(sums, values + i * 4, put);
 	}
@@ -321,6 +313,7 @@ VEC void read_blocks(enum shmbuf_dtype code, const struct payload *payloads, siz
 
 	for (size_t i = 0; i < count; i += CODEC_BLOCK) {
 		struct plain_block blocks[GROUP_SIZE];
+		char *to = values + i * 4;
 		bool plain = true;
 
 		for (size_t k = 0; k < payload_count; k++) {
@@ -334,12 +327,15 @@ VEC void read_blocks(enum shmbuf_dtype code, const struct payload *payloads, siz
 							  (float)block.scale, (float)block.offset };
 			plain &= block.scale > 0;
 		}
-		if (likely(plain))
-			sum_plain_blocks(code, payloads->dtype, blocks, payload_count,
-					 values + i * 4, put);
-		else
+		if (unlikely(!plain))
 			read_any_blocks(payloads, payload_count, first + (int64_t)i, CODEC_BLOCK,
-					values + i * 4, put);
+					to, put);
+		else if (payloads->dtype == SHMBUF_FLOAT16)
+			sum_plain_blocks(code, SHMBUF_FLOAT16, blocks, payload_count, to, put);
+		else if (payloads->dtype == SHMBUF_BFLOAT16)
+			sum_plain_blocks(code, SHMBUF_BFLOAT16, blocks, payload_count, to, put);
+		else
+			sum_plain_blocks(code, SHMBUF_FLOAT32, blocks, payload_count, to, put);
 		place.codes += CODEC_BLOCK * element_size(code);
 		place.header += scaled_block_header_size(code, false);
 	}

@@ -197,15 +197,16 @@ static void threshold_read(const struct payload *payload,
 	typedef float loose __attribute__((aligned(1), may_alias));
 	struct opened_steps opened = steps_opened(payload);
 	uint64_t next = *cursor ? *cursor - 1 : entries_before(opened.marks, opened.entries, first);
-	uint32_t step = f32_bits(opened.values.step);
+	const float steps[] = { opened.values.step, -opened.values.step };
+	uint32_t first_position = (uint32_t)first + 1;
 
 	for (; next < opened.entries; next++) {
 		int32_t entry = entry_at(opened.marks, next);
-		uint32_t offset = entry_position(entry) - 1 - (uint32_t)first;
+		uint32_t offset = entry_position(entry) - first_position;
 
 		if (offset >= count)
 			break;
-		((loose *)values)[offset] += f32_from_bits(step | ((uint32_t)entry & F32_SIGN));
+		((loose *)values)[offset] += steps[entry < 0];
 	}
 	*cursor = next + 1;
 	if (opened.side_map)

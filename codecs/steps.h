@@ -65,8 +65,15 @@ struct marks_input {
 
 struct steps_kernels {
 	/* Mark values by `by`, in whole words. False if one is not finite: it may be marked too. */
-	bool (*mark)(enum shmbuf_dtype work, const void *values, size_t count,
+	bool (*mark)(enum shmbuf_dtype dtype, const void *values, size_t count,
 		     struct mark_values by, void *marks);
+
+	/*
+	 * Mark input plus a float32 residual, and leave there the rest, within `bound`. Stops
+	 * before a word that is short or not all finite, and returns how many elements it took.
+	 */
+	size_t (*mark_and_settle)(enum shmbuf_dtype dtype, const void *input, void *residual,
+				  size_t count, struct mark_values by, float bound, void *marks);
 
 	uint32_t (*count)(const void *marks, size_t words);
 

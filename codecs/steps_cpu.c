@@ -37,21 +37,16 @@ static void move_to_side_map(const struct encode_walk *walk, int64_t first, size
 {
 	const struct scan *scan = walk->context;
 	size_t index = first / CODEC_CHUNK;
+	double widened[CODEC_TILE];
 
 	if (!scan->chunks[index].has_side_map)
 		memset(scan->side_map + index * CHUNK_WORDS, 0, words_of_chunk(scan, index) * 4);
 	scan->chunks[index].has_side_map = true;
+	convert_run(SHMBUF_FLOAT64, widened, walk->work, values, count);
 	for (size_t i = 0; i < count; i++) {
 		size_t word = (first + i) / MARKS_PER_WORD, bit = i % MARKS_PER_WORD;
-		float narrow;
-		double value;
+		double value = widened[i];
 
-		if (walk->work == SHMBUF_FLOAT64) {
-			memcpy(&value, values + i * 8, sizeof(value));
-		} else {
-			memcpy(&narrow, values + i * 4, sizeof(narrow));
-			value = narrow;
-		}
 		if (!isfinite(value)) {
 			scan->marks[word] &= ~((MARK_HIT | MARK_SIGN) << bit);
 			scan->side_map[word] |= side_mark_of(value) << bit;
@@ -59,19 +54,39 @@ static void move_to_side_map(const struct encode_walk *walk, int64_t first, size
 	}
 }
 
+/* A chunk is counted once it is marked up to its end, while it is still in the cache. */
+static void count_if_whole(const struct scan *scan, int64_t end)
+{
+	size_t index = (end - 1) / CODEC_CHUNK;
+
+	if (end % CODEC_CHUNK == 0 || end == scan->plan->job->count)
+		scan->chunks[index].marked = scan->kernels->count(scan->marks + index * CHUNK_WORDS,
+								  words_of_chunk(scan, index));
+}
+
 static void mark_run(const struct encode_walk *walk, int64_t first, size_t count,
 		     const void *values)
 {
 	const struct scan *scan = walk->context;
-	int64_t end = first + (int64_t)count;
-	size_t index = first / CODEC_CHUNK;
 
 	if (!scan->kernels->mark(walk->work, values, count, scan->plan->values,
 				 scan->marks + first / MARKS_PER_WORD))
 		move_to_side_map(walk, first, count, values);
-	if (end % CODEC_CHUNK == 0 || end == walk->job->count)
-		scan->chunks[index].marked = scan->kernels->count(scan->marks + index * CHUNK_WORDS,
-								  words_of_chunk(scan, index));
+	count_if_whole(scan, first + (int64_t)count);
+}
+
+static size_t mark_and_settle(const struct encode_walk *walk, int64_t first, size_t count)
+{
+	const struct scan *scan = walk->context;
+	const struct encode_job *job = walk->job;
+	size_t done = scan->kernels->mark_and_settle(
+		job->input->dtype, element_at(job->input, first), element_at(job->residual, first),
+		count, scan->plan->values, (float)encode_residual_bound(job, walk->clip_at),
+		scan->marks + first / MARKS_PER_WORD);
+
+	if (done)
+		count_if_whole(scan, first + (int64_t)done);
+	return done;
 }
 
 /* Keep the first `kept` marks, all of which are hits. */
@@ -137,14 +152,21 @@ static int scan_and_fill(struct scan *scan)
 	struct encode_job *job = plan->job;
 	bool limited = plan->most_entries < job->count, not_finite = false;
 	struct payload sent = { &bitmap_codec, .values = SHMBUF_FLOAT32 };
-	struct encode_walk walk = { job, mark_run, scan, .sent = limited ? NULL : &sent,
+	struct encode_walk walk = { job,
+				    mark_run,
+				    scan,
+				    .takes_halves = true,
+				    .sent = limited ? NULL : &sent,
 				    .clip_at = plan->clip_at };
 	uint32_t marked = 0;
 
 	steps_set_opened(&sent, (struct opened_steps){ .values = plan->values,
 						       .marks = (char *)scan->marks });
+	if (!limited && job->residual && job->residual->dtype == SHMBUF_FLOAT32)
+		walk.shortcut = mark_and_settle;
 	encode_walk_run(&walk);
 	walk.write = NULL;
+	walk.shortcut = NULL;
 	walk.sent = &sent;
 	if (limited)
 		unmark_rest(scan, plan->most_entries);

@@ -43,11 +43,105 @@ VEC bool mark_words(bool wide, const char *values, size_t count, struct mark_val
 	return vi32_largest(troubled) < (int32_t)F32_INFINITY;
 }
 
-static bool mark(enum shmbuf_dtype work, const void *values, size_t count, struct mark_values by,
+/* The codes of a 16-bit float, less one, for what its magnitude must exceed to be marked. */
+struct half_limits {
+	vi16 step, half_step, infinity;
+};
+
+/* Magnitudes compare as their bits do, so these need not be widened. */
+VEC uint64_t mark_two_words(const char *values, struct half_limits limits, vi16 *troubled)
+{
+	uint64_t hits = 0, signs = 0;
+
+	for (size_t i = 0; i < 2 * MARKS_PER_WORD; i += VEC_BYTES / 2) {
+		vi16 v = VEC_AT(vi16, values + i * 2), magnitude = v & INT16_MAX;
+
+		hits |= (uint64_t)vi16_bits_gt(magnitude, limits.step) << (i + (i & 16));
+		signs |= (uint64_t)vi16_bits_gt(v ^ INT16_MIN, limits.half_step) << (i + (i & 16));
+		*troubled |= limits.infinity - magnitude;
+	}
+	if (VEC_BYTES == 64) {
+		hits = (hits | hits << 16) & 0xffff0000ffff;
+		signs = (signs | signs << 16) & 0xffff0000ffff;
+	}
+	return hits | signs << 16;
+}
+
+VEC vi16 code_below(enum shmbuf_dtype dtype, float value)
+{
+	return (int16_t)((dtype == SHMBUF_FLOAT16 ? f16_from_f32(value) : bf16_from_f32(value)) -
+			 1) -
+	       (vi16){ 0 };
+}
+
+static bool mark_halves(enum shmbuf_dtype dtype, const char *values, size_t count,
+			struct mark_values by, char *marks)
+{
+	struct half_limits limits = { code_below(dtype, by.step), code_below(dtype, by.half_step),
+				      code_below(dtype, INFINITY) };
+	size_t rest = count % (2 * MARKS_PER_WORD), whole = count - rest;
+	vi16 troubled = { 0 };
+
+	for (size_t i = 0; i < whole; i += 2 * MARKS_PER_WORD) {
+		prefetch_ahead(values + i * 2, 4 * MARKS_PER_WORD);
+		VEC_AT(uint64_t, marks + i / 4) = mark_two_words(values + i * 2, limits, &troubled);
+	}
+	if (rest) {
+		char padded[4 * MARKS_PER_WORD] = { 0 };
+		uint64_t words = mark_two_words(memcpy(padded, values + whole * 2, rest * 2),
+						limits, &troubled);
+
+		memcpy(marks + whole / 4, &words, marks_size(rest));
+	}
+	return !vi16_bits_gt((vi16){ 0 }, troubled);
+}
+
+static bool mark(enum shmbuf_dtype dtype, const void *values, size_t count, struct mark_values by,
 		 void *marks)
 {
-	return work == SHMBUF_FLOAT64 ? mark_words(true, values, count, by, marks)
-				      : mark_words(false, values, count, by, marks);
+	if (element_size(dtype) == 2)
+		return mark_halves(dtype, values, count, by, marks);
+	return dtype == SHMBUF_FLOAT64 ? mark_words(true, values, count, by, marks)
+				       : mark_words(false, values, count, by, marks);
+}
+
+VEC size_t settle_words(enum shmbuf_dtype dtype, const char *input, char *residual, size_t count,
+			struct mark_values by, float bound, loose_u32 *marks)
+{
+	const float choices[] = { by.none, by.step, -by.half_step, -by.step };
+	size_t size = element_size(dtype), i = 0;
+
+	for (; i + MARKS_PER_WORD <= count; i += MARKS_PER_WORD) {
+		vf32 values[MARKS_PER_WORD / LANES], sent[MARKS_PER_WORD / LANES];
+		vi32 troubled = { 0 };
+
+		prefetch_ahead(input + i * size, MARKS_PER_WORD * size);
+		prefetch_ahead(residual + i * 4, MARKS_PER_WORD * 4);
+		for (size_t j = 0; j < ARRAY_SIZE(values); j++)
+			values[j] = vf32_load_as(dtype, input + (i + j * LANES) * size) +
+				    VEC_AT(vf32, residual + i * 4 + j * VEC_BYTES);
+
+		uint32_t word = mark_word(false, (const char *)values, by, &troubled);
+
+		if (unlikely(vi32_any(troubled >= (int32_t)F32_INFINITY)))
+			break;
+		marks[i / MARKS_PER_WORD] = word;
+		vf32_by_marks(sent, &word, choices);
+		for (size_t j = 0; j < ARRAY_SIZE(values); j++)
+			VEC_AT(vf32, residual + i * 4 + j * VEC_BYTES) = vf32_min(
+				vf32_max(values[j] - sent[j], vf32_all(-bound)), vf32_all(bound));
+	}
+	return i;
+}
+
+static size_t mark_and_settle(enum shmbuf_dtype dtype, const void *input, void *residual,
+			      size_t count, struct mark_values by, float bound, void *marks)
+{
+	if (dtype == SHMBUF_FLOAT16)
+		return settle_words(SHMBUF_FLOAT16, input, residual, count, by, bound, marks);
+	if (dtype == SHMBUF_BFLOAT16)
+		return settle_words(SHMBUF_BFLOAT16, input, residual, count, by, bound, marks);
+	return settle_words(SHMBUF_FLOAT32, input, residual, count, by, bound, marks);
 }
 
 static uint32_t count_marks(const void *marks, size_t words)
@@ -157,19 +251,35 @@ static void read_marks(const struct marks_input *inputs, size_t input_count, siz
 	memcpy(last, sums, rest * 4);
 }
 
+VEC vi32 positions_at(const loose_i32 *entries)
+{
+	vi32 v = VEC_AT(vi32, entries);
+
+	return vi32_max(v, (vi32)(0 - (vu32)v));
+}
+
+/* The position of INT32_MIN comes out negative, and so below the one before it. */
 static bool in_order(const void *entries, size_t count, uint32_t first, uint32_t end)
 {
 	const loose_i32 *entry = entries;
-	uint32_t wrong = count && (entry_position(entry[0]) <= first ||
-				   entry_position(entry[count - 1]) > end);
+	bool right =
+		!count || (entry_position(entry[0]) > first && entry_position(entry[0]) <= end &&
+			   entry_position(entry[count - 1]) <= end);
+	vi32 rising = vi32_all(-1);
+	size_t i = 1;
 
-	for (size_t i = 1; i < count; i++)
-		wrong |= entry_position(entry[i]) <= entry_position(entry[i - 1]);
-	return !wrong;
+	for (; i + LANES <= count; i += LANES) {
+		prefetch_ahead(entry + i, VEC_BYTES);
+		rising &= positions_at(entry + i) > positions_at(entry + i - 1);
+	}
+	for (; i < count; i++)
+		right &= entry_position(entry[i]) > entry_position(entry[i - 1]);
+	return right && !vi32_any(~rising);
 }
 
 const struct steps_kernels ISA(steps_kernels) = {
 	.mark = mark,
+	.mark_and_settle = mark_and_settle,
 	.count = count_marks,
 	.list = list,
 	.read = read_marks,

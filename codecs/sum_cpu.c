@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 /* Runs are kept short so that reading all the inputs and writing the output overlap. */
-#define SHORT_RUN CODEC_BLOCK
+#define SHORT_RUN (2 * CODEC_BLOCK)
 
 /* Up to this many bytes, everything is likely to be in a cache, and long runs cost fewer calls. */
 #define CACHED_BYTES (512 * KIB)
@@ -232,6 +232,19 @@ static void sum_chunk(void *context, size_t index)
 		pass->kernels->stream_end();
 }
 
+/* Storing a decoded tensor in its own dtype rounds it, so reading it need not. */
+static void simplify_cast(struct payload *input, enum shmbuf_dtype dtype)
+{
+	if (!is_lossy(input) || (input->dtype != dtype && element_size(input->dtype) == 2))
+		return;
+	if (input->codec->plain_dtype) {
+		input->dtype = input->codec->plain_dtype;
+		input->codec = NULL;
+	} else if (element_size(input->dtype) == 2) {
+		input->dtype = SHMBUF_FLOAT32;
+	}
+}
+
 static void plan(struct pass *pass)
 {
 	const struct sum *sum = pass->sum;
@@ -286,6 +299,8 @@ int accumulate_on_cpu(const struct sum *sum)
 					   sum->first + sum->count);
 	}
 	if (!err) {
+		if (sum->rule.is_cast)
+			simplify_cast(pass.inputs, sum->out->dtype);
 		plan(&pass);
 		parallel_for(div_round_up(sum->count, CODEC_CHUNK), sum_chunk, &pass);
 	}

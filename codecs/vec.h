@@ -25,6 +25,7 @@
 #define VEC static inline __attribute__((always_inline, unused))
 
 typedef float vf32 __attribute__((vector_size(VEC_BYTES)));
+typedef int16_t vi16 __attribute__((vector_size(VEC_BYTES)));
 typedef int32_t vi32 __attribute__((vector_size(VEC_BYTES)));
 typedef uint32_t vu32 __attribute__((vector_size(VEC_BYTES)));
 typedef double vf64 __attribute__((vector_size(VEC_BYTES)));
@@ -96,6 +97,7 @@ VEC vf32 vf32_from_i32(vi32 v)
  *   vf32_load_e5m2(pointer), vf32_load_e4m3_over_256(pointer)
  *   vf32_load_f16(pointer), vf32_pack_f16(a, b)
  *   vf32_bits_ge(a, b), vf64_bits_ge(a, b)   a bit for each lane where a >= b
+ *   vi16_bits_gt(a, b)                       and where a > b
  *   vf32_by_marks(out, word, choices)        16 floats, each chosen of four by bits i and i + 16
  *   vec_stream(pointer, vi32)                a store past the caches, aligned to 16 bytes
  *   vec_stream_end()                         before another thread reads what was streamed
@@ -139,11 +141,12 @@ VEC vu32 vf32_round_top_half(vf32 v)
 	return (vu32)v + 0x7fff + ((vu32)v >> 16 & 1);
 }
 
-/* There and back, for float16 or bfloat16, of values that are not NaN. */
+/* f32_round_to() for values that are not NaN. */
 VEC vf32 vf32_round_to(enum shmbuf_dtype dtype, vf32 v)
 {
-	return dtype == SHMBUF_FLOAT16 ? vf32_round_to_f16(v)
-				       : (vf32)(vf32_round_top_half(v) & 0xffff0000);
+	if (dtype == SHMBUF_FLOAT16)
+		return vf32_round_to_f16(v);
+	return dtype == SHMBUF_BFLOAT16 ? (vf32)(vf32_round_top_half(v) & 0xffff0000) : v;
 }
 
 /* LANES elements of a dtype that float32 holds exactly: bool, or any of up to 16 bits, or itself.

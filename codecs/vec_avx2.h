@@ -73,16 +73,23 @@ VEC vf32 vf32_load_e5m2(const void *from)
 VEC vf32 vf32_load_e4m3_over_256(const void *from)
 {
 	typedef uint16_t halves __attribute__((vector_size(VEC_BYTES / 2)));
-	halves codes =
-		(halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(VEC_AT(int64_t, from))) << 7 & 0xbf80;
+	halves codes = (halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(VEC_AT(int64_t, from))) << 7;
 
-	/* Only the code of NaN carries into the exponent's top bit. */
-	return _mm256_cvtph_ps((__m128i)(codes | ((codes + 0x80) & 0x4000)));
+	/* The exponent's top bit holds a copy of the sign. This clears it, but sets it for NaN. */
+	return _mm256_cvtph_ps((__m128i)(codes ^ ((codes + 0x80) & 0x4000)));
 }
 
 VEC uint32_t vf32_bits_ge(vf32 a, vf32 b)
 {
 	return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ));
+}
+
+VEC uint32_t vi16_bits_gt(vi16 a, vi16 b)
+{
+	x86_int mask = (x86_int)(a > b);
+
+	return _mm_movemask_epi8(
+		_mm_packs_epi16(_mm256_castsi256_si128(mask), _mm256_extracti128_si256(mask, 1)));
 }
 
 VEC uint32_t vf64_bits_ge(vf64 a, vf64 b)

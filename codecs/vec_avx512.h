@@ -72,15 +72,20 @@ VEC vf32 vf32_load_e5m2(const void *from)
 VEC vf32 vf32_load_e4m3_over_256(const void *from)
 {
 	typedef uint16_t halves __attribute__((vector_size(VEC_BYTES / 2)));
-	halves codes = (halves)_mm256_cvtepi8_epi16(VEC_AT(__m128i, from)) << 7 & 0xbf80;
+	halves codes = (halves)_mm256_cvtepi8_epi16(VEC_AT(__m128i, from)) << 7;
 
-	/* Only the code of NaN carries into the exponent's top bit. */
-	return _mm512_cvtph_ps((__m256i)(codes | ((codes + 0x80) & 0x4000)));
+	/* The exponent's top bit holds a copy of the sign. This clears it, but sets it for NaN. */
+	return _mm512_cvtph_ps((__m256i)(codes ^ ((codes + 0x80) & 0x4000)));
 }
 
 VEC uint32_t vf32_bits_ge(vf32 a, vf32 b)
 {
 	return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
+}
+
+VEC uint32_t vi16_bits_gt(vi16 a, vi16 b)
+{
+	return _mm512_cmpgt_epi16_mask((x86_int)a, (x86_int)b);
 }
 
 VEC uint32_t vf64_bits_ge(vf64 a, vf64 b)

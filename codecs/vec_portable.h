@@ -149,6 +149,13 @@ VEC uint32_t vf32_bits_ge(vf32 a, vf32 b)
 	return bits[0] | bits[1] | bits[2] | bits[3];
 }
 
+VEC uint32_t vi16_bits_gt(vi16 a, vi16 b)
+{
+	vu64 bits = (vu64)((a > b) & (vi16){ 1, 2, 4, 8, 16, 32, 64, 128 });
+
+	return (bits[0] | bits[1]) * 0x0001000100010001 >> 48;
+}
+
 VEC uint32_t vf64_bits_ge(vf64 a, vf64 b)
 {
 	return (uint32_t)(a[0] >= b[0]) | (uint32_t)(a[1] >= b[1]) << 1;

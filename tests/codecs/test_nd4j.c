@@ -24,7 +24,7 @@ static struct shmbuf_tensor *imported(const struct shmbuf_tensor *words)
 	return tensor;
 }
 
-/* ND4J leaves a NaN or an infinity in its residual, and a zero as it found it. */
+/* ND4J encodes in place, so the residual starts as negative zeros, which change nothing. */
 static void check_recorded(const char *stem, const char *spec_or_codec, uint64_t limit)
 {
 	struct shmbuf_tensor *words = load(stem, "encoded"), *input = load(stem, "input");
@@ -125,6 +125,21 @@ TEST(malformed_messages_are_refused)
 	check_refused(VECTOR(SHMBUF_INT32, 16, 16, ONE, 1, 0, 0x10000), "past its 16");
 }
 
+TEST(a_fault_is_found_at_any_place_in_a_long_message)
+{
+	for (int64_t place = 0; place < 50; place++) {
+		struct shmbuf_tensor *words = zeros(SHMBUF_INT32, 54);
+
+		for (int64_t i = 0; i < 54; i++)
+			set_value(words, i, i < 4 ? (int[]){ 50, 60, ONE, 0 }[i] : i % 2 ? i : -i);
+		imported(words);
+		set_value(words, 4 + place, INT32_MIN);
+		check_refused(words, "out of range");
+		set_value(words, 4 + place, place ? place + 3 : 5);
+		check_refused(words, "out of order");
+	}
+}
+
 TEST(only_what_nd4j_can_hold_is_exported)
 {
 	struct shmbuf_tensor *values = VECTOR(SHMBUF_FLOAT32, 1, NAN);
@@ -142,6 +157,7 @@ int main(void)
 		EVERYWHERE(recorded_sums_match),
 		RUN_ON("cpu", entries_are_imported_in_any_order),
 		ON_EACH_ISA(malformed_messages_are_refused),
+		ON_EACH_ISA(a_fault_is_found_at_any_place_in_a_long_message),
 		RUN_ON("cpu", only_what_nd4j_can_hold_is_exported),
 	};
 

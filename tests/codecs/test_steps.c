@@ -88,6 +88,9 @@ TEST(every_dtype_and_density_matches_the_reference)
 				 normal_values(shmbuf_accumulator_dtype(*dtype), count, 1), 0.7F,
 				 1.5);
 		check_both_forms(random_bits(*dtype, 999), zeros(*dtype, 999), 1, 0);
+		check_both_forms(random_bits(*dtype, 999), NULL, 1, 0);
+		check_both_forms(VECTOR(*dtype, 1, -1, 0.5, -0.5, 0.99, -0.99, -0.49, -0.0), NULL,
+				 1, 0);
 		release_tensors();
 	}
 }
@@ -105,8 +108,9 @@ TEST(chunks_join_up_whatever_lies_in_each)
 	struct shmbuf_tensor *values = repeated(normal_values(SHMBUF_FLOAT32, 5003, 1), count);
 
 	memset((float *)values->data + chunk, 0, chunk * sizeof(float));
-	set_value(values, 2 * chunk + 1, NAN);
+	set_value(values, 2 * chunk + 41, NAN);
 	check_both_forms(values, NULL, 1, 0);
+	check_both_forms(values, zeros(SHMBUF_FLOAT32, count), 1, 0);
 }
 
 TEST(a_limit_leaves_the_later_matches_in_the_residual)
