@@ -111,6 +111,10 @@ void shmbuf_encoder_destroy(struct shmbuf_encoder *encoder)
 
 static int follow(struct shmbuf_tensor *residual, int device, shmbuf_stream stream)
 {
+	/* It lies in shared memory, where a child's writes would reach its parent. */
+	if (!tensor_is_unset(residual) && !shmbuf_buffer_pool(residual->buffer))
+		return fail(EBADF,
+			    "the encoder's residuals belong to the parent process; reset it");
 	if (tensor_is_unset(residual) || residual->device == device)
 		return 0;
 

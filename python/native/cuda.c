@@ -263,16 +263,16 @@ static PyType_Slot slots[] = {
 	{ 0 },
 };
 
-int py_init_cuda(PyObject *parent)
+int py_init_cuda(PyObject *module)
 {
 	static PyType_Spec spec = { "shmbuf.cuda.Stream", sizeof(struct py_stream), 0,
 				    Py_TPFLAGS_IMMUTABLETYPE, slots };
-	PyObject *module = PyImport_AddModule("shmbuf.cuda");
+	PyObject *cuda = PyImport_AddModule("shmbuf.cuda");
 
-	stream_type = module ? py_add_type(module, &spec) : NULL;
-	if (!stream_type || PyModule_AddFunctions(module, functions) ||
-	    PyModule_SetDocString(module, "GPUs: devices, streams and peer access.") ||
-	    PyModule_AddObjectRef(parent, "cuda", module))
+	stream_type = cuda ? py_add_type(cuda, &spec) : NULL;
+	if (!stream_type || PyModule_AddFunctions(cuda, functions) ||
+	    PyModule_SetDocString(cuda, "GPUs: devices, streams and peer access.") ||
+	    PyModule_AddObjectRef(module, "cuda", cuda))
 		return PY_RAISED;
-	return PyModule_AddFunctions(parent, top_level_functions);
+	return PyModule_AddFunctions(module, top_level_functions);
 }

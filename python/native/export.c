@@ -168,7 +168,7 @@ static int parse_request(PY_PARAMETERS, int own_device, struct export_request *o
 		.unordered = stream == -1,
 		.device = own_device,
 		.copying = arg[COPY] ? (copy ? COPY_ALWAYS : COPY_NEVER) : COPY_IF_NEEDED,
-		.stream = stream > (intptr_t)SHMBUF_STREAM_LEGACY ? (shmbuf_stream)stream : NULL,
+		.stream = stream > 1 ? (shmbuf_stream)stream : NULL,
 	};
 	if (arg[DL_DEVICE])
 		out->device = type == DL_CPU ? SHMBUF_CPU : SHMBUF_CUDA(id);

@@ -203,7 +203,7 @@ static PyObject *stored_tensors(const struct shmbuf_file_info *info)
 
 static PyObject *describe(PY_UNUSED, PyObject *object)
 {
-	struct shmbuf_file_info info;
+	struct shmbuf_file_info info = { 0 };
 	const char *path = NULL;
 	struct py_call call;
 	int err = py_begin(&call, NULL);

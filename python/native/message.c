@@ -194,10 +194,14 @@ int py_is_mapping(PyObject *object)
 	/* Arrays have a length and subscripts too, so only the class can tell. */
 	static PyObject *last_array_type;
 	PyObject *type = (PyObject *)Py_TYPE(object), *evicted = last_array_type;
-	int result = type == last_array_type ? 0 : PyObject_IsInstance(object, mapping_class);
 
-	if (!result) {
-		last_array_type = Py_NewRef(type);
+	if (type == last_array_type)
+		return 0;
+
+	int result = PyObject_IsInstance(object, mapping_class);
+
+	if (!result && evicted == last_array_type) {
+		last_array_type = Py_XNewRef(type);
 		Py_XDECREF(evicted);
 	}
 	return result;

@@ -107,6 +107,7 @@ struct py_signature {
 /* The parameters of a function listed with PY_METHOD(), and how to hand them to py_parse(). */
 #define PY_PARAMETERS PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames
 #define PY_ARGUMENTS args, nargs, kwnames
+/* NOLINTNEXTLINE(bugprone-macro-parentheses) */
 #define PY_UNUSED PyObject *unused __attribute__((unused))
 #define PY_METHOD(name, function, doc)                                                             \
 	{ name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS, doc }

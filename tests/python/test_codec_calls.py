@@ -122,3 +122,20 @@ def test_nd4j_messages_go_out_and_come_back(spec):
     assert shmbuf.nd4j_import(bytes(words), shape=(50, 200)).tolist() == encoded.tolist()
     with pytest.raises(ValueError, match="10000 elements"):
         shmbuf.nd4j_import(words, shape=3)
+
+
+def test_a_forked_child_cannot_change_its_parents_residual(run_python):
+    run_python("""
+        import array, os, shmbuf
+        encoder, x = shmbuf.Encoder("threshold:1"), array.array("f", [0.25])
+        encoder.encode(x)
+        if not os.fork():
+            try:
+                encoder.encode(x)
+            except ValueError:
+                encoder.reset()
+                os._exit(encoder.encode(x).sent)
+            os._exit(1)
+        assert os.wait()[1] == 0
+        assert encoder.residual().item() == 0.25
+    """)
