@@ -4,6 +4,7 @@ native = python.extension_module('_native', native_sources,
   # The library's symbols stay private, so that calls to them are direct.
   link_args: '-Wl,--exclude-libs,ALL',
   install: true,
+  install_tag: 'python-runtime',
   subdir: 'shmbuf',
 )
 
