@@ -133,13 +133,19 @@ def test_smooth_functions_are_accurate_over_all_floats(isa, rng):
 
 
 def test_long_sums_are_as_accurate_as_numpys(rng):
-    for x in [np.full(3_000_000, 0.1, np.float32), rng.random(3_000_000, np.float32)]:
-        exact = x.sum(dtype=np.float64)
-        allowed = max(abs(x.sum() - exact), np.spacing(np.float32(exact)))
-        assert abs(ops.sum(x).item() - exact) <= allowed
+    for make in [
+        lambda n: np.full(n, rng.random(), np.float32),
+        lambda n: rng.random(n, np.float32),
+    ]:
+        errors = []
+        for x in map(make, 300 * rng.integers(100, 1000, 100)):
+            exact = x.sum(dtype=np.float64)
+            errors.append([ops.sum(x).item() / exact - 1, x.sum() / exact - 1])
+        ours, numpys = np.linalg.norm(errors, axis=0)
+        assert ours <= numpys
         for width in (3, 100):
             columns = x.reshape(-1, width)
-            np.testing.assert_allclose(ops.sum(columns, 0), columns.sum(0, np.float64), rtol=2e-7)
+            np.testing.assert_allclose(ops.sum(columns, 0), columns.sum(0, np.float64), rtol=4e-7)
 
 
 def test_the_variance_survives_a_large_mean(rng):

@@ -1,4 +1,4 @@
-"""shmbuf.ops beside the faster of NumPy and PyTorch, all with SHMBUF_NUM_THREADS threads, or one."""
+"""shmbuf.ops beside the faster of NumPy and PyTorch. All get SHMBUF_NUM_THREADS threads, or one."""
 
 import functools
 import os
@@ -14,6 +14,7 @@ from torch.nn import functional  # noqa: E402
 
 from shmbuf import ops  # noqa: E402
 
+np.seterr(over="ignore")  # of large sums in float16
 rng = np.random.default_rng(0)
 ratios = []
 
@@ -174,7 +175,7 @@ def windows():
         for name in ("max_pool2d", "avg_pool2d"):
             for window in [(2, 2, 0), (3, 2, 1), (3, 1, 1)]:
                 ours, theirs = (
-                    lambda x, f=getattr(module, name), w=window: f(x, *w)
+                    lambda x, m=module, n=name, w=window: getattr(m, n)(x, *w)
                     for module in (ops, functional)
                 )
                 race(
