@@ -1,5 +1,6 @@
 """ls, inspect and top. Other programs may be using shmbuf, so each test picks out its own."""
 
+import importlib.util
 import json
 import os
 import re
@@ -337,3 +338,24 @@ def test_an_unknown_or_ambiguous_target_is_explained(cli, name):
     with shmbuf.listen(name):
         assert f"channel:{name} or file:{name}" in cli.error("inspect", name)
         assert cli.json("inspect", f"file:{name}")["format"] == "npy"
+
+
+def test_a_pytorch_queue_is_listed_until_its_last_tensor_goes(cli, puppet):
+    def queues():
+        return [row for row in cli.json("ls")["queues"] if pids(row["kept_alive_by"]) == [user.pid]]
+
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("PyTorch is not installed")
+    user = puppet("""
+        import torch
+        from shmbuf.torch import Queue
+        queue = Queue(5)
+        queue.put(torch.zeros(1 << 20))
+    """)
+    [queue] = queues()
+    assert (queue["items"], queue["max_items"]) == (1, 5) and queue["size"] >= 4 * MIB
+    assert cli.json("inspect", queue["id"])["items"] == 1
+    user("kept = queue.get(); queue.close(); del queue")
+    assert [row["id"] for row in queues()] == [queue["id"]]
+    user("del kept")
+    assert queues() == []

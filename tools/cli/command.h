@@ -89,7 +89,7 @@ extern const struct command completion_command, convert_command, demo_command, d
 	rm_command, send_command, top_command;
 
 #define FOR_EACH_OPTION(use, command)                                                              \
-	for (const struct option_use *use = (command)->options; (use)->id; (use)++)
+	for (const struct option_use *(use) = (command)->options; (use)->id; (use)++)
 
 /* NULL if there is none. */
 const struct command *find_command(const char *name);

@@ -57,7 +57,7 @@ FORMATS(1) char *format_text(const char *format, ...);
 void *make_room(void *items, size_t count, size_t item_size);
 
 #define FOR_EACH(item, list)                                                                       \
-	for (__typeof__(&*(list).items) item = (list).items;                                       \
+	for (__typeof__ (&*(list).items)(item) = (list).items;                                     \
 	     (item) && (item) < (list).items + (list).count; (item)++)
 
 #define SORT(list, compare)                                                                        \

@@ -41,8 +41,8 @@ static json_t *describe_segment_fully(const struct survey *survey, const struct 
 	if (memory->segment && memory->segment->device != SHMBUF_CPU)
 		return row;
 	if (memory->owner) {
-		put(row, "placement", placement_asked(memory->segment));
-		put(row, "huge", json_amount(memory->segment->huge));
+		put(row, "placement", placement_asked(memory->owner->segment));
+		put(row, "huge", json_amount(memory->owner->segment->huge));
 	}
 	FOR_EACH(hold, memory->holds) {
 		pinned |= hold->segment && hold->segment->pinned;

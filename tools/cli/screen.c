@@ -4,13 +4,20 @@
 
 #include <curses.h>
 #include <poll.h>
+#include <term.h>
 #include <unistd.h>
 
 #define LONGEST_WAIT_MS 1000
 
+/* Asked first, since newterm() leaks when it fails. */
+static bool terminal_is_known(void)
+{
+	return setupterm(NULL, STDOUT_FILENO, &(int){ 0 }) == OK && del_curterm(cur_term) == OK;
+}
+
 int screen_open(struct screen *screen)
 {
-	if (!(screen->terminal = newterm(NULL, stdout, stdin)))
+	if (!terminal_is_known() || !(screen->terminal = newterm(NULL, stdout, stdin)))
 		return refuse("cannot drive a terminal of the type '%s'; set TERM, or use --batch",
 			      getenv("TERM") ? getenv("TERM") : "");
 	cbreak();

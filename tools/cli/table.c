@@ -227,9 +227,11 @@ void print_table(FILE *out, const char *heading, const struct column *columns, c
 	if (width)
 		squeeze(&layout, width);
 	fprintf(out, "\n%s\n", heading);
-	FOR_EACH(cell, layout.cells) {
-		print_cell(out, &layout, (cell - layout.cells.items) % layout.count, *cell);
-		free(*cell);
+	for (size_t done = 0; done < layout.cells.count;) {
+		for (size_t column = 0; column < layout.count; column++, done++) {
+			print_cell(out, &layout, column, layout.cells.items[done]);
+			free(layout.cells.items[done]);
+		}
 	}
 	free(layout.cells.items);
 }

@@ -47,12 +47,13 @@ static void scan_descriptors(void *context)
 		snprintf(text, sizeof(text), "/proc/%d/fd", crowd->pids[i]);
 
 		DIR *folder = opendir(text);
+		int fd = folder ? dirfd(folder) : -1;
 
-		if (!folder)
+		if (fd < 0)
 			abort();
 		for (const struct dirent *entry; (entry = readdir(folder));)
 			if (entry->d_name[0] != '.' &&
-			    readlinkat(dirfd(folder), entry->d_name, text, sizeof(text)) < 0)
+			    readlinkat(fd, entry->d_name, text, sizeof(text)) < 0)
 				abort();
 		closedir(folder);
 	}
