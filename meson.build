@@ -96,9 +96,6 @@ import('pkgconfig').generate(
   libraries: ['-L${libdir}', '-lshmbuf'],
 )
 
-# Only for tools/meson.build.
-install_library = not get_option('python')
-
 subdir('tools')
 if get_option('python')
   subdir('python')

@@ -1,6 +1,6 @@
 cmocka = dependency('cmocka')
 test_support = declare_dependency(
-  link_with: static_library('test_support', files('support/support.c'),
+  link_with: static_library('test_support', files('support/sandbox.c', 'support/support.c'),
     dependencies: [static_dep, cmocka]),
   dependencies: [static_dep, cmocka],
 )
@@ -21,6 +21,7 @@ subdir('ops')
 subdir('ipc')
 subdir('group')
 subdir('cli')
+subdir('guest')
 
 foreach row : c_tests
   program = executable('test_' + row['name'], row['sources'],

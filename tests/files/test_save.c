@@ -1,15 +1,12 @@
 /* What saving does to the file system, and what loading does to memory. */
 #include "tests/files/samples.h"
+#include "tests/support/sandbox.h"
 
 #include <fcntl.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -17,6 +14,39 @@ struct saving {
 	const char *path;
 	struct shmbuf_message message;
 };
+
+static void save_and_die(void *context)
+{
+	struct saving *saving = context;
+
+	shmbuf_file_save(saving->path, &saving->message, SAVE(.progress = die_halfway));
+}
+
+static void save_past_the_size_limit(void *context)
+{
+	struct saving *saving = context;
+
+	signal(SIGXFSZ, SIG_IGN);
+	assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 5 * MIB, 5 * MIB }), 0);
+	assert_fails(shmbuf_file_save(saving->path, &saving->message, NULL), EFBIG, saving->path);
+}
+
+TEST(a_kill_or_a_failed_write_leaves_the_old_file_and_nothing_else)
+{
+	const char *folder = scratch_folder("killed");
+	struct saving saving = { scratch_path("killed/a.safetensors"), random_floats(3 * PIECE) };
+	struct shmbuf_message old = mixed_message();
+
+	assert_killed(child_start(save_and_die, &saving));
+	assert_int_equal(count_files(folder), 0);
+	assert_ok(shmbuf_file_save(saving.path, &old, NULL));
+	assert_killed(child_start(save_and_die, &saving));
+	child_join(child_start(save_past_the_size_limit, &saving));
+	assert_int_equal(count_files(folder), 1);
+	assert_file_holds(saving.path, &old);
+	shmbuf_message_release(&old);
+	shmbuf_message_release(&saving.message);
+}
 
 static void save_and_die(void *context)
 {
