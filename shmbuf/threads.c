@@ -40,7 +40,9 @@ static _Atomic unsigned thread_count;
 ON_FORK_CHILD(forget_workers)
 {
 	crew.taken = crew.open = crew.caller_sleeps = false;
-	crew.started = crew.sleepers = crew.working = 0;
+	crew.started = 0;
+	crew.sleepers = 0;
+	crew.working = 0;
 }
 
 #if defined(__x86_64__)
@@ -89,7 +91,11 @@ unsigned shmbuf_get_num_threads(void)
 {
 	unsigned count = atomic_load_explicit(&thread_count, memory_order_relaxed);
 
-	return count ? count : (thread_count = default_thread_count());
+	if (!count) {
+		count = default_thread_count();
+		thread_count = count;
+	}
+	return count;
 }
 
 static void run_shares(unsigned first)

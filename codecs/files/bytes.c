@@ -63,7 +63,7 @@ int bytes_map(struct bytes *out, int fd, uint64_t offset, uint64_t size, int sha
 		release_reservation(space);
 	else
 		*out = (struct bytes){ pages + lead, size, buffer };
-	return err;
+	return err; /* NOLINT(clang-analyzer-unix.Malloc): the buffer owns `space` */
 }
 
 void bytes_release(struct bytes *bytes)

@@ -166,9 +166,11 @@ static int read_table(struct reader *reader)
 {
 	struct npy_header *header = reader->state = calloc(1, sizeof(*header));
 	enum shmbuf_dtype dtype;
-	int err = header ? read_header(reader, header) : fail_alloc();
+	int err;
 
-	if (err || (err = parse_dtype(header->descr, &dtype)))
+	if (!header)
+		return fail_alloc();
+	if ((err = read_header(reader, header)) || (err = parse_dtype(header->descr, &dtype)))
 		return err;
 	return reader_add(reader, SHMBUF_UNNAMED, dtype, header->rank, header->shape);
 }

@@ -277,6 +277,8 @@ TEST(every_flipped_bit_and_every_cut_is_reported)
 
 	int fd = open(path, O_RDWR);
 
+	if (fd < 0)
+		fail_msg("cannot open %s", path);
 	for (off_t offset = lseek(fd, 0, SEEK_END) - 1; offset >= 0; offset--) {
 		for (int bit = 0; bit < 8; bit++) {
 			flip(fd, offset, bit);

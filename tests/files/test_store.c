@@ -278,6 +278,7 @@ TEST(a_full_directory_leaves_the_old_entry_and_no_litter)
 
 static void use_a_tiny_dev_shm(void *context)
 {
+	const char *temporary = getenv("TMPDIR");
 	struct shmbuf_store_info info;
 
 	(void)context;
@@ -285,7 +286,7 @@ static void use_a_tiny_dev_shm(void *context)
 	unsetenv("SHMBUF_DIR");
 	assert_ok(shmbuf_store_get_info(&info));
 	assert_string_equal(info.reason, "/dev/shm is too small");
-	assert_ptr_equal(strstr(info.directory, getenv("TMPDIR")), info.directory);
+	assert_true(temporary && !strncmp(info.directory, temporary, strlen(temporary)));
 	assert_ok(shmbuf_store_put("model", &(struct shmbuf_message){ 0 }, NULL));
 	assert_int_equal(count_files(info.directory), 1);
 }

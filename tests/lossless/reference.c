@@ -177,7 +177,8 @@ bool reference_decode(uint8_t *raw, size_t raw_size, enum shmbuf_dtype dtype,
 			return false;
 		if (end - start == length)
 			memcpy(raw + b * BLOCK, payload + start, length);
-		else if (!decode_block(raw + b * BLOCK, length, dtype, payload + start, payload + end))
+		else if (!decode_block(raw + b * BLOCK, length, dtype, payload + start,
+				       payload + end))
 			return false;
 		start = end;
 	}

@@ -39,7 +39,8 @@ static uint64_t element_bits(enum shmbuf_dtype dtype, double value)
 	case SHMBUF_COMPLEX128:
 		return float_bits(value * 2, 11, 52);
 	default:
-		return llround((shmbuf_dtype_kind(dtype) == SHMBUF_KIND_UINT ? fabs(value) : value) * 20);
+		return llround(
+			(shmbuf_dtype_kind(dtype) == SHMBUF_KIND_UINT ? fabs(value) : value) * 20);
 	}
 }
 
@@ -52,7 +53,9 @@ static uint64_t sample_bits(enum shmbuf_dtype dtype, size_t size, enum pattern p
 		return element_bits(dtype, ldexp(random_normal(), (int)random_below(9) - 4));
 	case HALF_ZERO:
 	case SPARSE:
-		return random_below(pattern == SPARSE ? 100 : 2) ? 0 : element_bits(dtype, random_normal());
+		return random_below(pattern == SPARSE ? 100 : 2)
+			       ? 0
+			       : element_bits(dtype, random_normal());
 	case MASKED:
 		return element_bits(dtype, random_normal() * (double)random_below(2));
 	case ZEROS:
@@ -162,7 +165,8 @@ uint8_t *before_guard_page(int place, size_t size)
 void damage(uint8_t *payload, size_t size)
 {
 	for (size_t left = 1 + random_below(3); left; left--) {
-		volatile uint8_t *byte = payload + random_below(random_below(2) ? size : MIN(size, 48));
+		volatile uint8_t *byte =
+			payload + random_below(random_below(2) ? size : MIN(size, 48));
 
 		*byte = random_below(2) ? *byte ^ 1u << random_below(8) : random_u64();
 	}

@@ -24,7 +24,8 @@ static bool check_against_reference(enum shmbuf_dtype dtype, int64_t count, cons
 			assert_ok(shmbuf_decode(&out, &payload, NULL, NULL));
 			assert_memory_equal(out.data, want, raw_size);
 		} else {
-			assert_fails(shmbuf_decode(&out, &payload, NULL, NULL), EBADMSG, "lossless");
+			assert_fails(shmbuf_decode(&out, &payload, NULL, NULL), EBADMSG,
+				     "lossless");
 		}
 	}
 	return valid;
@@ -35,7 +36,8 @@ static void check_payload(enum shmbuf_dtype dtype, const uint8_t *bytes, size_t 
 {
 	static uint8_t got[3 * BLOCK];
 
-	assert_true(check_against_reference(dtype, want_size / shmbuf_dtype_size(dtype), bytes, size, got));
+	assert_true(check_against_reference(dtype, want_size / shmbuf_dtype_size(dtype), bytes,
+					    size, got));
 	assert_memory_equal(got, want, want_size);
 }
 
@@ -171,10 +173,16 @@ TEST(a_ninth_stage_is_refused)
 		payload[stage ? 4 * stage + 4 : 0] = 0x03; /* SKIP everything */
 	payload[32] = 0;
 	assert_true(check_against_reference(SHMBUF_UINT8, 64, payload, 36, raw));
-	assert_false(check_against_reference(
-		SHMBUF_UINT8, 64,
-		(uint8_t[40]){ [0] = 3, [8] = 3, [12] = 3, [16] = 3, [20] = 3, [24] = 3, [28] = 3, [32] = 3 },
-		40, raw));
+	assert_false(check_against_reference(SHMBUF_UINT8, 64,
+					     (uint8_t[40]){ [0] = 3,
+							    [8] = 3,
+							    [12] = 3,
+							    [16] = 3,
+							    [20] = 3,
+							    [24] = 3,
+							    [28] = 3,
+							    [32] = 3 },
+					     40, raw));
 }
 
 TEST(a_small_payload_cannot_claim_a_huge_tensor)
@@ -183,7 +191,8 @@ TEST(a_small_payload_cannot_claim_a_huge_tensor)
 
 	for (int codec = SHMBUF_CODEC_LOSSLESS; codec <= SHMBUF_CODEC_GZIP; codec++) {
 		struct shmbuf_tensor out = { 0 };
-		struct shmbuf_tensor payload = wrap_payload(codec, SHMBUF_FLOAT32, 1LL << 38, bytes, 64);
+		struct shmbuf_tensor payload =
+			wrap_payload(codec, SHMBUF_FLOAT32, 1LL << 38, bytes, 64);
 
 		assert_fails(shmbuf_decode(&out, &payload, NULL, NULL), EBADMSG, "cannot hold");
 	}
@@ -213,10 +222,12 @@ TEST(a_payload_that_changes_is_read_in_bounds)
 	static const char *const specs[] = { "lossless", "lossless", "lossless", "zstd", "gzip" };
 
 	for (size_t i = 0; i < ARRAY_SIZE(specs); i++) {
-		struct shmbuf_tensor tensor = sample_tensor(SHMBUF_FLOAT16, 5000, i ? SPARSE : NORMAL);
-		struct shmbuf_tensor encoded = encoded_as(specs[i], &tensor), payload = encoded, out;
+		struct shmbuf_tensor tensor =
+			sample_tensor(SHMBUF_FLOAT16, 5000, i ? SPARSE : NORMAL);
+		struct shmbuf_tensor encoded = encoded_as(specs[i], &tensor), payload = encoded,
+				     out;
 		struct meddler v = { before_guard_page(0, encoded.encoded_size), encoded.data,
-				    encoded.encoded_size };
+				     encoded.encoded_size };
 		pthread_t thread;
 
 		payload.buffer = NULL;

@@ -16,8 +16,8 @@ TEST(any_tensor_survives_and_grows_by_little)
 	for (size_t i = 0; i < 4 * ARRAY_SIZE(sizes); i++) {
 		enum shmbuf_dtype dtype = 1 + random_below(SHMBUF_DTYPE_END - 1);
 		uint64_t size = sizes[i / 4];
-		struct shmbuf_tensor tensor =
-			sample_tensor(dtype, size / shmbuf_dtype_size(dtype), i & 2 ? NOISE : PATCHWORK);
+		struct shmbuf_tensor tensor = sample_tensor(dtype, size / shmbuf_dtype_size(dtype),
+							    i & 2 ? NOISE : PATCHWORK);
 		struct shmbuf_tensor encoded = encoded_as(specs[i % 2], &tensor);
 
 		assert_true(encoded.encoded_size <= size + size / 1000);

@@ -34,7 +34,8 @@ TEST(a_gpu_makes_the_same_payload_as_the_host)
 	require_gpus(1);
 	for (int dtype = 1; dtype < SHMBUF_DTYPE_END; dtype++) {
 		for (int pattern = 0; pattern < PATTERN_COUNT; pattern++)
-			check_sample(dtype, random_below(2 * BLOCK / shmbuf_dtype_size(dtype)), pattern);
+			check_sample(dtype, random_below(2 * BLOCK / shmbuf_dtype_size(dtype)),
+				     pattern);
 		check_sample(dtype, dtype - 1, NORMAL);
 	}
 }
@@ -69,7 +70,8 @@ TEST(elements_may_start_at_any_multiple_of_their_size)
 
 static void check_block(enum shmbuf_dtype dtype, int64_t count, uint8_t *block, size_t size)
 {
-	struct shmbuf_tensor payload = wrap_payload(SHMBUF_CODEC_LOSSLESS, dtype, count, block, size);
+	struct shmbuf_tensor payload =
+		wrap_payload(SHMBUF_CODEC_LOSSLESS, dtype, count, block, size);
 	struct shmbuf_tensor on_gpu = copy_on(GPU, &payload), want = new_tensor(dtype, count);
 
 	if (!reference_decode(want.data, shmbuf_tensor_nbytes(&want), dtype, block, size))
@@ -86,7 +88,8 @@ TEST(any_chain_of_stages_decodes_and_a_malformed_block_becomes_zeros)
 	require_gpus(1);
 	for (int round = 0; round < 100; round++) {
 		enum shmbuf_dtype dtype = 1 + random_below(SHMBUF_DTYPE_END - 1);
-		int64_t count = (round % 5 ? 64 + random_below(2000) : BLOCK) / shmbuf_dtype_size(dtype);
+		int64_t count =
+			(round % 5 ? 64 + random_below(2000) : BLOCK) / shmbuf_dtype_size(dtype);
 		size_t size = random_block(block, count * shmbuf_dtype_size(dtype), dtype);
 
 		check_block(dtype, count, block, size);

@@ -15,7 +15,8 @@ static void check_on_every_tier(const struct shmbuf_tensor *tensor)
 	assert_ok(shmbuf_tensor_wrap(&in, before_guard_page(0, size), tensor->dtype, 1, &count));
 	assert_ok(shmbuf_tensor_wrap(&out, before_guard_page(1, size), tensor->dtype, 1, &count));
 	assert_true(first.encoded_size <= size + size / 1000);
-	assert_true(reference_decode(out.data, size, tensor->dtype, first.data, first.encoded_size));
+	assert_true(
+		reference_decode(out.data, size, tensor->dtype, first.data, first.encoded_size));
 	assert_same_bytes(&out, tensor);
 
 	for (int tier = 0; use_tier(tier); tier++) {
@@ -24,8 +25,9 @@ static void check_on_every_tier(const struct shmbuf_tensor *tensor)
 		assert_ok(shmbuf_tensor_copy(&in, tensor, NULL));
 		encoded = encoded_as("lossless", &in);
 		assert_same_bytes(&encoded, &first);
-		payload = wrap_payload(SHMBUF_CODEC_LOSSLESS, tensor->dtype, count,
-				       before_guard_page(0, first.encoded_size), first.encoded_size);
+		payload =
+			wrap_payload(SHMBUF_CODEC_LOSSLESS, tensor->dtype, count,
+				     before_guard_page(0, first.encoded_size), first.encoded_size);
 		assert_ok(shmbuf_tensor_copy(&payload, &encoded, NULL));
 		memset(before_guard_page(1, size), 0x5a, size);
 		assert_ok(shmbuf_decode(&out, &payload, NULL, NULL));
@@ -48,14 +50,16 @@ TEST(every_tier_makes_the_same_payload_which_the_reference_decodes)
 	for (int dtype = 1; dtype < SHMBUF_DTYPE_END; dtype++)
 		for (int pattern = 0; pattern < PATTERN_COUNT; pattern++)
 			for (int round = 0; round < (pattern == PATCHWORK ? 12 : 3); round++)
-				check_sample(dtype, random_below(3 * BLOCK / shmbuf_dtype_size(dtype)),
+				check_sample(dtype,
+					     random_below(3 * BLOCK / shmbuf_dtype_size(dtype)),
 					     pattern);
 }
 
 TEST(lengths_around_every_boundary_survive)
 {
 	for (int64_t count = 0; count < 600; count++)
-		check_sample(1 + random_below(SHMBUF_DTYPE_END - 1), count, random_below(PATTERN_COUNT));
+		check_sample(1 + random_below(SHMBUF_DTYPE_END - 1), count,
+			     random_below(PATTERN_COUNT));
 	for (int64_t count = BLOCK - 9; count < BLOCK + 9; count++) {
 		check_sample(SHMBUF_INT8, count, SPARSE);
 		check_sample(SHMBUF_FLOAT16, count, NORMAL);
@@ -98,7 +102,8 @@ TEST(sizes_are_near_the_entropy)
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
-		struct shmbuf_tensor tensor = sample_tensor(cases[i].dtype, 65536, cases[i].pattern);
+		struct shmbuf_tensor tensor =
+			sample_tensor(cases[i].dtype, 65536, cases[i].pattern);
 		struct shmbuf_tensor encoded = encoded_as("lossless", &tensor);
 		double ratio = (double)encoded.encoded_size / (double)shmbuf_tensor_nbytes(&tensor);
 
@@ -139,8 +144,9 @@ static struct shmbuf_tensor slice(const struct shmbuf_tensor *tensor, int64_t fi
 {
 	struct shmbuf_tensor view;
 
-	assert_ok(shmbuf_tensor_wrap(&view, (char *)tensor->data + first * shmbuf_dtype_size(tensor->dtype),
-				     tensor->dtype, 1, &count));
+	assert_ok(shmbuf_tensor_wrap(
+		&view, (char *)tensor->data + first * shmbuf_dtype_size(tensor->dtype),
+		tensor->dtype, 1, &count));
 	return view;
 }
 
@@ -152,7 +158,8 @@ TEST(a_range_decodes_alone)
 
 		for (int64_t first = 0; first < tensor.shape[0]; first += CODEC_TILE) {
 			int64_t count = MIN(CODEC_TILE + 5, tensor.shape[0] - first);
-			struct shmbuf_tensor out = new_tensor(dtype, count), want = slice(&tensor, first, count);
+			struct shmbuf_tensor out = new_tensor(dtype, count),
+					     want = slice(&tensor, first, count);
 
 			assert_ok(codec_decode_range(&out, &encoded, first, NULL));
 			assert_same_bytes(&out, &want);

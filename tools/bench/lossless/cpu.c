@@ -61,4 +61,6 @@ BENCH_GROUP(lossless)
 		compare("encode", encode, dtypes[i], 64 * MIB, "64MiB");
 		compare("decode", decode, dtypes[i], 64 * MIB, "64MiB");
 	}
+	compare("encode", encode, SHMBUF_BFLOAT16, GIB, "1GiB");
+	compare("decode", decode, SHMBUF_BFLOAT16, GIB, "1GiB");
 }
