@@ -167,7 +167,7 @@ static int find_last(struct queue *queue, uint64_t *tail, struct arena_block *la
 }
 
 static int find_room(struct queue *queue, uint64_t *tail, struct arena_block *last,
-		      struct deadline *deadline)
+		     struct deadline *deadline)
 {
 	struct root *root = queue->root;
 
@@ -472,35 +472,37 @@ static int start_list(struct arena *arena, uint32_t max_items)
 	return 0;
 }
 
+static int wrap_arena(struct arena *arena, struct queue **out)
+{
+	*out = calloc(1, sizeof(**out));
+	if (!*out)
+		return fail_alloc();
+	(*out)->arena = arena;
+	(*out)->root = (struct root *)arena->header->root;
+	return 0;
+}
+
 int queue_create(const struct queue_options *options, struct queue **out)
 {
-	struct queue *queue = calloc(1, sizeof(*queue));
-	int err = queue ? arena_create(options->budget, options->cache_limit, &queue->arena)
-			: fail_alloc();
+	struct arena *arena;
+	int err = arena_create(options->budget, options->cache_limit, &arena);
 
-	if (!err && (err = start_list(queue->arena, options->max_items)))
-		arena_close(queue->arena);
-	if (err) {
-		free(queue);
-		return err;
-	}
-	queue->root = (struct root *)queue->arena->header->root;
-	*out = queue;
-	return 0;
+	if (!err &&
+	    ((err = start_list(arena, options->max_items)) || (err = wrap_arena(arena, out))))
+		arena_close(arena);
+	return err;
 }
 
 int queue_attach(int fd, struct queue **out)
 {
-	struct queue *queue = calloc(1, sizeof(*queue));
-	int err = queue ? arena_attach(fd, &queue->arena) : fail_alloc();
+	struct arena *arena;
+	int err = arena_attach(fd, &arena);
 
-	if (err) {
-		free(queue);
-		return err;
-	}
-	queue->root = (struct root *)queue->arena->header->root;
-	*out = queue;
-	return 0;
+	if (err)
+		close(fd);
+	else if ((err = wrap_arena(arena, out)))
+		arena_close(arena);
+	return err;
 }
 
 void queue_close(struct queue *queue)
@@ -564,11 +566,12 @@ int queue_describe(int fd, struct queue_summary *out)
 	struct arena_header header;
 	struct root root;
 	struct stat info;
-	int err = fstat(fd, &info) ? fail_errno("cannot examine a queue")
-				   : arena_read_header(fd, &header);
+	int err = arena_read_header(fd, &header);
 
 	if (err)
 		return err;
+	if (fstat(fd, &info))
+		return fail_errno("cannot examine a queue");
 	memcpy(&root, header.root, sizeof(root));
 	*out = (struct queue_summary){
 		.memory = (uint64_t)info.st_blocks * S_BLKSIZE,

@@ -23,7 +23,7 @@ struct queue_options {
 
 int queue_create(const struct queue_options *options, struct queue **out);
 
-/* Takes `fd` on success only. */
+/* Takes `fd`, also on failure. */
 int queue_attach(int fd, struct queue **out);
 int queue_fd(const struct queue *queue);
 

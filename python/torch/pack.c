@@ -171,17 +171,19 @@ static int add_part(struct parcel *self, struct shmbuf_tensor *tensor, PyObject 
 	       header = sizeof(struct part_record) + 2 * axes;
 	bool is_large = size > LARGEST_SMALL_PART || (size && self->meta_size > LONGEST_META);
 	char *place = extend_meta(self, header + (is_large ? 0 : size));
-	int err = place ? 0 : fail_alloc();
 
-	if (!err) {
-		*(struct part_record *)place =
-			(struct part_record){ size, tensor->dtype, tensor->rank, is_tensor,
-					      is_large };
-		memcpy(place + header - 2 * axes, tensor->shape, axes);
-		memcpy(place + header - axes, tensor->strides, axes);
-		err = is_large ? add_large(self, &payload, owner)
-			       : add_small(&payload, place + header, size);
+	if (!place) {
+		shmbuf_tensor_release(&payload);
+		return fail_alloc();
 	}
+	*(struct part_record *)place =
+		(struct part_record){ size, tensor->dtype, tensor->rank, is_tensor, is_large };
+	memcpy(place + header - 2 * axes, tensor->shape, axes);
+	memcpy(place + header - axes, tensor->strides, axes);
+
+	int err = is_large ? add_large(self, &payload, owner)
+			   : add_small(&payload, place + header, size);
+
 	shmbuf_tensor_release(&payload);
 	return err;
 }

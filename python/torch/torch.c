@@ -81,12 +81,12 @@ static PyMethodDef functions[] = {
 	{ NULL },
 };
 
-int py_init_torch(PyObject *Py_UNUSED(parent))
+int py_init_torch(PyObject *module __attribute__((unused)))
 {
-	PyObject *module = PyImport_AddModule("shmbuf.torch._native");
+	PyObject *own = PyImport_AddModule("shmbuf.torch._native");
 
-	if (!module || PyModule_AddFunctions(module, functions) || pack_init(module) ||
-	    batch_init(module) || raw_queue_init(module))
+	if (!own || PyModule_AddFunctions(own, functions) || pack_init(own) || batch_init(own) ||
+	    raw_queue_init(own))
 		return PY_RAISED;
 	return 0;
 }

@@ -9,10 +9,9 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import numpy as np  # noqa: E402
+from shmbuf.torch import DataLoader  # noqa: E402
 from torch.utils import data  # noqa: E402
 from torch_helpers import Samples, assert_same, in_child  # noqa: E402
-
-from shmbuf.torch import DataLoader  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -4,9 +4,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch_helpers import Samples, check_numbered, lies_in, numbered  # noqa: E402
-
 from shmbuf.torch import DataLoader  # noqa: E402
+from torch_helpers import Samples, check_numbered, lies_in, numbered  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")

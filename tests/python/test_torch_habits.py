@@ -10,6 +10,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from shmbuf.torch import DataLoader  # noqa: E402
 from torch_helpers import (  # noqa: E402
     FORK,
     Samples,
@@ -23,8 +24,6 @@ from torch_helpers import (  # noqa: E402
     start,
     wait_until,
 )
-
-from shmbuf.torch import DataLoader  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -8,6 +8,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from shmbuf.torch import DataLoader  # noqa: E402
 from torch.utils import data  # noqa: E402
 from torch_helpers import (  # noqa: E402
     LARGE,
@@ -25,7 +26,6 @@ from torch_helpers import (  # noqa: E402
 )
 
 import shmbuf  # noqa: E402
-from shmbuf.torch import DataLoader  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -17,6 +17,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from shmbuf.torch import Queue  # noqa: E402
 from torch_helpers import (  # noqa: E402
     FORK,
     Record,
@@ -31,7 +32,6 @@ from torch_helpers import (  # noqa: E402
 )
 
 import shmbuf  # noqa: E402
-from shmbuf.torch import Queue  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

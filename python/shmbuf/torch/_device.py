@@ -9,7 +9,7 @@ import torch
 
 
 def move(batch: Any, device: torch.device) -> Any:
-    """`batch` with its tensors on `device`. An object with a `to` method is asked to move itself."""
+    """`batch` with its tensors on `device`. An object with a `to` method moves itself."""
     if isinstance(batch, torch.Tensor):
         return batch.to(device, non_blocking=True)
     if callable(getattr(type(batch), "to", None)):

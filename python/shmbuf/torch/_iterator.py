@@ -1,3 +1,5 @@
+"""The iterator of a loader with workers."""
+
 from typing import Any
 
 from torch.autograd import profiler

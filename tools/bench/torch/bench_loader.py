@@ -1,4 +1,4 @@
-"""shmbuf.torch.DataLoader beside PyTorch's, with two workers. A figure is the time for one batch."""
+"""shmbuf.torch.DataLoader beside PyTorch's, with two workers. A figure is one batch's time."""
 
 import io
 import statistics
@@ -10,10 +10,9 @@ from typing import Any
 import harness
 import numpy as np
 import PIL.Image
+import shmbuf.torch
 import torch
 from torch.utils import data
-
-import shmbuf.torch
 
 IMAGE = (3, 224, 224)
 ROUNDS = 3

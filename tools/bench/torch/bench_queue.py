@@ -5,10 +5,9 @@ import time
 from typing import Any
 
 import harness
+import shmbuf.torch
 import torch
 import torch.multiprocessing
-
-import shmbuf.torch
 
 SIZES = {"4KiB": 2**12, "64KiB": 2**16, "1MiB": 2**20, "16MiB": 2**24, "64MiB": 2**26}
 ROUNDS = 5
