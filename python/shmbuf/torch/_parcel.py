@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import reduce_storage
+from torch.utils.dlpack import from_dlpack
 
 from ._native import Parcel, RawQueue
 
@@ -48,7 +49,7 @@ def _rebuild_shared_storage(
 
 def _reduce_storage(storage: torch.UntypedStorage, stays_shared: bool) -> Any:
     # By way of DLPack, the same bytes no longer count as shared.
-    data = torch.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage))
+    data = from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage))
     if not stays_shared:
         return _rebuild_storage, (data,)
     if data.numel() > _LARGEST_SNAPSHOT:

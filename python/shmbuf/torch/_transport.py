@@ -150,5 +150,6 @@ class Transport(BaseContext):
         tasks, number = results.workers[-1], len(results.workers) - 1
         worker = Worker(number, results.name, self._depth, tasks.indices, tasks.spill)
         arguments = [worker if each is results or each is tasks else each for each in args]
-        tasks.process = self._context.Process(target=worker.run, args=(target, arguments))
-        return tasks.process
+        process: BaseProcess = self._context.Process(target=worker.run, args=(target, arguments))
+        tasks.process = process
+        return process
