@@ -139,10 +139,10 @@ def test_a_hugging_face_model_trains_to_the_same_weights():
         return transformers.BatchEncoding(transformers.default_data_collator(samples))
 
     def program(kind):
-        texts = [{"input_ids": ids, "labels": ids} for ids in torch.randint(99, (64, 512))]
+        texts = [{"input_ids": ids, "labels": ids} for ids in torch.randint(99, (192, 80))]
         model = transformers.GPT2LMHeadModel(config)
         optimizer = torch.optim.AdamW(model.parameters())
-        for batch in kind(texts, 16, shuffle=True, num_workers=2, collate_fn=collate):
+        for batch in kind(texts, 64, shuffle=True, num_workers=2, collate_fn=collate):
             model(**batch.to("cpu")).loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -154,7 +154,6 @@ def test_a_batch_stays_right_in_a_forked_child():
     held, go = [next(batches)], FORK.Event()
 
     def check():
-        torch.set_num_threads(1)
         go.wait()
         sys.exit(check_numbered(held[0]) != [0, 1, 2, 3])
 

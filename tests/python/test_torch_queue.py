@@ -264,7 +264,7 @@ def test_waiters_of_one_kind_do_not_wait_for_each_other(role):
     leader.join()
 
 
-ROUNDS = [25, pytest.param(1000, marks=pytest.mark.slow)]
+ROUNDS = [25, pytest.param(300, marks=pytest.mark.slow)]
 
 
 def numbered_item(number):

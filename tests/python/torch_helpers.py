@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and crawl on a busy machine
+
 FORK = multiprocessing.get_context("fork")
 LARGE = (3, 64, 64)  # one float32 sample of this shape is too large to be copied out on receipt
 
@@ -138,7 +140,6 @@ def in_child(function):
     reader, writer = FORK.Pipe(duplex=False)
 
     def run():
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         try:
             function()
             writer.send(None)
