@@ -210,6 +210,12 @@ def test_a_tensor_is_exported_from_a_stopped_process(cli, pair):
     assert os.listdir() == ["x.npy"]
 
 
+def test_a_result_in_another_order_is_not_exported_as_if_in_c_order(cli, puppet):
+    owner = puppet("result = shmbuf.ops.negative(shmbuf.zeros((2, 3)).T)")
+    assert not owner("answer = result.is_contiguous")
+    assert "view" in cli.error("inspect", owner.pid, "-o", "x.npy")
+
+
 def test_statistics_of_a_file_agree_with_numpy(cli):
     values = np.random.default_rng(1).standard_normal(600_001)
     tensors = {

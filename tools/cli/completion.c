@@ -36,7 +36,7 @@ static void offer_live(const char *typed, bool pids)
 {
 	struct survey survey;
 
-	if (survey_take(&survey))
+	if (survey_take(&survey, WITHOUT_BUFFERS))
 		return;
 	FOR_EACH(process, survey.processes) {
 		if (pids)

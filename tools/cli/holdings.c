@@ -30,11 +30,9 @@ static uint64_t bytes_with_handles(const struct process *process, uint32_t pool)
 {
 	uint64_t bytes = 0;
 
-	FOR_EACH_RECORD(record, process, STATUS_BUFFER) {
-		if (record->buffer.role == ROLE_HELD &&
-		    (!pool || process->records.items[record->buffer.segment].segment.pool == pool))
-			bytes += round_up(MAX(record->buffer.size, 1), SHMBUF_ALIGNMENT);
-	}
+	FOR_EACH(hold, process->holds)
+		if (hold->segment && (!pool || hold->segment->pool == pool))
+			bytes += hold->in_hand;
 	return bytes;
 }
 

@@ -81,7 +81,7 @@ static void explain_absence(const struct inspection *inspection, const char *ope
 {
 	struct process process = { (int)MIN(inspection->number, INT_MAX) };
 
-	process_read(&process);
+	process_read(&process, WITHOUT_BUFFERS);
 	if (process.visibility == PROCESS_DENIED)
 		complain("not allowed to look into process %d; run this as its user, or as root",
 			 process.pid);
@@ -201,7 +201,7 @@ static int run_inspect(const struct request *request)
 	struct inspection inspection = { request };
 	bool exports_here = request->output && is_standard_stream(request->output);
 
-	if (survey_take(&inspection.survey))
+	if (survey_take(&inspection.survey, WITH_BUFFERS))
 		return -1;
 
 	const struct kind *kind = identify(&inspection, request->operands[0]);

@@ -79,7 +79,7 @@ static int run_ls(const struct request *request)
 
 	if (request->has[OPTION_JSON] && request->has[OPTION_PROMETHEUS])
 		return misuse("choose one of --json and --prometheus");
-	if (survey_take(&survey))
+	if (survey_take(&survey, WITHOUT_BUFFERS))
 		return -1;
 
 	json_t *report = describe_all(&survey);

@@ -289,6 +289,44 @@ static void read_mappings(struct process *process)
 	fclose(maps);
 }
 
+/* Gives their memory to the next process that is read, which then takes no page faults. */
+static void drop_trailing_buffers(struct process *process)
+{
+	struct status_record *records = process->records.items;
+	size_t count = process->records.count;
+
+	while (count > 1 && (is_kind(&records[count - 1], STATUS_BUFFER) ||
+			     is_kind(&records[count - 1], STATUS_UNUSED)))
+		count--;
+	process->records.items = allocated(reallocarray(records, count, sizeof(*records)));
+	process->records.count = count;
+}
+
+static void add_segment_holds(struct process *process, enum detail detail)
+{
+	if (!process->records.count)
+		return;
+
+	uint64_t *in_hand = allocated(calloc(process->records.count, sizeof(*in_hand)));
+
+	FOR_EACH_RECORD(record, process, STATUS_BUFFER) {
+		if (record->buffer.role == ROLE_HELD)
+			in_hand[record->buffer.segment] +=
+				round_up(MAX(record->buffer.size, 1), SHMBUF_ALIGNMENT);
+	}
+	if (detail == WITHOUT_BUFFERS)
+		drop_trailing_buffers(process);
+	FOR_EACH_RECORD(record, process, STATUS_SEGMENT) {
+		const struct status_segment *segment = &record->segment;
+
+		APPEND(process->holds,
+		       (struct hold){ SEEN_SEGMENT, segment->id, segment->size, segment->fd,
+				      .segment = segment,
+				      .in_hand = in_hand[record - process->records.items] });
+	}
+	free(in_hand);
+}
+
 /* One that sleeps on all its channels has read its sockets. */
 static void count_queued_fds(struct process *process)
 {
@@ -308,7 +346,7 @@ static void count_queued_fds(struct process *process)
 }
 
 /* Mappings are slow to list, so they are read only where the page says, or a fork left none. */
-void process_read(struct process *process)
+void process_read(struct process *process, enum detail detail)
 {
 	if (!read_descriptors(process) && process->visibility != PROCESS_DENIED)
 		return;
@@ -318,12 +356,7 @@ void process_read(struct process *process)
 	}
 	if (process->visibility == PROCESS_DENIED)
 		return;
-	FOR_EACH_RECORD(record, process, STATUS_SEGMENT) {
-		const struct status_segment *segment = &record->segment;
-
-		APPEND(process->holds, (struct hold){ SEEN_SEGMENT, segment->id, segment->size,
-						      segment->fd, .segment = segment });
-	}
+	add_segment_holds(process, detail);
 	count_queued_fds(process);
 	if (process->pages.count ? process->unrecorded : process->never_executed)
 		read_mappings(process);

@@ -20,6 +20,7 @@ struct hold {
 	char *path;			      /* of an entry */
 	bool removed;			      /* an entry that has been removed or replaced */
 	const struct status_segment *segment; /* NULL for one that a fork handed down */
+	uint64_t in_hand; /* bytes in the blocks that their owner has handles to */
 	const struct process *process;
 };
 
@@ -57,8 +58,14 @@ struct process {
 	bool unrecorded;
 };
 
+/* Most records are of buffers, and only `inspect` needs them one by one. */
+enum detail {
+	WITHOUT_BUFFERS,
+	WITH_BUFFERS,
+};
+
 /* Fills in `process`, which has only its `pid`. Any thread may. */
-void process_read(struct process *process);
+void process_read(struct process *process, enum detail detail);
 void process_release(struct process *process);
 
 /* Reads `name`, `state` and `never_executed`. False for a kernel thread, or one that has exited. */

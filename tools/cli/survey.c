@@ -9,9 +9,11 @@
 
 #define HEAP_STEP (4 << 20)
 
-static void read_one(void *processes, size_t index)
+static void read_one(void *context, size_t index)
 {
-	process_read((struct process *)processes + index);
+	struct survey *survey = context;
+
+	process_read(&survey->processes.items[index], survey->detail);
 }
 
 static int compare_processes(const void *left, const void *right)
@@ -35,7 +37,7 @@ static int read_processes(struct survey *survey)
 	/* Otherwise each thread's own heap would grow by a system call for every process. */
 	mallopt(M_ARENA_MAX, 1);
 	mallopt(M_TOP_PAD, HEAP_STEP);
-	parallel_for(survey->processes.count, read_one, survey->processes.items);
+	parallel_for(survey->processes.count, read_one, survey);
 
 	FOR_EACH(process, survey->processes) {
 		survey->denied += process->visibility == PROCESS_DENIED;
@@ -123,9 +125,9 @@ static void join_links(struct survey *survey)
 	free(by_id.items);
 }
 
-int survey_take(struct survey *out)
+int survey_take(struct survey *out, enum detail detail)
 {
-	*out = (struct survey){ 0 };
+	*out = (struct survey){ .detail = detail };
 	if (read_processes(out))
 		return -1;
 	out->time_ns = now_ns();

@@ -30,9 +30,10 @@ struct survey {
 	LIST(struct link_end) ends;   /* by process */
 	size_t denied, other_versions;
 	int64_t time_ns;
+	enum detail detail;
 };
 
-int survey_take(struct survey *out);
+int survey_take(struct survey *out, enum detail detail);
 void survey_release(struct survey *survey);
 
 /* NULL if there is none. */

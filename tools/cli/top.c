@@ -74,7 +74,7 @@ static int take_sample(json_t **sample, const char *channel)
 	struct channel_filter filter = { channel };
 	struct survey survey;
 
-	if (survey_take(&survey))
+	if (survey_take(&survey, WITHOUT_BUFFERS))
 		return -1;
 
 	json_t *next = json_object(), *flows = describe_flows(&survey, filter);
