@@ -127,6 +127,7 @@ int borrowing_add_segment(struct borrowing *borrowing, uint32_t serial,
 
 	if (!import)
 		return fail_alloc();
+	borrowing_forget_segment(borrowing, serial); /* a broken peer may repeat itself for ever */
 	*import = (struct import){ .serial = serial, .fd = fd, .identity = *identity, .users = 1 };
 	LIST_INSERT_HEAD(&borrowing->imports, import, known);
 	/* Mapping a GPU's segment starts CUDA, so that waits until a message is asked for. */

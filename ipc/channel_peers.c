@@ -54,6 +54,7 @@ static void forget_death(struct shmbuf_channel *channel, struct link *link)
 {
 	TAILQ_REMOVE(&channel->deaths, link, waiting);
 	channel->death_count--;
+	channel->costly_death_count -= link->lost > 0;
 	link->death_unreported = false;
 	if (!link->listed)
 		link_free(link);
@@ -65,6 +66,7 @@ static void note_death(struct shmbuf_channel *channel, struct link *link)
 		forget_death(channel, TAILQ_FIRST(&channel->deaths));
 	TAILQ_INSERT_TAIL(&channel->deaths, link, waiting);
 	channel->death_count++;
+	channel->costly_death_count += link->lost > 0;
 	link->death_unreported = true;
 }
 
@@ -75,7 +77,7 @@ static void end_link(struct shmbuf_channel *channel, struct link *link)
 	if (!link->listed) {
 		remove_stranger(channel, link);
 		link_free(link);
-	} else if (link_peer_closed(link)) {
+	} else if (link_peer_closed(link) || (link->closed_unheard && !link->broken)) {
 		channel->abandoned += link->lost;
 	} else {
 		note_death(channel, link);
@@ -112,28 +114,41 @@ static int reason_to_refuse(const struct shmbuf_channel *channel, uid_t uid)
 	return connected >= SHMBUF_MAX_PEERS ? EUSERS : 0;
 }
 
-/* What can fail comes first, since a peer cannot be put back in the queue. */
-static int accept_one(struct shmbuf_channel *channel)
+/* Takes `socket` on success. A peer that is refused leaves `*out` NULL. */
+static int admit(struct shmbuf_channel *channel, int socket, struct link **out)
 {
 	struct link *link;
 	int err = channel_reserve_peer(channel);
-	int socket = err ? err : listener_accept(&channel->listener);
 
-	if (socket < 0)
-		return socket;
-	if ((err = link_new(socket, channel->depth, &link))) {
-		fd_close(socket);
+	if (err || (err = link_new(socket, channel->depth, &link)))
 		return err;
-	}
 
 	int refusal = reason_to_refuse(channel, link->peer.uid);
 
 	if (refusal)
 		link_refuse(link, refusal);
-	if (refusal || (err = waiter_add(channel->waiter, socket, link))) {
+	else if ((err = waiter_add(channel->waiter, socket, link)))
+		link->socket = -1;
+	if (refusal || err)
 		link_free(link);
-		return err;
+	else
+		*out = link;
+	return err;
+}
+
+/* A shortage must not cost the socket: its peer may have sent its messages and gone. */
+static int accept_one(struct shmbuf_channel *channel)
+{
+	struct link *link = NULL;
+	int socket = listener_accept(&channel->listener);
+	int err = socket < 0 ? socket : admit(channel, socket, &link);
+
+	if (err && socket >= 0) {
+		listener_put_back(&channel->listener, socket);
+		channel_spread_news(channel);
 	}
+	if (!link)
+		return err;
 	TAILQ_INSERT_TAIL(&channel->strangers, link, waiting);
 	channel->stranger_count++;
 	err = channel_read_link(channel, link);
@@ -167,7 +182,7 @@ void channel_reap(struct shmbuf_channel *channel)
 			continue;
 		}
 		/* One that had closed may have left a message that showed it to be broken. */
-		if (link->broken && !link->death_unreported && link->other->closed)
+		if (link->broken && !link->death_unreported && (link->other->closed || link->closed_unheard))
 			note_death(channel, link);
 		unlist(link);
 	}

@@ -28,7 +28,7 @@ struct shmbuf_channel {
 	struct link_list strangers; /* accepted, but yet to say hello */
 	size_t stranger_count;
 	struct link_list deaths; /* yet to be reported */
-	size_t death_count;
+	size_t death_count, costly_death_count; /* the second left messages untaken */
 	uint64_t abandoned; /* messages that peers closed without taking, since the last flush */
 
 	struct parcel *newest; /* in latest mode, for those who join later */
@@ -91,7 +91,7 @@ void channel_drop_peers(struct shmbuf_channel *channel);
 static inline bool channel_expects_peers(const struct shmbuf_channel *channel)
 {
 	return channel->listening &&
-	       (channel->stay_open || !channel->last_peer_id || channel->stranger_count);
+	       (channel->stay_open || !channel->last_peer_id || channel->stranger_count || listener_has_put_back(&channel->listener));
 }
 
 /* ---- Waiting: channel_wait.c ---- */

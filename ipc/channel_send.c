@@ -15,6 +15,8 @@ SLOW_PATH static int report_loss(struct shmbuf_channel *channel, uint64_t to)
 {
 	struct link *link;
 
+	if (!to && !channel->costly_death_count)
+		return 0;
 	TAILQ_FOREACH(link, &channel->deaths, waiting)
 		if (to ? link->peer.id == to : link->lost > 0)
 			return channel_report_death(channel, link);

@@ -103,6 +103,8 @@ SLOW_PATH int channel_look(struct shmbuf_channel *channel)
 	int err = 0;
 
 	channel->next_look_ns = coarse_now_ns() + LOOK_EVERY_NS;
+	if (channel->listening && listener_has_put_back(&channel->listener) && !channel->polling)
+		err = channel_accept(channel);
 	/* The second round sees what came after a bell that had been left unread. */
 	for (int round = 0; round < 2 && !channel->polling && waiter_wait(channel->waiter, 0);
 	     round++) {

@@ -57,11 +57,10 @@ static int peek(int socket, struct control *record, int *fd)
 		return errno == EAGAIN ? -EAGAIN : fail_errno("cannot read from a peer");
 	if (message.msg_controllen && rights.header.cmsg_type == SCM_RIGHTS) {
 		memcpy(fd, CMSG_DATA(&rights.header), sizeof(*fd));
-		if ((*fd = fd_own(*fd)) < 0)
-			return fail_alloc();
-	} else if (message.msg_flags & MSG_CTRUNC) {
-		return fail(EMFILE, "cannot take shared memory from a peer: too many open files");
+		*fd = fd_own(*fd);
 	}
+	if (*fd < 0 && (message.msg_controllen || message.msg_flags & MSG_CTRUNC))
+		return fail(EMFILE, "cannot take shared memory from a peer: too many open files");
 	return size ? 0 : -EPIPE;
 }
 

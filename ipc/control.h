@@ -15,6 +15,7 @@ enum control_kind {
 			    serial */
 	CONTROL_FORGET,	 /* the segment whose serial is `value` will not be used again */
 	CONTROL_BELL,	 /* `value` is the enum want that has been met */
+	CONTROL_CLOSED,	 /* stands in for `closed`, from a listener that has had no hello */
 };
 
 struct control {

@@ -141,6 +141,8 @@ static int hear(struct link *link, const struct control *record, int *fd)
 		borrowing_forget_segment(link->borrowing, record->value);
 	} else if (record->kind == CONTROL_WELCOME) {
 		link->welcomed = true;
+	} else if (record->kind == CONTROL_CLOSED) {
+		link->closed_unheard = true;
 	} else if (record->kind != CONTROL_HELLO) {
 		error_record("it sent a record that makes no sense");
 		link_break(link);
@@ -206,8 +208,10 @@ static void close_done_area(struct link *link)
 
 void link_announce_close(struct link *link)
 {
-	if (!link->memory)
+	if (!link->memory) {
+		control_send(link->socket, (struct control){ .kind = CONTROL_CLOSED }, -1);
 		return;
+	}
 	close_done_area(link);
 	link->own->closed = true;
 	chime(link);

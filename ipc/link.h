@@ -44,6 +44,7 @@ struct link {
 
 	int socket; /* -1 once it has ended */
 	bool welcomed;
+	bool closed_unheard; /* the listener closed before it had our hello */
 	bool broken; /* nothing more of it is read */
 	int refusal; /* the errno that a listener gave */
 	char fault[128];

@@ -58,19 +58,26 @@ static const struct slot *next_latest(struct link *link)
 	return NULL;
 }
 
+static const struct slot *next_queued(const struct link *link)
+{
+	const struct slot *slot = &link->other->queue[link->in.index];
+	uint32_t number = atomic_load_explicit(&slot->number, memory_order_acquire);
+
+	return number == (uint32_t)(link->in.taken + 1) ? slot : NULL;
+}
+
+/* Whichever kind is found, the other is looked for after that: one sent before it is then seen. */
 static const struct slot *next_slot(struct link *link)
 {
 	if (unlikely(link->broken))
 		return NULL;
 
-	/* Looked at first, so that whatever was queued before it is seen below. */
-	const struct slot *latest = next_latest(link);
-	const struct slot *queued = &link->other->queue[link->in.index];
+	const struct slot *queued = next_queued(link), *latest = next_latest(link);
 
-	if (atomic_load_explicit(&queued->number, memory_order_acquire) !=
-	    (uint32_t)(link->in.taken + 1))
-		return latest;
-	return latest && latest->seq < queued->seq ? latest : queued;
+	if (likely(!latest))
+		return queued;
+	queued = next_queued(link);
+	return queued && queued->seq <= latest->seq ? queued : latest;
 }
 
 SLOW_PATH enum arrival link_peek(struct link *link)

@@ -115,8 +115,8 @@ static uint32_t fill_slot(struct link *link, struct slot *slot, const struct par
 	slot->header = header;
 	slot->seq = seq;
 	/* The usual size goes without a call, and touches no second cache line. */
-	if (header.size <= CACHE_LINE - offsetof(struct slot, bytes))
-		memcpy(slot->bytes, parcel->bytes, CACHE_LINE - offsetof(struct slot, bytes));
+	if (header.size <= SHORT_TABLE_BYTES)
+		memcpy(slot->bytes, parcel->bytes, SHORT_TABLE_BYTES);
 	else
 		memcpy(slot->bytes, parcel->bytes, header.size);
 	return header.first_loan;

@@ -4,8 +4,12 @@
 
 #include "ipc/link_layout.h"
 #include "ipc/outbox.h"
+#include "shmbuf/util.h"
 
 #define SMALL_MESSAGE_BYTES 4096
+
+/* This many of `bytes` reach the peer however short the table is, so none is left unset. */
+#define SHORT_TABLE_BYTES (CACHE_LINE - offsetof(struct slot, bytes))
 
 struct parcel {
 	struct slot_header header;

@@ -111,9 +111,13 @@ static int bind_and_listen(struct listener *listener, const struct address *addr
 			       ? fail(EADDRINUSE,
 				      "the name '%s' is in use: a process is listening on it", name)
 			       : fail_errno("cannot listen on '%s'", name);
-	if (name_is_path(name) && (lstat(name, &info) || chmod(name, other_users ? 0666 : 0600)))
-		return fail_errno("cannot set the permissions of '%s'", name);
+
+	bool failed =
+		name_is_path(name) && (lstat(name, &info) || chmod(name, other_users ? 0666 : 0600));
+
 	listener->inode = info.st_ino;
+	if (failed)
+		return fail_errno("cannot set the permissions of '%s'", name);
 	return listen(listener->fd, SHMBUF_MAX_PEERS) ? fail_errno("cannot listen on '%s'", name)
 						      : 0;
 }
@@ -153,7 +157,7 @@ int listener_open(struct listener *listener, const char *name, bool other_users)
 	struct address address;
 	int err = address_of(name, &address);
 
-	*listener = (struct listener){ .fd = -1, .folder = -1 };
+	*listener = (struct listener){ .fd = -1, .folder = -1, .put_back = -1 };
 	if (err)
 		return err;
 	if (name_is_path(name) && (listener->folder = open_folder(name)) < 0)
@@ -179,13 +183,17 @@ void listener_close(struct listener *listener, const char *name)
 		unlinkat(listener->folder, file_of(name), 0);
 	fd_close(listener->folder);
 	fd_close(listener->fd);
-	listener->fd = listener->folder = -1;
+	fd_close(listener->put_back);
+	listener->fd = listener->folder = listener->put_back = -1;
 }
 
 int listener_accept(struct listener *listener)
 {
-	int fd = OWNED_FD(accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+	int fd = listener->put_back;
 
+	listener->put_back = -1;
+	if (fd < 0)
+		fd = OWNED_FD(accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
 	if (fd >= 0)
 		return fd;
 	return errno == EAGAIN ? -EAGAIN : fail_errno("cannot accept a peer");

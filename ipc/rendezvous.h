@@ -10,6 +10,7 @@
 struct listener {
 	int fd;
 	int folder; /* of a socket path, else -1 */
+	int put_back; /* a socket that was accepted, else -1 */
 	ino_t inode;
 };
 
@@ -25,6 +26,17 @@ void listener_close(struct listener *listener, const char *name);
 
 /* Returns a socket, or -EAGAIN with no sentence if no one is waiting. */
 int listener_accept(struct listener *listener);
+
+/* The next accept returns `socket` again, though `fd` does not become readable for it. */
+static inline void listener_put_back(struct listener *listener, int socket)
+{
+	listener->put_back = socket;
+}
+
+static inline bool listener_has_put_back(const struct listener *listener)
+{
+	return listener->put_back >= 0;
+}
 
 /* Waits for a listener, and returns a socket. */
 int rendezvous_connect(const char *name, struct deadline *deadline);

@@ -40,7 +40,7 @@ static int find_spilled_table(struct unpacking *unpacking, const struct slot *sl
 
 	if (err)
 		return err;
-	if (unpacking->spilled->device != SHMBUF_CPU)
+	if (unpacking->spilled->segment->device != SHMBUF_CPU)
 		return fail(EBADMSG, "a message's table is on a GPU");
 	*table = unpacking->spilled->data;
 	*size = place.size;

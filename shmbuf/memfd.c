@@ -32,6 +32,14 @@ int memfd_map(int fd, uint64_t size, void **data, uint64_t *inode)
 	return memfd_map_range(fd, 0, size, data, inode);
 }
 
+/* After mlockall(), a shortage is EAGAIN, which callers would take for "nothing yet". */
+static int cannot_map(uint64_t size)
+{
+	int err = fail_errno("cannot map %s of shared memory", format_size(size).text);
+
+	return err == -EAGAIN ? -ENOMEM : err;
+}
+
 int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_t *inode)
 {
 	int seals = fcntl(fd, F_GET_SEALS);
@@ -39,7 +47,9 @@ int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_
 
 	if (seals < 0 || !(seals & F_SEAL_SHRINK))
 		return fail(EPERM, "the shared memory is not sealed, so it could shrink");
-	if (fstat(fd, &info) || !size || (uint64_t)info.st_size < size ||
+	if (fstat(fd, &info))
+		return cannot_map(size);
+	if (!size || (uint64_t)info.st_size < size ||
 	    (uint64_t)info.st_size - size < offset)
 		return fail(EBADMSG, "the shared memory is not of the size announced");
 
@@ -47,13 +57,13 @@ int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_
 	char *space = mmap(NULL, length + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	if (space == MAP_FAILED)
-		return fail_errno("cannot map %s of shared memory", format_size(size).text);
+		return cannot_map(size);
 
 	size_t lead = -(uintptr_t)space % HUGE_PAGE;
 
 	if (mmap(space + lead, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd,
 		 (off_t)offset) == MAP_FAILED) {
-		int err = fail_errno("cannot map %s of shared memory", format_size(size).text);
+		int err = cannot_map(size);
 
 		munmap(space, length + HUGE_PAGE);
 		return err;

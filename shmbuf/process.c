@@ -4,16 +4,16 @@
 
 #include <errno.h>
 #include <pthread.h>
-#include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 _Atomic uint32_t process_fork_stamp;
 uint32_t process_birth_stamp;
 
 static pthread_mutex_t fork_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-static bool *owned_fds;
-static size_t owned_capacity;
+
+/* Not allocated: a socket that has just been accepted must not be lost for want of memory. */
+static bool owned_fds[1 << 20];
+static size_t owned_end;
 
 void fork_block(void)
 {
@@ -25,32 +25,17 @@ void fork_unblock(void)
 	pthread_mutex_unlock(&fork_lock);
 }
 
-static bool make_room_for(size_t fd)
-{
-	if (fd < owned_capacity)
-		return true;
-
-	size_t capacity = MAX(2 * fd, 256);
-	bool *grown = realloc(owned_fds, capacity);
-
-	if (!grown)
-		return false;
-	memset(grown + owned_capacity, 0, capacity - owned_capacity);
-	owned_fds = grown;
-	owned_capacity = capacity;
-	return true;
-}
-
 int fd_own(int fd)
 {
 	if (fd < 0)
 		return fd;
 	fork_block();
-	if (make_room_for(fd)) {
+	if ((size_t)fd < ARRAY_SIZE(owned_fds)) {
 		owned_fds[fd] = true;
+		owned_end = MAX(owned_end, (size_t)fd + 1);
 	} else {
 		close(fd);
-		errno = ENOMEM;
+		errno = EMFILE;
 		fd = -1;
 	}
 	fork_unblock();
@@ -97,7 +82,7 @@ static void after_fork_in_child(void)
 {
 	fork_lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 	process_birth_stamp = ++process_fork_stamp;
-	for (size_t fd = 0; fd < owned_capacity; fd++) {
+	for (size_t fd = 0; fd < owned_end; fd++) {
 		if (owned_fds[fd])
 			close((int)fd);
 		owned_fds[fd] = false;

@@ -29,7 +29,7 @@ static inline bool is_inherited(uint32_t stamp)
 void fork_block(void);
 void fork_unblock(void);
 
-/* Have a forked child close `fd`. Returns it; passes -1 through; -1 with errno if out of memory. */
+/* Have a forked child close `fd`. Returns it; passes -1 through; -1 with EMFILE past a million. */
 int fd_own(int fd);
 
 /* For a descriptor that something else is about to close, inside fork_block(). */

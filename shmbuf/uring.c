@@ -16,7 +16,7 @@ static int keep_from_children(struct io_uring *ring)
 	int err = io_uring_ring_dontfork(ring);
 
 	if (!err && (ring->ring_fd = fd_own(ring->ring_fd)) < 0)
-		return -ENOMEM;
+		return -EMFILE;
 	return err;
 }
 

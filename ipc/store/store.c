@@ -19,6 +19,15 @@ static int no_entry(const struct store_directory *directory, const char *name)
 	return fail(ENOENT, "the store %s has no entry '%s'", directory->path, name);
 }
 
+/* Returns 1 for a regular file, 0 for anything else or nothing, or why that cannot be told. */
+static int look_at_entry(const struct store_directory *directory, const char *file,
+			 struct stat *info)
+{
+	if (!fstatat(directory->fd, file, info, AT_SYMLINK_NOFOLLOW))
+		return S_ISREG(info->st_mode);
+	return errno == ENOENT ? 0 : fail_errno("cannot read the store %s", directory->path);
+}
+
 /* Check that the entry exists. Close the directory after a success. */
 static int find_entry(struct store_directory *directory, struct entry_file *file, const char *name)
 {
@@ -27,11 +36,13 @@ static int find_entry(struct store_directory *directory, struct entry_file *file
 
 	if (err || (err = store_directory_open(directory, false)))
 		return err == -ENOENT ? no_entry(directory, name) : err;
-	if (!fstatat(directory->fd, file->name, &info, AT_SYMLINK_NOFOLLOW) &&
-	    S_ISREG(info.st_mode))
+
+	int found = look_at_entry(directory, file->name, &info);
+
+	if (found > 0)
 		return 0;
 	fd_close(directory->fd);
-	return no_entry(directory, name);
+	return found ? found : no_entry(directory, name);
 }
 
 static int load_entry(int fd, const struct entry_file *file,
@@ -95,23 +106,27 @@ int shmbuf_store_path(const char *name, char path[SHMBUF_MAX_STORE_PATH])
 	return 0;
 }
 
-/* False for a file that is no entry, or that has gone meanwhile. */
-static bool describe_entry(int directory, const char *file, struct shmbuf_store_entry *out)
+/* Returns 1; 0 for a file that is no entry, or that has gone meanwhile; or a negative errno. */
+static int describe_entry(const struct store_directory *directory, const char *file, struct shmbuf_store_entry *out)
 {
 	const char *suffix = strrchr(file, '.');
 	struct stat info;
 
 	if (!suffix || suffix == file || suffix - file > SHMBUF_MAX_STORE_NAME ||
-	    strcmp(suffix, ENTRY_SUFFIX) != 0 ||
-	    fstatat(directory, file, &info, AT_SYMLINK_NOFOLLOW) || !S_ISREG(info.st_mode))
-		return false;
+	    strcmp(suffix, ENTRY_SUFFIX) != 0)
+		return 0;
+
+	int found = look_at_entry(directory, file, &info);
+
+	if (found <= 0)
+		return found;
 	*out = (struct shmbuf_store_entry){
 		.size = info.st_size,
 		.inode = info.st_ino,
 		.put_ns = info.st_mtim.tv_sec * NS_PER_S + info.st_mtim.tv_nsec,
 	};
 	memcpy(out->name, file, suffix - file);
-	return true;
+	return 1;
 }
 
 static int compare_entries(const void *a, const void *b)
@@ -129,14 +144,22 @@ static int list_entries(const struct store_directory *directory,
 	if (file_count < 0)
 		return fail_errno("cannot list the store %s", directory->path);
 	*entries = calloc(file_count + 1, sizeof(**entries));
+
+	int result = *entries ? 0 : fail_alloc();
+
 	for (int i = 0; i < file_count; i++) {
-		if (*entries && describe_entry(directory->fd, files[i]->d_name, *entries + *count))
-			++*count;
+		if (result >= 0)
+			result = describe_entry(directory, files[i]->d_name, *entries + *count);
+		*count += result > 0;
 		free(files[i]);
 	}
 	free(files);
-	if (!*entries)
-		return fail_alloc();
+	if (result < 0) {
+		free(*entries);
+		*entries = NULL;
+		*count = 0;
+		return result;
+	}
 	qsort(*entries, *count, sizeof(**entries), compare_entries);
 	return 0;
 }
