@@ -22,6 +22,7 @@ subdir('ipc')
 subdir('group')
 subdir('cli')
 subdir('guest')
+subdir('faults')
 
 foreach row : c_tests
   program = executable('test_' + row['name'], row['sources'],

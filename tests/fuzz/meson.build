@@ -1,5 +1,6 @@
 fuzz_targets = declare_dependency(
-  link_with: static_library('fuzz_targets', files('files.c', 'fuzz.c', 'payloads.c', 'settings.c'),
+  link_with: static_library('fuzz_targets',
+    files('files.c', 'fuzz.c', 'payloads.c', 'rogue_peer.c', 'settings.c'),
     dependencies: static_dep),
 )
 
