@@ -16,7 +16,11 @@
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 
 /* The message path is compiled as one unit. Its entry points take in all but the slow parts. */
+#ifdef __SANITIZE_ADDRESS__
+#define MESSAGE_PATH /* instrumented, they would take minutes to compile */
+#else
 #define MESSAGE_PATH __attribute__((flatten))
+#endif
 #define SLOW_PATH __attribute__((noinline))
 
 static inline uint64_t div_round_up(uint64_t value, uint64_t unit)
