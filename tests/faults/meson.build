@@ -46,3 +46,9 @@ c_tests += {
   'deps': [faults_support],
   'envs': both_back_ends,
 }
+
+c_tests += {
+  'name': 'faults_broken_peer',
+  'sources': files('test_broken_peer.c'),
+  'deps': [faults_support],
+}

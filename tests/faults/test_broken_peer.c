@@ -1,0 +1,145 @@
+/* What tests/fuzz/rogue_peer.c, which takes turns with its victim, cannot do. */
+#include "tests/faults/faults_support.h"
+
+#include "ipc/channel_private.h"
+#include "ipc/control.h"
+
+#define DEPTH 2
+
+/* Then it starts afresh, since a receiver that was sent to the wrong slot waits there. */
+#define TRIES 2000
+
+/* Each byte is wrong for only a moment, so it often changes between a check and a use. */
+static void flicker(volatile uint8_t *bytes, size_t size)
+{
+	size_t at = random_below(size);
+	uint8_t right = bytes[at];
+
+	bytes[at] = right ^ (random_below(2) ? 1U << random_below(8) : random_u64());
+	for (uint64_t pauses = random_below(20); pauses; pauses--)
+		cpu_relax();
+	bytes[at] = right;
+}
+
+static void send_and_flicker(struct shmbuf_channel *channel)
+{
+	struct shmbuf_send_options keep = { .transfer = SHMBUF_KEEP };
+	struct shmbuf_message message;
+	int err = 0;
+
+	cargo_make(&message, random_below(10), NULL, NULL);
+	for (int tries = 0; tries < TRIES && channel->link_count && (!err || err == -ETIMEDOUT);
+	     tries++) {
+		struct link_half *own = channel->links[0]->own;
+
+		for (int i = 0; i < 50; i++) {
+			flicker((uint8_t *)&own->queue[random_below(DEPTH)], CACHE_LINE);
+			flicker((uint8_t *)own->next_loan, CACHE_LINE);
+		}
+		err = shmbuf_channel_send(channel, &message, &keep, 0);
+	}
+	shmbuf_message_release(&message);
+}
+
+static void come_back_and_flicker(void *unused)
+{
+	(void)unused;
+	for (;;) {
+		struct shmbuf_channel *channel = connect_to_current(NULL);
+
+		send_and_flicker(channel);
+		shmbuf_channel_close(channel);
+	}
+}
+
+static void assert_within_segment(const struct shmbuf_tensor *tensor)
+{
+	const struct shmbuf_buffer *buffer = tensor->buffer;
+
+	assert_ok(shmbuf_tensor_check(tensor));
+	assert_in_range(buffer->data - buffer->segment->data, 0,
+			buffer->segment->identity.size - buffer->size);
+}
+
+TEST(a_slot_that_changes_while_it_is_read_gives_a_sound_message_or_none)
+{
+	struct holdings before = holdings_count();
+	struct shmbuf_channel *channel =
+		listen_fresh(&(struct shmbuf_channel_options){ .depth = DEPTH, .stay_open = true });
+	struct deadline deadline = { .timeout = (double)effort(1, 120) / 2 };
+	long messages = 0, errors = 0;
+
+	random_u64();
+
+	pid_t peer = child_start(come_back_and_flicker, NULL);
+
+	while (deadline_slice_ns(&deadline) || !messages) {
+		struct shmbuf_message message;
+		int err = shmbuf_channel_recv(channel, &message, PATIENCE);
+
+		errors += err != 0;
+		if (err) {
+			/* The second is for a slot that seemed to wait for a GPU at the close. */
+			assert_true(err == -EOWNERDEAD || err == -EIO);
+			continue;
+		}
+		for (size_t i = 0; i < message.count; i++)
+			assert_within_segment(&message.entries[i].tensor);
+		shmbuf_message_release(&message);
+		messages++;
+	}
+	print_message("%ld messages, and %ld errors\n", messages, errors);
+	child_kill(peer);
+	shmbuf_channel_close(channel);
+	assert_holdings(before);
+}
+
+TEST(a_segment_that_is_announced_again_and_again_is_mapped_once)
+{
+	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL);
+	struct shmbuf_tensor tensor = numbered_tensor(NULL, 0, 1);
+	const struct segment *segment = tensor.buffer->segment;
+	struct control record = { CONTROL_SEGMENT, .value = segment->serial,
+				  .identity = segment->identity };
+	int before = count_mappings(SEGMENT_NAME);
+
+	for (int i = 0; i < 20; i++)
+		assert_ok(control_send(peer->links[0]->socket, record, segment->fd));
+	assert_ok(shmbuf_channel_wait_peers(listener, 1, PATIENCE));
+	assert_int_equal(count_mappings(SEGMENT_NAME), before + 1);
+	shmbuf_tensor_release(&tensor);
+	shmbuf_channel_close(peer);
+	shmbuf_channel_close(listener);
+}
+
+SLOW_PATH static void soil_the_stack(void)
+{
+	volatile char junk[16 * KIB];
+
+	for (size_t i = 0; i < sizeof(junk); i++)
+		junk[i] = 'x';
+}
+
+TEST(a_peer_finds_nothing_of_the_senders_stack_in_a_slot)
+{
+	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL);
+	static const struct slot blank;
+
+	soil_the_stack();
+	assert_ok(shmbuf_channel_send(peer, &(struct shmbuf_message){ 0 }, NULL, 0));
+	assert_memory_equal(peer->links[0]->own->queue[0].bytes, blank.bytes, sizeof(blank.bytes));
+	shmbuf_channel_close(peer);
+	shmbuf_channel_close(listener);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(
+			a_slot_that_changes_while_it_is_read_gives_a_sound_message_or_none),
+		cmocka_unit_test(a_segment_that_is_announced_again_and_again_is_mapped_once),
+		cmocka_unit_test(a_peer_finds_nothing_of_the_senders_stack_in_a_slot),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
