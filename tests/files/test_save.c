@@ -48,58 +48,6 @@ TEST(a_kill_or_a_failed_write_leaves_the_old_file_and_nothing_else)
 	shmbuf_message_release(&saving.message);
 }
 
-static void save_and_die(void *context)
-{
-	struct saving *saving = context;
-
-	shmbuf_file_save(saving->path, &saving->message, SAVE(.progress = die_halfway));
-}
-
-static void save_past_the_size_limit(void *context)
-{
-	struct saving *saving = context;
-
-	signal(SIGXFSZ, SIG_IGN);
-	assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 5 * MIB, 5 * MIB }), 0);
-	assert_fails(shmbuf_file_save(saving->path, &saving->message, NULL), EFBIG, saving->path);
-}
-
-TEST(a_kill_or_a_failed_write_leaves_the_old_file_and_nothing_else)
-{
-	const char *folder = scratch_folder("killed");
-	struct saving saving = { scratch_path("killed/a.safetensors"), random_floats(3 * PIECE) };
-	struct shmbuf_message old = mixed_message();
-
-	assert_killed(child_start(save_and_die, &saving));
-	assert_int_equal(count_files(folder), 0);
-	assert_ok(shmbuf_file_save(saving.path, &old, NULL));
-	assert_killed(child_start(save_and_die, &saving));
-	child_join(child_start(save_past_the_size_limit, &saving));
-	assert_int_equal(count_files(folder), 1);
-	assert_file_holds(saving.path, &old);
-	shmbuf_message_release(&old);
-	shmbuf_message_release(&saving.message);
-}
-
-/* Have the kernel answer this process's `call` with `action`, if its third argument has `bits`. */
-static void intercept(unsigned call, unsigned bits, unsigned action)
-{
-	struct sock_filter steps[] = {
-		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-		BPF_JUMP(BPF_JMP | BPF_JEQ, call, 0, 4),
-		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
-		BPF_STMT(BPF_ALU | BPF_AND, bits),
-		BPF_JUMP(BPF_JMP | BPF_JEQ, bits, 0, 1),
-		BPF_STMT(BPF_RET, action),
-		BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
-	};
-
-	assert_int_equal(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-	assert_int_equal(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER,
-			       &(struct sock_fprog){ ARRAY_SIZE(steps), steps }),
-			 0);
-}
-
 static void save_and_die_at_the_rename(void *context)
 {
 	struct saving *saving = context;
