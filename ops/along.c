@@ -20,7 +20,7 @@ static int describe(struct job *job)
 			      true);
 }
 
-static bool has_plain_rows(const struct job *job, const struct shmbuf_tensor *out)
+static bool has_cached_rows(const struct job *job, const struct shmbuf_tensor *out)
 {
 	const struct shmbuf_tensor *x = job->in[0].tensor;
 	enum shmbuf_dtype work = float_work(job->dtype);
@@ -41,7 +41,7 @@ static void lower_softmax(struct job *job, struct plan *plan, const struct shmbu
 	enum formula formula = job->op->formula;
 	struct shmbuf_tensor shifts, sums;
 
-	if (plan->device == SHMBUF_CPU && has_plain_rows(job, out)) {
+	if (plan->device == SHMBUF_CPU && has_cached_rows(job, out)) {
 		plan_fold(plan, (struct recipe){ formula, work, .along_rows = true }, out, x,
 			  job->axes, INPUTS({ x }));
 		return;

@@ -56,20 +56,18 @@ SCALAR T TYPED(power)(T a, T b)
 SCALAR T TYPED(exp)(T a)
 {
 #if T_BITS == 32 && !defined(__cplusplus)
-	const float whole_unit = 0x1.8p23F;
-	float above = a < -104.0F ? -104.0F : a, x = above > 89.0F ? 89.0F : above;
-	float rounded = MULTIPLY_ADD(x, 0x1.715476p0F, whole_unit + 254),
-	      n = rounded - (whole_unit + 254);
-	float r = MULTIPLY_ADD(n, -0x1.7f7d1cp-20F, MULTIPLY_ADD(n, -0x1.62e4p-1F, x));
-	float p = MULTIPLY_ADD(0.0013814599F, r, 0.008368717F);
+	const float unit = 0x1.8p23F + 2 * 127; /* rounds n, and gives both factors their bias */
+	uint32_t magnitude = f32_bits(a) & ~F32_SIGN, most = f32_bits(104);
+	float x = f32_from_bits((magnitude < most ? magnitude : most) | (f32_bits(a) & F32_SIGN));
+	float rounded = MULTIPLY_ADD(x, 0x1.715476p0F, unit), n = rounded - unit;
+	float r = MULTIPLY_ADD(n, -0x1.7f7d1cp-20F, MULTIPLY_ADD(n, -0x1.62e4p-1F, x)), r2 = r * r;
+	float high = MULTIPLY_ADD(0.0013814599F, r2, MULTIPLY_ADD(0.008368717F, r, 0.04166839F));
+	float low = MULTIPLY_ADD(0.16666521F, r, 0.49999994F);
+	float power = MULTIPLY_ADD(MULTIPLY_ADD(high, r2, low), r2, r + 1);
 	uint32_t exponents = f32_bits(rounded), half = exponents >> 1;
 
-	p = MULTIPLY_ADD(p, r, 0.04166839F);
-	p = MULTIPLY_ADD(p, r, 0.16666521F);
-	p = MULTIPLY_ADD(p, r, 0.49999994F);
-	p = MULTIPLY_ADD(p, r, 1.0F);
-	p = MULTIPLY_ADD(p, r, 1.0F);
-	return p * f32_from_bits(half << 23) * f32_from_bits((exponents - half) << 23);
+	return power * f32_from_bits(half << 23) *
+	       f32_from_bits((exponents - half) << 23 | -(uint32_t)(a != a));
 #else
 	return MATH(exp)(a);
 #endif

@@ -260,46 +260,80 @@ static void lower_col2im(struct job *job, struct plan *plan, const struct shmbuf
 	plan_copy(plan, images, &sums);
 }
 
-/* The cells that a window has inside the image are the sum over it of an image of ones. */
-static void average_inside(struct job *job, struct plan *plan, const struct shmbuf_tensor *out,
-			   const struct shmbuf_tensor *windows, const struct extent e[2])
-{
-	struct recipe sum = { F_COPY, float_work(job->dtype), FOLD_SUM };
-	struct shmbuf_tensor plane, ones, counts, sums = *out;
+/* Neighbouring windows, down or across, that have the same cells of the kernel inside the image. */
+struct span {
+	int64_t first, count;
+	int64_t first_cell, cells;
+};
 
-	tensor_describe(&plane, sum.work, IMAGE_RANK, (int64_t[]){ 1, 1, e[0].size, e[1].size });
-	plan_temporary(plan, &ones, sum.work, &plane, 0);
-	plan_fill(plan, &ones, (struct shmbuf_operand)SHMBUF_REAL(1));
-	ones = windows_of(pad(plan, sum.work, &ones, e, (struct shmbuf_operand)SHMBUF_REAL(0)), e);
-	plan_temporary(plan, &counts, sum.work, out, 1U << BATCH | 1U << CHANNELS);
-	plan_fold(plan, sum, &counts, &ones, KERNEL_AXES, INPUTS({ &ones }));
-	if (out->dtype != sum.work)
-		plan_temporary(plan, &sums, sum.work, out, 0);
-	plan_fold(plan, sum, &sums, windows, KERNEL_AXES, INPUTS({ windows }));
-	plan_map(plan, F_DIVIDE, sum.work, out, INPUTS({ &sums }, { &counts }));
+static struct span window_at(const struct extent *e, int64_t place)
+{
+	int64_t start = place * e->stride - e->before;
+	int64_t first = start < 0 ? (int64_t)div_round_up(-start, e->dilation) : 0;
+	int64_t end = start < e->size
+			      ? MIN((int64_t)div_round_up(e->size - start, e->dilation), e->kernel)
+			      : 0;
+
+	return end > first ? (struct span){ place, 1, first, end - first }
+			   : (struct span){ place, 1 };
 }
 
-static void lower_pooling(struct job *job, struct plan *plan, const struct shmbuf_tensor *out,
+static struct span span_from(const struct extent *e, int64_t place)
+{
+	struct span span = window_at(e, place);
+
+	for (; place + span.count < e->places; span.count++) {
+		struct span next = window_at(e, place + span.count);
+
+		if (next.first_cell != span.first_cell || next.cells != span.cells)
+			break;
+	}
+	return span;
+}
+
+static void pool_spans(const struct job *job, struct plan *plan, struct shmbuf_tensor out,
+		       struct shmbuf_tensor images, const struct extent e[2],
+		       const struct span spans[2])
+{
+	int64_t cells = spans[0].cells * spans[1].cells;
+	struct recipe recipe = { F_COPY, job->dtype, job->op->fold,
+				 .divides = job->op->fold == FOLD_SUM,
+				 .divisor = (double)(job->call->window->exclude_padding
+							     ? cells
+							     : e[0].kernel * e[1].kernel) };
+	struct extent inner[2] = { e[0], e[1] };
+
+	for (int side = 0; side < 2; side++) {
+		const struct span *span = &spans[side];
+
+		out = cut(out, PLACES + side, span->first, span->count);
+		images = cut(images, IMAGE + side,
+			     span->first * e[side].stride - e[side].before +
+				     span->first_cell * e[side].dilation,
+			     cells);
+		inner[side].kernel = span->cells;
+		inner[side].places = span->count;
+	}
+	images = windows_of(images, inner);
+	if (cells || recipe.divides)
+		plan_fold(plan, recipe, &out, &images, KERNEL_AXES, INPUTS({ &images }));
+	else
+		plan_fill(plan, &out, dtype_limit(job->dtype, false, false));
+}
+
+/* The windows at the edges get smaller kernels, which spares a padded copy. */
+static void lower_pooling(const struct job *job, struct plan *plan, const struct shmbuf_tensor *out,
 			  const struct shmbuf_tensor *images, const struct extent e[2])
 {
-	int op = job->call->op;
-	struct recipe recipe = { F_COPY, job->dtype, job->op->fold,
-				 .divides = op == SHMBUF_OP_AVG_POOL2D,
-				 .divisor = (double)(e[0].kernel * e[1].kernel) };
-	struct shmbuf_operand fill = SHMBUF_INTEGER(0);
+	struct span spans[2];
 
-	/* float8_e4m3fn has no infinity. */
-	if (op == SHMBUF_OP_MAX_POOL2D)
-		fill = dtype_limit(images->dtype, false, images->dtype == SHMBUF_FLOAT8_E4M3FN);
-
-	struct shmbuf_tensor windows = windows_of(pad(plan, images->dtype, images, e, fill), e);
-
-	if (op == SHMBUF_OP_LP_POOL2D)
-		plan_norm(plan, job->dtype, number_value(&job->in[1]), out, &windows, KERNEL_AXES);
-	else if (recipe.divides && job->call->window->exclude_padding && is_padded(e))
-		average_inside(job, plan, out, &windows, e);
-	else
-		plan_fold(plan, recipe, out, &windows, KERNEL_AXES, INPUTS({ &windows }));
+	for (int64_t y = 0; y < e[0].places; y += spans[0].count) {
+		spans[0] = span_from(&e[0], y);
+		for (int64_t x = 0; x < e[1].places; x += spans[1].count) {
+			spans[1] = span_from(&e[1], x);
+			pool_spans(job, plan, *out, *images, e, spans);
+		}
+	}
 }
 
 static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
@@ -317,6 +351,12 @@ static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor
 	} else if (op == SHMBUF_OP_IM2COL) {
 		view = windows_of(pad(plan, job->dtype, &images, e, job->in[1]), e);
 		plan_copy(plan, out, &view);
+	} else if (op == SHMBUF_OP_LP_POOL2D) {
+		view = as_columns(channels_first(job, out));
+		images = windows_of(pad(plan, images.dtype, &images, e,
+					(struct shmbuf_operand)SHMBUF_INTEGER(0)),
+				    e);
+		plan_norm(plan, job->dtype, number_value(&job->in[1]), &view, &images, KERNEL_AXES);
 	} else {
 		view = as_columns(channels_first(job, out));
 		lower_pooling(job, plan, &view, &images, e);

@@ -2,7 +2,7 @@
 #ifndef OPS_CPU_CPU_H
 #define OPS_CPU_CPU_H
 
-#include "ops/step.h"
+#include "ops/cpu/kernels.h"
 
 /* Whether the step is so simple that cpu_run_flat() can do it. */
 bool cpu_step_is_flat(const struct step *step);
@@ -11,6 +11,10 @@ void cpu_run_flat(const struct step *step);
 void cpu_map(const struct step *step);
 void cpu_softmax_rows(const struct step *step);
 int cpu_fold(const struct step *step);
+
+/* Quicker ways for some folds. Each returns false if the step is not of its kind. */
+bool cpu_fold_taps(const struct step *step, const struct fold_loops *loops);
+bool cpu_fold_pairs(const struct step *step, const struct fold_loops *loops);
 
 /* Any step, where the caller is a task of parallel_for(). */
 static inline int cpu_run(const struct step *step)

@@ -21,15 +21,19 @@ bool cpu_step_is_flat(const struct step *step)
 			return false;
 	if (!recipe->fold)
 		return is_run_of(step, walk, STEP_OUT, term_dtype(recipe));
-	return step->kept.count == 1 && fused_fold(recipe) && !fold_is_index(recipe->fold) &&
-	       recipe->work >= SHMBUF_FLOAT32 && step->dtypes[STEP_OUT] == recipe->work;
+	return step->kept.count == 1 && fused_fold(recipe) && !recipe->marks &&
+	       recipe->work >= SHMBUF_FLOAT32 &&
+	       step->dtypes[STEP_OUT] ==
+		       (fold_is_index(recipe->fold) ? SHMBUF_INT64 : recipe->work);
 }
 
 static void fold_flat(const struct step *step)
 {
 	const struct recipe *recipe = &step->recipe;
 	union cell cell = cell_identity(recipe->fold, SHMBUF_FLOAT64);
+	int64_t place = 0;
 	struct fold_block row = { .cells = &cell,
+				  .places = &place,
 				  .width = step->reduced.count,
 				  .height = 1,
 				  .x = step->data[0],
@@ -37,7 +41,9 @@ static void fold_flat(const struct step *step)
 
 	(*ISA_SELECT(fold_loops))[recipe->work]->rows[fused_fold(recipe)](&row);
 	cell.real = fold_finish(recipe, cell.real);
-	if (recipe->work == SHMBUF_FLOAT32)
+	if (fold_is_index(recipe->fold))
+		memcpy(step->data[STEP_OUT], &place, sizeof(place));
+	else if (recipe->work == SHMBUF_FLOAT32)
 		memcpy(step->data[STEP_OUT], &(float){ (float)cell.real }, sizeof(float));
 	else
 		memcpy(step->data[STEP_OUT], &cell, sizeof(double));

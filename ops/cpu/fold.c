@@ -25,7 +25,9 @@ struct folding {
 	int loop;			/* among them */
 	bool fused; /* the loop takes the inputs, and not the formula's values */
 	bool by_columns;
-	bool in_place; /* no input needs staging */
+	bool in_place;	   /* no input needs staging */
+	bool on_halves;	   /* nor do these, which have loops of their own */
+	int64_t narrowest; /* block for a column loop */
 	enum shmbuf_dtype cell_dtype;
 
 	struct walk kept, reduced;
@@ -50,17 +52,23 @@ int fused_fold(const struct recipe *recipe)
 		return recipe->fold;
 	if (recipe->fold != FOLD_SUM || recipe->work < SHMBUF_FLOAT32)
 		return 0;
-	if (recipe->formula == F_MULTIPLY || recipe->formula == F_SQUARE)
+	switch (recipe->formula) {
+	case F_SQUARE:
+		return FOLD_SQUARES;
+	case F_MULTIPLY:
 		return FOLD_DOT;
-	return recipe->formula == F_SQUARED_DIFFERENCE ? FOLD_SQUARED_DIFFERENCES : 0;
+	case F_SQUARED_DIFFERENCE:
+		return FOLD_SQUARED_DIFFERENCES;
+	case F_ABS_DIFFERENCE:
+		return FOLD_DIFFERENCES;
+	default:
+		return 0;
+	}
 }
 
 static bool is_usable(const struct step *step, int input, int64_t step_along_row, bool may_repeat)
 {
-	enum shmbuf_dtype work = step->recipe.work;
-
-	return is_stored_as(step->dtypes[input], work) &&
-	       (step_along_row == element_size(work) || (may_repeat && !step_along_row));
+	return has_plain_rows(step, input, step_along_row) && (step_along_row || may_repeat);
 }
 
 /* Fold `count` outputs' runs of `length` elements each, which start at `sources`. */
@@ -68,12 +76,13 @@ static void fold_block(const struct folding *folding, struct stage *stage, char 
 		       int64_t count, int64_t length, struct fold_block *block)
 {
 	const struct step *step = folding->step;
-	bool by_columns = folding->by_columns && count >= STRIP;
+	bool by_columns = folding->by_columns && count >= folding->narrowest;
 	const struct walk *across = by_columns ? &folding->kept : &folding->reduced;
 	const struct walk *down = by_columns ? &folding->reduced : &folding->kept;
 	int64_t width = by_columns ? count : length, height = by_columns ? length : count;
 	int64_t packed_step = width * element_size(term_dtype(&step->recipe));
 	struct grid in[STEP_INPUTS] = { 0 };
+	bool halves = folding->on_halves && width >= folding->narrowest;
 
 	for (int i = 0; i < step->inputs; i++)
 		in[i] = (struct grid){ sources[i], across->axes[0].steps[i],
@@ -82,7 +91,7 @@ static void fold_block(const struct folding *folding, struct stage *stage, char 
 		stage_evaluate(stage, stage->results.bytes, in, width, height);
 		in[0] = (struct grid){ stage->results.bytes, 1, packed_step };
 	}
-	for (int i = 0; folding->fused && i < step->inputs; i++)
+	for (int i = 0; folding->fused && !halves && i < step->inputs; i++)
 		if (!is_usable(step, i, in[i].step, i && !by_columns))
 			in[i] = (struct grid){ (char *)stage_input(stage, i, in[i], width, height),
 					       1, packed_step };
@@ -93,7 +102,10 @@ static void fold_block(const struct folding *folding, struct stage *stage, char 
 	block->y = in[step->inputs > 1].data;
 	block->y_row_step = in[step->inputs > 1].row_step;
 	block->y_repeats = !in[step->inputs > 1].step;
-	(by_columns ? folding->loops->columns : folding->loops->rows)[folding->loop](block);
+	if (halves)
+		folding->loops->halves_rows(folding->loop, step->dtypes[0], block);
+	else
+		(by_columns ? folding->loops->columns : folding->loops->rows)[folding->loop](block);
 }
 
 static void fold_run(const struct folding *folding, struct stage *stage,
@@ -301,34 +313,48 @@ static void choose_shape(struct folding *folding)
 
 	if (reduced->size < STRIP)
 		lead_with_long_axis(&folding->kept);
-	if (kept->size < STRIP && !fold_is_index(step->recipe.fold))
+	if (kept->size < folding->narrowest && !fold_is_index(step->recipe.fold))
 		lead_with_long_axis(&folding->reduced);
 
 	bool outputs_are_closer =
 		step_spread(step, &folding->kept) < step_spread(step, &folding->reduced);
 	int64_t length, outputs;
 
-	folding->by_columns = kept->size >= STRIP && (outputs_are_closer || reduced->size < STRIP);
+	folding->by_columns = kept->size >= folding->narrowest &&
+			      (outputs_are_closer || reduced->size < folding->narrowest);
 	folding->in_place = folding->fused;
 	for (int i = 0; i < step->inputs; i++)
 		folding->in_place &=
 			is_usable(step, i, (folding->by_columns ? kept : reduced)->steps[i],
 				  i && !folding->by_columns);
 
+	folding->on_halves =
+		!folding->by_columns &&
+		(folding->loop == FOLD_SUM || folding->loop == FOLD_SQUARES) && folding->fused &&
+		folding->loops->halves_rows &&
+		(step->dtypes[0] == SHMBUF_FLOAT16 || step->dtypes[0] == SHMBUF_BFLOAT16) &&
+		reduced->steps[0] == sizeof(uint16_t) && reduced->size >= STRIP;
+	folding->in_place |= folding->on_halves;
+
 	if (folding->by_columns) {
-		length = MIN(reduced->size, outputs_are_closer && kept->size > TILE / COLUMN_ROWS
-						    ? STREAMED_ROWS
-						    : COLUMN_ROWS);
-		folding->piece = folding->in_place ? TILE : TILE / length & -STRIP;
+		int64_t rows = kept->size > TILE / 2
+				       ? STREAMED_ROWS
+				       : MAX(TILE / kept->size & -COLUMN_ROWS, COLUMN_ROWS);
+
+		length = MIN(reduced->size, rows);
+		folding->piece = folding->in_place || kept->size * length <= TILE
+					 ? TILE
+					 : TILE / length & -STRIP;
 		outputs = TILE;
 	} else if (outputs_are_closer) {
 		folding->piece = outputs = kept->size;
 		length = TILE / outputs & -STRIP;
 	} else {
-		int64_t most = !folding->in_place ? TILE
-			       : fold_is_index(step->recipe.fold) || folding->decisive >= 0
-				       ? 2 * TILE
-				       : TASK;
+		bool looks_twice =
+			fold_is_index(step->recipe.fold) && folding->cell_dtype != SHMBUF_FLOAT64;
+		int64_t most = !folding->in_place		       ? TILE
+			       : looks_twice || folding->decisive >= 0 ? 2 * TILE
+								       : TASK;
 
 		length = MIN(reduced->size, most);
 		folding->piece = most / length;
@@ -343,9 +369,15 @@ int cpu_fold(const struct step *step)
 	const struct recipe *recipe = &step->recipe;
 	bool on_bools = formula_is_test(recipe->formula) ||
 			(recipe->formula == F_COPY && step->dtypes[0] == SHMBUF_BOOL);
+	const struct fold_loops *loops = (*ISA_SELECT(fold_loops))[term_dtype(recipe)];
+
+	if (cpu_fold_taps(step, loops) || cpu_fold_pairs(step, loops))
+		return 0;
+
 	struct folding folding = {
 		.step = step,
-		.loops = (*ISA_SELECT(fold_loops))[term_dtype(recipe)],
+		.loops = loops,
+		.narrowest = fold_is_index(recipe->fold) ? STRIP : loops->narrowest,
 		.loop = fused_fold(recipe) ? fused_fold(recipe) : recipe->fold,
 		.fused = fused_fold(recipe),
 		.cell_dtype = cell_dtype(recipe),

@@ -1,10 +1,40 @@
 #include "ops/cpu/kernels.h"
 
+#include "codecs/vec_put.h"
+
+#include <stdlib.h>
+
 /* As in NumPy, few values are added in a row, and then few of their sums. */
 #define SHORT_SUM 8
 
-/* A row is searched for its extreme in pieces of this many elements. */
-#define SEARCH_PIECE 128
+/* Vectors that gather side by side, to hide the latency of an addition. */
+#define CHAINS 4
+
+#define UNROLLED _Pragma("GCC unroll 16")
+
+#define FOUR_LANES(first, bit)                                                                     \
+	(first) ^ (bit), ((first) + 1) ^ (bit), ((first) + 2) ^ (bit), ((first) + 3) ^ (bit)
+
+/* What vec.h lacks. With a NaN, the extremes give their second argument, as vf32_min() does. */
+#if defined(BUILD_AVX512)
+#define vf64_min _mm512_min_pd
+#define vf64_max _mm512_max_pd
+#define vf32_multiply_add _mm512_fmadd_ps
+#define vf64_multiply_add _mm512_fmadd_pd
+#define vf64_from_half(v, half) _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, half))
+#elif defined(BUILD_AVX2)
+#define vf64_min _mm256_min_pd
+#define vf64_max _mm256_max_pd
+#define vf32_multiply_add _mm256_fmadd_ps
+#define vf64_multiply_add _mm256_fmadd_pd
+#define vf64_from_half(v, half) _mm256_cvtps_pd(_mm256_extractf128_ps(v, half))
+#else
+#define vf64_min(a, b) vf64_select((a) < (b), a, b)
+#define vf64_max(a, b) vf64_select((a) > (b), a, b)
+#define vf32_multiply_add(a, b, c) ((a) * (b) + (c))
+#define vf64_multiply_add vf32_multiply_add
+#define vf64_from_half(v, half) ((vf64){ (v)[2 * (half)], (v)[2 * (half) + 1] })
+#endif
 
 #define DEFINE_FOLD(name, fold, rows, columns)                                                     \
 	static void TYPED(rows_##name)(const struct fold_block *block)                             \
@@ -18,6 +48,12 @@
 
 #define LIST_FOLD(name, fold)                                                                      \
 	.rows[fold] = TYPED(rows_##name), .columns[fold] = TYPED(columns_##name)
+
+/* Sets `left` to each strip's first column, and `taken` to its lanes that an earlier one had. */
+#define EACH_STRIP(left, taken, width)                                                             \
+	for (int64_t next = 0, left, taken;                                                        \
+	     (left) = MIN(next, (width) - STRIP), (taken) = next - (left), next < (width);         \
+	     next += STRIP)
 
 #define TYPED_CODE "ops/cpu/fold_loops.h"
 #include "ops/each_type.h"

@@ -6,10 +6,10 @@
 #include "shmbuf/isa.h"
 #include "shmbuf/util.h"
 
-/* Elements in one turn of a loop. It is the same in every tier, and so is the order of a sum. */
+/* Elements in one turn of a loop that the compiler makes vectors of. */
 #define STRIP 32
 
-/* The most rows that a column loop takes, and so the most float32 values added in a row. */
+/* The most rows that a column loop gathers in the work type, before that goes to the cells. */
 #define COLUMN_ROWS 16
 
 /* Element i is at `i & mask`, counted in whole strips: a mask of 0 repeats the first strip. */
@@ -30,7 +30,7 @@ struct map_loops {
 	void (*spread)(void *strip, const void *element);
 };
 
-/* A row loop folds each row into its cell. A column loop folds at least STRIP columns. */
+/* A row loop folds each row into its cell. A column loop folds each column. */
 struct fold_block {
 	union cell *cells;
 	int64_t *places; /* of the extremes so far, if the fold is an index */
@@ -45,14 +45,45 @@ typedef void fold_loop(const struct fold_block *block);
 
 /* Sums that are worth a loop of their own, so that their terms are never stored. */
 enum {
-	FOLD_DOT = FOLD_END,
+	FOLD_SQUARES = FOLD_END,
+	FOLD_DOT, /* from here on they take y */
 	FOLD_SQUARED_DIFFERENCES,
+	FOLD_DIFFERENCES,
 	FOLD_LOOP_END
 };
 
+/* Each output is the sum, minimum or maximum of the elements at `taps` bytes from its own. */
+struct tap_block {
+	char *out;
+	const char *x;
+	int64_t out_row_step, x_row_step;
+	int64_t width, height;
+	const int64_t *taps;
+	int tap_count;
+	double divisor;
+};
+
+#define PAIR_ROWS 6
+
+/* Adds to `sums`, a line for each row. A line, here and in the panel, is two vectors long. */
+struct pair_block {
+	void *sums;
+	const char *panel, *rows;
+	int64_t length, row_count; /* past the count, the last row is taken again */
+	int64_t step, row_step;
+};
+
 struct fold_loops {
+	int64_t narrowest; /* width for columns and taps; for an index it is STRIP */
 	fold_loop *rows[FOLD_LOOP_END];
 	fold_loop *columns[FOLD_LOOP_END];
+
+	/* Only for floats. */
+	void (*taps)(int fold, const struct tap_block *block);
+	void (*pairs)(int fold, const struct pair_block *block);
+
+	/* Only for float32: the sum, or that of the squares, of float16 or bfloat16 rows. */
+	void (*halves_rows)(int fold, enum shmbuf_dtype dtype, const struct fold_block *block);
 };
 
 /* By work type. */

@@ -4,17 +4,17 @@
 #include "shmbuf/threads.h"
 
 /* Rows this long are taken where they lie, one by one. Shorter ones are packed into one run. */
-#define LONG_ROW 256
+#define LONG_ROW 128
 
-/* The width of a tile where an input runs along its other axis. */
-#define TURNED_WIDTH 64
+/* Operands that are converted on the way share the first cache with their copies. */
+#define CONVERTED_TILE (TILE / 2)
 
 struct map {
 	const struct step *step;
 	struct walk walk;
 	struct tiling tiling;
 	int64_t tiles_per_task;
-	bool streamed;
+	bool streamed, by_rows;
 };
 
 static void map_tiles(void *context, size_t task)
@@ -39,8 +39,10 @@ static void map_tiles(void *context, size_t task)
 
 		struct grid out = grids[STEP_OUT];
 
-		if (!map->streamed && is_stored_as(dtype, terms) &&
-		    grid_is_run(out, at.width, at.height, element_size(dtype))) {
+		if (map->by_rows) {
+			stage_evaluate_rows(&stage, out, grids, at.width, at.height);
+		} else if (!map->streamed && is_stored_as(dtype, terms) &&
+			   grid_is_run(out, at.width, at.height, element_size(dtype))) {
 			stage_evaluate(&stage, out.data, grids, at.width, at.height);
 		} else {
 			stage_evaluate(&stage, stage.results.bytes, grids, at.width, at.height);
@@ -53,18 +55,12 @@ static void map_tiles(void *context, size_t task)
 		ISA_SELECT(block_kernels)->stream_end();
 }
 
-/* Whether no operand needs staging in a tile of one row. */
-static bool rows_are_runs(const struct step *step)
+static bool inputs_have_plain_rows(const struct step *step)
 {
-	const int64_t *steps = step->kept.axes[0].steps;
-	enum shmbuf_dtype work = step->recipe.work, terms = term_dtype(&step->recipe);
-
 	for (int i = 0; i < step->inputs; i++)
-		if (steps[i] &&
-		    (steps[i] != element_size(work) || !is_stored_as(step->dtypes[i], work)))
+		if (step->data[i] && !has_plain_rows(step, i, step->kept.axes[0].steps[i]))
 			return false;
-	return steps[STEP_OUT] == element_size(terms) &&
-	       is_stored_as(step->dtypes[STEP_OUT], terms);
+	return true;
 }
 
 /* An output that is also read is in the cache already. */
@@ -76,7 +72,8 @@ static bool should_stream(const struct step *step)
 		if (step->data[i] == step->data[STEP_OUT])
 			return false;
 	return step->kept.count * size >= (int64_t)SMALLEST_STREAMED &&
-	       step->kept.axes[0].steps[STEP_OUT] == size && step->kept.axes[0].size >= LONG_ROW;
+	       step->kept.axes[0].steps[STEP_OUT] == size &&
+	       step->kept.axes[0].size >= 2 * LONG_ROW;
 }
 
 static int turned_axis(const struct step *step)
@@ -95,14 +92,23 @@ void cpu_map(const struct step *step)
 	struct map map = { .step = step, .walk = step->kept, .streamed = should_stream(step) };
 	const struct walk_axis *axes = map.walk.axes;
 	int turned = turned_axis(step);
-	int64_t width = MIN(axes[0].size, TILE), height = width < LONG_ROW ? TILE / width : 1;
+	enum shmbuf_dtype terms = term_dtype(&step->recipe);
+	bool is_converted = !is_stored_as(step->dtypes[STEP_OUT], terms);
+	int64_t tile = is_converted ? CONVERTED_TILE : TILE, width = MIN(axes[0].size, tile);
+
+	map.by_rows = width >= LONG_ROW && !map.streamed && !is_converted &&
+		      axes[0].steps[STEP_OUT] == element_size(terms);
+
+	int64_t height = width < LONG_ROW || map.by_rows ? tile / width : 1;
 
 	if (turned) {
 		walk_raise_axis(&map.walk, turned);
-		width = MIN(width, MAX(TURNED_WIDTH, TILE / axes[1].size & -STRIP));
+		width = MIN(width, MAX(map.by_rows ? LONG_ROW : LONG_ROW / 2,
+				       TILE / axes[1].size & -STRIP));
 		height = TILE / width;
-	} else if (height == 1 && !map.streamed && rows_are_runs(step)) {
-		width = TASK;
+	} else if (map.by_rows && inputs_have_plain_rows(step)) {
+		width = MIN(axes[0].size, TASK);
+		height = TASK / width;
 	}
 	map.tiling = walk_tiling(&map.walk, width, height);
 	map.tiles_per_task = TASK / (map.tiling.width * map.tiling.height);

@@ -1,12 +1,32 @@
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/libmvec.h"
 
+#include "codecs/vec.h"
+
+/* With AVX2, the compiler's own narrowing of a test takes three times the instructions. */
+#ifdef BUILD_AVX2
+#define PACKS_TRUTHS (T_BITS == 32)
+
+VEC void pack_truths(uint8_t *to, const int32_t *masks)
+{
+	__m256i low = _mm256_packs_epi32(VEC_AT(__m256i, masks), VEC_AT(__m256i, masks + 8));
+	__m256i high = _mm256_packs_epi32(VEC_AT(__m256i, masks + 16), VEC_AT(__m256i, masks + 24));
+	__m256i bytes = _mm256_abs_epi8(_mm256_packs_epi16(low, high));
+
+	VEC_AT(__m256i, to) =
+		_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+#else
+#define PACKS_TRUTHS false
+#define pack_truths(to, masks) (void)(masks)
+#endif
+
 #define INPUT(k, inputs) ((inputs) > (k) ? strip##k[lane] : 0)
 #define STRIP_OF(k, inputs)                                                                        \
 	strip##k = (inputs) > (k) ? (const TYPED(loose) *)feed##k.data + (i & feed##k.mask) : NULL
 
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
-#define DEFINE_LOOP(name, inputs, result, expression)                                              \
+#define DEFINE_LOOP(name, inputs, is_test, expression)                                             \
 	static void TYPED(map_##name)(void *out, const struct feed *in, size_t count)              \
 	{                                                                                          \
 		struct feed feed0 = in[0], feed1 = in[1 % (inputs)], feed2 = in[2 % (inputs)],     \
@@ -15,7 +35,7 @@
 		for (size_t i = 0; i < count; i += STRIP) {                                        \
 			const TYPED(loose) * STRIP_OF(0, inputs), *STRIP_OF(1, inputs),            \
 				*STRIP_OF(2, inputs), *STRIP_OF(3, inputs);                        \
-			result *results = (result *)out + i;                                       \
+			int32_t truths[STRIP];                                                     \
                                                                                                    \
 			EACH_LANE(lane) {                                                          \
 				__attribute__((unused)) T a = INPUT(0, inputs),                    \
@@ -23,14 +43,21 @@
 							  c = INPUT(2, inputs),                    \
 							  d = INPUT(3, inputs);                    \
                                                                                                    \
-				results[lane] = expression;                                        \
+				if (!(is_test))                                                    \
+					((TYPED(loose) *)out)[i + lane] = expression;              \
+				else if (PACKS_TRUTHS)                                             \
+					truths[lane] = -(int32_t)(expression);                     \
+				else                                                               \
+					((uint8_t *)out)[i + lane] = expression;                   \
 			}                                                                          \
+			if ((is_test) && PACKS_TRUTHS)                                             \
+				pack_truths((uint8_t *)out + i, truths);                           \
 		}                                                                                  \
 	}
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-#define DEFINE_FORMULA(name, inputs, expression) DEFINE_LOOP(name, inputs, TYPED(loose), expression)
-#define DEFINE_TEST(name, inputs, expression) DEFINE_LOOP(name, inputs, uint8_t, expression)
+#define DEFINE_FORMULA(name, inputs, expression) DEFINE_LOOP(name, inputs, false, expression)
+#define DEFINE_TEST(name, inputs, expression) DEFINE_LOOP(name, inputs, true, expression)
 #define LIST_LOOP(name, inputs, expression) [F_##name] = TYPED(map_##name),
 
 #define TYPED_CODE "ops/cpu/map_loops.h"

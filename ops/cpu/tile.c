@@ -54,13 +54,14 @@ const char *stage_input(struct stage *stage, int input, struct grid from, int64_
 	return values;
 }
 
-/* The last strip overlaps the one before it, so it is computed first in case `out` is an input. */
+/* The last strip overlaps the one before it, so it is computed first if `out` is an input. */
 void map_with_tail(map_loop *loop, char *out, size_t out_size, const struct feed *in, int inputs,
 		   size_t size, size_t count)
 {
 	union cell padded[STEP_INPUTS][STRIP], last[STRIP];
 	struct feed tail[STEP_INPUTS] = { 0 };
 	size_t whole = count - count % STRIP, some = MIN(count, STRIP);
+	bool in_place = false;
 
 	if (whole == count) {
 		loop(out, in, count);
@@ -68,10 +69,16 @@ void map_with_tail(map_loop *loop, char *out, size_t out_size, const struct feed
 	}
 	for (int i = 0; i < inputs; i++) {
 		tail[i] = (struct feed){ in[i].data + ((count - some) & in[i].mask) * size };
+		in_place |= in[i].data == out;
 		if (!whole && in[i].mask) {
 			memset(padded[i], HARMLESS_BYTE, STRIP * size);
 			tail[i].data = memcpy(padded[i], in[i].data, count * size);
 		}
+	}
+	if (whole && !in_place) {
+		loop(out, in, whole);
+		loop(out + (count - STRIP) * out_size, tail, STRIP);
+		return;
 	}
 	loop(last, tail, STRIP);
 	if (whole)
@@ -101,6 +108,41 @@ void stage_evaluate(struct stage *stage, void *out, const struct grid *inputs, i
 	map_with_tail(stage->loops->formulas[step->recipe.formula], out,
 		      element_size(term_dtype(&step->recipe)), feeds, step->inputs,
 		      element_size(step->recipe.work), width * height);
+}
+
+void stage_evaluate_rows(struct stage *stage, struct grid out, const struct grid *inputs,
+			 int64_t width, int64_t height)
+{
+	const struct step *step = stage->step;
+	map_loop *loop = stage->loops->formulas[step->recipe.formula];
+	int64_t size = element_size(step->recipe.work);
+	union cell strips[STEP_INPUTS][STRIP];
+	struct grid rows[STEP_INPUTS];
+	struct feed feeds[STEP_INPUTS];
+
+	for (int i = 0; i < step->inputs; i++) {
+		int64_t across = inputs[i].step ? width : 1, down = inputs[i].row_step ? height : 1;
+
+		rows[i] = inputs[i];
+		if (!step->data[i])
+			rows[i].data = (char *)&step->constants[i];
+		else if (!has_plain_rows(step, i, inputs[i].step))
+			rows[i] = (struct grid){ (char *)stage_input(stage, i, inputs[i], across,
+								     down),
+						 inputs[i].step, down > 1 ? across * size : 0 };
+		feeds[i] = (struct feed){ (const char *)strips[i], inputs[i].step ? FEED_RUN : 0 };
+	}
+	for (int64_t y = 0; y < height; y++) {
+		for (int i = 0; i < step->inputs; i++) {
+			if (feeds[i].mask)
+				feeds[i].data = rows[i].data + y * rows[i].row_step;
+			else if (!y || rows[i].row_step)
+				stage->loops->spread(strips[i],
+						     rows[i].data + y * rows[i].row_step);
+		}
+		map_with_tail(loop, out.data + y * out.row_step, out.step, feeds, step->inputs,
+			      size, width);
+	}
 }
 
 void tile_store(enum shmbuf_dtype dtype, struct grid to, enum shmbuf_dtype values_dtype,

@@ -37,6 +37,13 @@ static inline enum shmbuf_dtype term_dtype(const struct recipe *recipe)
 	return formula_is_test(recipe->formula) ? SHMBUF_UINT8 : recipe->work;
 }
 
+/* Whether each row of an input is a run of the work type, or one such element repeated. */
+static inline bool has_plain_rows(const struct step *step, int input, int64_t step_along_row)
+{
+	return is_stored_as(step->dtypes[input], step->recipe.work) &&
+	       (!step_along_row || step_along_row == element_size(step->recipe.work));
+}
+
 static inline bool grid_is_run(struct grid grid, int64_t width, int64_t height, int64_t size)
 {
 	return (width == 1 || grid.step == size) && (height == 1 || grid.row_step == width * size);
@@ -49,6 +56,10 @@ const char *stage_input(struct stage *stage, int input, struct grid from, int64_
 /* The step's formula over a tile of each input, into one run. */
 void stage_evaluate(struct stage *stage, void *out, const struct grid *inputs, int64_t width,
 		    int64_t height);
+
+/* The same into rows that are runs, one by one, which spares the packing of inputs that are too. */
+void stage_evaluate_rows(struct stage *stage, struct grid out, const struct grid *inputs,
+			 int64_t width, int64_t height);
 
 /* Convert a run of at most TILE values, and put them in their places. Integers wrap around. */
 void tile_store(enum shmbuf_dtype dtype, struct grid to, enum shmbuf_dtype values_dtype,

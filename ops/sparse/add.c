@@ -61,16 +61,27 @@ static inline struct row_offsets offsets_of(const struct adding *adding, int64_t
 	return offsets;
 }
 
-#define ADD_SINGLE(type, scale)                                                                    \
-	do {                                                                                       \
-		typedef type loose __attribute__((aligned(1), may_alias));                         \
-		for (int64_t row = 0; row < count; row++) {                                        \
-			struct row_offsets at = offsets_of(adding, row);                           \
-                                                                                                   \
-			*(loose *)(dense + at.dense) +=                                            \
-				(scale) * *(const loose *)(values + at.value);                     \
-		}                                                                                  \
-	} while (0)
+/* Rows of one float are too short for a step each. */
+SCALAR void add_singles(const struct adding *adding, int columns, enum shmbuf_dtype dtype)
+{
+	typedef float loose_float __attribute__((aligned(1)));
+	typedef double loose_double __attribute__((aligned(1)));
+	const struct step *step = &adding->step;
+	const union cell scale = step->constants[ROW_SCALE];
+	const int64_t *index = rows_at(adding->rows, 0);
+
+	for (int64_t row = 0; row < adding->rows->count; row++) {
+		const char *value = step->data[ROW_VALUE] + row * adding->value_step;
+		char *place = step->data[ROW_DENSE];
+
+		for (int axis = 0; axis < columns; axis++)
+			place += *index++ * adding->dense_steps[axis];
+		if (dtype == SHMBUF_FLOAT32)
+			*(loose_float *)place += scale.single * *(const loose_float *)value;
+		else
+			*(loose_double *)place += scale.real * *(const loose_double *)value;
+	}
+}
 
 static void add_on_cpu(void *context, size_t index)
 {
@@ -78,18 +89,14 @@ static void add_on_cpu(void *context, size_t index)
 	struct step step = adding->step;
 	char *dense = step.data[ROW_DENSE], *values = step.data[ROW_VALUE];
 	int64_t count = adding->rows->count;
-	bool is_single = step.is_flat && step.kept.count == 1;
+	bool is_single = step.is_flat && step.kept.count == 1 && !is_integer(step.recipe.work);
 
 	(void)index;
-	if (is_single && step.recipe.work == SHMBUF_FLOAT32) {
-		ADD_SINGLE(float, step.constants[ROW_SCALE].single);
-		return;
-	}
-	if (is_single && step.recipe.work == SHMBUF_FLOAT64) {
-		ADD_SINGLE(double, step.constants[ROW_SCALE].real);
-		return;
-	}
-	for (int64_t row = 0; row < count; row++) {
+	if (is_single && adding->rows->columns == 1)
+		add_singles(adding, 1, step.recipe.work);
+	else if (is_single)
+		add_singles(adding, adding->rows->columns, step.recipe.work);
+	for (int64_t row = 0; !is_single && row < count; row++) {
 		struct row_offsets at = offsets_of(adding, row);
 
 		__builtin_prefetch(dense +

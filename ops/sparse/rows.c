@@ -19,9 +19,25 @@ int fetch_to_host(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 	return err ? err : shmbuf_decode(out, tensor, NULL, stream);
 }
 
+/* The top bit is set in a negative index, and in the distance from one too large to the last. */
+static bool are_in_bounds(const int64_t *indices, int64_t count, int64_t step, int64_t size)
+{
+	uint64_t signs = 0;
+
+	for (int64_t i = 0; i < count; i++)
+		signs |= (uint64_t)indices[i * step] |
+			 ((uint64_t)size - 1 - (uint64_t)indices[i * step]);
+	return (int64_t)signs >= 0;
+}
+
 static int check_bounds(const struct rows *rows)
 {
-	for (int64_t row = 0; row < rows->count; row++) {
+	bool in_bounds = true;
+
+	for (int axis = 0; rows->count && axis < rows->columns; axis++)
+		in_bounds &= are_in_bounds(rows_at(rows, 0) + axis, rows->count, rows->columns,
+					   rows->shape[axis]);
+	for (int64_t row = 0; !in_bounds && row < rows->count; row++) {
 		const int64_t *index = rows_at(rows, row);
 
 		for (int axis = 0; axis < rows->columns; axis++)

@@ -111,6 +111,35 @@ INLINE void gather_pieces(struct grid to, struct grid from, int64_t width, int64
 	}
 }
 
+/* The second vector ends with the last element that is wanted, so nothing past that is read. */
+#define DEFINE_EVERY_OTHER(name, type, side, ...)                                                  \
+	static void name(struct grid to, struct grid from, int64_t width, int64_t height)          \
+	{                                                                                          \
+		typedef type row __attribute__((vector_size((side) * sizeof(type))));              \
+                                                                                                   \
+		for (int64_t y = 0; y < height; y++) {                                             \
+			for (int64_t left = 0; left < width; left += (side)) {                     \
+				int64_t x = MIN(left, width - (side));                             \
+				const char *source =                                               \
+					from.data + y * from.row_step + 2 * x * sizeof(type);      \
+				row low, high;                                                     \
+                                                                                                   \
+				memcpy(&low, source, sizeof(row));                                 \
+				memcpy(&high, source + sizeof(row) - sizeof(type), sizeof(row));   \
+				low = __builtin_shufflevector(low, high, __VA_ARGS__);             \
+				memcpy(to.data + y * to.row_step + x * sizeof(type), &low,         \
+				       sizeof(row));                                               \
+			}                                                                          \
+		}                                                                                  \
+	}
+
+#if SIDE_4 >= 8
+DEFINE_EVERY_OTHER(every_other_4, float, 8, 0, 2, 4, 6, 9, 11, 13, 15)
+#else
+DEFINE_EVERY_OTHER(every_other_4, float, 4, 0, 2, 5, 7)
+#endif
+DEFINE_EVERY_OTHER(every_other_8, double, 2, 0, 3)
+
 /* Between `channels` planes and pixels that hold one element of each. */
 INLINE void shuffle_pieces(char *pixels, char *planes, int64_t plane_step, int64_t count,
 			   int64_t size, int64_t channels, bool to_planes)
@@ -170,6 +199,8 @@ INLINE void copy_sized(struct grid to, struct grid from, int64_t width, int64_t 
 		gather_pieces(to, from, width, height, size, 0);
 	} else if (wide && from.step == -size) {
 		gather_pieces(to, from, width, height, size, -1);
+	} else if (wide && size >= 4 && from.step == 2 * size && !turned) {
+		(size == 4 ? every_other_4 : every_other_8)(to, from, width, height);
 	} else if (turned && wide && height == RGB && from.step == RGB * size) {
 		shuffle_pieces(from.data, to.data, to.row_step, width, size, RGB, true);
 	} else if (turned && tall && width == RGB && to.row_step == RGB * size) {

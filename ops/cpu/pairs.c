@@ -1,0 +1,84 @@
+/*
+ * Distances between all pairs, blocked as a matrix product is. A task packs a panel of one input's
+ * vectors side by side, and passes a band of the other's over it.
+ */
+#include "ops/cpu/cpu.h"
+#include "ops/cpu/tile.h"
+#include "shmbuf/threads.h"
+
+#define BAND (42 * PAIR_ROWS)
+#define WIDEST_PANEL_BYTES 128
+
+/* Longer vectors take the usual way, whose sums are more accurate. */
+#define LONGEST 16384
+
+struct pairing {
+	const struct step *step;
+	const struct fold_loops *loops;
+	int packed; /* the input that changes along the first kept axis */
+	int64_t width, panels;
+};
+
+static void pair_band(void *context, size_t task)
+{
+	const struct pairing *pairing = context;
+	const struct step *step = pairing->step;
+	const struct walk_axis *across = step->kept.axes, *down = across + 1,
+			       *along = step->reduced.axes;
+	int packed = pairing->packed, other = 1 - packed;
+	int64_t width = pairing->width, size = element_size(step->recipe.work);
+	int64_t next = (int64_t)task % pairing->panels * width,
+		left = MIN(next, across->size - width);
+	int64_t top = (int64_t)task / pairing->panels * BAND, height = MIN(BAND, down->size - top);
+	struct pair_block block = { .step = along->steps[other], .row_step = down->steps[other] };
+	_Alignas(CACHE_LINE) char sums[BAND * WIDEST_PANEL_BYTES];
+	struct stage stage;
+
+	stage_begin(&stage, step);
+	memset(sums, 0, round_up(height, PAIR_ROWS) * width * size);
+	for (int64_t done = 0; done < along->size; done += block.length) {
+		struct grid panel = { step->data[packed] + left * across->steps[packed] +
+					      done * along->steps[packed],
+				      across->steps[packed], along->steps[packed] };
+
+		block.length = MIN(along->size - done, TILE / MAX(width, STRIP / 2));
+		block.panel = stage_input(&stage, packed, panel, width, block.length);
+		for (int64_t row = 0; row < height; row += PAIR_ROWS) {
+			block.rows = step->data[other] + (top + row) * block.row_step +
+				     done * block.step;
+			block.row_count = height - row;
+			block.sums = sums + row * width * size;
+			pairing->loops->pairs(fused_fold(&step->recipe), &block);
+		}
+	}
+	if (step->recipe.roots)
+		map_with_tail(stage.loops->formulas[F_SQRT], sums, size,
+			      &(struct feed){ sums, FEED_RUN }, 1, size, height * width);
+
+	struct grid out = { step->data[STEP_OUT] + next * across->steps[STEP_OUT] +
+				    top * down->steps[STEP_OUT],
+			    across->steps[STEP_OUT], down->steps[STEP_OUT] };
+	struct grid from = { sums + (next - left) * size, size, width * size };
+
+	ISA_SELECT(block_kernels)->copy(out, from, width - (next - left), height, size);
+}
+
+bool cpu_fold_pairs(const struct step *step, const struct fold_loops *loops)
+{
+	const struct walk_axis *across = step->kept.axes, *down = across + 1;
+
+	if (!loops->pairs || fused_fold(&step->recipe) < FOLD_DOT || step->kept.rank != 2 ||
+	    step->reduced.rank != 1 || step->reduced.count > LONGEST || step->recipe.divides)
+		return false;
+
+	int packed = !across->steps[0];
+	struct pairing pairing = { step, loops, packed, 2 * loops->narrowest };
+
+	if (across->steps[1 - packed] || down->steps[packed] || across->size < pairing.width ||
+	    down->size < PAIR_ROWS || step->dtypes[1 - packed] != step->recipe.work ||
+	    step->dtypes[STEP_OUT] != step->recipe.work)
+		return false;
+	pairing.panels = (int64_t)div_round_up(across->size, pairing.width);
+	parallel_for(pairing.panels * div_round_up(down->size, BAND), pair_band, &pairing);
+	return true;
+}
