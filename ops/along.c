@@ -2,7 +2,7 @@
 #include "ops/job.h"
 
 /* Shorter rows are better taken many at a time, and longer ones shared among the threads. */
-#define SHORTEST_ROW 48
+#define SHORTEST_ROW 32
 #define LONGEST_ROW (1 << 18)
 
 static int describe(struct job *job)

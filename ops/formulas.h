@@ -57,7 +57,7 @@
 	X(TANH, 1, MATH(tanh)(a))                                                                  \
 	X(SIGMOID, 1, 1 / (1 + TYPED(exp)(-a)))                                                    \
 	X(LEAKY_RELU, 2, a > 0 ? a : a * b)                                                        \
-	X(NAN_TO_NUM, 4, a != a ? b : a == INFINITY ? c : a == -INFINITY ? d : a)                  \
+	X(NAN_TO_NUM, 4, TYPED(nan_to_num)(a, b, c, d))                                            \
 	X(ABS_POWER, 2, TYPED(power)(TYPED(abs)(a), b))                                            \
 	X(ABS_DIFFERENCE, 2, TYPED(abs)(a - b))                                                    \
 	X(SQUARED_DIFFERENCE, 2, (a - b) * (a - b))                                                \

@@ -73,6 +73,20 @@ SCALAR T TYPED(exp)(T a)
 #endif
 }
 
+/* Of nested conditions, the compiler makes twice the instructions. */
+SCALAR T TYPED(select)(bool condition, T yes, T no)
+{
+	return TYPED_FROM_BITS(TYPED_BITS(no) ^
+			       ((TYPED_BITS(no) ^ TYPED_BITS(yes)) & -(BITS_T)condition));
+}
+
+SCALAR T TYPED(nan_to_num)(T a, T nan, T highest, T lowest)
+{
+	T number = TYPED(abs)(a) == INFINITY ? TYPED(select)(a > 0, highest, lowest) : a;
+
+	return TYPED(select)(a != a, nan, number);
+}
+
 SCALAR T TYPED(times_complement)(T a)
 {
 	return a * (1 - a);

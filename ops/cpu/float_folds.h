@@ -9,6 +9,7 @@ struct TYPED(row) {
 	enum shmbuf_dtype dtype;
 	const char *x, *y;
 	bool y_repeats;
+	int64_t ahead; /* bytes to what is prefetched */
 };
 
 VEC V TYPED(take_at)(int fold, V so_far, struct TYPED(row) row, int64_t i)
@@ -29,7 +30,9 @@ VEC V TYPED(fold_turns)(int fold, struct TYPED(row) row, int64_t *done, int64_t 
 	UNROLLED for (int k = 0; k < CHAINS; k++) chains[k] = TYPED(start)(fold);
 #pragma GCC unroll 1
 	for (; *done + TURN <= end; *done += TURN) {
-		prefetch_ahead(row.x + *done * size, TURN * size);
+		UNROLLED for (int64_t line = 0; line < TURN * size; line += CACHE_LINE)
+			__builtin_prefetch(
+				(const void *)((uintptr_t)row.x + *done * size + row.ahead + line));
 		UNROLLED for (int k = 0; k < CHAINS; k++) chains[k] =
 			TYPED(take_at)(fold, chains[k], row, *done + k * V_LANES);
 	}
@@ -65,12 +68,19 @@ VEC void TYPED(fold_rows_of)(int fold, enum shmbuf_dtype dtype, bool y_repeats,
 			     const struct fold_block *block)
 {
 	const struct fold_block at = *block;
-	struct TYPED(row) row = { dtype, at.x, at.y, y_repeats };
+	struct TYPED(row) row = { dtype, at.x, at.y, y_repeats, PREFETCH_DISTANCE };
+	int64_t bytes = at.width * element_size(dtype);
+
+	/* What lies between short rows is not wanted. */
+	if (at.height > 1 && at.x_row_step != bytes && bytes <= 4 * PREFETCH_DISTANCE)
+		row.ahead = at.x_row_step * (bytes < PREFETCH_DISTANCE / 2 ? 4 : 1);
 
 	for (int64_t i = 0; i < at.height; i++, row.x += at.x_row_step) {
+		union cell *cell = &at.cells[at.one_cell ? 0 : i];
+
 		if (fold >= FOLD_DOT)
 			row.y = at.y + i * at.y_row_step;
-		at.cells[i].real = TYPED(fold_row)(fold, at.cells[i].real, row, at.width);
+		cell->real = TYPED(fold_row)(fold, cell->real, row, at.width);
 	}
 }
 
@@ -81,13 +91,14 @@ VEC void TYPED(fold_short_rows)(int fold, const struct fold_block *block)
 		const TYPED(loose) *x = (const void *)(block->x + row * block->x_row_step);
 		const TYPED(loose) *y =
 			fold < FOLD_DOT ? x : (const void *)(block->y + row * block->y_row_step);
+		union cell *cell = &block->cells[block->one_cell ? 0 : row];
 		V so_far = TYPED(start)(fold);
 
 #pragma GCC unroll 1
 		for (int64_t i = 0; i < block->width; i++)
 			so_far = TYPED(take)(fold, so_far, V_OP(all)(x[i]),
 					     V_OP(all)(y[block->y_repeats ? 0 : i]));
-		block->cells[row].real = TYPED(join_cell)(fold, block->cells[row].real, so_far[0]);
+		cell->real = TYPED(join_cell)(fold, cell->real, so_far[0]);
 	}
 }
 
@@ -163,7 +174,9 @@ VEC int64_t TYPED(place_in_row)(int fold, const char *x, int64_t count)
 
 	if (count < TURN)
 		return TYPED(search)((const void *)x, count, fold_is_max(fold));
-	for (int64_t next = 0; next < count; next += TURN) {
+	V here = { 0 }, last = V_OP(all)((T)(count - TURN));
+
+	for (int64_t next = 0; next < count; next += TURN, here = V_OP(min)(here + TURN, last)) {
 		int64_t left = MIN(next, count - TURN);
 
 		prefetch_ahead(x + left * sizeof(T), CHAINS * VEC_BYTES);
@@ -174,16 +187,16 @@ VEC int64_t TYPED(place_in_row)(int fold, const char *x, int64_t count)
 					       TYPED(number_extreme)(fold, v[2], v[3]));
 		V_MASK wins = fold_is_max(fold) ? turn > best : turn < best;
 
-		places = V_OP(max)(places, (V)(wins & (V_MASK)V_OP(all)((T)(int32_t)left)));
+		places = V_OP(max)(places, (V)(wins & (V_MASK)here));
 		best = TYPED(number_extreme)(fold, best, turn);
 		sum += TYPED(join_chains)(FOLD_SUM, v);
 	}
 	if (TYPED(is_nan)(TYPED(join_lanes)(FOLD_SUM, sum)[0]))
 		return TYPED(search)((const void *)x, count, fold_is_max(fold));
 
-	V wanted = TYPED(join_lanes)(extreme, best);
+	V wanted = TYPED(join_lanes)(fold, best);
 	int64_t left = (int32_t)TYPED(join_lanes)(
-		FOLD_MIN, V_OP(select)(best == wanted, places, V_OP(all)(INFINITY)))[0];
+		FOLD_ARGMIN, V_OP(select)(best == wanted, places, V_OP(all)(INFINITY)))[0];
 	uint64_t matches = (uint64_t)1 << (TURN - 1);
 
 	UNROLLED for (int k = 0; k < CHAINS; k++)

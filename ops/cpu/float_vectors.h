@@ -37,8 +37,11 @@ VEC V_MASK TYPED(nan_lanes)(V x)
 	return x != x; /* NOLINT(misc-redundant-expression) */
 }
 
+/* An index looks for NaN in its own way. */
 VEC V TYPED(join)(int fold, V so_far, V x)
 {
+	if (fold == FOLD_ARGMIN || fold == FOLD_ARGMAX)
+		return TYPED(number_extreme)(fold, so_far, x);
 	if (TYPED(is_extreme)(fold))
 		return (V)((V_MASK)TYPED(number_extreme)(fold, so_far, x) | TYPED(nan_lanes)(x));
 	return fold == FOLD_PRODUCT ? so_far * x : so_far + x;

@@ -71,22 +71,23 @@ static bool is_usable(const struct step *step, int input, int64_t step_along_row
 	return has_plain_rows(step, input, step_along_row) && (step_along_row || may_repeat);
 }
 
-/* Fold `count` outputs' runs of `length` elements each, which start at `sources`. */
+/* Fold `count` runs of `length` elements from `sources`: one for each output, or all for one. */
 static void fold_block(const struct folding *folding, struct stage *stage, char *const *sources,
 		       int64_t count, int64_t length, struct fold_block *block)
 {
 	const struct step *step = folding->step;
 	bool by_columns = folding->by_columns && count >= folding->narrowest;
 	const struct walk *across = by_columns ? &folding->kept : &folding->reduced;
-	const struct walk *down = by_columns ? &folding->reduced : &folding->kept;
+	const struct walk_axis *down =
+		block->one_cell ? &folding->reduced.axes[1]
+				: (by_columns ? &folding->reduced : &folding->kept)->axes;
 	int64_t width = by_columns ? count : length, height = by_columns ? length : count;
 	int64_t packed_step = width * element_size(term_dtype(&step->recipe));
 	struct grid in[STEP_INPUTS] = { 0 };
 	bool halves = folding->on_halves && width >= folding->narrowest;
 
 	for (int i = 0; i < step->inputs; i++)
-		in[i] = (struct grid){ sources[i], across->axes[0].steps[i],
-				       down->axes[0].steps[i] };
+		in[i] = (struct grid){ sources[i], across->axes[0].steps[i], down->steps[i] };
 	if (!folding->fused) {
 		stage_evaluate(stage, stage->results.bytes, in, width, height);
 		in[0] = (struct grid){ stage->results.bytes, 1, packed_step };
@@ -118,6 +119,7 @@ static void fold_run(const struct folding *folding, struct stage *stage,
 	struct fold_block block;
 
 	block.first_place = place;
+	block.one_cell = run->height > 1;
 	for (int64_t y = 0; y < at->height; y++) {
 		for (int64_t x = 0; x < at->width; x += folding->piece) {
 			for (int i = 0; i < step->inputs; i++)
@@ -127,7 +129,9 @@ static void fold_run(const struct folding *folding, struct stage *stage,
 						     y * axes[1].steps[i];
 			block.cells = into.cells + y * at->width + x;
 			block.places = into.places + y * at->width + x;
-			fold_block(folding, stage, sources, MIN(folding->piece, at->width - x),
+			fold_block(folding, stage, sources,
+				   block.one_cell ? run->height
+						  : MIN(folding->piece, at->width - x),
 				   run->width, &block);
 		}
 	}
@@ -318,7 +322,7 @@ static void choose_shape(struct folding *folding)
 
 	bool outputs_are_closer =
 		step_spread(step, &folding->kept) < step_spread(step, &folding->reduced);
-	int64_t length, outputs;
+	int64_t length, outputs, lines = 1;
 
 	folding->by_columns = kept->size >= folding->narrowest &&
 			      (outputs_are_closer || reduced->size < folding->narrowest);
@@ -359,8 +363,13 @@ static void choose_shape(struct folding *folding)
 		length = MIN(reduced->size, most);
 		folding->piece = most / length;
 		outputs = length < reduced->size ? 1 : MIN(TILE, TASK / length);
+		if (!fold_is_index(step->recipe.fold) &&
+		    MIN(folding->piece, reduced[1].size) > kept->size) {
+			lines = folding->piece;
+			folding->piece = outputs = 1;
+		}
 	}
-	folding->runs = walk_tiling(&folding->reduced, length, 1);
+	folding->runs = walk_tiling(&folding->reduced, length, lines);
 	folding->outputs = walk_tiling(&folding->kept, outputs, outputs / MIN(outputs, kept->size));
 }
 

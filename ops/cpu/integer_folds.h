@@ -40,7 +40,7 @@ SCALAR void TYPED(fold_rows)(int fold, const struct fold_block *block)
 {
 	for (int64_t row = 0; row < block->height; row++) {
 		const void *x = block->x + row * block->x_row_step;
-		union cell *cell = &block->cells[row];
+		union cell *cell = &block->cells[block->one_cell ? 0 : row];
 
 		if (TYPED(is_extreme)(fold))
 			TYPED(extreme_to_cell)(fold, cell,

@@ -39,6 +39,7 @@ struct fold_block {
 	const char *x, *y;
 	int64_t x_row_step, y_row_step;
 	bool y_repeats; /* for a row loop: y has one element for each row */
+	bool one_cell;	/* for a row loop that is no index: every row goes to the first cell */
 };
 
 typedef void fold_loop(const struct fold_block *block);

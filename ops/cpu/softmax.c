@@ -1,87 +1,136 @@
-/* Softmax along contiguous rows, each finished while it is in the cache. */
+/* Softmax along contiguous rows, a few at a time, which are finished while they are in the cache.
+ */
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/tile.h"
 #include "shmbuf/threads.h"
+
+#define MOST_ROWS STRIP
+
+/* Shorter rows are packed for their exponentials, of which a last strip would repeat too many. */
+#define LONG_ROW 256
 
 struct softmax {
 	const struct step *step;
 	const struct map_loops *maps;
 	const struct fold_loops *folds;
-	int64_t rows_per_task;
+	struct tiling tiling;
+	int64_t tiles_per_task;
 };
 
-static double fold_row(const struct softmax *softmax, enum fold fold, const char *x, int64_t count)
-{
-	union cell cell = cell_identity(fold, SHMBUF_FLOAT64);
+struct rows {
+	char *data;
+	int64_t step;
+};
 
-	softmax->folds->rows[fold](
-		&(struct fold_block){ .cells = &cell, .width = count, .height = 1, .x = x });
-	return cell.real;
+static void fold_rows(const struct softmax *softmax, enum fold fold, union cell *cells,
+		      struct rows x, int64_t width, int64_t height)
+{
+	softmax->folds->rows[fold](&(struct fold_block){ .cells = cells,
+							 .width = width,
+							 .height = height,
+							 .x = x.data,
+							 .x_row_step = x.step });
 }
 
-static struct feed repeat(const struct softmax *softmax, union cell *strip, double value)
+/* A formula of `x` and, for each row, one number from each of the lists. The second may be NULL. */
+static void map_rows(const struct softmax *softmax, enum formula formula, struct rows out,
+		     struct rows x, const union cell *first, const union cell *second,
+		     int64_t width, int64_t height)
 {
-	union cell constant = { .real = value };
+	int64_t size = element_size(softmax->step->recipe.work);
+	const union cell *lists[] = { first, second };
+	int count = second ? 2 : 1;
+	union cell strips[2][STRIP];
+	struct feed in[] = { { NULL, FEED_RUN }, { (char *)strips[0] }, { (char *)strips[1] } };
 
-	if (softmax->step->recipe.work == SHMBUF_FLOAT32)
-		constant.single = (float)value;
-	softmax->maps->spread(strip, &constant);
-	return (struct feed){ (const char *)strip, 0 };
+	for (int64_t y = 0; y < height; y++) {
+		for (int i = 0; i < count; i++) {
+			float single = (float)lists[i][y].real;
+
+			softmax->maps->spread(strips[i], size == sizeof(single)
+								 ? (const void *)&single
+								 : &lists[i][y]);
+		}
+		in[0].data = x.data + y * x.step;
+		map_with_tail(softmax->maps->formulas[formula], out.data + y * out.step, size, in,
+			      1 + count, size, width);
+	}
 }
 
-static void softmax_row(const struct softmax *softmax, char *out, const char *x)
+/* `out` is packed if the rows are short. */
+static void exponentiate(const struct softmax *softmax, struct rows out, struct rows x,
+			 const union cell *shifts, int64_t width, int64_t height)
+{
+	int64_t size = element_size(softmax->step->recipe.work);
+
+	map_rows(softmax, width < LONG_ROW ? F_SUBTRACT : F_SHIFTED_EXP, out, x, shifts, NULL,
+		 width, height);
+	if (width < LONG_ROW)
+		map_with_tail(softmax->maps->formulas[F_EXP], out.data, size,
+			      &(struct feed){ out.data, FEED_RUN }, 1, size, width * height);
+}
+
+static void softmax_tile(const struct softmax *softmax, struct rows out, struct rows x,
+			 int64_t height)
 {
 	const struct step *step = softmax->step;
-	map_loop *const *loops = softmax->maps->formulas;
-	int64_t count = step->reduced.count, size = element_size(step->recipe.work);
-	union cell strips[2][STRIP];
-	struct feed in[3] = { { x, FEED_RUN },
-			      repeat(softmax, strips[0], fold_row(softmax, FOLD_MAX, x, count)) };
+	int64_t width = step->reduced.count, size = element_size(step->recipe.work);
+	bool is_log = step->recipe.formula == F_LOG_SOFTMAX;
+	union cell shifts[MOST_ROWS], sums[MOST_ROWS];
+	struct tile_buffer buffer;
 
-	if (step->recipe.formula == F_SOFTMAX) {
-		map_with_tail(loops[F_SHIFTED_EXP], out, size, in, 2, size, count);
-		in[0].data = out;
-		in[1] = repeat(softmax, strips[0], 1 / fold_row(softmax, FOLD_SUM, out, count));
-		map_with_tail(loops[F_MULTIPLY], out, size, in, 2, size, count);
-		return;
+	/* The logarithm needs x again, which `out` may be. */
+	bool uses_buffer = is_log || width < LONG_ROW;
+	struct rows terms = uses_buffer ? (struct rows){ buffer.bytes, width * size } : out;
+	int64_t piece = uses_buffer ? TILE : width;
+
+	for (int64_t y = 0; y < height; y++) {
+		shifts[y].real = -INFINITY;
+		sums[y].real = 0;
 	}
+	fold_rows(softmax, FOLD_MAX, shifts, x, width, height);
+	for (int64_t done = 0; done < width; done += piece) {
+		struct rows some = { x.data + done * size, x.step };
 
-	struct tile_buffer terms;
-	double sum = 0;
-
-	for (int64_t done = 0; done < count; done += TILE) {
-		int64_t some = MIN(count - done, TILE);
-
-		in[0].data = x + done * size;
-		map_with_tail(loops[F_SHIFTED_EXP], terms.bytes, size, in, 2, size, some);
-		sum += fold_row(softmax, FOLD_SUM, terms.bytes, some);
+		exponentiate(softmax, terms, some, shifts, MIN(width - done, piece), height);
+		fold_rows(softmax, FOLD_SUM, sums, terms, MIN(width - done, piece), height);
 	}
-	in[0].data = x;
-	in[2] = repeat(softmax, strips[1], log(sum));
-	map_with_tail(loops[F_LOG_SOFTMAX], out, size, in, 3, size, count);
+	for (int64_t y = 0; y < height; y++)
+		sums[y].real = is_log ? log(sums[y].real) : 1 / sums[y].real;
+	if (is_log)
+		map_rows(softmax, F_LOG_SOFTMAX, out, x, shifts, sums, width, height);
+	else
+		map_rows(softmax, F_MULTIPLY, out, terms, sums, NULL, width, height);
 }
 
-static void softmax_rows(void *context, size_t task)
+static void softmax_tiles(void *context, size_t task)
 {
 	const struct softmax *softmax = context;
 	const struct step *step = softmax->step;
-	struct tiling rows = { 1, 1, step->kept.count };
-	int64_t first = (int64_t)task * softmax->rows_per_task;
+	const int64_t *steps = step->kept.axes[0].steps;
+	int64_t first = (int64_t)task * softmax->tiles_per_task;
 	struct tile_cursor at;
 
-	tile_seek(&at, &step->kept, &rows, first);
-	for (int64_t left = MIN(softmax->rows_per_task, rows.count - first); left; left--) {
-		softmax_row(softmax, step->data[STEP_OUT] + at.offsets[STEP_OUT],
-			    step->data[0] + at.offsets[0]);
-		tile_next(&at, &step->kept, &rows);
+	tile_seek(&at, &step->kept, &softmax->tiling, first);
+	for (int64_t left = MIN(softmax->tiles_per_task, softmax->tiling.count - first); left;
+	     left--) {
+		softmax_tile(softmax,
+			     (struct rows){ step->data[STEP_OUT] + at.offsets[STEP_OUT],
+					    steps[STEP_OUT] },
+			     (struct rows){ step->data[0] + at.offsets[0], steps[0] }, at.width);
+		tile_next(&at, &step->kept, &softmax->tiling);
 	}
 }
 
 void cpu_softmax_rows(const struct step *step)
 {
+	int64_t width = step->reduced.count;
 	struct softmax softmax = { step, (*ISA_SELECT(map_loops))[step->recipe.work],
 				   (*ISA_SELECT(fold_loops))[step->recipe.work],
-				   MAX(TASK / 2 / step->reduced.count, 1) };
+				   walk_tiling(&step->kept, MIN(MAX(TILE / width, 1), MOST_ROWS),
+					       1) };
 
-	parallel_for(div_round_up(step->kept.count, softmax.rows_per_task), softmax_rows, &softmax);
+	softmax.tiles_per_task = MAX(TASK / 2 / (width * softmax.tiling.width), 1);
+	parallel_for(div_round_up(softmax.tiling.count, softmax.tiles_per_task), softmax_tiles,
+		     &softmax);
 }

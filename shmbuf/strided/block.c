@@ -3,7 +3,9 @@
 #include <stdbool.h>
 #include <string.h>
 
-#ifdef __SSE2__
+#ifdef BUILD_AVX2
+#include <immintrin.h>
+#elif defined(__SSE2__)
 #include <emmintrin.h>
 #endif
 
@@ -57,7 +59,31 @@
 
 DEFINE_SQUARE(square_1, uint8_t, SIDE_1)
 DEFINE_SQUARE(square_2, uint16_t, SIDE_2)
+#ifdef BUILD_AVX2
+/* Shuffles between the halves of a register are slow, so the loads do that part. */
+static void square_4(char *to, int64_t to_step, const char *from, int64_t from_step)
+{
+	for (int half = 0; half < 2; half++, from += sizeof(__m128), to += 4 * to_step) {
+		__m256 rows[4];
+
+		for (int i = 0; i < 4; i++)
+			rows[i] = _mm256_loadu2_m128((const void *)(from + (i + 4) * from_step),
+						     (const void *)(from + i * from_step));
+		for (int round = 0; round < 2; round++) {
+			__m256 a = rows[0], b = rows[1], c = rows[2], d = rows[3];
+
+			rows[0] = _mm256_unpacklo_ps(a, c);
+			rows[1] = _mm256_unpackhi_ps(a, c);
+			rows[2] = _mm256_unpacklo_ps(b, d);
+			rows[3] = _mm256_unpackhi_ps(b, d);
+		}
+		for (int i = 0; i < 4; i++)
+			_mm256_storeu_ps((void *)(to + i * to_step), rows[i]);
+	}
+}
+#else
 DEFINE_SQUARE(square_4, uint32_t, SIDE_4)
+#endif
 DEFINE_SQUARE(square_8, uint64_t, SIDE_8)
 
 /* Where a side does not divide the block, the last square overlaps the one before it. */
