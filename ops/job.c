@@ -2,6 +2,19 @@
 
 #include "shmbuf/util.h"
 
+/* A small call would spend a tenth of its time copying axes that are not in use. */
+static void assign(struct shmbuf_tensor *to, const struct shmbuf_tensor *from)
+{
+	const size_t usual = 4 * sizeof(from->shape[0]);
+
+	if (from->rank * sizeof(from->shape[0]) > usual) {
+		*to = *from;
+		return;
+	}
+	memcpy(to, from, offsetof(struct shmbuf_tensor, shape) + usual);
+	memcpy(to->strides, from->strides, usual);
+}
+
 static int take_input(struct job *job, int index)
 {
 	const struct op *op = job->op;
@@ -103,7 +116,7 @@ int job_allocate_out(const struct job *job)
 {
 	struct shmbuf_tensor *out = job->call->out;
 
-	*out = job->result;
+	assign(out, &job->result);
 	return tensor_attach(out, job->call->pool, job->device, shmbuf_tensor_nbytes(out));
 }
 
@@ -128,11 +141,9 @@ void job_lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *o
 {
 	struct shmbuf_tensor narrowed[SHMBUF_OP_INPUTS], staged;
 	enum shmbuf_dtype dtype = job->result.dtype;
-	struct shmbuf_operand given[SHMBUF_OP_INPUTS];
 
 	if (!shmbuf_tensor_count(out))
 		return;
-	memcpy(given, job->in, sizeof(given));
 	if (job->call->dtype)
 		narrow_inputs(job, plan, narrowed);
 
@@ -144,7 +155,6 @@ void job_lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *o
 	} else {
 		job->op->family->lower(job, plan, out);
 	}
-	memcpy(job->in, given, sizeof(given));
 }
 
 int job_promote(struct job *job, int first, int count, enum dtype_rule rule)
@@ -192,7 +202,7 @@ int job_broadcast(struct job *job, const struct shmbuf_operand *operands, int co
 			leader = operands[i].tensor;
 	if (!leader)
 		return tensor_describe(domain, SHMBUF_BOOL, 0, NULL);
-	*domain = *leader;
+	assign(domain, leader);
 	for (int i = 0; i < count; i++)
 		if (operands[i].tensor && operands[i].tensor != leader &&
 		    !widen_domain(domain, operands[i].tensor))
@@ -206,7 +216,7 @@ int job_broadcast(struct job *job, const struct shmbuf_operand *operands, int co
 
 		if (tensor && tensor->codec == SHMBUF_RAW && tensor_same_shape(tensor, domain)) {
 			if (tensor != leader)
-				*domain = *tensor;
+				assign(domain, tensor);
 			return 0;
 		}
 	}

@@ -64,6 +64,7 @@ int job_describe(struct job *job, const struct shmbuf_op_call *call);
 /* Allocate the call's zeroed `out`. */
 int job_allocate_out(const struct job *job);
 
+/* Once: it leaves the inputs pointing at temporaries. */
 void job_lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *out);
 
 /* For the families. */

@@ -44,7 +44,7 @@ struct recipe {
 struct step {
 	struct recipe recipe;
 	uint8_t inputs;
-	bool is_flat; /* one short run of elements of the work type, to or from each operand */
+	bool is_flat; /* little work, on runs of elements of the work type */
 	uint8_t dtypes[WALK_OPERANDS];
 	char *data[WALK_OPERANDS]; /* NULL for a constant */
 	union cell constants[STEP_INPUTS];

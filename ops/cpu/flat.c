@@ -2,6 +2,8 @@
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/tile.h"
 
+#define MOST_ROWS STRIP /* of a fold */
+
 static bool is_run_of(const struct step *step, const struct walk *walk, int operand,
 		      enum shmbuf_dtype dtype)
 {
@@ -21,7 +23,8 @@ bool cpu_step_is_flat(const struct step *step)
 			return false;
 	if (!recipe->fold)
 		return is_run_of(step, walk, STEP_OUT, term_dtype(recipe));
-	return step->kept.count == 1 && fused_fold(recipe) && !recipe->marks &&
+	return step->kept.rank == 1 && step->kept.count <= MOST_ROWS &&
+	       step->kept.count * walk->count <= TASK && fused_fold(recipe) && !recipe->marks &&
 	       recipe->work >= SHMBUF_FLOAT32 &&
 	       step->dtypes[STEP_OUT] ==
 		       (fold_is_index(recipe->fold) ? SHMBUF_INT64 : recipe->work);
@@ -30,23 +33,34 @@ bool cpu_step_is_flat(const struct step *step)
 static void fold_flat(const struct step *step)
 {
 	const struct recipe *recipe = &step->recipe;
-	union cell cell = cell_identity(recipe->fold, SHMBUF_FLOAT64);
-	int64_t place = 0;
-	struct fold_block row = { .cells = &cell,
-				  .places = &place,
-				  .width = step->reduced.count,
-				  .height = 1,
-				  .x = step->data[0],
-				  .y = step->data[step->inputs - 1] };
+	const int64_t *steps = step->kept.axes[0].steps;
+	union cell cells[MOST_ROWS];
+	int64_t places[MOST_ROWS];
+	struct fold_block rows = { .cells = cells,
+				   .places = places,
+				   .width = step->reduced.count,
+				   .height = step->kept.count,
+				   .x = step->data[0],
+				   .y = step->data[step->inputs - 1],
+				   .x_row_step = steps[0],
+				   .y_row_step = steps[step->inputs - 1] };
 
-	(*ISA_SELECT(fold_loops))[recipe->work]->rows[fused_fold(recipe)](&row);
-	cell.real = fold_finish(recipe, cell.real);
-	if (fold_is_index(recipe->fold))
-		memcpy(step->data[STEP_OUT], &place, sizeof(place));
-	else if (recipe->work == SHMBUF_FLOAT32)
-		memcpy(step->data[STEP_OUT], &(float){ (float)cell.real }, sizeof(float));
-	else
-		memcpy(step->data[STEP_OUT], &cell, sizeof(double));
+	for (int64_t i = 0; i < rows.height; i++) {
+		cells[i] = cell_identity(recipe->fold, SHMBUF_FLOAT64);
+		places[i] = 0;
+	}
+	(*ISA_SELECT(fold_loops))[recipe->work]->rows[fused_fold(recipe)](&rows);
+	for (int64_t i = 0; i < rows.height; i++) {
+		char *out = step->data[STEP_OUT] + i * steps[STEP_OUT];
+		double result = fold_finish(recipe, cells[i].real);
+
+		if (fold_is_index(recipe->fold))
+			memcpy(out, &places[i], sizeof(places[i]));
+		else if (recipe->work == SHMBUF_FLOAT32)
+			memcpy(out, &(float){ (float)result }, sizeof(float));
+		else
+			memcpy(out, &result, sizeof(result));
+	}
 }
 
 void cpu_run_flat(const struct step *step)

@@ -30,7 +30,7 @@ struct folding {
 	int64_t narrowest; /* block for a column loop */
 	enum shmbuf_dtype cell_dtype;
 
-	struct walk kept, reduced;
+	struct walk *kept, *reduced; /* copies, whose axes may change places */
 	struct tiling outputs, runs;
 	int64_t piece; /* outputs in one call of a loop */
 	int64_t tiles_per_task, parts;
@@ -77,10 +77,10 @@ static void fold_block(const struct folding *folding, struct stage *stage, char 
 {
 	const struct step *step = folding->step;
 	bool by_columns = folding->by_columns && count >= folding->narrowest;
-	const struct walk *across = by_columns ? &folding->kept : &folding->reduced;
+	const struct walk *across = by_columns ? folding->kept : folding->reduced;
 	const struct walk_axis *down =
-		block->one_cell ? &folding->reduced.axes[1]
-				: (by_columns ? &folding->reduced : &folding->kept)->axes;
+		block->one_cell ? &folding->reduced->axes[1]
+				: (by_columns ? folding->reduced : folding->kept)->axes;
 	int64_t width = by_columns ? count : length, height = by_columns ? length : count;
 	int64_t packed_step = width * element_size(term_dtype(&step->recipe));
 	struct grid in[STEP_INPUTS] = { 0 };
@@ -114,7 +114,7 @@ static void fold_run(const struct folding *folding, struct stage *stage,
 		     struct gathered into)
 {
 	const struct step *step = folding->step;
-	const struct walk_axis *axes = folding->kept.axes;
+	const struct walk_axis *axes = folding->kept->axes;
 	char *sources[STEP_INPUTS] = { 0 };
 	struct fold_block block;
 
@@ -153,9 +153,9 @@ static void gather(struct folding *folding, struct stage *stage, const struct ti
 		memset(into.places, 0, count * sizeof(int64_t));
 	if (!runs->count)
 		return;
-	tile_seek(&run, &folding->reduced, runs, first);
+	tile_seek(&run, folding->reduced, runs, first);
 
-	int64_t row = folding->reduced.axes[0].size;
+	int64_t row = folding->reduced->axes[0].size;
 	int64_t place =
 		first ? first / (int64_t)div_round_up(row, runs->width) * row + run.index[0] : 0;
 
@@ -164,7 +164,7 @@ static void gather(struct folding *folding, struct stage *stage, const struct ti
 		if (folding->decisive >= 0 && into.cells[0].integer == folding->decisive)
 			folding->decided = true;
 		place += run.width;
-		tile_next(&run, &folding->reduced, runs);
+		tile_next(&run, folding->reduced, runs);
 	}
 }
 
@@ -174,7 +174,7 @@ static void mark(const struct folding *folding, struct grid out, const struct ti
 	for (int64_t y = 0; y < at->height; y++)
 		for (int64_t x = 0; x < at->width; x++)
 			out.data[x * out.step + y * out.row_step +
-				 walk_offset(&folding->reduced, STEP_OUT, *places++)] = 1;
+				 walk_offset(folding->reduced, STEP_OUT, *places++)] = 1;
 }
 
 static void finish(const struct folding *folding, const struct tile_cursor *at,
@@ -182,7 +182,7 @@ static void finish(const struct folding *folding, const struct tile_cursor *at,
 {
 	const struct step *step = folding->step;
 	const struct recipe *recipe = &step->recipe;
-	const struct walk_axis *axes = folding->kept.axes;
+	const struct walk_axis *axes = folding->kept->axes;
 	struct grid out = { step->data[STEP_OUT] + at->offsets[STEP_OUT], axes[0].steps[STEP_OUT],
 			    axes[1].steps[STEP_OUT] };
 	enum shmbuf_dtype dtype = folding->cell_dtype;
@@ -221,12 +221,12 @@ static void fold_tiles(void *context, size_t task)
 	struct stage stage;
 
 	stage_begin(&stage, folding->step);
-	tile_seek(&at, &folding->kept, &folding->outputs, first);
+	tile_seek(&at, folding->kept, &folding->outputs, first);
 	for (int64_t left = MIN(folding->tiles_per_task, folding->outputs.count - first); left;
 	     left--) {
 		gather(folding, &stage, &at, 0, (struct gathered){ cells, places });
 		finish(folding, &at, (struct gathered){ cells, places });
-		tile_next(&at, &folding->kept, &folding->outputs);
+		tile_next(&at, folding->kept, &folding->outputs);
 	}
 }
 
@@ -251,7 +251,7 @@ static void fold_part(void *context, size_t task)
 	struct stage stage;
 
 	stage_begin(&stage, folding->step);
-	tile_seek(&at, &folding->kept, &folding->outputs, (int64_t)task / folding->parts);
+	tile_seek(&at, folding->kept, &folding->outputs, (int64_t)task / folding->parts);
 	gather(folding, &stage, &at, (int64_t)task % folding->parts,
 	       part_at(folding, (int64_t)task));
 }
@@ -262,7 +262,7 @@ static void join_parts(const struct folding *folding, int64_t tile)
 	int fold = folding->step->recipe.fold;
 	struct tile_cursor at;
 
-	tile_seek(&at, &folding->kept, &folding->outputs, tile);
+	tile_seek(&at, folding->kept, &folding->outputs, tile);
 	for (int64_t part = 1; part < folding->parts; part++) {
 		struct gathered next = part_at(folding, tile * folding->parts + part);
 
@@ -313,15 +313,15 @@ static void lead_with_long_axis(struct walk *walk)
 static void choose_shape(struct folding *folding)
 {
 	const struct step *step = folding->step;
-	const struct walk_axis *kept = folding->kept.axes, *reduced = folding->reduced.axes;
+	const struct walk_axis *kept = folding->kept->axes, *reduced = folding->reduced->axes;
 
 	if (reduced->size < STRIP)
-		lead_with_long_axis(&folding->kept);
+		lead_with_long_axis(folding->kept);
 	if (kept->size < folding->narrowest && !fold_is_index(step->recipe.fold))
-		lead_with_long_axis(&folding->reduced);
+		lead_with_long_axis(folding->reduced);
 
 	bool outputs_are_closer =
-		step_spread(step, &folding->kept) < step_spread(step, &folding->reduced);
+		step_spread(step, folding->kept) < step_spread(step, folding->reduced);
 	int64_t length, outputs, lines = 1;
 
 	folding->by_columns = kept->size >= folding->narrowest &&
@@ -369,8 +369,8 @@ static void choose_shape(struct folding *folding)
 			folding->piece = outputs = 1;
 		}
 	}
-	folding->runs = walk_tiling(&folding->reduced, length, lines);
-	folding->outputs = walk_tiling(&folding->kept, outputs, outputs / MIN(outputs, kept->size));
+	folding->runs = walk_tiling(folding->reduced, length, lines);
+	folding->outputs = walk_tiling(folding->kept, outputs, outputs / MIN(outputs, kept->size));
 }
 
 int cpu_fold(const struct step *step)
@@ -383,26 +383,29 @@ int cpu_fold(const struct step *step)
 	if (cpu_fold_taps(step, loops) || cpu_fold_pairs(step, loops))
 		return 0;
 
+	struct walk kept, reduced;
 	struct folding folding = {
 		.step = step,
 		.loops = loops,
-		.narrowest = fold_is_index(recipe->fold) ? STRIP : loops->narrowest,
 		.loop = fused_fold(recipe) ? fused_fold(recipe) : recipe->fold,
 		.fused = fused_fold(recipe),
+		.narrowest = fold_is_index(recipe->fold) ? STRIP : loops->narrowest,
 		.cell_dtype = cell_dtype(recipe),
-		.kept = step->kept,
-		.reduced = step->reduced,
+		.kept = &kept,
+		.reduced = &reduced,
 		.parts = 1,
 		.decisive = -1,
 	};
 
+	walk_assign(&kept, &step->kept);
+	walk_assign(&reduced, &step->reduced);
 	if (on_bools && step->kept.count == 1 && folding.cell_dtype == SHMBUF_INT64 &&
 	    (recipe->fold == FOLD_MIN || recipe->fold == FOLD_MAX))
 		folding.decisive = recipe->fold == FOLD_MAX;
 	if (step->reduced.count)
 		choose_shape(&folding);
 	else
-		folding.outputs = walk_tiling(&folding.kept, TILE, 1);
+		folding.outputs = walk_tiling(folding.kept, TILE, 1);
 
 	int64_t work = folding.outputs.width * folding.outputs.height * MAX(step->reduced.count, 1);
 

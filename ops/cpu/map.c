@@ -89,7 +89,11 @@ static int turned_axis(const struct step *step)
 
 void cpu_map(const struct step *step)
 {
-	struct map map = { .step = step, .walk = step->kept, .streamed = should_stream(step) };
+	struct map map;
+
+	map.step = step;
+	map.streamed = should_stream(step);
+	walk_assign(&map.walk, &step->kept);
 	const struct walk_axis *axes = map.walk.axes;
 	int turned = turned_axis(step);
 	enum shmbuf_dtype terms = term_dtype(&step->recipe);

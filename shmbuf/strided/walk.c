@@ -3,6 +3,7 @@
 #include "shmbuf/util.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static int64_t step_on(const struct shmbuf_tensor *operand, int axis_from_end)
 {
@@ -34,8 +35,8 @@ static void merge_axes(struct walk *walk)
 	for (int axis = 1; axis < walk->rank; axis++) {
 		if (continues(&walk->axes[last], &walk->axes[axis]))
 			walk->axes[last].size *= walk->axes[axis].size;
-		else
-			walk->axes[++last] = walk->axes[axis];
+		else if (++last < axis)
+			walk->axes[last] = walk->axes[axis];
 	}
 	walk->rank = last + 1;
 }
@@ -47,25 +48,32 @@ void walk_plan(struct walk *walk, const struct shmbuf_tensor *shape, unsigned ax
 	walk->rank = 0;
 	walk->axes[0] = (struct walk_axis){ .size = 1 };
 	for (int axis = shape->rank - 1; axis >= 0; axis--) {
-		struct walk_axis next = { .size = shape->shape[axis] };
-
-		if (!(axes >> axis & 1) || next.size == 1)
+		if (!(axes >> axis & 1) || shape->shape[axis] == 1)
 			continue;
 
-		int at = walk->rank++;
+		struct walk_axis *next = &walk->axes[walk->rank++];
 
-		walk->count *= next.size;
+		*next = (struct walk_axis){ .size = shape->shape[axis] };
+		walk->count *= next->size;
 		for (int i = 0; i < count; i++)
-			next.steps[i] = step_on(operands[i], shape->rank - axis);
-		for (; key != WALK_IN_ORDER && at &&
-		       coarseness(&walk->axes[at - 1], key) > coarseness(&next, key);
-		     at--)
-			walk->axes[at] = walk->axes[at - 1];
-		walk->axes[at] = next;
+			next->steps[i] = step_on(operands[i], shape->rank - axis);
+		for (; key != WALK_IN_ORDER && next > walk->axes &&
+		       coarseness(next - 1, key) > coarseness(next, key);
+		     next--) {
+			struct walk_axis coarser = next[-1];
+
+			next[-1] = *next;
+			*next = coarser;
+		}
 	}
 	merge_axes(walk);
 	if (walk->rank == 1)
 		walk->axes[1] = (struct walk_axis){ .size = 1 };
+}
+
+void walk_assign(struct walk *to, const struct walk *from)
+{
+	memcpy(to, from, offsetof(struct walk, axes) + MAX(from->rank, 2) * sizeof(from->axes[0]));
 }
 
 int walk_finest_axis(const struct walk *walk, int operand)
@@ -126,7 +134,8 @@ void tile_seek(struct tile_cursor *cursor, const struct walk *walk, const struct
 {
 	for (int i = 0; i < WALK_OPERANDS; i++)
 		cursor->offsets[i] = 0;
-	for (int axis = 0; axis < SHMBUF_MAX_RANK; axis++)
+	cursor->index[0] = cursor->index[1] = 0;
+	for (int axis = 2; axis < walk->rank; axis++)
 		cursor->index[axis] = 0;
 	for (int axis = 0; tile; axis++) {
 		int64_t extent = extent_on(tiling, axis);

@@ -31,6 +31,9 @@ struct walk {
 void walk_plan(struct walk *walk, const struct shmbuf_tensor *shape, unsigned axes,
 	       const struct shmbuf_tensor *const *operands, int count, int key);
 
+/* Quicker than `*to = *from`, as it copies only the axes in use. */
+void walk_assign(struct walk *to, const struct walk *from);
+
 /* The axis on which `operand` takes its smallest step, other than none. */
 int walk_finest_axis(const struct walk *walk, int operand);
 
