@@ -40,7 +40,8 @@ VEC void sum_steps(enum shmbuf_dtype dtype, char *values, const char *const *inp
 		for (size_t k = 0; k < input_count; k++) {
 			const char *from = inputs[k] + i * size;
 
-			prefetch_ahead(from, SUM_STEP * size);
+			if (sum_prefetches(input_count))
+				prefetch_ahead(from, SUM_STEP * size);
 			EACH_SUM(j)
 				sums[j] += vf32_load_as(dtype, from + j * LANES * size);
 		}

@@ -298,7 +298,8 @@ VEC void sum_plain_blocks(enum shmbuf_dtype code, enum shmbuf_dtype dtype,
 			struct plain_block block = blocks[k];
 
 			block.codes += i * element_size(code);
-			prefetch_ahead(block.codes, SUM_STEP * element_size(code));
+			if (sum_prefetches(block_count))
+				prefetch_ahead(block.codes, SUM_STEP * element_size(code));
 			EACH_SUM(j)
 				sums[j] += vf32_round_to(dtype, values_at(code, block, j * LANES));
 		}

@@ -7,7 +7,9 @@ typedef __m512i x86_int;
 /* Packing works on each 16 bytes apart, which leaves the elements of its arguments interleaved. */
 VEC vi32 order_two_packed(x86_int v)
 {
-	return (vi32)_mm512_permutexvar_epi64((x86_int)(vi64){ 0, 2, 4, 6, 1, 3, 5, 7 }, v);
+	vi64 order = { 0, 2, 4, 6, 1, 3, 5, 7 };
+
+	return (vi32)_mm512_permutexvar_epi64((x86_int)order, v);
 }
 
 VEC vi32 order_four_packed(x86_int v)

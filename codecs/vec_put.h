@@ -36,6 +36,12 @@ VEC void vec_store(void *to, vi32 v, enum put put)
 #define SUM_STEP (SUM_VECTORS * LANES)
 #define EACH_SUM(j) _Pragma("GCC unroll 8") for (size_t j = 0; j < SUM_VECTORS; j++)
 
+/* Hardware prefetchers do well on many streams that advance together, and help slows them. */
+VEC bool sum_prefetches(size_t input_count)
+{
+	return input_count <= 2;
+}
+
 /* The negative zero changes nothing that is added to it. */
 VEC void sums_begin(vf32 *sums, const char *values, enum put put)
 {

@@ -13,17 +13,15 @@
 #define WIDEST_LOADS
 #endif
 
-/* A turn takes about this much of the largest operand, and the same share of each other one. */
-#define TURN_BYTES 512
-#define TASK_TURNS 512
+#define TASK_TURNS 1024
 #define PREFETCH_DISTANCE 2048
-#define TRIALS 3
+#define TRIALS 2
 
 typedef uint64_t half_line __attribute__((vector_size(CACHE_LINE / 2), may_alias));
 
 static uint64_t turns_of(const struct bare_move *move)
 {
-	return div_round_up(MAX(move->input_size, move->out_size), TURN_BYTES);
+	return div_round_up(MAX(move->input_size, move->out_size), move->turn_size);
 }
 
 static inline void store_line(char *to, const half_line *value, bool streams)
@@ -89,11 +87,12 @@ void bare_move_tune(struct bare_move *move)
 	struct bare_move trial = *move;
 	double best = INFINITY;
 
-	for (int i = 0; i < 4 * TRIALS; i++) {
+	for (int i = 0; i < 12 * TRIALS; i++) {
 		double start = bench_now();
 
 		trial.streams = i / TRIALS & 1;
 		trial.prefetches = i / TRIALS & 2;
+		trial.turn_size = 128 << i / TRIALS / 4;
 		bare_move_run(&trial);
 
 		double taken = bench_now() - start;

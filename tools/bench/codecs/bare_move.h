@@ -14,10 +14,12 @@ struct bare_move {
 	uint64_t out_size;
 	char *updated; /* read and written in place: a residual, of `input_size` bytes */
 
+	unsigned turn_size; /* of the largest operand; a turn takes the same share of each other one
+			     */
 	bool streams, prefetches;
 };
 
-/* Try each way of storing and prefetching, and keep the fastest. */
+/* Try each way of storing, prefetching and taking turns, and keep the fastest. */
 void bare_move_tune(struct bare_move *move);
 
 /* On as many threads as the library uses. Overwrites `out`. */
