@@ -37,7 +37,10 @@ struct payload {
 	enum shmbuf_dtype values;
 	bool unrounded;
 
-	/* Set by open() if read_values() can add it together with others of its codec and dtype. */
+	/*
+	 * Set by open() if read_values() can add it together with others of its codec and dtype.
+	 * Unless the codec is plain, it can then also store `values` of the tensor's 16-bit dtype.
+	 */
 	bool groups;
 };
 

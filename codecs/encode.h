@@ -47,7 +47,8 @@ static inline char *element_at(const struct shmbuf_tensor *contiguous, int64_t i
 	return (char *)contiguous->data + index * element_size(contiguous->dtype);
 }
 
-/* Allocate the payload of a codec that has `size`, and fill it by `write` or by a kernel. */
+/* Allocate the payload of a codec that has `size`. Fill it by a kernel, or by `write`, which takes
+ * halves. */
 int encode_fixed(struct encode_job *job, encode_write_fn *write, const char *kernel);
 
 /* What the job's kernels read. */

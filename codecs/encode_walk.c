@@ -154,7 +154,9 @@ static int encode_fixed_on_gpu(const struct encode_job *job, const char *kernel)
 int encode_fixed(struct encode_job *job, encode_write_fn *write, const char *kernel)
 {
 	struct payload sent;
-	struct encode_walk walk = { .job = job, .write = write, .sent = &sent };
+	struct encode_walk walk = {
+		.job = job, .write = write, .takes_halves = true, .sent = &sent
+	};
 	int err = encode_job_allocate(job,
 				      job->codec->size(job->codec, job->input->dtype, job->count));
 

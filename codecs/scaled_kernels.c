@@ -1,6 +1,6 @@
 /*
- * Whole blocks of finite float32 values have loops for each format. The other blocks (the last one,
- * float64, or not all finite) pass through plain numbers, and convert.h packs those.
+ * Whole blocks of finite values of up to 32 bits have loops for each format. The other blocks (the
+ * last one, float64, or not all finite) pass through plain numbers, and convert.h packs those.
  */
 #include "codecs/scaled.h"
 #include "codecs/scaled_format.h"
@@ -88,8 +88,8 @@ static void write_any_block(const struct encode_walk *walk, int64_t first, size_
 	double widened[CODEC_BLOCK];
 	float numbers[CODEC_BLOCK];
 
-	if (walk->work == SHMBUF_FLOAT32) {
-		convert->load(SHMBUF_FLOAT64, widened, SHMBUF_FLOAT32, given, count, PUT_STORE);
+	if (!wide) {
+		convert->load(SHMBUF_FLOAT64, widened, walk->work, given, count, PUT_STORE);
 		values = widened;
 	}
 	prefetch_ahead(given, count * element_size(walk->work));
@@ -117,56 +117,79 @@ VEC float largest_lane(vf32 v)
 	return f32_from_bits(key ^ (key >> 31 & INT32_MAX));
 }
 
-/* False if a value is NaN. Without an offset only `high` is found: the largest magnitude. */
-VEC bool measure(enum shmbuf_dtype code, const char *values, float *low, float *high)
+/* False if a value is NaN. */
+VEC bool find_range(enum shmbuf_dtype dtype, const char *values, float *low, float *high)
 {
 	vf32 above[4], below[4];
 	vi32 nans = { 0 };
 
-	for (size_t j = 0; j < 4; j++) {
-		above[j] = vf32_all(scaled_has_offset(code) ? -INFINITY : 0);
-		below[j] = vf32_all(INFINITY);
-	}
+	for (size_t j = 0; j < 4; j++)
+		above[j] = below[j] = vf32_load_as(dtype, values);
 #pragma GCC unroll 2
-	for (size_t i = 0; i < CODEC_BLOCK * 4; i += 4 * VEC_BYTES) {
+	for (size_t i = 0; i < CODEC_BLOCK; i += 4 * LANES) {
 		vf32 v[4];
 
 		for (size_t j = 0; j < 4; j++) {
-			v[j] = VEC_AT(vf32, values + i + j * VEC_BYTES);
+			v[j] = vf32_load_as(dtype, values + (i + j * LANES) * element_size(dtype));
 			below[j] = vf32_min(below[j], v[j]);
-			/* The bits of magnitudes compare as integers do, with NaN the greatest. */
-			above[j] = scaled_has_offset(code)
-					   ? vf32_max(above[j], v[j])
-					   : (vf32)vi32_max((vi32)above[j], (vi32)vf32_abs(v[j]));
+			above[j] = vf32_max(above[j], v[j]);
 		}
 		nans |= vf32_nan_in_either(v[0], v[1]) | vf32_nan_in_either(v[2], v[3]);
-	}
-	if (!scaled_has_offset(code)) {
-		*low = 0;
-		*high = f32_from_bits(
-			vi32_largest(vi32_max(vi32_max((vi32)above[0], (vi32)above[1]),
-					      vi32_max((vi32)above[2], (vi32)above[3]))));
-		return !isnan(*high);
 	}
 	*high = largest_lane(vf32_max(vf32_max(above[0], above[1]), vf32_max(above[2], above[3])));
 	*low = -largest_lane(-vf32_min(vf32_min(below[0], below[1]), vf32_min(below[2], below[3])));
 	return !vi32_any(nans);
 }
 
-/* As scaled_code_of_finite() and a cast, for a block whose scale covers all its values. */
-VEC void write_codes(enum shmbuf_dtype code, char *to, const char *values, float offset,
-		     float inverse, enum put put)
+/* The bits of magnitudes compare as integers do, with NaN the greatest. */
+VEC float find_peak(enum shmbuf_dtype dtype, const char *values)
 {
-	size_t size = element_size(code);
+	size_t size = element_size(dtype);
+	vi32 peaks[2] = { 0 };
+
+#pragma GCC unroll 4
+	for (size_t i = 0; i < CODEC_BLOCK * size; i += 2 * VEC_BYTES) {
+		for (size_t j = 0; j < 2; j++) {
+			vi32 bits = VEC_AT(vi32, values + i + j * VEC_BYTES) &
+				    (size == 2 ? 0x7fff7fff : INT32_MAX);
+
+			peaks[j] = vi32_max(peaks[j],
+					    size == 2 ? vi32_max(bits, (vi32)((vu32)bits << 16))
+						      : bits);
+		}
+	}
+
+	uint32_t peak = vi32_largest(vi32_max(peaks[0], peaks[1]));
+
+	return dtype == SHMBUF_FLOAT16 ? f32_from_f16(peak >> 16)
+	       : size == 2	       ? f32_from_bf16(peak >> 16)
+				       : f32_from_bits(peak);
+}
+
+/* Whether a scale can cover all of a block. Without an offset, `high` is the largest magnitude. */
+VEC bool measure(enum shmbuf_dtype code, enum shmbuf_dtype dtype, const char *values, float most,
+		 float *low, float *high)
+{
+	prefetch_ahead(values, CODEC_BLOCK * element_size(dtype));
+	if (scaled_has_offset(code))
+		return find_range(dtype, values, low, high) && *high < most && *low > -most;
+	*low = 0;
+	*high = find_peak(dtype, values);
+	return *high < most;
+}
+
+/* As scaled_code_of_finite() and a cast, for a block whose scale covers all its values. */
+VEC void write_codes(enum shmbuf_dtype code, char *to, enum shmbuf_dtype dtype, const char *values,
+		     float offset, float inverse, enum put put)
+{
+	size_t size = element_size(code), value_size = element_size(dtype);
 
 	for (size_t i = 0; i < CODEC_BLOCK; i += VEC_BYTES / size) {
 		vf32 v[4], magnitudes[4];
 		vi32 integers[4];
 
-		/* Here, and not while measuring, so that memory is busy during the longer part. */
-		prefetch_ahead(values + (CODEC_BLOCK + i) * 4, VEC_BYTES / size * 4);
 		for (size_t j = 0; j < 4 / size; j++) {
-			v[j] = VEC_AT(vf32, values + i * 4 + j * VEC_BYTES);
+			v[j] = vf32_load_as(dtype, values + (i + j * LANES) * value_size);
 			magnitudes[j] = vf32_abs(v[j]) * inverse;
 			integers[j] = vi32_round(
 				(scaled_has_offset(code) ? v[j] * 0.5F - offset : v[j]) * inverse);
@@ -179,50 +202,62 @@ VEC void write_codes(enum shmbuf_dtype code, char *to, const char *values, float
 }
 
 /* A block's scale takes long to work out, so that starts while the block before it is written. */
-VEC void write_blocks(int codec, const struct encode_walk *walk, int64_t first, size_t count,
-		      const char *values)
+VEC void write_blocks(int codec, enum shmbuf_dtype work, const struct encode_walk *walk,
+		      int64_t first, size_t count, const char *values)
 {
 	struct scaled_format format = scaled_format_of(codec);
 	enum shmbuf_dtype dtype = walk->job->input->dtype;
 	struct scaled_place place = scaled_place_of(format.code, false, first, walk->job->count);
-	char *codes = (char *)walk->job->out.data + place.codes,
-	     *header = (char *)walk->job->out.data + place.header;
-	float offset = 0, inverse = 0, most = (float)scaled_most(dtype);
+	char *codes = (char *)walk->job->out.data + place.codes;
+	char *header = (char *)walk->job->out.data + place.header;
+	size_t blocks = count / CODEC_BLOCK, size = CODEC_BLOCK * element_size(work);
+	float most = (float)scaled_most(dtype), offset = 0, inverse = 0;
 
-	for (size_t i = 0; i <= count; i += CODEC_BLOCK) {
+	for (size_t i = 0; i <= blocks; i++) {
 		float low, high, next_offset = 0, next_inverse = 0;
 
-		if (i < count && likely(measure(format.code, values + i * 4, &low, &high) &&
-					high < most && low > -most)) {
+		if (i < blocks &&
+		    likely(measure(format.code, work, values + i * size, most, &low, &high))) {
 			struct scaled_block block =
 				scaled_block_for(format, dtype, low, high, true);
 
-			put_header(header + i / CODEC_BLOCK *
-						    scaled_block_header_size(format.code, false),
+			put_header(header + i * scaled_block_header_size(format.code, false),
 				   format.code, false, block);
 			next_offset = (float)block.offset;
 			next_inverse = 1 / (float)block.scale;
-		} else if (i < count) {
-			write_any_block(walk, first + (int64_t)i, CODEC_BLOCK, values + i * 4);
+		} else if (i < blocks) {
+			write_any_block(walk, first + (int64_t)i * CODEC_BLOCK, CODEC_BLOCK,
+					values + i * size);
 		}
 		if (inverse != 0)
 			write_codes(format.code,
-				    codes + (i - CODEC_BLOCK) * element_size(format.code),
-				    values + (i - CODEC_BLOCK) * 4, offset, inverse, walk->put);
+				    codes + (i - 1) * CODEC_BLOCK * element_size(format.code), work,
+				    values + (i - 1) * size, offset, inverse, walk->put);
 		offset = next_offset;
 		inverse = next_inverse;
 	}
 }
 
+VEC void write_any_dtype(int codec, const struct encode_walk *walk, int64_t first, size_t count,
+			 const char *values)
+{
+	if (walk->work == SHMBUF_FLOAT16)
+		write_blocks(codec, SHMBUF_FLOAT16, walk, first, count, values);
+	else if (walk->work == SHMBUF_BFLOAT16)
+		write_blocks(codec, SHMBUF_BFLOAT16, walk, first, count, values);
+	else
+		write_blocks(codec, SHMBUF_FLOAT32, walk, first, count, values);
+}
+
 static void scaled_write(const struct encode_walk *walk, int64_t first, size_t count,
 			 const void *values)
 {
-	size_t done = walk->work == SHMBUF_FLOAT32 ? count - count % CODEC_BLOCK : 0;
+	size_t done = walk->work == SHMBUF_FLOAT64 ? 0 : count - count % CODEC_BLOCK;
 
 	switch (walk->job->codec->id) {
 #define CASE(codec)                                                                                \
 	case codec:                                                                                \
-		write_blocks(codec, walk, first, done, values);                                    \
+		write_any_dtype(codec, walk, first, done, values);                                 \
 		break;
 		SCALED_CODECS(CASE)
 #undef CASE
@@ -259,8 +294,11 @@ static void read_any_block(const struct payload *payload, int64_t first, size_t 
 		convert->store(SHMBUF_FLOAT32, numbers, SHMBUF_FLOAT64, decoded, count, PUT_STORE);
 	if (element_size(payload->dtype) == 2)
 		convert->round(payload->dtype, numbers, count);
-	convert->load(payload->values, values, payload->values, wide ? (void *)decoded : numbers,
-		      count, put);
+	if (element_size(payload->values) == 2)
+		convert->store(payload->values, values, SHMBUF_FLOAT32, numbers, count, put);
+	else
+		convert->load(payload->values, values, payload->values,
+			      wide ? (void *)decoded : numbers, count, put);
 }
 
 static void read_any_blocks(const struct payload *payloads, size_t payload_count, int64_t first,
@@ -307,14 +345,30 @@ VEC void sum_plain_blocks(enum shmbuf_dtype code, enum shmbuf_dtype dtype,
 	}
 }
 
+VEC void store_plain_block(enum shmbuf_dtype code, enum shmbuf_dtype half, struct plain_block block,
+			   char *to, enum put put)
+{
+	prefetch_ahead(block.codes, CODEC_BLOCK * element_size(code));
+#pragma GCC unroll 2
+	for (size_t i = 0; i < CODEC_BLOCK; i += 2 * LANES) {
+		vf32 v[] = { values_at(code, block, i), values_at(code, block, i + LANES) };
+
+		vec_store(to + i * 2,
+			  half == SHMBUF_FLOAT16 ? vf32_pack_f16(v[0], v[1])
+						 : vf32_pack_numbers(half, v),
+			  put);
+	}
+}
+
 VEC void read_blocks(enum shmbuf_dtype code, const struct payload *payloads, size_t payload_count,
 		     int64_t first, size_t count, char *values, enum put put)
 {
 	struct scaled_place place = scaled_place_of(code, false, first, payloads->count);
+	size_t size = element_size(payloads->values);
 
 	for (size_t i = 0; i < count; i += CODEC_BLOCK) {
 		struct plain_block blocks[GROUP_SIZE];
-		char *to = values + i * 4;
+		char *to = values + i * size;
 		bool plain = true;
 
 		for (size_t k = 0; k < payload_count; k++) {
@@ -331,6 +385,10 @@ VEC void read_blocks(enum shmbuf_dtype code, const struct payload *payloads, siz
 		if (unlikely(!plain))
 			read_any_blocks(payloads, payload_count, first + (int64_t)i, CODEC_BLOCK,
 					to, put);
+		else if (payloads->values == SHMBUF_FLOAT16)
+			store_plain_block(code, SHMBUF_FLOAT16, blocks[0], to, put);
+		else if (payloads->values == SHMBUF_BFLOAT16)
+			store_plain_block(code, SHMBUF_BFLOAT16, blocks[0], to, put);
 		else if (payloads->dtype == SHMBUF_FLOAT16)
 			sum_plain_blocks(code, SHMBUF_FLOAT16, blocks, payload_count, to, put);
 		else if (payloads->dtype == SHMBUF_BFLOAT16)
@@ -345,7 +403,7 @@ VEC void read_blocks(enum shmbuf_dtype code, const struct payload *payloads, siz
 static void scaled_read(const struct payload *payloads, size_t payload_count, int64_t first,
 			size_t count, void *values, enum put put)
 {
-	size_t done = payloads->values == SHMBUF_FLOAT32 ? count - count % CODEC_BLOCK : 0;
+	size_t done = payloads->values == SHMBUF_FLOAT64 ? 0 : count - count % CODEC_BLOCK;
 
 	switch (payloads->codec->id) {
 #define CASE(codec)                                                                                \

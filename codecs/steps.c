@@ -181,9 +181,13 @@ static void bitmap_read(const struct payload *payloads, size_t payload_count, in
 
 		inputs[k] = (struct marks_input){ opened.marks + marks_size(first), opened.values };
 	}
-	ISA_SELECT(steps_kernels)
-		->read(inputs, payload_count, count, values,
-		       side_map && put == PUT_STREAM ? PUT_STORE : put);
+	if (element_size(payloads->values) == 2)
+		ISA_SELECT(steps_kernels)
+			->read_halves(inputs[0], count, payloads->values, values, put);
+	else
+		ISA_SELECT(steps_kernels)
+			->read(inputs, payload_count, count, values,
+			       side_map && put == PUT_STREAM ? PUT_STORE : put);
 	if (side_map)
 		add_side_map(payloads, first, count, values);
 }

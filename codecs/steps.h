@@ -84,6 +84,9 @@ struct steps_kernels {
 	void (*read)(const struct marks_input *inputs, size_t input_count, size_t count,
 		     void *values, enum put put);
 
+	void (*read_halves)(struct marks_input input, size_t count, enum shmbuf_dtype dtype,
+			    void *to, enum put put);
+
 	/* Whether the entries' positions rise, from above `first` to at most `end`. */
 	bool (*in_order)(const void *entries, size_t count, uint32_t first, uint32_t end);
 };

@@ -67,11 +67,14 @@ VEC uint64_t mark_two_words(const char *values, struct half_limits limits, vi16 
 	return hits | signs << 16;
 }
 
+VEC uint16_t half_code(enum shmbuf_dtype dtype, float value)
+{
+	return dtype == SHMBUF_FLOAT16 ? f16_from_f32(value) : bf16_from_f32(value);
+}
+
 VEC vi16 code_below(enum shmbuf_dtype dtype, float value)
 {
-	return (int16_t)((dtype == SHMBUF_FLOAT16 ? f16_from_f32(value) : bf16_from_f32(value)) -
-			 1) -
-	       (vi16){ 0 };
+	return (int16_t)(half_code(dtype, value) - 1) - (vi16){ 0 };
 }
 
 static bool mark_halves(enum shmbuf_dtype dtype, const char *values, size_t count,
@@ -251,6 +254,43 @@ static void read_marks(const struct marks_input *inputs, size_t input_count, siz
 	memcpy(last, sums, rest * 4);
 }
 
+/* The choices are the codes of the steps, so picking one is all the conversion that there is. */
+VEC void store_halves(const char *marks, const float *choices, char *to, enum put put)
+{
+	vf32 codes[SUM_VECTORS];
+
+	EACH_SUM(j) {
+		if (j * LANES % MARKS_PER_WORD == 0)
+			vf32_by_marks(codes + j, marks + j * LANES / 4, choices);
+		if (j % 2)
+			vec_store(to + j / 2 * VEC_BYTES,
+				  vi32_pack_within(SHMBUF_UINT16,
+						   (vi32[]){ (vi32)codes[j - 1], (vi32)codes[j] }),
+				  put);
+	}
+}
+
+static void read_halves(struct marks_input input, size_t count, enum shmbuf_dtype dtype, void *to,
+			enum put put)
+{
+	uint32_t step = half_code(dtype, input.by.step),
+		 half_step = half_code(dtype, input.by.half_step);
+	const float choices[] = { 0, f32_from_bits(step), f32_from_bits(half_step | 0x8000),
+				  f32_from_bits(step | 0x8000) };
+	size_t rest = count % SUM_STEP, whole = count - rest;
+
+	prefetch_ahead(input.marks, count / 4);
+	for (size_t i = 0; i < whole; i += SUM_STEP)
+		store_halves(input.marks + i / 4, choices, (char *)to + i * 2, put);
+	if (rest) {
+		char padded[SUM_STEP / 4] = { 0 }, last[SUM_STEP * 2];
+
+		store_halves(memcpy(padded, input.marks + whole / 4, marks_size(rest)), choices,
+			     last, PUT_STORE);
+		memcpy((char *)to + whole * 2, last, rest * 2);
+	}
+}
+
 VEC vi32 positions_at(const loose_i32 *entries)
 {
 	vi32 v = VEC_AT(vi32, entries);
@@ -283,5 +323,6 @@ const struct steps_kernels ISA(steps_kernels) = {
 	.count = count_marks,
 	.list = list,
 	.read = read_marks,
+	.read_halves = read_halves,
 	.in_order = in_order,
 };

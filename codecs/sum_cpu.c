@@ -200,7 +200,7 @@ static void cast_run(const struct run *run)
 	if (!is_lossy(input)) {
 		pass->kernels->cast(dtype, run->out, input->dtype, elements_of(run, input, tile),
 				    run->count, pass->put);
-	} else if (dtype == pass->sum->rule.work) {
+	} else if (dtype == pass->sum->rule.work || dtype == input->values) {
 		put_input(run, 0, dtype, run->out, pass->put);
 	} else {
 		put_input(run, 0, input->values, tile, PUT_STORE);
@@ -232,7 +232,7 @@ static void sum_chunk(void *context, size_t index)
 		pass->kernels->stream_end();
 }
 
-/* Storing a decoded tensor in its own dtype rounds it, so reading it need not. */
+/* Where it changes no bits, a payload goes to the output without passing through float32. */
 static void simplify_cast(struct payload *input, enum shmbuf_dtype dtype)
 {
 	if (!is_lossy(input) || (input->dtype != dtype && element_size(input->dtype) == 2))
@@ -240,8 +240,8 @@ static void simplify_cast(struct payload *input, enum shmbuf_dtype dtype)
 	if (input->codec->plain_dtype) {
 		input->dtype = input->codec->plain_dtype;
 		input->codec = NULL;
-	} else if (element_size(input->dtype) == 2) {
-		input->dtype = SHMBUF_FLOAT32;
+	} else if (element_size(input->dtype) == 2 && input->groups) {
+		input->values = input->dtype;
 	}
 }
 

@@ -10,22 +10,30 @@
 /* This many of the lossy specs, from the first on, encode each tile by itself. */
 #define PIECEWISE_SPECS 9
 
-TEST(payloads_that_bypass_the_caches_get_the_same_bits)
+static void check_large_payloads(enum shmbuf_dtype dtype)
 {
-	int64_t count = 32 * MIB / 4 + 4096;
-	struct shmbuf_tensor *piece = normal_values(SHMBUF_FLOAT32, 3 * 4096, 1);
-	struct shmbuf_tensor *values = repeated(piece, count), *out = zeros(SHMBUF_FLOAT32, count);
+	int64_t period = 3 * 4096,
+		count = (int64_t)round_up(32 * MIB / shmbuf_dtype_size(dtype), period);
+	struct shmbuf_tensor *piece = normal_values(dtype, period, 1);
+	struct shmbuf_tensor *values = repeated(piece, count), *out = zeros(dtype, count);
 
-	for (size_t i = 1; i < PIECEWISE_SPECS; i++) {
+	for (size_t i = 0; i < PIECEWISE_SPECS; i++) {
 		struct shmbuf_tensor *want = decoded(encoded(piece, lossy_specs[i], NULL));
 		struct shmbuf_tensor *payload = encoded(values, lossy_specs[i], NULL);
 
-		trying("%s", lossy_specs[i]);
+		trying("%s of %s", lossy_specs[i], shmbuf_dtype_name(dtype));
 		assert_ok(shmbuf_decode(out, payload, NULL, NULL));
 		shmbuf_tensor_release(payload);
-		for (int64_t first = 0; first < count; first += piece->shape[0])
-			assert_same(part_of(out, first, piece->shape[0]), want);
+		for (int64_t first = 0; first < count; first += period)
+			assert_same(part_of(out, first, period), want);
 	}
+	release_tensors();
+}
+
+TEST(payloads_that_bypass_the_caches_get_the_same_bits)
+{
+	check_large_payloads(SHMBUF_FLOAT32);
+	check_large_payloads(SHMBUF_BFLOAT16);
 }
 
 TEST(the_number_of_threads_changes_nothing)
