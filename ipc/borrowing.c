@@ -239,7 +239,9 @@ int borrow(struct borrowing *borrowing, const struct loan_terms *terms, struct s
 
 void borrowing_prefetch_return(const struct borrowing *borrowing)
 {
-	prefetch_to_write(&borrowing->own->returns[borrowing->next_return]);
+	uint32_t next = atomic_load_explicit(&borrowing->next_return, memory_order_relaxed);
+
+	prefetch_to_write(&borrowing->own->returns[next]);
 }
 
 void borrowing_prefetch_data(const struct borrowing *borrowing, uint32_t offset)

@@ -24,6 +24,10 @@ struct shmbuf_buffer {
 	struct shmbuf_buffer *next_fenced;
 };
 
+/* Threads that share a buffer may write its record at once. Either one's word will do. */
+#define RECORD_STORE(field, value) __atomic_store_n(&(field), value, __ATOMIC_RELAXED)
+#define RECORD_LOAD(field) __atomic_load_n(&(field), __ATOMIC_RELAXED)
+
 /* Make the first handle to a block whose `data`, `finish`, `pool` and `record` are set. */
 static inline void buffer_start(struct shmbuf_buffer *buffer, struct segment *segment,
 				uint64_t size, enum status_role role)
@@ -37,7 +41,7 @@ static inline void buffer_start(struct shmbuf_buffer *buffer, struct segment *se
 	buffer->segment = segment;
 
 	shown->segment = segment->status_index;
-	shown->role = role;
+	RECORD_STORE(shown->role, role);
 	shown->dtype = SHMBUF_NO_DTYPE;
 	shown->rank = 0;
 	shown->codec = SHMBUF_RAW;
@@ -52,27 +56,27 @@ static inline void buffer_start(struct shmbuf_buffer *buffer, struct segment *se
 static inline void status_describe(struct status_buffer *record, const struct shmbuf_tensor *tensor,
 				   const char *name)
 {
-	record->dtype = tensor->dtype;
-	record->rank = tensor->rank;
-	record->codec = tensor->codec;
+	RECORD_STORE(record->dtype, tensor->dtype);
+	RECORD_STORE(record->rank, tensor->rank);
+	RECORD_STORE(record->codec, tensor->codec);
 
 	bool packed = tensor->data == tensor->buffer->data;
 	uint64_t run = 1;
 
 	for (int axis = tensor->rank; axis--; run *= tensor->shape[axis]) {
-		record->shape[axis] = tensor->shape[axis];
+		RECORD_STORE(record->shape[axis], tensor->shape[axis]);
 		packed &= (uint64_t)tensor->strides[axis] == run || tensor->shape[axis] == 1 ||
 			  tensor->codec != SHMBUF_RAW;
 	}
-	record->encoded_size = packed ? tensor->encoded_size : STATUS_VIEW;
+	RECORD_STORE(record->encoded_size, packed ? tensor->encoded_size : STATUS_VIEW);
 	if (!name)
 		return;
 
 	size_t length = 0;
 
 	for (; name[length] && length < sizeof(record->name) - 1; length++)
-		record->name[length] = name[length];
-	record->name[length] = '\0';
+		RECORD_STORE(record->name[length], name[length]);
+	RECORD_STORE(record->name[length], '\0');
 }
 
 /*
