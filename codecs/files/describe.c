@@ -1,4 +1,4 @@
-#include "codecs/files/reader.h"
+#include "codecs/files/load.h"
 #include "shmbuf/error.h"
 #include "shmbuf/tensor_util.h"
 
@@ -22,7 +22,7 @@ static int describe_tensor(struct reader *reader, struct shmbuf_stored *out)
 	return err;
 }
 
-static int describe_message(struct reader *reader, struct shmbuf_file_info *out)
+int describe_next_message(struct reader *reader, struct shmbuf_file_info *out)
 {
 	int err = reader_begin(reader, true);
 
@@ -53,7 +53,7 @@ int shmbuf_file_describe(const char *path, struct shmbuf_file_info *out)
 	int err = reader_open(&reader, (struct shmbuf_file_end){ path, -1 }, SHMBUF_FOREVER);
 
 	if (!err)
-		err = describe_message(&reader, out);
+		err = describe_next_message(&reader, out);
 	reader_close(&reader);
 	return err;
 }

@@ -259,8 +259,14 @@ int load_only_message(struct reader *reader, const struct shmbuf_load_options *o
 	return load_message(reader, options, verify, true, out);
 }
 
-static int load_from(struct shmbuf_file_end from, const struct shmbuf_load_options *options,
-		     double timeout, struct shmbuf_message *out)
+int load_next_message(struct reader *reader, const struct shmbuf_load_options *options,
+		      struct shmbuf_message *out)
+{
+	return load_message(reader, options, true, false, out);
+}
+
+int load_from(struct shmbuf_file_end from, const struct shmbuf_load_options *options,
+	      double timeout, struct shmbuf_message *out)
 {
 	struct reader reader;
 	int err = reader_open(&reader, from, timeout);

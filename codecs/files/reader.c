@@ -7,7 +7,6 @@
 
 #include <shmbuf/codec.h>
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,10 +17,9 @@ int reader_open(struct reader *reader, struct shmbuf_file_end from, double timeo
 	if (!reader->name)
 		return fail_alloc();
 	if (from.path) {
-		/* Opening a FIFO waits for its writer, which must not hold up forks. */
-		from.fd = reader->owned_fd = fd_own(open(from.path, O_RDONLY | O_CLOEXEC));
-		if (from.fd < 0)
-			return fail_errno("cannot open %s", from.path);
+		if ((from.fd = transfer_open_path(from.path, false, timeout)) < 0)
+			return from.fd;
+		reader->owned_fd = from.fd;
 	}
 	return input_open(&reader->input, from.fd, reader->name, timeout);
 }

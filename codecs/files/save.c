@@ -83,16 +83,18 @@ static int open_replacement(struct atomic_file *file, const char *path, const st
 	return file->fd;
 }
 
-static int open_path(struct shmbuf_writer *handle, const char *path)
+static int open_path(struct shmbuf_writer *handle, const char *path, double timeout)
 {
 	struct stat info;
 	bool exists = !stat(path, &info);
 	int fd;
 
-	if (exists && !S_ISREG(info.st_mode))
-		fd = handle->owned_fd = fd_own(open(path, O_WRONLY | O_CLOEXEC));
-	else
-		fd = open_replacement(&handle->file, path, exists ? &info : NULL);
+	if (exists && !S_ISREG(info.st_mode)) {
+		fd = transfer_open_path(path, true, timeout);
+		handle->owned_fd = MAX(fd, -1);
+		return fd;
+	}
+	fd = open_replacement(&handle->file, path, exists ? &info : NULL);
 	return fd < 0 ? fail_errno("cannot write %s", path) : fd;
 }
 
@@ -115,7 +117,7 @@ static int open_writer(struct shmbuf_file_end to, char *name,
 
 	int err = choose_format(&handle->writer, to.path);
 
-	if (!err && to.path && (to.fd = open_path(handle, to.path)) < 0)
+	if (!err && to.path && (to.fd = open_path(handle, to.path, timeout)) < 0)
 		err = to.fd;
 	if (err || (err = output_open(&handle->writer.output, to.fd, name, timeout))) {
 		shmbuf_writer_close(handle);
@@ -208,8 +210,8 @@ void shmbuf_writer_close(struct shmbuf_writer *writer)
 	free(writer);
 }
 
-static int save_to(struct shmbuf_file_end to, const struct shmbuf_message *message,
-		   const struct shmbuf_save_options *options, double timeout)
+int save_to(struct shmbuf_file_end to, const struct shmbuf_message *message,
+	    const struct shmbuf_save_options *options, double timeout)
 {
 	struct shmbuf_writer *writer;
 	int err = shmbuf_writer_open(to, options, timeout, &writer);

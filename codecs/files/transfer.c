@@ -2,6 +2,7 @@
 
 #include "shmbuf/deadline.h"
 #include "shmbuf/error.h"
+#include "shmbuf/process.h"
 #include "shmbuf/util.h"
 
 #include <fcntl.h>
@@ -17,6 +18,8 @@
 /* The most that an unprivileged process may ask for, by default. */
 #define PIPE_CAPACITY ((int)MIB)
 
+#define FIFO_RETRY_NS (10 * NS_PER_MS)
+
 #define AT_POSITION (-1)
 
 enum request {
@@ -28,6 +31,50 @@ static int report(const struct transfer *transfer, int code)
 {
 	errno = code;
 	return fail_errno("cannot %s %s", transfer->writing ? "write to" : "read", transfer->name);
+}
+
+/*
+ * A blocking open() of a FIFO knows no timeout. Without blocking, a writer's fails until there is a
+ * reader, and a reader's sees a false end until there has been a writer.
+ */
+static int open_fifo(const char *path, bool writing, double timeout)
+{
+	struct deadline deadline = { .timeout = timeout };
+	struct pollfd end = { -1, POLLIN };
+	int err = 0;
+
+	while (!err) {
+		int64_t wait_ns = deadline_slice_ns(&deadline);
+		struct timespec wait = timespec_from_ns(MIN(wait_ns, FIFO_RETRY_NS));
+
+		if (end.fd < 0)
+			end.fd = OWNED_FD(open(path, (writing ? O_WRONLY : O_RDONLY) | O_NONBLOCK |
+							     O_CLOEXEC));
+		if (end.fd < 0 && errno != ENXIO)
+			return fail_errno("cannot open %s", path);
+		if ((writing && end.fd >= 0) || ppoll(&end, 1, &wait, NULL) > 0) {
+			fcntl(end.fd, F_SETFL, 0);
+			return end.fd;
+		}
+		err = wait_ns ? check_interrupt()
+			      : fail(ETIMEDOUT, "%s %s nothing for %g s", path,
+				     writing ? "took" : "gave", timeout);
+	}
+	fd_close(end.fd);
+	return err;
+}
+
+int transfer_open_path(const char *path, bool writing, double timeout)
+{
+	struct stat info;
+
+	if (!stat(path, &info) && S_ISFIFO(info.st_mode))
+		return open_fifo(path, writing, timeout);
+
+	/* A device or a remote file may be slow to open, which must not hold up forks. */
+	int fd = fd_own(open(path, (writing ? O_WRONLY : O_RDONLY) | O_CLOEXEC));
+
+	return fd < 0 ? fail_errno("cannot %s %s", writing ? "write" : "open", path) : fd;
 }
 
 int transfer_open(struct transfer *transfer, int fd, const char *name, bool writing, double timeout)

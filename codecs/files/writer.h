@@ -47,6 +47,10 @@ struct shmbuf_writer {
 int writer_open_named(int fd, const char *name, const struct shmbuf_save_options *options,
 		      struct shmbuf_writer **out);
 
+/* shmbuf_file_save() or shmbuf_file_write(), with a timeout for either. */
+int save_to(struct shmbuf_file_end to, const struct shmbuf_message *message,
+	    const struct shmbuf_save_options *options, double timeout);
+
 /* A message is its table, then for each tensor a start and its parts in turn, then an end. */
 int writer_begin(struct writer *writer, const struct shmbuf_message *table);
 void writer_start_tensor(struct writer *writer, const struct shmbuf_tensor *described);

@@ -88,6 +88,8 @@ static PyObject *describe_view(Py_buffer *view, enum foreign_use use, struct shm
 	if (use == FOREIGN_WRITE)
 		return PyErr_Format(PyExc_ValueError, "an array that is written must be aligned, "
 						      "and in this machine's byte order");
+	/* A write to the copy would never reach the array. */
+	out->flags = SHMBUF_READ_ONLY;
 	return tidy_copy(view, swapped, out);
 }
 

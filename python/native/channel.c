@@ -42,7 +42,8 @@ static PyObject *open_channel(PyObject *name, PyObject *pool, PyObject *depth,
 	int err = py_to_int(depth, "depth", 1, SHMBUF_MAX_DEPTH, &messages);
 
 	if (!err && !(err = py_to_pool(pool, NULL, &options->pool)) &&
-	    !(PyUnicode_FSDecoder(name, &self->name) && PyUnicode_FSConverter(self->name, &bytes)))
+	    !((self->name = py_support("channel_name", "(O)", name)) &&
+	      PyUnicode_FSConverter(self->name, &bytes)))
 		err = PY_RAISED;
 	options->depth = messages;
 

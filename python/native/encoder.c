@@ -193,13 +193,13 @@ static PyObject *encoder_residual(PyObject *object, PY_PARAMETERS)
 	struct py_call call;
 	PyObject *arg[1];
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg) || py_to_text(arg[0], "name", &name))
+	if (py_parse(&signature, PY_ARGUMENTS, arg))
 		return NULL;
-	py_begin(&call, NULL);
 
-	int err = py_encoder_begin(self, &call);
+	int err = py_begin(&call, NULL);
 
-	if (err)
+	if (err || (err = py_input_name(&call, arg[0], &name)) ||
+	    (err = py_encoder_begin(self, &call)))
 		return py_finish(&call, err, NULL, NULL);
 	self->busy = false;
 
@@ -216,14 +216,20 @@ static PyObject *encoder_state(PyObject *object, PY_PARAMETERS)
 	static struct py_signature signature = { "state", 0, 1, { "name" } };
 	struct py_encoder *self = (struct py_encoder *)object;
 	const char *name = SHMBUF_UNNAMED;
+	struct py_call call;
 	PyObject *arg[1];
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg) || py_to_text(arg[0], "name", &name) ||
-	    check_idle(self))
+	if (py_parse(&signature, PY_ARGUMENTS, arg))
 		return NULL;
+
+	int err = py_begin(&call, NULL);
+
+	if (err || (err = py_input_name(&call, arg[0], &name)) || (err = check_idle(self)))
+		return py_finish(&call, err, NULL, NULL);
 
 	const struct shmbuf_codec_state *state = shmbuf_encoder_state(self->encoder, name);
 
+	py_end(&call, 0);
 	if (!state)
 		Py_RETURN_NONE;
 	return py_record("EncoderState", "(dkk)", state->threshold, state->steps, state->sent);

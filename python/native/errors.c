@@ -26,11 +26,11 @@ static PyObject *plain_exception_for(int code)
 	return NULL;
 }
 
-static PyObject *exception_for(int err)
+/* With no `type`, the OSError for `err`. */
+static PyObject *make_exception(PyObject *type, int err)
 {
 	const char *sentence = shmbuf_last_error();
 	PyObject *text = PyUnicode_DecodeUTF8(sentence, strlen(sentence), "backslashreplace");
-	PyObject *type = plain_exception_for(-err);
 
 	if (!text)
 		return NULL;
@@ -42,9 +42,9 @@ static PyObject *exception_for(int err)
 	return error;
 }
 
-PyObject *py_raise_with(int err, PyObject *attributes)
+static PyObject *raise_as(PyObject *type, int err, PyObject *attributes)
 {
-	PyObject *error = PyErr_Occurred() ? NULL : exception_for(err), *name, *value;
+	PyObject *error = PyErr_Occurred() ? NULL : make_exception(type, err), *name, *value;
 
 	for (Py_ssize_t at = 0; error && attributes && PyDict_Next(attributes, &at, &name, &value);)
 		if (PyObject_SetAttr(error, name, value))
@@ -54,6 +54,16 @@ PyObject *py_raise_with(int err, PyObject *attributes)
 	Py_XDECREF(error);
 	Py_XDECREF(attributes);
 	return NULL;
+}
+
+PyObject *py_raise_with(int err, PyObject *attributes)
+{
+	return raise_as(plain_exception_for(-err), err, attributes);
+}
+
+void py_raise_os_error(int err)
+{
+	raise_as(NULL, err, NULL);
 }
 
 PyObject *py_raise(int err)

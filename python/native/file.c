@@ -1,6 +1,9 @@
 /* Files, streams and the named store. */
 #include "python/native/native.h"
 
+#include "codecs/files/load.h"
+#include "codecs/files/writer.h"
+
 #include <shmbuf/store.h>
 
 #include <stdlib.h>
@@ -42,6 +45,34 @@ static int tell_file(PyObject *object, struct shmbuf_file_end end)
 	return end.path ? 0 : py_discard(py_support("refresh_position", "(O)", object));
 }
 
+/* An open x.npy must not get a frame. A name with .bin says too little to rule one out. */
+static int input_target(struct py_call *call, PyObject *object, struct shmbuf_file_end *out,
+			struct shmbuf_save_options *options)
+{
+	enum shmbuf_format format;
+	const char *name;
+	int err = input_end(call, object, out);
+
+	if (err || out->path || options->format)
+		return err;
+
+	PyObject *path = py_support("file_name", "(O)", object);
+
+	if ((err = py_hold(call, path)) || (err = input_path(call, path, &name)))
+		return err;
+	if (!shmbuf_format_of_path(name, &format) && format != SHMBUF_FORMAT_ND4J)
+		options->format = format;
+	return 0;
+}
+
+/* To a writer, EPIPE is no orderly end. */
+static int end_writing(int err, PyObject *target, struct shmbuf_file_end end)
+{
+	if (err == -EPIPE)
+		py_raise_os_error(err);
+	return err ? err : tell_file(target, end);
+}
+
 static int parse_saving(PyObject *codec, PyObject *dtype, PyObject *format,
 			struct shmbuf_save_options *out)
 {
@@ -75,7 +106,7 @@ static PyObject *save(PY_UNUSED, PY_PARAMETERS)
 	struct shmbuf_save_options options = { 0 };
 	double timeout = SHMBUF_FOREVER;
 	struct py_outgoing outgoing;
-	struct shmbuf_file_end to;
+	struct shmbuf_file_end to = { 0 };
 	struct py_call call;
 	PyObject *arg[COUNT];
 	int err = py_parse(&signature, PY_ARGUMENTS, arg);
@@ -83,17 +114,13 @@ static PyObject *save(PY_UNUSED, PY_PARAMETERS)
 	if (err || (err = parse_saving(arg[CODEC], arg[DTYPE], arg[FORMAT], &options)) ||
 	    (err = py_to_timeout(arg[TIMEOUT], &timeout)))
 		return py_raise(err);
-	if (!(err = py_begin(&call, arg[STREAM])) && !(err = input_end(&call, arg[TARGET], &to)) &&
+	if (!(err = py_begin(&call, arg[STREAM])) &&
+	    !(err = input_target(&call, arg[TARGET], &to, &options)) &&
 	    !(err = py_input_message(&call, arg[TENSORS], arg[META], &outgoing))) {
 		options.stream = call.stream;
-		PY_UNLOCKED(err = to.path ? shmbuf_file_save(to.path, &outgoing.message, &options)
-					  : shmbuf_file_write(to.fd, &outgoing.message, &options,
-							      timeout));
+		PY_UNLOCKED(err = save_to(to, &outgoing.message, &options, timeout));
 	}
-	/* On a stream that is being written, this is no orderly end. */
-	if (err == -EPIPE)
-		PyErr_Format(PyExc_BrokenPipeError, "%s", shmbuf_last_error());
-	return py_finish(&call, err ? err : tell_file(arg[TARGET], to), Py_None, NULL);
+	return py_finish(&call, end_writing(err, arg[TARGET], to), Py_None, NULL);
 }
 
 #define LOADING_PARAMETERS "dtype", "decode", "device", "pool"
@@ -139,9 +166,7 @@ static PyObject *load(PY_UNUSED, PY_PARAMETERS)
 	if (arg[MMAP])
 		options.mapping = map ? SHMBUF_MAP_ALWAYS : SHMBUF_MAP_NEVER;
 	if (!(err = py_begin(&call, NULL)) && !(err = input_end(&call, arg[SOURCE], &from)))
-		PY_UNLOCKED(err = from.path
-					  ? shmbuf_file_load(from.path, &options, &message)
-					  : shmbuf_file_read(from.fd, &options, timeout, &message));
+		PY_UNLOCKED(err = load_from(from, &options, timeout, &message));
 	if (!err && (err = tell_file(arg[SOURCE], from)))
 		shmbuf_message_release(&message);
 	return py_finish_message(&call, err, &message);
@@ -163,7 +188,7 @@ static PyObject *convert(PY_UNUSED, PY_PARAMETERS)
 	};
 	struct shmbuf_save_options options = { 0 };
 	struct shmbuf_convert_stats stats = { 0 };
-	struct shmbuf_file_end from, to;
+	struct shmbuf_file_end from, to = { 0 };
 	double timeout = SHMBUF_FOREVER;
 	struct py_call call;
 	PyObject *arg[COUNT];
@@ -173,10 +198,10 @@ static PyObject *convert(PY_UNUSED, PY_PARAMETERS)
 	    (err = py_to_timeout(arg[TIMEOUT], &timeout)))
 		return py_raise(err);
 	if (!(err = py_begin(&call, NULL)) && !(err = input_end(&call, arg[SOURCE], &from)) &&
-	    !(err = input_end(&call, arg[TARGET], &to)))
+	    !(err = input_target(&call, arg[TARGET], &to, &options)))
 		PY_UNLOCKED(err = shmbuf_file_convert(from, to, &options, timeout, &stats));
-	if (!err && !(err = tell_file(arg[SOURCE], from)))
-		err = tell_file(arg[TARGET], to);
+	if (!(err = end_writing(err, arg[TARGET], to)))
+		err = tell_file(arg[SOURCE], from);
 	if (py_end(&call, err))
 		return NULL;
 	return py_record("ConvertStats", "(kkkk)", stats.messages, stats.tensors, stats.bytes_read,
@@ -335,7 +360,7 @@ static PyMethodDef functions[] = {
 		  "stream=None, timeout=None)\n--\n\n"
 		  "Write an array, or a mapping of names to arrays.\n\n"
 		  "A path appears whole or not at all, in the format of its extension: .shmbuf,\n"
-		  ".safetensors, .npy or .bin (ND4J). An open file, pipe or socket gets a frame."),
+		  ".safetensors, .npy or .bin (ND4J). A pipe or socket gets a frame."),
 	PY_METHOD(
 		"load", load,
 		"load(file, *, mmap=None, timeout=None, " LOADING_SIGNATURE

@@ -76,6 +76,7 @@ PyObject *tensor_tolist(PyObject *object, PyObject *unused);
 PyObject *tensor_item(PyObject *object, PY_PARAMETERS);
 PyObject *tensor_int(PyObject *object);
 PyObject *tensor_float(PyObject *object);
+PyObject *tensor_compare(PyObject *object, PyObject *other, int op);
 int tensor_truth(PyObject *object);
 int tensor_get_buffer(PyObject *object, Py_buffer *view, int flags);
 

@@ -75,6 +75,9 @@ __attribute__((cold)) PyObject *py_raise(int err);
 /* The same, with a dict of attributes for the exception, which it takes over. */
 __attribute__((cold)) PyObject *py_raise_with(int err, PyObject *attributes);
 
+/* As py_raise(), where `err` means what it does to the system, and not to the library. */
+__attribute__((cold)) void py_raise_os_error(int err);
+
 /* Add a line to the exception that is set, with PyErr_Format()'s conversions. */
 __attribute__((cold)) void py_add_note(const char *format, ...);
 
@@ -110,7 +113,9 @@ struct py_signature {
 /* NOLINTNEXTLINE(bugprone-macro-parentheses) */
 #define PY_UNUSED PyObject *unused __attribute__((unused))
 #define PY_METHOD(name, function, doc)                                                             \
-	{ name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS, doc }
+	{                                                                                          \
+		name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS, doc  \
+	}
 
 /* Give each parameter its borrowed argument; NULL for an optional one that is absent or None. */
 int py_parse(struct py_signature *signature, PY_PARAMETERS, PyObject **out);
@@ -221,7 +226,7 @@ struct py_call {
 		PyObject *owner;
 		int device;
 		shmbuf_stream home; /* on which the owner's library goes on using it */
-	} *holds, inline_holds[PY_INLINE_HOLDS];
+	} * holds, inline_holds[PY_INLINE_HOLDS];
 };
 
 /* End the call whether this fails or not. `stream` may be NULL. */

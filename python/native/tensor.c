@@ -153,7 +153,10 @@ static PyObject *get_attribute(PyObject *object, void *closure)
 	Py_UNREACHABLE();
 }
 
-#define ATTRIBUTE(name, which, doc) { name, get_attribute, NULL, doc, (void *)(which) }
+#define ATTRIBUTE(name, which, doc)                                                                \
+	{                                                                                          \
+		name, get_attribute, NULL, doc, (void *)(which)                                    \
+	}
 
 static PyGetSetDef attributes[] = {
 	ATTRIBUTE("shape", SHAPE, "The size of each axis."),
@@ -181,6 +184,12 @@ static PyGetSetDef attributes[] = {
 static PyObject *tensor_repr(PyObject *object)
 {
 	return py_support("tensor_repr", "(O)", object);
+}
+
+/* By identity, as in PyTorch, so that a tensor can be a key. */
+static Py_hash_t tensor_hash(PyObject *object)
+{
+	return (Py_hash_t)((uintptr_t)object / sizeof(void *));
 }
 
 static PyObject *tensor_iter(PyObject *object)
@@ -275,6 +284,8 @@ static PyType_Slot slots[] = {
 	{ Py_mp_length, tensor_length },
 	{ Py_mp_subscript, tensor_subscript },
 	{ Py_mp_ass_subscript, tensor_assign },
+	{ Py_tp_richcompare, tensor_compare },
+	{ Py_tp_hash, tensor_hash },
 	{ Py_nb_bool, tensor_truth },
 	{ Py_nb_int, tensor_int },
 	{ Py_nb_float, tensor_float },

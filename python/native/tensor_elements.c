@@ -214,8 +214,11 @@ static PyObject *only_element(PyObject *object)
 	long long count = shmbuf_tensor_count(&((struct py_tensor *)object)->tensor);
 
 	if (count != 1)
-		return PyErr_Format(PyExc_ValueError,
-				    "a tensor of %lld elements is not one number or truth", count);
+		return PyErr_Format(
+			PyExc_ValueError,
+			"a tensor of %lld elements is not one number or truth; use numpy(), "
+			"torch() or tolist()",
+			count);
 	return element(object, 0);
 }
 
@@ -248,6 +251,27 @@ PyObject *tensor_int(PyObject *object)
 PyObject *tensor_float(PyObject *object)
 {
 	return item_as(object, PyNumber_Float);
+}
+
+/* Python's default, identity, would make `t[0] == 1` and `1 in t` false whatever the values. */
+PyObject *tensor_compare(PyObject *object, PyObject *other, int op)
+{
+	bool other_is_tensor = py_as_tensor(other);
+
+	if (object == other || !(other_is_tensor || is_number(other) || PyList_Check(other)))
+		Py_RETURN_NOTIMPLEMENTED;
+
+	PyObject *left = only_element(object);
+	PyObject *right = !left ? NULL : other_is_tensor ? only_element(other) : Py_NewRef(other);
+	PyObject *result = NULL;
+
+	if (right && PyList_Check(right))
+		py_raise_type("what a tensor is compared with", "a number or a tensor", right);
+	else if (right)
+		result = PyObject_RichCompare(left, right, op);
+	Py_XDECREF(left);
+	Py_XDECREF(right);
+	return result;
 }
 
 int tensor_truth(PyObject *object)

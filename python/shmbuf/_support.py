@@ -170,6 +170,19 @@ def descriptor(file: Any) -> int:
     return int(file.fileno())
 
 
+def file_name(file: Any) -> str | bytes:
+    name = getattr(file, "name", "")
+    return name if isinstance(name, str | bytes) else ""
+
+
+def channel_name(name: Any) -> str:
+    """A Path is a socket's, although Path("./x") forgets the "/" that says so."""
+    text = os.fsdecode(name)
+    return (
+        os.path.join(os.curdir, text) if isinstance(name, os.PathLike) and "/" not in text else text
+    )
+
+
 def refresh_position(file: Any) -> None:
     if hasattr(file, "seekable") and file.seekable():
         file.tell()

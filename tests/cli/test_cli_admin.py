@@ -365,3 +365,32 @@ def test_a_pytorch_queue_is_listed_until_its_last_tensor_goes(cli, puppet):
     assert [row["id"] for row in queues()] == [queue["id"]]
     user("del kept")
     assert queues() == []
+
+
+def test_a_wait_for_someone_who_never_comes_is_a_stall(cli, puppet, name):
+    mistyped, unheard = (
+        puppet("kept = shmbuf.zeros(1)"),
+        puppet(f"channel = shmbuf.listen({name!r})"),
+    )
+    mistyped.begin(f"shmbuf.connect('{name}x')")
+    unheard.begin("channel.send(meta='anyone?')")
+    for pid, wait in [
+        (mistyped.pid, f"for a listener on '{name}x'"),
+        (unheard.pid, f"for a peer to connect to '{name}'"),
+    ]:
+        [stall] = cli.until(lambda pid=pid: cli.json("inspect", pid).get("stalls"))
+        assert f"[{pid}] has waited" in stall and wait in stall
+
+
+def test_a_holder_is_shown_with_its_command_line(cli, name):
+    receiver = cli.listen(name)
+    assert cli.json("inspect", receiver.pid)["command"].startswith(f"{cli.path} recv "[:120])
+
+
+def test_a_status_page_is_found_behind_a_gap_in_the_descriptors(cli, puppet):
+    owner = puppet("""
+        spare = [os.dup(0) for _ in range(3)]
+        kept = shmbuf.zeros(1 << 18)
+        os.close(spare[-1])
+    """)
+    assert cli.json("inspect", owner.pid)["holds"] == MIB

@@ -147,3 +147,29 @@ def test_no_name_reaches_outside_the_store(cli, entry):
         ["rm", entry],
     ):
         assert "cannot name an entry" in cli.error(*arguments)
+
+
+def test_inspect_counts_the_messages_of_a_file_and_reads_standard_input(cli):
+    frame = cli.succeeds(cli.start("convert", "w.safetensors", "-"))
+    Path("one.shmbuf").write_bytes(frame)
+    Path("three.shmbuf").write_bytes(3 * frame)
+    one, three = (cli.json("inspect", name, "--stats") for name in ("one.shmbuf", "three.shmbuf"))
+    assert (one.get("messages"), three["messages"]) == (None, 3)
+    assert (three["ratio"], three["tensors"]) == (one["ratio"], one["tensors"])
+    assert "several" in cli.error("inspect", "three.shmbuf", "-o", "part.shmbuf")
+
+    with open("one.shmbuf", "rb") as file:
+        assert cli.json("inspect", "-", "--stats", stdin=file)["tensors"] == one["tensors"]
+    piped = cli.succeeds(cli.start("inspect", "-", stdin=subprocess.PIPE), frame)
+    assert b"mask" in piped
+    assert "not a pipe" in cli.error("inspect", "-", "--stats", stdin=subprocess.PIPE)
+
+
+def test_the_timeout_covers_a_fifo_that_no_one_opens(cli, name):
+    os.mkfifo("fifo")
+    for arguments in (
+        ["convert", "fifo", "out.shmbuf"],
+        ["convert", "w.safetensors", "fifo"],
+        ["send", name, "fifo"],
+    ):
+        assert "nothing for 0.02 s" in cli.error(*arguments, "--timeout", 0.02)

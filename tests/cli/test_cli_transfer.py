@@ -326,3 +326,13 @@ def test_a_gpu_gives_the_same_bits(cli, name, gpu_env, sending, receiving):
     expected = {key: value.copy() for key, value in expected.items()}
     got = run_job(cli, name, files, ["--codec", "bf16", *sending], receiving, env=gpu_env)
     assert_is_mean(got, [expected], 0)
+
+
+def test_a_file_of_several_messages_is_sent_as_so_many(cli, name):
+    with open("log.shmbuf", "wb") as log:
+        for value in (1.0, 2.0, 6.0):
+            shmbuf.save(log, np.full(3, value))
+    receiver = cli.start("recv", name, "--reduce", "mean", "-o", "mean.npy")
+    cli("send", name, "log.shmbuf")
+    cli.succeeds(receiver)
+    assert np.load("mean.npy").tolist() == [3, 3, 3]

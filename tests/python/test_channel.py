@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
@@ -328,3 +329,11 @@ def test_calls_leak_no_references_or_descriptors(name):
     for _ in range(20):
         use()
     assert held() == before
+
+
+def test_a_path_object_names_a_socket_even_in_this_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with shmbuf.listen(Path("./socket")) as listener:
+        with shmbuf.connect(tmp_path / "socket", timeout=0) as sender:
+            sender.send(meta="here")
+        assert listener.recv(0).meta == b"here"

@@ -139,3 +139,9 @@ def test_a_forked_child_cannot_change_its_parents_residual(run_python):
         assert os.wait()[1] == 0
         assert encoder.residual().item() == 0.25
     """)
+
+
+def test_an_encoder_knows_a_name_that_is_not_utf8():
+    encoder, name = shmbuf.Encoder("threshold:1"), "\udcff"
+    encoder.encode({name: np.full(2, 1.5, np.float32)})
+    assert (encoder.residual(name).tolist(), encoder.state(name).sent) == ([0.5, 0.5], 2)

@@ -1,10 +1,13 @@
 """The calls for files, streams and the named store. The formats themselves are tested in C."""
 
+import errno
 import gzip
 import io
 import os
+import signal
 import socket
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -118,3 +121,52 @@ def test_a_write_to_an_opened_tensor_does_not_change_the_entry(store):
     shmbuf.put("zeros", np.zeros(1 << 18))
     np.from_dlpack(shmbuf.open("zeros").tensor)[:] = 1
     assert not shmbuf.open("zeros").tensor.numpy().any()
+
+
+def test_an_open_file_gets_the_format_of_its_name(tmp_path):
+    with open(tmp_path / "x.npy", "wb") as file:
+        shmbuf.save(file, WEIGHTS["w"])
+    assert np.array_equal(np.load(tmp_path / "x.npy"), WEIGHTS["w"])
+    for name, expected in [("x.safetensors", "safetensors"), ("log.bin", "shmbuf")]:
+        with open(tmp_path / name, "wb") as file:
+            shmbuf.convert(tmp_path / "x.npy", file)
+        assert shmbuf.describe(tmp_path / name).format == expected
+
+
+def test_a_reader_that_has_gone_is_a_broken_pipe(tmp_path):
+    shmbuf.save(tmp_path / "x.shmbuf", WEIGHTS)
+    ours, theirs = socket.socketpair()
+    theirs.close()
+    with ours:
+        with pytest.raises(BrokenPipeError) as raised:
+            shmbuf.save(ours, WEIGHTS)
+        assert raised.value.errno == errno.EPIPE
+        with pytest.raises(BrokenPipeError):
+            shmbuf.convert(tmp_path / "x.shmbuf", ours)
+
+
+def test_a_fifo_is_waited_for_as_any_stream_is(tmp_path):
+    fifo = tmp_path / "fifo"
+    os.mkfifo(fifo)
+    with pytest.raises(TimeoutError, match="gave nothing"):
+        shmbuf.load(fifo, timeout=0.01)
+    with pytest.raises(TimeoutError, match="took nothing"):
+        shmbuf.save(fifo, WEIGHTS, timeout=0.01)
+
+    # A handler that raises nothing must not end the wait.
+    before = signal.signal(signal.SIGUSR1, lambda *_: None)
+    main = threading.get_ident()
+
+    def write():
+        for _ in range(3):
+            time.sleep(0.01)
+            signal.pthread_kill(main, signal.SIGUSR1)
+        shmbuf.save(fifo, WEIGHTS, timeout=30)
+
+    try:
+        with ThreadPoolExecutor() as pool:
+            writing = pool.submit(write)
+            assert as_lists(shmbuf.load(fifo)) == as_lists(WEIGHTS)
+            writing.result()
+    finally:
+        signal.signal(signal.SIGUSR1, before)

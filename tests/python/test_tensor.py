@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -183,3 +184,23 @@ def test_the_module_needs_neither_numpy_nor_pytorch(run_python):
         assert shmbuf.accumulate([x, shmbuf.encode(x, "bf16")]).tolist() == [2, 4, 6]
         assert not shmbuf.cuda.is_started()
     """)
+
+
+def test_a_comparison_is_by_value_or_is_refused():
+    tensor, array = counting(2, 3)
+    assert tensor[1, 1] == 4 and tensor[1, 1] != 4.5 and 3 < tensor[1, 1] <= tensor[1, 2]
+    assert 5 in tensor[1] and 0 not in tensor[1]
+    assert (tensor == array).all()
+    for other in (0, tensor.copy(), array.tolist()):
+        with pytest.raises(ValueError, match="6 elements"):
+            assert tensor == other
+    assert tensor != "text" and tensor in [None, tensor]
+    assert weakref.WeakKeyDictionary({tensor: 1})[tensor] == 1
+
+
+def test_an_array_that_had_to_be_copied_cannot_be_written_in_vain():
+    for array in (np.ones(3, ">f4"), np.ones(3, [("a", "f4"), ("b", "u1")])["a"]):
+        tensor = shmbuf.asarray(array)
+        assert tensor.tolist() == [1, 1, 1]
+        with pytest.raises(ValueError, match="read-only"):
+            tensor[0] = 2

@@ -121,7 +121,7 @@ static char *limit_text(const char *name, const json_t *limit)
 		return format_text("%s for each pool; SHMBUF_BUDGET sets it",
 				   size_text(amount_at(limit, "bytes")).text);
 	if (!strcmp(name, "open_files"))
-		return format_text("%" PRIu64 ", and ulimit -n can raise that to %" PRIu64
+		return format_text("%" PRIu64 " (ulimit -n), of at most %" PRIu64
 				   "; each peer and each segment takes one",
 				   amount_at(limit, "soft"), amount_at(limit, "hard"));
 	if (!strcmp(name, "dev_shm"))

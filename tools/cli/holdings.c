@@ -7,6 +7,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define COMMANDS_SHOWN 20
+#define LONGEST_COMMAND 120
+
 bool is_kept_by(const struct memory *memory, const struct process *process)
 {
 	FOR_EACH(hold, memory->holds)
@@ -56,6 +59,19 @@ static void add_shares(const struct survey *survey, const struct memory *memory,
 	}
 }
 
+/* Most holders are called "python", so only the arguments tell them apart. */
+static void put_command_line(json_t *row)
+{
+	char text[LONGEST_COMMAND + 1] = "";
+
+	read_text(text, sizeof(text), "/proc/%d/cmdline", (int)amount_at(row, "pid"));
+	for (size_t i = LONGEST_COMMAND - 1; i--;)
+		if (!text[i] && text[i + 1])
+			text[i] = ' ';
+	if (*text)
+		put(row, "command", json_text(text));
+}
+
 json_t *describe_processes(const struct survey *survey, const struct process *only)
 {
 	struct share *shares = allocated(calloc(survey->processes.count + 1, sizeof(*shares)));
@@ -82,6 +98,8 @@ json_t *describe_processes(const struct survey *survey, const struct process *on
 	free(shares);
 	sort_by_figure(rows, "owns");
 	sort_by_figure(rows, "holds");
+	for (size_t i = 0; i < MIN(json_array_size(rows), COMMANDS_SHOWN); i++)
+		put_command_line(json_array_get(rows, i));
 	return rows;
 }
 
@@ -300,6 +318,7 @@ void print_processes(const json_t *rows)
 		{ "BORROWS", "borrows", CELL_BYTES },
 		{ "KEEPS ALIVE", "keeps_alive", CELL_BYTES },
 		{ "STOPPED", "stopped" },
+		{ "COMMAND", "command" },
 		{ 0 },
 	};
 

@@ -51,6 +51,8 @@ static bool is_file(const struct inspection *inspection)
 {
 	struct stat info;
 
+	if (is_standard_stream(inspection->name))
+		return true;
 	return stat(inspection->name, &info) ? errno == EACCES
 					     : !S_ISSOCK(info.st_mode) && !S_ISDIR(info.st_mode);
 }
@@ -83,8 +85,8 @@ static void explain_absence(const struct inspection *inspection, const char *ope
 
 	process_read(&process, WITHOUT_BUFFERS);
 	if (process.visibility == PROCESS_DENIED)
-		complain("not allowed to look into process %d; run this as its user, or as root",
-			 process.pid);
+		complain("not allowed to look into process %d; %s", process.pid,
+			 remedy_for_denial());
 	else if (process.visibility == PROCESS_OTHER_VERSION)
 		complain("process %d runs another version of shmbuf", process.pid);
 	else if (process_read_identity(&process))
@@ -123,6 +125,7 @@ static const struct column fields[] = {
 	{ "id", "id" },
 	{ "pid", "pid", CELL_COUNT },
 	{ "name", "name" },
+	{ "command", "command" },
 	{ "stopped", "stopped" },
 	{ "holds", "holds", CELL_BYTES },
 	{ "owns", "owns", CELL_BYTES },
@@ -131,6 +134,7 @@ static const struct column fields[] = {
 	{ "directory", "directory" },
 	{ "age", "age_seconds", CELL_SECONDS },
 	{ "format", "format" },
+	{ "messages", "messages", CELL_COUNT },
 	{ "device", "device" },
 	{ "device UUID", "device_uuid" },
 	{ "size", "size", CELL_BYTES },
@@ -190,6 +194,8 @@ static void print_report(const struct request *request, const json_t *report)
 	print_entries(json_object_get(report, "entries"));
 	print_channels(json_object_get(report, "channels"));
 	print_flows(json_object_get(report, "links"));
+	if (json_object_get(report, "messages"))
+		puts("\nOnly the first message is shown.");
 	print_tensors(json_object_get(report, "tensors"));
 	if (request->has[OPTION_STATS])
 		print_statistics(json_object_get(report, "tensors"));

@@ -1,4 +1,5 @@
 /* Files and stored entries. */
+#include "codecs/files/load.h"
 #include "tools/cli/entries.h"
 #include "tools/cli/files.h"
 #include "tools/cli/inspect.h"
@@ -8,16 +9,32 @@
 #include "tools/cli/tensors.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-static int add_table(struct inspection *inspection, const char *path)
+/* Gives how many there are in all, from the end of the first. */
+static int64_t count_messages(struct reader *reader)
+{
+	int64_t count = 1;
+
+	for (; reader->input.position < reader->input.file.size; count++) {
+		struct shmbuf_file_info info;
+
+		if (check(describe_next_message(reader, &info)))
+			return -1;
+		shmbuf_file_info_release(&info);
+	}
+	return count;
+}
+
+static int add_table(struct inspection *inspection, struct reader *reader)
 {
 	const char *only = inspection->request->tensor;
 	json_t *report = inspection->report, *rows;
 	struct shmbuf_file_info info;
 	uint64_t decoded = 0;
 
-	if (check(shmbuf_file_describe(path, &info)))
+	if (check(describe_next_message(reader, &info)))
 		return -1;
 	put(report, "tensors", rows = json_array());
 	for (size_t i = 0; i < info.table.count; i++) {
@@ -37,7 +54,7 @@ static int add_table(struct inspection *inspection, const char *path)
 	put(report, "format", json_string(shmbuf_format_name(info.format)));
 	put(report, "size", json_amount(info.file_size));
 	put(report, "decoded_bytes", json_amount(decoded));
-	put(report, "ratio", json_ratio(decoded, info.file_size));
+	put(report, "ratio", json_ratio(decoded, reader->input.position - reader->start));
 	put(report, "meta_bytes", json_amount(info.table.meta_size));
 	if (info.table.meta_size)
 		json_object_set_new(report, "meta",
@@ -45,7 +62,12 @@ static int add_table(struct inspection *inspection, const char *path)
 	shmbuf_file_info_release(&info);
 	if (only && !json_array_size(rows))
 		return refuse("'%s' has no tensor '%s'", inspection->request->operands[0], only);
-	return 0;
+
+	int64_t messages = count_messages(reader);
+
+	if (messages > 1)
+		put(report, "messages", json_integer(messages));
+	return messages < 0 ? -1 : 0;
 }
 
 static int add_file_statistics(struct inspection *inspection, const struct shmbuf_message *message)
@@ -70,17 +92,16 @@ static int add_file_statistics(struct inspection *inspection, const struct shmbu
 	return 0;
 }
 
-static int inspect_path(struct inspection *inspection, const char *path)
+static int add_values(struct inspection *inspection, struct reader *reader)
 {
 	struct shmbuf_load_options options = { .mapping = SHMBUF_MAP_ALWAYS, .encoded = true };
 	const struct request *request = inspection->request;
 	struct shmbuf_message message;
 
-	if (add_table(inspection, path))
-		return -1;
-	if (!request->has[OPTION_STATS] && !request->output)
-		return 0;
-	if (check(shmbuf_file_load(path, &options, &message)))
+	if (request->output && json_object_get(inspection->report, "messages"))
+		return refuse("-o exports one message, but '%s' holds several; convert it instead",
+			      inspection->name);
+	if (check(load_next_message(reader, &options, &message)))
 		return -1;
 
 	int err = request->has[OPTION_STATS] ? add_file_statistics(inspection, &message) : 0;
@@ -91,10 +112,38 @@ static int inspect_path(struct inspection *inspection, const char *path)
 	return err;
 }
 
+static int read_path(struct inspection *inspection, const char *path,
+		     int (*add)(struct inspection *inspection, struct reader *reader))
+{
+	struct reader reader;
+	int err = check(reader_open(&reader, (struct shmbuf_file_end){ path, -1 }, SHMBUF_FOREVER));
+
+	if (!err)
+		err = add(inspection, &reader);
+	reader_close(&reader);
+	return err;
+}
+
+static int inspect_path(struct inspection *inspection, const char *path)
+{
+	bool wants_values = inspection->request->has[OPTION_STATS] || inspection->request->output;
+	struct stat info;
+
+	if (wants_values && !stat(path, &info) && S_ISFIFO(info.st_mode))
+		return refuse(
+			"--stats and -o read their input twice, and so need a file, not a pipe");
+	if (read_path(inspection, path, add_table))
+		return -1;
+	return wants_values ? read_path(inspection, path, add_values) : 0;
+}
+
 int inspect_file(struct inspection *inspection)
 {
 	put(inspection->report, "name", json_text(inspection->name));
-	return inspect_path(inspection, inspection->name);
+	if (check_input(inspection->name))
+		return -1;
+	return inspect_path(inspection,
+			    is_standard_stream(inspection->name) ? "/dev/stdin" : inspection->name);
 }
 
 int inspect_entry(struct inspection *inspection)

@@ -190,6 +190,34 @@ static void add_stall(json_t *notes, const struct survey *survey, const struct l
 				    conduct_of(peer, end)));
 }
 
+static bool has_peers(const struct process *process, const struct status_channel *channel)
+{
+	FOR_EACH_RECORD(record, process, STATUS_LINK) {
+		if (&process->records.items[record->link.channel].channel == channel &&
+		    !record->link.ended)
+			return true;
+	}
+	return false;
+}
+
+/* A mistyped name ends in this, as does a job that never started. */
+static void add_lonely_wait(json_t *notes, const struct survey *survey,
+			    const struct process *process, const struct status_channel *channel)
+{
+	double seconds = survey_seconds_since(survey, channel->since_ns);
+	bool lonely = channel->waiting == WAITING_FOR_PEERS ||
+		      (channel->waiting == WAITING_FOR_ROOM && !has_peers(process, channel));
+
+	if (!lonely || seconds < STALL_SECONDS || process_is_stopped(process))
+		return;
+
+	const char *awaited = channel->listener ? "a peer to connect to" : "a listener on";
+
+	json_array_append_new(
+		notes, json_format("%s has waited %s for %s '%s'.", process_text(process).text,
+				   duration_text(seconds).text, awaited, channel->name));
+}
+
 /* Once its sender has exited, a queued segment is in no process: only in the socket. */
 static void add_unread_memory(json_t *notes, const struct process *process,
 			      struct channel_filter filter)
@@ -204,11 +232,11 @@ static void add_unread_memory(json_t *notes, const struct process *process,
 		json_array_append_new(
 			notes,
 			json_format(
-				"%s%s has %s waiting on its sockets. The memory of senders "
-				"that have exited stays behind those, and is in no figure here.",
+				"%s%s has not yet taken in %s sent to it. Memory that came from "
+				"a sender that has since exited is in no figure here.",
 				process_text(process).text,
 				process_is_stopped(process) ? ", which is stopped," : "",
-				counted(process->queued_fds, "descriptor").text));
+				counted(process->queued_fds, "shared memory file").text));
 }
 
 json_t *describe_stalls(const struct survey *survey, struct channel_filter filter)
@@ -218,8 +246,13 @@ json_t *describe_stalls(const struct survey *survey, struct channel_filter filte
 	FOR_EACH(end, survey->ends)
 		if (lets_through(filter, end->process, end->channel))
 			add_stall(notes, survey, end);
-	FOR_EACH(process, survey->processes)
+	FOR_EACH(process, survey->processes) {
+		FOR_EACH_RECORD(record, process, STATUS_CHANNEL) {
+			if (lets_through(filter, process, &record->channel))
+				add_lonely_wait(notes, survey, process, &record->channel);
+		}
 		add_unread_memory(notes, process, filter);
+	}
 	return notes;
 }
 

@@ -1,3 +1,4 @@
+#include "codecs/files/load.h"
 #include "tools/cli/files.h"
 #include "tools/cli/progress.h"
 #include "tools/cli/text.h"
@@ -66,15 +67,14 @@ static int send_message(struct sender *sender, struct shmbuf_message *message)
 	return err;
 }
 
-static int send_standard_input(struct sender *sender)
+static int send_each(struct sender *sender, struct reader *reader)
 {
 	for (bool first = true;; first = false) {
 		struct shmbuf_message message;
-		int err = shmbuf_file_read(STDIN_FILENO, &sender->loading, sender->request->timeout,
-					   &message);
+		int err = load_next_message(reader, &sender->loading, &message);
 
 		if (err == -EPIPE)
-			return first ? refuse("standard input is empty") : 0;
+			return first ? refuse("%s is empty", reader->name) : 0;
 		if (check(err) || send_message(sender, &message))
 			return -1;
 	}
@@ -82,13 +82,13 @@ static int send_standard_input(struct sender *sender)
 
 static int send_file(struct sender *sender, const char *name)
 {
-	struct shmbuf_message message;
+	struct reader reader;
+	int err = check(reader_open(&reader, input_end(name), sender->request->timeout));
 
-	if (is_standard_stream(name))
-		return send_standard_input(sender);
-	if (check(shmbuf_file_load(name, &sender->loading, &message)))
-		return -1;
-	return send_message(sender, &message);
+	if (!err)
+		err = send_each(sender, &reader);
+	reader_close(&reader);
+	return err;
 }
 
 /* Even without --wait, a loss that is already known is reported. */
@@ -141,8 +141,8 @@ const struct command send_command = {
 	.summary = "send files to a channel's listener",
 	.description =
 		"Connects to the channel NAME, waiting for its listener to appear, and sends each "
-		"FILE as one message. A NAME with a '/' is a socket path. '-' sends every message "
-		"on standard input.\n"
+		"FILE as a message, or as several if it holds several in a row. A NAME with a '/' "
+		"is a socket path, and '-' is standard input.\n"
 		"It ends once the messages are queued: they arrive even though the sender is gone. "
 		"If it fails halfway, the listener is told that it died.",
 	.examples = "shmbuf send grads g0.safetensors --codec bf16\n"

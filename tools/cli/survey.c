@@ -172,16 +172,19 @@ static bool proc_hides_processes(void)
 	return access("/proc/1", F_OK) != 0;
 }
 
+const char *remedy_for_denial(void)
+{
+	return geteuid() ? "run this as root" : "that needs CAP_SYS_PTRACE";
+}
+
 json_t *describe_blind_spots(const struct survey *survey)
 {
 	json_t *notes = json_array();
 
 	if (survey->denied)
-		json_array_append_new(notes,
-				      json_format("Not allowed to look into %s; %s.",
-						  counted(survey->denied, "process").text,
-						  geteuid() ? "run this as root to include them"
-							    : "that needs CAP_SYS_PTRACE"));
+		json_array_append_new(notes, json_format("Not allowed to look into %s; %s.",
+							 counted(survey->denied, "process").text,
+							 remedy_for_denial()));
 	if (proc_hides_processes())
 		json_array_append_new(notes, json_text("/proc hides other users' processes."));
 	if (survey->other_versions)

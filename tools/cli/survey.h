@@ -46,6 +46,9 @@ static inline double survey_seconds_since(const struct survey *survey, int64_t t
 	return MAX((double)survey->time_ns - (double)time_ns, 0) * 1e-9;
 }
 
+/* What would let the caller look into a process that is PROCESS_DENIED. */
+const char *remedy_for_denial(void);
+
 /* Sentences on what the survey could not see. */
 json_t *describe_blind_spots(const struct survey *survey);
 

@@ -84,10 +84,23 @@ static bool reorders_text(wchar_t code)
 	return (code >= 0x202a && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
 }
 
+/* Nearly all text is, and then needs no look at the locale. */
+static size_t plain_length(const char *text)
+{
+	size_t length = 0;
+
+	while (text[length] >= ' ' && text[length] <= '~')
+		length++;
+	return length;
+}
+
 char *printable(const char *text)
 {
-	char *out = allocated(malloc(4 * strlen(text) + 1)), *end = out;
+	size_t plain = plain_length(text);
+	char *out = allocated(malloc(plain + 4 * strlen(text + plain) + 1));
+	char *end = mempcpy(out, text, plain);
 
+	text += plain;
 	for (struct character next; *text; text += next.length) {
 		next = next_character(text);
 		if (next.valid && iswprint(next.code) && !reorders_text(next.code))
@@ -120,7 +133,10 @@ static size_t measure(const char **text, size_t limit)
 
 size_t text_width(const char *text)
 {
-	return measure(&text, SIZE_MAX);
+	size_t plain = plain_length(text);
+
+	text += plain;
+	return plain + measure(&text, SIZE_MAX);
 }
 
 size_t text_fit(const char *text, size_t columns)
