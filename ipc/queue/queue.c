@@ -169,19 +169,17 @@ static int find_last(struct queue *queue, uint64_t *tail, struct arena_block *la
 static int find_room(struct queue *queue, uint64_t *tail, struct arena_block *last,
 		     struct deadline *deadline)
 {
-	struct root *root = queue->root;
-
 	for (;;) {
 		int err = find_last(queue, tail, last);
 
-		if (err || !root->max_items)
+		if (err || !queue->root->max_items)
 			return err;
 
-		uint64_t head = root->head.link;
+		uint64_t head = queue->root->head.link;
 
-		if (distance(head, *tail) < root->max_items)
+		if (distance(head, *tail) < queue->root->max_items)
 			return 0;
-		err = await_move(queue, &root->head, head, deadline);
+		err = await_move(queue, &queue->root->head, head, deadline);
 		if (err)
 			return err;
 	}
@@ -234,6 +232,23 @@ static uint64_t block_size(const struct shmbuf_message *message, size_t index)
 	return MAX(shmbuf_tensor_nbytes(&message->entries[index - 2].tensor), 2 * ARENA_SMALLEST);
 }
 
+/* Helper threads would cost a short copy more than they save: the consumer spins on their core. */
+static int copy_in(char *place, const struct shmbuf_tensor *from)
+{
+	struct shmbuf_tensor to;
+	uint64_t size = shmbuf_tensor_nbytes(from);
+
+	if (size && size <= 2 * MIB && from->device == SHMBUF_CPU &&
+	    shmbuf_tensor_is_contiguous(from)) {
+		memcpy(place, from->data, size);
+		return 0;
+	}
+
+	int err = shmbuf_tensor_wrap(&to, place, from->dtype, from->rank, from->shape);
+
+	return err ? err : shmbuf_tensor_copy(&to, from, NULL);
+}
+
 static int fill(const struct arena_block *blocks, const struct shmbuf_message *message)
 {
 	struct item *item = (struct item *)blocks[1].data;
@@ -245,11 +260,9 @@ static int fill(const struct arena_block *blocks, const struct shmbuf_message *m
 		       message->meta_size);
 	for (size_t i = 0; i < message->count; i++) {
 		const struct shmbuf_tensor *from = &message->entries[i].tensor;
-		struct shmbuf_tensor to;
-		int err = shmbuf_tensor_wrap(&to, blocks[i + 2].data, from->dtype, from->rank,
-					     from->shape);
+		int err = copy_in(blocks[i + 2].data, from);
 
-		if (err || (err = shmbuf_tensor_copy(&to, from, NULL)))
+		if (err)
 			return err;
 		item->pieces[i] = (struct piece){ blocks[i + 2].id, shmbuf_tensor_nbytes(from) };
 	}
