@@ -100,7 +100,9 @@ static int take_offer(struct call *call, int rank, struct shmbuf_tensor *view, b
 	    offer.size > import->identity.size - offer.offset ||
 	    (import->identity.on_gpu && !meets_on_gpus(call)))
 		return group_reject(group, rank, "it showed a tensor that is not where it may be");
-	if (!import->segment && segment_import(import->fd, &import->identity, &import->segment)) {
+	if (!import->segment)
+		segment_import(import->fd, &import->identity, &import->segment);
+	if (!import->segment) {
 		*blind = true;
 		return 0;
 	}

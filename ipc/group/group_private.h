@@ -14,7 +14,7 @@
 #define RANK_BIT(rank) ((uint64_t)1 << (rank))
 
 #define FOR_EACH_PEER(rank_, group)                                                                \
-	for (int rank_ = (group)->rank == 0; (rank_) < (group)->size;                              \
+	for (int(rank_) = (group)->rank == 0; (rank_) < (group)->size;                             \
 	     (rank_) += 1 + ((rank_) + 1 == (group)->rank))
 
 /* A segment that a peer has sent. One on a GPU is mapped only when it is needed. */
@@ -211,8 +211,11 @@ struct shmbuf_tensor *call_views(struct call *call, int which);
 
 struct shmbuf_accumulate_options call_reduction(const struct call *call);
 
-/* Reduce a run of host memory from each rank. `out` may be one of them. */
-int call_sum(const struct call *call, void *out, const void *const *inputs, size_t bytes);
+/* How much to give call_sum() at a time, so that reading, adding and passing on overlap. */
+size_t call_run_bytes(const struct call *call);
+
+/* Inside parallel_for(): reduce a run of host memory from each rank. `out` may be one of them. */
+int call_sum(const struct call *call, void *out, const char *const *inputs, size_t bytes);
 
 /* ---- Raw host tensors: small.c, in_place.c and pieces.c ---- */
 

@@ -6,8 +6,8 @@
 #include "ipc/group/guarded_copy.h"
 #include "shmbuf/threads.h"
 
-/* Of each tensor at a time. */
-#define RUN_BYTES (8 * KIB)
+/* Makes up for the cost of starting a guarded copy. */
+#define SHORTEST_RUN_BYTES (2 * KIB)
 
 /* Less than this is not worth waking a thread for. */
 #define LANE_BYTES (256 * KIB)
@@ -41,11 +41,12 @@ static void reduce_lane(void *context, size_t lane)
 	const struct shmbuf_group *group = sharing->call->group;
 	uint64_t at = sharing->first + lane * sharing->lane_bytes;
 	uint64_t end = MIN(at + sharing->lane_bytes, sharing->end);
-	const void *inputs[SHMBUF_MAX_GROUP_SIZE];
+	size_t run_bytes = MAX(call_run_bytes(sharing->call), SHORTEST_RUN_BYTES);
+	const char *inputs[SHMBUF_MAX_GROUP_SIZE];
 
-	for (; at < end; at += RUN_BYTES) {
+	for (; at < end; at += run_bytes) {
 		char *own = (char *)sharing->tensors[group->rank].data + at;
-		size_t size = MIN(RUN_BYTES, end - at);
+		size_t size = MIN(run_bytes, end - at);
 
 		for (int rank = 0; rank < group->size; rank++)
 			inputs[rank] = (const char *)sharing->tensors[rank].data + at;
@@ -65,7 +66,8 @@ static int reduce_share(struct call *call, const struct shmbuf_tensor *tensors)
 				   .tensors = tensors,
 				   .first = group->rank * each,
 				   .end = MIN((group->rank + 1) * each, call->bytes),
-				   .lane_bytes = round_up(div_round_up(each, lanes), RUN_BYTES) };
+				   .lane_bytes =
+					   round_up(div_round_up(each, lanes), SHMBUF_ALIGNMENT) };
 
 	/* Pairs with wait_for_writers(): either that sees this, or the copies see the failure. */
 	atomic_store(&group->board->writes_peers, true);

@@ -23,7 +23,12 @@ struct pipeline {
 	_Atomic bool failed;
 };
 
-/* The bytes of one part that fall to one thread. */
+/* Some bytes of every part, from `start` on. */
+struct span {
+	uint64_t start, size;
+};
+
+/* Those bytes of one part of one piece. */
 struct run {
 	uint64_t in_tensor, in_slot, size;
 };
@@ -45,29 +50,33 @@ static struct pipeline plan(const struct call *call, uint64_t parts_per_piece)
 	return line;
 }
 
-/* Empty for a piece before the first, whose number has wrapped around, or after the last. */
-static struct run find_run(const struct pipeline *line, uint64_t piece, int part, size_t lane)
+static struct span span_of_lane(const struct pipeline *line, size_t lane)
 {
 	uint64_t each = round_up(div_round_up(line->part_bytes, line->lanes), SHMBUF_ALIGNMENT);
 	uint64_t start = MIN(lane * each, line->part_bytes);
-	uint64_t in_slot = part * line->part_bytes + start;
+
+	return (struct span){ start, MIN(each, line->part_bytes - start) };
+}
+
+/* Empty for a piece before the first, whose number has wrapped around, or after the last. */
+static struct run find_run(const struct pipeline *line, uint64_t piece, int part, struct span span)
+{
+	uint64_t in_slot = part * line->part_bytes + span.start;
 	uint64_t in_tensor = piece * line->parts_per_piece * line->part_bytes + in_slot;
 
 	if (piece >= line->pieces || in_tensor >= line->call->bytes)
 		return (struct run){ 0 };
-	return (struct run){ in_tensor, in_slot,
-			     MIN(MIN(each, line->part_bytes - start),
-				 line->call->bytes - in_tensor) };
+	return (struct run){ in_tensor, in_slot, MIN(span.size, line->call->bytes - in_tensor) };
 }
 
-static void refill_slot(const struct pipeline *line, size_t lane)
+static void refill_slot(const struct pipeline *line, struct span span)
 {
 	const struct call *call = line->call;
 	char *slot = next_slot(call->group);
 
 	FOR_EACH_PEER(rank, call->group) {
-		struct run summed = find_run(line, line->round - 2, rank, lane);
-		struct run fresh = find_run(line, line->round, rank, lane);
+		struct run summed = find_run(line, line->round - 2, rank, span);
+		struct run fresh = find_run(line, line->round, rank, span);
 
 		if (call->target)
 			memcpy((char *)call->target->data + summed.in_tensor, slot + summed.in_slot,
@@ -77,14 +86,14 @@ static void refill_slot(const struct pipeline *line, size_t lane)
 	}
 }
 
-static void sum_own_part(struct pipeline *line, size_t lane)
+static void sum_own_part(struct pipeline *line, struct span span)
 {
 	const struct call *call = line->call;
 	const struct shmbuf_group *group = call->group;
-	struct run run = find_run(line, line->round - 1, group->rank, lane);
+	struct run run = find_run(line, line->round - 1, group->rank, span);
 	char *out = call->target ? (char *)call->target->data + run.in_tensor
 				 : slot_of(group, call->terms.root) + run.in_slot;
-	const void *inputs[SHMBUF_MAX_GROUP_SIZE];
+	const char *inputs[SHMBUF_MAX_GROUP_SIZE];
 
 	if (!run.size)
 		return;
@@ -98,10 +107,18 @@ static void sum_own_part(struct pipeline *line, size_t lane)
 			memcpy(slot_of(group, rank) + run.in_slot, out, run.size);
 }
 
-static void reduce_round(void *line, size_t lane)
+static void reduce_round(void *context, size_t lane)
 {
-	refill_slot(line, lane);
-	sum_own_part(line, lane);
+	struct pipeline *line = context;
+	struct span whole = span_of_lane(line, lane);
+	size_t run_bytes = call_run_bytes(line->call);
+
+	for (uint64_t at = 0; at < whole.size; at += run_bytes) {
+		struct span span = { whole.start + at, MIN(run_bytes, whole.size - at) };
+
+		refill_slot(line, span);
+		sum_own_part(line, span);
+	}
 }
 
 /* What the last round reads from the slots stays there without another step. */
@@ -131,7 +148,7 @@ static void spread_round(void *context, size_t lane)
 	const struct pipeline *line = context;
 	const struct call *call = line->call;
 	const struct shmbuf_group *group = call->group;
-	struct run run = find_run(line, line->round, 0, lane);
+	struct run run = find_run(line, line->round, 0, span_of_lane(line, lane));
 
 	if (call->source) {
 		const char *from = (const char *)call->source->data + run.in_tensor;
@@ -141,7 +158,7 @@ static void spread_round(void *context, size_t lane)
 		if (own_place && own_place != call->source->data)
 			memcpy(own_place + run.in_tensor, from, run.size);
 	}
-	run = find_run(line, line->round - 1, 0, lane);
+	run = find_run(line, line->round - 1, 0, span_of_lane(line, lane));
 	FOR_EACH_PEER(rank, group)
 		if (call->target && line->senders & RANK_BIT(rank))
 			memcpy(spread_destination(call, rank) + run.in_tensor,

@@ -1,5 +1,6 @@
 /* A small host tensor travels with a call's first step, and each rank reads all of them. */
 #include "ipc/group/group_private.h"
+#include "shmbuf/threads.h"
 
 #include <string.h>
 
@@ -37,15 +38,30 @@ static const void *small_tensor_of(const struct call *call, int rank)
 	return rank == group->rank ? call->source->data : group_pouch(group, rank, group->step);
 }
 
-int reduce_small(struct call *call)
-{
-	const void *inputs[SHMBUF_MAX_GROUP_SIZE];
+struct small_sum {
+	const struct call *call;
+	int err;
+};
 
-	if (!call->target)
-		return 0;
+static void sum_pouches(void *context, size_t only_task)
+{
+	struct small_sum *sum = context;
+	const struct call *call = sum->call;
+	const char *inputs[SHMBUF_MAX_GROUP_SIZE];
+
+	(void)only_task;
 	for (int rank = 0; rank < call->group->size; rank++)
 		inputs[rank] = small_tensor_of(call, rank);
-	return call_sum(call, call->target->data, inputs, call->bytes);
+	sum->err = call_sum(call, call->target->data, inputs, call->bytes);
+}
+
+int reduce_small(struct call *call)
+{
+	struct small_sum sum = { call };
+
+	if (call->target && call->bytes)
+		parallel_for(1, sum_pouches, &sum);
+	return sum.err;
 }
 
 void spread_small(struct call *call, uint64_t senders)

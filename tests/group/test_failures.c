@@ -404,10 +404,14 @@ TEST(joining_names_who_is_missing)
 
 	pid_t host = start_rank(0, 3, fail_to_join);
 
-	/* Until rank 0 has started, it is the one that is missing. */
-	do
+	/* If rank 0 is slow to answer, it is the one that is missing. */
+	for (;;) {
 		assert_int_equal(shmbuf_group_join(group_name, 1, 3, 0.3, &group), -ETIMEDOUT);
-	while (shmbuf_last_lost_rank().rank == 0 && !waitpid(host, NULL, WNOHANG));
+		if (shmbuf_last_lost_rank().rank != 0)
+			break;
+		if (waitpid(host, NULL, WNOHANG))
+			host = start_rank(0, 3, fail_to_join);
+	}
 	assert_int_equal(shmbuf_last_lost_rank().rank, 2);
 	child_join(host);
 }

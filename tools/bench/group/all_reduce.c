@@ -61,7 +61,7 @@ BENCH_GROUP(all_reduce)
 		uint64_t bytes;
 	} sizes[] = { { "4KiB", 4 * KIB }, { "24KiB", 24 * KIB }, { "128KiB", 128 * KIB },
 		      { "1MiB", MIB },	   { "6MiB", 6 * MIB },	  { "64MiB", 64 * MIB } };
-	static const char *const memories[] = { "pool", "ordinary" };
+	static const char *const memories[] = { "pool", "pool_refilled", "ordinary" };
 
 	for (size_t kind = 0; kind < ARRAY_SIZE(memories); kind++)
 		for (size_t i = 0; i < ARRAY_SIZE(sizes); i++)

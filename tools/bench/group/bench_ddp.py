@@ -1,5 +1,6 @@
 """A DDP step of a 25M-parameter model on two "machines" of two ranks, over a 1 Gbit/s link."""
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -44,7 +45,7 @@ def measure(state, hook):
         torch.distributed.barrier()
         marks.append((time.perf_counter(), bytes_on_the_wire()))
     times, counts = zip(*marks[-STEPS - 1 :], strict=True)
-    seconds = statistics.median(b - a for a, b in zip(times, times[1:], strict=False))
+    seconds = statistics.median(b - a for a, b in itertools.pairwise(times))
     return seconds, (counts[-1] - counts[0]) / STEPS
 
 

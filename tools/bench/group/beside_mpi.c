@@ -1,6 +1,7 @@
 /*
- * `mpirun -np 2 beside-mpi pool|ordinary BYTES` times float32 sums by turns, and prints the median
- * seconds of shmbuf's, and of the faster of MPI's in place and into a second array.
+ * `mpirun -np 2 beside-mpi MEMORY BYTES` times float32 sums by turns, and prints the median
+ * seconds of shmbuf's, and of the faster of MPI's in place and into a second array. With
+ * "pool_refilled", each rank writes its input before each sum, which brings it into its own cache.
  */
 #include "shmbuf/util.h"
 
@@ -28,6 +29,7 @@ static struct shmbuf_tensor tensor;
 static float *theirs, *their_result;
 static int rank, size;
 static int64_t count;
+static bool refills;
 
 static void check(int err)
 {
@@ -62,8 +64,12 @@ static double time_each(enum contender contender)
 
 	double start = MPI_Wtime();
 
-	for (uint64_t i = 0; i < repeats; i++)
+	for (uint64_t i = 0; i < repeats; i++) {
+		if (refills)
+			memset(contender == SHMBUF ? tensor.data : theirs, 0x3c,
+			       count * sizeof(float));
 		run(contender);
+	}
 	MPI_Barrier(MPI_COMM_WORLD);
 	return (MPI_Wtime() - start) / (double)repeats;
 }
@@ -99,12 +105,13 @@ int main(int argc, char **argv)
 	double times[CONTENDERS][ROUNDS];
 
 	if (argc != 3)
-		errx(2, "usage: mpirun -np 2 beside-mpi pool|ordinary BYTES");
+		errx(2, "usage: mpirun -np 2 beside-mpi MEMORY BYTES");
 	MPI_Init(NULL, NULL);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &size);
 	count = strtoll(argv[2], NULL, 10) / (int64_t)sizeof(float);
-	set_up(!strcmp(argv[1], "pool"));
+	refills = !strcmp(argv[1], "pool_refilled");
+	set_up(strcmp(argv[1], "ordinary") != 0);
 	for (int round = 0; round < ROUNDS; round++)
 		for (int contender = 0; contender < CONTENDERS; contender++)
 			times[contender][round] = time_each(contender);
