@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-STEPS = 400
+STEPS = 600
 BATCH = 32
 HELD_OUT = 500
 
@@ -26,7 +26,8 @@ def load():
 
 def train(images, labels, state):
     torch.manual_seed(0)
-    layers = nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
+    # At the kink of a ReLU, a difference of one rounding can grow into another model.
+    layers = nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 10)
     model = DistributedDataParallel(nn.Sequential(*layers))
     if state:
         model.register_comm_hook(state, ddp_hook)

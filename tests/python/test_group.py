@@ -112,8 +112,8 @@ def test_a_call_that_one_rank_gets_wrong_fails_on_all(on_ranks, odd_call, own_er
 JOIN_AND_WAIT = """
     import sys, shmbuf
     group = shmbuf.Group(sys.argv[1], 1, 2)
-    print("joined", flush=True)
     try:
+        print("joined", flush=True)
         sys.stdin.read() if sys.argv[2] == "idle" else group.barrier()
     except KeyboardInterrupt:
         print("interrupted")

@@ -52,5 +52,5 @@ def test_digits_are_learnt_as_well_on_two_machines(root):
     rows = re.findall(r"^(\w+) +accuracy (\S+)%  weights off by (\S+)", output, re.MULTILINE)
     accuracy = {codec: float(percent) for codec, percent, _ in rows}
     assert accuracy["plain"] > 96
-    assert rows[1][0] == "raw" and float(rows[1][2]) < 1e-3
+    assert rows[1][0] == "raw" and float(rows[1][2]) < 1e-4
     assert min(accuracy["int8"], accuracy["adaptive"]) >= accuracy["plain"] - 1

@@ -23,8 +23,8 @@ from ._ddp_residuals import BucketResidual, Residuals
 # Positions in a sparse message have 32 bits, and DDP's first bucket can be the whole model.
 MAX_MESSAGE_ELEMENTS = 2**30
 
-# For `adaptive` without a density. A small message costs no less than a round trip does, and a small
-# model has no gradients to spare. Past the densest, the bitmap that is sent grows no more.
+# For `adaptive` without a density. A small message costs a round trip all the same, and a small
+# model has no gradients to spare. At the densest it is a bitmap, a sixteenth of the raw size.
 SPARSEST, DENSEST, FEWEST_SENT = 0.01, 0.1, 2**14
 
 
