@@ -174,7 +174,7 @@ static void bitmap_read(const struct payload *payloads, size_t payload_count, in
 			__attribute__((unused)) uint64_t *cursor)
 {
 	bool side_map = steps_opened(payloads).side_map;
-	struct marks_input inputs[GROUP_SIZE];
+	struct marks_input inputs[GROUP_SIZE] = { 0 };
 
 	for (size_t k = 0; k < payload_count; k++) {
 		struct opened_steps opened = steps_opened(&payloads[k]);

@@ -34,7 +34,7 @@ VEC void vec_store(void *to, vi32 v, enum put put)
 /* A sum of several inputs is kept in this many registers, and stored only when it is whole. */
 #define SUM_VECTORS 8
 #define SUM_STEP (SUM_VECTORS * LANES)
-#define EACH_SUM(j) _Pragma("GCC unroll 8") for (size_t j = 0; j < SUM_VECTORS; j++)
+#define EACH_SUM(j) _Pragma("GCC unroll 8") for (size_t j = 0; (j) < SUM_VECTORS; (j)++)
 
 /* Hardware prefetchers do well on many streams that advance together, and help slows them. */
 VEC bool sum_prefetches(size_t input_count)

@@ -34,7 +34,8 @@ struct placed_test {
 void run_placed_test(void **state);
 
 #define FOR_EACH(item, array)                                                                      \
-	for (const __typeof__(*(array)) *item = (array); item < (array) + ARRAY_SIZE(array); item++)
+	for (const __typeof__(*(array)) *(item) = (array); (item) < (array) + ARRAY_SIZE(array);   \
+	     (item)++)
 
 extern const enum shmbuf_dtype lossy_dtypes[4];
 extern const char *const lossy_specs[11];

@@ -3,7 +3,7 @@
 #include <fenv.h>
 
 #define EACH_REAL_DTYPE(dtype)                                                                     \
-	for (enum shmbuf_dtype dtype = SHMBUF_BOOL; dtype < SHMBUF_COMPLEX64; dtype++)
+	for (enum shmbuf_dtype dtype = SHMBUF_BOOL; (dtype) < SHMBUF_COMPLEX64; (dtype)++)
 
 static struct shmbuf_tensor *reference_cast(const struct shmbuf_tensor *from, enum shmbuf_dtype to)
 {

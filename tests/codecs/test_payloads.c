@@ -56,6 +56,30 @@ TEST(the_number_of_threads_changes_nothing)
 	}
 }
 
+TEST(a_gpu_whose_blocks_take_several_tiles_gives_the_bits_of_the_cpu)
+{
+	static const char *const specs[] = { "threshold:1.5", "int8" };
+	struct shmbuf_cuda_device_info gpu;
+
+	assert_ok(shmbuf_cuda_describe_device(test_device, &gpu));
+
+	int64_t count = (gpu.multiprocessors * 32 + 1) * 4096 + 9;
+	struct shmbuf_tensor *values =
+		with_non_finite(repeated(normal_values(SHMBUF_FLOAT32, 10007, 1), count));
+
+	FOR_EACH(spec, specs) {
+		struct shmbuf_encode_options on_cpu = { .residual = unset_tensor() };
+		struct shmbuf_encode_options on_gpu = { .residual = unset_tensor() };
+		struct shmbuf_tensor *want = encoded(values, *spec, &on_cpu);
+		struct shmbuf_tensor *got = encoded(placed(values), *spec, &on_gpu);
+
+		trying("%s", *spec);
+		assert_same(got, want);
+		assert_same(on_gpu.residual, on_cpu.residual);
+		assert_same(decoded(got), decoded(want));
+	}
+}
+
 TEST(joined_pieces_are_the_payload_of_the_whole)
 {
 	struct shmbuf_tensor *values = normal_values(SHMBUF_FLOAT32, 3 * 4096 + 50, 1);
@@ -223,6 +247,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		ON_EACH_ISA(payloads_that_bypass_the_caches_get_the_same_bits),
 		RUN_ON("cpu", the_number_of_threads_changes_nothing),
+		RUN_ON("gpu", a_gpu_whose_blocks_take_several_tiles_gives_the_bits_of_the_cpu),
 		RUN_ON("cpu", joined_pieces_are_the_payload_of_the_whole),
 		EVERYWHERE(a_payload_decodes_by_the_range_and_to_other_dtypes),
 		EVERYWHERE(a_payload_may_lie_at_any_address),
