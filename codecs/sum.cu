@@ -248,6 +248,59 @@ DEVICE void store_sum(enum shmbuf_dtype dtype, char *out, unsigned count, const 
 		store_words_as<uint32_t>(out, count, words);
 }
 
+/* WORDS to a quad. A thread asks for 128 bytes before it uses any, to keep the memory busy. */
+template <int WORDS>
+DEVICE void add_alike(const struct sum_args &args, int64_t first, unsigned count, float *sum)
+{
+	struct alignas(4 * WORDS) packed {
+		uint32_t word[WORDS];
+	};
+	constexpr int AHEAD = 32 / (QUADS * WORDS);
+
+	ROLLED
+	for (unsigned index = 0; index < args.input_count; index += AHEAD) {
+		packed loaded[AHEAD][QUADS] = {};
+
+		EACH(k, AHEAD) {
+			const packed *mine = (const packed *)args.inputs[index + k].data;
+
+			EACH(q, QUADS)
+				if (index + k < args.input_count && place_in_tile(q * 4) < count)
+					loaded[k][q] =
+						mine[(first + place_in_tile(0)) / 4 + q * WARP];
+		}
+		EACH(k, AHEAD) {
+			uint32_t words[SHARE];
+			float values[SHARE];
+
+			if (index + k >= args.input_count)
+				break;
+			EACH(i, SHARE)
+				words[i] = loaded[k][i / 4].word[i % 4 * WORDS / 4] >>
+					   (WORDS == 4 ? 0 : i % 2 * 16);
+			floats_from_words<FLOATS>(WORDS == 4 ? SHMBUF_FLOAT32 : args.alike, words,
+						  values);
+			EACH(i, SHARE)
+				sum[i] += values[i];
+		}
+	}
+}
+
+/* Returns whether it could. */
+template <bool LOSSLESS, typename T>
+DEVICE bool add_all_inputs(const struct sum_args &args, int64_t first, unsigned count, T *sum)
+{
+	if constexpr (!LOSSLESS) {
+		if (!args.alike || count % 4)
+			return false;
+		if (args.alike == SHMBUF_FLOAT32)
+			add_alike<4>(args, first, count, sum);
+		else
+			add_alike<2>(args, first, count, sum);
+	}
+	return !LOSSLESS;
+}
+
 /* The output is read as one more input, first or last, so that the code to read stands only once.
  */
 template <typename T, bool LOSSLESS> DEVICE void sum_floats(const struct sum_args &args)
@@ -268,13 +321,18 @@ template <typename T, bool LOSSLESS> DEVICE void sum_floats(const struct sum_arg
 			sum[i] = -(T)0;
 		ROLLED
 		for (int index = start; index <= end; index++) {
-			struct term term = { index < 0 || index > last ? out
-								       : input_at(args, index),
-					     first, count, (unsigned)index, index == start };
+			if (index == 0 && add_all_inputs<LOSSLESS>(args, first, count, sum)) {
+				index = last;
+			} else {
+				struct term term = {
+					index < 0 || index > last ? out : input_at(args, index),
+					first, count, (unsigned)index, index == start
+				};
 
-			read_term<LOSSLESS>(args, term, values);
-			EACH(i, SHARE)
-				sum[i] += values[i];
+				read_term<LOSSLESS>(args, term, values);
+				EACH(i, SHARE)
+					sum[i] += values[i];
+			}
 			if (index == last && rescales)
 				EACH(i, SHARE)
 					sum[i] = sum[i] / divisor * scale;
@@ -286,15 +344,13 @@ template <typename T, bool LOSSLESS> DEVICE void sum_floats(const struct sum_arg
 	}
 }
 
-KERNEL(sum_f32, struct sum_args, TILE_THREADS)
+/* The bound on threads is raised, to make the compiler leave room for three blocks. */
+KERNEL(sum_f32, struct sum_args, 3 * TILE_THREADS)
 {
 	sum_floats<float, false>(args);
 }
 
-/*
- * Apart from sum_f32, which the decoder would cost registers. Few of a block's warps decode, so the
- * bound on threads is raised to make the compiler leave room for four blocks.
- */
+/* Apart from sum_f32, which the decoder would cost registers. Four blocks, as few warps decode. */
 KERNEL(sum_f32_lossless, struct sum_args, 4 * TILE_THREADS)
 {
 	sum_floats<float, true>(args);

@@ -23,6 +23,7 @@ struct sum_args {
 	enum shmbuf_dtype dtype;
 	uint32_t tiles_per_block, input_count;
 	bool has_sparse;
+	enum shmbuf_dtype alike; /* if all inputs are raw, aligned floats of one dtype: that one */
 	const struct sum_input *table; /* or NULL */
 	struct sum_input inputs[INPUTS_BY_VALUE];
 };

@@ -31,7 +31,30 @@ static int address_input(struct gpu_call *call, const struct sum *sum,
 				      &view)))
 		return err;
 	*out = (struct sum_input){ view.data, view.encoded_size, view.dtype, view.codec };
+
+	/* Decoding these only widens them, as reading raw halves does. */
+	if (view.dtype == SHMBUF_FLOAT32 &&
+	    (view.codec == SHMBUF_CODEC_FP16 || view.codec == SHMBUF_CODEC_BF16))
+		*out = (struct sum_input){ out->data + sum->first * 2, 0,
+					   codec_find(view.codec)->plain_dtype, SHMBUF_RAW };
 	return 0;
+}
+
+static enum shmbuf_dtype dtype_if_alike(const struct sum_args *args)
+{
+	enum shmbuf_dtype dtype = args->inputs[0].dtype;
+
+	if (args->table ||
+	    (dtype != SHMBUF_FLOAT32 && dtype != SHMBUF_FLOAT16 && dtype != SHMBUF_BFLOAT16))
+		return SHMBUF_NO_DTYPE;
+	for (size_t i = 0; i < args->input_count; i++) {
+		const struct sum_input *input = &args->inputs[i];
+
+		if (input->codec != SHMBUF_RAW || input->dtype != dtype ||
+		    (uintptr_t)input->data % (4 * element_size(dtype)))
+			return SHMBUF_NO_DTYPE;
+	}
+	return dtype;
 }
 
 static int address_inputs(struct gpu_call *call, const struct sum *sum, struct sum_args *args)
@@ -109,6 +132,7 @@ int accumulate_on_gpu(int device, const struct sum *sum)
 				GPU_WRITE | GPU_CONTIGUOUS | (sum->rule.add ? GPU_READ : 0),
 				&out))) {
 		args.out = out.data;
+		args.alike = dtype_if_alike(&args);
 		err = launch(&call, sum, &args);
 	}
 	return gpu_end(&call, err);

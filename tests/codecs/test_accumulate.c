@@ -109,6 +109,31 @@ TEST(each_codec_is_added_as_it_decodes)
 	}
 }
 
+TEST(inputs_of_one_kind_are_added_in_order)
+{
+	static const char *const specs[] = { "raw", "raw", "raw", "fp16", "bf16" };
+
+	for (int round = 0; round < 15; round++) {
+		int kind = round % 5;
+		enum shmbuf_dtype dtype = kind < 2 ? SHMBUF_FLOAT16 + kind : SHMBUF_FLOAT32;
+		int64_t count = 4096 + 4 * (1 + (int64_t)random_below(99)) + (round % 4 == 3);
+		struct shmbuf_accumulate_options options = { .op = random_below(2),
+							     .add = random_below(2) };
+		struct inputs inputs = { 0 };
+
+		for (uint64_t k = 1 + random_below(9); k; k--)
+			add_input(&inputs, with_non_finite(normal_values(dtype, count, 1)),
+				  specs[kind]);
+		if (round % 3 == 2) {
+			options.first = 4096;
+			options.count = count - 4096;
+		}
+		trying("round %d", round);
+		check_sum(&inputs, round % 2 ? dtype : SHMBUF_FLOAT32, options);
+		release_tensors();
+	}
+}
+
 TEST(hundreds_of_inputs_are_added_in_order)
 {
 	struct inputs inputs = { 0 };
@@ -287,6 +312,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		EVERYWHERE(any_mix_of_codecs_dtypes_and_options_matches_the_reference),
 		EVERYWHERE(each_codec_is_added_as_it_decodes),
+		ON_BOTH_DEVICES(inputs_of_one_kind_are_added_in_order),
 		ON_BOTH_DEVICES(hundreds_of_inputs_are_added_in_order),
 		ON_EACH_ISA(a_sum_that_bypasses_the_caches_gets_the_same_bits),
 		EVERYWHERE(integers_are_added_exactly),
