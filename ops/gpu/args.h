@@ -12,6 +12,10 @@
 /* And, in the kernel for floats, this many quads, to keep enough loads in flight. */
 #define FLOAT_QUADS 2
 
+/* The kernel for dense rows takes more, of this many inputs at most. Any others are constants. */
+#define DENSE_QUADS 4
+#define DENSE_INPUTS 2
+
 /* A fold's value so far, and for an index where that lies. */
 struct gathered {
 	union cell cell;

@@ -157,22 +157,39 @@ template <typename T> CALLED quad<T> load_any_quad(quad_place from)
 	return values;
 }
 
+/* The `index`-th quad of an aligned run of float32, or of 16-bit floats. */
+DEVICE quad<float> fetch_whole(shmbuf_dtype dtype, const char *run, uint64_t index)
+{
+	if (dtype == SHMBUF_FLOAT32) {
+		float4 words = ((const float4 *)run)[index];
+
+		return { { words.x, words.y, words.z, words.w } };
+	}
+
+	float2 words = ((const float2 *)run)[index];
+
+	return { { words.x, words.y } };
+}
+
+DEVICE void widen_halves(shmbuf_dtype dtype, quad<float> &values)
+{
+	uint32_t words[2] = { f32_bits(values.at[0]), f32_bits(values.at[1]) };
+
+	EACH(i, QUAD) {
+		uint16_t code = (uint16_t)(words[i / 2] >> i % 2 * 16);
+
+		values.at[i] = dtype == SHMBUF_FLOAT16 ? f32_from_f16(code) : f32_from_bf16(code);
+	}
+}
+
 /* Start the loads, and use none, so that those of several quads overlap. A short one repeats. */
 template <typename T> DEVICE quad<T> fetch(const quad_place &from)
 {
 	quad<T> values = {};
 
 	if constexpr (sizeof(T) == 4) {
-		if (from.dtype == SHMBUF_FLOAT32 && is_whole(from, 4)) {
-			float4 words = *(const float4 *)from.data;
-
-			return { { words.x, words.y, words.z, words.w } };
-		}
-		if (is_whole_halves(from)) {
-			float2 words = *(const float2 *)from.data;
-
-			return { { words.x, words.y } };
-		}
+		if ((from.dtype == SHMBUF_FLOAT32 && is_whole(from, 4)) || is_whole_halves(from))
+			return fetch_whole(from.dtype, from.data, 0);
 		if (is_whole_bytes(from))
 			return { { *(const float *)from.data } };
 	}
@@ -187,18 +204,13 @@ template <typename T> DEVICE quad<T> fetch(const quad_place &from)
 template <typename T> DEVICE void widen(const quad_place &from, quad<T> &values)
 {
 	if constexpr (sizeof(T) == 4) {
-		uint32_t words[2] = { f32_bits(values.at[0]), f32_bits(values.at[1]) };
+		uint32_t word = f32_bits(values.at[0]);
 
 		if (is_whole_bytes(from)) {
 			EACH(i, QUAD)
-				values.at[i] = (float)(words[0] >> 8 * i & 0xff);
+				values.at[i] = (float)(word >> 8 * i & 0xff);
 		} else if (is_whole_halves(from)) {
-			EACH(i, QUAD) {
-				uint16_t code = (uint16_t)(words[i / 2] >> i % 2 * 16);
-
-				values.at[i] = from.dtype == SHMBUF_FLOAT16 ? f32_from_f16(code)
-									    : f32_from_bf16(code);
-			}
+			widen_halves(from.dtype, values);
 		}
 	}
 }

@@ -9,12 +9,43 @@
 /* A thread takes at least this many quads before the reduced axes are shared among blocks. */
 #define FEWEST_QUADS 8
 
+static bool input_is_dense(const struct step *step, const struct walk *row, int input)
+{
+	enum shmbuf_dtype dtype = step->dtypes[input];
+	int64_t size = element_size(dtype);
+	uint64_t starts = (uintptr_t)step->data[input];
+
+	for (int axis = 0; step->recipe.fold && axis < step->kept.rank; axis++)
+		starts |= step->kept.axes[axis].size > 1 ? step->kept.axes[axis].steps[input] : 0;
+	return (dtype == SHMBUF_FLOAT32 || dtype == SHMBUF_FLOAT16 || dtype == SHMBUF_BFLOAT16) &&
+	       row->axes[0].steps[input] == size && starts % (QUAD * size) == 0;
+}
+
+/* Whether a map, or each output of a fold, reads one run of whole, aligned quads of floats. */
+static bool is_dense(const struct step *step)
+{
+	const struct walk *row = step->recipe.fold ? &step->reduced : &step->kept;
+
+	if (step->recipe.work != SHMBUF_FLOAT32 || row->rank != 1 || row->axes[0].size % QUAD)
+		return false;
+	for (int i = 0; i < step->inputs; i++)
+		if (step->data[i] && (i >= DENSE_INPUTS || !input_is_dense(step, row, i)))
+			return false;
+	return true;
+}
+
+static const char *kernel_for(const struct step *step)
+{
+	if (is_dense(step))
+		return step->recipe.fold ? "dense_fold" : "dense_map";
+	return step->recipe.work == SHMBUF_FLOAT32 ? "float_step" : "any_steps";
+}
+
 static int launch(struct gpu_call *call, const struct step_args *args, uint64_t items,
 		  uint64_t per_block)
 {
-	return GPU_LAUNCH(call,
-			  args->step.recipe.work == SHMBUF_FLOAT32 ? "float_step" : "any_steps",
-			  gpu_grid(call, items, per_block), STEP_THREADS, args);
+	return GPU_LAUNCH(call, kernel_for(&args->step), gpu_grid(call, items, per_block),
+			  STEP_THREADS, args);
 }
 
 static int launch_fold(struct gpu_call *call, struct step_args *args)
@@ -49,7 +80,8 @@ int gpu_run_step(struct gpu_call *call, const struct step *step)
 	struct step_args args = { *step };
 
 	if (!step->recipe.fold)
-		return launch(call, &args, quads_in(&step->kept), STEP_THREADS * FLOAT_QUADS);
+		return launch(call, &args, quads_in(&step->kept),
+			      STEP_THREADS * (is_dense(step) ? DENSE_QUADS : FLOAT_QUADS));
 	args.sharing = share_fold(step);
 	return launch_fold(call, &args);
 }

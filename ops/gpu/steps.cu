@@ -91,6 +91,55 @@ DEVICE void compute(const step &step, const walk &walk, const position *at, quad
 	}
 }
 
+/* Call `use` with the formula's values at every `stride`-th quad of a row that is_dense(). */
+template <typename Use>
+DEVICE void compute_dense(const step &step, const position &row, uint64_t quads, uint64_t first,
+			  uint32_t stride, Use use)
+{
+	for (; first < quads; first += DENSE_QUADS * stride) {
+		quad<float> early[DENSE_QUADS][DENSE_INPUTS] = {};
+
+		EACH(i, DENSE_INPUTS)
+			if (i < step.inputs && step.data[i])
+				EACH(n, DENSE_QUADS)
+					early[n][i] = fetch_whole((shmbuf_dtype)step.dtypes[i],
+								  step.data[i] + row.offsets[i],
+								  first + n * stride < quads
+									  ? first + n * stride
+									  : first);
+		EACH(n, DENSE_QUADS) {
+			quad<float> in[STEP_INPUTS];
+
+			if (first + n * stride >= quads)
+				break;
+			EACH(i, STEP_INPUTS) {
+				in[i] = early[n][i % DENSE_INPUTS];
+				if (i >= DENSE_INPUTS || !step.data[i])
+					EACH(j, QUAD)
+						in[i].at[j] = step.constants[i].single;
+				else if (step.dtypes[i] != SHMBUF_FLOAT32)
+					widen_halves((shmbuf_dtype)step.dtypes[i], in[i]);
+			}
+			use((int64_t)(first + n * stride) * QUAD,
+			    step.recipe.formula == F_COPY
+				    ? in[0]
+				    : evaluate(step.recipe.formula, in[0], in[1], in[2], in[3]));
+		}
+	}
+}
+
+DEVICE void run_dense_map(const step &step)
+{
+	const int64_t out_step = step.kept.axes[0].steps[STEP_OUT];
+
+	compute_dense(step, {}, quads_in_row(&step.kept), grid_thread(), grid_threads(),
+		      [&](int64_t element, const quad<float> &values) {
+			      put({ (shmbuf_dtype)step.dtypes[STEP_OUT],
+				    step.data[STEP_OUT] + element * out_step, out_step, QUAD },
+				  values);
+		      });
+}
+
 /* Past the end, a thread does its first quad again, and drops the result. */
 template <typename T, int N> DEVICE void run_map(const step &step, uint64_t block, uint64_t blocks)
 {
@@ -166,6 +215,18 @@ DEVICE void gather(const step &step, const position &output, uint64_t first, uin
 	}
 }
 
+DEVICE void gather_dense(const step &step, const position &output, uint64_t first, uint64_t stride,
+			 gathered &so_far)
+{
+	const int fold = step.recipe.fold;
+
+	compute_dense(
+		step, output, quads_in_row(&step.reduced), first, stride,
+		[&](int64_t element, const quad<float> &values) {
+			join<float>(fold, so_far, fold_quad(fold, values, { {}, element, QUAD }));
+		});
+}
+
 /* A test's values are 0 and 1 of the work type, so here its count may be a float. */
 CALLED void finish(const step &step, char *out, shmbuf_dtype held, gathered result)
 {
@@ -190,7 +251,7 @@ CALLED void finish(const step &step, char *out, shmbuf_dtype held, gathered resu
 	store(dtype, out, held, result.cell);
 }
 
-template <typename T, int N>
+template <typename T, int N, bool DENSE = false>
 DEVICE void run_fold(const step &step, const sharing &sharing, uint64_t block, uint64_t blocks,
 		     gathered *shared)
 {
@@ -210,6 +271,8 @@ DEVICE void run_fold(const step &step, const sharing &sharing, uint64_t block, u
 		if (output < outputs && sharing.joins)
 			for (uint32_t i = lane; i < sharing.parts; i += lanes)
 				join<T>(fold, so_far, sharing.partials[output * sharing.parts + i]);
+		else if (output < outputs && DENSE)
+			gather_dense(step, at, part * lanes + lane, parts * lanes, so_far);
 		else if (output < outputs)
 			gather<T, N>(step, at, part * lanes + lane, parts * lanes, so_far);
 		for (uint32_t half = lanes / 2; half; half /= 2) {
@@ -247,6 +310,19 @@ KERNEL(float_step, struct step_args, STEP_THREADS)
 	__shared__ gathered shared[STEP_THREADS];
 
 	run<float, FLOAT_QUADS>(args.step, args.sharing, blockIdx.x, gridDim.x, shared);
+}
+
+/* These two have few registers and instructions for each load, as the memory's full speed needs. */
+KERNEL(dense_map, struct step_args, STEP_THREADS)
+{
+	run_dense_map(args.step);
+}
+
+KERNEL(dense_fold, struct step_args, STEP_THREADS)
+{
+	__shared__ gathered shared[STEP_THREADS];
+
+	run_fold<float, DENSE_QUADS, true>(args.step, args.sharing, blockIdx.x, gridDim.x, shared);
 }
 
 KERNEL(any_steps, struct step_args, STEP_THREADS)

@@ -56,6 +56,35 @@ def test_agrees_with_numpy_on_a_gpu(run_python, gpu_env):
     run_python(f"import sys; sys.path.insert(0, {str(HERE)!r}); {source}", 6, env=gpu_env)
 
 
+def test_dense_rows_of_floats_on_a_gpu(run_python, gpu_env):
+    run_python(
+        """
+        import numpy as np, shmbuf
+        from shmbuf import ops
+
+        random = np.random.default_rng(1)
+        for dtype, shape in ("float32", (3, 44_004)), ("float16", (5, 1028)), ("bfloat16", (9, 8)):
+            x, y = random.integers(-9, 10, (2, *shape)).astype("float32")
+            a, b = (shmbuf.asarray(each).astype(dtype).to("cuda:0") for each in (x, y))
+            for got, want in [
+                (ops.abs(a), abs(x)),
+                (ops.subtract(3, a), 3 - x),
+                (ops.subtract(a, b.astype("float32")), x - y),
+                (ops.less(a, b), x < y),
+                (ops.clip(a, b, 5), np.minimum(np.maximum(x, y), 5)),
+                (ops.add(a[1], b[2], out=a.copy().reshape(-1, shape[0])[:, 0]), x[1] + y[2]),
+                (ops.sum(a, out=np.empty(())), x.sum()),
+                (ops.sum(a, 1, out=np.empty(shape[0])), x.sum(1)),
+                (ops.argmax(a[:, 4:], 1), x[:, 4:].argmax(1)),
+                (ops.argmin(a[:, 1:-3], 1), x[:, 1:-3].argmin(1)),
+            ]:
+                values = shmbuf.asarray(got).astype("float32").to("cpu").numpy()
+                assert np.array_equal(values, want), dtype
+        """,
+        env=gpu_env,
+    )
+
+
 def test_operands_may_lie_on_any_device(run_python, gpu_env):
     run_python(
         """
