@@ -260,12 +260,19 @@ PyObject *py_to_torch(const struct shmbuf_tensor *tensor, shmbuf_stream stream)
 PyObject *tensor_torch(PyObject *object, PY_UNUSED)
 {
 	const struct py_tensor *self = (struct py_tensor *)object;
-	struct py_call call;
-	int err = py_begin(&call, NULL);
+	int device = self->tensor.device;
 
-	if (!err && !(err = py_use_device(&call, self->tensor.device)))
-		err = tensor_order_before(self, call.stream);
-	return py_end(&call, err) ? NULL : py_to_torch(&self->tensor, call.stream);
+	if (device == SHMBUF_CPU)
+		return py_to_torch(&self->tensor, NULL);
+
+	PyObject *handle = py_support("torch_stream", "(i)", SHMBUF_CUDA_ORDINAL(device));
+	shmbuf_stream stream = NULL;
+	int err = handle ? py_to_stream(handle, &stream) : PY_RAISED;
+
+	Py_XDECREF(handle);
+	if (err || (err = tensor_order_before(self, stream)))
+		return py_raise(err);
+	return py_to_torch(&self->tensor, stream);
 }
 
 static PyObject *array_typestr(enum shmbuf_dtype dtype)

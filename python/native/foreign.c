@@ -193,22 +193,52 @@ static int describe_given_capsule(struct py_call *call, PyObject *capsule, enum 
 	return 0;
 }
 
+/* The first operand on a GPU gives the call its device, and its stream unless one was named. */
+static void follow_home(struct py_call *call, int device, shmbuf_stream home)
+{
+	if (call->device != SHMBUF_CPU)
+		return;
+	call->device = device;
+	if (!call->has_stream)
+		call->stream = home;
+}
+
+/*
+ * DLPack orders the producer's stream only before ours, and CuPy takes that of its current device.
+ * So where the array's own stream is known, the call orders it, both ways, and asks for nothing.
+ */
+static int choose_dlpack_stream(struct py_call *call, PyObject *object, int device,
+				struct py_hold *hold, Py_ssize_t *asked)
+{
+	PyObject *home = py_support("home_stream", "(Oi)", object, SHMBUF_CUDA_ORDINAL(device));
+	int err = home ? 0 : PY_RAISED;
+
+	if (home == Py_None) {
+		err = py_use_device(call, device);
+		hold->home = call_stream_on(call, device);
+		*asked = (Py_ssize_t)(hold->home ? hold->home : SHMBUF_STREAM_LEGACY);
+	} else if (home && !(err = py_to_stream(home, &hold->home))) {
+		follow_home(call, device, hold->home);
+		*asked = -1;
+	}
+	Py_XDECREF(home);
+	return err;
+}
+
 static int describe_dlpack(struct py_call *call, PyObject *object, enum foreign_use use,
 			   struct shmbuf_tensor *out, struct py_hold *hold)
 {
 	PyObject *where = PyObject_CallMethod(object, "__dlpack_device__", NULL);
 	int type = 0, id = 0, device = SHMBUF_CPU;
+	Py_ssize_t stream = 0;
 	int err = where && PyArg_Parse(where, "(ii)", &type, &id) ? 0 : PY_RAISED;
 
 	Py_XDECREF(where);
-	if (err || (err = device_from_dl(type, id, &device)) || (err = py_use_device(call, device)))
+	if (err || (err = device_from_dl(type, id, &device)) ||
+	    (device != SHMBUF_CPU &&
+	     (err = choose_dlpack_stream(call, object, device, hold, &stream))))
 		return err;
-	hold->home = call_stream_on(call, device);
-
-	shmbuf_stream stream = hold->home ? hold->home : SHMBUF_STREAM_LEGACY;
-
-	hold->owner = py_support("dlpack_capsule", "(OnN)", object,
-				 device == SHMBUF_CPU ? 0 : (Py_ssize_t)stream,
+	hold->owner = py_support("dlpack_capsule", "(OnN)", object, stream,
 				 PyBool_FromLong(use == FOREIGN_WRITE));
 	err = hold->owner ? describe_capsule(hold->owner, out) : PY_RAISED;
 	if (err) {
@@ -269,11 +299,7 @@ static int describe_exchange(struct py_call *call, const struct dl_exchange *exc
 	}
 	if (hold->home == SHMBUF_STREAM_LEGACY)
 		hold->home = NULL;
-	if (call->device == SHMBUF_CPU) {
-		call->device = out->device;
-		if (!call->has_stream)
-			call->stream = hold->home;
-	}
+	follow_home(call, out->device, hold->home);
 	return 0;
 }
 

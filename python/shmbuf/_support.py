@@ -60,13 +60,30 @@ def stream_handle(stream: Any) -> int:
     raise TypeError(f"stream must be a CUDA stream or its handle, not {type(stream).__name__}")
 
 
-def current_stream(ordinal: int) -> int:
-    """The stream that PyTorch, or else CuPy, has made current; 0 is the default one."""
+def torch_stream(ordinal: int) -> int:
     torch = _torch_with_cuda()
-    if torch and (handle := torch.cuda.current_stream(ordinal).cuda_stream):
-        return int(handle)
+    return int(torch.cuda.current_stream(ordinal).cuda_stream) if torch else 0
+
+
+def _cupy_stream(ordinal: int) -> int:
     cupy = sys.modules.get("cupy")
     return int(cupy.cuda.get_current_stream(ordinal).ptr) if cupy else 0
+
+
+def current_stream(ordinal: int) -> int:
+    """The stream that PyTorch, or else CuPy, has made current; 0 is the default one."""
+    return torch_stream(ordinal) or _cupy_stream(ordinal)
+
+
+def _is_from(array: object, library: str, kind: str) -> bool:
+    return isinstance(array, getattr(sys.modules.get(library), kind, ()))
+
+
+def home_stream(array: object, ordinal: int) -> int | None:
+    """The stream on which its own library goes on using a GPU array, if that is known."""
+    if _is_from(array, "torch", "Tensor"):
+        return torch_stream(ordinal)
+    return _cupy_stream(ordinal) if _is_from(array, "cupy", "ndarray") else None
 
 
 def is_numpy_array_type(kind: type) -> bool:
@@ -84,6 +101,13 @@ def resolved(array: Any, for_writing: bool) -> Any:
 
 
 def dlpack_capsule(array: Any, stream: int, for_writing: bool) -> object:
+    if _is_from(array, "torch", "Tensor") and array.is_cuda:
+        with sys.modules["torch"].cuda.device(array.device):  # it exports from no other
+            return _export(array, stream, for_writing)
+    return _export(array, stream, for_writing)
+
+
+def _export(array: Any, stream: int, for_writing: bool) -> object:
     if hasattr(array, "requires_grad"):
         array = resolved(array.detach(), for_writing)
     options = {"stream": stream} if stream else {}

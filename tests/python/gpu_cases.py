@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import shmbuf
 
@@ -106,6 +107,27 @@ def case_dlpack_orders_the_consumers_stream():
     tensor, _stream = late(4)
     assert tensor.__dlpack_device__() == (2, 0)
     assert holds(shmbuf.decode(Foreign(tensor), stream=shmbuf.cuda.Stream()), 4)
+
+
+def case_cupys_own_stream_is_ordered_before_and_after_a_call():
+    class Array:
+        """CuPy knows nothing of the work that shmbuf queues."""
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, stream, **options):
+            return tensor.__dlpack__(stream=-1, **options)
+
+    tensor, home = late(4)
+    streams = SimpleNamespace(get_current_stream=lambda _: SimpleNamespace(ptr=home.cuda_stream))
+    sys.modules["cupy"] = SimpleNamespace(ndarray=Array, cuda=streams)
+    assert holds(shmbuf.decode(Array(), stream=shmbuf.cuda.Stream(0)), 4)
+
+    other = host(5).to("cuda:0")
+    snapshot = shmbuf.decode(Array(), stream=delayed_stream())
+    shmbuf.decode(other, Array())
+    assert holds(snapshot, 4) and holds(tensor, 5)
 
 
 def case_an_encoder_orders_its_residual_across_streams():

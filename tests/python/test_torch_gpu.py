@@ -7,6 +7,8 @@ torch = pytest.importorskip("torch")
 from shmbuf.torch import DataLoader  # noqa: E402
 from torch_helpers import Samples, check_numbered, lies_in, numbered  # noqa: E402
 
+import shmbuf  # noqa: E402
+
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
 
@@ -79,3 +81,8 @@ def test_batches_on_the_gpu_stay_right_for_queued_work(workers):
         torch.cuda._sleep(BUSY_CYCLES)
         means.append(images.amax((1, 2, 3)) + labels)
     assert torch.cat(means).tolist() == [*range(0, 400, 2)]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="PyTorch finds no two GPUs")
+def test_a_tensor_is_taken_from_a_gpu_that_is_not_the_current_one():
+    assert shmbuf.asarray(torch.ones(2, device="cuda:1")).tolist() == [1, 1]
