@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
 from typing import Any, Self
 
@@ -33,6 +34,12 @@ def move(batch: Any, device: torch.device) -> Any:
     return batch
 
 
+@functools.cache
+def _copy_stream(ordinal: int) -> torch.cuda.Stream:
+    """PyTorch caches freed memory by stream, so a new one each epoch would strand its batches."""
+    return torch.cuda.Stream(ordinal)
+
+
 class DeviceIterator(Iterator[Any]):
     """With `ahead`, the next batch is on its way to a GPU while the caller works on this one."""
 
@@ -40,7 +47,11 @@ class DeviceIterator(Iterator[Any]):
         self._batches = batches
         self._device = device
         self._ahead = ahead
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream: torch.cuda.Stream | None = None
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                self._device = torch.device("cuda", torch.cuda.current_device())
+            self._stream = _copy_stream(self._device.index)
         self._deliver_next: Callable[[], Any] | None = None
 
     def __iter__(self) -> Self:
