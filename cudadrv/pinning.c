@@ -3,6 +3,8 @@
 #include "cudadrv/driver.h"
 #include "shmbuf/buffer.h"
 
+#include <sys/mman.h>
+
 /* A host segment's `gpu_state` is the GPU whose context registered it. */
 static pthread_mutex_t pin_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -52,6 +54,9 @@ int segment_pin(struct segment *segment, int device)
 	pthread_mutex_lock(&pin_lock);
 	if (!segment->pinned &&
 	    !(err = pages_register(device, segment->data, segment->identity.size))) {
+		/* A driver may keep pinned pages from children, but these are shared, not copied.
+		 */
+		madvise(segment->data, segment->identity.size, MADV_DOFORK);
 		segment->gpu_state = device_gpu(device);
 		segment->record->segment.pinned = true;
 		segment->pinned = true;

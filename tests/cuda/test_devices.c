@@ -109,6 +109,19 @@ static void a_segment_is_pinned_once_and_on_demand(void)
 	assert_fails(shmbuf_tensor_pin(&foreign, GPU0), EINVAL, "from a pool or a peer");
 }
 
+static void read_ramp_in_child(void *tensor)
+{
+	assert_true(((float *)((struct shmbuf_tensor *)tensor)->data)[999] == 1000);
+}
+
+static void a_forked_child_can_read_a_pinned_tensor(void)
+{
+	struct shmbuf_tensor tensor = ramp_on(SHMBUF_CPU, 1000, 1);
+
+	assert_ok(shmbuf_tensor_pin(&tensor, GPU0));
+	child_join(child_start(read_ramp_in_child, &tensor));
+}
+
 static void a_pool_near_a_gpu_is_pinned_from_the_start(void)
 {
 	struct shmbuf_pool_options options = { .placement = SHMBUF_PLACE_GPU, .pinned = true };
@@ -242,6 +255,7 @@ int main(void)
 		ON_MACHINE(zeros_are_zero_in_recycled_memory, .gpus = 1),
 		ON_MACHINE(a_full_gpu_is_an_error_with_the_sizes, .gpus = 1, .simulated = true),
 		ON_MACHINE(a_segment_is_pinned_once_and_on_demand, .gpus = 1),
+		ON_MACHINE(a_forked_child_can_read_a_pinned_tensor, .gpus = 1),
 		ON_MACHINE(a_pool_near_a_gpu_is_pinned_from_the_start, .gpus = 1),
 		ON_MACHINE(a_writable_source_may_change_once_the_upload_returns, .gpus = 1),
 		ON_MACHINE(released_device_memory_waits_for_a_side_stream, .gpus = 1),

@@ -162,10 +162,11 @@ CUresult cuMemHostRegister(void *p, size_t bytesize, unsigned Flags)
 	if (region_overlapping_host(p, bytesize))
 		return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
 
+	/* Nothing promises a forked child the pages, by either address. */
+	madvise(p, bytesize, MADV_DONTFORK);
+
 	char *alias = mremap(p, 0, bytesize, MREMAP_MAYMOVE);
 
-	if (alias != MAP_FAILED)
-		madvise(alias, bytesize, MADV_DONTFORK);
 	region_add((struct region){ .start = alias == MAP_FAILED ? p : alias,
 				    .host = p,
 				    .size = bytesize,
