@@ -101,11 +101,8 @@ SCALAR uint16_t bf16_from_f32(float value)
 
 SCALAR float f32_from_f16(uint16_t code)
 {
-#ifdef __CUDA_ARCH__
-	float value;
-
-	asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(code));
-	return value;
+#ifdef CUDADRV_KERNEL_CUH
+	return half_to_float(code);
 #else
 	uint32_t magnitude = code & 0x7fff, bits = (magnitude << 13) + (112U << 23);
 
@@ -119,11 +116,8 @@ SCALAR float f32_from_f16(uint16_t code)
 
 SCALAR uint16_t f16_from_f32(float value)
 {
-#ifdef __CUDA_ARCH__
-	uint16_t code;
-
-	asm("cvt.rn.f16.f32 %0, %1;" : "=h"(code) : "f"(value));
-	return code;
+#ifdef CUDADRV_KERNEL_CUH
+	return float_to_half(value);
 #else
 	return (uint16_t)small_float_from_f32(value, 16, 10, 15, 65536);
 #endif

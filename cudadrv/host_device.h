@@ -3,7 +3,7 @@
 #define CUDADRV_HOST_DEVICE_H
 
 #ifdef __CUDACC__
-#define HOST_DEVICE static __host__ __device__ __forceinline__
+#define HOST_DEVICE static __device__ __forceinline__
 #else
 #define HOST_DEVICE static inline
 #endif
