@@ -178,11 +178,12 @@ static int pop_warm(struct arena *arena, unsigned size_class, struct arena_block
 	return err;
 }
 
-/* Give the memory of a block that is on no stack to the system. */
+/* Stop counting a block that is on no stack, and give its pages, if it has any, to the system. */
 static void cool(struct arena *arena, const struct arena_block *block)
 {
 	arena->header->committed -= (int64_t)atomic_exchange(&block->state->committed, 0);
-	madvise(block->data, block->capacity, MADV_REMOVE);
+	if (has_own_pages(block))
+		madvise(block->data, block->capacity, MADV_REMOVE);
 	push(&arena->header->classes[block->id >> ARENA_INDEX_BITS].cold, block);
 }
 
@@ -238,6 +239,17 @@ static void trim(struct arena *arena)
 	}
 }
 
+/* Their pages stay, but a backlog of small items must not use up the budget for good. */
+static void stop_counting_small_blocks(struct arena *arena)
+{
+	struct arena_block block;
+
+	for (unsigned size_class = 0; class_size(size_class) < (uint64_t)getpagesize();
+	     size_class++)
+		while (!pop_warm(arena, size_class, &block))
+			cool(arena, &block);
+}
+
 /* Before each of the first blocks is added, and then about eight times for each doubling. */
 static bool sweep_is_due(uint32_t count)
 {
@@ -290,6 +302,7 @@ static int commit(struct arena *arena, const struct arena_block *block, uint64_t
 
 	if (err) {
 		trim(arena);
+		stop_counting_small_blocks(arena);
 		err = check_room(arena, end - start);
 	}
 	for (uint64_t at = start; !err && at < end; at += unit) {

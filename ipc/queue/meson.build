@@ -1,1 +1,1 @@
-lib_sources += files('arena.c', 'lease.c', 'queue.c')
+lib_sources += files('arena.c', 'item.c', 'lease.c', 'queue.c')

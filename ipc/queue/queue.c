@@ -6,11 +6,10 @@
  */
 #include "ipc/queue/queue.h"
 
-#include "ipc/queue/lease.h"
+#include "ipc/queue/item.h"
 #include "shmbuf/error.h"
 #include "shmbuf/futex.h"
 #include "shmbuf/process.h"
-#include "shmbuf/tensor_util.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -40,27 +39,11 @@ struct node {
 	_Atomic uint32_t item;
 };
 
-/* An item's block starts with this, and has its meta after the pieces. */
-struct item {
-	uint64_t count;
-	uint64_t meta_size;
-	struct piece {
-		uint64_t block;
-		uint64_t size;
-	} pieces[];
-};
-
 struct queue {
 	struct arena *arena;
 	struct root *root;
 	_Atomic int64_t spin_ns;
 	_Atomic unsigned spins;
-};
-
-/* The context of a buffer that was taken from the queue. */
-struct taken {
-	struct lease *lease;
-	struct arena_block block;
 };
 
 static pid_t own_pid;
@@ -91,9 +74,9 @@ static struct node *node_in(const struct arena_block *block)
 	return (struct node *)block->data;
 }
 
-static int fail_damaged_item(void)
+static int fail_damaged_list(void)
 {
-	return fail(EBADMSG, "an item in the queue is damaged");
+	return fail(EBADMSG, "the queue's list of items is damaged");
 }
 
 /* Every access is sequentially consistent, so either the sleeper or the mover sees the other. */
@@ -149,7 +132,7 @@ static int read_end(struct queue *queue, struct end *end, uint64_t *link, struct
 		*next = node_in(node)->next;
 	} while (end->link != *link);
 	if (position(*next) != position(*link) + ((uint32_t)*next != NO_BLOCK))
-		return fail_damaged_item();
+		return fail_damaged_list();
 	return 0;
 }
 
@@ -185,6 +168,14 @@ static int find_room(struct queue *queue, uint64_t *tail, struct arena_block *la
 	}
 }
 
+int queue_find_room(struct queue *queue, double timeout)
+{
+	struct arena_block last;
+	uint64_t tail;
+
+	return find_room(queue, &tail, &last, &(struct deadline){ .timeout = timeout });
+}
+
 static void set_owner(const struct arena_block *blocks, size_t count, uint64_t owner)
 {
 	for (size_t i = 0; i < count; i++)
@@ -218,55 +209,13 @@ static int append(struct queue *queue, const struct arena_block *blocks, size_t 
 	}
 }
 
-static uint64_t meta_offset(uint64_t count)
-{
-	return sizeof(struct item) + count * sizeof(struct piece);
-}
-
 static uint64_t block_size(const struct shmbuf_message *message, size_t index)
 {
 	if (index == 0)
 		return sizeof(struct node);
 	if (index == 1)
-		return MAX(meta_offset(message->count) + message->meta_size, 2 * ARENA_SMALLEST);
+		return MAX(item_size(message), 2 * ARENA_SMALLEST);
 	return MAX(shmbuf_tensor_nbytes(&message->entries[index - 2].tensor), 2 * ARENA_SMALLEST);
-}
-
-/* Helper threads would cost a short copy more than they save: the consumer spins on their core. */
-static int copy_in(char *place, const struct shmbuf_tensor *from)
-{
-	struct shmbuf_tensor to;
-	uint64_t size = shmbuf_tensor_nbytes(from);
-
-	if (size && size <= 2 * MIB && from->device == SHMBUF_CPU &&
-	    shmbuf_tensor_is_contiguous(from)) {
-		memcpy(place, from->data, size);
-		return 0;
-	}
-
-	int err = shmbuf_tensor_wrap(&to, place, from->dtype, from->rank, from->shape);
-
-	return err ? err : shmbuf_tensor_copy(&to, from, NULL);
-}
-
-static int fill(const struct arena_block *blocks, const struct shmbuf_message *message)
-{
-	struct item *item = (struct item *)blocks[1].data;
-
-	item->count = message->count;
-	item->meta_size = message->meta_size;
-	if (message->meta_size)
-		memcpy(blocks[1].data + meta_offset(message->count), message->meta,
-		       message->meta_size);
-	for (size_t i = 0; i < message->count; i++) {
-		const struct shmbuf_tensor *from = &message->entries[i].tensor;
-		int err = copy_in(blocks[i + 2].data, from);
-
-		if (err)
-			return err;
-		item->pieces[i] = (struct piece){ blocks[i + 2].id, shmbuf_tensor_nbytes(from) };
-	}
-	return 0;
 }
 
 static int explain_shortage(struct queue *queue, uint64_t size)
@@ -297,7 +246,7 @@ static int put_leased(struct queue *queue, const struct shmbuf_message *message,
 			err = explain_shortage(queue, block_size(message, made));
 		made += !err;
 	}
-	if (err || (err = fill(blocks, message)) ||
+	if (err || (err = item_fill(blocks + 1, message)) ||
 	    (err = append(queue, blocks, count, lease, deadline)))
 		while (made)
 			arena_free(queue->arena, &blocks[--made]);
@@ -322,27 +271,6 @@ int queue_put(struct queue *queue, const struct shmbuf_message *message, double 
 	return err;
 }
 
-/*
- * Map the pieces of an item that is not ours yet, so that a failure leaves it in the queue. Another
- * consumer may take and overwrite it meanwhile, so nothing counts as damage here.
- */
-static int map_pieces(struct queue *queue, const struct arena_block *block)
-{
-	const volatile struct item *item = (struct item *)block->data;
-	uint64_t count = item->count;
-	struct arena_block piece;
-
-	if (count > SHMBUF_MAX_TENSORS || meta_offset(count) > block->capacity)
-		return 0;
-	for (uint64_t i = 0; i < count; i++) {
-		int err = arena_find(queue->arena, (uint32_t)item->pieces[i].block, &piece);
-
-		if (err)
-			return err == -EBADMSG ? 0 : err;
-	}
-	return 0;
-}
-
 /* @return 0, -EAGAIN if another consumer came first, or another negative errno. */
 static int try_detach(struct queue *queue, uint64_t head, uint64_t next, struct arena_block *item)
 {
@@ -353,7 +281,7 @@ static int try_detach(struct queue *queue, uint64_t head, uint64_t next, struct 
 
 	if (!err)
 		err = arena_find(queue->arena, node_in(&first)->item, item);
-	if (err || (err = map_pieces(queue, item)))
+	if (err || (err = item_map_pieces(queue->arena, item)))
 		return root->head.link == head ? err : -EAGAIN;
 	if (root->tail.link == head)
 		atomic_compare_exchange_strong(&root->tail.link, &tail, next);
@@ -388,61 +316,6 @@ static int detach(struct queue *queue, struct taken *item, struct deadline *dead
 	}
 }
 
-static void release_piece(void *context)
-{
-	struct taken *piece = context;
-
-	lease_return(piece->lease, &piece->block);
-	lease_unref(piece->lease);
-	free(piece);
-}
-
-static int add_piece(struct shmbuf_message *message, struct lease *lease, struct piece piece)
-{
-	struct shmbuf_tensor tensor;
-	struct arena_block block;
-	int64_t size = (int64_t)piece.size;
-	int err = arena_find(lease->arena, (uint32_t)piece.block, &block);
-
-	if (err)
-		return err;
-	if (piece.size > block.capacity)
-		return fail_damaged_item();
-	block.state->owner = lease->id;
-
-	struct taken *taken = malloc(sizeof(*taken));
-
-	if (!taken)
-		return fail_alloc();
-	*taken = (struct taken){ lease_ref(lease), block };
-	err = shmbuf_tensor_wrap(&tensor, block.data, SHMBUF_UINT8, 1, &size);
-	if (err || (err = shmbuf_buffer_wrap(block.data, piece.size, SHMBUF_CPU, release_piece,
-					     taken, &tensor.buffer))) {
-		release_piece(taken);
-		return err;
-	}
-	err = shmbuf_message_add(message, "", &tensor);
-	if (err)
-		shmbuf_tensor_release(&tensor);
-	return err;
-}
-
-static int open_item(const struct taken *taken, struct shmbuf_message *message)
-{
-	const volatile struct item *item = (struct item *)taken->block.data;
-	uint64_t count = item->count, meta_size = item->meta_size, room = taken->block.capacity;
-
-	if (count > SHMBUF_MAX_TENSORS || meta_size > room || meta_offset(count) + meta_size > room)
-		return fail_damaged_item();
-	for (uint64_t i = 0; i < count; i++) {
-		int err = add_piece(message, taken->lease, item->pieces[i]);
-
-		if (err)
-			return err;
-	}
-	return shmbuf_message_set_meta(message, taken->block.data + meta_offset(count), meta_size);
-}
-
 int queue_get(struct queue *queue, struct shmbuf_message *out, double timeout)
 {
 	struct deadline deadline = { .timeout = timeout };
@@ -452,7 +325,7 @@ int queue_get(struct queue *queue, struct shmbuf_message *out, double timeout)
 
 	if (err)
 		return err;
-	err = open_item(&item, &message);
+	err = item_open(&item, &message);
 	arena_free(queue->arena, &item.block);
 	lease_unref(item.lease);
 	if (err)

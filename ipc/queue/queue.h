@@ -30,6 +30,9 @@ int queue_fd(const struct queue *queue);
 /* No other call may be using the queue. What was taken from it stays valid. */
 void queue_close(struct queue *queue);
 
+/* @return 0, or -ETIMEDOUT while it is full. Another producer may still take the room. */
+int queue_find_room(struct queue *queue, double timeout);
+
 /* @return 0, -ETIMEDOUT while it is full, or -ENOMEM. The caller keeps the message. */
 int queue_put(struct queue *queue, const struct shmbuf_message *message, double timeout);
 

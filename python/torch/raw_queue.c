@@ -100,6 +100,20 @@ static PyObject *get(PyObject *self, PyObject *arguments)
 	return parts;
 }
 
+static PyObject *has_room(PyObject *self, PyObject *arguments)
+{
+	double timeout;
+
+	if (!PyArg_ParseTuple(arguments, "d", &timeout))
+		return NULL;
+
+	int err = queue_find_room(queue_of(self), 0);
+
+	if (err == -ETIMEDOUT)
+		PY_UNLOCKED(err = queue_find_room(queue_of(self), timeout));
+	return err && err != -ETIMEDOUT ? py_raise(err) : PyBool_FromLong(!err);
+}
+
 static PyObject *length(PyObject *self, PY_UNUSED)
 {
 	int result = queue_length(queue_of(self));
@@ -128,6 +142,7 @@ static PyMethodDef methods[] = {
 	{ "attach", attach, METH_O | METH_CLASS },
 	{ "put", put, METH_VARARGS },
 	{ "get", get, METH_VARARGS },
+	{ "has_room", has_room, METH_VARARGS },
 	{ "length", length, METH_NOARGS },
 	{ "await_change", await_change, METH_O },
 	{ "fileno", descriptor, METH_NOARGS },

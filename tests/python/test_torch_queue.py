@@ -127,6 +127,52 @@ def test_a_shared_tensor_outlives_its_producer_as_a_copy():
         assert_same(items.get(), filled(5, 400)[3:])
 
 
+def test_a_row_of_a_shared_buffer_costs_only_that_row(monkeypatch):
+    monkeypatch.setenv("SHMBUF_BUDGET", str(4 * MIB))
+    items, buffer = Queue(), filled(0, 8 * MIB).view(128, -1).clone().share_memory_()
+    for row in range(10):
+        items.put(buffer[row, ::2])
+    for row in range(10):
+        items.get().fill_(row)
+    assert buffer[:10, :2].tolist() == [[row, 0] for row in range(10)]
+
+
+def test_every_kind_of_tensor_arrives_from_shared_memory():
+    items, tensors = Queue(), odd_tensors()
+    del tensors["meta"], tensors["arrays"], tensors["bytes"], tensors["sparse"], tensors["nested"]
+    for kind in tensors.values():
+        for tensor in kind if isinstance(kind, list) else [kind]:
+            tensor.share_memory_()
+    items.put((tensors, tensors["scalar"].untyped_storage()))
+    twins, storage = items.get()
+    assert_same(twins, tensors)
+    assert storage.is_shared()
+
+
+def test_a_put_that_finds_no_room_keeps_no_descriptor():
+    items, tensor = Queue(1), torch.ones(3).share_memory_()
+    items.put(None)
+    gc.collect()
+    before = set(Path("/proc/self/fd").iterdir())
+    for wait in ({"block": False}, {"timeout": 0.001}):
+        with pytest.raises(queue.Full):
+            items.put(tensor, **wait)
+    assert set(Path("/proc/self/fd").iterdir()) <= before
+
+
+def test_a_backlog_of_small_items_gives_the_budget_back(monkeypatch):
+    monkeypatch.setenv("SHMBUF_BUDGET", str(2 * MIB))
+    items = Queue()
+    for _ in range(2):
+        with contextlib.suppress(MemoryError):
+            for number in itertools.count():
+                items.put((number, bytes(1500)))
+        assert [items.get()[0] for _ in range(items.qsize())] == [*range(number)]
+        assert number > 900
+        items.put(filled(3))
+        assert holds(items.get(), 3)
+
+
 def test_what_cannot_be_sent_is_refused_and_takes_no_room():
     items = Queue(1)
     with pytest.raises(TypeError, match="pickle"):
@@ -264,7 +310,7 @@ def test_waiters_of_one_kind_do_not_wait_for_each_other(role):
     leader.join()
 
 
-ROUNDS = [25, pytest.param(300, marks=pytest.mark.slow)]
+ROUNDS = [25, pytest.param(300, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
 
 
 def numbered_item(number):

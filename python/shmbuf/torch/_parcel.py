@@ -35,26 +35,43 @@ def _rebuild_storage(data: torch.Tensor) -> torch.UntypedStorage:
     return data.untyped_storage()
 
 
-def _rebuild_shared_storage(
-    rebuild: Callable[..., torch.UntypedStorage], arguments: tuple[Any, ...], snapshot: torch.Tensor
-) -> torch.UntypedStorage:
+def _fetch_storage(
+    rebuild: Callable[..., torch.UntypedStorage], arguments: tuple[Any, ...]
+) -> torch.UntypedStorage | None:
     """PyTorch fetches the descriptor of shared memory from the process that sent it."""
     try:
         return rebuild(*arguments)
     except (ConnectionError, EOFError, FileNotFoundError):
-        message = "a tensor in PyTorch's shared memory arrives as a copy, as its producer has ended"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return snapshot.untyped_storage()
+        return None
 
 
-def _reduce_storage(storage: torch.UntypedStorage, stays_shared: bool) -> Any:
-    # By way of DLPack, the same bytes no longer count as shared.
-    data = from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage))
-    if not stays_shared:
-        return _rebuild_storage, (data,)
-    if data.numel() > _LARGEST_SNAPSHOT:
-        return reduce_storage(storage)
-    return _rebuild_shared_storage, (*reduce_storage(storage), data)
+def _rebuild_shared(
+    storage: torch.UntypedStorage | None,
+    dtype: torch.dtype,
+    layout: tuple[Any, ...],
+    snapshot: torch.Tensor | None,
+) -> torch.Tensor:
+    if storage is not None:
+        return _view_of(storage, dtype, *layout)
+    if snapshot is None:
+        raise ConnectionError("the producer of a large tensor in PyTorch's shared memory has ended")
+    message = "a tensor in PyTorch's shared memory arrives as a copy, as its producer has ended"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return snapshot
+
+
+def _view_of(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+
+
+class _Call:
+    """Is unpickled as the result of a call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._call
 
 
 def _has_own_pickling(kind: type) -> bool:
@@ -75,19 +92,15 @@ class _Pickler(pickle.Pickler):
 
     parcel: Parcel
     leave_shared: bool
+    shared_storages: dict[int, _Call]
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, torch.Tensor) and not self._is_left_to_pytorch(obj):
+        if isinstance(obj, torch.Tensor) and obj.is_cpu and not _has_own_pickling(type(obj)):
             return self._reduce_tensor(obj)
         if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
-            return _reduce_storage(obj, self.leave_shared and obj.is_shared())
+            return _rebuild_storage, (self._carry(_view_of(obj, torch.uint8)),)
         reduce = _REDUCERS.get(type(obj))
         return reduce(obj) if reduce else NotImplemented
-
-    def _is_left_to_pytorch(self, tensor: torch.Tensor) -> bool:
-        if tensor.device.type != "cpu" or _has_own_pickling(type(tensor)):
-            return True
-        return self.leave_shared and is_dense(tensor) and bool(tensor.is_shared())
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.requires_grad and not tensor.is_leaf:
@@ -98,10 +111,26 @@ class _Pickler(pickle.Pickler):
         if is_dense(tensor):
             data = tensor.as_subclass(torch.Tensor).detach().resolve_conj().resolve_neg()
             data = data.view(_INTEGER_OF_SIZE.get(data.element_size(), data.dtype))
-            if self.parcel.persistent_id(data) is not None:
-                arguments = (data, tensor.dtype, type(tensor), tensor.requires_grad)
+            if (carried := self._carry(data)) is not None:
+                arguments = (carried, tensor.dtype, type(tensor), tensor.requires_grad)
                 return _rebuild_tensor, arguments, vars(tensor) or None, None, None, _set_attributes
         return tensor.__reduce_ex__(_PROTOCOL)
+
+    def _carry(self, data: torch.Tensor) -> object:
+        """What to pickle for a plain tensor, or None if the parcel cannot take it."""
+        if not (self.leave_shared and data.is_shared()):
+            return data if self.parcel.persistent_id(data) is not None else None
+
+        # Only this view is copied, since it may be one row of a large buffer.
+        # By way of DLPack, the same bytes no longer count as shared.
+        snapshot = from_dlpack(data) if data.nbytes <= _LARGEST_SNAPSHOT else None
+        if snapshot is not None and self.parcel.persistent_id(snapshot) is None:
+            return None
+        storage = data.untyped_storage()
+        if (address := storage.data_ptr()) not in self.shared_storages:
+            self.shared_storages[address] = _Call(_fetch_storage, *reduce_storage(storage))
+        layout = data.storage_offset(), tuple(data.shape), data.stride()
+        return _Call(_rebuild_shared, self.shared_storages[address], data.dtype, layout, snapshot)
 
 
 def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
@@ -118,6 +147,7 @@ def pack(obj: object, leave_shared: bool = False) -> Parcel:
     pickler = _Pickler(file, _PROTOCOL)
     pickler.parcel = parcel = Parcel(leave_shared)
     pickler.leave_shared = leave_shared
+    pickler.shared_storages = {}
     pickler.persistent_id = parcel.persistent_id  # type: ignore[method-assign]
     pickler.dump(obj)
     parcel.finish(file.getvalue())

@@ -1,6 +1,7 @@
 import os
 import queue
 import threading
+import time
 from typing import Generic, TypeVar
 
 from shmbuf import PeerDied
@@ -48,11 +49,18 @@ class Queue(Generic[T]):
     def put(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
         """Add a snapshot of `obj`. Raises `queue.Full` if no room comes in time."""
         raw = self._open()
-        parcel = pack(obj, leave_shared=True)
         if block and timeout is None:
+            parcel = pack(obj, leave_shared=True)
             while not raw.put(parcel, _CHECK_SECONDS):
                 _await_change(raw, for_room=True)
-        elif not raw.put(parcel, max(timeout, 0) if block and timeout else 0):
+            return
+
+        # Packing a shared tensor or a pipe opens a descriptor, which only a consumer closes.
+        seconds = max(timeout, 0) if block and timeout else 0
+        end = time.monotonic() + seconds
+        if not raw.has_room(seconds):
+            raise queue.Full
+        if not raw.put(pack(obj, leave_shared=True), max(end - time.monotonic(), 0)):
             raise queue.Full
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
