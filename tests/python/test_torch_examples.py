@@ -93,6 +93,7 @@ def test_a_distributed_sampler_over_combined_datasets():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("distributed", [False, True], ids=["one process", "two processes"])
 def test_lightning_trains_to_the_same_weights(distributed, tmp_path):
     lightning = pytest.importorskip("lightning")
@@ -131,6 +132,7 @@ def test_lightning_trains_to_the_same_weights(distributed, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_hugging_face_model_trains_to_the_same_weights():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=99, n_embd=16, n_layer=1, n_head=2)

@@ -70,7 +70,9 @@ def test_the_pool_is_used_again_once_the_list_is_gone(monkeypatch):
     assert all(lies_in(images, "shmbuf-segment") for images, _ in loader)
 
 
-@pytest.mark.parametrize("count", [3000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "count", [3000, pytest.param(100_000, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
+)
 def test_kept_labels_keep_no_batch_alive_with_few_descriptors(count):
     image = torch.zeros(9000)
 

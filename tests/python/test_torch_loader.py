@@ -219,6 +219,37 @@ def test_a_subclass_may_have_a_device_of_its_own():
     assert ([batch.item() for batch in loader], loader.device) == ([0, 1], "meta")
 
 
+def test_a_subclass_may_forward_attributes_and_have_a_finalizer():
+    finalized = []
+
+    class Own(DataLoader):
+        def __getattr__(self, name):
+            return getattr(self.dataset, name)
+
+        def __del__(self):
+            finalized.append(True)
+
+    loader = Own(range(2), num_workers=1)
+    assert ([batch.item() for batch in loader], finalized) == ([0, 1], [])
+
+
+def test_device_serves_types_that_move_in_place_or_have_their_own_constructor():
+    class InPlace:
+        def to(self, device):
+            self.device = device
+
+    class Named(list):
+        def __init__(self, name, values):
+            super().__init__(values)
+            self.name = name
+
+    def collate(_):
+        return InPlace(), Named("n", [torch.ones(2)])
+
+    ((in_place, named),) = DataLoader([0], collate_fn=collate, device="meta")
+    assert (in_place.device.type, named.name, named[0].is_meta) == ("meta", "n", True)
+
+
 def test_workers_persist():
     loader = DataLoader(
         Samples(4, lambda _: os.getpid()), 2, num_workers=2, persistent_workers=True

@@ -9,16 +9,25 @@ from typing import Any, Self
 import torch
 
 
+def _remake(container: Any, contents: Any) -> Any:
+    """As in PyTorch's pinning, a type that cannot be made from its contents becomes a plain one."""
+    try:
+        return type(container)(contents)
+    except TypeError:
+        return contents
+
+
 def move(batch: Any, device: torch.device) -> Any:
     """`batch` with its tensors on `device`. An object with a `to` method moves itself."""
     if isinstance(batch, torch.Tensor):
         return batch.to(device, non_blocking=True)
     if callable(getattr(type(batch), "to", None)):
-        return batch.to(device)
+        moved = batch.to(device)
+        return batch if moved is None else moved
     if isinstance(batch, Mapping):
         items = {key: move(value, device) for key, value in batch.items()}
         if not isinstance(batch, MutableMapping):
-            return type(batch)(items)  # type: ignore[call-arg]
+            return _remake(batch, items)
         moved = copy.copy(batch)
         moved.update(items)
         return moved
@@ -28,9 +37,13 @@ def move(batch: Any, device: torch.device) -> Any:
             if hasattr(batch, field.name):
                 object.__setattr__(record, field.name, move(getattr(batch, field.name), device))
         return record
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, list):
+        moved = copy.copy(batch)
+        moved[:] = [move(value, device) for value in batch]
+        return moved
+    if isinstance(batch, tuple):
         values = [move(value, device) for value in batch]
-        return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
+        return type(batch)(*values) if hasattr(batch, "_fields") else _remake(batch, values)
     return batch
 
 

@@ -1,4 +1,3 @@
-import copy
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -10,6 +9,18 @@ from ._iterator import Iterator
 from ._transport import Transport
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+class _Settings:
+    """A loader as its iterator sees it. A copy would run a subclass's `__del__` and other hooks."""
+
+    def __init__(self, loader: object, transport: Transport, pin_memory: bool) -> None:
+        self._loader = loader
+        self.multiprocessing_context = transport
+        self.pin_memory = pin_memory
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -78,9 +89,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         context = self.multiprocessing_context or torch.multiprocessing
         transport = Transport(context, self.prefetch_factor or 0)
 
-        settings = copy.copy(self)
-        settings.multiprocessing_context = transport
-        settings.pin_memory = self.pin_memory and not pins
+        settings: Any = _Settings(self, transport, self.pin_memory and not pins)
         self.check_worker_number_rationality()
         iterator = Iterator(settings)
 
