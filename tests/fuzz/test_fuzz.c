@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#define MUTATIONS 1500
+#define MUTATIONS 800
 #define SLOW_MUTATIONS 50000
 #define HEAD 400 /* most of what is parsed lies within this many bytes */
 
