@@ -59,11 +59,13 @@ int bytes_map(struct bytes *out, int fd, uint64_t offset, uint64_t size, int sha
 	else
 		err = shmbuf_buffer_wrap(pages + lead, size, SHMBUF_CPU, release_reservation, space,
 					 &buffer);
-	if (err)
+	if (err) {
 		release_reservation(space);
-	else
-		*out = (struct bytes){ pages + lead, size, buffer };
-	return err; /* NOLINT(clang-analyzer-unix.Malloc): the buffer owns `space` */
+		return err;
+	}
+	/* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the buffer owns `space` */
+	*out = (struct bytes){ pages + lead, size, buffer };
+	return 0;
 }
 
 void bytes_release(struct bytes *bytes)
