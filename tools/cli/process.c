@@ -14,6 +14,7 @@
 #define PF_KTHREAD 0x200000
 
 #define RECORDS_PER_READ 128
+#define KNOWN_DESCRIPTORS 1024
 
 bool process_read_identity(struct process *process)
 {
@@ -209,12 +210,22 @@ static void read_descriptor(struct process *process, int folder, const char *num
 						      atoi(number) });
 }
 
+/* A busy process has more of these than of any other, and its page has said what they are. */
+static void mark_segment_descriptors(const struct process *process, bool known[KNOWN_DESCRIPTORS])
+{
+	FOR_EACH_RECORD(record, process, STATUS_SEGMENT) {
+		if ((uint32_t)record->segment.fd < KNOWN_DESCRIPTORS)
+			known[record->segment.fd] = true;
+	}
+}
+
 /* Gives how many there are. */
 static size_t read_descriptors(struct process *process)
 {
 	int folder = open(short_format("/proc/%d/fd", process->pid).text,
 			  O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	_Alignas(struct dirent64) char entries[8192];
+	bool known[KNOWN_DESCRIPTORS] = { 0 };
 	size_t count = 0;
 
 	if (folder < 0) {
@@ -226,9 +237,13 @@ static size_t read_descriptors(struct process *process)
 			   (size = getdents64(folder, entries, sizeof(entries))) > 0;) {
 		for (const struct dirent64 *entry = (void *)entries; (char *)entry < entries + size;
 		     entry = (void *)((char *)entry + entry->d_reclen)) {
-			if (entry->d_name[0] == '.')
+			size_t pages = process->pages.count, fd = atoi(entry->d_name);
+
+			if (entry->d_name[0] == '.' || (fd < KNOWN_DESCRIPTORS && known[fd]))
 				continue;
 			read_descriptor(process, folder, entry->d_name);
+			if (process->pages.count > pages)
+				mark_segment_descriptors(process, known);
 			count++;
 		}
 	}

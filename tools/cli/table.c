@@ -7,28 +7,24 @@
 #define NARROWEST_TEXT 7
 #define PROCESSES_NAMED 3
 
-static void write_process(FILE *out, const json_t *process)
+static struct short_text process_text(const json_t *process)
 {
 	int pid = (int)amount_at(process, "pid");
 	const char *name = text_at(process, "name");
 
-	if (!pid)
-		fputs("unseen", out);
-	else
-		fprintf(out, *name ? "%s[%d]" : "%spid %d", name, pid);
+	return pid ? short_format(*name ? "%s[%d]" : "%spid %d", name, pid)
+		   : short_format("unseen");
 }
 
 static void write_processes(FILE *out, const json_t *processes)
 {
 	size_t count = json_array_size(processes);
 
-	if (json_is_object(processes))
-		write_process(out, processes);
-	else if (!count)
+	if (!count)
 		fputc('-', out);
 	for (size_t i = 0; i < MIN(count, PROCESSES_NAMED); i++) {
 		fputs(i ? ", " : "", out);
-		write_process(out, json_array_get(processes, i));
+		fputs(process_text(json_array_get(processes, i)).text, out);
 	}
 	if (count > PROCESSES_NAMED)
 		fprintf(out, " and %zu more", count - PROCESSES_NAMED);
@@ -112,7 +108,11 @@ char *cell_text(const json_t *value, enum cell_kind kind)
 	case CELL_NODES:
 		return compound_text(value, write_nodes);
 	case CELL_PROCESSES:
-		return compound_text(value, write_processes);
+		/* A stream takes longer to open than one name does to write. */
+		if (json_array_size(value) == 1)
+			value = json_array_get(value, 0);
+		return json_is_object(value) ? printable(process_text(value).text)
+					     : compound_text(value, write_processes);
 	case CELL_BYTES:
 		return printable(size_text((uint64_t)MIN(MAX(figure, 0), 0x1p63)).text);
 	case CELL_SECONDS:
