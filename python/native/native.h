@@ -113,9 +113,7 @@ struct py_signature {
 /* NOLINTNEXTLINE(bugprone-macro-parentheses) */
 #define PY_UNUSED PyObject *unused __attribute__((unused))
 #define PY_METHOD(name, function, doc)                                                             \
-	{                                                                                          \
-		name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS, doc  \
-	}
+	{ name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS, doc }
 
 /* Give each parameter its borrowed argument; NULL for an optional one that is absent or None. */
 int py_parse(struct py_signature *signature, PY_PARAMETERS, PyObject **out);
@@ -226,7 +224,7 @@ struct py_call {
 		PyObject *owner;
 		int device;
 		shmbuf_stream home; /* on which the owner's library goes on using it */
-	} * holds, inline_holds[PY_INLINE_HOLDS];
+	} *holds, inline_holds[PY_INLINE_HOLDS];
 };
 
 /* End the call whether this fails or not. `stream` may be NULL. */

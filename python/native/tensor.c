@@ -153,10 +153,7 @@ static PyObject *get_attribute(PyObject *object, void *closure)
 	Py_UNREACHABLE();
 }
 
-#define ATTRIBUTE(name, which, doc)                                                                \
-	{                                                                                          \
-		name, get_attribute, NULL, doc, (void *)(which)                                    \
-	}
+#define ATTRIBUTE(name, which, doc) { name, get_attribute, NULL, doc, (void *)(which) }
 
 static PyGetSetDef attributes[] = {
 	ATTRIBUTE("shape", SHAPE, "The size of each axis."),

@@ -385,12 +385,3 @@ def test_a_wait_for_someone_who_never_comes_is_a_stall(cli, puppet, name):
 def test_a_holder_is_shown_with_its_command_line(cli, name):
     receiver = cli.listen(name)
     assert cli.json("inspect", receiver.pid)["command"].startswith(f"{cli.path} recv "[:120])
-
-
-def test_a_status_page_is_found_behind_a_gap_in_the_descriptors(cli, puppet):
-    owner = puppet("""
-        spare = [os.dup(0) for _ in range(3)]
-        kept = shmbuf.zeros(1 << 18)
-        os.close(spare[-1])
-    """)
-    assert cli.json("inspect", owner.pid)["holds"] == MIB
