@@ -107,7 +107,8 @@ int shmbuf_store_path(const char *name, char path[SHMBUF_MAX_STORE_PATH])
 }
 
 /* Returns 1; 0 for a file that is no entry, or that has gone meanwhile; or a negative errno. */
-static int describe_entry(const struct store_directory *directory, const char *file, struct shmbuf_store_entry *out)
+static int describe_entry(const struct store_directory *directory, const char *file,
+			  struct shmbuf_store_entry *out)
 {
 	const char *suffix = strrchr(file, '.');
 	struct stat info;
