@@ -87,6 +87,7 @@ struct board {
 
 	APART _Atomic uint32_t sleeps_on; /* one more than the rank whose step it sleeps on, or 0 */
 	_Atomic uint32_t failed;	  /* an errno, set once; released after `failure` */
+	_Atomic int32_t cpu;		  /* where it last took a step */
 
 	struct note notes[2];
 	APART _Atomic uint32_t writes_peers; /* while it writes sums into their tensors */

@@ -10,7 +10,7 @@
 #define FULL_SPIN_EVERY 16
 #define TRIES_PER_CLOCK 64
 
-/* With more ranks than CPUs, the awaited one is most likely ready to run on this one. */
+/* For an awaited rank that is most likely ready to run on this very CPU. */
 #define CROWDED_YIELDS 4
 
 /* Sleeps double from this, and the sockets are looked at between them. */
@@ -61,6 +61,14 @@ static bool yield_to(const struct shmbuf_group *group, int rank)
 			return true;
 	}
 	return false;
+}
+
+/* The scheduler may put two ranks on one CPU even where there are enough for all. */
+static bool wait_awake(struct shmbuf_group *group, int rank)
+{
+	if (group->crowded || group->members[rank].board->cpu == group->board->cpu)
+		return yield_to(group, rank);
+	return spin_for(group, rank);
 }
 
 static void sleep_on(struct shmbuf_group *group, int rank, int64_t ns)
@@ -115,8 +123,10 @@ int group_step(struct shmbuf_group *group, double timeout)
 {
 	struct deadline deadline = { .timeout = timeout };
 	bool awaited = false;
-	int err;
+	int err, cpu = sched_getcpu();
 
+	if (unlikely(group->board->cpu != cpu))
+		group->board->cpu = cpu;
 	group->step++;
 	atomic_store_explicit(step_word(group, group->rank), group->step, memory_order_release);
 	atomic_thread_fence(memory_order_seq_cst);
@@ -133,9 +143,7 @@ int group_step(struct shmbuf_group *group, double timeout)
 	bool patient = true;
 
 	FOR_EACH_PEER(rank, group) {
-		if (has_posted(group, rank) ||
-		    (patient &&
-		     (patient = (group->crowded ? yield_to(group, rank) : spin_for(group, rank)))))
+		if (has_posted(group, rank) || (patient && (patient = wait_awake(group, rank))))
 			continue;
 		if ((err = sleep_for(group, rank, &deadline)))
 			return err;
