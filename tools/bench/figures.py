@@ -1,0 +1,115 @@
+"""Turn the benchmarks' rows into the table and the chart of docs/figures.md, by targets.toml."""
+
+import re
+import statistics
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+PAGE = HERE.parents[1] / "docs/figures.md"
+START, END = "<!-- tools/dev bench writes from here -->\n", "<!-- to here -->\n"
+
+Row = dict[str, Any]
+
+
+def ratio(row: Row) -> float:
+    """How many times faster, or smaller, shmbuf is."""
+    kind = "seconds" if "seconds" in row else "amount"
+    return float(row[f"against_{kind}"] / row[kind]) if row[kind] else float("inf")
+
+
+def three_digits(number: float) -> str:
+    return f"{float(f'{number:.3g}'):g}"
+
+
+def own_figure(row: Row) -> tuple[float, str]:
+    if "seconds" not in row:
+        return row["amount"], f"{three_digits(row['amount'])} {row['unit']}"
+    seconds = row["seconds"]
+    scales = [(1, "s"), (1e-3, "ms"), (1e-6, "µs")]
+    scale, unit = next((each for each in scales if seconds >= each[0]), (1e-9, "ns"))
+    return seconds, f"{three_digits(seconds / scale)} {unit}"
+
+
+def describe(row: Row) -> str:
+    return f"{row['case']:<56}{own_figure(row)[1]:>18}{ratio(row):8.2f} times {row['against']}"
+
+
+def span(low: str, high: str) -> str:
+    return low if low == high else f"{low} to {high}"
+
+
+@dataclass
+class Line:
+    work: str
+    against: str
+    rows: list[Row]
+    ratios: list[float]
+    target: float | None
+
+    @property
+    def missed(self) -> bool:
+        return self.target is not None and round(min(self.ratios), 2) < self.target
+
+    def markdown(self) -> str:
+        figures = sorted(map(own_figure, self.rows))
+        ours = span(figures[0][1], figures[-1][1])
+        ratios = span(*(three_digits(round(pick(self.ratios), 2)) for pick in (min, max)))
+        target = "" if self.target is None else f"{self.target:g}"
+        verdict = ", **missed**" if self.missed else ""
+        return f"| {self.work} | {ours} | {self.against} | {ratios} | {target}{verdict} |\n"
+
+
+def line_for(goal: dict[str, Any], rows: list[Row]) -> Line | None:
+    chosen = [
+        row
+        for row in rows
+        if re.fullmatch(goal["cases"], row["case"])
+        and goal.get("against", "") in row["against"]
+        and ("amount" in row) == goal.get("amount", False)
+    ]
+    if not chosen:
+        return None
+    ratios = [ratio(row) for row in chosen]
+    if goal.get("geometric_mean"):
+        ratios = [statistics.geometric_mean(ratios)]
+    against = goal.get("peer", chosen[0]["against"])
+    return Line(goal["work"], against, chosen, ratios, goal.get("target"))
+
+
+def draw(bars: list[tuple[str, Line]]) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
+    figure, axes = pyplot.subplots(figsize=(8, 0.3 * len(bars) + 0.8), layout="constrained")
+    labels = [f"{label}, against {line.against}" for label, line in bars]
+    worst = [min(line.ratios) for _, line in bars]
+    drawn = axes.barh(labels, [each - 1 for each in worst], left=1, color="#2b6cb0")
+    axes.bar_label(drawn, [f"{each:.1f}" for each in worst], padding=3)
+    axes.set_xscale("log")
+    axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
+    axes.set_xlim(1, 1.4 * max(worst))
+    axes.set_xlabel("times as fast, in the worst case of each line")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None})
+
+
+def machine() -> str:
+    cpus = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"Measured on {len(cpus)} CPUs of an {cpus[0]}.\n" if cpus else ""
+
+
+def rewrite_page(rows: list[Row]) -> None:
+    text, bars = machine(), []
+    for title, goals in tomllib.loads((HERE / "targets.toml").read_text()).items():
+        lines = [(goal, line) for goal in goals if (line := line_for(goal, rows))]
+        if lines:
+            text += f"\n### {title}\n\n| work | shmbuf | against | ratio | target |\n"
+            text += "|---|---|---|---|---|\n" + "".join(line.markdown() for _, line in lines)
+        bars += [(goal["chart"], line) for goal, line in lines if "chart" in goal]
+    before, rest = PAGE.read_text().split(START)
+    PAGE.write_text(f"{before}{START}\n{text}\n{END}{rest.split(END)[1]}")
+    draw(bars)
