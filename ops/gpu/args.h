@@ -9,7 +9,7 @@
 /* A thread takes this many neighbours on a walk's first axis at once. */
 #define QUAD 4
 
-/* And, in the kernel for floats, this many quads, to keep enough loads in flight. */
+/* And, in the kernels for floats, this many quads, to keep enough loads in flight. */
 #define FLOAT_QUADS 2
 
 /* The kernel for dense rows takes more, of this many inputs at most. Any others are constants. */

@@ -2,8 +2,6 @@
 
 CALLED quad<T> evaluate(int formula, quad<T> first, quad<T> second, quad<T> third, quad<T> fourth)
 {
-	quad<T> results = first;
-
 	/* clang-format off */
 	switch (formula) {
 	COMMON_FORMULAS(FORMULA_CASE)
@@ -14,7 +12,7 @@ CALLED quad<T> evaluate(int formula, quad<T> first, quad<T> second, quad<T> thir
 #endif
 	}
 	/* clang-format on */
-	return results;
+	return first;
 }
 
 DEVICE bool beats(T a, T b, bool is_max)

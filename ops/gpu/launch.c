@@ -38,7 +38,9 @@ static const char *kernel_for(const struct step *step)
 {
 	if (is_dense(step))
 		return step->recipe.fold ? "dense_fold" : "dense_map";
-	return step->recipe.work == SHMBUF_FLOAT32 ? "float_step" : "any_steps";
+	if (step->recipe.work == SHMBUF_FLOAT32)
+		return step->recipe.fold ? "fold_floats" : "map_floats";
+	return "any_steps";
 }
 
 static int launch(struct gpu_call *call, const struct step_args *args, uint64_t items,

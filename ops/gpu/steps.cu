@@ -1,14 +1,42 @@
 #include "ops/gpu/elements.cuh"
 
+template <typename T> DEVICE T take_first(quad<T> &values, T last)
+{
+	T first = values.at[0];
+
+	values = { { values.at[1], values.at[2], values.at[3], last } };
+	return first;
+}
+
+/* Long formulas stay in a loop, which saves registers and code. */
+template <typename T, int formula>
+constexpr int
+	copies = sizeof(T) > 4 || (formula >= F_FLOOR_DIVIDE && formula <= F_POWER) ||
+				 (formula >= F_EXPM1 && formula <= F_COS) || formula == F_ABS_POWER
+			 ? 1
+			 : QUAD;
+
+#ifdef __CUDACC__
+#define UNROLLED_BY_FACTOR _Pragma("unroll factor")
+#else
+#define UNROLLED_BY_FACTOR
+#endif
+
+/* The quads turn, since a register cannot be indexed. */
+/* clang-format off */
 #define FORMULA_CASE(name, inputs, expression)                                                     \
-	case F_##name:                                                                             \
-		EACH(i, QUAD) {                                                                    \
-			[[maybe_unused]] T a = first.at[i], b = second.at[i], c = third.at[i],     \
-					   d = fourth.at[i];                                       \
+	case F_##name: {                                                                           \
+		[[maybe_unused]] constexpr int factor = copies<T, F_##name>;                       \
                                                                                                    \
-			results.at[i] = (T)(expression);                                           \
+		UNROLLED_BY_FACTOR for (int i = 0; i < QUAD; i++) {                                \
+			[[maybe_unused]] T a = first.at[0], b = take_first(second, a),             \
+					   c = take_first(third, a), d = take_first(fourth, a);    \
+                                                                                                   \
+			take_first(first, (T)(expression));                                        \
 		}                                                                                  \
-		break;
+		break;                                                                             \
+	}
+/* clang-format on */
 
 #define TYPED_CODE "ops/gpu/evaluate.cuh"
 #include "ops/each_type.h"
@@ -294,22 +322,27 @@ DEVICE void run_fold(const step &step, const sharing &sharing, uint64_t block, u
 	}
 }
 
-template <typename T, int N>
+template <typename T>
 DEVICE void run(const step &step, const sharing &sharing, uint64_t block, uint64_t blocks,
 		gathered *shared)
 {
 	if (step.recipe.fold)
-		run_fold<T, N>(step, sharing, block, blocks, shared);
+		run_fold<T, 1>(step, sharing, block, blocks, shared);
 	else
-		run_map<T, N>(step, block, blocks);
+		run_map<T, 1>(step, block, blocks);
 }
 
-/* It is apart from the rest, so that the registers of float64 do not lower its occupancy. */
-KERNEL(float_step, struct step_args, STEP_THREADS)
+/* These two are apart from the rest, whose registers would lower their occupancy. */
+KERNEL(map_floats, struct step_args, STEP_THREADS)
+{
+	run_map<float, FLOAT_QUADS>(args.step, blockIdx.x, gridDim.x);
+}
+
+KERNEL(fold_floats, struct step_args, STEP_THREADS)
 {
 	__shared__ gathered shared[STEP_THREADS];
 
-	run<float, FLOAT_QUADS>(args.step, args.sharing, blockIdx.x, gridDim.x, shared);
+	run_fold<float, FLOAT_QUADS>(args.step, args.sharing, blockIdx.x, gridDim.x, shared);
 }
 
 /* These two have few registers and instructions for each load, as the memory's full speed needs. */
@@ -337,13 +370,13 @@ KERNEL(any_steps, struct step_args, STEP_THREADS)
 		sharing sharing = in_batch && next->recipe.fold ? share_fold(next) : args.sharing;
 
 		if (next->recipe.work == SHMBUF_FLOAT32)
-			run<float, 1>(*next, sharing, block, blocks, shared);
+			run<float>(*next, sharing, block, blocks, shared);
 		else if (next->recipe.work == SHMBUF_FLOAT64)
-			run<double, 1>(*next, sharing, block, blocks, shared);
+			run<double>(*next, sharing, block, blocks, shared);
 		else if (next->recipe.work == SHMBUF_INT64)
-			run<int64_t, 1>(*next, sharing, block, blocks, shared);
+			run<int64_t>(*next, sharing, block, blocks, shared);
 		else
-			run<uint64_t, 1>(*next, sharing, block, blocks, shared);
+			run<uint64_t>(*next, sharing, block, blocks, shared);
 		if (next + 1 < end)
 			__syncthreads();
 	}

@@ -1,1 +1,1 @@
-bench_sources += files('copy.c')
+bench_sources += files('copy.c', 'gpu.c')
