@@ -157,10 +157,14 @@ static int append(struct shmbuf_batch *batch, struct held_call *held, struct job
 {
 	bool joins = job && may_join(batch->last, held, job->device);
 	struct group *group = joins ? batch->last : calloc(1, sizeof(*group));
-	int err = !group ? fail_alloc() : job ? plan_call(group, held, job) : 0;
+
+	if (!group)
+		return fail_alloc();
+
+	int err = job ? plan_call(group, held, job) : 0;
 
 	if (err) {
-		if (group && !joins)
+		if (!joins)
 			free_group(group);
 		return err;
 	}

@@ -2,7 +2,7 @@
 
 #define V PASTE(v, SUFFIX)
 #define V_MASK PASTE(vi, T_BITS)
-#define V_LANES (VEC_BYTES * 8 / T_BITS)
+#define V_LANES (VEC_BYTES >> (T_BITS == 32 ? 2 : 3))
 #define V_OP(name) PASTE(V, _##name)
 
 VEC V TYPED(load)(enum shmbuf_dtype dtype, const char *row, int64_t i)

@@ -108,6 +108,7 @@ extern const struct fold_loops fold_loops_u64_portable;
 
 /* The compiler makes vectors of a loop whose count is fixed, and needs no second one for the rest.
  */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses) */
 #define EACH_LANE(lane) _Pragma("GCC ivdep") for (int lane = 0; (lane) < STRIP; (lane)++)
 
 #endif

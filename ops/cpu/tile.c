@@ -115,12 +115,13 @@ void stage_evaluate_rows(struct stage *stage, struct grid out, const struct grid
 {
 	const struct step *step = stage->step;
 	map_loop *loop = stage->loops->formulas[step->recipe.formula];
+	int count = step->inputs;
 	int64_t size = element_size(step->recipe.work);
 	union cell strips[STEP_INPUTS][STRIP];
 	struct grid rows[STEP_INPUTS];
 	struct feed feeds[STEP_INPUTS];
 
-	for (int i = 0; i < step->inputs; i++) {
+	for (int i = 0; i < count; i++) {
 		int64_t across = inputs[i].step ? width : 1, down = inputs[i].row_step ? height : 1;
 
 		rows[i] = inputs[i];
@@ -133,15 +134,15 @@ void stage_evaluate_rows(struct stage *stage, struct grid out, const struct grid
 		feeds[i] = (struct feed){ (const char *)strips[i], inputs[i].step ? FEED_RUN : 0 };
 	}
 	for (int64_t y = 0; y < height; y++) {
-		for (int i = 0; i < step->inputs; i++) {
+		for (int i = 0; i < count; i++) {
 			if (feeds[i].mask)
 				feeds[i].data = rows[i].data + y * rows[i].row_step;
 			else if (!y || rows[i].row_step)
 				stage->loops->spread(strips[i],
 						     rows[i].data + y * rows[i].row_step);
 		}
-		map_with_tail(loop, out.data + y * out.row_step, out.step, feeds, step->inputs,
-			      size, width);
+		map_with_tail(loop, out.data + y * out.row_step, out.step, feeds, count, size,
+			      width);
 	}
 }
 

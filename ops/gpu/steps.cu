@@ -248,11 +248,11 @@ DEVICE void gather_dense(const step &step, const position &output, uint64_t firs
 {
 	const int fold = step.recipe.fold;
 
-	compute_dense(
-		step, output, quads_in_row(&step.reduced), first, stride,
-		[&](int64_t element, const quad<float> &values) {
-			join<float>(fold, so_far, fold_quad(fold, values, { {}, element, QUAD }));
-		});
+	compute_dense(step, output, quads_in_row(&step.reduced), first, stride,
+		      [&](int64_t element, const quad<float> &values) {
+			      join<float>(fold, so_far,
+					  fold_quad(fold, values, { {}, element, QUAD }));
+		      });
 }
 
 /* A test's values are 0 and 1 of the work type, so here its count may be a float. */

@@ -109,19 +109,20 @@ static PyMethodDef functions[] = {
 	{ NULL },
 };
 
-int py_init_ops(PyObject *Py_UNUSED(native))
+int py_init_ops(PyObject *module)
 {
 	static PyModuleDef definition = { PyModuleDef_HEAD_INIT, .m_name = MODULE_NAME,
 					  .m_size = -1, .m_methods = functions };
-	PyObject *module = PyModule_Create(&definition), *name = PyUnicode_FromString("shmbuf.ops");
-	int err = !module || !name || op_init_batch(module) || op_init_registered(module) ||
-		  op_init_sparse(module) ||
-		  PyDict_SetItemString(PyImport_GetModuleDict(), MODULE_NAME, module);
+	PyObject *ops = PyModule_Create(&definition), *name = PyUnicode_FromString("shmbuf.ops");
+	int err = !ops || !name || op_init_batch(ops) || op_init_registered(ops) ||
+		  op_init_sparse(ops) ||
+		  PyDict_SetItemString(PyImport_GetModuleDict(), MODULE_NAME, ops);
 
+	(void)module;
 	op_bindings_init();
 	for (int op = 1; !err && op < SHMBUF_OP_END; op++)
-		err = add_builtin(module, name, op);
+		err = add_builtin(ops, name, op);
 	Py_XDECREF(name);
-	Py_XDECREF(module);
+	Py_XDECREF(ops);
 	return err ? PY_RAISED : 0;
 }

@@ -66,6 +66,38 @@ TEST(every_operation_takes_every_dtype_at_any_alignment)
 					     sizes[random_below(6)], axis);
 }
 
+TEST(windows_and_all_pairs_stay_within_their_operands)
+{
+	for (int round = 0; round < 300; round++) {
+		int64_t shape[] = { 1 + random_below(2), 4 + random_below(9), 4 + random_below(9),
+				    4 + random_below(40) };
+		int64_t count = shape[0] * shape[1] * shape[2] * shape[3];
+		struct shmbuf_window window = {
+			.kernel = { 1 + random_below(4), 1 + random_below(4) },
+			.stride = { 1 + random_below(3), 1 + random_below(3) },
+			.padding = { random_below(4), random_below(4) },
+			.channels_last = round % 2
+		};
+		float *values = calloc(count, sizeof(float));
+		struct shmbuf_tensor images,
+			rows = wrap(values, SHMBUF_FLOAT32, count / shape[3], shape[3]),
+			out = { 0 };
+
+		assert_ok(shmbuf_tensor_wrap(&images, values, SHMBUF_FLOAT32, 4, shape));
+		for (int op = SHMBUF_OP_IM2COL; op < SHMBUF_OP_END;
+		     op += 1 + (op == SHMBUF_OP_IM2COL)) {
+			assert_ok(
+				shmbuf_op_run(CALL(op, &out, { { &images } }, .window = &window)));
+			shmbuf_tensor_release(&out);
+		}
+		assert_ok(shmbuf_op_run(CALL(SHMBUF_OP_EUCLIDEAN, &out, { { &rows }, { &rows } },
+					     .all_pairs = true)));
+		assert_true(float_at(&out, shmbuf_tensor_count(&out) - 1) == 0);
+		shmbuf_tensor_release(&out);
+		free(values);
+	}
+}
+
 TEST(the_callers_rounding_mode_changes_nothing)
 {
 	float one = 1;
@@ -242,6 +274,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_gradient_is_normalised_in_place),
 		cmocka_unit_test(every_operation_takes_every_dtype_at_any_alignment),
+		cmocka_unit_test(windows_and_all_pairs_stay_within_their_operands),
 		cmocka_unit_test(the_callers_rounding_mode_changes_nothing),
 		cmocka_unit_test(malformed_calls_are_refused),
 		cmocka_unit_test(names_and_numbers_agree),

@@ -28,7 +28,7 @@ static void fill_randomly(const struct shmbuf_tensor *tensor)
 static struct shmbuf_tensor random_layout(enum shmbuf_dtype dtype, int rank, const int64_t *shape)
 {
 	static const int64_t choices[] = { 1, 1, 1, 1, 1, 1, -1, 2 };
-	int64_t sizes[SHMBUF_MAX_RANK], steps[SHMBUF_MAX_RANK];
+	int64_t sizes[SHMBUF_MAX_RANK] = { 0 }, steps[SHMBUF_MAX_RANK];
 	int order[SHMBUF_MAX_RANK] = { 0 };
 	struct shmbuf_tensor tensor;
 
@@ -205,7 +205,8 @@ static void check_offsets(const char *name, enum shmbuf_order order, int count, 
 
 	FILE *file = fopen(data_path(path), "rb");
 
-	assert_non_null(file);
+	if (!file)
+		fail_msg("cannot open the reference file");
 	assert_ok(fseek(file, 128, SEEK_SET));
 
 	int64_t found = (int64_t)fread(offsets, 8, 60, file);

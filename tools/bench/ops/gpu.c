@@ -27,6 +27,14 @@ static void copy(void *context)
 	bench_check(shmbuf_cuda_stream_synchronize(SHMBUF_CUDA(0), NULL));
 }
 
+static bool has_real_gpu(void)
+{
+	struct shmbuf_cuda_driver_info driver;
+
+	return shmbuf_cuda_device_count() > 0 && !shmbuf_cuda_describe_driver(&driver) &&
+	       !driver.simulated;
+}
+
 /* `axis` is -1 for every axis. */
 static void compare(int op, enum shmbuf_dtype dtype, int inputs, int axis)
 {
@@ -41,7 +49,7 @@ static void compare(int op, enum shmbuf_dtype dtype, int inputs, int axis)
 				 : "-axis0",
 			shmbuf_dtype_name(dtype)))
 		return;
-	if (shmbuf_cuda_device_count() < 1) {
+	if (!has_real_gpu()) {
 		bench_skip("there is no GPU");
 		return;
 	}
