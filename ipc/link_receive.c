@@ -66,18 +66,31 @@ static const struct slot *next_queued(const struct link *link)
 	return number == (uint32_t)(link->in.taken + 1) ? slot : NULL;
 }
 
+static bool has_new_latest(const struct link *link)
+{
+	return atomic_load_explicit(&link->other->newest, memory_order_acquire) !=
+	       link->in.last_latest;
+}
+
+SLOW_PATH static const struct slot *next_of_both(struct link *link, const struct slot *queued)
+{
+	const struct slot *latest = next_latest(link);
+
+	if (!latest)
+		return queued;
+	queued = next_queued(link);
+	return queued && queued->seq <= latest->seq ? queued : latest;
+}
+
 /* Whichever kind is found, the other is looked for after that: one sent before it is then seen. */
 static const struct slot *next_slot(struct link *link)
 {
 	if (unlikely(link->broken))
 		return NULL;
 
-	const struct slot *queued = next_queued(link), *latest = next_latest(link);
+	const struct slot *queued = next_queued(link);
 
-	if (likely(!latest))
-		return queued;
-	queued = next_queued(link);
-	return queued && queued->seq <= latest->seq ? queued : latest;
+	return likely(!has_new_latest(link)) ? queued : next_of_both(link, queued);
 }
 
 SLOW_PATH enum arrival link_peek(struct link *link)

@@ -137,7 +137,8 @@ int parcel_pack(struct parcel *parcel, const struct shmbuf_message *message,
 		return err;
 	parcel->header =
 		(struct slot_header){ .count = message->count, .meta_size = message->meta_size };
-	memset(parcel->bytes, 0, SHORT_TABLE_BYTES);
+	if (unlikely(outbox->exclusive))
+		memset(parcel->bytes, 0, SHORT_TABLE_BYTES);
 	parcel->size = parcel->decoded_size = message->meta_size;
 	parcel->device = SHMBUF_CPU;
 	parcel->stream = options->stream;

@@ -131,14 +131,18 @@ void waiter_remove(struct waiter *waiter, int socket)
 	shutdown(socket, SHUT_RDWR);
 }
 
+/* If the kernel has no memory for the poll, reading each socket finds the news or the shortage. */
 static void wait_in_poll(struct waiter *waiter, int64_t ns)
 {
-	struct timespec limit = timespec_from_ns(ns);
+	struct timespec limit = timespec_from_ns(ns), nap = timespec_from_ns(MIN(ns, NS_PER_MS));
+	int found = ppoll(waiter->sockets, waiter->count, &limit, NULL);
 
-	if (ppoll(waiter->sockets, waiter->count, &limit, NULL) <= 0)
+	if (!found || (found < 0 && errno == EINTR))
 		return;
+	if (found < 0 && ns)
+		nanosleep(&nap, NULL);
 	for (size_t i = 0; i < waiter->count; i++)
-		if (waiter->sockets[i].revents)
+		if (found < 0 ? waiter->watches[i].owner != NULL : waiter->sockets[i].revents)
 			set_ready(waiter, &waiter->watches[i], true);
 }
 

@@ -69,7 +69,7 @@ static void unref(struct shmbuf_buffer *buffer, bool gpu_work_is_ordered)
 	if (inherited && buffer->segment)
 		return;
 	if (buffer->record && buffer->pool)
-		RECORD_STORE(buffer->record->buffer.role, ROLE_LENT);
+		__atomic_store_n(&buffer->record->buffer.role, ROLE_LENT, __ATOMIC_RELAXED);
 	if (!inherited && (buffer->mirror || (!gpu_work_is_ordered && buffer->segment &&
 					      segment_gpu_visible(buffer->segment)))) {
 		buffer->held_across_fork = forked;

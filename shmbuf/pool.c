@@ -249,7 +249,7 @@ static uint64_t bytes_with_handles(struct shmbuf_pool *pool)
 	latch_lock(&pool->lock);
 	TAILQ_FOREACH(slab, &pool->heap.slabs, all)
 		for (struct block *block = slab->first; block; block = block->after)
-			if (block->holds && RECORD_LOAD(block->buffer.record->buffer.role) == ROLE_HELD)
+			if (block->holds && __atomic_load_n(&block->buffer.record->buffer.role, __ATOMIC_RELAXED) == ROLE_HELD)
 				bytes += block->extent.size;
 	latch_unlock(&pool->lock);
 	return bytes;

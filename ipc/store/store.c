@@ -155,7 +155,7 @@ static int list_entries(const struct store_directory *directory,
 		free(files[i]);
 	}
 	free(files);
-	if (result < 0) {
+	if (result < 0 || !*entries) {
 		free(*entries);
 		*entries = NULL;
 		*count = 0;

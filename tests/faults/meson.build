@@ -38,6 +38,7 @@ c_tests += {
   'name': 'faults_failures',
   'sources': files('injection.c', 'test_failures.c'),
   'deps': [faults_support, declare_dependency(link_args: wrapped)],
+  'envs': both_back_ends,
 }
 
 c_tests += {

@@ -53,6 +53,6 @@ struct board {
 extern struct board *board;
 
 void run_hub(void *unused);
-void run_spoke(void *account);
+void run_spoke(void *its_account);
 
 #endif

@@ -245,9 +245,9 @@ static void spoke_work(struct spoke_account *account)
 		account->sent.safe = count;
 }
 
-void run_spoke(void *context)
+void run_spoke(void *its_account)
 {
-	struct spoke_account *account = context;
+	struct spoke_account *account = its_account;
 	struct shmbuf_channel_options options = begin(random_u64());
 	int err = -ETIMEDOUT;
 

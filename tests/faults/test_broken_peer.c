@@ -120,14 +120,18 @@ SLOW_PATH static void soil_the_stack(void)
 		junk[i] = 'x';
 }
 
-TEST(a_peer_finds_nothing_of_the_senders_stack_in_a_slot)
+TEST(another_user_would_find_nothing_of_the_senders_stack_in_a_slot)
 {
-	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL);
+	struct shmbuf_channel_options options = { .allow_uids = &(uid_t){ 65534 }, .allow_uid_count = 1 };
+	const char *path = scratch_path("socket");
+	struct shmbuf_channel *listener, *peer;
 	static const struct slot blank;
 
+	assert_ok(shmbuf_channel_listen(path, &options, &listener));
+	assert_ok(shmbuf_channel_connect(path, NULL, PATIENCE, &peer));
 	soil_the_stack();
-	assert_ok(shmbuf_channel_send(peer, &(struct shmbuf_message){ 0 }, NULL, 0));
-	assert_memory_equal(peer->links[0]->own->queue[0].bytes, blank.bytes, sizeof(blank.bytes));
+	assert_ok(shmbuf_channel_send(listener, &(struct shmbuf_message){ 0 }, NULL, PATIENCE));
+	assert_memory_equal(peer->links[0]->other->queue[0].bytes, blank.bytes, sizeof(blank.bytes));
 	shmbuf_channel_close(peer);
 	shmbuf_channel_close(listener);
 }
@@ -138,7 +142,7 @@ int main(void)
 		cmocka_unit_test(
 			a_slot_that_changes_while_it_is_read_gives_a_sound_message_or_none),
 		cmocka_unit_test(a_segment_that_is_announced_again_and_again_is_mapped_once),
-		cmocka_unit_test(a_peer_finds_nothing_of_the_senders_stack_in_a_slot),
+		cmocka_unit_test(another_user_would_find_nothing_of_the_senders_stack_in_a_slot),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

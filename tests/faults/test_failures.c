@@ -188,7 +188,7 @@ static void a_channel_by_path_in_an_event_loop(void)
 	path = path ? path : scratch_path("files/socket");
 	talk(path, SHMBUF_LATEST);
 	/* One that could not be removed is stale, and the next listener replaces it. */
-	if (!strcmp(failed_call, "fstatat64") || !strcmp(failed_call, "lstat64"))
+	if (injection.lasting || !strcmp(failed_call, "fstatat64") || !strcmp(failed_call, "lstat64"))
 		unlink(path);
 }
 
@@ -384,7 +384,7 @@ static int set_up(void **state)
 
 #define SCENARIO(scenario) { #scenario, fail_each_call, .initial_state = (scenario) }
 
-int main(int count, char **arguments)
+int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_process_starts),
@@ -401,7 +401,8 @@ int main(int count, char **arguments)
 		SCENARIO(the_store),
 	};
 
-	if (count > 1)
-		cmocka_set_test_filter(arguments[1]);
+	/* The second back end adds to the channels alone. */
+	if (getenv("SHMBUF_WAIT"))
+		cmocka_set_test_filter("a_channel_*");
 	return cmocka_run_group_tests(tests, set_up, NULL);
 }

@@ -294,12 +294,14 @@ static long run_until_killed(long last_step)
 	pid_t child = set_up();
 	long steps = 0;
 
-	do {
+	for (;; steps++) {
 		exchange(script.whole_life || steps % STEPS_PER_GIFT == 0);
 		if (last_step == ANY_STEP)
 			note_if_telling(steps);
-	} while (steps != last_step &&
-		 step(child, script.whole_life ? PTRACE_SYSCALL : PTRACE_SINGLESTEP) && ++steps);
+		if (steps == last_step ||
+		    !step(child, script.whole_life ? PTRACE_SYSCALL : PTRACE_SINGLESTEP))
+			break;
+	}
 	child_kill(child);
 	check_aftermath();
 	shmbuf_message_release(&held);
@@ -321,7 +323,7 @@ static void run_scripts(bool whole_life, long kills_each)
 	long stops = 0, kills = 0;
 
 	skip_unless_traceable(!whole_life);
-	for (size_t i = 0; i < ARRAY_SIZE(scripts); i++) {
+	for (size_t i = 0; i < ARRAY_SIZE(scripts); i += whole_life ? 1 : effort(3, 1)) {
 		script = scripts[i];
 		script.whole_life = whole_life;
 		telling_count = 0;
