@@ -28,7 +28,7 @@ struct borrowing {
 	struct link_half *own;
 	struct return_cursor returns;
 	_Atomic uint32_t next_return; /* its index, for those without the lock */
-	size_t users; /* the link, and each live buffer */
+	size_t users;		      /* the link, and each live buffer */
 
 	struct borrowed **by_id;
 	size_t capacity;

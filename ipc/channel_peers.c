@@ -182,7 +182,8 @@ void channel_reap(struct shmbuf_channel *channel)
 			continue;
 		}
 		/* One that had closed may have left a message that showed it to be broken. */
-		if (link->broken && !link->death_unreported && (link->other->closed || link->closed_unheard))
+		if (link->broken && !link->death_unreported &&
+		    (link->other->closed || link->closed_unheard))
 			note_death(channel, link);
 		unlist(link);
 	}

@@ -27,7 +27,7 @@ struct shmbuf_channel {
 
 	struct link_list strangers; /* accepted, but yet to say hello */
 	size_t stranger_count;
-	struct link_list deaths; /* yet to be reported */
+	struct link_list deaths;		/* yet to be reported */
 	size_t death_count, costly_death_count; /* the second left messages untaken */
 	uint64_t abandoned; /* messages that peers closed without taking, since the last flush */
 
@@ -41,7 +41,7 @@ struct shmbuf_channel {
 	 */
 	struct waiter *waiter;
 	bool polling;
-	bool dozing; /* that thread sleeps on the only link's futex instead */
+	bool dozing;	     /* that thread sleeps on the only link's futex instead */
 	bool polled_outside; /* an event loop may be waiting on the pollable descriptor */
 	_Atomic uint32_t news;
 	unsigned listeners_for_news;
@@ -49,7 +49,8 @@ struct shmbuf_channel {
 	int64_t next_look_ns, last_door_look_ns;
 	int64_t spin_ns;
 	unsigned spins;
-	uint64_t backlog; /* messages taken since the last wait, or queued before a send that waits */
+	uint64_t backlog; /* messages taken since the last wait, or queued before a send that waits
+			   */
 
 	bool listening;
 	struct listener listener;
@@ -91,7 +92,8 @@ void channel_drop_peers(struct shmbuf_channel *channel);
 static inline bool channel_expects_peers(const struct shmbuf_channel *channel)
 {
 	return channel->listening &&
-	       (channel->stay_open || !channel->last_peer_id || channel->stranger_count || listener_has_put_back(&channel->listener));
+	       (channel->stay_open || !channel->last_peer_id || channel->stranger_count ||
+		listener_has_put_back(&channel->listener));
 }
 
 /* ---- Waiting: channel_wait.c ---- */

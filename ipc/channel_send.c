@@ -189,7 +189,7 @@ static void spend_pool_tensors(struct shmbuf_message *message)
 }
 
 MESSAGE_PATH int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmbuf_message *message,
-			const struct shmbuf_send_options *options, double timeout)
+				     const struct shmbuf_send_options *options, double timeout)
 {
 	static const struct shmbuf_send_options defaults;
 	struct sending sending;

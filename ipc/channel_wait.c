@@ -170,7 +170,8 @@ struct wait {
 	struct deadline deadline;
 	int64_t start_ns, next_interrupt_ns;
 	bool has_slept;
-	bool unhurried; /* for room in a queue that will keep the peer busy for longer than a wake-up */
+	bool unhurried; /* for room in a queue that will keep the peer busy for longer than a
+			   wake-up */
 };
 
 static int spin(struct shmbuf_channel *channel, const struct wait *wait)
@@ -335,8 +336,8 @@ static int wait_once(struct shmbuf_channel *channel, struct wait *wait)
 	return result ? result : -EAGAIN;
 }
 
-SLOW_PATH int channel_wait(struct shmbuf_channel *channel, enum status_waiting why, channel_attempt *attempt,
-		 void *context, double timeout, int result)
+SLOW_PATH int channel_wait(struct shmbuf_channel *channel, enum status_waiting why,
+			   channel_attempt *attempt, void *context, double timeout, int result)
 {
 	struct wait wait = { why, attempt, context, { .timeout = timeout } };
 

@@ -40,13 +40,14 @@ struct link {
 	struct borrowing *borrowing;
 	uint32_t depth;
 	uint32_t rung[WANT_KINDS]; /* the peer's count when its bell was last rung */
-	bool armed[WANT_KINDS];	   /* the peer will ring the socket, or has rung and we have not heard */
+	bool armed[WANT_KINDS]; /* the peer will ring the socket, or has rung and we have not heard
+				 */
 
 	int socket; /* -1 once it has ended */
 	bool welcomed;
 	bool closed_unheard; /* the listener closed before it had our hello */
-	bool broken; /* nothing more of it is read */
-	int refusal; /* the errno that a listener gave */
+	bool broken;	     /* nothing more of it is read */
+	int refusal;	     /* the errno that a listener gave */
 	char fault[128];
 	struct shmbuf_peer peer;
 	struct link_memory *memory;

@@ -121,12 +121,13 @@ static void move_on(struct link *link, const struct slot *slot, unsigned flags)
 
 /* What a killed sender had not finished was never sent. A living sender's failure is reported. */
 SLOW_PATH static int drop_spoiled(struct link *link, const struct slot *slot,
-			const struct slot_header *header)
+				  const struct slot_header *header)
 {
 	struct shmbuf_message message;
 	bool killed = link_has_ended(link) && !link_peer_closed(link) && !link->other->gpu_failed;
 
-	if (!link_has_ended(link) && !unpack(&message, slot, header, link->other, link->borrowing, &link->record->link.received))
+	if (!link_has_ended(link) && !unpack(&message, slot, header, link->other, link->borrowing,
+					     &link->record->link.received))
 		shmbuf_message_release(&message);
 	move_on(link, slot, header->flags);
 	return killed ? 0 : fail(EIO, "its GPU failed before the message was complete");
@@ -135,7 +136,8 @@ SLOW_PATH static int drop_spoiled(struct link *link, const struct slot *slot,
 int link_take(struct link *link, struct shmbuf_message *out)
 {
 	borrowing_prefetch_return(link->borrowing);
-	/* An answer mostly follows the release of what it answers, and that block is wanted next. */
+	/* An answer mostly follows the release of what it answers, and that block is wanted next.
+	 */
 	if (link->out.last_was_large)
 		__builtin_prefetch(&link->other->returns[return_index(link->lending.returns)]);
 	for (const struct slot *slot; (slot = next_slot(link));) {
@@ -150,7 +152,8 @@ int link_take(struct link *link, struct shmbuf_message *out)
 				return err;
 			continue;
 		}
-		err = unpack(out, slot, &header, link->other, link->borrowing, &link->record->link.received);
+		err = unpack(out, slot, &header, link->other, link->borrowing,
+			     &link->record->link.received);
 		if (unlikely(err == -EBADMSG || err == -EPERM)) {
 			link_break(link);
 			break;

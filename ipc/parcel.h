@@ -8,7 +8,8 @@
 
 #define SMALL_MESSAGE_BYTES 4096
 
-/* This many of `bytes` reach the peer however short the table is, so another user gets them zeroed. */
+/* This many of `bytes` reach the peer however short the table is, so another user gets them zeroed.
+ */
 #define SHORT_TABLE_BYTES (CACHE_LINE - offsetof(struct slot, bytes))
 
 struct parcel {

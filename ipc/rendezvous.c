@@ -112,8 +112,8 @@ static int bind_and_listen(struct listener *listener, const struct address *addr
 				      "the name '%s' is in use: a process is listening on it", name)
 			       : fail_errno("cannot listen on '%s'", name);
 
-	bool failed =
-		name_is_path(name) && (lstat(name, &info) || chmod(name, other_users ? 0666 : 0600));
+	bool failed = name_is_path(name) &&
+		      (lstat(name, &info) || chmod(name, other_users ? 0666 : 0600));
 
 	listener->inode = info.st_ino;
 	if (failed)

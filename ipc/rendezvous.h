@@ -9,7 +9,7 @@
 
 struct listener {
 	int fd;
-	int folder; /* of a socket path, else -1 */
+	int folder;   /* of a socket path, else -1 */
 	int put_back; /* a socket that was accepted, else -1 */
 	ino_t inode;
 };

@@ -52,8 +52,8 @@ static inline void buffer_start(struct shmbuf_buffer *buffer, struct segment *se
  * Fill in the dtype, shape, codec and layout; and the name, unless that is NULL. Threads that send
  * one tensor may do so at once. Only the admin commands read these, and atomics slow every message.
  */
-__attribute__((no_sanitize("thread"))) static inline void status_describe(struct status_buffer *record, const struct shmbuf_tensor *tensor,
-				   const char *name)
+__attribute__((no_sanitize("thread"))) static inline void
+status_describe(struct status_buffer *record, const struct shmbuf_tensor *tensor, const char *name)
 {
 	record->dtype = tensor->dtype;
 	record->rank = tensor->rank;

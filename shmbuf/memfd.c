@@ -49,8 +49,7 @@ int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_
 		return fail(EPERM, "the shared memory is not sealed, so it could shrink");
 	if (fstat(fd, &info))
 		return cannot_map(size);
-	if (!size || (uint64_t)info.st_size < size ||
-	    (uint64_t)info.st_size - size < offset)
+	if (!size || (uint64_t)info.st_size < size || (uint64_t)info.st_size - size < offset)
 		return fail(EBADMSG, "the shared memory is not of the size announced");
 
 	uint64_t length = round_up(size, getpagesize());

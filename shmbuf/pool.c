@@ -75,7 +75,8 @@ static void destroy_slabs(struct slab_list *dropped)
 #define ANY_CLASS (~0U)
 
 /* Drops idle slabs, oldest first, until at most `keep` bytes are cached; then unlocks the pool. */
-SLOW_PATH static void shrink_and_unlock(struct shmbuf_pool *pool, uint64_t keep, unsigned size_class)
+SLOW_PATH static void shrink_and_unlock(struct shmbuf_pool *pool, uint64_t keep,
+					unsigned size_class)
 {
 	struct slab_list dropped = TAILQ_HEAD_INITIALIZER(dropped);
 	struct heap *heap = &pool->heap;
@@ -249,7 +250,8 @@ static uint64_t bytes_with_handles(struct shmbuf_pool *pool)
 	latch_lock(&pool->lock);
 	TAILQ_FOREACH(slab, &pool->heap.slabs, all)
 		for (struct block *block = slab->first; block; block = block->after)
-			if (block->holds && __atomic_load_n(&block->buffer.record->buffer.role, __ATOMIC_RELAXED) == ROLE_HELD)
+			if (block->holds && __atomic_load_n(&block->buffer.record->buffer.role,
+							    __ATOMIC_RELAXED) == ROLE_HELD)
 				bytes += block->extent.size;
 	latch_unlock(&pool->lock);
 	return bytes;

@@ -122,7 +122,8 @@ SLOW_PATH static void soil_the_stack(void)
 
 TEST(another_user_would_find_nothing_of_the_senders_stack_in_a_slot)
 {
-	struct shmbuf_channel_options options = { .allow_uids = &(uid_t){ 65534 }, .allow_uid_count = 1 };
+	struct shmbuf_channel_options options = { .allow_uids = &(uid_t){ 65534 },
+						  .allow_uid_count = 1 };
 	const char *path = scratch_path("socket");
 	struct shmbuf_channel *listener, *peer;
 	static const struct slot blank;
@@ -131,7 +132,8 @@ TEST(another_user_would_find_nothing_of_the_senders_stack_in_a_slot)
 	assert_ok(shmbuf_channel_connect(path, NULL, PATIENCE, &peer));
 	soil_the_stack();
 	assert_ok(shmbuf_channel_send(listener, &(struct shmbuf_message){ 0 }, NULL, PATIENCE));
-	assert_memory_equal(peer->links[0]->other->queue[0].bytes, blank.bytes, sizeof(blank.bytes));
+	assert_memory_equal(peer->links[0]->other->queue[0].bytes, blank.bytes,
+			    sizeof(blank.bytes));
 	shmbuf_channel_close(peer);
 	shmbuf_channel_close(listener);
 }

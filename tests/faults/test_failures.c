@@ -188,7 +188,8 @@ static void a_channel_by_path_in_an_event_loop(void)
 	path = path ? path : scratch_path("files/socket");
 	talk(path, SHMBUF_LATEST);
 	/* One that could not be removed is stale, and the next listener replaces it. */
-	if (injection.lasting || !strcmp(failed_call, "fstatat64") || !strcmp(failed_call, "lstat64"))
+	if (injection.lasting || !strcmp(failed_call, "fstatat64") ||
+	    !strcmp(failed_call, "lstat64"))
 		unlink(path);
 }
 
