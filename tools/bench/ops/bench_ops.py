@@ -3,6 +3,7 @@
 import functools
 import os
 import statistics
+import time
 
 THREADS = os.environ.setdefault("SHMBUF_NUM_THREADS", "1")
 os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = THREADS
@@ -19,6 +20,17 @@ rng = np.random.default_rng(0)
 ratios = []
 
 
+def times_of(*runs):
+    """Each library's workers spin after a call, on the cores that the next one needs."""
+    if THREADS == "1":
+        return harness.medians(*runs, budget=0.08)
+    times = []
+    for run in runs:
+        time.sleep(0.05)
+        times += harness.medians(run, budget=0.02)
+    return times
+
+
 def race(case, arrays, ours, numpy=None, pytorch=None):
     if not harness.wanted("ops/" + case):
         return
@@ -26,9 +38,7 @@ def race(case, arrays, ours, numpy=None, pytorch=None):
     tensors = [torch.from_numpy(array) for array in arrays]
     peers = {"NumPy": (numpy, arrays), "PyTorch": (pytorch, tensors)}
     runs = {name: functools.partial(run, *inputs) for name, (run, inputs) in peers.items() if run}
-    seconds, *others = harness.medians(
-        functools.partial(ours, *arrays), *runs.values(), budget=0.08
-    )
+    seconds, *others = times_of(functools.partial(ours, *arrays), *runs.values())
     best, peer = min(zip(others, runs, strict=True))
     harness.report("ops/" + case, seconds, peer, best)
     ratios.append(best / seconds)
