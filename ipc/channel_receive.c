@@ -16,7 +16,7 @@
 
 /* A segment's descriptor is sent before the first message that uses it. */
 SLOW_PATH static int take_after_reading_socket(struct shmbuf_channel *channel, struct link *link,
-				     struct shmbuf_message *out)
+					       struct shmbuf_message *out)
 {
 	if (channel->polling)
 		return -EAGAIN;
@@ -66,7 +66,8 @@ static bool stream_has_ended(const struct shmbuf_channel *channel)
 	return !channel->link_count && !channel_expects_peers(channel);
 }
 
-SLOW_PATH MESSAGE_PATH static int take_turn(struct shmbuf_channel *channel, size_t turn, struct shmbuf_message *out)
+SLOW_PATH MESSAGE_PATH static int take_turn(struct shmbuf_channel *channel, size_t turn,
+					    struct shmbuf_message *out)
 {
 	struct link *link = channel->links[turn];
 	uint64_t before = link->record->link.received.bytes;

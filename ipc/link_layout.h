@@ -67,8 +67,8 @@ struct link_half {
 	 */
 	OWN_LINES _Atomic uint32_t wants[WANT_KINDS];
 	_Atomic uint64_t room_from; /* no bell for room until the other end has taken this many */
-	_Atomic uint32_t closed; /* a hang-up without this is a death */
-	_Atomic uint32_t depth;	 /* as the user set it, or 0 */
+	_Atomic uint32_t closed;    /* a hang-up without this is a death */
+	_Atomic uint32_t depth;	    /* as the user set it, or 0 */
 	_Atomic uint32_t gpu_failed;
 
 	OWN_LINES _Atomic uint32_t chimes;
@@ -98,9 +98,9 @@ _Static_assert(sizeof(struct slot) == SLOT_SIZE, "slots have a fixed size");
 _Static_assert(SHMBUF_MAX_TENSORS < MAX_LOANS / 2, "the largest message can be lent");
 
 /*
- * `returns` holds a ring of each power of two, and both ends move to a larger one after a loan whose
- * number does not fit. No loan is made again before its return is read, so the ring in use is never
- * full, and a release never waits.
+ * `returns` holds a ring of each power of two, and both ends move to a larger one after a loan
+ * whose number does not fit. No loan is made again before its return is read, so the ring in use is
+ * never full, and a release never waits.
  */
 struct return_cursor {
 	uint64_t count;

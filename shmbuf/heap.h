@@ -39,8 +39,8 @@ struct heap {
 	uint64_t class_size[SIZE_CLASSES];
 
 	/*
-	 * Programs ask for one size again and again, so freed blocks of the size last asked for stay
-	 * whole, the warmest first. They merge when anything else happens.
+	 * Programs ask for one size again and again, so freed blocks of the size last asked for
+	 * stay whole, the warmest first. They merge when anything else happens.
 	 */
 	struct block *recycled;
 	uint64_t recycled_size;

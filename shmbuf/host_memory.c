@@ -56,11 +56,14 @@ static void collapse_piece(void *context, size_t piece)
 {
 	struct batch *batch = context;
 
-	batch->huge[piece] = batch->huge[piece] && memfd_collapse_huge(batch->data + piece * HUGE_PAGE);
+	batch->huge[piece] =
+		batch->huge[piece] && memfd_collapse_huge(batch->data + piece * HUGE_PAGE);
 }
 
-/* A huge page goes to the node of its seed, so any thread may do the clearing that takes the time. */
-static int commit_batch(struct segment *segment, struct placer *placer, uint64_t start, bool try_huge)
+/* A huge page goes to the node of its seed, so any thread may do the clearing that takes the time.
+ */
+static int commit_batch(struct segment *segment, struct placer *placer, uint64_t start,
+			bool try_huge)
 {
 	size_t pieces = MIN(segment->identity.size - start, RECHECK_BYTES) / HUGE_PAGE;
 	struct batch batch = { .data = segment->data + start };

@@ -32,7 +32,7 @@ enum status_kind {
 	STATUS_LINK,
 };
 
-#define STATUS_KIND(state) ((state)&0xff) /* the bits above count the record's uses */
+#define STATUS_KIND(state) ((state) & 0xff) /* the bits above count the record's uses */
 
 enum status_copy {
 	COPY_HOST_TO_HOST,

@@ -92,7 +92,7 @@ int tensor_attach(struct shmbuf_tensor *tensor, struct shmbuf_pool *pool, int de
 }
 
 MESSAGE_PATH int shmbuf_tensor_alloc(struct shmbuf_tensor *out, struct shmbuf_pool *pool,
-			enum shmbuf_dtype dtype, int rank, const int64_t *shape)
+				     enum shmbuf_dtype dtype, int rank, const int64_t *shape)
 {
 	int64_t bytes = tensor_describe_sized(out, dtype, rank, shape);
 
@@ -185,7 +185,8 @@ int tensor_measure(const struct shmbuf_tensor *tensor, struct tensor_size *out)
 			    "the tensor was handed over by a send; to go on using it, send it "
 			    "with copy or keep");
 	for (int axis = MIN(tensor->rank, SHMBUF_MAX_RANK); axis--;) {
-		strided |= tensor->strides[axis] != (int64_t)so_far.stride && tensor->shape[axis] != 1;
+		strided |=
+			tensor->strides[axis] != (int64_t)so_far.stride && tensor->shape[axis] != 1;
 		take_in_axis(&so_far, tensor->shape[axis]);
 	}
 

@@ -32,7 +32,7 @@
 /** Where memory lies: SHMBUF_CPU, or SHMBUF_CUDA(ordinal). */
 #define SHMBUF_CPU 0
 #define SHMBUF_CUDA(ordinal) ((ordinal) + 1)
-#define SHMBUF_CUDA_ORDINAL(device) ((device)-1)
+#define SHMBUF_CUDA_ORDINAL(device) ((device) - 1)
 
 /** A CUstream or cudaStream_t. NULL is the legacy default stream. */
 typedef void *shmbuf_stream;

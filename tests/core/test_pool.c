@@ -61,7 +61,8 @@ TEST(random_blocks_never_overlap_and_all_come_back)
 		held[place] = allocate(pool, size);
 		live += round_up(MAX(size, 1), SHMBUF_ALIGNMENT);
 		for (size_t other = 0; other < HELD; other++)
-			assert_false(other != place && held[other] && overlap(held[place], held[other]));
+			assert_false(other != place && held[other] &&
+				     overlap(held[place], held[other]));
 		assert_int_equal(stats_of(pool).live, live);
 	}
 	for (size_t place = 0; place < HELD; place++)
@@ -252,7 +253,10 @@ TEST(the_environment_gives_the_default_budget)
 	static const struct {
 		const char *text;
 		uint64_t bytes;
-	} budgets[] = { { "512M", 512 * MIB }, { "1.5 GiB", 3 * GIB / 2 }, { "4gb", 4 * GIB }, { "4096", 4096 } };
+	} budgets[] = { { "512M", 512 * MIB },
+			{ "1.5 GiB", 3 * GIB / 2 },
+			{ "4gb", 4 * GIB },
+			{ "4096", 4096 } };
 	struct shmbuf_pool *pool;
 
 	for (size_t i = 0; i < ARRAY_SIZE(budgets); i++) {
@@ -268,8 +272,8 @@ TEST(the_environment_gives_the_default_budget)
 
 TEST(a_node_that_does_not_exist_is_named)
 {
-	struct shmbuf_pool *pool =
-		new_pool((struct shmbuf_pool_options){ .placement = SHMBUF_PLACE_NODE, .near = 999 });
+	struct shmbuf_pool *pool = new_pool(
+		(struct shmbuf_pool_options){ .placement = SHMBUF_PLACE_NODE, .near = 999 });
 	struct shmbuf_buffer *refused;
 
 	assert_fails(shmbuf_pool_alloc(pool, 1, &refused), EINVAL, "no NUMA node 999");

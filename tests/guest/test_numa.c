@@ -57,7 +57,8 @@ static const struct placing placings[] = {
 
 static struct shmbuf_buffer *place(const struct placing *placing, uint64_t size)
 {
-	struct shmbuf_pool_options options = { .placement = placing->placement, .near = placing->near };
+	struct shmbuf_pool_options options = { .placement = placing->placement,
+					       .near = placing->near };
 	struct shmbuf_buffer *buffer;
 	struct shmbuf_pool *pool;
 
@@ -72,15 +73,18 @@ static struct shmbuf_buffer *place(const struct placing *placing, uint64_t size)
 static void check_placings(void *context)
 {
 	(void)context;
-	for (const struct placing *placing = placings; placing < placings + ARRAY_SIZE(placings); placing++) {
+	for (const struct placing *placing = placings; placing < placings + ARRAY_SIZE(placings);
+	     placing++) {
 		struct shmbuf_buffer *buffer = place(placing, SIZE);
 		struct shmbuf_entry entry = { "x" };
-		struct shmbuf_put_options put = { .placement = placing->placement, .near = placing->near };
+		struct shmbuf_put_options put = { .placement = placing->placement,
+						  .near = placing->near };
 		struct shmbuf_message stored;
 
-		assert_ok(shmbuf_tensor_wrap(&entry.tensor, shmbuf_buffer_data(buffer), SHMBUF_UINT8, 1,
-					     &(int64_t){ SIZE }));
-		assert_int_equal(percent_on_node_1(entry.tensor.data, SIZE), placing->percent_on_node_1);
+		assert_ok(shmbuf_tensor_wrap(&entry.tensor, shmbuf_buffer_data(buffer),
+					     SHMBUF_UINT8, 1, &(int64_t){ SIZE }));
+		assert_int_equal(percent_on_node_1(entry.tensor.data, SIZE),
+				 placing->percent_on_node_1);
 
 		assert_ok(shmbuf_store_put("placed", &(struct shmbuf_message){ &entry, 1 }, &put));
 		assert_ok(shmbuf_store_open("placed", NULL, &stored));
@@ -142,7 +146,8 @@ static void fill_the_cgroup(void *context)
 	assert_fails(err, ENOMEM, "the cgroup has only");
 	assert_in_range(held, 56 * MIB, 96 * MIB);
 
-	assert_ok(shmbuf_tensor_wrap(&entry.tensor, &held, SHMBUF_UINT8, 1, &(int64_t){ 64 * MIB }));
+	assert_ok(
+		shmbuf_tensor_wrap(&entry.tensor, &held, SHMBUF_UINT8, 1, &(int64_t){ 64 * MIB }));
 	entry.tensor.strides[0] = 0;
 	assert_fails(shmbuf_store_put("large", &(struct shmbuf_message){ &entry, 1 }, NULL), ENOMEM,
 		     "the cgroup has only");
@@ -163,7 +168,8 @@ static int run_tests_and_power_off(void)
 		cmocka_unit_test(pools_and_stored_entries_lie_where_they_were_placed),
 		cmocka_unit_test(they_lie_there_too_where_mbind_is_denied),
 		cmocka_unit_test(a_full_node_spills_over_to_the_other),
-		cmocka_unit_test(a_pool_or_a_put_under_a_cgroup_limit_gives_an_error_and_is_not_killed),
+		cmocka_unit_test(
+			a_pool_or_a_put_under_a_cgroup_limit_gives_an_error_and_is_not_killed),
 	};
 
 	printf("guest: %d failed\n", cmocka_run_group_tests(tests, NULL, NULL));

@@ -164,7 +164,9 @@ TEST(a_flush_ends_when_all_is_taken)
 
 TEST(one_message_may_use_more_segments_than_a_socket_queues)
 {
-	enum { SEGMENTS = 400 };
+	enum {
+		SEGMENTS = 400
+	};
 	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL);
 	struct shmbuf_message message = { 0 }, received;
 	char name[16];
@@ -211,7 +213,8 @@ static void wait_in_event_loop(struct shmbuf_channel *channel)
 
 static void echo(void *context)
 {
-	struct shmbuf_channel *channel = connect_to_current(&(struct shmbuf_channel_options){ .depth = 2 });
+	struct shmbuf_channel *channel =
+		connect_to_current(&(struct shmbuf_channel_options){ .depth = 2 });
 
 	(void)context;
 	for (int i = 0; i < ECHOES; i++)
@@ -276,7 +279,9 @@ TEST(threads_send_and_receive_on_one_channel_at_once)
 	uintptr_t total = 0;
 
 	for (size_t i = 0; i < 4; i++)
-		assert_int_equal(pthread_create(&threads[i], NULL, i % 2 ? send_all : sum_half, listener), 0);
+		assert_int_equal(
+			pthread_create(&threads[i], NULL, i % 2 ? send_all : sum_half, listener),
+			0);
 	for (size_t i = 0; i < 4; i++) {
 		void *sum;
 
@@ -297,14 +302,16 @@ static void *receive_for_ever(void *channel)
 
 TEST(a_shutdown_ends_the_waits_of_other_threads)
 {
-	struct shmbuf_channel *ends[2] = { listen_fresh(&(struct shmbuf_channel_options){ .stay_open = true }) };
+	struct shmbuf_channel *ends[2] = { listen_fresh(
+		&(struct shmbuf_channel_options){ .stay_open = true }) };
 
 	ends[1] = connect_to_current(NULL);
 	for (int end = 1; end >= 0; end--) {
 		pthread_t threads[2];
 
 		for (size_t i = 0; i < 2; i++)
-			assert_int_equal(pthread_create(&threads[i], NULL, receive_for_ever, ends[end]), 0);
+			assert_int_equal(
+				pthread_create(&threads[i], NULL, receive_for_ever, ends[end]), 0);
 		usleep(20000);
 		shmbuf_channel_shutdown(ends[end]);
 		for (size_t i = 0; i < 2; i++) {
@@ -367,7 +374,8 @@ int main(void)
 		cmocka_unit_test(a_name_is_in_use_only_while_its_listener_is_open),
 		cmocka_unit_test(long_names_stay_apart_up_to_the_limit),
 		cmocka_unit_test(a_stale_socket_path_is_replaced_and_no_other_file_is),
-		cmocka_unit_test(a_peer_may_come_before_the_listener_and_leave_before_it_is_accepted),
+		cmocka_unit_test(
+			a_peer_may_come_before_the_listener_and_leave_before_it_is_accepted),
 		cmocka_unit_test(a_listener_that_stays_open_outlives_its_peers),
 		cmocka_unit_test(a_close_is_no_death_even_before_the_accept),
 		cmocka_unit_test(a_flush_ends_when_all_is_taken),

@@ -69,7 +69,8 @@ static void be_refused(void *reason)
 	struct shmbuf_channel *channel;
 
 	become_user(STRANGER);
-	assert_fails(shmbuf_channel_connect(channel_name, NULL, PATIENCE, &channel), EACCES, reason);
+	assert_fails(shmbuf_channel_connect(channel_name, NULL, PATIENCE, &channel), EACCES,
+		     reason);
 }
 
 static bool segment_holds(const struct shmbuf_tensor *tensor, uint64_t number)
@@ -262,8 +263,9 @@ TEST(doctor_says_what_a_container_turns_off_and_how_to_turn_it_on)
 		assert_int_equal(json_unpack(path, "{s:s}", "name", &name), 0);
 		if (strcmp(name, "io_uring") != 0)
 			continue;
-		assert_int_equal(json_unpack(path, "{s:b s:s s:s}", "on", &on, "why", &why, "fix",
-					     &remedy), 0);
+		assert_int_equal(
+			json_unpack(path, "{s:b s:s s:s}", "on", &on, "why", &why, "fix", &remedy),
+			0);
 		assert_false(on);
 		assert_non_null(strstr(remedy, "seccomp"));
 		found++;
@@ -282,7 +284,8 @@ int main(void)
 		IN_A_FOLDER(another_user_is_refused_even_if_the_socket_is_opened_to_all),
 		IN_A_FOLDER(an_allowed_user_is_served_from_a_pool_that_holds_nothing_else),
 		IN_A_FOLDER(each_user_has_plain_names_of_their_own),
-		IN_A_FOLDER(two_default_containers_share_more_than_their_dev_shm_through_one_socket_path),
+		IN_A_FOLDER(
+			two_default_containers_share_more_than_their_dev_shm_through_one_socket_path),
 		IN_A_FOLDER(doctor_says_what_a_container_turns_off_and_how_to_turn_it_on),
 	};
 

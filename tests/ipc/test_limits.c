@@ -16,8 +16,8 @@ static void cap_memory_and_time(void)
 #endif
 }
 
-static void assert_refused_everywhere(struct shmbuf_channel *channel, struct shmbuf_message *message,
-				      const char *limit)
+static void assert_refused_everywhere(struct shmbuf_channel *channel,
+				      struct shmbuf_message *message, const char *limit)
 {
 	assert_fails(shmbuf_channel_send(channel, message, NULL, 0), E2BIG, limit);
 	assert_fails(shmbuf_file_save(scratch_path("a.shmbuf"), message, NULL), E2BIG, limit);
@@ -27,7 +27,8 @@ static void assert_refused_everywhere(struct shmbuf_channel *channel, struct shm
 static void go_past_each_limit(void *context)
 {
 	static char long_name[SHMBUF_MAX_NAME + 2];
-	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL), *none;
+	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL),
+			      *none;
 	struct shmbuf_entry entry = { long_name };
 	struct shmbuf_message message;
 	char byte = 0;
@@ -43,13 +44,15 @@ static void go_past_each_limit(void *context)
 	long_name[SHMBUF_MAX_NAME] = '\0';
 
 	assert_refused_everywhere(peer, &(struct shmbuf_message){ &entry, SIZE_MAX }, "262144");
-	assert_refused_everywhere(peer, &(struct shmbuf_message){ NULL, 0, &byte, SIZE_MAX }, "2 GiB");
+	assert_refused_everywhere(peer, &(struct shmbuf_message){ NULL, 0, &byte, SIZE_MAX },
+				  "2 GiB");
 	entry.tensor.rank = SHMBUF_MAX_RANK + 1;
 	assert_refused_everywhere(peer, &(struct shmbuf_message){ &entry, 1 }, "limit of 16");
 	entry.tensor.rank = 0;
 
 	assert_fails(shmbuf_channel_wait_peers(listener, SHMBUF_MAX_PEERS + 1, 0), E2BIG, "4096");
-	assert_fails(shmbuf_channel_listen("deep", &(struct shmbuf_channel_options){ .depth = ~0U }, &none),
+	assert_fails(shmbuf_channel_listen("deep", &(struct shmbuf_channel_options){ .depth = ~0U },
+					   &none),
 		     E2BIG, "16384");
 
 	assert_ok(shmbuf_channel_send(peer, &(struct shmbuf_message){ &entry, 1 }, NULL, 0));
@@ -87,7 +90,8 @@ static void connect_one_too_many(void *context)
 	struct shmbuf_channel *late = connect_to_current(NULL);
 
 	assert_no_message(listener);
-	assert_fails(shmbuf_channel_recv(late, &message, PATIENCE), EOWNERDEAD, "limit of 4096 peers");
+	assert_fails(shmbuf_channel_recv(late, &message, PATIENCE), EOWNERDEAD,
+		     "limit of 4096 peers");
 	close(first);
 	assert_no_message(listener);
 	send_numbered(connect_to_current(NULL), 7, 1);

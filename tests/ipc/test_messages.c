@@ -122,7 +122,8 @@ static void add_random_tensor(struct shmbuf_message *message, size_t index)
 				      shape));
 	for (uint64_t i = 0; i < shmbuf_tensor_nbytes(&tensor); i++)
 		((uint8_t *)tensor.data)[i] = random_u64();
-	snprintf(name, sizeof(name), "é\"%*zu", (int)random_below(random_below(8) ? 4 : 280), index);
+	snprintf(name, sizeof(name), "é\"%*zu", (int)random_below(random_below(8) ? 4 : 280),
+		 index);
 	assert_ok(shmbuf_message_add(message, name, &tensor));
 }
 
@@ -196,7 +197,8 @@ TEST(a_codec_encodes_floats_and_passes_integers)
 	struct shmbuf_entry entries[] = { { "f" }, { "i", numbered_tensor(NULL, 2, 4) } };
 	struct shmbuf_message message = { entries, 2 };
 
-	assert_ok(shmbuf_tensor_wrap(&entries[0].tensor, values, SHMBUF_FLOAT32, 1, (int64_t[]){ 3 }));
+	assert_ok(shmbuf_tensor_wrap(&entries[0].tensor, values, SHMBUF_FLOAT32, 1,
+				     (int64_t[]){ 3 }));
 	assert_fails(shmbuf_channel_send(sender, &message,
 					 &(struct shmbuf_send_options){ .codec = "bf17" }, 0),
 		     EINVAL, "bf17");
@@ -220,8 +222,9 @@ TEST(a_refused_message_stays_with_its_sender)
 
 	assert_fails(shmbuf_channel_send(sender, &message, NULL, 0), EINVAL, "two tensors");
 	entries[1].name = "y";
-	assert_fails(shmbuf_channel_send(sender, &message, &(struct shmbuf_send_options){ .to = 9 }, 0),
-		     EINVAL, "never had a peer 9");
+	assert_fails(
+		shmbuf_channel_send(sender, &message, &(struct shmbuf_send_options){ .to = 9 }, 0),
+		EINVAL, "never had a peer 9");
 	assert_no_message(receiver);
 	assert_numbered(&entries[1].tensor, 2);
 	shmbuf_message_release(&message);
@@ -229,7 +232,9 @@ TEST(a_refused_message_stays_with_its_sender)
 
 TEST(tensors_may_be_released_in_any_order_and_after_the_channel)
 {
-	enum { HELD = 300 };
+	enum {
+		HELD = 300
+	};
 	struct shmbuf_message *held = calloc(HELD, sizeof(*held));
 
 	for (uint64_t number = 0; number < 20000; number++) {

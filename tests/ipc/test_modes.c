@@ -42,12 +42,14 @@ TEST(the_lower_depth_that_was_set_holds)
 	for (size_t i = 0; i < sizeof(cases) / sizeof(cases[0]); i++) {
 		struct shmbuf_channel *ends[2];
 
-		ends[0] = listen_fresh(&(struct shmbuf_channel_options){ .depth = cases[i].listener });
+		ends[0] = listen_fresh(
+			&(struct shmbuf_channel_options){ .depth = cases[i].listener });
 		ends[1] = connect_to_current(
 			&(struct shmbuf_channel_options){ .depth = cases[i].connector });
 		assert_ok(shmbuf_channel_wait_peers(ends[0], 1, PATIENCE));
 		for (int round = 0; round < 4; round++) {
-			assert_int_equal(fill_queue(ends[round % 2], cases[i].words), cases[i].room);
+			assert_int_equal(fill_queue(ends[round % 2], cases[i].words),
+					 cases[i].room);
 			for (int number = 0; number < cases[i].room; number++)
 				assert_int_equal(receive_number(ends[1 - round % 2]), number);
 		}
@@ -57,7 +59,8 @@ TEST(the_lower_depth_that_was_set_holds)
 
 TEST(a_queue_grows_to_the_listeners_depth_once_that_is_known)
 {
-	struct shmbuf_channel *listener = listen_fresh(&(struct shmbuf_channel_options){ .depth = 700 });
+	struct shmbuf_channel *listener =
+		listen_fresh(&(struct shmbuf_channel_options){ .depth = 700 });
 	struct shmbuf_channel *peer = connect_to_current(NULL);
 	uint64_t sent = 0, taken = 0, longest = 0;
 
@@ -74,7 +77,8 @@ TEST(a_queue_grows_to_the_listeners_depth_once_that_is_known)
 
 TEST(broadcast_reaches_every_peer_read_only_or_none)
 {
-	struct shmbuf_channel *listener = listen_fresh(&(struct shmbuf_channel_options){ .depth = 2 });
+	struct shmbuf_channel *listener =
+		listen_fresh(&(struct shmbuf_channel_options){ .depth = 2 });
 	struct shmbuf_message message;
 	struct shmbuf_tensor own;
 

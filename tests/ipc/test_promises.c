@@ -262,7 +262,8 @@ TEST(a_connector_hears_of_a_listener_that_died_before_accepting_it)
 
 	send_numbered(peer, 0, 1);
 	child_kill(child);
-	assert_fails(shmbuf_channel_flush(peer, PATIENCE), EOWNERDEAD, "1 message was not delivered");
+	assert_fails(shmbuf_channel_flush(peer, PATIENCE), EOWNERDEAD,
+		     "1 message was not delivered");
 	assert_stream_ends(peer);
 	shmbuf_channel_close(peer);
 }
@@ -293,7 +294,8 @@ TEST(a_pool_over_its_budget_names_the_peer_that_holds_it)
 	struct shmbuf_buffer *buffer;
 	char holder[64];
 
-	assert_ok(shmbuf_pool_create(&(struct shmbuf_pool_options){ .budget = 4 * MIB }, &options.pool));
+	assert_ok(shmbuf_pool_create(&(struct shmbuf_pool_options){ .budget = 4 * MIB },
+				     &options.pool));
 
 	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(&options);
 

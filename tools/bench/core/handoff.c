@@ -48,7 +48,7 @@ static const struct player tensors = { "shmbuf", open_channel, send_tensor, rece
 
 static struct word {
 	_Alignas(128) _Atomic uint32_t count;
-} * words;
+} *words;
 static uint32_t words_sent, words_seen;
 
 static void reset_words(int side)
@@ -95,7 +95,8 @@ static void measure_idling(void)
 
 	shmbuf_channel_recv(listener, &message, 1);
 	bench_report_amount("% of a core",
-			    (double)(clock_read_ns(CLOCK_PROCESS_CPUTIME_ID) - start) / NS_PER_S * 100,
+			    (double)(clock_read_ns(CLOCK_PROCESS_CPUTIME_ID) - start) / NS_PER_S *
+				    100,
 			    "the limit", 1);
 	shmbuf_channel_close(peer);
 	shmbuf_channel_close(listener);
@@ -106,7 +107,9 @@ BENCH_GROUP(handoff)
 	static const struct {
 		const char *name;
 		int64_t bytes;
-	} sizes[] = { { "4KiB", 4 * KIB }, { "1MiB", MIB }, { "64MiB", 64 * MIB }, { "1GiB", GIB } };
+	} sizes[] = {
+		{ "4KiB", 4 * KIB }, { "1MiB", MIB }, { "64MiB", 64 * MIB }, { "1GiB", GIB }
+	};
 	const struct player line = { "a cache line", reset_words, store_word, spin_on_word };
 	const struct player futex = { "a futex", reset_words, wake_futex, sleep_on_futex };
 

@@ -41,7 +41,8 @@ static void send_array(void *context)
 
 	bench_check(shmbuf_tensor_wrap(&entry.tensor, send->array, SHMBUF_UINT8, 1,
 				       &(int64_t){ ARRAY_BYTES }));
-	bench_check(shmbuf_channel_send(send->channel, &(struct shmbuf_message){ &entry, 1 }, NULL, 30));
+	bench_check(shmbuf_channel_send(send->channel, &(struct shmbuf_message){ &entry, 1 }, NULL,
+					30));
 	bench_check(shmbuf_channel_recv(send->channel, &answer, 30));
 	shmbuf_message_release(&answer);
 }
@@ -91,9 +92,9 @@ static double time_plain_memfd(void)
 {
 	double start = bench_now();
 	int fd = memfd_create("plain", MFD_CLOEXEC);
-	void *data = fd < 0 || ftruncate(fd, GIB)
-			     ? MAP_FAILED
-			     : mmap(NULL, GIB, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, 0);
+	void *data = fd < 0 || ftruncate(fd, GIB) ? MAP_FAILED
+						  : mmap(NULL, GIB, PROT_READ | PROT_WRITE,
+							 MAP_SHARED | MAP_POPULATE, fd, 0);
 	double seconds = bench_now() - start;
 
 	if (data == MAP_FAILED)
@@ -152,7 +153,8 @@ static struct shmbuf_pool_stats send_mixed(struct shmbuf_channel *channel, struc
 		int64_t size = (int64_t)exp2(6 + 19 * drand48());
 
 		bench_check(shmbuf_tensor_alloc(&entry.tensor, pool, SHMBUF_UINT8, 1, &size));
-		bench_check(shmbuf_channel_send(channel, &(struct shmbuf_message){ &entry, 1 }, NULL, 30));
+		bench_check(shmbuf_channel_send(channel, &(struct shmbuf_message){ &entry, 1 },
+						NULL, 30));
 	}
 	bench_check(shmbuf_pool_get_stats(pool, &stats));
 	return stats;

@@ -52,7 +52,8 @@ static void receive_stream(struct shmbuf_channel *channel, int count)
 
 	for (int i = 0; i < count; i++) {
 		bench_check(shmbuf_channel_recv(channel, &message, 30));
-		sink = *(const char *)(message.count ? message.entries[0].tensor.data : message.meta);
+		sink = *(const char *)(message.count ? message.entries[0].tensor.data
+						     : message.meta);
 		shmbuf_message_release(&message);
 	}
 }
@@ -129,7 +130,8 @@ static void compare_streams(struct stream stream)
 					? time_socket()
 					: time_stream((struct stream){ 1, stream.as_tensor });
 	}
-	bench_report(bench_median(ours, ROUNDS), stream.senders == 1 ? "a Unix socket" : "one sender",
+	bench_report(bench_median(ours, ROUNDS),
+		     stream.senders == 1 ? "a Unix socket" : "one sender",
 		     bench_median(theirs, ROUNDS));
 }
 

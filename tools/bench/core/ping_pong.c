@@ -109,7 +109,8 @@ void ping_pong(const struct player *ours, const struct player *theirs, double pa
 	for (int round = 0; round < 2 * ROUNDS; round++) {
 		const struct player *player = match->players[round % 2];
 
-		times[round % 2][round / 2] = pause ? time_wakes(match, player) : time_trips(player);
+		times[round % 2][round / 2] =
+			pause ? time_wakes(match, player) : time_trips(player);
 	}
 	leave_side(match, 0);
 	bench_join(other);
