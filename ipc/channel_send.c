@@ -78,8 +78,12 @@ static int prepare_all(struct shmbuf_channel *channel, size_t count, const struc
 
 	for (size_t i = 0; i < count && !err; i++)
 		err = link_prepare(channel->targets[i], parcel);
-	for (size_t i = 0; i < count && !err && parcel->device != SHMBUF_CPU; i++)
+	for (size_t i = 0; i < count && !err && parcel->device != SHMBUF_CPU; i++) {
 		err = link_signal(channel->targets[i], parcel, false);
+		/* The signals queued so far must not land on top of the next message's. */
+		if (err && i)
+			shmbuf_cuda_stream_synchronize(parcel->device, parcel->stream);
+	}
 	channel->look_again_soon |= err == -EAGAIN;
 	return err;
 }

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 /* A peer that floods its socket gets this much attention at a time. */
 #define RECORDS_PER_READ 1024
@@ -123,6 +124,14 @@ static int hear_refusal(struct link *link, uint32_t reason)
 	return -EPIPE;
 }
 
+/* Holding a peer's own socket would hide its death. */
+static bool is_socket(int fd)
+{
+	struct stat info;
+
+	return !fstat(fd, &info) && S_ISSOCK(info.st_mode);
+}
+
 /* Sets `*fd` to -1 if it keeps it. */
 static int hear(struct link *link, const struct control *record, int *fd)
 {
@@ -134,7 +143,7 @@ static int hear(struct link *link, const struct control *record, int *fd)
 		return hear_refusal(link, record->value);
 	if (record->kind == CONTROL_BELL && record->value < WANT_KINDS) {
 		link->armed[record->value] = false;
-	} else if (record->kind == CONTROL_SEGMENT && *fd >= 0) {
+	} else if (record->kind == CONTROL_SEGMENT && *fd >= 0 && !is_socket(*fd)) {
 		err = borrowing_add_segment(link->borrowing, record->value, &record->identity, *fd);
 		*fd = err ? *fd : -1;
 	} else if (record->kind == CONTROL_FORGET) {

@@ -5,8 +5,10 @@
 #include "shmbuf/util.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #ifndef MADV_COLLAPSE
@@ -43,12 +45,16 @@ static int cannot_map(uint64_t size)
 int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_t *inode)
 {
 	int seals = fcntl(fd, F_GET_SEALS);
+	struct statfs system;
 	struct stat info;
 
 	if (seals < 0 || !(seals & F_SEAL_SHRINK))
 		return fail(EPERM, "the shared memory is not sealed, so it could shrink");
-	if (fstat(fd, &info))
+	if (fstat(fd, &info) || fstatfs(fd, &system))
 		return cannot_map(size);
+	/* A hole in it would raise SIGBUS when the machine has no huge page left. */
+	if (system.f_type == HUGETLBFS_MAGIC)
+		return fail(EPERM, "the shared memory is in hugetlbfs");
 	if (!size || (uint64_t)info.st_size < size || (uint64_t)info.st_size - size < offset)
 		return fail(EBADMSG, "the shared memory is not of the size announced");
 

@@ -17,13 +17,13 @@ def one_command_per_file(build: Path) -> dict[Path, dict[str, str]]:
     chosen: dict[Path, dict[str, str]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         path = (build / entry["file"]).resolve()
+        generated = path.is_relative_to(build)
         if "-unity" in path.name:
             for part in re.findall(r"#include\s*[<\"](.*)[>\"]", path.read_text()):
                 command = entry["command"].replace(f"-c {entry['file']}", f"-c {part}")
                 chosen[Path(part).resolve()] = entry | {"file": part, "command": command}
-        elif path.suffix == ".c" and not path.is_relative_to(build):
-            if "BUILD_AVX512" not in entry["command"]:
-                chosen[path] = entry
+        elif path.suffix == ".c" and not generated and "BUILD_AVX512" not in entry["command"]:
+            chosen[path] = entry
     return chosen
 
 

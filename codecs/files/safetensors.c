@@ -254,8 +254,10 @@ static int add_entry(json_t *header, const struct shmbuf_entry *entry, enum shmb
 		json_decref(value);
 		return fail_alloc();
 	}
+	errno = 0;
 	if (json_object_set_new(header, entry->name, value))
-		return fail(EINVAL, "safetensors needs names in UTF-8");
+		return errno == ENOMEM ? fail_alloc()
+				       : fail(EINVAL, "safetensors needs names in UTF-8");
 	return 0;
 }
 

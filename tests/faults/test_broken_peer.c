@@ -3,6 +3,11 @@
 
 #include "ipc/channel_private.h"
 #include "ipc/control.h"
+#include "shmbuf/memfd.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #define DEPTH 2
 
@@ -112,6 +117,32 @@ TEST(a_segment_that_is_announced_again_and_again_is_mapped_once)
 	shmbuf_channel_close(listener);
 }
 
+TEST(a_peer_that_passes_its_own_socket_as_a_segment_is_dropped)
+{
+	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL);
+	struct control record = { CONTROL_SEGMENT, .identity.on_gpu = true };
+	struct shmbuf_message message;
+
+	assert_ok(control_send(peer->links[0]->socket, record, peer->links[0]->socket));
+	assert_fails(shmbuf_channel_recv(listener, &message, PATIENCE), EOWNERDEAD, "is broken");
+	shmbuf_channel_close(peer);
+	shmbuf_channel_close(listener);
+}
+
+TEST(memory_in_hugetlbfs_is_not_mapped)
+{
+	int fd = memfd_create("huge", MFD_HUGETLB | MFD_ALLOW_SEALING);
+	uint64_t inode;
+	void *data;
+
+	if (fd < 0)
+		skip();
+	assert_int_equal(ftruncate(fd, HUGE_PAGE), 0);
+	assert_int_equal(fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK), 0);
+	assert_fails(memfd_map(fd, HUGE_PAGE, &data, &inode), EPERM, "hugetlbfs");
+	close(fd);
+}
+
 SLOW_PATH static void soil_the_stack(void)
 {
 	volatile char junk[16 * KIB];
@@ -143,6 +174,8 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(
 			a_slot_that_changes_while_it_is_read_gives_a_sound_message_or_none),
+		cmocka_unit_test(a_peer_that_passes_its_own_socket_as_a_segment_is_dropped),
+		cmocka_unit_test(memory_in_hugetlbfs_is_not_mapped),
 		cmocka_unit_test(a_segment_that_is_announced_again_and_again_is_mapped_once),
 		cmocka_unit_test(another_user_would_find_nothing_of_the_senders_stack_in_a_slot),
 	};
