@@ -91,12 +91,10 @@ struct codec {
 	/* Leaves out most elements, which add nothing: read_values() is only given PUT_ADD. */
 	bool sparse;
 
-	/* Set if the count fixes the size. Then the payloads of whole tiles can be strung together.
-	 */
+	/* Set if the count fixes the size. Payloads of whole tiles can then be joined. */
 	uint64_t (*size)(const struct codec *codec, enum shmbuf_dtype dtype, int64_t count);
 
-	/* Optional: see codec_settle(). Gives the spec that encodes the pieces of this job's input.
-	 */
+	/* Optional: see codec_settle(). Gives the spec for the pieces of this job's input. */
 	int (*settle)(struct encode_job *job, struct shmbuf_codec_spec *spec);
 
 	int (*encode)(struct encode_job *job);

@@ -24,8 +24,7 @@ static int expand(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 	struct shmbuf_tensor moved = { 0 }, packed = { 0 };
 	struct payload payload;
 
-	/* A payload is checked where it can be: on the host, before it leaves or after it arrives.
-	 */
+	/* A payload is checked on the host: before it leaves, or after it arrives. */
 	if (moves && !(err = payload_open(&payload, tensor, 0, shmbuf_tensor_count(tensor))))
 		err = tensor_clone_to(&moved, tensor, device, stream);
 	if (!err)

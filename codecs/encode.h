@@ -20,8 +20,10 @@ struct encode_walk {
 	encode_write_fn *write;
 	void *context;
 
-	/* Optional: does all the work for as many of a chunk's next elements as it can, and returns
-	 * how many. The next run starts there. */
+	/*
+	 * Optional: does all the work for as many of a chunk's next elements as it can, and returns
+	 * how many. The next run starts there.
+	 */
 	size_t (*shortcut)(const struct encode_walk *walk, int64_t first, size_t count);
 
 	/* Without a residual, `write` is then given 16-bit floats as they are. */
@@ -47,8 +49,10 @@ static inline char *element_at(const struct shmbuf_tensor *contiguous, int64_t i
 	return (char *)contiguous->data + index * element_size(contiguous->dtype);
 }
 
-/* Allocate the payload of a codec that has `size`. Fill it by a kernel, or by `write`, which takes
- * halves. */
+/*
+ * Allocate the payload of a codec that has `size`. Fill it by a kernel, or by `write`, which takes
+ * halves.
+ */
 int encode_fixed(struct encode_job *job, encode_write_fn *write, const char *kernel);
 
 /* What the job's kernels read. */

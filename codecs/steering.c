@@ -1,7 +1,5 @@
 /* flexible and adaptive: codecs that choose a threshold, and then send steps of it. */
 #include "codecs/steps.h"
-#include "shmbuf/error.h"
-#include "shmbuf/tensor_util.h"
 #include "shmbuf/util.h"
 
 /* A sample is large enough for about this many of its elements to be ones to send. */

@@ -66,8 +66,7 @@ DEVICE uint32_t find_first_entry(const char *payload, uint64_t size, int64_t fir
 			      first);
 }
 
-/* The whole block marks in `tile` the entries from `next` on that lie in it. Returns the next one.
- */
+/* The whole block marks in `tile` the entries from `next` on that lie in it. Returns the next. */
 DEVICE uint32_t mark_entries(const char *payload, uint32_t entries, uint32_t next, int64_t first,
 			     uint32_t *tile)
 {

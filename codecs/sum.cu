@@ -301,8 +301,7 @@ DEVICE bool add_all_inputs(const struct sum_args &args, int64_t first, unsigned 
 	return !LOSSLESS;
 }
 
-/* The output is read as one more input, first or last, so that the code to read stands only once.
- */
+/* The output is read as one more input, first or last, so that the code to read stands once. */
 template <typename T, bool LOSSLESS> DEVICE void sum_floats(const struct sum_args &args)
 {
 	bool rescales = rule_rescales(&args.rule);

@@ -149,8 +149,7 @@ VEC vf32 vf32_round_to(enum shmbuf_dtype dtype, vf32 v)
 	return dtype == SHMBUF_BFLOAT16 ? (vf32)(vf32_round_top_half(v) & 0xffff0000) : v;
 }
 
-/* LANES elements of a dtype that float32 holds exactly: bool, or any of up to 16 bits, or itself.
- */
+/* LANES elements of a dtype that float32 holds exactly: bool, any of up to 16 bits, or itself. */
 VEC vf32 vf32_load_as(enum shmbuf_dtype dtype, const void *from)
 {
 	switch (dtype) {

@@ -92,8 +92,6 @@ static inline unsigned gpu_grid(const struct gpu_call *call, uint64_t items, uin
 	return wanted < 1 ? 1 : (unsigned)(wanted < most ? wanted : most);
 }
 
-#define GPU_MAX_ARGS_SIZE 4096
-
 struct gpu_launch {
 	const char *kernel; /* the name given to KERNEL() */
 	unsigned blocks;

@@ -1,5 +1,4 @@
-/* What the files of a channel share. Every function here needs its lock, unless it says otherwise.
- */
+/* What the files of a channel share. Each function needs its lock, unless it says otherwise. */
 #ifndef IPC_CHANNEL_PRIVATE_H
 #define IPC_CHANNEL_PRIVATE_H
 
@@ -28,7 +27,7 @@ struct shmbuf_channel {
 	struct link_list strangers; /* accepted, but yet to say hello */
 	size_t stranger_count;
 	struct link_list deaths;		/* yet to be reported */
-	size_t death_count, costly_death_count; /* the second left messages untaken */
+	size_t death_count, costly_death_count; /* a costly one left messages untaken */
 	uint64_t abandoned; /* messages that peers closed without taking, since the last flush */
 
 	struct parcel *newest; /* in latest mode, for those who join later */
@@ -44,13 +43,12 @@ struct shmbuf_channel {
 	bool dozing;	     /* that thread sleeps on the only link's futex instead */
 	bool polled_outside; /* an event loop may be waiting on the pollable descriptor */
 	_Atomic uint32_t news;
-	unsigned listeners_for_news;
+	unsigned threads_awaiting_news;
 	bool look_again_soon; /* what a call waits for will ring no bell */
 	int64_t next_look_ns, last_door_look_ns;
 	int64_t spin_ns;
 	unsigned spins;
-	uint64_t backlog; /* messages taken since the last wait, or queued before a send that waits
-			   */
+	uint64_t backlog; /* messages taken since the last wait, or queued ahead of a send */
 
 	bool listening;
 	struct listener listener;
@@ -70,7 +68,7 @@ struct shmbuf_channel {
 
 /* ---- Peers coming and going: channel_peers.c ---- */
 
-/* Make a link that has its memory one of the channel's peers. */
+/* Make room for one more peer, so that adding it cannot fail; add a link that has its memory. */
 int channel_reserve_peer(struct shmbuf_channel *channel);
 void channel_add_peer(struct shmbuf_channel *channel, struct link *link);
 
@@ -114,16 +112,16 @@ static inline void channel_unlock(struct shmbuf_channel *channel)
 /* Act on whatever the sockets hold. A failure is a shortage, after which nothing is lost. */
 int channel_look(struct shmbuf_channel *channel);
 
-/* The same, if that is due. */
+/* The same every few milliseconds, and then also settle the loans of every link. */
 void channel_glance(struct shmbuf_channel *channel);
 
-/* The same, if someone has connected. */
+/* channel_look(), if someone has connected, so that a send to all includes them. */
 void channel_look_at_door(struct shmbuf_channel *channel);
 
 /* Wake the threads and the event loop that wait on this channel. */
 void channel_spread_news(struct shmbuf_channel *channel);
 
-/* Sleep without the lock until then, or for `ns` unless that is negative. True if there is news. */
+/* Sleep without the lock until there is news, or for `ns` unless negative. True for news. */
 bool channel_await_news(struct shmbuf_channel *channel, int64_t ns);
 
 /* Have the peers ring. Look once more after this, before sleeping. */
@@ -138,7 +136,7 @@ typedef int channel_attempt(struct shmbuf_channel *channel, void *context);
 int channel_wait(struct shmbuf_channel *channel, enum status_waiting why, channel_attempt *attempt,
 		 void *context, double timeout, int result);
 
-/* An end of stream is believed only after a look for new peers. */
+/* Attempt, and wait if need be. An end of stream is believed only after a look for new peers. */
 static inline int channel_run(struct shmbuf_channel *channel, enum status_waiting why,
 			      channel_attempt *attempt, void *context, double timeout)
 {

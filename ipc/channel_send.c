@@ -37,6 +37,7 @@ SLOW_PATH static int no_one_to_send_to(struct shmbuf_channel *channel, uint64_t 
 		    channel->listening ? "every peer has closed" : "the listener has closed");
 }
 
+/* Fills `channel->targets`, and returns how many there are. */
 static size_t list_open_links(struct shmbuf_channel *channel, uint64_t to)
 {
 	size_t count = 0;
@@ -97,8 +98,7 @@ void channel_drop_newest(struct shmbuf_channel *channel)
 	channel->newest_owed = false;
 }
 
-/* A peer that cannot be given it now, because its socket is full, stays owed and delays no other.
- */
+/* A peer whose socket is too full to be given it now stays owed, and delays no other. */
 void channel_offer_newest(struct shmbuf_channel *channel)
 {
 	const struct parcel *parcel = channel->newest;
@@ -202,7 +202,7 @@ MESSAGE_PATH int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmb
 	if (options->transfer > SHMBUF_KEEP)
 		return fail(EINVAL, "%d is not a kind of transfer", options->transfer);
 	if (unlikely(is_inherited(channel->fork_stamp)))
-		return channel_enter(channel);
+		return channel_enter(channel); /* which refuses, and says why */
 
 	int err = parcel_pack(&sending.parcel, message, options, &channel->outbox);
 

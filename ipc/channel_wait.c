@@ -57,7 +57,7 @@ int channel_enter(struct shmbuf_channel *channel)
 
 static void wake_threads(struct shmbuf_channel *channel)
 {
-	if (!channel->listeners_for_news)
+	if (!channel->threads_awaiting_news)
 		return;
 	channel->news++;
 	futex_wake_all(&channel->news);
@@ -67,11 +67,11 @@ bool channel_await_news(struct shmbuf_channel *channel, int64_t ns)
 {
 	uint32_t seen = channel->news;
 
-	channel->listeners_for_news++;
+	channel->threads_awaiting_news++;
 	channel_unlock(channel);
 	futex_wait(&channel->news, seen, ns);
 	channel_lock(channel);
-	channel->listeners_for_news--;
+	channel->threads_awaiting_news--;
 	return channel->news != seen;
 }
 
@@ -116,7 +116,7 @@ SLOW_PATH int channel_look(struct shmbuf_channel *channel)
 	return err;
 }
 
-SLOW_PATH static void do_rounds(struct shmbuf_channel *channel)
+SLOW_PATH static void look_and_settle(struct shmbuf_channel *channel)
 {
 	channel_look(channel);
 	for (size_t i = 0; i < channel->link_count; i++) {
@@ -128,7 +128,7 @@ SLOW_PATH static void do_rounds(struct shmbuf_channel *channel)
 void channel_glance(struct shmbuf_channel *channel)
 {
 	if (unlikely(coarse_now_ns() >= channel->next_look_ns))
-		do_rounds(channel);
+		look_and_settle(channel);
 }
 
 void channel_look_at_door(struct shmbuf_channel *channel)
@@ -170,8 +170,7 @@ struct wait {
 	struct deadline deadline;
 	int64_t start_ns, next_interrupt_ns;
 	bool has_slept;
-	bool unhurried; /* for room in a queue that will keep the peer busy for longer than a
-			   wake-up */
+	bool unhurried; /* for room in a queue that keeps the peer busy longer than a wake-up */
 };
 
 static int spin(struct shmbuf_channel *channel, const struct wait *wait)

@@ -5,14 +5,12 @@
 #include "ipc/link_layout.h"
 #include "shmbuf/segment.h"
 
-/* `kind`, `version`, HELLO and REFUSED stay as they are, so that any two versions can part clearly.
- */
+/* `kind`, `version`, HELLO and REFUSED never change, so that any two versions can part clearly. */
 enum control_kind {
 	CONTROL_HELLO = 1, /* with the link's memfd; `value` says whether a WELCOME is awaited */
 	CONTROL_REFUSED,   /* `value` is an errno: EACCES, EPROTO or EUSERS */
 	CONTROL_WELCOME,
-	CONTROL_SEGMENT, /* with its fd, before the first message that uses it; `value` is its
-			    serial */
+	CONTROL_SEGMENT, /* with its fd, before its first use; `value` is its serial */
 	CONTROL_FORGET,	 /* the segment whose serial is `value` will not be used again */
 	CONTROL_BELL,	 /* `value` is the enum want that has been met */
 	CONTROL_CLOSED,	 /* stands in for `closed`, from a listener that has had no hello */

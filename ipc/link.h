@@ -14,7 +14,7 @@
 struct link_sender {
 	uint64_t sent, taken; /* of the queue; `taken` as last seen */
 	uint32_t index, capacity;
-	uint64_t newest;
+	uint64_t newest; /* the stamp last published; see latest.h */
 	struct {
 		uint64_t stamp; /* 0 once its message has been taken or skipped */
 		uint32_t first_loan;
@@ -40,8 +40,7 @@ struct link {
 	struct borrowing *borrowing;
 	uint32_t depth;
 	uint32_t rung[WANT_KINDS]; /* the peer's count when its bell was last rung */
-	bool armed[WANT_KINDS]; /* the peer will ring the socket, or has rung and we have not heard
-				 */
+	bool armed[WANT_KINDS];	   /* the peer will ring the socket, or has rung unheard */
 
 	int socket; /* -1 once it has ended */
 	bool welcomed;
@@ -96,6 +95,7 @@ enum bell {
 	BELL_FUTEX_LATE, /* for room: once the queue is half empty */
 };
 
+/* Ask the peer to ring when there is what this end wants. */
 void link_arm(struct link *link, enum want want, enum bell bell);
 void link_ring_now(struct link *link, enum want want);
 
@@ -141,6 +141,8 @@ bool link_has_room(struct link *link, const struct parcel *parcel);
  * up. The peer sees nothing of the message until it is posted.
  */
 int link_prepare(struct link *link, const struct parcel *parcel);
+
+/* Then, for a parcel that a GPU fills: have its stream write the next post's `done` word. */
 int link_signal(struct link *link, const struct parcel *parcel, bool latest);
 
 void link_post(struct link *link, const struct parcel *parcel, uint64_t seq);
@@ -180,7 +182,8 @@ static inline void link_prefetch_queue(const struct link *link)
 
 	__builtin_prefetch(far);
 	__builtin_prefetch((const char *)far + CACHE_LINE);
-	borrowing_prefetch_data(link->borrowing, *(const volatile uint32_t *)&near->header.hint);
+	borrowing_prefetch_data(link->borrowing,
+				*(const volatile uint32_t *)&near->header.prefetch_offset);
 }
 
 /*

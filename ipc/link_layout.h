@@ -33,16 +33,15 @@ struct slot_header {
 	uint32_t done_token; /* if not 0, the message is whole once its done word holds this */
 	uint32_t first_loan; /* the others follow through `next_loan` */
 	uint32_t meta_size;
-	uint32_t hint;	     /* where in its segment the first tensor lies, to be prefetched */
-	uint32_t count : 19; /* of tensors */
-	uint32_t size : 9;   /* of `bytes` */
+	uint32_t prefetch_offset; /* of the first tensor, in its segment */
+	uint32_t count : 19;	  /* of tensors */
+	uint32_t size : 9;	  /* of `bytes` */
 	uint32_t flags : 4;
 };
 
 /* A message with one tensor and a short name fits the first cache line. */
 struct slot {
-	_Atomic uint32_t
-		number; /* stored last: how many messages the queue has had with this one */
+	_Atomic uint32_t number; /* stored last: the queue's count of messages, with this one */
 	struct slot_header header;
 	uint64_t seq;
 	uint8_t bytes[SLOT_SIZE - 32];

@@ -136,8 +136,7 @@ SLOW_PATH static int drop_spoiled(struct link *link, const struct slot *slot,
 int link_take(struct link *link, struct shmbuf_message *out)
 {
 	borrowing_prefetch_return(link->borrowing);
-	/* An answer mostly follows the release of what it answers, and that block is wanted next.
-	 */
+	/* An answer mostly follows the release of what it answers, which is wanted next. */
 	if (link->out.last_was_large)
 		__builtin_prefetch(&link->other->returns[return_index(link->lending.returns)]);
 	for (const struct slot *slot; (slot = next_slot(link));) {

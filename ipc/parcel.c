@@ -115,7 +115,8 @@ static int pack_table(struct packing *packing, const struct shmbuf_message *mess
 
 	parcel->header.size = size;
 	if (parcel->block_count)
-		parcel->header.hint = parcel->blocks[0]->data - parcel->blocks[0]->segment->data;
+		parcel->header.prefetch_offset =
+			parcel->blocks[0]->data - parcel->blocks[0]->segment->data;
 	if (err || (size > sizeof(parcel->bytes) && (err = spill(packing, size, &table))))
 		return err;
 	if (message->meta_size)
@@ -184,7 +185,7 @@ int parcel_keep(const struct parcel *parcel, struct parcel **out)
 void parcel_release(struct parcel *parcel)
 {
 	for (size_t i = 0; i < parcel->block_count; i++) {
-		ptrdiff_t entry = &parcel->blocks[i] - (parcel->storage + 1);
+		ptrdiff_t entry = &parcel->blocks[i] - (parcel->storage + 1); /* -1: the table */
 
 		if (!parcel->source || entry < 0 ||
 		    parcel->blocks[i] != parcel->source->entries[entry].tensor.buffer)

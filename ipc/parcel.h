@@ -8,7 +8,9 @@
 
 #define SMALL_MESSAGE_BYTES 4096
 
-/* This many of `bytes` reach the peer however short the table is, so another user gets them zeroed.
+/*
+ * This many of `bytes` reach the peer however short the table is, so they are zeroed first if the
+ * peer is another user.
  */
 #define SHORT_TABLE_BYTES (CACHE_LINE - offsetof(struct slot, bytes))
 
@@ -20,12 +22,14 @@ struct parcel {
 	size_t block_count;
 	uint64_t size, decoded_size;
 
-	/* The stream that fills it; SHMBUF_CPU if it is whole already. */
+	/* The GPU and the stream that fill it; SHMBUF_CPU if it is whole already. */
 	int device;
 	shmbuf_stream stream;
 
-	/* Blocks that this message has are borrowed from it. The parcel has a reference to the
-	 * rest. */
+	/*
+	 * The message keeps its own blocks alive. The parcel has a reference to each other block:
+	 * copies, encodings and a spilled table. NULL once the parcel has a reference to them all.
+	 */
 	const struct shmbuf_message *source;
 	struct shmbuf_buffer **storage; /* a place for a spilled table, then one for each tensor */
 	struct shmbuf_buffer *few[8];

@@ -65,7 +65,7 @@ static void unref(struct shmbuf_buffer *buffer, bool gpu_work_is_ordered)
 	bool forked = buffer->fork_stamp != fork_stamp();
 	bool inherited = forked && is_inherited(buffer->fork_stamp);
 
-	/* Wrapped memory is the child's own copy, and so is released as usual. */
+	/* A shared block is the parent's to release. Wrapped memory is the child's own copy. */
 	if (inherited && buffer->segment)
 		return;
 	if (buffer->record && buffer->pool)

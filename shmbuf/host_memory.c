@@ -60,8 +60,7 @@ static void collapse_piece(void *context, size_t piece)
 		batch->huge[piece] && memfd_collapse_huge(batch->data + piece * HUGE_PAGE);
 }
 
-/* A huge page goes to the node of its seed, so any thread may do the clearing that takes the time.
- */
+/* A huge page goes to the node of its seed, so any thread may do the slow part: clearing it. */
 static int commit_batch(struct segment *segment, struct placer *placer, uint64_t start,
 			bool try_huge)
 {

@@ -9,8 +9,10 @@
 /* Keep a pool block out of reuse, whatever happens to its handles, until block_end_loan(). */
 void block_begin_loan(struct shmbuf_buffer *buffer);
 
-/* With `retire`, someone may still be using the block, so its segment is never allocated from
- * again. */
+/*
+ * With `retire`, someone may still be using the block, so nothing more is allocated from its
+ * segment. The last handle ends its own hold this way too.
+ */
 void block_end_loan(struct shmbuf_buffer *buffer, bool retire);
 
 struct lender {

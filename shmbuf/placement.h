@@ -1,5 +1,4 @@
-/* NUMA placement of shared pages: by mbind, or by first touch from the right CPUs where it is
- * denied. */
+/* NUMA placement of shared pages: by mbind, or if that is denied by first touch on the node. */
 #ifndef SHMBUF_PLACEMENT_H
 #define SHMBUF_PLACEMENT_H
 

@@ -1,5 +1,4 @@
-/* A pool's policy: when to ask for blocks back, when to grow and by how much, and when to shrink.
- */
+/* A pool's policy: when to ask for blocks back, when and how far to grow, and when to shrink. */
 #include "shmbuf/error.h"
 #include "shmbuf/fence.h"
 #include "shmbuf/heap.h"
@@ -324,7 +323,7 @@ int shmbuf_pool_alloc(struct shmbuf_pool *pool, uint64_t size, struct shmbuf_buf
 	struct shmbuf_buffer *buffer = &block->buffer;
 
 	buffer->pool = pool;
-	buffer->finish = block_end_loan;
+	buffer->finish = block_end_loan; /* the handles hold the block as one loan does */
 	buffer_start(buffer, block->slab->segment, size, ROLE_HELD);
 	*out = buffer;
 	return 0;

@@ -9,8 +9,7 @@
 /* Linux 5.11: timeouts on waits, and no completion is ever dropped. */
 #define NEEDED_FEATURES (IORING_FEAT_EXT_ARG | IORING_FEAT_NODROP)
 
-/* A child's copy of the ring would keep its requests, and so their sockets, open after our death.
- */
+/* A child's copy of the ring would keep its requests, and so their sockets, open after we die. */
 static int keep_from_children(struct io_uring *ring)
 {
 	int err = io_uring_ring_dontfork(ring);

@@ -1,5 +1,4 @@
-/* NumPy's .npy: a Python dictionary literal that gives dtype, order and shape, then the elements.
- */
+/* NumPy's .npy: a Python dictionary literal of dtype, order and shape, then the elements. */
 #include "codecs/files/reader.h"
 #include "codecs/files/writer.h"
 #include "shmbuf/error.h"

@@ -5,8 +5,6 @@
 #include "shmbuf/process.h"
 #include "shmbuf/tensor_util.h"
 
-#include <shmbuf/codec.h>
-
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>

@@ -32,8 +32,7 @@ struct transfer {
 	struct io_uring ring;
 };
 
-/* An owned descriptor for what exists at `path`, or a negative errno. Waits for a FIFO's far end.
- */
+/* An owned descriptor for what is at `path`, or a negative errno. Waits for a FIFO's far end. */
 int transfer_open_path(const char *path, bool writing, double timeout);
 
 /* `name` is for error messages, and must outlive the transfer. */

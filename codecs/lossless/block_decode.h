@@ -200,8 +200,10 @@ INLINE bool read_stage(uint8_t *to, const uint8_t *in, struct parsed_stage stage
 	return true;
 }
 
-/* Returns where the first stage's bytes are, or NULL if one is malformed. May spill into the next
- * plane. */
+/*
+ * Returns where the first stage's bytes are, or NULL if one is malformed. May spill into the next
+ * plane.
+ */
 INLINE const uint8_t *read_stages(const uint8_t *in, uint8_t *plane,
 				  const struct parsed_stage *stages, uint32_t depth)
 {

@@ -280,8 +280,7 @@ INLINE void write_skip(struct block_writer *w)
 
 #define CENTRE_DOES_NOT_PAY 256u
 
-/* The first group's mean rank about its centre, if that is small beside its range and its values.
- */
+/* The first group's mean rank about its centre, if that is small beside its range and values. */
 INLINE uint32_t centred_spread(const uint8_t *bytes, uint32_t count, uint32_t width)
 {
 	vec centre = vec_splat(group_centre(bytes, 0)), values = vec_splat(0), ranks = values;

@@ -94,8 +94,7 @@ INLINE vec vec_unzigzag(vec v)
 	return (v >> 1 & EACH_BYTE(0x7f)) ^ vec_negative(v << 7);
 }
 
-/* Spread over a loop that computes, this hides the wait for the next block. A GPU has other warps.
- */
+/* Spread over a loop, this hides the wait for the next block. A GPU has other warps for that. */
 INLINE void prefetch_step(const uint8_t *from, uint32_t planes)
 {
 #if VEC_BYTES > 8

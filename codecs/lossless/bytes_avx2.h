@@ -9,8 +9,10 @@ typedef __m256i vec_flags;
 #define RAW(v) ((__m256i)(v))
 #define ASCENDING 0x0706050403020100ull
 
-/* For each set of eight flags, the positions of those that are set, a byte each; and the same
- * for the upper eight of sixteen. Rows are loaded in pairs, so one is spare. */
+/*
+ * For each set of eight flags, the positions of those that are set, a byte each; and the same for
+ * the upper eight of sixteen. Rows are loaded in pairs, so one is spare.
+ */
 #define POSITION(m, i)                                                                             \
 	((uint64_t)((m) >> (i) & 1) * (i) << 8 * __builtin_popcount((m) % (1 << (i))))
 #define POSITIONS(m)                                                                               \

@@ -19,8 +19,7 @@ struct lossless_encode_args {
 	uint64_t raw_size;
 	uint8_t *payload;
 	struct lossless_layout layout;
-	/* Zeroed: how many blocks have been taken, the payload's size, and a word for each block.
-	 */
+	/* Zeroed: the count of blocks taken, the payload's size, and a word for each block. */
 	unsigned long long *progress;
 };
 

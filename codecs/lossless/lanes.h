@@ -37,13 +37,9 @@ INLINE uint32_t lanes_first(uint32_t value)
 
 INLINE uint32_t lanes_sum(uint32_t value)
 {
-#if __CUDA_ARCH__ >= 800
-	return __reduce_add_sync(FULL_WARP, value);
-#else
 	for (int distance = WARP / 2; distance; distance /= 2)
 		value += __shfl_xor_sync(FULL_WARP, value, distance);
 	return value;
-#endif
 }
 
 INLINE uint32_t lanes_or(uint32_t value)

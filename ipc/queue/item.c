@@ -1,7 +1,6 @@
 #include "ipc/queue/item.h"
 
 #include "shmbuf/error.h"
-#include "shmbuf/tensor_util.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,5 +1,7 @@
-/* .npy, safetensors, and what is neither. tests/python/test_files.py checks them against their
- * packages. */
+/*
+ * .npy, safetensors, and what is neither. tests/python/test_file_formats.py checks them against
+ * their packages.
+ */
 #include "tests/files/samples.h"
 
 #include <stdio.h>

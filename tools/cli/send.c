@@ -4,7 +4,6 @@
 #include "tools/cli/text.h"
 
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define PATIENCE 1.0
 
