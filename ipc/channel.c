@@ -81,7 +81,6 @@ static void show(struct shmbuf_channel *channel)
 
 	shown->listener = channel->listening;
 	shown->mode = channel->mode;
-	shown->io_uring = waiter_uses_io_uring(channel->waiter);
 	memcpy(shown->name, channel->name, sizeof(channel->name));
 	status_show(channel->record, STATUS_CHANNEL);
 }

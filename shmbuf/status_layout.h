@@ -107,7 +107,6 @@ enum status_waiting {
 struct status_channel {
 	uint8_t listener;
 	uint8_t mode;
-	uint8_t io_uring;
 	uint8_t waiting;  /* enum status_waiting, set while a call sleeps */
 	int64_t since_ns; /* when that wait began */
 	char name[200];
