@@ -38,9 +38,8 @@ enum shmbuf_mode {
 struct shmbuf_channel_options {
 	enum shmbuf_mode mode;
 	unsigned depth; /* most messages queued each way; if both ends set it, the lower holds */
-	struct shmbuf_pool
-		*pool;		 /* for copies of what is not in a pool; must outlive the channel */
-	const uid_t *allow_uids; /* other users who may connect, through a socket path */
+	struct shmbuf_pool *pool; /* for copies of what is in no pool; must outlive the channel */
+	const uid_t *allow_uids;  /* other users who may connect, through a socket path */
 	size_t allow_uid_count;
 	bool stay_open; /* a listener whose peers have all closed waits for new ones, not -EPIPE */
 	uint64_t reserved[4];

@@ -69,8 +69,8 @@ struct shmbuf_codec_state {
 };
 
 struct shmbuf_encode_options {
-	struct shmbuf_pool
-		*pool; /* of the result, on any device; NULL: the input device's default */
+	/* Of the result, on any device. NULL is the default pool of the input's device. */
+	struct shmbuf_pool *pool;
 	shmbuf_stream stream;
 
 	/*
