@@ -176,8 +176,8 @@ void group_drop_forgotten(struct shmbuf_group *group);
 /* ---- Waiting: step.c ---- */
 
 /*
- * Post the next step, and wait until all have. Success also shows that no peer had left the call
- * when this rank finished reading its memory.
+ * Post the next step, and wait until all have. A rank posts only if no peer had left the call when
+ * it finished with their memory.
  */
 int group_step(struct shmbuf_group *group, double timeout);
 

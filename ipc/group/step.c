@@ -125,18 +125,21 @@ int group_step(struct shmbuf_group *group, double timeout)
 	bool awaited = false;
 	int err, cpu = sched_getcpu();
 
+	/*
+	 * Others take a posted step for work well done, which it is not if a peer left the call
+	 * while this rank was using its tensor. Pairs with the fence in publish_failure().
+	 */
+	atomic_thread_fence(memory_order_acquire);
+	FOR_EACH_PEER(rank, group)
+		if (unlikely(group->members[rank].board->failed))
+			return group_fail_as(group, rank);
 	if (unlikely(group->board->cpu != cpu))
 		group->board->cpu = cpu;
 	group->step++;
 	atomic_store_explicit(step_word(group, group->rank), group->step, memory_order_release);
 	atomic_thread_fence(memory_order_seq_cst);
-	FOR_EACH_PEER(rank, group) {
-		const struct board *board = group->members[rank].board;
-
-		if (unlikely(board->failed))
-			return group_fail_as(group, rank);
-		awaited |= board->sleeps_on == (uint32_t)group->rank + 1;
-	}
+	FOR_EACH_PEER(rank, group)
+		awaited |= group->members[rank].board->sleeps_on == (uint32_t)group->rank + 1;
 	if (awaited)
 		futex_wake_all(step_word(group, group->rank));
 

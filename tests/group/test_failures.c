@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -234,6 +235,60 @@ TEST(a_rank_stopped_in_mid_sum_writes_nothing_when_it_resumes)
 	}
 }
 
+static struct shmbuf_group *own_group;
+static char *tripwire;
+
+/* Rank 1, in the middle of its share: stay until the others have done theirs and one has left. */
+static void dawdle(int signal_number)
+{
+	(void)signal_number;
+	FOR_EACH_PEER(rank, own_group)
+		while (own_group->members[rank].board->notes[(own_group->step + 1) % 2].step !=
+		       own_group->step + 1)
+			usleep(200);
+	shared->ready = 1;
+	while (!own_group->members[0].board->failed)
+		usleep(200);
+	mprotect(tripwire, getpagesize(), PROT_READ | PROT_WRITE);
+}
+
+/* Rank 2 looks away, then rank 0 leaves, and rank 2 looks again when rank 1 has returned. */
+static bool leave_or_look_away(void)
+{
+	if (my_rank == 2 && shared->ready == 1) {
+		shared->ready = 2;
+		await_count(&shared->done, 2);
+	}
+	return my_rank == 0 && shared->ready == 2;
+}
+
+static void cut_a_share_short(struct shmbuf_group *group)
+{
+	struct shmbuf_tensor tensor = input_of(my_rank, 0, F32, LARGE, IN_POOL);
+	char *middle = (char *)tensor.data + shmbuf_tensor_nbytes(&tensor) / 2;
+
+	shmbuf_set_num_threads(1);
+	shmbuf_set_interrupt_check(leave_or_look_away);
+	if (my_rank == 1) {
+		own_group = group;
+		tripwire = middle - (uintptr_t)middle % getpagesize();
+		sigaction(SIGSEGV, &(struct sigaction){ .sa_handler = dawdle }, NULL);
+		assert_int_equal(mprotect(tripwire, getpagesize(), PROT_NONE), 0);
+	}
+
+	int err = shmbuf_group_all_reduce(group, &tensor, NULL, PATIENCE);
+
+	shared->done++;
+	assert_fails(err, my_rank ? EOWNERDEAD : EINTR, "interrupted");
+}
+
+TEST(a_share_that_is_cut_short_is_not_taken_for_done)
+{
+	if (!guarded_copy_works())
+		skip();
+	on_ranks(3, cut_a_share_short);
+}
+
 static struct copying {
 	_Atomic uint32_t stop;
 	_Atomic int copies;
@@ -459,6 +514,7 @@ int main(void)
 		FRESH(survivors_learn_who_died_and_form_a_new_group_of_that_name),
 		FRESH(a_timeout_names_the_stopped_rank_to_all_and_to_itself),
 		FRESH(a_rank_stopped_in_mid_sum_writes_nothing_when_it_resumes),
+		FRESH(a_share_that_is_cut_short_is_not_taken_for_done),
 		FRESH(a_guarded_copy_can_be_called_off_while_it_is_stopped),
 		FRESH(a_rank_that_closes_is_not_waited_for),
 		FRESH(an_interrupted_rank_ends_the_group),
