@@ -93,6 +93,17 @@ static PyObject *turn_end(struct turn *turn, int err, PyObject *given, struct sh
 	return result;
 }
 
+/* For a call whose arguments do not even fit its signature. */
+static PyObject *decline_unparsed(PyObject *object)
+{
+	struct turn turn = { (struct py_group *)object };
+
+	py_begin(&turn.call, NULL);
+	turn.self->users++;
+	turn.timeout = turn.self->timeout;
+	return turn_end(&turn, decline_if(&turn, PY_RAISED), NULL, NULL);
+}
+
 static int parse_root(const struct turn *turn, PyObject *object, int *root)
 {
 	int64_t value = 0;
@@ -144,7 +155,7 @@ static PyObject *all_reduce(PyObject *object, PY_PARAMETERS)
 	struct turn turn;
 
 	if (py_parse(&signature, PY_ARGUMENTS, arg))
-		return NULL;
+		return decline_unparsed(object);
 
 	int err = turn_begin(&turn, object, arg[STREAM], arg[TIMEOUT]);
 
@@ -168,7 +179,7 @@ static PyObject *reduce(PyObject *object, PY_PARAMETERS)
 	int root = 0;
 
 	if (py_parse(&signature, PY_ARGUMENTS, arg))
-		return NULL;
+		return decline_unparsed(object);
 
 	int err = turn_begin(&turn, object, arg[STREAM], arg[TIMEOUT]);
 	PyObject *result = Py_None;
@@ -194,7 +205,7 @@ static PyObject *broadcast(PyObject *object, PY_PARAMETERS)
 	int root = 0;
 
 	if (py_parse(&signature, PY_ARGUMENTS, arg))
-		return NULL;
+		return decline_unparsed(object);
 
 	int err = turn_begin(&turn, object, arg[2], arg[3]);
 
@@ -216,7 +227,7 @@ static PyObject *all_gather(PyObject *object, PY_PARAMETERS)
 	PyObject *arg[4];
 
 	if (py_parse(&signature, PY_ARGUMENTS, arg))
-		return NULL;
+		return decline_unparsed(object);
 
 	int err = turn_begin(&turn, object, arg[2], arg[3]);
 
@@ -235,7 +246,7 @@ static PyObject *barrier(PyObject *object, PY_PARAMETERS)
 	struct turn turn;
 
 	if (py_parse(&signature, PY_ARGUMENTS, &timeout))
-		return NULL;
+		return decline_unparsed(object);
 
 	int err = decline_if(&turn, turn_begin(&turn, object, NULL, timeout));
 

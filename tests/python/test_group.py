@@ -96,6 +96,7 @@ def test_the_group_keeps_a_residual_for_each_key(on_ranks):
         (lambda group: group.all_reduce(np.ones(2), codec="zip"), ValueError, "zip"),
         (lambda group: group.all_reduce(b"fixed"), (ValueError, BufferError), "read-only|writable"),
         (lambda group: group.all_reduce([1, 2]), TypeError, "list"),
+        (lambda group: group.all_reduce(np.ones(2), average=True), TypeError, "average"),
         (lambda group: group.broadcast(np.ones(2), 2), ValueError, "root"),
         (lambda group: group.barrier(), ValueError, "barrier"),
     ],
