@@ -135,10 +135,11 @@ def case_residuals_of_another_rank_are_not_taken():
 
 
 def case_an_overflow_skips_the_step_everywhere_and_keeps_the_residuals():
-    for codec in "adaptive", "int8", "threshold:0.01":
-        scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2)
-        model, state = hooked(codec, scaler=scaler)
+    for codec, is_given in ("adaptive", False), ("int8", True), ("threshold:0.01", False):
+        model, state = hooked(codec)
         unscaled, _ = hooked(codec)
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2)
+        state.scaler = scaler if is_given else None
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
         scales = set()
         for step in range(6):
@@ -146,7 +147,7 @@ def case_an_overflow_skips_the_step_everywhere_and_keeps_the_residuals():
             loss = loss_of(model, step)
             if overflows and dist.get_rank() == 2:
                 loss = loss + model.module[0].bias[0] * 1e38
-            got = gradients(model, scaler.scale(loss))
+            got = gradients(model, loss * scale if is_given and step else scaler.scale(loss))
             if overflows:
                 assert not got.isfinite().all()
                 assert torch.equal(residuals(state), before)
@@ -156,6 +157,67 @@ def case_an_overflow_skips_the_step_everywhere_and_keeps_the_residuals():
             scaler.update()
             scales.add(scale)
         assert scales == {1024, 2048}
+
+
+class Branches(nn.Module):
+    def __init__(self, dtype=torch.float32):
+        super().__init__()
+        torch.manual_seed(0)
+        self.weights = nn.ParameterList(torch.randn(300, 2, dtype=dtype) for _ in range(3))
+
+    def forward(self, used=3):
+        return sum(each.abs().square().sum() for each in self.weights[:used])
+
+
+def train_branches(scales, dtype=torch.float32, used=3, steps=None, **options):
+    """The gradients of each step, unscaled, and the residuals at the end."""
+    module = Branches(dtype)
+    model = DistributedDataParallel(module, bucket_cap_mb=0.001, **options)
+    state = HookState("threshold:1.5", module=module, timeout=60)
+    model.register_comm_hook(state, ddp_hook)
+    got = []
+    with model.join(enable=steps is not None):
+        for scale in scales[:steps]:
+            model.zero_grad()
+            (loss,) = torch.amp.GradScaler("cpu", init_scale=scale).scale([model(used)])
+            loss.backward()
+            got.append(flat(each.grad for each in module.weights[:used]) / scale)
+    return torch.stack(got), state.state_dict()["residuals"]
+
+
+def case_nothing_is_lost_whatever_the_options_of_ddp():
+    for dtype, used, options in [
+        (torch.float32, 3, {"static_graph": True}),
+        (torch.float32, 3, {"gradient_as_bucket_view": True}),
+        (torch.float32, 1, {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}),
+        (torch.complex64, 3, {}),
+    ]:
+        got, kept = train_branches([4, 64, 2, 8], dtype, used, **options)
+        if dist.get_rank() == 0:
+            kept = flat(kept[f"weights.{index}"] for index in range(used))
+            sent = torch.view_as_real(got.sum(0)).flatten() if dtype.is_complex else got.sum(0)
+            exact = 4 * 2 * flat(Branches(dtype).weights[:used]).detach()
+            exact = torch.view_as_real(exact).flatten() if dtype.is_complex else exact
+            torch.testing.assert_close(sent + kept, exact)
+
+
+def case_the_scale_is_followed_after_the_leader_has_run_out_of_data():
+    steps = 4 if dist.get_rank() else 1
+    scaled, _ = train_branches([4, 64, 2, 8], steps=steps)
+    assert torch.equal(scaled, train_branches([1] * 4, steps=steps)[0])
+
+
+def case_an_overflow_of_a_sparse_gradient_keeps_the_residuals():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Linear(4, 4))
+    model, state = DistributedDataParallel(module), HookState("int8")
+    model.register_comm_hook(state, ddp_hook)
+    model(torch.tensor([1])).square().sum().backward()
+    before = state.state_dict()
+    model.zero_grad()
+    module[0].weight.register_hook(lambda sparse: sparse * torch.inf)
+    model(torch.tensor([2])).square().sum().backward()
+    torch.testing.assert_close(state.state_dict(), before, rtol=0, atol=0)
 
 
 def case_a_bucket_is_finished_while_the_backward_pass_goes_on():

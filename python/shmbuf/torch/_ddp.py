@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ import shmbuf
 
 from ._ddp_machines import Machines
 from ._ddp_residuals import BucketResidual, Residuals
+from ._ddp_scale import Scaler, loss_scale, watch_scalers
 
 # Positions in a sparse message have 32 bits, and DDP's first bucket can be the whole model.
 MAX_MESSAGE_ELEMENTS = 2**30
@@ -26,10 +27,6 @@ MAX_MESSAGE_ELEMENTS = 2**30
 # For `adaptive` without a density. A small message costs a round trip all the same, and a small
 # model has no gradients to spare. At the densest it is a bitmap, a sixteenth of the raw size.
 SPARSEST, DENSEST, FEWEST_SENT = 0.01, 0.1, 2**14
-
-
-class Scaler(Protocol):
-    def get_scale(self) -> float: ...
 
 
 @dataclasses.dataclass
@@ -46,7 +43,7 @@ class HookState:
     """The state of `ddp_hook` for one model: `model.register_comm_hook(state, ddp_hook)`.
 
     codec: what each machine's gradients are encoded with.
-    scaler: the `GradScaler` of mixed-precision training, so that residuals follow its scale.
+    scaler: what scales the loss, with a `get_scale()`. A `GradScaler` is found without this.
     module: the model, so that `state_dict()` has its parameters' names and not their numbers.
     process_group: the one that DDP was given.
     machine: a label; ranks with different ones count as different machines.
@@ -72,6 +69,8 @@ class HookState:
         self.timeout = timeout
         name = codec.partition(":")[0]
         self._is_lossy = any(each.lossy for each in shmbuf.codecs() if each.name == name)
+        if self._is_lossy and scaler is None:
+            watch_scalers()
         self._residuals = Residuals({})
         self._residuals_rank: int | None = None
         self._keys: dict[int, str] = {}
@@ -79,6 +78,8 @@ class HookState:
         self._streams: dict[int, torch.cuda.Stream] = {}
         self._inward = ThreadPoolExecutor(1, "shmbuf-ddp-in")
         self._outward = ThreadPoolExecutor(1, "shmbuf-ddp-out")
+        self._last_bucket: int | None = None
+        self._unagreed_scale: float | None = None
         self._loss_scale = 1.0
         self._failure: Exception | None = None
 
@@ -118,22 +119,40 @@ class HookState:
         if self._residuals_rank != dist.get_rank():
             self.load_state_dict({"rank": dist.get_rank(), "residuals": {}})
         self._residuals.settle()
-        self._loss_scale = self.scaler.get_scale() if self.scaler and self._is_lossy else 1.0
+        self._unagreed_scale = loss_scale(self.scaler) if self._is_lossy else None
+
+    def _agree_on_scale(self, machines: Machines) -> None:
+        """A rank that has run out of data no longer follows the scale, but may be the leader."""
+        if self._unagreed_scale is not None:
+            own = torch.tensor(self._unagreed_scale, dtype=torch.float64, device="cpu")
+            self._loss_scale = max(machines.inward.all_gather(own).tolist()) or 1.0
+            self._unagreed_scale = None
+
+    def _note_overflow(self, done: "torch.futures.Future[torch.Tensor]") -> torch.Tensor:
+        sparse = done.wait()
+        self._residuals.note(_is_finite(sparse._values()))
+        return sparse
 
     def _find_residual(self, bucket: GradBucket, like: torch.Tensor) -> BucketResidual:
-        keys = self._keys
-        parameters = {keys.setdefault(id(p), str(len(keys))): p for p in bucket.parameters()}
+        parameters, offsets = {}, []
         start = bucket.buffer().storage_offset()
-        offsets = [int(view.storage_offset() - start) for view in bucket.gradients()]
+        for parameter, view in zip(bucket.parameters(), bucket.gradients(), strict=True):
+            key = self._keys.setdefault(id(parameter), str(len(self._keys)))
+            # A bucket holds a complex number as two reals, but its offsets count it as one.
+            is_complex = parameter.is_complex()
+            parameters[key] = torch.view_as_real(parameter) if is_complex else parameter
+            offsets.append(int(view.storage_offset() - start) * (2 if is_complex else 1))
         return self._residuals.begin(parameters, offsets, like)
 
     def _submit(self, bucket: GradBucket) -> "torch.futures.Future[torch.Tensor]":
         machines = self._connect()
         gradients = bucket.buffer()
-        if bucket.index() == 0:
+        # DDP may skip buckets that are unused, the first too.
+        if self._last_bucket is None or bucket.index() <= self._last_bucket:
             self._start_step()
+        self._last_bucket = bucket.index()
         if gradients.is_sparse:
-            return allreduce_hook(machines.group, bucket)
+            return allreduce_hook(machines.group, bucket).then(self._note_overflow)
         dtype = gradients.dtype
         if self._is_lossy:
             dtype = torch.promote_types(dtype, torch.float32)
@@ -173,6 +192,7 @@ class HookState:
         if self.codec == "raw" and len(machines.ranks) == 1:
             job.done.set_result(machines.inward.all_reduce(job.gradients, "mean"))
             return
+        self._agree_on_scale(machines)
         share = self._take_share(machines, job)
         if job.residual:
             # The new residual starts as the share, so it is the old one that stays unchanged.
@@ -208,9 +228,15 @@ class HookState:
                 messages = machines.exchange(own, job.like[: len(part)])
                 shmbuf.accumulate(messages, part, scale=self._loss_scale)
         if job.residual:
-            total = job.gradients.sum(dtype=job.like.dtype)
-            self._residuals.propose(job.residual, bool(total.isfinite()))
+            self._residuals.propose(job.residual)
+            self._residuals.note(_is_finite(job.gradients))
         job.done.set_result(job.gradients)
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """The sum is quick, but can overflow where no element has."""
+    total = tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return bool(total.isfinite() or tensor.isfinite().all())
 
 
 def _split(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

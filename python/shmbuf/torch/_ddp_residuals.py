@@ -51,10 +51,14 @@ class Residuals:
             self._buckets[layout] = bucket
         return self._buckets[layout]
 
-    def propose(self, bucket: BucketResidual, is_finite: bool) -> None:
-        """Say that the bucket's draft is written, and whether its gradients came out finite."""
+    def propose(self, bucket: BucketResidual) -> None:
+        """Say that the bucket's draft is written."""
         self._drafted.append(bucket)
-        self._overflowed |= not is_finite
+
+    def note(self, is_finite: bool) -> None:
+        """Say how some of this step's gradients came out. Any thread may."""
+        if not is_finite:
+            self._overflowed = True
 
     def settle(self) -> None:
         """Between steps: keep the last one's drafts, unless any of its buckets overflowed."""
