@@ -13,20 +13,6 @@
 #define SHARE (CODEC_TILE / TILE_THREADS)
 #define QUADS (SHARE / 4)
 
-#ifdef __CUDACC__
-#define UNROLLED _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
-#else
-#define UNROLLED
-#define ROLLED
-#endif
-
-/* Unrolled, so that a share stays in registers. */
-#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
-
-/* For long code that is seldom run. */
-#define DEVICE_CALL static __device__ __attribute__((noinline, unused))
-
 /* Where in the tile the i-th element of this thread's share is. */
 DEVICE unsigned place_in_tile(int i)
 {

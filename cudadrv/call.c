@@ -73,7 +73,8 @@ int gpu_end(struct gpu_call *call, int err)
 	if (!err && !(err = order_other_streams(call)) && call->must_wait)
 		err = gpu_wait(call);
 
-	/* After a failure the caller will free the operands, which part of the work may be using.
+	/*
+	 * After a failure the caller will free the operands, which part of the work may be using.
 	 */
 	if (err && (call->must_wait || call->other_devices || call->caller_device != call->device))
 		cu.StreamSynchronize(call->stream);

@@ -2,16 +2,6 @@
 
 #include "cudadrv/copy_kernels.h"
 
-/* A 64-bit division takes several times as long, and few tensors need it. */
-DEVICE uint64_t take_digit(uint64_t &index, uint64_t base)
-{
-	uint64_t rest = (index | base) >> 32 ? index / base : (uint32_t)index / (uint32_t)base;
-	uint64_t digit = index - rest * base;
-
-	index = rest;
-	return digit;
-}
-
 struct position {
 	char *to;
 	const char *from;

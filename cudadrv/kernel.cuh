@@ -76,6 +76,30 @@ DEVICE uint16_t float_to_half(float value)
 
 #include "cudadrv/host_device.h"
 
+#ifdef __CUDACC__
+#define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#else
+#define UNROLLED
+#define ROLLED
+#endif
+
+/* Unrolled, so that what it indexes stays in registers. */
+#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
+
+/* For long code, of which there should be one copy. */
+#define DEVICE_CALL static __device__ __attribute__((noinline, unused))
+
+/* A 64-bit division takes several times as long, and few tensors need it. */
+DEVICE uint64_t take_digit(uint64_t &index, uint64_t base)
+{
+	uint64_t rest = (index | base) >> 32 ? index / base : (uint32_t)index / (uint32_t)base;
+	uint64_t digit = index - rest * base;
+
+	index = rest;
+	return digit;
+}
+
 DEVICE uint64_t grid_thread()
 {
 	return (uint64_t)blockIdx.x * blockDim.x + threadIdx.x;

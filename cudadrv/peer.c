@@ -1,4 +1,5 @@
-/* Direct access from one GPU to another's memory: found, enabled and tried out once for each pair.
+/*
+ * Direct access from one GPU to another's memory: found, enabled and tried out once for each pair.
  */
 #include "cudadrv/peer.h"
 

@@ -24,7 +24,8 @@ void pages_unregister(int device, void *pages)
 {
 	bool entered = !device_enter(device, NULL);
 
-	/* Try twice: a registration that outlived its mapping would serve the next with old pages.
+	/*
+	 * Try twice: a registration that outlived its mapping would serve the next with old pages.
 	 */
 	entered = entered || !device_enter(device, NULL);
 	cu.MemHostUnregister(pages);
@@ -54,7 +55,8 @@ int segment_pin(struct segment *segment, int device)
 	pthread_mutex_lock(&pin_lock);
 	if (!segment->pinned &&
 	    !(err = pages_register(device, segment->data, segment->identity.size))) {
-		/* A driver may keep pinned pages from children, but these are shared, not copied.
+		/*
+		 * A driver may keep pinned pages from children, but these are shared, not copied.
 		 */
 		madvise(segment->data, segment->identity.size, MADV_DOFORK);
 		segment->gpu_state = device_gpu(device);

@@ -144,7 +144,8 @@ void borrowing_forget_segment(struct borrowing *borrowing, uint32_t serial)
 		forget(borrowing, import);
 }
 
-/* The caller holds the lock. The store is its last touch: the peer may lend this id again at once.
+/*
+ * The caller holds the lock. The store is its last touch: the peer may lend this id again at once.
  */
 static void give_back_loan(struct borrowed *borrowed, bool retire)
 {

@@ -50,7 +50,7 @@ int bytes_map(struct bytes *out, int fd, uint64_t offset, uint64_t size, int sha
 	space->size = lead + size + HUGE_PAGE;
 	space->start = mmap(NULL, space->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
-	char *pages = space->start + -(uintptr_t)space->start % HUGE_PAGE;
+	char *pages = (char *)round_up((uintptr_t)space->start, HUGE_PAGE);
 
 	if (space->start == MAP_FAILED ||
 	    mmap(pages, lead + size, PROT_READ | PROT_WRITE, sharing | MAP_NORESERVE | MAP_FIXED,

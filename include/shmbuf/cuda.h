@@ -127,7 +127,8 @@ enum shmbuf_peer_access {
 	SHMBUF_PEER_OFF,	 /* turned off by the user */
 };
 
-/** Enables and verifies the pair on first use. @return a shmbuf_peer_access, or a negative errno.
+/**
+ * Enables and verifies the pair on first use. @return a shmbuf_peer_access, or a negative errno.
  */
 SHMBUF_API int shmbuf_cuda_peer_access(int device, int peer);
 

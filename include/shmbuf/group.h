@@ -73,7 +73,8 @@ struct shmbuf_reduce_options {
 	uint64_t reserved[4];
 };
 
-/** In place. Every rank gets the bits that shmbuf_accumulate() gives for the inputs in rank order.
+/**
+ * In place. Every rank gets the bits that shmbuf_accumulate() gives for the inputs in rank order.
  */
 SHMBUF_API int shmbuf_group_all_reduce(struct shmbuf_group *group, struct shmbuf_tensor *tensor,
 				       const struct shmbuf_reduce_options *options, double timeout);

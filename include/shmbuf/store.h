@@ -66,7 +66,8 @@ struct shmbuf_store_info {
 	uint64_t reserved[4];
 };
 
-/** Where the store is, or would be. Creates nothing. Sets `directory` and `reason` even on failure.
+/**
+ * Where the store is, or would be. Creates nothing. Sets `directory` and `reason` even on failure.
  */
 SHMBUF_API int shmbuf_store_get_info(struct shmbuf_store_info *out);
 

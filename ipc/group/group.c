@@ -121,7 +121,8 @@ static int publish_failure(struct shmbuf_group *group, int err, struct shmbuf_lo
 	board->failure.lost = lost;
 	snprintf(board->failure.sentence, SENTENCE_BYTES, "%s", shmbuf_last_error());
 	board->failed = -err;
-	/* Pairs with the fence in group_step(): the caller may now change what peers were reading.
+	/*
+	 * Pairs with the fence in group_step(): the caller may now change what peers were reading.
 	 */
 	atomic_thread_fence(memory_order_seq_cst);
 	return err;

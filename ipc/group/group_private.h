@@ -242,7 +242,8 @@ char *spread_destination(const struct call *call, int sender);
 
 /* ---- What lossy codecs have not sent yet: residuals.c ---- */
 
-/* Check or make the residual for a call's source, and point `out` at it and at the codec's state.
+/*
+ * Check or make the residual for a call's source, and point `out` at it and at the codec's state.
  */
 int call_find_residual(struct call *call, const struct shmbuf_reduce_options *options,
 		       struct shmbuf_encode_options *out);

@@ -9,7 +9,8 @@ bool guarded_copy_works(void)
 	return __rseq_size > 0;
 }
 
-/* The registers always say how far the copy has come, so a restart repeats one cache line at most.
+/*
+ * The registers always say how far the copy has come, so a restart repeats one cache line at most.
  */
 bool guarded_copy(void *to, const void *from, size_t size, const _Atomic uint32_t *stop)
 {

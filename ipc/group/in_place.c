@@ -12,7 +12,8 @@
 /* Less than this is not worth waking a thread for. */
 #define LANE_BYTES (256 * KIB)
 
-/* A peer that is on a CPU ends a run in microseconds. One that takes this long has been taken off.
+/*
+ * A peer that is on a CPU ends a run in microseconds. One that takes this long has been taken off.
  */
 #define WRITER_GRACE_NS (200 * NS_PER_MS)
 

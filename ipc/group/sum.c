@@ -10,7 +10,8 @@ struct shmbuf_accumulate_options call_reduction(const struct call *call)
 						   .stream = call->stream };
 }
 
-/* The commonest case is spared accumulate's checks, and its detour for an output that is an input.
+/*
+ * The commonest case is spared accumulate's checks, and its detour for an output that is an input.
  */
 static bool takes_shortcut(const struct call *call)
 {

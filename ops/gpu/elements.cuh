@@ -6,19 +6,6 @@
 
 #include "ops/gpu/args.h"
 
-#ifdef __CUDACC__
-#define UNROLLED _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
-#else
-#define UNROLLED
-#define ROLLED
-#endif
-
-#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
-
-/* For long code, of which there should be one copy. */
-#define CALLED static __device__ __attribute__((noinline, unused))
-
 template <typename T> struct quad {
 	T at[QUAD];
 };
@@ -33,7 +20,7 @@ constexpr shmbuf_dtype wide_dtype = is_float<T> ? SHMBUF_FLOAT64
 template <typename T>
 constexpr shmbuf_dtype own_dtype = sizeof(T) == 4 ? SHMBUF_FLOAT32 : wide_dtype<T>;
 
-CALLED int64_t load_integer(shmbuf_dtype dtype, const char *from)
+DEVICE_CALL int64_t load_integer(shmbuf_dtype dtype, const char *from)
 {
 	switch (dtype) {
 	case SHMBUF_BOOL:
@@ -55,7 +42,7 @@ CALLED int64_t load_integer(shmbuf_dtype dtype, const char *from)
 	}
 }
 
-CALLED double load_real(shmbuf_dtype dtype, const char *from)
+DEVICE_CALL double load_real(shmbuf_dtype dtype, const char *from)
 {
 	switch (dtype) {
 	case SHMBUF_FLOAT64:
@@ -83,7 +70,7 @@ template <typename T> DEVICE T load(shmbuf_dtype dtype, const char *from)
 }
 
 /* `held` is the dtype of the cell. A float never goes to an integer, and integers wrap around. */
-CALLED void store(shmbuf_dtype dtype, char *to, shmbuf_dtype held, cell value)
+DEVICE_CALL void store(shmbuf_dtype dtype, char *to, shmbuf_dtype held, cell value)
 {
 	if (dtype == SHMBUF_BOOL) {
 		*to = value.natural != 0;
@@ -148,7 +135,7 @@ DEVICE bool is_whole_bytes(const quad_place &place)
 	return (place.dtype == SHMBUF_UINT8 || place.dtype == SHMBUF_BOOL) && is_whole(place, 1);
 }
 
-template <typename T> CALLED quad<T> load_any_quad(quad_place from)
+template <typename T> DEVICE_CALL quad<T> load_any_quad(quad_place from)
 {
 	quad<T> values;
 

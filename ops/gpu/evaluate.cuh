@@ -1,6 +1,7 @@
 /* The part of steps.cu that is compiled for each type. */
 
-CALLED quad<T> evaluate(int formula, quad<T> first, quad<T> second, quad<T> third, quad<T> fourth)
+DEVICE_CALL quad<T> evaluate(int formula, quad<T> first, quad<T> second, quad<T> third,
+			     quad<T> fourth)
 {
 	/* clang-format off */
 	switch (formula) {

@@ -41,16 +41,6 @@ constexpr int
 #define TYPED_CODE "ops/gpu/evaluate.cuh"
 #include "ops/each_type.h"
 
-/* A 64-bit division takes several times as long, and few tensors need it. */
-DEVICE uint64_t take_digit(uint64_t &index, uint64_t base)
-{
-	uint64_t rest = (index | base) >> 32 ? index / base : (uint32_t)index / (uint32_t)base;
-	uint64_t digit = index - rest * base;
-
-	index = rest;
-	return digit;
-}
-
 struct position {
 	int64_t offsets[WALK_OPERANDS];
 	int64_t first; /* the element's number in the walk */
@@ -256,7 +246,7 @@ DEVICE void gather_dense(const step &step, const position &output, uint64_t firs
 }
 
 /* A test's values are 0 and 1 of the work type, so here its count may be a float. */
-CALLED void finish(const step &step, char *out, shmbuf_dtype held, gathered result)
+DEVICE_CALL void finish(const step &step, char *out, shmbuf_dtype held, gathered result)
 {
 	const recipe &recipe = step.recipe;
 	shmbuf_dtype dtype = (shmbuf_dtype)step.dtypes[STEP_OUT];

@@ -104,7 +104,8 @@ enum copying {
 	COPY_NEVER,
 };
 
-/* PyTorch ignores the read-only flag and cannot take a negative stride, and any consumer may be it.
+/*
+ * PyTorch ignores the read-only flag and cannot take a negative stride, and any consumer may be it.
  */
 static int handle_for_export(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 			     int device, enum copying copying, shmbuf_stream stream)
@@ -192,7 +193,8 @@ PyObject *tensor_dlpack(PyObject *object, PY_PARAMETERS)
 		return PyErr_Format(PyExc_BufferError, "a tensor that %s needs a copy",
 				    moves ? "changes device" : "is read-only");
 
-	/* With stream=-1 the consumer orders the tensor's work itself, but cannot know of a copy.
+	/*
+	 * With stream=-1 the consumer orders the tensor's work itself, but cannot know of a copy.
 	 */
 	err = tensor_order_before(self, moves && request.device ? NULL : request.stream);
 	if (err || (err = handle_for_export(&handle, tensor, request.device, request.copying,

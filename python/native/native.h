@@ -38,7 +38,8 @@ PyTypeObject *py_add_type(PyObject *module, PyType_Spec *spec);
 /* The last step of the tp_dealloc of such a type. */
 void py_free(void *object);
 
-/* Call a function of a module that is imported once, with arguments as for Py_BuildValue("(...)").
+/*
+ * Call a function of a module that is imported once, with arguments as for Py_BuildValue("(...)").
  */
 PyObject *py_call_python(const char *module_name, PyObject **module, const char *function,
 			 const char *format, ...);

@@ -86,7 +86,8 @@ struct shmbuf_tensor *encoded(const struct shmbuf_tensor *tensor, const char *sp
 /* Decoded where it lies, and then brought to the host. */
 struct shmbuf_tensor *decoded(const struct shmbuf_tensor *tensor);
 
-/* The same dtype and bits, on any devices; any NaN counts as any other. Payloads compare as bytes.
+/*
+ * The same dtype and bits, on any devices; any NaN counts as any other. Payloads compare as bytes.
  */
 #define assert_same(got, want) check_same(__FILE__, __LINE__, got, want)
 void check_same(const char *file, int line, const struct shmbuf_tensor *got,

@@ -19,7 +19,8 @@ static bool fails(const char *name, int code)
 	return true;
 }
 
-/* Every argument is an integer or a pointer, and a callee ignores the registers it has no use for.
+/*
+ * Every argument is an integer or a pointer, and a callee ignores the registers it has no use for.
  */
 #define PARAMETERS long a, long b, long c, long d, long e, long f, long g, long h
 #define WRAP(name, result, code)                                                                   \

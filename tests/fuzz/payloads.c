@@ -105,7 +105,8 @@ static bool check_payload(const struct shmbuf_tensor *encoded, enum shmbuf_dtype
 	return !err;
 }
 
-/* The input: the codec, the dtype, one to cast to, the misalignment, a 16-bit count, the payload.
+/*
+ * The input: the codec, the dtype, one to cast to, the misalignment, a 16-bit count, the payload.
  */
 static bool run_payload(const uint8_t *data, size_t size, int first_codec, int last_codec)
 {

@@ -242,7 +242,8 @@ static void open_scene(struct scene *scene)
 	require(!shmbuf_channel_wait_peers(*listener, 1 + victim_listens, 10));
 }
 
-/* A message of the rogue's that is short of memory stays queued, so the honest one has to pass it.
+/*
+ * A message of the rogue's that is short of memory stays queued, so the honest one has to pass it.
  */
 static void check_honest_peer_is_served(struct scene *scene)
 {
@@ -271,7 +272,8 @@ static bool run_rogue_peer(const uint8_t *data, size_t size)
 	struct shmbuf_pool_stats stats;
 	struct shmbuf_buffer *kept;
 
-	/* With this, the default pool and the status page have their descriptors before the count.
+	/*
+	 * With this, the default pool and the status page have their descriptors before the count.
 	 */
 	require(!shmbuf_pool_alloc(NULL, 1, &kept));
 

@@ -33,13 +33,13 @@ static int percent_on_node_1(const char *data, size_t size)
 
 	for (size_t page = 0; page < pages; page++) {
 		void *address = (void *)(data + page * PAGE);
-		int node = *(volatile char *)address;
+		int node = *(volatile unsigned char *)address;
 
 		assert_int_equal(move_pages(0, 1, &address, NULL, &node, 0), 0);
 		assert_in_range(node, 0, 1);
 		there += node;
 	}
-	return (int)((100 * there + pages / 2) / pages);
+	return (int)((100 * there + pages / 2) / MAX(pages, 1));
 }
 
 struct placing {

@@ -250,8 +250,10 @@ TEST(doctor_says_what_a_container_turns_off_and_how_to_turn_it_on)
 	size_t i;
 
 	require_namespaces();
-	if (!command)
+	if (!command) {
 		skip();
+		return;
+	}
 
 	int fds[2] = { open(command, O_PATH), creat(scratch_path("doctor"), 0666) };
 

@@ -81,7 +81,8 @@ static void connect_one_too_many(void *context)
 	for (int i = 0; i < SHMBUF_MAX_PEERS; i++) {
 		int fd = socket(AF_UNIX, SOCK_SEQPACKET, 0);
 
-		assert_int_equal(connect(fd, (struct sockaddr *)&address, sizeof(address)), 0);
+		if (fd < 0 || connect(fd, (struct sockaddr *)&address, sizeof(address)))
+			fail_msg("cannot connect: %m");
 		first = i ? first : fd;
 		if (i % 100 == 0)
 			assert_no_message(listener);

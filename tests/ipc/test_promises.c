@@ -323,7 +323,8 @@ static void receive_at_the_fd_limit(void *context)
 		last = fd;
 	while ((err = shmbuf_channel_recv(listener, &message, PATIENCE))) {
 		assert_fails(err, EMFILE, "many open files");
-		close(last - refusals++);
+		if (last > refusals)
+			close(last - refusals++);
 	}
 	assert_in_range(refusals, 1, 3);
 	assert_int_equal(number_of(&message), 7);

@@ -1,4 +1,5 @@
-/* What every test program needs: cmocka, error checks, seeded numbers, children and scratch files.
+/*
+ * What every test program needs: cmocka, error checks, seeded numbers, children and scratch files.
  */
 #ifndef TESTS_SUPPORT_H
 #define TESTS_SUPPORT_H

@@ -219,7 +219,8 @@ int inspect_queue(struct inspection *inspection)
 	return 0;
 }
 
-/* A block does not record its channel, so this takes what the channel's processes have passed on.
+/*
+ * A block does not record its channel, so this takes what the channel's processes have passed on.
  */
 static bool belongs_to_channel(const struct inspection *inspection, const struct block_seen *block)
 {

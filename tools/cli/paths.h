@@ -4,7 +4,8 @@
 
 #include "tools/cli/text.h"
 
-/* Each gives an object with "name", "on", "why", and "fix": null if on, or if nothing would help.
+/*
+ * Each gives an object with "name", "on", "why", and "fix": null if on, or if nothing would help.
  */
 json_t *probe_io_uring(void);
 json_t *probe_huge_pages(void);

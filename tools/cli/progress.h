@@ -1,4 +1,5 @@
-/* A bar on standard error, if that is a terminal and the work has lasted long enough to need one.
+/*
+ * A bar on standard error, if that is a terminal and the work has lasted long enough to need one.
  */
 #ifndef CLI_PROGRESS_H
 #define CLI_PROGRESS_H
@@ -11,7 +12,8 @@ enum progress_unit {
 	PROGRESS_MESSAGES,
 };
 
-/* Whether standard error is a terminal, and this no background job, which would spoil the prompt.
+/*
+ * Whether standard error is a terminal, and this no background job, which would spoil the prompt.
  */
 bool owns_terminal(void);
 

@@ -107,7 +107,8 @@ static int finish(const struct sender *sender)
 
 static int run_send(const struct request *request)
 {
-	/* After a failure this stays open: the listener then sees a death, not a finished stream.
+	/*
+	 * After a failure this stays open: the listener then sees a death, not a finished stream.
 	 */
 	static struct sender sender;
 	size_t file_count = request->operand_count - 1;

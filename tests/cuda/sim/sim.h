@@ -112,7 +112,8 @@ struct region *region_overlapping_host(const char *start, size_t size);
 bool region_holds(const struct region *region, const void *address, size_t size);
 bool region_is_reachable(const struct region *region, CUcontext context);
 
-/* Let queued work touch the range, until regions_close(). Faults and returns false if it may not.
+/*
+ * Let queued work touch the range, until regions_close(). Faults and returns false if it may not.
  */
 bool region_open(CUcontext context, const void *address, size_t size, const char *user);
 void regions_close(void);

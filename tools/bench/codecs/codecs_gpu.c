@@ -68,7 +68,8 @@ static void compare(void *context)
 
 BENCH_GROUP(codecs_gpu)
 {
-	/* The values lie evenly from 0.5 to 1 and from 1 to 2, so this threshold sends 1% of them.
+	/*
+	 * The values lie evenly from 0.5 to 1 and from 1 to 2, so this threshold sends 1% of them.
 	 */
 	static const char *const specs[] = { "fp16", "bf16",	       "fp8e4m3",
 					     "int8", "threshold:1.98", "bitmap:1.5" };

@@ -38,7 +38,7 @@ static bool make_input(const struct conversion *conversion)
 {
 	struct shmbuf_entry entries[TENSORS];
 	struct shmbuf_tensor weights;
-	char names[TENSORS][8];
+	char names[TENSORS][16];
 
 	if (!real_weights(&weights, SHMBUF_BFLOAT16, GIB / TENSORS))
 		return false;
