@@ -16,6 +16,8 @@ struct shmbuf_channel {
 	struct latch lock;
 	uint32_t fork_stamp;
 	bool shut_down;
+	const void
+		*_Atomic likely_slot; /* of the next send; only ever prefetched, without the lock */
 
 	/* Peers, and those that have left but have unread messages, oldest first. */
 	struct link **links, **targets; /* `targets` is a send's scratch space */

@@ -177,6 +177,11 @@ static int try_send(struct shmbuf_channel *channel, void *context)
 	for (size_t i = 0; i < count; i++)
 		link_post(channel->targets[i], parcel, channel->next_seq);
 	channel->next_seq++;
+
+	const struct link *first = channel->targets[0];
+
+	atomic_store_explicit(&channel->likely_slot, &first->own->queue[first->out.index],
+			      memory_order_relaxed);
 	return 0;
 }
 
@@ -203,6 +208,9 @@ MESSAGE_PATH int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmb
 		return fail(EINVAL, "%d is not a kind of transfer", options->transfer);
 	if (unlikely(is_inherited(channel->fork_stamp)))
 		return channel_enter(channel); /* which refuses, and says why */
+
+	/* Winning the line from a spinning peer takes about as long as packing does. */
+	prefetch_to_write(atomic_load_explicit(&channel->likely_slot, memory_order_relaxed));
 
 	int err = parcel_pack(&sending.parcel, message, options, &channel->outbox);
 
