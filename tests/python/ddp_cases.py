@@ -201,6 +201,32 @@ def case_nothing_is_lost_whatever_the_options_of_ddp():
             torch.testing.assert_close(sent + kept, exact)
 
 
+def case_a_parameter_that_no_rank_used_keeps_its_residual():
+    # How many of the parameters each rank uses in each step.
+    steps = [(3, 3, 3), (1, 1, 1), (1, 2, 1), (1, 1, 3), (2, 2, 2)]
+    for codec, is_view in ("threshold:0.5", False), ("adaptive", True), ("int8", False):
+        module, plain = Branches(), Branches()
+        # A gradient that only begins with zeros is sent all the same.
+        module.weights[0].data[0] = plain.weights[0].data[0] = 0
+        model = DistributedDataParallel(
+            module, find_unused_parameters=True, gradient_as_bucket_view=is_view
+        )
+        state = HookState(codec, machine=str(dist.get_rank() % 2), module=module, timeout=60)
+        model.register_comm_hook(state, ddp_hook)
+        received = torch.zeros(3, 300, 2)
+        for used in steps:
+            model.zero_grad()
+            model(used[dist.get_rank()]).backward()
+            for total, each in zip(received, module.weights[: max(used)], strict=False):
+                total += each.grad
+            sum(plain(each) / WORLD for each in used).backward()
+        kept = residuals(state)
+        dist.all_reduce(kept)
+        assert received[0].any()
+        put_in = flat(each.grad for each in plain.weights)
+        torch.testing.assert_close(received.flatten() + kept, put_in)
+
+
 def case_the_scale_is_followed_after_the_leader_has_run_out_of_data():
     steps = 4 if dist.get_rank() else 1
     scaled, _ = train_branches([4, 64, 2, 8], steps=steps)

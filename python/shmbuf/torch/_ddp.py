@@ -197,9 +197,10 @@ class HookState:
         if job.residual:
             # The new residual starts as the share, so it is the old one that stays unchanged.
             parts = zip(_split(job.residual.kept), _split(share), strict=True)
-            job.messages = [
-                shmbuf.encode(old, self._spec_for(old), residual=new) for old, new in parts
-            ]
+            with job.residual.withholding_unused():
+                job.messages = [
+                    shmbuf.encode(old, self._spec_for(old), residual=new) for old, new in parts
+                ]
         elif machines.is_leader and self.codec != "raw":
             job.messages = [shmbuf.encode(part, self.codec) for part in _split(share)]
         self._outward.submit(self._run, self._add_across_machines, job)

@@ -1,9 +1,13 @@
 """What a machine has not sent yet, by parameter, laid out as DDP's buckets are at the moment."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
+
+# The search for a gradient that is not zero ends with the first piece of this size that has one.
+SEARCH_ELEMENTS = 2**16
 
 
 @dataclasses.dataclass(eq=False)
@@ -12,6 +16,27 @@ class BucketResidual:
 
     kept: torch.Tensor
     draft: torch.Tensor
+    spans: list[slice]  # of the parameters that have elements
+    starts: torch.Tensor  # of the spans
+
+    @contextlib.contextmanager
+    def withholding_unused(self) -> Iterator[None]:
+        """Around the encoding of `kept + draft`: send nothing where a parameter's draft is all 0.
+
+        DDP drops what arrives for a parameter that no rank has used, and does not tell a hook.
+        """
+        # One element of each parameter rules out nearly all of those that were used.
+        suspects = self.draft[self.starts].eq(0).nonzero().flatten().tolist()
+        unused = [self.spans[each] for each in suspects if _is_zero(self.draft[self.spans[each]])]
+        for span in unused:
+            self.draft[span].sub_(self.kept[span])
+        yield
+        for span in unused:
+            self.draft[span].add_(self.kept[span])
+
+
+def _is_zero(tensor: torch.Tensor) -> bool:
+    return not any(piece.count_nonzero() for piece in tensor.split(SEARCH_ELEMENTS))
 
 
 @dataclasses.dataclass
@@ -39,7 +64,10 @@ class Residuals:
         """The residual of the bucket whose parameters lie at these offsets in `like`."""
         layout = tuple(parameters)
         if layout not in self._buckets:
-            bucket = BucketResidual(torch.zeros_like(like), torch.empty_like(like))
+            sizes = zip(offsets, (each.numel() for each in parameters.values()), strict=True)
+            spans = [slice(offset, offset + size) for offset, size in sizes if size]
+            starts = like.new_tensor([span.start for span in spans], dtype=torch.int64)
+            bucket = BucketResidual(torch.zeros_like(like), torch.empty_like(like), spans, starts)
             for (key, parameter), offset in zip(parameters.items(), offsets, strict=True):
                 strides = torch.empty_like(parameter, device="meta").stride()
                 self._move(key, Place(bucket, offset, parameter.shape, strides))
