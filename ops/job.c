@@ -266,6 +266,11 @@ enum shmbuf_dtype comparison_dtype(enum shmbuf_dtype dtype, struct shmbuf_operan
 			*number = (struct shmbuf_operand)SHMBUF_REAL(number_rounded(number, dtype));
 		else if (!number_fits(number, dtype))
 			dtype = dtype_promote(dtype, operands_dtype(number, 1));
+
+		/* In float64, the largest int64 would equal the numbers just past it. */
+		if (dtype == SHMBUF_FLOAT64 && number->kind == SHMBUF_KIND_UINT &&
+		    number_value(number) == 0x1p63)
+			*number = (struct shmbuf_operand)SHMBUF_REAL(nextafter(0x1p63, INFINITY));
 	}
 	return dtype;
 }

@@ -17,6 +17,7 @@ lib_sources += files(
   'profile.c',
   'reductions.c',
   'registry.c',
+  'repeat.c',
   'run.c',
   'sparse/add.c',
   'sparse/coo.c',

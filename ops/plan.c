@@ -190,6 +190,11 @@ static void emit(struct plan *plan, struct step *step)
 	if (plan->explains)
 		plan->causes |= causes_of(step);
 	step->is_flat = plan->device == SHMBUF_CPU && cpu_step_is_flat(step);
+	if (plan->has_steps || !step->is_flat)
+		plan->only_step = NULL;
+	else if (plan->only_step)
+		flat_step_assign(plan->only_step, step);
+	plan->has_steps = true;
 	if (plan->kept) {
 		plan->err = keep(plan->kept, step);
 	} else if (plan->gpu) {

@@ -24,6 +24,8 @@ struct plan {
 	struct step_list *kept; /* if they are not run */
 	unsigned causes;	/* of slowness; found only if `explains` */
 	bool explains;
+	struct step *only_step; /* receives the first step; NULL unless that is flat and alone */
+	bool has_steps;
 
 	int buffer_count;
 	struct shmbuf_buffer *buffers[PLAN_TEMPORARIES];

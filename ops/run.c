@@ -2,6 +2,7 @@
 #include "ops/job.h"
 #include "ops/profile.h"
 #include "ops/registry.h"
+#include "ops/repeat.h"
 #include "shmbuf/deadline.h"
 
 #include <shmbuf/codec.h>
@@ -55,6 +56,19 @@ static int run_steps(struct job *job, struct gpu_call *gpu, const struct shmbuf_
 	return plan_end(&plan);
 }
 
+static int run_and_remember(struct job *job)
+{
+	struct step step;
+	struct plan plan;
+
+	plan_begin(&plan, SHMBUF_CPU, NULL, NULL);
+	plan.only_step = &step;
+	job_lower(job, &plan, job->call->out);
+	if (!plan.err && plan.has_steps && plan.only_step)
+		remember_call(job->call, &step);
+	return plan_end(&plan);
+}
+
 static int run_on_gpu(struct job job, unsigned *causes)
 {
 	/* Other operations may read an element many times, which is slow from afar. */
@@ -97,9 +111,13 @@ static unsigned causes_of(const struct job *job)
 
 static int run_builtin(const struct shmbuf_op_call *call, unsigned *causes)
 {
-	bool is_new = tensor_is_unset(call->out);
+	bool is_new = tensor_is_unset(call->out), may_repeat = !causes && call_may_repeat(call);
 	struct decoded decoded;
 	struct job job;
+
+	if (may_repeat && repeat_call(call))
+		return 0;
+
 	int err = job_describe(&job, call);
 
 	if (err || (is_new && (err = job_allocate_out(&job))))
@@ -107,8 +125,9 @@ static int run_builtin(const struct shmbuf_op_call *call, unsigned *causes)
 	if (causes)
 		*causes = causes_of(&job);
 	if (!(err = decode_inputs(&decoded, job.in, job.device, call->stream)))
-		err = job.device == SHMBUF_CPU ? run_steps(&job, NULL, call->out, causes)
-					       : run_on_gpu(job, causes);
+		err = may_repeat		 ? run_and_remember(&job)
+		      : job.device == SHMBUF_CPU ? run_steps(&job, NULL, call->out, causes)
+						 : run_on_gpu(job, causes);
 	release_decoded(&decoded);
 	if (err && is_new)
 		shmbuf_tensor_release(call->out);

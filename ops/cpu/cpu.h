@@ -8,6 +8,9 @@
 bool cpu_step_is_flat(const struct step *step);
 void cpu_run_flat(const struct step *step);
 
+/* Copies only the part of such a step that is in use. */
+void flat_step_assign(struct step *to, const struct step *from);
+
 void cpu_map(const struct step *step);
 void cpu_softmax_rows(const struct step *step);
 int cpu_fold(const struct step *step);

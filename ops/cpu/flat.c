@@ -30,6 +30,15 @@ bool cpu_step_is_flat(const struct step *step)
 		       (fold_is_index(recipe->fold) ? SHMBUF_INT64 : recipe->work);
 }
 
+void flat_step_assign(struct step *to, const struct step *from)
+{
+	const size_t one_axis = offsetof(struct walk, axes) + sizeof(struct walk_axis);
+
+	memcpy(to, from, offsetof(struct step, kept) + one_axis);
+	if (from->recipe.fold)
+		memcpy(&to->reduced, &from->reduced, one_axis);
+}
+
 static void fold_flat(const struct step *step)
 {
 	const struct recipe *recipe = &step->recipe;

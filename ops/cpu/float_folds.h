@@ -8,26 +8,39 @@
 struct TYPED(row) {
 	enum shmbuf_dtype dtype;
 	const char *x, *y;
-	bool y_repeats;
+	bool y_repeats, x_alternates;
 	int64_t ahead; /* bytes to what is prefetched */
 };
 
 VEC V TYPED(take_at)(int fold, V so_far, struct TYPED(row) row, int64_t i)
 {
-	V x = TYPED(load)(row.dtype, row.x, i), y = x;
+	V x = row.x_alternates ? TYPED(load_alternate)(row.x, i) : TYPED(load)(row.dtype, row.x, i);
+	V y = x;
 
 	if (fold >= FOLD_DOT)
 		y = row.y_repeats ? V_OP(all)(VEC_AT(T, row.y)) : TYPED(load)(row.dtype, row.y, i);
 	return TYPED(take)(fold, so_far, x, y);
 }
 
-/* Whole turns from `*done` on, up to `end`. */
-VEC V TYPED(fold_turns)(int fold, struct TYPED(row) row, int64_t *done, int64_t end)
+VEC int64_t TYPED(step_of)(struct TYPED(row) row)
 {
-	int64_t size = element_size(row.dtype);
+	return (int64_t)element_size(row.dtype) << row.x_alternates;
+}
+
+/* Whole turns from `*done` on, up to `end`. With a `share`, each chain has a run of that length. */
+VEC V TYPED(fold_turns)(int fold, struct TYPED(row) row, int64_t share, int64_t *done, int64_t end)
+{
+	int64_t size = TYPED(step_of)(row);
 	V chains[CHAINS];
 
 	UNROLLED for (int k = 0; k < CHAINS; k++) chains[k] = TYPED(start)(fold);
+	if (share) {
+#pragma GCC unroll 1
+		for (int64_t i = *done / CHAINS; *done + TURN <= end; *done += TURN, i += V_LANES)
+			UNROLLED for (int k = 0; k < CHAINS; k++) chains[k] =
+				TYPED(take_at)(fold, chains[k], row, i + k * share);
+		return TYPED(join_chains)(fold, chains);
+	}
 #pragma GCC unroll 1
 	for (; *done + TURN <= end; *done += TURN) {
 		UNROLLED for (int64_t line = 0; line < TURN * size; line += CACHE_LINE)
@@ -40,15 +53,16 @@ VEC V TYPED(fold_turns)(int fold, struct TYPED(row) row, int64_t *done, int64_t 
 }
 
 /* Of a row that is at least one vector long. */
-VEC double TYPED(fold_row)(int fold, double cell, struct TYPED(row) row, int64_t count)
+VEC double TYPED(fold_row)(int fold, double cell, struct TYPED(row) row, int64_t count, bool splits)
 {
 	V so_far = TYPED(start)(fold), rest = so_far;
-	int64_t done = 0;
+	V numbers = row.x_alternates ? TYPED(alternate_numbers)() : TYPED(lane_numbers)();
+	int64_t done = 0, share = splits ? count / TURN * V_LANES : 0;
 
 	for (int sums = 1; done + TURN <= count; sums++) {
 		int64_t end = TYPED(is_extreme)(fold) ? count : MIN(done + SHORT_SUM * TURN, count);
 
-		so_far = TYPED(join)(fold, so_far, TYPED(fold_turns)(fold, row, &done, end));
+		so_far = TYPED(join)(fold, so_far, TYPED(fold_turns)(fold, row, share, &done, end));
 		if (sums % SHORT_SUM == 0) {
 			cell = TYPED(join_cell)(fold, cell, TYPED(join_lanes)(fold, so_far)[0]);
 			so_far = TYPED(start)(fold);
@@ -58,18 +72,20 @@ VEC double TYPED(fold_row)(int fold, double cell, struct TYPED(row) row, int64_t
 	for (; done + V_LANES <= count; done += V_LANES)
 		rest = TYPED(take_at)(fold, rest, row, done);
 	if (done < count)
-		rest = TYPED(unless_taken)(done + V_LANES - count, rest,
+		rest = TYPED(unless_taken)(numbers, done + V_LANES - count, rest,
 					   TYPED(take_at)(fold, rest, row, count - V_LANES));
 	return TYPED(join_cell)(fold, cell,
 				TYPED(join_lanes)(fold, TYPED(join)(fold, so_far, rest))[0]);
 }
 
-VEC void TYPED(fold_rows_of)(int fold, enum shmbuf_dtype dtype, bool y_repeats,
-			     const struct fold_block *block)
+/* `row` says only how the rows are stored. */
+VEC void TYPED(fold_rows_of)(int fold, struct TYPED(row) row, const struct fold_block *block)
 {
 	const struct fold_block at = *block;
-	struct TYPED(row) row = { dtype, at.x, at.y, y_repeats, PREFETCH_DISTANCE };
-	int64_t bytes = at.width * element_size(dtype);
+	int64_t bytes = at.width * TYPED(step_of)(row);
+
+	row.x = at.x;
+	row.ahead = PREFETCH_DISTANCE;
 
 	/* What lies between short rows is not wanted. */
 	if (at.height > 1 && at.x_row_step != bytes && bytes <= 4 * PREFETCH_DISTANCE)
@@ -80,7 +96,10 @@ VEC void TYPED(fold_rows_of)(int fold, enum shmbuf_dtype dtype, bool y_repeats,
 
 		if (fold >= FOLD_DOT)
 			row.y = at.y + i * at.y_row_step;
-		cell->real = TYPED(fold_row)(fold, cell->real, row, at.width);
+		if (__builtin_expect(bytes >= SHORTEST_SPLIT_ROW, 0))
+			cell->real = TYPED(fold_row)(fold, cell->real, row, at.width, true);
+		else
+			cell->real = TYPED(fold_row)(fold, cell->real, row, at.width, false);
 	}
 }
 
@@ -107,9 +126,10 @@ VEC void TYPED(fold_rows)(int fold, const struct fold_block *block)
 	if (block->width < V_LANES)
 		TYPED(fold_short_rows)(fold, block);
 	else if (fold >= FOLD_DOT && block->y_repeats)
-		TYPED(fold_rows_of)(fold, OWN_DTYPE, true, block);
+		TYPED(fold_rows_of)(fold, (struct TYPED(row)){ OWN_DTYPE, .y_repeats = true },
+				    block);
 	else
-		TYPED(fold_rows_of)(fold, OWN_DTYPE, false, block);
+		TYPED(fold_rows_of)(fold, (struct TYPED(row)){ OWN_DTYPE }, block);
 }
 
 /* `vectors` neighbouring vectors of columns, down `height` rows. */
@@ -128,7 +148,8 @@ VEC void TYPED(fold_down)(int fold, const struct fold_block *at, int64_t height,
 			TYPED(take_at)(fold, chains[k], row, left + k * V_LANES);
 	}
 	if (vectors == 1)
-		chains[0] = TYPED(unless_taken)(taken, TYPED(start)(fold), chains[0]);
+		chains[0] = TYPED(unless_taken)(TYPED(lane_numbers)(), taken, TYPED(start)(fold),
+						chains[0]);
 	UNROLLED for (int k = 0; k < vectors; k++)
 		TYPED(join_to_cells)(fold, at->cells + left + k * V_LANES, chains[k]);
 }
@@ -167,14 +188,15 @@ static int64_t TYPED(search)(const TYPED(loose) * x, int64_t count, bool is_max)
  * Each lane keeps the turn in which its extreme came, so only one turn is searched at the end. A
  * sum shows whether there was a NaN. A float holds the place exactly, since a block is short.
  */
-VEC int64_t TYPED(place_in_row)(int fold, const char *x, int64_t count)
-{
-	int extreme = fold_is_max(fold) ? FOLD_MAX : FOLD_MIN;
-	V best = TYPED(start)(extreme), places = { 0 }, sum = { 0 }, v[CHAINS];
+struct TYPED(race) {
+	V best, places, sum;
+};
 
-	if (count < TURN)
-		return TYPED(search)((const void *)x, count, fold_is_max(fold));
-	V here = { 0 }, last = V_OP(all)((T)(count - TURN));
+/* Over a row of one turn or more. */
+VEC struct TYPED(race) TYPED(run_race)(int fold, const char *x, int64_t count)
+{
+	struct TYPED(race) race = { TYPED(start)(fold_is_max(fold) ? FOLD_MAX : FOLD_MIN) };
+	V here = { 0 }, last = V_OP(all)((T)(count - TURN)), v[CHAINS];
 
 	for (int64_t next = 0; next < count; next += TURN, here = V_OP(min)(here + TURN, last)) {
 		int64_t left = MIN(next, count - TURN);
@@ -183,45 +205,74 @@ VEC int64_t TYPED(place_in_row)(int fold, const char *x, int64_t count)
 		UNROLLED for (int k = 0; k < CHAINS; k++) v[k] =
 			TYPED(load)(OWN_DTYPE, x, left + k * V_LANES);
 
-		V turn = TYPED(number_extreme)(fold, TYPED(number_extreme)(fold, v[0], v[1]),
-					       TYPED(number_extreme)(fold, v[2], v[3]));
-		V_MASK wins = fold_is_max(fold) ? turn > best : turn < best;
+		V turn = TYPED(join_chains)(fold, v);
+		V_MASK wins = fold_is_max(fold) ? turn > race.best : turn < race.best;
 
-		places = V_OP(max)(places, (V)(wins & (V_MASK)here));
-		best = TYPED(number_extreme)(fold, best, turn);
-		sum += TYPED(join_chains)(FOLD_SUM, v);
+		race.places = V_OP(max)(race.places, (V)(wins & (V_MASK)here));
+		race.best = TYPED(number_extreme)(fold, race.best, turn);
+		race.sum += TYPED(join_chains)(FOLD_SUM, v);
 	}
-	if (TYPED(is_nan)(TYPED(join_lanes)(FOLD_SUM, sum)[0]))
+	return race;
+}
+
+/* Leaves the row's extreme, and the first turn that has it, in every lane. */
+VEC void TYPED(settle_race)(int fold, struct TYPED(race) * race)
+{
+	V wanted = TYPED(join_lanes)(fold, race->best);
+
+	race->places = TYPED(join_lanes)(
+		FOLD_ARGMIN, V_OP(select)(race->best == wanted, race->places, V_OP(all)(INFINITY)));
+	race->best = wanted;
+}
+
+VEC int64_t TYPED(place_of_winner)(int fold, const struct TYPED(race) * race, const char *x,
+				   int64_t count)
+{
+	if (count < TURN || V_OP(bits_ge)(race->sum, race->sum) != (1U << V_LANES) - 1)
 		return TYPED(search)((const void *)x, count, fold_is_max(fold));
 
-	V wanted = TYPED(join_lanes)(fold, best);
-	int64_t left = (int32_t)TYPED(join_lanes)(
-		FOLD_ARGMIN, V_OP(select)(best == wanted, places, V_OP(all)(INFINITY)))[0];
+	int64_t left = (int32_t)race->places[0];
 	uint64_t matches = (uint64_t)1 << (TURN - 1);
 
 	UNROLLED for (int k = 0; k < CHAINS; k++)
 	{
 		V values = TYPED(load)(OWN_DTYPE, x, left + k * V_LANES);
 
-		matches |= (uint64_t)(fold_is_max(fold) ? V_OP(bits_ge)(values, wanted)
-							: V_OP(bits_ge)(wanted, values))
+		matches |= (uint64_t)(fold_is_max(fold) ? V_OP(bits_ge)(values, race->best)
+							: V_OP(bits_ge)(race->best, values))
 			   << k * V_LANES;
 	}
 	return left + __builtin_ctzll(matches);
 }
 
+/* Each stage is a chain of slow instructions, so several rows go through it side by side. */
 VEC void TYPED(place_in_rows)(int fold, const struct fold_block *block)
 {
 	const struct fold_block at = *block;
+	struct TYPED(race) races[RACES_AT_ONCE];
 
-	for (int64_t row = 0; row < at.height; row++) {
-		const char *x = at.x + row * at.x_row_step;
-		int64_t place = TYPED(place_in_row)(fold, x, at.width);
-		T extreme = VEC_AT(T, x + place * sizeof(T));
+	for (int64_t top = 0; top < at.height; top += RACES_AT_ONCE) {
+		int64_t rows = MIN(RACES_AT_ONCE, at.height - top),
+			raced = at.width < TURN ? 0 : rows;
 
-		if (TYPED(beats_cell)(fold, extreme, &at.cells[row])) {
-			at.cells[row].real = extreme;
-			at.places[row] = at.first_place + place;
+#pragma GCC unroll 1
+		for (int64_t i = 0; i < raced; i++)
+			races[i] =
+				TYPED(run_race)(fold, at.x + (top + i) * at.x_row_step, at.width);
+#pragma GCC unroll 1
+		for (int64_t i = 0; i < raced; i++)
+			TYPED(settle_race)(fold, &races[i]);
+#pragma GCC unroll 1
+		for (int64_t row = top; row < top + rows; row++) {
+			const char *x = at.x + row * at.x_row_step;
+			int64_t place =
+				TYPED(place_of_winner)(fold, &races[row - top], x, at.width);
+			T extreme = VEC_AT(T, x + place * sizeof(T));
+
+			if (TYPED(beats_cell)(fold, extreme, &at.cells[row])) {
+				at.cells[row].real = extreme;
+				at.places[row] = at.first_place + place;
+			}
 		}
 	}
 }
@@ -305,19 +356,24 @@ static void TYPED(pairs)(int fold, const struct pair_block *block)
 		TYPED(fold_pairs)(FOLD_DIFFERENCES, block);
 }
 
-#if T_BITS == 32
-static void halves_rows(int fold, enum shmbuf_dtype dtype, const struct fold_block *block)
+VEC void TYPED(sum_rows_of)(int fold, struct TYPED(row) row, const struct fold_block *block)
 {
-	if (fold == FOLD_SUM && dtype == SHMBUF_FLOAT16)
-		fold_rows_of_f32(FOLD_SUM, SHMBUF_FLOAT16, false, block);
-	else if (fold == FOLD_SUM)
-		fold_rows_of_f32(FOLD_SUM, SHMBUF_BFLOAT16, false, block);
-	else if (dtype == SHMBUF_FLOAT16)
-		fold_rows_of_f32(FOLD_SQUARES, SHMBUF_FLOAT16, false, block);
+	if (fold == FOLD_SUM)
+		TYPED(fold_rows_of)(FOLD_SUM, row, block);
 	else
-		fold_rows_of_f32(FOLD_SQUARES, SHMBUF_BFLOAT16, false, block);
+		TYPED(fold_rows_of)(FOLD_SQUARES, row, block);
 }
-#endif
+
+static void TYPED(unstaged_rows)(int fold, enum shmbuf_dtype dtype, const struct fold_block *block)
+{
+	if (T_BITS == 64 || dtype == OWN_DTYPE)
+		TYPED(sum_rows_of)(fold, (struct TYPED(row)){ OWN_DTYPE, .x_alternates = true },
+				   block);
+	else if (dtype == SHMBUF_FLOAT16)
+		TYPED(sum_rows_of)(fold, (struct TYPED(row)){ SHMBUF_FLOAT16 }, block);
+	else
+		TYPED(sum_rows_of)(fold, (struct TYPED(row)){ SHMBUF_BFLOAT16 }, block);
+}
 
 DEFINE_FOLD(sum, FOLD_SUM, fold_rows, fold_columns)
 DEFINE_FOLD(product, FOLD_PRODUCT, fold_rows, fold_columns)
@@ -344,7 +400,5 @@ const struct fold_loops LOOPS_OF(fold_loops, SUFFIX) = {
 	LIST_FOLD(differences, FOLD_DIFFERENCES),
 	.taps = TYPED(taps),
 	.pairs = TYPED(pairs),
-#if T_BITS == 32
-	.halves_rows = halves_rows,
-#endif
+	.unstaged_rows = TYPED(unstaged_rows),
 };

@@ -21,6 +21,30 @@ VEC V TYPED(lane_numbers)(void)
 	return VEC_AT(V, numbers);
 }
 
+VEC V_MASK TYPED(odd_lanes)(void)
+{
+	static const T ones[] = { 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1 };
+
+	return VEC_AT(V, ones) != 0;
+}
+
+/* Every other element, out of order. Nothing past the last of them is read. */
+VEC V TYPED(load_alternate)(const char *row, int64_t i)
+{
+	const char *first = row + 2 * i * sizeof(T);
+
+	return V_OP(select)(TYPED(odd_lanes)(), VEC_AT(V, first + VEC_BYTES - sizeof(T)),
+			    VEC_AT(V, first));
+}
+
+/* Which of those elements each lane has. */
+VEC V TYPED(alternate_numbers)(void)
+{
+	V numbers = TYPED(lane_numbers)();
+
+	return V_OP(select)(TYPED(odd_lanes)(), numbers + (V_LANES - 1), numbers) / 2;
+}
+
 VEC V TYPED(start)(int fold)
 {
 	return V_OP(all)(TYPED(is_extreme)(fold) ? TYPED(no_extreme)(fold) : fold == FOLD_PRODUCT);
@@ -97,9 +121,9 @@ VEC V TYPED(join_chains)(int fold, const V *chains)
 }
 
 /* The last vector of a run overlaps the one before it, and leaves out what that has taken. */
-VEC V TYPED(unless_taken)(int64_t taken, V before, V after)
+VEC V TYPED(unless_taken)(V numbers, int64_t taken, V before, V after)
 {
-	return V_OP(select)(TYPED(lane_numbers)() < (T)taken, before, after);
+	return V_OP(select)(numbers < (T)taken, before, after);
 }
 
 VEC vf64 TYPED(join_wide)(int fold, vf64 cells, vf64 x)

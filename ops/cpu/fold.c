@@ -26,7 +26,7 @@ struct folding {
 	bool fused; /* the loop takes the inputs, and not the formula's values */
 	bool by_columns;
 	bool in_place;	   /* no input needs staging */
-	bool on_halves;	   /* nor do these, which have loops of their own */
+	bool unstaged;	   /* nor do these, which have loops of their own */
 	int64_t narrowest; /* block for a column loop */
 	enum shmbuf_dtype cell_dtype;
 
@@ -84,7 +84,7 @@ static void fold_block(const struct folding *folding, struct stage *stage, char 
 	int64_t width = by_columns ? count : length, height = by_columns ? length : count;
 	int64_t packed_step = width * element_size(term_dtype(&step->recipe));
 	struct grid in[STEP_INPUTS] = { 0 };
-	bool halves = folding->on_halves && width >= folding->narrowest;
+	bool unstaged = folding->unstaged && width >= folding->narrowest;
 
 	for (int i = 0; i < step->inputs; i++)
 		in[i] = (struct grid){ sources[i], across->axes[0].steps[i], down->steps[i] };
@@ -92,7 +92,7 @@ static void fold_block(const struct folding *folding, struct stage *stage, char 
 		stage_evaluate(stage, stage->results.bytes, in, width, height);
 		in[0] = (struct grid){ stage->results.bytes, 1, packed_step };
 	}
-	for (int i = 0; folding->fused && !halves && i < step->inputs; i++)
+	for (int i = 0; folding->fused && !unstaged && i < step->inputs; i++)
 		if (!is_usable(step, i, in[i].step, i && !by_columns))
 			in[i] = (struct grid){ (char *)stage_input(stage, i, in[i], width, height),
 					       1, packed_step };
@@ -103,8 +103,8 @@ static void fold_block(const struct folding *folding, struct stage *stage, char 
 	block->y = in[step->inputs > 1].data;
 	block->y_row_step = in[step->inputs > 1].row_step;
 	block->y_repeats = !in[step->inputs > 1].step;
-	if (halves)
-		folding->loops->halves_rows(folding->loop, step->dtypes[0], block);
+	if (unstaged)
+		folding->loops->unstaged_rows(folding->loop, step->dtypes[0], block);
 	else
 		(by_columns ? folding->loops->columns : folding->loops->rows)[folding->loop](block);
 }
@@ -310,6 +310,19 @@ static void lead_with_long_axis(struct walk *walk)
 	walk->axes[1] = shorter;
 }
 
+static bool has_unstaged_rows(const struct folding *folding)
+{
+	const struct walk_axis *row = folding->reduced->axes;
+	enum shmbuf_dtype dtype = folding->step->dtypes[0], work = folding->step->recipe.work;
+
+	if (!folding->fused || !folding->loops->unstaged_rows || row->size < STRIP ||
+	    (folding->loop != FOLD_SUM && folding->loop != FOLD_SQUARES))
+		return false;
+	if (dtype == work)
+		return row->steps[0] == 2 * (int64_t)element_size(work);
+	return work == SHMBUF_FLOAT32 && is_half(dtype) && row->steps[0] == sizeof(uint16_t);
+}
+
 static void choose_shape(struct folding *folding)
 {
 	const struct step *step = folding->step;
@@ -332,13 +345,8 @@ static void choose_shape(struct folding *folding)
 			is_usable(step, i, (folding->by_columns ? kept : reduced)->steps[i],
 				  i && !folding->by_columns);
 
-	folding->on_halves =
-		!folding->by_columns &&
-		(folding->loop == FOLD_SUM || folding->loop == FOLD_SQUARES) && folding->fused &&
-		folding->loops->halves_rows &&
-		(step->dtypes[0] == SHMBUF_FLOAT16 || step->dtypes[0] == SHMBUF_BFLOAT16) &&
-		reduced->steps[0] == sizeof(uint16_t) && reduced->size >= STRIP;
-	folding->in_place |= folding->on_halves;
+	folding->unstaged = !folding->by_columns && has_unstaged_rows(folding);
+	folding->in_place |= folding->unstaged;
 
 	if (folding->by_columns) {
 		int64_t rows = kept->size > TILE / 2
@@ -360,6 +368,9 @@ static void choose_shape(struct folding *folding)
 			       : looks_twice || folding->decisive >= 0 ? 2 * TILE
 								       : TASK;
 
+		/* A task's worth of bytes is over too soon. */
+		if (most == TASK && step->recipe.work == SHMBUF_UINT8 && reduced->size > 4 * TASK)
+			most = 4 * TASK;
 		length = MIN(reduced->size, most);
 		folding->piece = most / length;
 		outputs = length < reduced->size ? 1 : MIN(TILE, TASK / length);

@@ -10,6 +10,11 @@
 /* Vectors that gather side by side, to hide the latency of an addition. */
 #define CHAINS 4
 
+/* One core reads memory faster in several places at once, so a row this long has one per chain. */
+#define SHORTEST_SPLIT_ROW ((int64_t)(32 * KIB))
+
+#define RACES_AT_ONCE 8
+
 #define UNROLLED _Pragma("GCC unroll 16")
 
 #define FOUR_LANES(first, bit)                                                                     \

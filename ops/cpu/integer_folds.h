@@ -3,9 +3,18 @@
 SCALAR T TYPED(extreme_of)(int fold, const TYPED(loose) * x, int64_t count)
 {
 	T so_far = TYPED(no_extreme)(fold);
+	int64_t share =
+		count * (int64_t)sizeof(T) >= SHORTEST_SPLIT_ROW ? count / CHAINS & -STRIP : 0;
 
+	for (int64_t i = 0; i < share; i++) {
+		T turn = x[i];
+
+		UNROLLED for (int k = 1; k < CHAINS; k++) turn =
+			TYPED(extreme)(fold, turn, x[i + k * share]);
+		so_far = TYPED(extreme)(fold, so_far, turn);
+	}
 #pragma GCC unroll 2
-	for (int64_t i = 0; i < count; i++)
+	for (int64_t i = CHAINS * share; i < count; i++)
 		so_far = TYPED(extreme)(fold, so_far, x[i]);
 	return so_far;
 }

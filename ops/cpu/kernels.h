@@ -83,14 +83,21 @@ struct fold_loops {
 	void (*taps)(int fold, const struct tap_block *block);
 	void (*pairs)(int fold, const struct pair_block *block);
 
-	/* Only for float32: the sum, or that of the squares, of float16 or bfloat16 rows. */
-	void (*halves_rows)(int fold, enum shmbuf_dtype dtype, const struct fold_block *block);
+	/*
+	 * The sum, or that of the squares, of every other element of the work type. For float32,
+	 * also of rows of float16 or bfloat16.
+	 */
+	void (*unstaged_rows)(int fold, enum shmbuf_dtype dtype, const struct fold_block *block);
 };
 
 /* By work type. */
 typedef const struct map_loops *const map_loop_table[SHMBUF_DTYPE_END];
 typedef const struct fold_loops *const fold_loop_table[SHMBUF_DTYPE_END];
 
+/* Arithmetic on runs of float16, and then of bfloat16, that gives the same dtype. Most are NULL. */
+typedef map_loop *const half_loop_table[2][FORMULA_END];
+
+ISA_DECLARE(half_loop_table, half_loops);
 ISA_DECLARE(map_loop_table, map_loops);
 ISA_DECLARE(fold_loop_table, fold_loops);
 

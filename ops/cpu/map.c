@@ -15,7 +15,34 @@ struct map {
 	struct tiling tiling;
 	int64_t tiles_per_task;
 	bool streamed, by_rows;
+	map_loop *half_loop;
 };
+
+/* The loop that takes the operands' rows as they are, if they are halves; else NULL. */
+static map_loop *half_loop_of(const struct step *step)
+{
+	const struct walk_axis *row = step->kept.axes;
+	enum shmbuf_dtype dtype = step->dtypes[STEP_OUT];
+
+	if (!is_half(dtype) || step->recipe.work != SHMBUF_FLOAT32 || row->size < LONG_ROW ||
+	    row->steps[STEP_OUT] != sizeof(uint16_t))
+		return NULL;
+	for (int i = 0; i < step->inputs; i++)
+		if (!step->data[i] || step->dtypes[i] != dtype || row->steps[i] != sizeof(uint16_t))
+			return NULL;
+	return (*ISA_SELECT(half_loops))[dtype == SHMBUF_BFLOAT16][step->recipe.formula];
+}
+
+static void map_half_rows(map_loop *loop, const struct grid *grids, int64_t width, int64_t height)
+{
+	for (int64_t y = 0; y < height; y++) {
+		struct feed feeds[] = { { grids[0].data + y * grids[0].row_step, FEED_RUN },
+					{ grids[1].data + y * grids[1].row_step, FEED_RUN } };
+
+		map_with_tail(loop, grids[STEP_OUT].data + y * grids[STEP_OUT].row_step,
+			      sizeof(uint16_t), feeds, ARRAY_SIZE(feeds), sizeof(uint16_t), width);
+	}
+}
 
 static void map_tiles(void *context, size_t task)
 {
@@ -39,7 +66,9 @@ static void map_tiles(void *context, size_t task)
 
 		struct grid out = grids[STEP_OUT];
 
-		if (map->by_rows) {
+		if (map->half_loop) {
+			map_half_rows(map->half_loop, grids, at.width, at.height);
+		} else if (map->by_rows) {
 			stage_evaluate_rows(&stage, out, grids, at.width, at.height);
 		} else if (!map->streamed && is_stored_as(dtype, terms) &&
 			   grid_is_run(out, at.width, at.height, element_size(dtype))) {
@@ -92,7 +121,8 @@ void cpu_map(const struct step *step)
 	struct map map;
 
 	map.step = step;
-	map.streamed = should_stream(step);
+	map.half_loop = half_loop_of(step);
+	map.streamed = !map.half_loop && should_stream(step);
 	walk_assign(&map.walk, &step->kept);
 	const struct walk_axis *axes = map.walk.axes;
 	int turned = turned_axis(step);
@@ -110,7 +140,7 @@ void cpu_map(const struct step *step)
 		width = MIN(width, MAX(map.by_rows ? LONG_ROW : LONG_ROW / 2,
 				       TILE / axes[1].size & -STRIP));
 		height = TILE / width;
-	} else if (map.by_rows && inputs_have_plain_rows(step)) {
+	} else if (map.half_loop || (map.by_rows && inputs_have_plain_rows(step))) {
 		width = MIN(axes[0].size, TASK);
 		height = TASK / width;
 	}

@@ -64,3 +64,38 @@ VEC void pack_truths(uint8_t *to, const int32_t *masks)
 #include "ops/each_type.h"
 
 map_loop_table ISA(map_loops) = LOOP_TABLE(map_loops);
+
+/* The float32 loop is inlined between the conversions, so that its strips stay in registers. */
+VEC void map_halves(map_loop *loop, enum shmbuf_dtype dtype, char *out, const struct feed *in,
+		    size_t count)
+{
+	const char *x = in[0].data, *y = in[1].data;
+
+	for (size_t at = 0; at < count * sizeof(uint16_t); at += STRIP * sizeof(uint16_t)) {
+		vf32 a[STRIP / LANES], b[STRIP / LANES], results[STRIP / LANES];
+
+		for (size_t k = 0; k < STRIP / LANES; k++) {
+			a[k] = vf32_load_as(dtype, x + at + k * VEC_BYTES / 2);
+			b[k] = vf32_load_as(dtype, y + at + k * VEC_BYTES / 2);
+		}
+		loop(results, (struct feed[]){ { (const char *)a }, { (const char *)b } }, STRIP);
+		for (size_t k = 0; k < STRIP / LANES; k += 2)
+			VEC_AT(vi32, out + at + k * VEC_BYTES / 2) =
+				vf32_pack_as(dtype, results + k);
+	}
+}
+
+#define DEFINE_HALF_LOOP(name, dtype)                                                              \
+	__attribute__((flatten)) static void map_##name##_##dtype(                                 \
+		void *out, const struct feed *in, size_t count)                                    \
+	{                                                                                          \
+		map_halves(map_##name##_f32, SHMBUF_##dtype, out, in, count);                      \
+	}
+#define LIST_HALF_LOOP(name, dtype) [F_##name] = map_##name##_##dtype,
+#define HALF_FORMULAS(X, dtype) X(ADD, dtype) X(SUBTRACT, dtype) X(MULTIPLY, dtype) X(DIVIDE, dtype)
+
+HALF_FORMULAS(DEFINE_HALF_LOOP, FLOAT16)
+HALF_FORMULAS(DEFINE_HALF_LOOP, BFLOAT16)
+
+half_loop_table ISA(half_loops) = { { HALF_FORMULAS(LIST_HALF_LOOP, FLOAT16) },
+				    { HALF_FORMULAS(LIST_HALF_LOOP, BFLOAT16) } };

@@ -31,6 +31,11 @@ static inline bool is_stored_as(enum shmbuf_dtype dtype, enum shmbuf_dtype work)
 	return dtype == work || (dtype == SHMBUF_BOOL && work == SHMBUF_UINT8);
 }
 
+static inline bool is_half(enum shmbuf_dtype dtype)
+{
+	return dtype == SHMBUF_FLOAT16 || dtype == SHMBUF_BFLOAT16;
+}
+
 /* The dtype of the values that the step's formula gives. */
 static inline enum shmbuf_dtype term_dtype(const struct recipe *recipe)
 {

@@ -69,10 +69,13 @@ SCALAR void add_singles(const struct adding *adding, int columns, enum shmbuf_dt
 	const struct step *step = &adding->step;
 	const union cell scale = step->constants[ROW_SCALE];
 	const int64_t *index = rows_at(adding->rows, 0);
+	const int64_t count = adding->rows->count, value_step = adding->value_step;
+	const char *value = step->data[ROW_VALUE];
+	char *dense = step->data[ROW_DENSE];
 
-	for (int64_t row = 0; row < adding->rows->count; row++) {
-		const char *value = step->data[ROW_VALUE] + row * adding->value_step;
-		char *place = step->data[ROW_DENSE];
+#pragma GCC unroll 4
+	for (int64_t row = 0; row < count; row++, value += value_step) {
+		char *place = dense;
 
 		for (int axis = 0; axis < columns; axis++)
 			place += *index++ * adding->dense_steps[axis];
@@ -92,8 +95,10 @@ static void add_on_cpu(void *context, size_t index)
 	bool is_single = step.is_flat && step.kept.count == 1 && !is_integer(step.recipe.work);
 
 	(void)index;
-	if (is_single && adding->rows->columns == 1)
-		add_singles(adding, 1, step.recipe.work);
+	if (is_single && adding->rows->columns == 1 && step.recipe.work == SHMBUF_FLOAT32)
+		add_singles(adding, 1, SHMBUF_FLOAT32);
+	else if (is_single && adding->rows->columns == 1)
+		add_singles(adding, 1, SHMBUF_FLOAT64);
 	else if (is_single)
 		add_singles(adding, adding->rows->columns, step.recipe.work);
 	for (int64_t row = 0; !is_single && row < count; row++) {

@@ -66,6 +66,7 @@ int shmbuf_coo_check(const struct shmbuf_coo *coo)
 static inline __attribute__((always_inline)) void
 gather_sized(char *to, const char *from, const int64_t *order, int64_t count, size_t size)
 {
+#pragma GCC unroll 4
 	for (int64_t i = 0; i < count; i++)
 		memcpy(to + i * size, from + order[i] * size, size);
 }

@@ -11,6 +11,8 @@
 /* The counters of a digit this wide, and the lines that they fill, stay in the cache. */
 #define DIGIT_BITS 11
 
+#define CHECKED_AT_ONCE 128
+
 int fetch_to_host(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 		  enum shmbuf_dtype dtype, shmbuf_stream stream)
 {
@@ -20,23 +22,35 @@ int fetch_to_host(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 }
 
 /* The top bit is set in a negative index, and in the distance from one too large to the last. */
-static bool are_in_bounds(const int64_t *indices, int64_t count, int64_t step, int64_t size)
+static uint64_t signs_of(const uint64_t *indices, const uint64_t *lasts, int64_t count)
 {
 	uint64_t signs = 0;
 
+#pragma GCC unroll 4
 	for (int64_t i = 0; i < count; i++)
-		signs |= (uint64_t)indices[i * step] |
-			 ((uint64_t)size - 1 - (uint64_t)indices[i * step]);
+		signs |= indices[i] | (lasts[i] - indices[i]);
+	return signs;
+}
+
+/* With the bounds repeated for many rows, the indices are one run, which vectors can take. */
+static bool are_in_bounds(const struct rows *rows)
+{
+	const uint64_t *indices = rows->indices.data;
+	uint64_t lasts[CHECKED_AT_ONCE], signs = 0;
+	int64_t count = rows->count * rows->columns, some = 0;
+
+	while (some + rows->columns <= MIN(count, CHECKED_AT_ONCE))
+		for (int axis = 0; axis < rows->columns; axis++)
+			lasts[some++] = (uint64_t)rows->shape[axis] - 1;
+	for (int64_t done = 0; done < count; done += some)
+		signs |= signs_of(indices + done, lasts, MIN(some, count - done));
 	return (int64_t)signs >= 0;
 }
 
 static int check_bounds(const struct rows *rows)
 {
-	bool in_bounds = true;
+	bool in_bounds = are_in_bounds(rows);
 
-	for (int axis = 0; rows->count && axis < rows->columns; axis++)
-		in_bounds &= are_in_bounds(rows_at(rows, 0) + axis, rows->count, rows->columns,
-					   rows->shape[axis]);
 	for (int64_t row = 0; !in_bounds && row < rows->count; row++) {
 		const int64_t *index = rows_at(rows, row);
 
@@ -73,6 +87,23 @@ static int bits_below(int64_t size)
 	return size > 1 ? 64 - __builtin_clzll(size - 1) : 0;
 }
 
+struct field {
+	int column, down, up;
+};
+
+/* For rows in their first order, with a field for each column. The compiler makes vectors of it. */
+static inline __attribute__((always_inline)) void join_columns(uint64_t *restrict words,
+							       const struct rows *rows,
+							       const struct field *fields,
+							       int columns)
+{
+	const uint64_t *indices = rows->indices.data;
+
+	for (int64_t i = 0, count = rows->count; i < count; i++)
+		for (int k = 0; k < columns; k++)
+			words[i] |= indices[i * columns + k] << fields[columns - 1 - k].up;
+}
+
 /*
  * A row's key is its indices' bits strung together. Put the key's bits from `lowest` on above each
  * row's number, as many as fit.
@@ -80,9 +111,7 @@ static int bits_below(int64_t size)
 static void load_keys(uint64_t *words, const struct rows *rows, int row_bits, int lowest)
 {
 	const uint64_t row_mask = ((uint64_t)1 << row_bits) - 1;
-	struct field {
-		int column, down, up;
-	} fields[SHMBUF_MAX_RANK];
+	struct field fields[SHMBUF_MAX_RANK];
 	int count = 0;
 
 	for (int column = rows->columns - 1, start = -lowest; column >= 0 && start < 64 - row_bits;
@@ -94,6 +123,13 @@ static void load_keys(uint64_t *words, const struct rows *rows, int row_bits, in
 				(struct field){ column, MAX(-start, 0), MAX(start, 0) + row_bits };
 		start += bits;
 	}
+	if (!lowest && count == rows->columns && count <= 2) {
+		if (count == 1)
+			join_columns(words, rows, fields, 1);
+		else
+			join_columns(words, rows, fields, 2);
+		return;
+	}
 	for (int64_t i = 0; i < rows->count; i++) {
 		uint64_t word = words[i] & row_mask;
 		const int64_t *index = rows_at(rows, (int64_t)word);
@@ -104,12 +140,14 @@ static void load_keys(uint64_t *words, const struct rows *rows, int row_bits, in
 	}
 }
 
-static void sort_by_digit(uint64_t *to, const uint64_t *from, int64_t count, int shift, int bits)
+static void sort_by_digit(uint64_t *restrict to, const uint64_t *from, int64_t count, int shift,
+			  int bits)
 {
 	const uint64_t mask = ((uint64_t)1 << bits) - 1;
 	int64_t starts[1 << DIGIT_BITS];
 
 	memset(starts, 0, sizeof(starts[0]) << bits);
+#pragma GCC unroll 4
 	for (int64_t i = 0; i < count; i++)
 		starts[from[i] >> shift & mask]++;
 	for (int64_t digit = 0, start = 0; digit <= (int64_t)mask; digit++) {
@@ -118,6 +156,7 @@ static void sort_by_digit(uint64_t *to, const uint64_t *from, int64_t count, int
 		starts[digit] = start;
 		start += size;
 	}
+#pragma GCC unroll 4
 	for (int64_t i = 0; i < count; i++)
 		to[starts[from[i] >> shift & mask]++] = from[i];
 }
@@ -125,19 +164,19 @@ static void sort_by_digit(uint64_t *to, const uint64_t *from, int64_t count, int
 /* A radix sort, from the lowest digit up. */
 int rows_sort(struct rows *rows)
 {
-	int row_bits = bits_below(rows->count), key_bits = 0;
+	int64_t count = rows->count;
+	int row_bits = bits_below(count), key_bits = 0;
 	int widest_digit = MIN(MAX(row_bits, 4), DIGIT_BITS);
-	int err = shmbuf_tensor_alloc(&rows->room, NULL, SHMBUF_UINT64, 2,
-				      (int64_t[]){ 2, rows->count });
+	int err = shmbuf_tensor_alloc(&rows->room, NULL, SHMBUF_UINT64, 2, (int64_t[]){ 2, count });
 
 	if (err)
 		return err;
 
-	uint64_t *words = rows->room.data, *spare = words + rows->count;
+	uint64_t *words = rows->room.data, *spare = words + count;
 
 	for (int column = 0; column < rows->columns; column++)
 		key_bits += bits_below(rows->shape[column]);
-	for (int64_t i = 0; i < rows->count; i++)
+	for (int64_t i = 0; i < count; i++)
 		words[i] = i;
 	for (int lowest = 0; lowest < key_bits; lowest += 64 - row_bits) {
 		int bits = MIN(key_bits - lowest, 64 - row_bits);
@@ -147,12 +186,12 @@ int rows_sort(struct rows *rows)
 		for (int done = 0; done < bits; done += digit) {
 			uint64_t *sorted = spare;
 
-			sort_by_digit(sorted, words, rows->count, row_bits + done, digit);
+			sort_by_digit(sorted, words, count, row_bits + done, digit);
 			spare = words;
 			words = sorted;
 		}
 	}
-	for (int64_t i = 0; i < rows->count; i++)
+	for (int64_t i = 0; i < count; i++)
 		words[i] &= ((uint64_t)1 << row_bits) - 1;
 	rows->order = (int64_t *)words;
 	return 0;

@@ -197,6 +197,59 @@ def test_the_thread_count_changes_no_bit(rng):
     assert len(results) == 1
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "uint8"])
+def test_long_and_alternating_rows_count_each_element_once(dtype, isa, rng):
+    for length in [*range(32, 50), 4096, 8191, 8229, 32768, 40_001]:
+        whole = rng.integers(1, 9, (2, 2 * length - 1)).astype(dtype)
+        for x in (whole[:, :length], whole[:, ::2]):
+            assert ops.sum(x, 1).tolist() == x.sum(1).tolist()
+            assert ops.squared_norm(x, 1).tolist() == (x * x).sum(1).tolist()
+            for place in rng.integers(0, length, 8):
+                x[0, place] = 10
+                assert ops.max(x, 1).tolist() == x.max(1).tolist()
+                x[0, place] = 1
+
+
+@pytest.mark.parametrize("name", ["add", "subtract", "multiply", "divide"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_arithmetic_on_rows_of_halves_rounds_once(dtype, name, isa, rng):
+    def floats(tensor):
+        return np.from_dlpack(tensor.astype("float32"))
+
+    values = rng.standard_normal((2, 3, 301), np.float32)
+    values[0, 0, :3] = math.nan, math.inf, 65504
+    x, y = (shmbuf.asarray(part).astype(dtype) for part in values)
+    with np.errstate(all="ignore"):
+        expected = floats(shmbuf.asarray(getattr(np, name)(floats(x), floats(y))).astype(dtype))
+    run = getattr(ops, name)
+    np.testing.assert_array_equal(floats(run(x[:, :200], y[:, :200])), expected[:, :200])
+    np.testing.assert_array_equal(floats(run(x, y, out=x)), expected)
+
+
+def test_a_repeated_call_sees_what_has_changed(rng):
+    def inputs():
+        for dtype, rows in itertools.product(["float32", "float64"], [8, 4, 8]):
+            x = rng.integers(1, 99, (rows, 8)).astype(dtype)
+            yield from (x, x + 1, x.T, x, x[::-1], x[:, :4], x.ravel(), x)
+
+    def check(name, x, *arguments, **options):
+        got = np.from_dlpack(getattr(ops, name)(x, *arguments, **options))
+        expected = getattr(np, name)(x, *arguments, **options)
+        np.testing.assert_array_equal(got, expected, strict=True)
+
+    for x in inputs():
+        check("argmax", x, -1)
+        check("multiply", x, 3)
+    for x in inputs():
+        for axis, keepdims in [(-1, False), (-1, True), (0, True), (None, True), ((), True)]:
+            check("sum", x, axis, keepdims=keepdims)
+        for number in (2, 2, 3, 0.5):
+            check("subtract", x, number)
+        check("subtract", x, 0.5, dtype="float64")
+        check("less", x, 50)
+        check("greater", x, 50)
+
+
 def test_large_outputs_are_whole(rng):
     x = rng.random((2100, 2051), np.float32)
     assert np.array_equal(ops.add(x, x[0]), x + x[0])
@@ -233,6 +286,9 @@ def test_numbers_past_the_dtype_compare_and_clip_exactly():
         True,
         False,
     ]
+    largest = np.array([2**63 - 1])
+    assert ops.less(largest, 2**63).item()
+    assert not ops.equal(largest, 2**63).item()
     assert ops.count(np.array([0.9, 1.2, math.nan]), "==", 1, tolerance=0.15).item() == 1
     assert ops.count(np.array([0.9, 1.2, math.nan]), "!=", 1, tolerance=0.15).item() == 2
 
