@@ -34,7 +34,12 @@ def own_figure(row: Row) -> tuple[float, str]:
 
 
 def describe(row: Row) -> str:
-    return f"{row['case']:<56}{own_figure(row)[1]:>18}{ratio(row):8.2f} times {row['against']}"
+    beside = (
+        f"{ratio(row):8.2f} times as fast as {row['against']}"
+        if "seconds" in row
+        else f"  against {three_digits(row['against_amount'])} for {row['against']}"
+    )
+    return f"{row['case']:<56}{own_figure(row)[1]:>20}{beside}"
 
 
 def span(low: str, high: str) -> str:
