@@ -43,7 +43,9 @@ def describe(row: Row) -> str:
 
 
 def span(low: str, high: str) -> str:
-    return low if low == high else f"{low} to {high}"
+    number, _, unit = low.partition(" ")
+    same_unit = unit == high.partition(" ")[2]
+    return low if low == high else f"{number if same_unit else low} to {high}"
 
 
 @dataclass
