@@ -18,7 +18,7 @@ WORKERS, STEPS_PER_WORKER, COUNT = 3, 4, 20_000
 def work(name):
     ones = shmbuf.asarray(np.ones(COUNT, "float32")).to("cuda:0")
     # The learner may close while a result is on its way.
-    with shmbuf.connect(name, timeout=60) as channel, contextlib.suppress(BrokenPipeError):
+    with shmbuf.connect(name, timeout=60) as channel, contextlib.suppress(EOFError):
         for message in channel:
             channel.send({"weights": shmbuf.accumulate([message["weights"], ones])})
 
