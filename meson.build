@@ -28,16 +28,10 @@ message_path_sources = []
 lib_deps = [dependency('threads'), cc.find_library('m')]
 
 subdir('shmbuf')
-subdir('shmbuf/strided')
 subdir('cudadrv')
 subdir('codecs')
-subdir('codecs/lossless')
-subdir('codecs/files')
 subdir('ops')
 subdir('ipc')
-subdir('ipc/group')
-subdir('ipc/store')
-subdir('ipc/queue')
 subdir('cudadrv/embed')
 
 isa_flags = {'portable': []}

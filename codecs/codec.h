@@ -8,7 +8,7 @@
 #ifndef CODECS_CODEC_H
 #define CODECS_CODEC_H
 
-#include "codecs/convert.h"
+#include "codecs/cast/cast.h"
 
 #include <shmbuf/accumulate.h>
 #include <shmbuf/codec.h>

@@ -1,7 +1,7 @@
 /* Decoding and casts, which are sums of one input unless a copy or the codec itself will do. */
-#include "codecs/sum.h"
-#include "shmbuf/error.h"
-#include "shmbuf/tensor_util.h"
+#include "codecs/accumulate/sum.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/tensor/tensor.h"
 
 static int check_castable(enum shmbuf_dtype to, enum shmbuf_dtype from)
 {

@@ -1,8 +1,8 @@
 /* What encoding does for every codec: checks, staging, the residual, messages and pieces. */
 #include "codecs/encode.h"
-#include "codecs/sum.h"
-#include "shmbuf/error.h"
-#include "shmbuf/tensor_util.h"
+#include "codecs/accumulate/sum.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
 

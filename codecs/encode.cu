@@ -1,8 +1,8 @@
 #include "cudadrv/kernel.cuh"
 
-#include "codecs/half.cuh"
-#include "codecs/scaled.cuh"
-#include "codecs/steps.cuh"
+#include "codecs/cast/half.cuh"
+#include "codecs/scaled/scaled.cuh"
+#include "codecs/sparse/sparse.cuh"
 
 /* The pair that encode_launch() chooses from. */
 #define ENCODING_KERNELS(name, type)                                                               \

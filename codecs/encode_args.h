@@ -2,7 +2,7 @@
 #ifndef CODECS_ENCODE_ARGS_H
 #define CODECS_ENCODE_ARGS_H
 
-#include "codecs/scalar.h"
+#include "shmbuf/simd/scalar.h"
 
 /* A block of this many threads takes a tile at a time, here and in accumulate. */
 #define TILE_THREADS 256

@@ -1,8 +1,8 @@
 /* Feeding a lossy codec its input plus the residual, and keeping what it did not send. */
+#include "codecs/accumulate/sum.h"
 #include "codecs/encode.h"
-#include "codecs/sum.h"
-#include "shmbuf/threads.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/threads.h"
+#include "shmbuf/base/util.h"
 
 #include <stdio.h>
 

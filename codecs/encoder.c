@@ -1,8 +1,8 @@
 /* A residual and a state for each tensor name. */
+#include "codecs/accumulate/sum.h"
 #include "codecs/encode.h"
-#include "codecs/sum.h"
-#include "shmbuf/error.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <search.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 /* One payload from those of a tensor's pieces. */
-#include "codecs/sum.h"
-#include "shmbuf/error.h"
-#include "shmbuf/tensor_util.h"
+#include "codecs/accumulate/sum.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
 

@@ -1,8 +1,8 @@
 /* Stands in for this folder in a build without the CUDA toolkit. */
 #include "cudadrv/completion.h"
 #include "cudadrv/gpu.h"
-#include "shmbuf/error.h"
-#include "shmbuf/gpu_hooks.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/memory/gpu_hooks.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 

@@ -1,10 +1,10 @@
 /* A call's life: its context and stream, its operands, and what is left to do at its end. */
-#include "cudadrv/mirror.h"
-#include "cudadrv/peer.h"
-#include "cudadrv/pinning.h"
+#include "cudadrv/copy/transfer.h"
+#include "cudadrv/memory/mirror.h"
+#include "cudadrv/memory/peer.h"
+#include "cudadrv/memory/pinning.h"
 #include "cudadrv/stream.h"
-#include "cudadrv/transfer.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <stdlib.h>
 

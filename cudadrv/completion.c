@@ -1,6 +1,6 @@
 #include "cudadrv/completion.h"
 
-#include "cudadrv/pinning.h"
+#include "cudadrv/memory/pinning.h"
 #include "cudadrv/stream.h"
 
 #include <stdlib.h>

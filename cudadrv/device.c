@@ -1,6 +1,6 @@
 /* Devices: what they are, and their primary contexts, which PyTorch uses too. */
 #include "cudadrv/driver.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <ctype.h>
 #include <stdio.h>

@@ -1,8 +1,8 @@
 /* Loading the driver, and turning its errors into ours. */
 #include "cudadrv/driver.h"
 
-#include "shmbuf/process.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/process.h"
+#include "shmbuf/base/util.h"
 
 #include <dlfcn.h>
 

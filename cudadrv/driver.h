@@ -3,7 +3,7 @@
 #define CUDADRV_DRIVER_H
 
 #include "cudadrv/gpu.h"
-#include "shmbuf/error.h"
+#include "shmbuf/base/error.h"
 
 #include <cuda.h>
 #include <cudaTypedefs.h>

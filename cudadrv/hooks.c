@@ -1,10 +1,10 @@
 /* What the core asks of a GPU. */
-#include "cudadrv/device_memory.h"
-#include "cudadrv/mirror.h"
-#include "cudadrv/pinning.h"
+#include "cudadrv/copy/transfer.h"
+#include "cudadrv/memory/device_memory.h"
+#include "cudadrv/memory/mirror.h"
+#include "cudadrv/memory/pinning.h"
 #include "cudadrv/stream.h"
-#include "cudadrv/transfer.h"
-#include "shmbuf/gpu_hooks.h"
+#include "shmbuf/memory/gpu_hooks.h"
 
 static int pin(struct segment *segment)
 {

@@ -74,7 +74,7 @@ DEVICE uint16_t float_to_half(float value)
 #include "tests/cuda/sim/intrinsics.cuh"
 #endif
 
-#include "cudadrv/host_device.h"
+#include "shmbuf/base/host_device.h"
 
 #ifdef __CUDACC__
 #define UNROLLED _Pragma("unroll")

@@ -1,7 +1,7 @@
 /* Launching the embedded kernels. A GPU loads a file's kernels when it first needs one of them. */
 #include "cudadrv/driver.h"
 #include "cudadrv/embed/embedded.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,7 @@ nvcc = find_program('nvcc', dirs: '/usr/local/cuda/bin', required: get_option('c
 have_cuda = nvcc.found()
 
 # Each folder adds its kernels; see kernel.cuh.
-cuda_sources = files('copy_kernels.cu')
+cuda_sources = files('copy/kernels.cu')
 
 lib_sources += files('queries.c')
 
@@ -15,20 +15,20 @@ if have_cuda
 
   lib_deps += [cuda_headers, dependency('dl')]
   lib_sources += files(
-    'bounce.c',
     'call.c',
     'completion.c',
     'device.c',
-    'device_memory.c',
     'driver.c',
     'hooks.c',
     'launch.c',
-    'mirror.c',
-    'peer.c',
-    'pinning.c',
     'stream.c',
-    'strided.c',
-    'transfer.c',
+    'copy/bounce.c',
+    'copy/strided.c',
+    'copy/transfer.c',
+    'memory/device_memory.c',
+    'memory/mirror.c',
+    'memory/peer.c',
+    'memory/pinning.c',
   )
 else
   lib_sources += files('absent.c')

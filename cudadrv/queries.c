@@ -1,5 +1,5 @@
 /* The calls that need no driver. */
-#include "shmbuf/buffer.h"
+#include "shmbuf/memory/buffer.h"
 
 #include <shmbuf/cuda.h>
 

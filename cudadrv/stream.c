@@ -1,8 +1,8 @@
 #include "cudadrv/stream.h"
 
-#include "cudadrv/mirror.h"
-#include "shmbuf/deadline.h"
-#include "shmbuf/util.h"
+#include "cudadrv/memory/mirror.h"
+#include "shmbuf/base/deadline.h"
+#include "shmbuf/base/util.h"
 
 #include <stdlib.h>
 

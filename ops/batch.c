@@ -7,8 +7,8 @@
 #include "ops/job.h"
 #include "ops/profile.h"
 #include "ops/registry.h"
-#include "shmbuf/buffer.h"
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
+#include "shmbuf/memory/buffer.h"
 
 #include <stdlib.h>
 

@@ -1,6 +1,6 @@
 #include "ops/job.h"
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 /* x and y at one rank, so that `axes` means the same in both. */
 struct pair {

@@ -2,7 +2,7 @@
 #ifndef OPS_DTYPES_H
 #define OPS_DTYPES_H
 
-#include "codecs/scalar.h"
+#include "shmbuf/simd/scalar.h"
 
 #include <shmbuf/ops.h>
 

@@ -6,7 +6,7 @@
 #ifndef OPS_FORMULAS_H
 #define OPS_FORMULAS_H
 
-#include "codecs/scalar.h"
+#include "shmbuf/simd/scalar.h"
 
 /* clang-format off */
 #define COMMON_FORMULAS(X)                                                                         \

@@ -1,6 +1,6 @@
 #include "ops/job.h"
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 /* A small call would spend a tenth of its time copying axes that are not in use. */
 static void assign(struct shmbuf_tensor *to, const struct shmbuf_tensor *from)

@@ -4,8 +4,8 @@
 
 #include "ops/dtypes.h"
 #include "ops/plan.h"
-#include "shmbuf/error.h"
-#include "shmbuf/strided/layout.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/tensor/layout.h"
 
 struct job {
 	const struct shmbuf_op_call *call;

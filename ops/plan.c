@@ -3,10 +3,10 @@
 #include "ops/cpu/cpu.h"
 #include "ops/dtypes.h"
 #include "ops/gpu/launch.h"
-#include "shmbuf/error.h"
-#include "shmbuf/strided/layout.h"
-#include "shmbuf/threads.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/threads.h"
+#include "shmbuf/base/util.h"
+#include "shmbuf/tensor/layout.h"
 
 #include <stdlib.h>
 

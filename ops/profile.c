@@ -1,6 +1,6 @@
 #include "ops/profile.h"
 
-#include "shmbuf/deadline.h"
+#include "shmbuf/base/deadline.h"
 
 #define OP_COUNT (SHMBUF_OP_END + SHMBUF_MAX_REGISTERED_OPS)
 

@@ -1,7 +1,7 @@
 #include "ops/registry.h"
 
 #include "ops/job.h"
-#include "shmbuf/process.h"
+#include "shmbuf/base/process.h"
 
 #include <stdlib.h>
 

@@ -1,9 +1,9 @@
 #include "ops/repeat.h"
 
 #include "ops/cpu/cpu.h"
-#include "shmbuf/strided/layout.h"
-#include "shmbuf/tensor_util.h"
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
+#include "shmbuf/tensor/layout.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <stdatomic.h>
 

@@ -3,7 +3,7 @@
 #include "ops/profile.h"
 #include "ops/registry.h"
 #include "ops/repeat.h"
-#include "shmbuf/deadline.h"
+#include "shmbuf/base/deadline.h"
 
 #include <shmbuf/codec.h>
 

@@ -6,7 +6,7 @@
 #define OPS_STEP_H
 
 #include "ops/formulas.h"
-#include "shmbuf/strided/walk.h"
+#include "shmbuf/tensor/walk.h"
 
 #define STEP_INPUTS (WALK_OPERANDS - 1)
 #define STEP_OUT STEP_INPUTS /* the output's place among the operands */

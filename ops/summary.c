@@ -1,6 +1,6 @@
 #include "ops/cpu/tile.h"
 #include "ops/job.h"
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
 
 #include <shmbuf/codec.h>
 

@@ -3,7 +3,7 @@
  * view, pooling is a reduction of it, and col2im adds into it.
  */
 #include "ops/job.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <inttypes.h>
 

@@ -1,5 +1,5 @@
 #include "codecs/files/bytes.h"
-#include "shmbuf/isa.h"
+#include "shmbuf/simd/isa.h"
 
 #include <string.h>
 

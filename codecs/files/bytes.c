@@ -1,9 +1,9 @@
 #include "codecs/files/bytes.h"
 
-#include "shmbuf/error.h"
-#include "shmbuf/isa.h"
-#include "shmbuf/memfd.h"
-#include "shmbuf/threads.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/memfd.h"
+#include "shmbuf/base/threads.h"
+#include "shmbuf/simd/isa.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>

@@ -2,7 +2,7 @@
 #ifndef FILES_BYTES_H
 #define FILES_BYTES_H
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <shmbuf/pool.h>
 

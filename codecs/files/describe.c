@@ -1,6 +1,6 @@
 #include "codecs/files/load.h"
-#include "shmbuf/error.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <shmbuf/codec.h>
 

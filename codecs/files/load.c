@@ -3,10 +3,10 @@
 
 #include "codecs/codec.h"
 #include "codecs/files/run.h"
-#include "shmbuf/error.h"
-#include "shmbuf/memfd.h"
-#include "shmbuf/segment.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/memfd.h"
+#include "shmbuf/memory/segment.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>

@@ -1,9 +1,9 @@
 #include "codecs/files/reader.h"
 
 #include "codecs/files/run.h"
-#include "shmbuf/error.h"
-#include "shmbuf/process.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/process.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -2,8 +2,8 @@
 #ifndef FILES_READER_H
 #define FILES_READER_H
 
-#include "codecs/files/format.h"
-#include "codecs/files/input.h"
+#include "codecs/files/formats/format.h"
+#include "codecs/files/io/input.h"
 
 /* One payload in a file. It starts out as all of a tensor: raw, little-endian and in C order. */
 struct extent {

@@ -1,8 +1,8 @@
 #include "codecs/files/run.h"
 
 #include "codecs/codec.h"
-#include "shmbuf/deadline.h"
-#include "shmbuf/error.h"
+#include "shmbuf/base/deadline.h"
+#include "shmbuf/base/error.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* Where a writer's bytes go, and the calls that save a message. */
 #include "codecs/files/writer.h"
-#include "shmbuf/error.h"
-#include "shmbuf/process.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/process.h"
 
 #include <fcntl.h>
 #include <libgen.h>

@@ -1,7 +1,7 @@
 #include "codecs/files/writer.h"
 
 #include "codecs/codec.h"
-#include "shmbuf/error.h"
+#include "shmbuf/base/error.h"
 
 static int check_casts(const struct writer *writer, const struct shmbuf_message *table)
 {

@@ -2,9 +2,9 @@
 #ifndef FILES_WRITER_H
 #define FILES_WRITER_H
 
-#include "codecs/files/atomic_file.h"
-#include "codecs/files/format.h"
-#include "codecs/files/output.h"
+#include "codecs/files/formats/format.h"
+#include "codecs/files/io/atomic_file.h"
+#include "codecs/files/io/output.h"
 #include "codecs/files/run.h"
 
 #include <shmbuf/codec.h>

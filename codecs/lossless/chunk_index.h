@@ -6,7 +6,7 @@
 #ifndef CODECS_LOSSLESS_CHUNK_INDEX_H
 #define CODECS_LOSSLESS_CHUNK_INDEX_H
 
-#include "cudadrv/host_device.h"
+#include "shmbuf/base/host_device.h"
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,9 +1,9 @@
 #include "codecs/lossless/chunks.h"
 
-#include "shmbuf/error.h"
-#include "shmbuf/futex.h"
-#include "shmbuf/threads.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/futex.h"
+#include "shmbuf/base/threads.h"
+#include "shmbuf/base/util.h"
 
 #include <inttypes.h>
 #include <stdatomic.h>

@@ -2,7 +2,7 @@
 #ifndef CODECS_LOSSLESS_FORMAT_H
 #define CODECS_LOSSLESS_FORMAT_H
 
-#include "cudadrv/host_device.h"
+#include "shmbuf/base/host_device.h"
 
 #include <shmbuf/dtype.h>
 

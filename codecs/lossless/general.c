@@ -2,7 +2,7 @@
 #define ZLIB_CONST
 
 #include "codecs/lossless/chunks.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <errno.h>
 #include <stdlib.h>

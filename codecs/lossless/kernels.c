@@ -11,7 +11,7 @@
 
 #include "codecs/lossless/block_decode.h"
 #include "codecs/lossless/block_encode.h"
-#include "shmbuf/isa.h"
+#include "shmbuf/simd/isa.h"
 
 static uint32_t encode(uint8_t *out, const uint8_t *raw, uint32_t size,
 		       struct lossless_layout layout)

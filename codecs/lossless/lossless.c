@@ -2,9 +2,9 @@
 #include "codecs/lossless/chunks.h"
 #include "codecs/lossless/kernels.h"
 #include "cudadrv/gpu.h"
-#include "shmbuf/error.h"
-#include "shmbuf/isa.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/util.h"
+#include "shmbuf/simd/isa.h"
 
 #include <string.h>
 

@@ -10,8 +10,8 @@
 #ifndef IPC_GROUP_BOARD_H
 #define IPC_GROUP_BOARD_H
 
-#include "shmbuf/memfd.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/memfd.h"
+#include "shmbuf/base/util.h"
 
 #include <shmbuf/group.h>
 

@@ -1,10 +1,10 @@
 /* The collective calls: each checks its arguments, agrees with the peers, and chooses a route. */
+#include "codecs/accumulate/sum.h"
 #include "codecs/codec.h"
-#include "codecs/sum.h"
 #include "ipc/group/group_private.h"
 #include "ipc/group/guarded_copy.h"
-#include "shmbuf/strided/layout.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/tensor/layout.h"
+#include "shmbuf/tensor/tensor.h"
 
 /* The caller's tensors, and the contiguous ones that stand in where those will not do. */
 struct operands {

@@ -2,10 +2,10 @@
  * Showing a pool tensor to the peers. That is no loan: they have finished with it when the call
  * succeeds, and after a failure they write nothing more, and throw away what they read.
  */
-#include "codecs/sum.h"
+#include "codecs/accumulate/sum.h"
 #include "ipc/group/group_private.h"
-#include "shmbuf/buffer.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/memory/buffer.h"
+#include "shmbuf/tensor/tensor.h"
 
 bool tensor_is_lendable(const struct shmbuf_tensor *tensor)
 {

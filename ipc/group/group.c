@@ -1,7 +1,7 @@
 /* A group's life, and how it ends: one rank says why on its board, and the others repeat it. */
 #include "ipc/group/group_private.h"
-#include "shmbuf/buffer.h"
-#include "shmbuf/fence.h"
+#include "shmbuf/memory/buffer.h"
+#include "shmbuf/memory/fence.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,10 +2,10 @@
 #ifndef IPC_GROUP_PRIVATE_H
 #define IPC_GROUP_PRIVATE_H
 
-#include "ipc/control.h"
+#include "ipc/common/control.h"
 #include "ipc/group/board.h"
-#include "shmbuf/deadline.h"
-#include "shmbuf/error.h"
+#include "shmbuf/base/deadline.h"
+#include "shmbuf/base/error.h"
 
 #include <shmbuf/codec.h>
 

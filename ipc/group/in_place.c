@@ -4,7 +4,7 @@
  */
 #include "ipc/group/group_private.h"
 #include "ipc/group/guarded_copy.h"
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
 
 /* Makes up for the cost of starting a guarded copy. */
 #define SHORTEST_RUN_BYTES (2 * KIB)

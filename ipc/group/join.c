@@ -2,9 +2,9 @@
  * Forming a group. Rank 0 listens until all have come, and then gives each two ranks a socket.
  * Every socket starts with a hello each way, which brings the sender's board.
  */
+#include "ipc/common/rendezvous.h"
 #include "ipc/group/group_private.h"
-#include "ipc/rendezvous.h"
-#include "shmbuf/process.h"
+#include "shmbuf/base/process.h"
 
 #include <stdio.h>
 #include <sys/socket.h>

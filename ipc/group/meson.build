@@ -1,5 +1,5 @@
 lib_sources += files(
-  'call.c',
+  'agreement.c',
   'collectives.c',
   'exchange.c',
   'group.c',

@@ -8,7 +8,7 @@
  */
 #include "codecs/codec.h"
 #include "ipc/group/group_private.h"
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* The socket between each two ranks: it carries descriptors, and reports death by hanging up. */
 #include "ipc/group/group_private.h"
-#include "shmbuf/lender.h"
+#include "shmbuf/memory/lender.h"
 
 #include <stdlib.h>
 

@@ -1,8 +1,8 @@
 /* What a lossy codec has not sent yet, by key. It stays when the codec changes. */
+#include "codecs/accumulate/sum.h"
 #include "codecs/encode.h"
-#include "codecs/sum.h"
 #include "ipc/group/group_private.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <search.h>
 #include <stdio.h>

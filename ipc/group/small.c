@@ -1,6 +1,6 @@
 /* A small host tensor travels with a call's first step, and each rank reads all of them. */
 #include "ipc/group/group_private.h"
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
 
 #include <string.h>
 

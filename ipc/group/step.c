@@ -1,6 +1,6 @@
 /* Taking a step: post it, wake those who sleep on it, and then spin, yield and sleep. */
 #include "ipc/group/group_private.h"
-#include "shmbuf/futex.h"
+#include "shmbuf/base/futex.h"
 
 /*
  * A spin that fails is halved next time, since the peer is slow or needs this very core. Now and

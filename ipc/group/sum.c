@@ -1,5 +1,5 @@
 /* A call's reduction, as accumulate does it. */
-#include "codecs/convert.h"
+#include "codecs/cast/cast.h"
 #include "ipc/group/group_private.h"
 
 struct shmbuf_accumulate_options call_reduction(const struct call *call)

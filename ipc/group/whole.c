@@ -1,7 +1,7 @@
 /* Collectives in which each rank shows a whole tensor, and the library's own calls read it. */
-#include "codecs/sum.h"
+#include "codecs/accumulate/sum.h"
 #include "ipc/group/group_private.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/tensor/tensor.h"
 
 /* Up to this many bytes in all the inputs, splitting a sum saves less than its steps cost. */
 #define UNSPLIT_BYTES MIB

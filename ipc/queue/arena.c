@@ -1,12 +1,12 @@
 #include "ipc/queue/arena.h"
 
 #include "ipc/queue/lease.h"
-#include "shmbuf/error.h"
-#include "shmbuf/memfd.h"
-#include "shmbuf/pool_config.h"
-#include "shmbuf/process.h"
-#include "shmbuf/segment.h"
-#include "shmbuf/status.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/memfd.h"
+#include "shmbuf/base/process.h"
+#include "shmbuf/memory/pool_config.h"
+#include "shmbuf/memory/segment.h"
+#include "shmbuf/status/status.h"
 
 #include <fcntl.h>
 #include <stdio.h>

@@ -10,7 +10,7 @@
 #ifndef SHMBUF_ARENA_H
 #define SHMBUF_ARENA_H
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>

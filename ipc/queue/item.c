@@ -1,6 +1,6 @@
 #include "ipc/queue/item.h"
 
-#include "shmbuf/error.h"
+#include "shmbuf/base/error.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "ipc/queue/lease.h"
 
-#include "shmbuf/error.h"
-#include "shmbuf/process.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/process.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

@@ -7,9 +7,9 @@
 #include "ipc/queue/queue.h"
 
 #include "ipc/queue/item.h"
-#include "shmbuf/error.h"
-#include "shmbuf/futex.h"
-#include "shmbuf/process.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/futex.h"
+#include "shmbuf/base/process.h"
 
 #include <stdio.h>
 #include <stdlib.h>

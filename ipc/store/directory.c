@@ -1,8 +1,8 @@
 #include "ipc/store/directory.h"
 
-#include "shmbuf/error.h"
-#include "shmbuf/process.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/process.h"
+#include "shmbuf/base/util.h"
 
 #include <fcntl.h>
 #include <libgen.h>

@@ -1,10 +1,10 @@
 /* Writing an entry. In memory, its pages are placed and made huge before they are filled. */
 #include "codecs/files/writer.h"
 #include "ipc/store/directory.h"
-#include "shmbuf/error.h"
-#include "shmbuf/memfd.h"
-#include "shmbuf/placement.h"
-#include "shmbuf/segment.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/memfd.h"
+#include "shmbuf/memory/placement.h"
+#include "shmbuf/memory/segment.h"
 
 #include <linux/magic.h>
 #include <sys/mman.h>

@@ -1,11 +1,11 @@
 /* Opening, listing and removing entries. */
-#include "codecs/files/atomic_file.h"
+#include "codecs/files/io/atomic_file.h"
 #include "codecs/files/load.h"
 #include "ipc/store/directory.h"
-#include "shmbuf/deadline.h"
-#include "shmbuf/error.h"
-#include "shmbuf/process.h"
-#include "shmbuf/status.h"
+#include "shmbuf/base/deadline.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/process.h"
+#include "shmbuf/status/status.h"
 
 #include <dirent.h>
 #include <fcntl.h>

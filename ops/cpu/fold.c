@@ -5,7 +5,7 @@
  */
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/tile.h"
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
 
 #include <shmbuf/pool.h>
 

@@ -1,6 +1,6 @@
 #include "ops/cpu/kernels.h"
 
-#include "codecs/vec_put.h"
+#include "codecs/cast/vec_put.h"
 
 #include <stdlib.h>
 

@@ -3,8 +3,8 @@
 #define OPS_CPU_KERNELS_H
 
 #include "ops/step.h"
-#include "shmbuf/isa.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
+#include "shmbuf/simd/isa.h"
 
 /* Elements in one turn of a loop that the compiler makes vectors of. */
 #define STRIP 32

@@ -1,7 +1,7 @@
 /* An elementwise step: tiles over its first two axes, shared among the threads. */
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/tile.h"
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
 
 /* Rows this long are taken where they lie, one by one. Shorter ones are packed into one run. */
 #define LONG_ROW 128

@@ -1,7 +1,7 @@
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/libmvec.h"
 
-#include "codecs/vec.h"
+#include "shmbuf/simd/vec.h"
 
 /* With AVX2, the compiler's own narrowing of a test takes three times the instructions. */
 #ifdef BUILD_AVX2

@@ -4,7 +4,7 @@
  */
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/tile.h"
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
 
 #define BAND (42 * PAIR_ROWS)
 #define WIDEST_PANEL_BYTES 128

@@ -2,7 +2,7 @@
  */
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/tile.h"
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
 
 #define MOST_ROWS STRIP
 

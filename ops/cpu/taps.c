@@ -1,7 +1,7 @@
 /* A fold of a few rows of floats, as in pooling, goes from registers straight to its output. */
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/tile.h"
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
 
 #define MOST_TAPS 32
 

@@ -1,6 +1,6 @@
 #include "ops/cpu/tile.h"
 
-#include "codecs/convert.h"
+#include "codecs/cast/cast.h"
 
 /* Repeated, it is a number that no function is slow on. */
 #define HARMLESS_BYTE 0x3f

@@ -3,7 +3,7 @@
 #define OPS_CPU_TILE_H
 
 #include "ops/cpu/kernels.h"
-#include "shmbuf/strided/block.h"
+#include "shmbuf/tensor/block.h"
 
 #define TILE 2048		/* the most elements that are staged at a time */
 #define TASK ((int64_t)1 << 15) /* elements in one thread's turn */

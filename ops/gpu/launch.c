@@ -1,7 +1,7 @@
 #include "ops/gpu/launch.h"
 
 #include "ops/gpu/args.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 /* Several times what a multiprocessor holds at once, so that none runs dry at the end. */
 #define BLOCKS_PER_MULTIPROCESSOR 16

@@ -5,9 +5,9 @@
 #include "ops/gpu/sparse_args.h"
 #include "ops/plan.h"
 #include "ops/sparse/rows.h"
-#include "shmbuf/error.h"
-#include "shmbuf/threads.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/threads.h"
+#include "shmbuf/base/util.h"
 
 #include <stdlib.h>
 

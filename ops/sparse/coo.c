@@ -1,8 +1,8 @@
 #include "ops/dtypes.h"
 #include "ops/sparse/rows.h"
-#include "shmbuf/error.h"
-#include "shmbuf/strided/layout.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/util.h"
+#include "shmbuf/tensor/layout.h"
 
 #include <shmbuf/codec.h>
 

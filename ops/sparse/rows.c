@@ -1,7 +1,7 @@
 #include "ops/sparse/rows.h"
 
-#include "shmbuf/error.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/util.h"
 
 #include <shmbuf/codec.h>
 

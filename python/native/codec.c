@@ -1,6 +1,6 @@
 /* Encoding, decoding, casts and accumulate. */
 #include "python/native/native.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <shmbuf/accumulate.h>
 #include <shmbuf/codec.h>

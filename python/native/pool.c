@@ -1,6 +1,6 @@
 /* Pools, and the functions that make tensors. */
 #include "python/native/native.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/tensor/tensor.h"
 
 struct py_pool {
 	PyObject ob_base;

@@ -1,7 +1,7 @@
 /* Operations that are Python functions. */
 #include "python/ops/ops.h"
 
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <shmbuf/codec.h>
 #include <shmbuf/cuda.h>

@@ -1,9 +1,9 @@
 /* Memory for a worker's collate function to stack into, and finding it again behind a tensor. */
 #include "python/torch/parcel.h"
 
-#include "shmbuf/buffer.h"
-#include "shmbuf/strided/block.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/memory/buffer.h"
+#include "shmbuf/tensor/block.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* Parcel: takes tensors out of an object as it is pickled. */
-#include "python/native/interop.h"
+#include "python/native/interop/interop.h"
 #include "python/torch/parcel.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <stdio.h>
 #include <stdlib.h>

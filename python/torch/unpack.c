@@ -1,6 +1,6 @@
 /* Turns a received parcel into its parts. The meta is this process's copy, but is not trusted. */
 #include "python/torch/parcel.h"
-#include "shmbuf/tensor_util.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
 #include <string.h>

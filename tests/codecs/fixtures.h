@@ -5,7 +5,7 @@
 #ifndef TESTS_CODECS_FIXTURES_H
 #define TESTS_CODECS_FIXTURES_H
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tests/codecs/reference.h"
 #include "tests/support/support.h"
 

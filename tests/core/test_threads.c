@@ -1,4 +1,4 @@
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
 #include "tests/support/support.h"
 
 #include <fenv.h>

@@ -1,7 +1,7 @@
 /* Accumulate over any mix of GPUs and host memory gives the bits that the CPU does. */
 #include "tests/cuda/fixtures.h"
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <stdlib.h>
 #include <string.h>

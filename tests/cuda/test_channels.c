@@ -2,8 +2,8 @@
 #include "tests/cuda/fixtures.h"
 
 #include "cudadrv/driver.h"
-#include "shmbuf/buffer.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
+#include "shmbuf/memory/buffer.h"
 
 #include <sched.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Copies with any strides between any two devices, and how GPUs reach each other. */
 #include "tests/cuda/fixtures.h"
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <stdlib.h>
 #include <string.h>

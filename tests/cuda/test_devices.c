@@ -1,7 +1,7 @@
 /* Starting the driver, devices, pools, pinning, streams and the release fence, in one process. */
 #include "tests/cuda/fixtures.h"
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Each driver call of a job fails in turn. The job says so or is right, and leaks nothing. */
 #include "tests/cuda/fixtures.h"
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <cuda.h>
 #include <stdio.h>

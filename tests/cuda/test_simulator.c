@@ -1,6 +1,6 @@
 /* The simulator has to catch the mistakes that the other tests rely on it to catch. */
+#include "cudadrv/copy/strided.h"
 #include "cudadrv/driver.h"
-#include "cudadrv/strided.h"
 
 #include "tests/cuda/fixtures.h"
 

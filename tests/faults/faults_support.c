@@ -1,6 +1,6 @@
 #include "tests/faults/faults_support.h"
 
-#include "shmbuf/status.h"
+#include "shmbuf/status/status.h"
 
 #include <stdlib.h>
 #include <string.h>

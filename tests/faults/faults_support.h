@@ -2,7 +2,7 @@
 #ifndef TESTS_FAULTS_SUPPORT_H
 #define TESTS_FAULTS_SUPPORT_H
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tests/ipc/ipc_support.h"
 
 /* `slow` with SHMBUF_TEST_SLOW=1, else `quick`. */

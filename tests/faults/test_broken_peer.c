@@ -1,9 +1,9 @@
 /* What tests/fuzz/rogue_peer.c, which takes turns with its victim, cannot do. */
 #include "tests/faults/faults_support.h"
 
-#include "ipc/channel_private.h"
-#include "ipc/control.h"
-#include "shmbuf/memfd.h"
+#include "ipc/channel/channel_private.h"
+#include "ipc/common/control.h"
+#include "shmbuf/base/memfd.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

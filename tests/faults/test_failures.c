@@ -5,7 +5,7 @@
 #include "tests/faults/faults_support.h"
 #include "tests/faults/injection.h"
 
-#include "shmbuf/error.h"
+#include "shmbuf/base/error.h"
 
 #include <dirent.h>
 #include <fcntl.h>

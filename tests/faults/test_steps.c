@@ -4,7 +4,7 @@
  */
 #include "tests/faults/faults_support.h"
 
-#include "ipc/channel_private.h"
+#include "ipc/channel/channel_private.h"
 
 #include <sched.h>
 #include <signal.h>

@@ -1,7 +1,7 @@
 /* Kills and stops at random moments. storm_roles.c has the processes, and their own checks. */
 #include "tests/faults/storm.h"
 
-#include "shmbuf/deadline.h"
+#include "shmbuf/base/deadline.h"
 
 #include <signal.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Everything that threads may share, used by several at once. README.md says how to add TSan. */
 #include "tests/faults/faults_support.h"
 
-#include "shmbuf/threads.h"
+#include "shmbuf/base/threads.h"
 
 #include <poll.h>
 #include <pthread.h>

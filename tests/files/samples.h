@@ -2,7 +2,7 @@
 #ifndef TESTS_FILE_SAMPLES_H
 #define TESTS_FILE_SAMPLES_H
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tests/support/support.h"
 
 #include <string.h>

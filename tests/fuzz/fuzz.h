@@ -5,7 +5,7 @@
 #ifndef TESTS_FUZZ_H
 #define TESTS_FUZZ_H
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <shmbuf/shmbuf.h>
 

@@ -1,6 +1,6 @@
 /* The codecs' payloads: every instruction set, and accumulate, must make the same of one. */
 #include "codecs/codec.h"
-#include "shmbuf/isa.h"
+#include "shmbuf/simd/isa.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <stdlib.h>

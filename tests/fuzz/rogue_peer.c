@@ -5,9 +5,9 @@
  */
 #include "tests/fuzz/fuzz.h"
 
-#include "ipc/channel_private.h"
-#include "ipc/control.h"
-#include "shmbuf/memfd.h"
+#include "ipc/channel/channel_private.h"
+#include "ipc/common/control.h"
+#include "shmbuf/base/memfd.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -1,5 +1,5 @@
 /* Ranks are killed, stopped and replaced at random moments. Whatever succeeds must be right. */
-#include "shmbuf/deadline.h"
+#include "shmbuf/base/deadline.h"
 #include "tests/group/ranks.h"
 
 #include <signal.h>

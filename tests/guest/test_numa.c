@@ -1,5 +1,5 @@
 /* Runs as the only program of the machine that `boot` makes: two nodes, with one CPU each. */
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tests/support/sandbox.h"
 #include "tests/support/support.h"
 

@@ -1,6 +1,6 @@
 #include "tests/lossless/samples.h"
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <math.h>
 #include <string.h>

@@ -1,5 +1,5 @@
 /* What a `lossless` payload means never changes: no byte or value in this file may be edited. */
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tests/lossless/reference.h"
 #include "tests/lossless/samples.h"
 

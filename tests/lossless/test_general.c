@@ -1,4 +1,4 @@
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tests/lossless/samples.h"
 
 #include <string.h>

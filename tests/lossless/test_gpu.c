@@ -1,4 +1,4 @@
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tests/cuda/gpu_support.h"
 #include "tests/lossless/reference.h"
 #include "tests/lossless/samples.h"

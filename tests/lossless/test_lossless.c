@@ -1,5 +1,5 @@
 #include "codecs/codec.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tests/lossless/reference.h"
 #include "tests/lossless/samples.h"
 

@@ -1,6 +1,6 @@
 #include "tests/support/sandbox.h"
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tests/support/support.h"
 
 #include <grp.h>

@@ -1,6 +1,6 @@
 #include "tools/bench/bench.h"
 
-#include "shmbuf/deadline.h"
+#include "shmbuf/base/deadline.h"
 
 #include <err.h>
 #include <fnmatch.h>

@@ -1,7 +1,7 @@
 #include "tools/cli/common.h"
 
-#include "tools/cli/progress.h"
-#include "tools/cli/text.h"
+#include "tools/cli/render/progress.h"
+#include "tools/cli/render/text.h"
 
 #include <fcntl.h>
 #include <limits.h>

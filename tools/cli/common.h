@@ -2,7 +2,7 @@
 #ifndef CLI_COMMON_H
 #define CLI_COMMON_H
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <shmbuf/shmbuf.h>
 

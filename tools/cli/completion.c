@@ -1,6 +1,6 @@
 /* The candidates for the last of some words, one to a line, for the shell's completion. */
 #include "tools/cli/command.h"
-#include "tools/cli/survey.h"
+#include "tools/cli/proc/survey.h"
 
 #define EXIT_OFFER_FILES 3
 

@@ -1,6 +1,6 @@
 #include "tools/cli/files.h"
 
-#include "tools/cli/progress.h"
+#include "tools/cli/render/progress.h"
 
 #include <unistd.h>
 

@@ -1,6 +1,6 @@
 /* A command's description, set as terminal text or as a man page. */
 #include "tools/cli/command.h"
-#include "tools/cli/text.h"
+#include "tools/cli/render/text.h"
 
 #define TERM_COLUMNS 22
 

@@ -1,5 +1,5 @@
 #include "tools/cli/command.h"
-#include "tools/cli/progress.h"
+#include "tools/cli/render/progress.h"
 
 #include <locale.h>
 #include <signal.h>

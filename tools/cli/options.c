@@ -1,7 +1,7 @@
 /* From the command line to a checked request. */
 #include "tools/cli/command.h"
-#include "tools/cli/progress.h"
-#include "tools/cli/text.h"
+#include "tools/cli/render/progress.h"
+#include "tools/cli/render/text.h"
 
 #include <ctype.h>
 #include <getopt.h>

@@ -1,7 +1,7 @@
 /* Entering the driver, its start, its devices and contexts, and the tests' controls. */
 #include "tests/cuda/sim/sim.h"
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <dlfcn.h>
 #include <stdarg.h>

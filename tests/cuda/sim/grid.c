@@ -4,7 +4,7 @@
  */
 #include "tests/cuda/sim/grid.h"
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tests/cuda/sim/fiber.h"
 
 #include <fenv.h>

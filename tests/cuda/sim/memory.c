@@ -1,7 +1,7 @@
 /* Allocating, registering and sharing memory. A shareable allocation is a memfd. */
 #include "tests/cuda/sim/sim.h"
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <fcntl.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /*
- * Latest mode: ipc/latest.h, sweep_latest() and next_latest(). A slot is never written while it is
+ * Latest mode: ipc/channel/link/latest.h, sweep_latest() and next_latest(). A slot is never written while it is
  * read, the last message arrives, and no message is both received and taken back.
  */
 #define NO_FENCE_AFTER_PUBLISHING 1

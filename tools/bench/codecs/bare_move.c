@@ -1,7 +1,7 @@
 #include "tools/bench/codecs/bare_move.h"
 
-#include "shmbuf/threads.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/threads.h"
+#include "shmbuf/base/util.h"
 #include "tools/bench/bench.h"
 
 #include <math.h>

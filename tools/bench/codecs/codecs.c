@@ -1,6 +1,6 @@
 /* Casts, lossy codecs and accumulate on real gradients and weights, beside a bare move of their
  * bytes. */
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tools/bench/bench.h"
 #include "tools/bench/codecs/bare_move.h"
 

@@ -1,6 +1,6 @@
 /* The time from one process's allocation to another's release. */
-#include "shmbuf/futex.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/futex.h"
+#include "shmbuf/base/util.h"
 #include "tools/bench/core/iceoryx.h"
 
 #include <stdatomic.h>

@@ -1,5 +1,5 @@
 /* What it costs to get data into a pool, and whether a pool stays its size. */
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tools/bench/core/ping_pong.h"
 
 #include <dirent.h>

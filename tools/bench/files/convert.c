@@ -1,5 +1,5 @@
 /* Converting a file of 1 GiB in the temporary directory, beside `cp`, and the memory it takes. */
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tools/bench/lossless/weights.h"
 
 #include <err.h>

@@ -6,7 +6,7 @@
 #define TOOLS_BENCH_GPU_RIG_H
 
 #include "cudadrv/driver.h"
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tools/bench/bench.h"
 
 #define GPU0 SHMBUF_CUDA(0)

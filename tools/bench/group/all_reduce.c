@@ -1,5 +1,5 @@
 /* All-reduce between two ranks, beside Open MPI. beside_mpi.c does the timing. */
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tools/bench/bench.h"
 
 #include <err.h>

@@ -3,7 +3,7 @@
  * seconds of shmbuf's, and of the faster of MPI's in place and into a second array. With
  * "pool_refilled", each rank writes its input before each sum, which brings it into its own cache.
  */
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <shmbuf/shmbuf.h>
 

@@ -1,5 +1,5 @@
 /* `lossless` on one thread beside a memcpy(). bench_lossless.py sets it beside Blosc2 and ZipNN. */
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 #include "tools/bench/lossless/weights.h"
 
 #include <string.h>

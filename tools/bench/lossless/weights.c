@@ -1,6 +1,6 @@
 #include "tools/bench/lossless/weights.h"
 
-#include "shmbuf/util.h"
+#include "shmbuf/base/util.h"
 
 #include <limits.h>
 #include <stdio.h>

@@ -1,0 +1,148 @@
+#include "codecs/accumulate/sum.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/tensor/tensor.h"
+
+#include <inttypes.h>
+
+enum shmbuf_dtype shmbuf_accumulator_dtype(enum shmbuf_dtype dtype)
+{
+	switch (shmbuf_dtype_kind(dtype)) {
+	case SHMBUF_KIND_BOOL:
+	case SHMBUF_KIND_INT:
+		return SHMBUF_INT64;
+	case SHMBUF_KIND_UINT:
+		return SHMBUF_UINT64;
+	case SHMBUF_KIND_FLOAT:
+		return dtype == SHMBUF_FLOAT64 ? SHMBUF_FLOAT64 : SHMBUF_FLOAT32;
+	default:
+		return SHMBUF_NO_DTYPE;
+	}
+}
+
+static int check_real(enum shmbuf_dtype dtype)
+{
+	if (dtype < SHMBUF_BOOL || dtype >= SHMBUF_COMPLEX64)
+		return fail(EINVAL, "cannot accumulate %s", shmbuf_dtype_name(dtype));
+	return 0;
+}
+
+static int check_input(const struct shmbuf_tensor *input, const struct shmbuf_tensor *first,
+		       bool may_mix, const struct shmbuf_accumulate_options *options)
+{
+	int err = options->write_back ? tensor_check_writable(input) : sum_check_input(input);
+
+	if (err || (err = check_real(input->dtype)))
+		return err;
+	if (options->write_back && input->codec != SHMBUF_RAW)
+		return fail(EINVAL, "cannot write back to an encoded tensor");
+	if (!tensor_same_shape(input, first))
+		return fail(EINVAL, "its shape is %s, but the first input's is %s",
+			    format_shape(input).text, format_shape(first).text);
+	if (may_mix ? is_integer(input->dtype) != is_integer(first->dtype)
+		    : input->dtype != first->dtype)
+		return fail(EINVAL, "its dtype is %s, but the first input's is %s",
+			    shmbuf_dtype_name(input->dtype), shmbuf_dtype_name(first->dtype));
+	return options->count ? sum_check_range(input, options->first, options->count) : 0;
+}
+
+static int check_options(const struct shmbuf_accumulate_options *options, size_t count,
+			 bool out_is_new)
+{
+	if (!count)
+		return fail(EINVAL, "there is nothing to accumulate: no inputs");
+	if (options->op != SHMBUF_SUM && options->op != SHMBUF_MEAN)
+		return fail(EINVAL, "unknown reduction %d", options->op);
+	if (options->add && out_is_new)
+		return fail(EINVAL, "there is no output to add to");
+	if (options->first && !options->count)
+		return fail(EINVAL, "a range needs a count");
+	if (options->write_back && options->count)
+		return fail(EINVAL, "cannot write back a range");
+	return 0;
+}
+
+static int make_rule(struct sum *sum, enum shmbuf_dtype dtype,
+		     const struct shmbuf_accumulate_options *options)
+{
+	struct sum_rule *rule = &sum->rule;
+	bool wide = !fits_f32(dtype);
+
+	for (size_t i = 0; i < sum->input_count; i++)
+		wide |= sum->inputs[i].dtype == SHMBUF_FLOAT64;
+	rule->work = is_integer(sum->inputs->dtype) ? SHMBUF_INT64
+		     : wide			    ? SHMBUF_FLOAT64
+						    : SHMBUF_FLOAT32;
+	rule->divisor = options->op == SHMBUF_SUM ? 1
+			: options->mean_of	  ? options->mean_of
+						  : sum->input_count;
+	rule->scale = options->has_scale ? options->scale : 1;
+	rule->add = options->add;
+	if (is_integer(dtype) && rule->work != SHMBUF_INT64)
+		return fail(EINVAL, "cannot accumulate %s into %s",
+			    shmbuf_dtype_name(sum->inputs->dtype), shmbuf_dtype_name(dtype));
+	if (is_integer(dtype) && rule->scale != 1)
+		return fail(EINVAL, "a scale needs a float output, not %s",
+			    shmbuf_dtype_name(dtype));
+	return check_real(dtype);
+}
+
+static int check_out_shape(const struct sum *sum, bool is_range)
+{
+	if (is_range && shmbuf_tensor_count(sum->out) != sum->count)
+		return fail(EINVAL,
+			    "the output's shape is %s, but the range has %" PRId64 " elements",
+			    format_shape(sum->out).text, sum->count);
+	if (!is_range && !tensor_same_shape(sum->out, sum->inputs))
+		return fail(EINVAL, "the output's shape is %s, but the inputs' is %s",
+			    format_shape(sum->out).text, format_shape(sum->inputs).text);
+	return 0;
+}
+
+static int write_back(const struct sum *sum)
+{
+	int err = 0;
+
+	for (size_t i = 0; i < sum->input_count && !err; i++) {
+		struct shmbuf_tensor input = sum->inputs[i];
+
+		err = shmbuf_decode(&input, sum->out, NULL, sum->stream);
+	}
+	return err;
+}
+
+int shmbuf_accumulate(struct shmbuf_tensor *out, const struct shmbuf_tensor *inputs, size_t count,
+		      const struct shmbuf_accumulate_options *options)
+{
+	static const struct shmbuf_accumulate_options defaults;
+
+	options = options ? options : &defaults;
+
+	bool is_new = tensor_is_unset(out), is_range = options->count;
+	enum shmbuf_dtype dtype = is_new ? options->dtype : out->dtype;
+	struct sum sum = { out, inputs, count, options->first, .stream = options->stream };
+	int err = check_options(options, count, is_new);
+
+	if (err || (!is_new && (err = sum_check_out(out))))
+		return err;
+	for (size_t i = 0; i < count; i++)
+		if ((err = check_input(&inputs[i], inputs, dtype, options)))
+			return fail_within(err, "input %zu", i);
+	dtype = dtype ? dtype : inputs->dtype;
+	sum.count = is_range ? options->count : shmbuf_tensor_count(inputs);
+	if ((err = make_rule(&sum, dtype, options)))
+		return err;
+	if (is_new)
+		err = sum_allocate_out(out, dtype, is_range ? 1 : inputs->rank,
+				       is_range ? &sum.count : inputs->shape, options->pool,
+				       inputs->device);
+	else
+		err = check_out_shape(&sum, is_range);
+	if (err)
+		return err;
+	err = sum_run(&sum);
+	if (!err && options->write_back)
+		err = write_back(&sum);
+	if (err && is_new)
+		shmbuf_tensor_release(out);
+	return err;
+}

@@ -1,0 +1,173 @@
+/* Choosing where a sum runs, and bringing its tensors into the form that the device needs. */
+#include "codecs/accumulate/sum.h"
+#include "codecs/accumulate/devices.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/tensor/tensor.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+bool tensors_overlap(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
+{
+	struct byte_span span_a = tensor_span(a), span_b = tensor_span(b);
+	intptr_t distance = (intptr_t)((uintptr_t)b->data - (uintptr_t)a->data);
+
+	return a->device == b->device && span_a.high && span_b.high &&
+	       distance + span_b.low < span_a.high && span_a.low < distance + span_b.high;
+}
+
+int tensor_clone_to(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor, int device,
+		    shmbuf_stream stream)
+{
+	struct shmbuf_pool *pool;
+	int err = shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = device }, &pool);
+
+	return err ? err : shmbuf_tensor_clone(out, tensor, pool, stream);
+}
+
+/* Several inputs on a GPU are added there, since their sum is less to move. */
+static int choose_device(const struct sum *sum)
+{
+	int device = sum->out->device;
+
+	for (size_t i = 0; device == SHMBUF_CPU && sum->input_count > 1 && i < sum->input_count;
+	     i++)
+		device = sum->inputs[i].device;
+	return device;
+}
+
+static bool must_expand(const struct shmbuf_tensor *input, int device)
+{
+	const struct codec *codec = codec_find(input->codec);
+
+	return codec && codec->decode &&
+	       !(device == SHMBUF_CPU ? !!codec->read_tile : sum_fuses_on_gpu(codec));
+}
+
+/* Whether writing an element of `out` could change an element of `input` that is yet to be read. */
+static bool clashes(const struct sum *sum, const struct shmbuf_tensor *input)
+{
+	const struct shmbuf_tensor *out = sum->out;
+	size_t size = shmbuf_dtype_size(out->dtype);
+
+	if (!tensors_overlap(input, out))
+		return false;
+	return input->codec != SHMBUF_RAW || shmbuf_dtype_size(input->dtype) != size ||
+	       (char *)input->data + sum->first * size != out->data ||
+	       !shmbuf_tensor_is_contiguous(input) || !shmbuf_tensor_is_contiguous(out);
+}
+
+static bool must_copy(const struct sum *sum, const struct shmbuf_tensor *input, int device)
+{
+	bool takes_strides = device != SHMBUF_CPU && sum->count == shmbuf_tensor_count(input);
+
+	return (device == SHMBUF_CPU && input->device != device) ||
+	       (!takes_strides && !shmbuf_tensor_is_contiguous(input)) || clashes(sum, input);
+}
+
+static int run_ready(const struct sum *sum, int device)
+{
+	if (device != SHMBUF_CPU)
+		return accumulate_across_devices(device, sum);
+	if (shmbuf_tensor_is_contiguous(sum->out))
+		return accumulate_on_cpu(sum);
+
+	struct shmbuf_tensor *out = sum->out, packed;
+	struct sum inner = *sum;
+	int err = sum->rule.add
+			  ? shmbuf_tensor_clone(&packed, out, NULL, NULL)
+			  : shmbuf_tensor_alloc(&packed, NULL, out->dtype, out->rank, out->shape);
+
+	if (err)
+		return err;
+	inner.out = &packed;
+	if (!(err = accumulate_on_cpu(&inner)))
+		err = shmbuf_tensor_copy(out, &packed, NULL);
+	shmbuf_tensor_release(&packed);
+	return err;
+}
+
+static int run_with_stand_ins(const struct sum *sum, int device)
+{
+	struct shmbuf_tensor *stand_ins = calloc(sum->input_count, sizeof(*stand_ins));
+	struct sum ready = *sum;
+	int err = 0;
+
+	if (!stand_ins)
+		return fail_alloc();
+	for (size_t i = 0; i < sum->input_count && !err; i++) {
+		const struct shmbuf_tensor *input = &sum->inputs[i];
+
+		if (must_expand(input, device))
+			err = shmbuf_decode(&stand_ins[i], input, NULL, sum->stream);
+		else
+			shmbuf_tensor_share(&stand_ins[i], input);
+		if (!err && must_copy(sum, &stand_ins[i], device)) {
+			struct shmbuf_tensor original = stand_ins[i];
+
+			if (!(err = tensor_clone_to(&stand_ins[i], &original, device, sum->stream)))
+				shmbuf_tensor_release(&original);
+		}
+	}
+	ready.inputs = stand_ins;
+	if (!err)
+		err = run_ready(&ready, device);
+	for (size_t i = 0; i < sum->input_count; i++)
+		shmbuf_tensor_release(&stand_ins[i]);
+	free(stand_ins);
+	return err;
+}
+
+int sum_run(const struct sum *sum)
+{
+	int device = choose_device(sum);
+
+	if (!sum->count)
+		return 0;
+	for (size_t i = 0; i < sum->input_count; i++)
+		if (must_expand(&sum->inputs[i], device) || must_copy(sum, &sum->inputs[i], device))
+			return run_with_stand_ins(sum, device);
+	return run_ready(sum, device);
+}
+
+int sum_check_input(const struct shmbuf_tensor *input)
+{
+	struct payload payload;
+
+	return input->codec == SHMBUF_RAW ? shmbuf_tensor_check(input)
+					  : payload_open(&payload, input, 0, 0);
+}
+
+int sum_check_range(const struct shmbuf_tensor *input, int64_t first, int64_t count)
+{
+	int64_t all = shmbuf_tensor_count(input);
+
+	if (first < 0 || count < 0 || first > all || count > all - first)
+		return fail(EINVAL,
+			    "%" PRId64 " elements from %" PRId64 " on are not within the %" PRId64
+			    " of the input",
+			    count, first, all);
+	if (input->codec != SHMBUF_RAW && first % CODEC_TILE)
+		return fail(
+			EINVAL,
+			"a range of an encoded input starts at a multiple of %d, not at %" PRId64,
+			CODEC_TILE, first);
+	return 0;
+}
+
+int sum_check_out(const struct shmbuf_tensor *out)
+{
+	int err = tensor_check_writable(out);
+
+	if (err)
+		return fail_within(err, "the output");
+	return out->codec == SHMBUF_RAW ? 0 : fail(EINVAL, "the output is encoded");
+}
+
+int sum_allocate_out(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, int rank,
+		     const int64_t *shape, struct shmbuf_pool *pool, int device)
+{
+	int err = tensor_describe(out, dtype, rank, shape);
+
+	return err ? err : tensor_attach(out, pool, device, shmbuf_tensor_nbytes(out));
+}

@@ -1,0 +1,431 @@
+/* Accumulate, decoding and casts. A thread keeps its share of the sum in registers. */
+#include "cudadrv/kernel.cuh"
+
+#include "codecs/accumulate/sum_args.h"
+#include "codecs/cast/half.cuh"
+#include "codecs/lossless/tile.cuh"
+#include "codecs/scaled/scaled.cuh"
+#include "codecs/sparse/sparse.cuh"
+
+static_assert(LOSSLESS_TILE == CODEC_TILE, "the two decode the same tiles");
+
+/* A tile of one input, or of the output when that is added too. */
+struct term {
+	struct sum_input input;
+	int64_t first; /* within the range */
+	unsigned count;
+	unsigned index; /* among the inputs */
+	bool starts_sum;
+};
+
+DEVICE const struct sum_input &input_at(const struct sum_args &args, unsigned index)
+{
+	return args.table ? args.table[index] : args.inputs[index];
+}
+
+/* For the first inputs, where the block has got to among their entries. */
+DEVICE uint32_t *next_entries()
+{
+	__shared__ uint32_t next[TILE_THREADS];
+
+	return next;
+}
+
+DEVICE void find_first_entries(const struct sum_args &args)
+{
+	if (!args.has_sparse)
+		return;
+	if (threadIdx.x < args.input_count) {
+		struct sum_input input = input_at(args, threadIdx.x);
+
+		if (input.codec == SHMBUF_CODEC_THRESHOLD)
+			next_entries()[threadIdx.x] = find_first_entry(
+				input.data, input.size,
+				args.first +
+					(int64_t)blockIdx.x * args.tiles_per_block * CODEC_TILE);
+	}
+}
+
+DEVICE void read_steps_term(const struct sum_args &args, const struct term &term, float *values)
+{
+	const struct sum_input &input = term.input;
+	bool sparse = input.codec == SHMBUF_CODEC_THRESHOLD,
+	     kept = sparse && term.index < TILE_THREADS;
+	struct steps_tile tile = {
+		input.data,  input.size, args.first + term.first,	args.total, term.count,
+		input.dtype, sparse,	 term.starts_sum ? 0.0F : -0.0F
+	};
+	uint32_t next = 0;
+
+	if (kept) {
+		__syncthreads();
+		next = next_entries()[term.index];
+	} else if (sparse) {
+		next = find_first_entry(input.data, input.size, tile.first);
+	}
+	read_steps(tile, &next, values);
+	if (kept && threadIdx.x == 0)
+		next_entries()[term.index] = next;
+}
+
+DEVICE const char *decode_lossless(const struct sum_input &input, int64_t total, int64_t first)
+{
+	DYNAMIC_SHARED(unsigned char, shared);
+
+	__syncthreads();
+
+	const void *elements =
+		lossless_tile(input.data, input.size, input.dtype, total, first, shared);
+
+	__syncthreads();
+	return (const char *)elements;
+}
+
+/* Where the tile's elements, or its codes, are. */
+template <bool LOSSLESS>
+DEVICE const char *elements_of(const struct sum_args &args, const struct term &term,
+			       enum shmbuf_dtype *dtype)
+{
+	const struct sum_input &input = term.input;
+	int64_t first = args.first + term.first;
+
+	*dtype = input.dtype;
+	if (input.codec == SHMBUF_RAW)
+		return input.data + term.first * element_size(input.dtype);
+	if (is_scaled(input.codec)) {
+		*dtype = scaled_format_of(input.codec).code;
+		return input.data +
+		       scaled_place_of(*dtype, input.dtype == SHMBUF_FLOAT64, first, args.total)
+			       .codes;
+	}
+	if (LOSSLESS && input.codec == SHMBUF_CODEC_LOSSLESS)
+		return decode_lossless(input, args.total, first);
+	*dtype = half_dtype_of(input.codec);
+	return input.data + first * 2;
+}
+
+DEVICE bool is_steps(int codec)
+{
+	return codec == SHMBUF_CODEC_THRESHOLD || codec == SHMBUF_CODEC_BITMAP;
+}
+
+/* Of a scaled float64 input, this gives only the numbers. */
+DEVICE void read_floats(const struct sum_args &args, const struct term &term, const char *elements,
+			enum shmbuf_dtype dtype, float *values)
+{
+	const struct sum_input &input = term.input;
+
+	if (is_steps(input.codec)) {
+		read_steps_term(args, term, values);
+		return;
+	}
+
+	bool rescales = is_scaled(input.codec) && input.dtype != SHMBUF_FLOAT64;
+	warp_blocks<float> blocks = {};
+
+	if (rescales)
+		blocks = load_blocks<float>(dtype, input.data, args.first + term.first, args.total);
+	load_floats<WITHIN_F32>(dtype, elements, term.count, values);
+	if (rescales)
+		values_from_numbers(scaled_format_of(input.codec), blocks, values, values);
+	if (dtype != input.dtype)
+		round_share(input.dtype, values);
+}
+
+template <bool LOSSLESS>
+DEVICE void read_term(const struct sum_args &args, const struct term &term, float *values)
+{
+	enum shmbuf_dtype dtype;
+	const char *elements = elements_of<LOSSLESS>(args, term, &dtype);
+
+	read_floats(args, term, elements, dtype, values);
+}
+
+DEVICE void load_integers(enum shmbuf_dtype dtype, const char *elements, unsigned count,
+			  uint64_t *words)
+{
+	uint64_t sign = -(uint64_t)integer_range_of(dtype).min;
+
+	if (element_size(dtype) == 8)
+		load_words_as<uint64_t>(elements, count, words);
+	else if (element_size(dtype) == 4)
+		load_words_as<uint32_t>(elements, count, words);
+	else if (element_size(dtype) == 2)
+		load_words_as<uint16_t>(elements, count, words);
+	else
+		load_words_as<uint8_t>(elements, count, words);
+	EACH(i, SHARE)
+		words[i] = dtype == SHMBUF_BOOL ? words[i] != 0 : (words[i] ^ sign) - sign;
+}
+
+DEVICE void store_integers(enum shmbuf_dtype dtype, char *out, unsigned count,
+			   const uint64_t *words)
+{
+	if (element_size(dtype) == 8)
+		store_words_as<uint64_t>(out, count, words);
+	else if (element_size(dtype) == 4)
+		store_words_as<uint32_t>(out, count, words);
+	else if (element_size(dtype) == 2)
+		store_words_as<uint16_t>(out, count, words);
+	else
+		store_words_as<uint8_t>(out, count, words);
+}
+
+DEVICE_CALL double f64_from_integer(uint64_t word, enum shmbuf_dtype dtype, bool to_odd)
+{
+	if (dtype == SHMBUF_UINT64)
+		return to_odd ? f64_odd_from_u64(word) : (double)word;
+	return to_odd ? f64_odd_from_i64((int64_t)word) : (double)(int64_t)word;
+}
+
+DEVICE_CALL uint64_t integer_from_f64(double value, enum shmbuf_dtype dtype)
+{
+	struct integer_range range = integer_range_of(dtype);
+
+	return dtype == SHMBUF_UINT64
+		       ? u64_from_f64(value)
+		       : (uint64_t)i64_from_f64(value, range.min, (int64_t)range.max);
+}
+
+template <bool LOSSLESS>
+DEVICE void read_term(const struct sum_args &args, const struct term &term, double *values)
+{
+	enum shmbuf_dtype dtype;
+	const char *elements = elements_of<LOSSLESS>(args, term, &dtype);
+	const struct sum_input &input = term.input;
+
+	if (!fits_f32(dtype)) {
+		uint64_t words[SHARE];
+
+		if (element_size(dtype) == 8)
+			load_words_as<uint64_t>(elements, term.count, words);
+		else
+			load_integers(dtype == SHMBUF_INT32 ? SHMBUF_INT32 : SHMBUF_UINT32,
+				      elements, term.count, words);
+		EACH(i, SHARE)
+			values[i] = dtype == SHMBUF_FLOAT64
+					    ? f64_from_bits(words[i])
+					    : f64_from_integer(words[i], dtype,
+							       args.dtype != SHMBUF_FLOAT64);
+		return;
+	}
+
+	float narrow[SHARE];
+
+	read_floats(args, term, elements, dtype, narrow);
+	EACH(i, SHARE)
+		values[i] = narrow[i];
+	if (is_scaled(input.codec) && input.dtype == SHMBUF_FLOAT64)
+		values_from_numbers(
+			scaled_format_of(input.codec),
+			load_blocks<double>(dtype, input.data, args.first + term.first, args.total),
+			narrow, values);
+}
+
+DEVICE void store_sum(enum shmbuf_dtype dtype, char *out, unsigned count, const float *sum)
+{
+	store_floats<WITHIN_F32>(dtype, out, count, sum);
+}
+
+DEVICE void store_sum(enum shmbuf_dtype dtype, char *out, unsigned count, const double *sum)
+{
+	float narrow[SHARE];
+	uint64_t words[SHARE];
+
+	if (fits_f32(dtype)) {
+		EACH(i, SHARE)
+			narrow[i] =
+				dtype == SHMBUF_FLOAT32 ? (float)sum[i] : f32_odd_from_f64(sum[i]);
+		store_sum(dtype, out, count, narrow);
+		return;
+	}
+	EACH(i, SHARE)
+		words[i] = dtype == SHMBUF_FLOAT64 ? f64_bits(sum[i])
+						   : integer_from_f64(sum[i], dtype);
+	if (element_size(dtype) == 8)
+		store_words_as<uint64_t>(out, count, words);
+	else
+		store_words_as<uint32_t>(out, count, words);
+}
+
+/* WORDS to a quad. A thread asks for 128 bytes before it uses any, to keep the memory busy. */
+template <int WORDS>
+DEVICE void add_alike(const struct sum_args &args, int64_t first, unsigned count, float *sum)
+{
+	struct alignas(4 * WORDS) packed {
+		uint32_t word[WORDS];
+	};
+	constexpr int AHEAD = 32 / (QUADS * WORDS);
+
+	ROLLED
+	for (unsigned index = 0; index < args.input_count; index += AHEAD) {
+		packed loaded[AHEAD][QUADS] = {};
+
+		EACH(k, AHEAD) {
+			const packed *mine = (const packed *)args.inputs[index + k].data;
+
+			EACH(q, QUADS)
+				if (index + k < args.input_count && place_in_tile(q * 4) < count)
+					loaded[k][q] =
+						mine[(first + place_in_tile(0)) / 4 + q * WARP];
+		}
+		EACH(k, AHEAD) {
+			uint32_t words[SHARE];
+			float values[SHARE];
+
+			if (index + k >= args.input_count)
+				break;
+			EACH(i, SHARE)
+				words[i] = loaded[k][i / 4].word[i % 4 * WORDS / 4] >>
+					   (WORDS == 4 ? 0 : i % 2 * 16);
+			floats_from_words<FLOATS>(WORDS == 4 ? SHMBUF_FLOAT32 : args.alike, words,
+						  values);
+			EACH(i, SHARE)
+				sum[i] += values[i];
+		}
+	}
+}
+
+/* Returns whether it could. */
+template <bool LOSSLESS, typename T>
+DEVICE bool add_all_inputs(const struct sum_args &args, int64_t first, unsigned count, T *sum)
+{
+	if constexpr (!LOSSLESS) {
+		if (!args.alike || count % 4)
+			return false;
+		if (args.alike == SHMBUF_FLOAT32)
+			add_alike<4>(args, first, count, sum);
+		else
+			add_alike<2>(args, first, count, sum);
+	}
+	return !LOSSLESS;
+}
+
+/* The output is read as one more input, first or last, so that the code to read stands once. */
+template <typename T, bool LOSSLESS> DEVICE void sum_floats(const struct sum_args &args)
+{
+	bool rescales = rule_rescales(&args.rule);
+	int start = args.rule.add && !rescales ? -1 : 0, last = (int)args.input_count - 1,
+	    end = last + (args.rule.add && rescales);
+	struct sum_input out = { args.out, 0, args.dtype, SHMBUF_RAW };
+	T divisor = (T)(double)args.rule.divisor, scale = (T)args.rule.scale;
+
+	find_first_entries(args);
+	EACH_TILE_OF_SPAN(first, args.count, args.tiles_per_block) {
+		unsigned count = tile_count(first, args.count);
+		T sum[SHARE], values[SHARE];
+
+		/* The negative zero changes nothing that is added to it. */
+		EACH(i, SHARE)
+			sum[i] = -(T)0;
+		ROLLED
+		for (int index = start; index <= end; index++) {
+			if (index == 0 && add_all_inputs<LOSSLESS>(args, first, count, sum)) {
+				index = last;
+			} else {
+				struct term term = {
+					index < 0 || index > last ? out : input_at(args, index),
+					first, count, (unsigned)index, index == start
+				};
+
+				read_term<LOSSLESS>(args, term, values);
+				EACH(i, SHARE)
+					sum[i] += values[i];
+			}
+			if (index == last && rescales)
+				EACH(i, SHARE)
+					sum[i] = sum[i] / divisor * scale;
+		}
+		if (args.rule.finite_only)
+			EACH(i, SHARE)
+				sum[i] = is_finite(sum[i]) ? sum[i] : 0;
+		store_sum(args.dtype, args.out + first * element_size(args.dtype), count, sum);
+	}
+}
+
+/* The bound on threads is raised, to make the compiler leave room for three blocks. */
+KERNEL(sum_f32, struct sum_args, 3 * TILE_THREADS)
+{
+	sum_floats<float, false>(args);
+}
+
+/* Apart from sum_f32, which the decoder would cost registers. Four blocks, as few warps decode. */
+KERNEL(sum_f32_lossless, struct sum_args, 4 * TILE_THREADS)
+{
+	sum_floats<float, true>(args);
+}
+
+KERNEL(sum_f64, struct sum_args, TILE_THREADS)
+{
+	sum_floats<double, true>(args);
+}
+
+/* The sum as an integer of the output, or for a float output as the bits of a double. */
+DEVICE_CALL uint64_t finish_integer(__int128 total, struct sum_rule rule, enum shmbuf_dtype dtype)
+{
+	struct integer_range range = integer_range_of(dtype);
+
+	if (!is_integer(dtype))
+		return f64_bits(f64_from_i128(total) / (double)rule.divisor * rule.scale);
+	if (!rule.is_cast)
+		return integer_quotient(total, rule.divisor);
+	if (dtype == SHMBUF_BOOL)
+		return total != 0;
+	return (uint64_t)(total < range.min ? range.min : total > range.max ? range.max : total);
+}
+
+DEVICE void store_as_floats(const struct sum_args &args, char *out, unsigned count,
+			    const uint64_t *words)
+{
+	double sum[SHARE];
+	float narrow[SHARE];
+
+	EACH(i, SHARE)
+		sum[i] = -0.0;
+	if (args.rule.add && args.dtype == SHMBUF_FLOAT64) {
+		load_words_as<double>(out, count, sum);
+	} else if (args.rule.add) {
+		load_floats<WITHIN_F32>(args.dtype, out, count, narrow);
+		EACH(i, SHARE)
+			sum[i] = narrow[i];
+	}
+	EACH(i, SHARE)
+		sum[i] += f64_from_bits(words[i]);
+	store_sum(args.dtype, out, count, sum);
+}
+
+KERNEL(sum_integers, struct sum_args, TILE_THREADS)
+{
+	bool is_plain = is_integer(args.dtype) && args.rule.divisor == 1 && !args.rule.is_cast;
+
+	EACH_TILE_OF_SPAN(first, args.count, args.tiles_per_block) {
+		unsigned count = tile_count(first, args.count);
+		char *out = args.out + first * element_size(args.dtype);
+		__int128 totals[SHARE] = {};
+		uint64_t words[SHARE], before[SHARE] = {};
+
+		ROLLED
+		for (unsigned index = 0; index < args.input_count; index++) {
+			struct term term = { input_at(args, index), first, count, index, false };
+			enum shmbuf_dtype dtype;
+			const char *elements = elements_of<true>(args, term, &dtype);
+
+			load_integers(dtype, elements, count, words);
+			EACH(i, SHARE)
+				totals[i] += i128_from_element(words[i], dtype);
+		}
+		EACH(i, SHARE)
+			words[i] = is_plain ? (uint64_t)totals[i]
+					    : finish_integer(totals[i], args.rule, args.dtype);
+		if (!is_integer(args.dtype)) {
+			store_as_floats(args, out, count, words);
+			continue;
+		}
+		if (args.rule.add)
+			load_integers(args.dtype, out, count, before);
+		EACH(i, SHARE)
+			words[i] = args.dtype == SHMBUF_BOOL ? words[i] + before[i] != 0
+							     : words[i] + before[i];
+		store_integers(args.dtype, out, count, words);
+	}
+}

@@ -1,0 +1,52 @@
+/* The one pass behind accumulate, decoding and casts. */
+#ifndef CODECS_ACCUMULATE_SUM_H
+#define CODECS_ACCUMULATE_SUM_H
+
+#include "codecs/accumulate/sum_rule.h"
+#include "codecs/codec.h"
+
+struct sum {
+	struct shmbuf_tensor *out; /* has `count` elements */
+	const struct shmbuf_tensor *inputs;
+	size_t input_count;
+	int64_t first, count; /* of the inputs' elements */
+	struct sum_rule rule;
+	shmbuf_stream stream;
+};
+
+int sum_check_input(const struct shmbuf_tensor *input);
+int sum_check_range(const struct shmbuf_tensor *input, int64_t first, int64_t count);
+int sum_check_out(const struct shmbuf_tensor *out);
+
+/* In `pool`, or with NULL in the default pool of `device`. */
+int sum_allocate_out(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, int rank,
+		     const int64_t *shape, struct shmbuf_pool *pool, int device);
+
+/* Take checked tensors from any device, with any strides, that overlap in any way. */
+int sum_run(const struct sum *sum);
+
+/*
+ * These two take a sum that is not empty, whose inputs the device can decode by the tile, and that
+ * overlap `out` exactly or not at all. On the CPU all are contiguous and on the host; on a GPU the
+ * inputs are if only a range of them is taken.
+ */
+int accumulate_on_cpu(const struct sum *sum);
+int accumulate_on_gpu(int device, const struct sum *sum);
+
+bool sum_fuses_on_gpu(const struct codec *codec);
+
+/* The most bytes in a tile of values. */
+#define TILE_BYTES (CODEC_TILE * sizeof(double))
+
+/* Put what a lossy payload's elements decode to, as values of `work`. At most a tile of them. */
+void payload_put_values(const struct payload *payload, int64_t first, size_t count,
+			enum shmbuf_dtype work, void *values, enum put put, uint64_t *cursor);
+
+/* Whether two tensors reach the same bytes. */
+bool tensors_overlap(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b);
+
+/* A contiguous copy in the default pool of `device`. Stays encoded. */
+int tensor_clone_to(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor, int device,
+		    shmbuf_stream stream);
+
+#endif

@@ -1,0 +1,466 @@
+#include "codecs/cast/vec_put.h"
+
+/* Elements that pass through the stack at a time, where a conversion takes two steps. */
+#define HOP 256
+
+/* Elements in a turn of the float32 loops: a whole vector of the narrowest dtype. */
+#define STEP VEC_BYTES
+
+#define F32_DTYPES(X)                                                                              \
+	X(SHMBUF_BOOL)                                                                             \
+	X(SHMBUF_INT8)                                                                             \
+	X(SHMBUF_UINT8)                                                                            \
+	X(SHMBUF_INT16)                                                                            \
+	X(SHMBUF_UINT16)                                                                           \
+	X(SHMBUF_FLOAT16)                                                                          \
+	X(SHMBUF_BFLOAT16)                                                                         \
+	X(SHMBUF_FLOAT8_E4M3FN)                                                                    \
+	X(SHMBUF_FLOAT8_E5M2)                                                                      \
+	X(SHMBUF_FLOAT32)
+
+#define INTEGER_DTYPES(X)                                                                          \
+	X(SHMBUF_INT8, int8_t)                                                                     \
+	X(SHMBUF_UINT8, uint8_t)                                                                   \
+	X(SHMBUF_INT16, int16_t)                                                                   \
+	X(SHMBUF_UINT16, uint16_t)                                                                 \
+	X(SHMBUF_INT32, int32_t)                                                                   \
+	X(SHMBUF_UINT32, uint32_t)                                                                 \
+	X(SHMBUF_INT64, int64_t)                                                                   \
+	X(SHMBUF_UINT64, uint64_t)
+
+VEC void sum_steps(enum shmbuf_dtype dtype, char *values, const char *const *inputs,
+		   size_t input_count, size_t count, enum put put)
+{
+	size_t size = element_size(dtype);
+
+	for (size_t i = 0; i < count; i += SUM_STEP) {
+		vf32 sums[SUM_VECTORS];
+
+		sums_begin(sums, values + i * 4, put);
+		for (size_t k = 0; k < input_count; k++) {
+			const char *from = inputs[k] + i * size;
+
+			if (sum_prefetches(input_count))
+				prefetch_ahead(from, SUM_STEP * size);
+			EACH_SUM(j)
+				sums[j] += vf32_load_as(dtype, from + j * LANES * size);
+		}
+		sums_end(sums, values + i * 4, put);
+	}
+}
+
+static void sum_whole_steps(char *values, enum shmbuf_dtype dtype, const char *const *inputs,
+			    size_t input_count, size_t count, enum put put)
+{
+	switch (dtype) {
+#define CASE(constant)                                                                             \
+	case constant:                                                                             \
+		sum_steps(constant, values, inputs, input_count, count, put);                      \
+		break;
+		F32_DTYPES(CASE)
+#undef CASE
+	default:
+		break;
+	}
+}
+
+static void sum_f32(void *values, enum shmbuf_dtype dtype, const char *const *inputs,
+		    size_t input_count, size_t count, enum put put)
+{
+	size_t rest = count % SUM_STEP, whole = count - rest, size = element_size(dtype);
+
+	sum_whole_steps(values, dtype, inputs, input_count, whole, put);
+	if (!rest)
+		return;
+
+	char padded[SUM_STEP * 4] = { 0 }, sums[SUM_STEP * 4] = { 0 },
+			       *last = (char *)values + whole * 4;
+
+	if (put == PUT_ADD)
+		memcpy(sums, last, rest * 4);
+	for (size_t k = 0; k < input_count; k++) {
+		const char *from = memcpy(padded, inputs[k] + whole * size, rest * size);
+
+		sum_whole_steps(sums, dtype, &from, 1, SUM_STEP, put_in_turn(put, k));
+	}
+	memcpy(last, sums, rest * 4);
+}
+
+static void load_f32(void *values, enum shmbuf_dtype dtype, const char *from, size_t count,
+		     enum put put)
+{
+	sum_f32(values, dtype, &from, 1, count, put);
+}
+
+VEC void cast_steps(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from_dtype,
+		    const char *from, size_t count, enum put put)
+{
+	size_t size = element_size(dtype), from_size = element_size(from_dtype);
+
+	for (size_t i = 0; i < count; i += VEC_BYTES / size) {
+		vf32 v[4];
+
+		prefetch_ahead(from + i * from_size, VEC_BYTES / size * from_size);
+		for (size_t j = 0; j < 4 / size; j++)
+			v[j] = vf32_load_as(from_dtype, from + (i + j * LANES) * from_size);
+		vec_store(to + i * size, vf32_pack_as(dtype, v), put);
+	}
+}
+
+static void store_whole_steps(enum shmbuf_dtype dtype, char *to, const char *values, size_t count,
+			      enum put put)
+{
+	switch (dtype) {
+#define CASE(constant)                                                                             \
+	case constant:                                                                             \
+		cast_steps(constant, to, SHMBUF_FLOAT32, values, count, put);                      \
+		break;
+		F32_DTYPES(CASE)
+#undef CASE
+	default:
+		break;
+	}
+}
+
+static void store_f32(enum shmbuf_dtype dtype, char *to, const void *values, size_t count,
+		      enum put put)
+{
+	size_t rest = count % STEP, whole = count - rest;
+
+	store_whole_steps(dtype, to, values, whole, put);
+	if (rest) {
+		char padded[STEP * 4] = { 0 }, narrowed[STEP * 4];
+
+		memcpy(padded, (const char *)values + whole * 4, rest * 4);
+		store_whole_steps(dtype, narrowed, padded, STEP, PUT_STORE);
+		memcpy(to + whole * element_size(dtype), narrowed, rest * element_size(dtype));
+	}
+}
+
+static void copy_bytes(char *to, const char *from, size_t size, enum put put)
+{
+	size_t whole = put == PUT_STREAM ? size - size % (STEP * 4) : 0;
+
+	store_whole_steps(SHMBUF_FLOAT32, to, from, whole / 4, put);
+	memmove(to + whole, from + whole, size - whole);
+}
+
+/* The loops on 64-bit values are plain enough for the compiler to turn into vectors. */
+#define PUT_EACH(values, count, put, element)                                                      \
+	do {                                                                                       \
+		if ((put) == PUT_ADD)                                                              \
+			for (size_t i = 0; i < (count); i++)                                       \
+				(values)[i] += (element);                                          \
+		else                                                                               \
+			for (size_t i = 0; i < (count); i++)                                       \
+				(values)[i] = (element);                                           \
+	} while (0)
+
+static void load_f64_hop(loose_f64 *values, enum shmbuf_dtype dtype, const char *from, size_t count,
+			 enum put put)
+{
+	float narrow[HOP];
+
+	if (element_size(dtype) < 4) {
+		load_f32(narrow, dtype, from, count, PUT_STORE);
+		from = (const char *)narrow;
+	} else {
+		prefetch_ahead(from, count * element_size(dtype));
+	}
+	if (fits_f32(dtype))
+		PUT_EACH(values, count, put, ((const loose_f32 *)from)[i]);
+	else if (dtype == SHMBUF_FLOAT64)
+		PUT_EACH(values, count, put, ((const loose_f64 *)from)[i]);
+	else if (dtype == SHMBUF_INT32)
+		PUT_EACH(values, count, put, ((const loose_i32 *)from)[i]);
+	else
+		PUT_EACH(values, count, put, ((const loose_u32 *)from)[i]);
+}
+
+static void load_i64(loose_u64 *values, enum shmbuf_dtype dtype, const char *from, size_t count,
+		     enum put put)
+{
+	switch (dtype) {
+#define CASE(constant, type)                                                                       \
+	case constant: {                                                                           \
+		typedef type loose __attribute__((aligned(1), may_alias));                         \
+		PUT_EACH(values, count, put, (uint64_t)(int64_t)((const loose *)from)[i]);         \
+		break;                                                                             \
+	}
+		INTEGER_DTYPES(CASE)
+#undef CASE
+	default:
+		PUT_EACH(values, count, put, from[i] != 0);
+	}
+}
+
+static void store_i64(enum shmbuf_dtype dtype, char *to, const loose_u64 *values, size_t count)
+{
+	typedef uint16_t loose_u16 __attribute__((aligned(1), may_alias));
+
+	if (dtype == SHMBUF_BOOL)
+		PUT_EACH(to, count, PUT_STORE, (char)(values[i] != 0));
+	else if (element_size(dtype) == 1)
+		PUT_EACH(to, count, PUT_STORE, (char)values[i]);
+	else if (element_size(dtype) == 2)
+		PUT_EACH((loose_u16 *)to, count, PUT_STORE, (uint16_t)values[i]);
+	else
+		PUT_EACH((loose_u32 *)to, count, PUT_STORE, (uint32_t)values[i]);
+}
+
+/* Within 2^51 of zero, adding this leaves the nearest integer in a double's low bits. */
+#define INTEGER_UNIT 0x1.8p52
+
+VEC uint32_t i32_from_f64(double value, double min, double max)
+{
+	double number = value == value ? value : 0;
+	double held = number < min ? min : number;
+
+	return (uint32_t)f64_bits((held > max ? max : held) + INTEGER_UNIT);
+}
+
+static void store_f64_hop(enum shmbuf_dtype dtype, char *to, const loose_f64 *values, size_t count)
+{
+	double min = dtype == SHMBUF_INT32 ? INT32_MIN : 0;
+	double max = dtype == SHMBUF_INT32 ? INT32_MAX : (double)UINT32_MAX;
+	float odd[HOP];
+
+	prefetch_ahead(values, count * 8);
+	if (dtype == SHMBUF_FLOAT32) {
+		PUT_EACH((loose_f32 *)to, count, PUT_STORE, (float)values[i]);
+	} else if (fits_f32(dtype)) {
+		PUT_EACH(odd, count, PUT_STORE, f32_odd_from_f64(values[i]));
+		store_f32(dtype, to, odd, count, PUT_STORE);
+	} else if (element_size(dtype) == 4) {
+		PUT_EACH((loose_u32 *)to, count, PUT_STORE, i32_from_f64(values[i], min, max));
+	} else if (dtype == SHMBUF_INT64) {
+		PUT_EACH((loose_i64 *)to, count, PUT_STORE,
+			 i64_from_f64(values[i], INT64_MIN, INT64_MAX));
+	} else {
+		PUT_EACH((loose_u64 *)to, count, PUT_STORE, u64_from_f64(values[i]));
+	}
+}
+
+static void load(enum shmbuf_dtype work, void *values, enum shmbuf_dtype dtype, const void *from,
+		 size_t count, enum put put)
+{
+	if (work == SHMBUF_FLOAT32) {
+		load_f32(values, dtype, from, count, put);
+		return;
+	}
+	for (size_t done = 0; done < count; done += HOP) {
+		size_t some = MIN(HOP, count - done);
+		const char *source = (const char *)from + done * element_size(dtype);
+		char *target = (char *)values + done * 8;
+		uint64_t staged[HOP];
+		void *first_stop = put == PUT_STREAM ? (char *)staged : target;
+
+		if (work == SHMBUF_FLOAT64)
+			load_f64_hop(first_stop, dtype, source, some, put);
+		else
+			load_i64(first_stop, dtype, source, some, put);
+		if (put == PUT_STREAM)
+			copy_bytes(target, first_stop, some * 8, put);
+	}
+}
+
+static void store(enum shmbuf_dtype dtype, void *to, enum shmbuf_dtype work, const void *values,
+		  size_t count, enum put put)
+{
+	size_t size = element_size(dtype);
+
+	if (work == SHMBUF_FLOAT32 && fits_f32(dtype)) {
+		store_f32(dtype, to, values, count, put);
+		return;
+	}
+	if (dtype == work || (dtype == SHMBUF_UINT64 && work == SHMBUF_INT64)) {
+		copy_bytes(to, values, count * 8, put);
+		return;
+	}
+	for (size_t done = 0; done < count; done += HOP) {
+		size_t some = MIN(HOP, count - done);
+		const void *source = (const char *)values + done * element_size(work);
+		double widened[HOP], staged[HOP];
+		char *target = (char *)to + done * size;
+		char *first_stop = put == PUT_STREAM ? (char *)staged : target;
+
+		if (work == SHMBUF_FLOAT32) {
+			load_f64_hop(widened, work, source, some, PUT_STORE);
+			source = widened;
+		}
+		if (work == SHMBUF_INT64)
+			store_i64(dtype, first_stop, source, some);
+		else if (dtype == SHMBUF_FLOAT64)
+			first_stop = (char *)widened;
+		else
+			store_f64_hop(dtype, first_stop, source, some);
+		if (first_stop != target)
+			copy_bytes(target, first_stop, some * size, put);
+	}
+}
+
+static void saturate(enum shmbuf_dtype to_dtype, enum shmbuf_dtype from_dtype, int64_t *values,
+		     size_t count)
+{
+	struct integer_range range = integer_range_of(to_dtype);
+	int64_t max = (int64_t)MIN(range.max, (uint64_t)INT64_MAX);
+
+	if (to_dtype == SHMBUF_BOOL)
+		return;
+	if (from_dtype == SHMBUF_UINT64)
+		PUT_EACH(values, count, PUT_STORE, (int64_t)MIN((uint64_t)values[i], range.max));
+	else
+		PUT_EACH(values, count, PUT_STORE, MIN(MAX(values[i], range.min), max));
+}
+
+/* A 64-bit integer is rounded here, so it is rounded to odd if it will be rounded again. */
+static void load_long_as_f64(double *values, enum shmbuf_dtype dtype, const void *from,
+			     size_t count, bool to_odd)
+{
+	const loose_i64 *signed_from = from;
+	const loose_u64 *unsigned_from = from;
+
+	if (dtype == SHMBUF_INT64 && to_odd)
+		PUT_EACH(values, count, PUT_STORE, f64_odd_from_i64(signed_from[i]));
+	else if (dtype == SHMBUF_INT64)
+		PUT_EACH(values, count, PUT_STORE, (double)signed_from[i]);
+	else if (to_odd)
+		PUT_EACH(values, count, PUT_STORE, f64_odd_from_u64(unsigned_from[i]));
+	else
+		PUT_EACH(values, count, PUT_STORE, (double)unsigned_from[i]);
+}
+
+/* Returns how many it cast. The two halves are common enough for a loop of their own. */
+static size_t cast_between_halves(enum shmbuf_dtype to_dtype, char *to,
+				  enum shmbuf_dtype from_dtype, const char *from, size_t count,
+				  enum put put)
+{
+	count -= count % STEP;
+	if (to_dtype == SHMBUF_FLOAT16 && from_dtype == SHMBUF_BFLOAT16)
+		cast_steps(SHMBUF_FLOAT16, to, SHMBUF_BFLOAT16, from, count, put);
+	else if (to_dtype == SHMBUF_BFLOAT16 && from_dtype == SHMBUF_FLOAT16)
+		cast_steps(SHMBUF_BFLOAT16, to, SHMBUF_FLOAT16, from, count, put);
+	else
+		return 0;
+	return count;
+}
+
+static void cast(enum shmbuf_dtype to_dtype, void *to, enum shmbuf_dtype from_dtype,
+		 const void *from, size_t count, enum put put)
+{
+	enum shmbuf_dtype work = cast_work_type(to_dtype, from_dtype);
+	bool from_long = from_dtype == SHMBUF_INT64 || from_dtype == SHMBUF_UINT64;
+
+	if (to_dtype == from_dtype) {
+		copy_bytes(to, from, count * element_size(to_dtype), put);
+		return;
+	}
+	if (from_dtype == work && work != SHMBUF_INT64) {
+		store(to_dtype, to, work, from, count, put);
+		return;
+	}
+	if (to_dtype == work && !from_long) {
+		load(work, to, from_dtype, from, count, put);
+		return;
+	}
+	for (size_t done = cast_between_halves(to_dtype, to, from_dtype, from, count, put);
+	     done < count; done += HOP) {
+		size_t some = MIN(HOP, count - done);
+		const char *source = (const char *)from + done * element_size(from_dtype);
+		_Alignas(CACHE_LINE) union {
+			double floats[HOP];
+			int64_t integers[HOP];
+		} values;
+
+		if (work == SHMBUF_FLOAT64 && from_long)
+			load_long_as_f64(values.floats, from_dtype, source, some, to_dtype != work);
+		else
+			load(work, &values, from_dtype, source, some, PUT_STORE);
+		if (work == SHMBUF_INT64)
+			saturate(to_dtype, from_dtype, values.integers, some);
+		store(to_dtype, (char *)to + done * element_size(to_dtype), work, &values, some,
+		      put);
+	}
+}
+
+static void round_values(enum shmbuf_dtype dtype, float *values, size_t count)
+{
+	size_t i = 0;
+
+	for (; i + LANES <= count; i += LANES) {
+		vf32 v = VEC_AT(vf32, values + i);
+
+		VEC_AT(vf32, values + i) =
+			vf32_select(vf32_nan_in_either(v, v), v, vf32_round_to(dtype, v));
+	}
+	for (; i < count; i++)
+		values[i] = f32_round_to(dtype, values[i]);
+}
+
+static void scale_values(enum shmbuf_dtype work, void *values, size_t count, double divisor,
+			 double scale)
+{
+	loose_f32 *floats = values;
+	loose_f64 *doubles = values;
+	bool power_of_two = !(f64_bits(divisor) << 12);
+	double inverse = 1 / divisor;
+
+	if (work == SHMBUF_FLOAT64)
+		PUT_EACH(doubles, count, PUT_STORE, doubles[i] / divisor * scale);
+	else if (power_of_two)
+		PUT_EACH(floats, count, PUT_STORE, floats[i] * (float)inverse * (float)scale);
+	else
+		PUT_EACH(floats, count, PUT_STORE, floats[i] / (float)divisor * (float)scale);
+}
+
+static void subtract(enum shmbuf_dtype work, void *rest, const void *values, const void *sent,
+		     size_t count, double bound)
+{
+	if (work == SHMBUF_FLOAT64)
+		PUT_EACH((loose_f64 *)rest, count, PUT_STORE,
+			 f64_residual(((const loose_f64 *)values)[i] - ((const loose_f64 *)sent)[i],
+				      bound));
+	else
+		PUT_EACH((loose_f32 *)rest, count, PUT_STORE,
+			 f32_residual(((const loose_f32 *)values)[i] - ((const loose_f32 *)sent)[i],
+				      (float)bound));
+}
+
+/* The bits of magnitudes compare as integers do. */
+static double peak(enum shmbuf_dtype work, const void *values, size_t count)
+{
+	int64_t wide = 0;
+	int32_t narrow = 0;
+
+	prefetch_ahead(values, count * element_size(work));
+	for (size_t i = 0; work == SHMBUF_FLOAT64 && i < count; i++) {
+		int64_t magnitude = ((const loose_i64 *)values)[i] & INT64_MAX;
+
+		magnitude &= -(int64_t)(magnitude < (int64_t)F64_INFINITY);
+		wide = MAX(wide, magnitude);
+	}
+	for (size_t i = 0; work == SHMBUF_FLOAT32 && i < count; i++) {
+		int32_t magnitude = ((const loose_i32 *)values)[i] & INT32_MAX;
+
+		magnitude &= -(int32_t)(magnitude < (int32_t)F32_INFINITY);
+		narrow = MAX(narrow, magnitude);
+	}
+	return work == SHMBUF_FLOAT64 ? f64_from_bits(wide) : f32_from_bits(narrow);
+}
+
+static void stream_end(void)
+{
+	vec_stream_end();
+}
+
+const struct convert_kernels ISA(convert_kernels) = {
+	.cast = cast,
+	.load = load,
+	.sum = sum_f32,
+	.store = store,
+	.round = round_values,
+	.scale = scale_values,
+	.subtract = subtract,
+	.peak = peak,
+	.stream_end = stream_end,
+};

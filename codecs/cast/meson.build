@@ -1,0 +1,3 @@
+lib_sources += files('half.c')
+
+isa_sources += files('kernels.c')

@@ -1,0 +1,168 @@
+/* The codecs, their names and specs, and opening their payloads. */
+#include "codecs/codec.h"
+#include "shmbuf/base/error.h"
+
+#include <inttypes.h>
+#include <locale.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CODECS(ROW)                                                                                \
+	ROW(SHMBUF_CODEC_FP16, fp16_codec)                                                         \
+	ROW(SHMBUF_CODEC_BF16, bf16_codec)                                                         \
+	ROW(SHMBUF_CODEC_FP8E4M3, fp8e4m3_codec)                                                   \
+	ROW(SHMBUF_CODEC_FP8E5M2, fp8e5m2_codec)                                                   \
+	ROW(SHMBUF_CODEC_INT8, int8_codec)                                                         \
+	ROW(SHMBUF_CODEC_UINT8, uint8_codec)                                                       \
+	ROW(SHMBUF_CODEC_INT16, int16_codec)                                                       \
+	ROW(SHMBUF_CODEC_THRESHOLD, threshold_codec)                                               \
+	ROW(SHMBUF_CODEC_BITMAP, bitmap_codec)                                                     \
+	ROW(SHMBUF_CODEC_FLEXIBLE, flexible_codec)                                                 \
+	ROW(SHMBUF_CODEC_ADAPTIVE, adaptive_codec)                                                 \
+	ROW(SHMBUF_CODEC_LOSSLESS, lossless_codec)                                                 \
+	ROW(SHMBUF_CODEC_ZSTD, zstd_codec)                                                         \
+	ROW(SHMBUF_CODEC_GZIP, gzip_codec)
+
+#define DECLARE(id, codec_name) extern const struct codec codec_name;
+#define ENTRY(id, codec_name) [id] = &(codec_name),
+
+CODECS(DECLARE)
+
+static const struct codec raw_codec = { .info = { "raw", "raw", "as it is" }, .on_gpu = true };
+static const struct codec *const codecs[SHMBUF_CODEC_END] = { &raw_codec, CODECS(ENTRY) };
+
+const struct codec *codec_find(int id)
+{
+	return id >= 0 && id < SHMBUF_CODEC_END ? codecs[id] : NULL;
+}
+
+const struct shmbuf_codec_info *shmbuf_codec_info(int codec)
+{
+	return codec_find(codec) ? &codecs[codec]->info : NULL;
+}
+
+const char *shmbuf_codec_name(int codec)
+{
+	return codec_find(codec) ? codecs[codec]->info.name : "unknown";
+}
+
+static int unknown_codec(const char *text)
+{
+	char known[SHMBUF_CODEC_END * 24] = "";
+	size_t length = 0;
+
+	for (int id = 0; id < SHMBUF_CODEC_END; id++)
+		if (codecs[id])
+			length += snprintf(known + length, sizeof(known) - length, "%s%.20s",
+					   id ? ", " : "", codecs[id]->info.usage);
+	return fail(EINVAL, "unknown codec '%.64s'; there are %s", text, known);
+}
+
+/* A spec means the same whatever locale the program has set. NAN if `text` is not a number. */
+static double read_number(const char *text)
+{
+	locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
+	char *end = NULL;
+	double number = plain ? strtod_l(text, &end, plain) : NAN;
+
+	if (plain)
+		freelocale(plain);
+	return end && end != text && !*end ? number : NAN;
+}
+
+static int parse_parameter(const struct codec *codec, const char *text, double *out)
+{
+	const char *colon = strchr(text, ':'), *meaning = codec->parameter.meaning;
+	double number = colon ? read_number(colon + 1) : codec->parameter.fallback;
+	bool fits = number >= codec->parameter.min && number <= codec->parameter.max &&
+		    (!codec->parameter.integer || number == floor(number));
+
+	if (colon && !meaning)
+		return fail(EINVAL, "bad codec '%.64s': %s takes no parameter", text,
+			    codec->info.name);
+	if (colon ? !fits : isnan(number))
+		return fail(EINVAL, "bad codec '%.64s': %s takes %s", text, codec->info.usage,
+			    meaning);
+	*out = number;
+	return 0;
+}
+
+int shmbuf_codec_parse(const char *text, struct shmbuf_codec_spec *out)
+{
+	const char *spec = text ? text : "raw";
+	size_t length = strcspn(spec, ":");
+
+	for (int id = 0; id < SHMBUF_CODEC_END; id++) {
+		const char *name = codecs[id] ? codecs[id]->info.name : NULL;
+
+		if (name && name[0] == spec[0] && !strncmp(name, spec, length) && !name[length]) {
+			int err = parse_parameter(codecs[id], spec, &out->parameter);
+
+			if (!err)
+				out->codec = id;
+			return err;
+		}
+	}
+	return unknown_codec(spec);
+}
+
+bool codec_takes(const struct codec *codec, enum shmbuf_dtype dtype)
+{
+	return codec->encode &&
+	       (!codec->info.lossy || (dtype >= SHMBUF_FLOAT16 && dtype <= SHMBUF_FLOAT64));
+}
+
+bool shmbuf_codec_applies(const struct shmbuf_codec_spec *spec, enum shmbuf_dtype dtype)
+{
+	const struct codec *codec = codec_find(spec->codec);
+
+	return codec && codec_takes(codec, dtype) && dtype != codec->plain_dtype;
+}
+
+void payload_describe(struct payload *payload, const struct codec *codec,
+		      const struct shmbuf_tensor *tensor)
+{
+	int64_t count = shmbuf_tensor_count(tensor);
+
+	*payload = (struct payload){
+		.codec = codec,
+		.data = tensor->data,
+		.size = tensor->encoded_size,
+		.device = tensor->device,
+		.dtype = tensor->dtype,
+		.count = count,
+		.end = count,
+		.values = SHMBUF_FLOAT32,
+	};
+}
+
+int payload_open(struct payload *payload, const struct shmbuf_tensor *tensor, int64_t first,
+		 int64_t end)
+{
+	const struct codec *codec = codec_find(tensor->codec);
+	int err = shmbuf_tensor_check(tensor);
+
+	if (err)
+		return err;
+	if (!codec || !codec->open)
+		return fail(EBADMSG, "no codec of this version makes payloads numbered %d",
+			    tensor->codec);
+	if (!codec_takes(codec, tensor->dtype))
+		return fail(EBADMSG, "a payload of %s cannot hold %s", codec->info.name,
+			    shmbuf_dtype_name(tensor->dtype));
+	payload_describe(payload, codec, tensor);
+	payload->first = first;
+	payload->end = end;
+
+	uint64_t size =
+		codec->size ? codec->size(codec, payload->dtype, payload->count) : payload->size;
+
+	if (size != payload->size)
+		return fail(EBADMSG,
+			    "the %s payload of %" PRId64 " elements has %" PRIu64
+			    " bytes, not %" PRIu64,
+			    codec->info.name, payload->count, payload->size, size);
+	return codec->open(payload);
+}

@@ -1,0 +1,135 @@
+#include "codecs/files/formats/format.h"
+
+#include "shmbuf/base/error.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* Far enough into a zip archive for its first member's name. */
+#define CLUE_REACH 512
+
+static const struct format *const formats[] = {
+	[SHMBUF_FORMAT_FRAME] = &frame_format,
+	[SHMBUF_FORMAT_NPY] = &npy_format,
+	[SHMBUF_FORMAT_SAFETENSORS] = &safetensors_format,
+	[SHMBUF_FORMAT_ND4J] = &nd4j_format,
+};
+
+#define FOR_EACH_FORMAT(id)                                                                        \
+	for (size_t id = SHMBUF_FORMAT_FRAME; (id) < ARRAY_SIZE(formats); (id)++)
+
+#define RESAVE                                                                                     \
+	"; shmbuf never runs pickles, so load it with its own library and save it as safetensors"
+
+/* What people mistake for a tensor file. The first row that matches is taken. */
+static const struct lookalike {
+	const char *start;
+	const char *clue; /* somewhere within CLUE_REACH; NULL for none */
+	const char *what;
+} lookalikes[] = {
+	{ "version ht", NULL, "a Git LFS pointer, not the data; fetch that with `git lfs pull`" },
+	{ "PK\3\4", ".npy", "a NumPy .npz archive; unzip it to get its .npy files" },
+	{ "PK\3\4", "data.pkl", "a PyTorch checkpoint, which holds a pickle" RESAVE },
+	{ "PK\3\4", "/data/", "a PyTorch checkpoint, which holds a pickle" RESAVE },
+	{ "PK\3\4", "configuration.json", "a Deeplearning4j model; unzip its coefficients.bin" },
+	{ "PK\3\4", "coefficients.bin", "a Deeplearning4j model; unzip its coefficients.bin" },
+	{ "PK", NULL, "a zip archive, such as an .npz or a PyTorch checkpoint" },
+	{ "\x80\2\x8a\n\x6c\xfc", NULL, "an old PyTorch checkpoint, which is a pickle" RESAVE },
+	{ "\x80\2", NULL, "a Python pickle" RESAVE },
+	{ "\x80\3", NULL, "a Python pickle" RESAVE },
+	{ "\x80\4", NULL, "a Python pickle" RESAVE },
+	{ "\x80\5", NULL, "a Python pickle" RESAVE },
+	{ "\x1f\x8b", NULL, "compressed with gzip; pipe it through `gunzip`" },
+	{ "\x28\xb5\x2f\xfd", NULL, "compressed with zstd; pipe it through `unzstd`" },
+	{ "\x89HDF", NULL, "an HDF5 file" },
+	{ "GGUF", NULL, "a GGUF file" },
+	{ "<!", NULL, "a web page, perhaps from a download that failed" },
+	{ "<html", NULL, "a web page, perhaps from a download that failed" },
+};
+
+const struct format *format_find(enum shmbuf_format id)
+{
+	return (size_t)id < ARRAY_SIZE(formats) ? formats[id] : NULL;
+}
+
+const char *shmbuf_format_name(enum shmbuf_format format)
+{
+	return format_find(format) ? formats[format]->name : "unknown";
+}
+
+int shmbuf_format_parse(const char *name, enum shmbuf_format *out)
+{
+	FOR_EACH_FORMAT(id)
+	{
+		if (!strcasecmp(name, formats[id]->name) ||
+		    !strcasecmp(name, formats[id]->extension + 1)) {
+			*out = id;
+			return 0;
+		}
+	}
+	return fail(EINVAL, "unknown format '%.256s'; there are shmbuf, npy, safetensors and nd4j",
+		    name);
+}
+
+int shmbuf_format_of_path(const char *path, enum shmbuf_format *out)
+{
+	const char *extension = strrchr(path, '.');
+	struct stat info;
+
+	FOR_EACH_FORMAT(id)
+	{
+		if (extension && !strcasecmp(extension, formats[id]->extension)) {
+			*out = id;
+			return 0;
+		}
+	}
+	if (stat(path, &info) || S_ISREG(info.st_mode) || S_ISDIR(info.st_mode))
+		return fail(EINVAL,
+			    "%s: the extension names no format; use .shmbuf, .safetensors, "
+			    ".npy, or .bin for ND4J",
+			    path);
+	*out = SHMBUF_FORMAT_FRAME;
+	return 0;
+}
+
+static bool looks_like(const struct bytes *head, const struct lookalike *row)
+{
+	size_t length = strlen(row->start);
+
+	return head->size >= length && !memcmp(head->data, row->start, length) &&
+	       (!row->clue ||
+		memmem(head->data, MIN(head->size, CLUE_REACH), row->clue, strlen(row->clue)));
+}
+
+int format_recognise(const struct bytes *head, enum shmbuf_format *out)
+{
+	FOR_EACH_FORMAT(id)
+	{
+		if (head->size >= SIGNATURE_SIZE &&
+		    formats[id]->recognise((const unsigned char *)head->data)) {
+			*out = id;
+			return 0;
+		}
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(lookalikes); i++)
+		if (looks_like(head, &lookalikes[i]))
+			return fail(EBADMSG, "it is %s", lookalikes[i].what);
+	if (head->size < SIGNATURE_SIZE)
+		return fail(EBADMSG, "it is cut short: %d bytes are too few for any format",
+			    (int)head->size);
+	return fail(EBADMSG, "it is not a .shmbuf, safetensors, .npy or ND4J file, or its start is "
+			     "damaged");
+}
+
+char *file_end_name(struct shmbuf_file_end end)
+{
+	char *name;
+
+	if (end.path)
+		return strdup(end.path);
+	if (end.fd == STDIN_FILENO || end.fd == STDOUT_FILENO)
+		return strdup(end.fd == STDIN_FILENO ? "standard input" : "standard output");
+	return asprintf(&name, "descriptor %d", end.fd) < 0 ? NULL : name;
+}

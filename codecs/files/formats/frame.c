@@ -1,0 +1,304 @@
+/* The frame, as docs/formats.md defines it. Every release must read what this version writes. */
+#include "codecs/files/reader.h"
+#include "codecs/files/writer.h"
+#include "shmbuf/base/error.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAGIC "\x89SHMBUF\n"
+#define VERSION 1
+#define PAYLOAD_ALIGNMENT 256
+#define PIECE_LOSSY 1
+
+struct frame_header {
+	char magic[8];
+	uint32_t version;
+	uint32_t tensor_count;
+	uint64_t table_size;
+	uint64_t meta_size;
+	uint64_t checksum;
+};
+
+/* The shape and the name follow. */
+struct table_row {
+	uint8_t dtype;
+	uint8_t rank;
+	uint16_t name_size;
+};
+
+struct piece_head {
+	uint64_t count;
+	uint64_t size;
+	uint8_t codec;
+	uint8_t flags;
+	uint8_t reserved[6];
+	uint64_t checksum;
+};
+
+_Static_assert(sizeof(struct frame_header) == 40 && sizeof(struct table_row) == 4 &&
+		       sizeof(struct piece_head) == 32,
+	       "these are stored");
+_Static_assert(RUN_ELEMENTS % CHECKSUM_BLOCK == 0, "a run extends a checksum by whole blocks");
+
+#define LARGEST_ROW (sizeof(struct table_row) + SHMBUF_MAX_RANK * sizeof(int64_t) + SHMBUF_MAX_NAME)
+
+static const char zeros[PAYLOAD_ALIGNMENT];
+
+static uint64_t header_checksum(const struct frame_header *header)
+{
+	return checksum_extend(0, header, offsetof(struct frame_header, checksum));
+}
+
+static uint64_t head_checksum(uint64_t previous, const struct piece_head *head)
+{
+	return checksum_extend(previous, head, offsetof(struct piece_head, checksum));
+}
+
+static bool recognise(const unsigned char signature[SIGNATURE_SIZE])
+{
+	return !memcmp(signature, MAGIC, strlen(MAGIC));
+}
+
+static int damaged(const char *what)
+{
+	return fail(EBADMSG, "it is damaged: %s does not match its checksum", what);
+}
+
+static int too_new(const char *what, unsigned number)
+{
+	return fail(EBADMSG, "it has %s %u, which needs a later release of shmbuf", what, number);
+}
+
+static int read_header(struct reader *reader, struct frame_header *header)
+{
+	int err = input_read(&reader->input, header, sizeof(*header));
+
+	if (err)
+		return err;
+	if (header->checksum != header_checksum(header))
+		return damaged("its header");
+	if (header->version != VERSION)
+		return too_new("format version", header->version);
+	if (header->tensor_count > SHMBUF_MAX_TENSORS || header->meta_size > SHMBUF_MAX_META ||
+	    header->table_size > header->tensor_count * LARGEST_ROW)
+		return fail(EBADMSG, "its header gives sizes that are past the limits");
+	return 0;
+}
+
+static int malformed_table(void)
+{
+	return fail(EBADMSG, "its table of tensors is malformed");
+}
+
+static int parse_row(struct reader *reader, const char **at, const char *end)
+{
+	struct table_row row;
+	int64_t shape[SHMBUF_MAX_RANK];
+	char name[SHMBUF_MAX_NAME + 1];
+
+	if ((size_t)(end - *at) < sizeof(row))
+		return malformed_table();
+	memcpy(&row, *at, sizeof(row));
+	*at += sizeof(row);
+
+	size_t shape_size = row.rank * sizeof(int64_t);
+
+	if (row.rank > SHMBUF_MAX_RANK || row.name_size > SHMBUF_MAX_NAME ||
+	    (size_t)(end - *at) < shape_size + row.name_size ||
+	    memchr(*at + shape_size, '\0', row.name_size))
+		return malformed_table();
+	if (row.dtype >= SHMBUF_DTYPE_END)
+		return too_new("dtype", row.dtype);
+	memcpy(shape, *at, shape_size);
+	memcpy(name, *at + shape_size, row.name_size);
+	name[row.name_size] = '\0';
+	*at += shape_size + row.name_size;
+	return reader_add(reader, name, row.dtype, row.rank, shape);
+}
+
+/* `text` is the table, the meta and their checksum. */
+static int parse_table(struct reader *reader, const struct frame_header *header, const char *text)
+{
+	const char *meta = text + header->table_size;
+	uint64_t checksum = checksum_extend(header->checksum, text, header->table_size);
+
+	memcpy(&reader->checksum, meta + header->meta_size, sizeof(reader->checksum));
+	if (reader->checksum != checksum_extend(checksum, meta, header->meta_size))
+		return damaged("its table");
+	for (uint32_t i = 0; i < header->tensor_count; i++) {
+		int err = parse_row(reader, &text, meta);
+
+		if (err)
+			return err;
+	}
+	if (text != meta)
+		return malformed_table();
+	return shmbuf_message_set_meta(&reader->table, meta, header->meta_size);
+}
+
+static int read_table(struct reader *reader)
+{
+	struct frame_header header;
+	char *text;
+	int err = read_header(reader, &header);
+
+	if (err ||
+	    (err = reader_read_text(reader, header.table_size + header.meta_size + sizeof(uint64_t),
+				    &text)))
+		return err;
+	err = parse_table(reader, &header, text);
+	free(text);
+	return err;
+}
+
+static int read_padding(struct reader *reader)
+{
+	size_t size = (reader->start - reader->input.position) % PAYLOAD_ALIGNMENT;
+	char padding[PAYLOAD_ALIGNMENT];
+	int err = input_read(&reader->input, padding, size);
+
+	if (!err && memcmp(padding, zeros, size) != 0)
+		return fail(EBADMSG, "it is damaged: its padding is not zero");
+	return err;
+}
+
+/* `whole` describes all of the tensor; `before` is the codec of the piece before this one. */
+static bool piece_fits(const struct piece_head *head, const struct extent *whole, int64_t first,
+		       uint8_t before)
+{
+	uint64_t left = whole->count - first;
+
+	if (head->codec == SHMBUF_RAW)
+		return !first && head->count == left && head->size == whole->size;
+	return (!first || head->codec == before) &&
+	       (head->count == left ||
+		(head->count && head->count < left && head->count % RUN_ELEMENTS == 0));
+}
+
+static int read_head(struct reader *reader, struct extent *extent)
+{
+	struct piece_head head;
+	int err = input_read(&reader->input, &head, sizeof(head));
+
+	if (err)
+		return err;
+	if (head.checksum != head_checksum(reader->checksum, &head))
+		return damaged("the head of a piece");
+	if (!shmbuf_codec_info(head.codec))
+		return too_new("codec", head.codec);
+	if (head.flags & ~PIECE_LOSSY || memcmp(head.reserved, zeros, sizeof(head.reserved)) != 0)
+		return too_new("the piece flags", head.flags);
+	if (!piece_fits(&head, extent, reader->first, reader->previous_codec))
+		return fail(EBADMSG,
+			    "a piece of %" PRIu64 " elements in %" PRIu64 " bytes does not "
+			    "fit its tensor",
+			    head.count, head.size);
+	reader->previous_codec = head.codec;
+	extent->count = (int64_t)head.count;
+	extent->size = head.size;
+	extent->codec = head.codec;
+	extent->lossy = head.flags & PIECE_LOSSY;
+	extent->checksummed = true;
+	extent->checksum = head.checksum;
+	return read_padding(reader);
+}
+
+static char *append_row(char *at, const struct shmbuf_entry *entry, enum shmbuf_dtype dtype)
+{
+	struct table_row row = { dtype, entry->tensor.rank, strlen(entry->name) };
+
+	at = mempcpy(at, &row, sizeof(row));
+	at = mempcpy(at, entry->tensor.shape, row.rank * sizeof(int64_t));
+	return mempcpy(at, entry->name, row.name_size);
+}
+
+static int write_checked(struct writer *writer, const void *data, uint64_t size)
+{
+	writer->checksum = checksum_extend(writer->checksum, data, size);
+	return output_write(&writer->output, data, size);
+}
+
+static int write_checksum(struct writer *writer)
+{
+	return output_write(&writer->output, &writer->checksum, sizeof(writer->checksum));
+}
+
+static int write_padding(struct writer *writer)
+{
+	return output_write(&writer->output, zeros,
+			    (writer->start - writer->output.position) % PAYLOAD_ALIGNMENT);
+}
+
+static int write_table(struct writer *writer, const struct shmbuf_message *table)
+{
+	struct frame_header header = { MAGIC, VERSION, table->count,
+				       .meta_size = table->meta_size };
+	int err;
+
+	for (size_t i = 0; i < table->count; i++)
+		header.table_size += sizeof(struct table_row) + strlen(table->entries[i].name) +
+				     table->entries[i].tensor.rank * sizeof(int64_t);
+
+	char *rows = malloc(header.table_size + 1), *at = rows;
+
+	if (!rows)
+		return fail_alloc();
+	for (size_t i = 0; i < table->count; i++)
+		at = append_row(at, &table->entries[i],
+				written_dtype(writer, &table->entries[i].tensor));
+	writer->checksum = header.checksum = header_checksum(&header);
+	if (!(err = output_write(&writer->output, &header, sizeof(header))) &&
+	    !(err = write_checked(writer, rows, header.table_size)) &&
+	    !(err = write_checked(writer, table->meta, table->meta_size)))
+		err = write_checksum(writer);
+	free(rows);
+	return err;
+}
+
+static int write_head(struct writer *writer, uint8_t codec, uint64_t count, uint64_t size)
+{
+	struct piece_head head = { count, size, codec,
+				   shmbuf_codec_info(codec)->lossy ? PIECE_LOSSY : 0 };
+
+	writer->checksum = head.checksum = head_checksum(writer->checksum, &head);
+
+	int err = output_write(&writer->output, &head, sizeof(head));
+
+	return err ? err : write_padding(writer);
+}
+
+/* An encoded run is a piece. The runs of a raw tensor make one piece, which can be mapped. */
+static int write_run(struct writer *writer, const struct shmbuf_tensor *run)
+{
+	struct bytes bytes = run_bytes(run);
+	bool encoded = run->codec != SHMBUF_RAW;
+	int err = 0;
+
+	if (encoded)
+		err = write_head(writer, run->codec, run->shape[0], bytes.size);
+	else if (!writer->first)
+		err = write_head(writer, SHMBUF_RAW, writer->count,
+				 writer->count * shmbuf_dtype_size(run->dtype));
+	if (err || (err = output_send(&writer->output, &bytes)))
+		return err;
+	writer->checksum = checksum_extend(writer->checksum, bytes.data, bytes.size);
+	return encoded || writer->first + run->shape[0] == writer->count ? write_checksum(writer)
+									 : 0;
+}
+
+const struct format frame_format = {
+	.name = "shmbuf",
+	.extension = ".shmbuf",
+	.title = "a frame",
+	.holds_several = true,
+	.holds_encoded = true,
+	.recognise = recognise,
+	.read_table = read_table,
+	.read_head = read_head,
+	.read_end = read_padding,
+	.write_table = write_table,
+	.write_run = write_run,
+	.write_end = write_padding,
+};

@@ -1,0 +1,84 @@
+#include "codecs/files/io/output.h"
+
+#include "shmbuf/base/error.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+int output_open(struct output *output, int fd, const char *name, double timeout)
+{
+	*output = (struct output){ .stages = malloc(2 * OUTPUT_STAGE_SIZE) };
+	if (!output->stages)
+		return fail_alloc();
+	return transfer_open(&output->transfer, fd, name, true, timeout);
+}
+
+void output_close(struct output *output)
+{
+	transfer_close(&output->transfer);
+	shmbuf_buffer_unref(output->in_flight);
+	free(output->stages);
+	output->in_flight = NULL;
+	output->stages = NULL;
+}
+
+static int finish_write(struct output *output)
+{
+	int err = transfer_finish(&output->transfer);
+
+	if (err)
+		return err;
+	shmbuf_buffer_unref(output->in_flight);
+	output->in_flight = NULL;
+	return 0;
+}
+
+/* Start on what is staged, followed by `bytes`. */
+static int start_write(struct output *output, const struct bytes *bytes)
+{
+	int err = finish_write(output);
+
+	output->started += output->staged + bytes->size;
+	if (err || (output->prepare && (err = output->prepare(output->context, output->started))))
+		return err;
+	output->in_flight = shmbuf_buffer_ref(bytes->buffer);
+	transfer_start(&output->transfer,
+		       (struct iovec){ output->stages[output->stage], output->staged },
+		       (struct iovec){ bytes->data, bytes->size });
+	output->stage ^= 1;
+	output->staged = 0;
+	return 0;
+}
+
+int output_write(struct output *output, const void *data, uint64_t size)
+{
+	for (uint64_t done = 0, step; done < size; done += step) {
+		int err = output->staged < OUTPUT_STAGE_SIZE
+				  ? 0
+				  : start_write(output, &(struct bytes){ 0 });
+
+		if (err)
+			return err;
+		step = MIN(size - done, OUTPUT_STAGE_SIZE - output->staged);
+		memcpy(output->stages[output->stage] + output->staged, (const char *)data + done,
+		       step);
+		output->staged += step;
+	}
+	output->position += size;
+	return 0;
+}
+
+int output_send(struct output *output, const struct bytes *bytes)
+{
+	if (bytes->size < OUTPUT_STAGE_SIZE / 2)
+		return output_write(output, bytes->data, bytes->size);
+	output->position += bytes->size;
+	return start_write(output, bytes);
+}
+
+int output_flush(struct output *output)
+{
+	int err = start_write(output, &(struct bytes){ 0 });
+
+	return err ? err : finish_write(output);
+}

@@ -1,0 +1,165 @@
+/*
+ * The scaled codecs' payload and arithmetic, for the CPU and the GPU. Each CODEC_BLOCK elements
+ * share a scale; a tile holds its elements' codes, and after them its blocks' scales.
+ *
+ * `wide` says that the tensor, and so the arithmetic and the scales, are float64. Otherwise each
+ * step is rounded to float32, which gives the bits that float32 operations do.
+ */
+#ifndef CODECS_SCALED_FORMAT_H
+#define CODECS_SCALED_FORMAT_H
+
+#include "codecs/codec.h"
+#include "shmbuf/simd/scalar.h"
+
+struct scaled_format {
+	enum shmbuf_dtype code;
+	float top; /* the code of a block's largest value */
+
+	/* A block with values that are not finite gives up some codes for them. */
+	float lower_top, infinity, minus_infinity, nan;
+};
+
+SCALAR struct scaled_format scaled_format_of(int codec)
+{
+	const struct scaled_format e4m3 = { SHMBUF_FLOAT8_E4M3FN, 448, 416, 448, -448, NAN };
+	const struct scaled_format e5m2 = { SHMBUF_FLOAT8_E5M2, 57344, 49152, 57344, -57344, NAN };
+	const struct scaled_format int8 = { SHMBUF_INT8, 127, 126, 127, -127, -128 };
+	const struct scaled_format uint8 = { SHMBUF_UINT8, 255, 252, 254, 253, 255 };
+	const struct scaled_format int16 = { SHMBUF_INT16, 32767, 32766, 32767, -32767, -32768 };
+
+	switch (codec) {
+	case SHMBUF_CODEC_FP8E4M3:
+		return e4m3;
+	case SHMBUF_CODEC_FP8E5M2:
+		return e5m2;
+	case SHMBUF_CODEC_INT8:
+		return int8;
+	case SHMBUF_CODEC_UINT8:
+		return uint8;
+	default:
+		return int16;
+	}
+}
+
+/* uint8 spans a block from its least value to its greatest. The others are symmetric. */
+SCALAR bool scaled_has_offset(enum shmbuf_dtype code)
+{
+	return code == SHMBUF_UINT8;
+}
+
+SCALAR unsigned scaled_block_header_size(enum shmbuf_dtype code, bool wide)
+{
+	return (wide ? 8 : 4) * (scaled_has_offset(code) ? 2 : 1);
+}
+
+/* Of a tile with `count` elements. Padding keeps the scales aligned. */
+SCALAR uint64_t scaled_codes_size(enum shmbuf_dtype code, uint64_t count)
+{
+	return (count * element_size(code) + 7) & ~(uint64_t)7;
+}
+
+SCALAR uint64_t scaled_tile_size(enum shmbuf_dtype code, bool wide, uint64_t count)
+{
+	return scaled_codes_size(code, count) +
+	       (count + CODEC_BLOCK - 1) / CODEC_BLOCK * scaled_block_header_size(code, wide);
+}
+
+/* Where in the payload the codes and the header are, of the block that starts at `first`. */
+struct scaled_place {
+	uint64_t codes, header;
+};
+
+SCALAR struct scaled_place scaled_place_of(enum shmbuf_dtype code, bool wide, uint64_t first,
+					   uint64_t total)
+{
+	uint64_t within = first % CODEC_TILE, left = total - (first - within);
+	uint64_t tile = first / CODEC_TILE * scaled_tile_size(code, wide, CODEC_TILE);
+	struct scaled_place place = {
+		tile + within * element_size(code),
+		tile + scaled_codes_size(code, left < CODEC_TILE ? left : CODEC_TILE) +
+			within / CODEC_BLOCK * scaled_block_header_size(code, wide),
+	};
+
+	return place;
+}
+
+/* With an offset, both are of the values halved, so that no range overflows. */
+struct scaled_block {
+	double scale; /* negative if the block has values that are not finite */
+	double offset;
+};
+
+SCALAR double scaled_round(double value, bool wide)
+{
+	return wide ? value : (double)(float)value;
+}
+
+/* The largest magnitude that a scale covers. The margin keeps it from decoding to infinity. */
+SCALAR double scaled_most(enum shmbuf_dtype dtype)
+{
+	return largest_finite(dtype) * (element_size(dtype) == 2 ? 1 : 1 - 0x1p-20);
+}
+
+/* For finite values from `low` to `high`, or without an offset, of magnitudes up to `high`. */
+SCALAR struct scaled_block scaled_block_for(struct scaled_format format, enum shmbuf_dtype dtype,
+					    double low, double high, bool all_finite)
+{
+	bool wide = dtype == SHMBUF_FLOAT64;
+	double most = scaled_most(dtype);
+	double least_scale = wide ? DBL_MIN : (double)FLT_MIN;
+	double per_code = all_finite ? 1.0 / format.top : 1.0 / format.lower_top;
+	double span = high < most ? high : most;
+	struct scaled_block block = { 0, 0 };
+
+	if (scaled_has_offset(format.code)) {
+		block.offset = scaled_round((low < -most  ? -most
+					     : low < most ? low
+							  : most) *
+						    0.5,
+					    wide) +
+			       0.0;
+		span = span * 0.5 - block.offset;
+	}
+	block.scale = scaled_round(span * per_code, wide);
+	block.scale = block.scale > least_scale ? block.scale : least_scale;
+	block.scale = all_finite ? block.scale : -block.scale;
+	return block;
+}
+
+/* The number to round to the format. `inverse` is 1 / |scale|, rounded. */
+SCALAR float scaled_code_of_finite(enum shmbuf_dtype code, float top, double offset, double inverse,
+				   double value, bool wide)
+{
+	float bottom = scaled_has_offset(code) ? 0 : -top;
+
+	if (scaled_has_offset(code))
+		value = scaled_round(scaled_round(value * 0.5, wide) - offset, wide);
+
+	float number = (float)(value * inverse);
+
+	number = number > bottom ? number : bottom;
+	return number < top ? number : top;
+}
+
+SCALAR float scaled_code_of_other(struct scaled_format format, double value)
+{
+	return value > 0 ? format.infinity : value < 0 ? format.minus_infinity : format.nan;
+}
+
+SCALAR double scaled_value_of_finite(enum shmbuf_dtype code, double scale, double offset,
+				     float number, bool wide)
+{
+	double value = scaled_round(number * scale, wide);
+
+	return scaled_has_offset(code) ? scaled_round(value + offset, wide) * 2 : value;
+}
+
+/* In a block with a negative scale: what a code stands for if that is not finite, and else 0. */
+SCALAR float scaled_value_of_other(struct scaled_format format, float number)
+{
+	if (number == format.infinity || number == format.minus_infinity)
+		return number == format.infinity ? INFINITY : -INFINITY;
+	return number == format.nan ? NAN : 0;
+}
+
+#endif

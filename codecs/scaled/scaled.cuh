@@ -1,0 +1,196 @@
+/* The scaled codecs on a GPU. A warp holds two blocks: the two halves of each thread's share. */
+#ifndef CODECS_SCALED_SCALED_CUH
+#define CODECS_SCALED_SCALED_CUH
+
+#include "codecs/tile.cuh"
+
+#include "codecs/scaled/format.h"
+
+#define BLOCK_SHARE (CODEC_BLOCK / WARP)
+#define WARP_BLOCKS (SHARE / BLOCK_SHARE)
+
+template <typename T> struct warp_blocks {
+	T scale[WARP_BLOCKS], offset[WARP_BLOCKS];
+};
+
+DEVICE bool is_scaled(int codec)
+{
+	return codec >= SHMBUF_CODEC_FP8E4M3 && codec <= SHMBUF_CODEC_INT16;
+}
+
+DEVICE unsigned block_in_tile(int block)
+{
+	return (threadIdx.x / WARP * WARP_BLOCKS + block) * CODEC_BLOCK;
+}
+
+template <typename T>
+DEVICE uint64_t header_place(enum shmbuf_dtype code, int64_t first, int64_t total, int block)
+{
+	return scaled_place_of(code, sizeof(T) == 8, first + block_in_tile(block), total).header;
+}
+
+template <typename T>
+DEVICE warp_blocks<T> load_blocks(enum shmbuf_dtype code, const char *payload, int64_t first,
+				  int64_t total)
+{
+	warp_blocks<T> blocks;
+
+	EACH(b, WARP_BLOCKS) {
+		const T *header = (const T *)(payload + header_place<T>(code, first, total, b));
+		bool exists = first + block_in_tile(b) < total;
+
+		blocks.scale[b] = exists ? header[0] : 1;
+		blocks.offset[b] = exists && scaled_has_offset(code) ? header[1] : 0;
+	}
+	return blocks;
+}
+
+/* As scaled_value_of_finite() and scaled_value_of_other(). `values` may be `numbers`. */
+template <typename T>
+DEVICE void values_from_numbers(struct scaled_format format, const warp_blocks<T> &blocks,
+				const float *numbers, T *values)
+{
+	EACH(b, WARP_BLOCKS) {
+		T scale = fabs(blocks.scale[b]);
+		float other[BLOCK_SHARE];
+
+		if (blocks.scale[b] < 0)
+			EACH(i, BLOCK_SHARE)
+				other[i] =
+					scaled_value_of_other(format, numbers[b * BLOCK_SHARE + i]);
+
+		T *mine = values + b * BLOCK_SHARE;
+
+		EACH(i, BLOCK_SHARE)
+			mine[i] = numbers[b * BLOCK_SHARE + i] * scale;
+		if (scaled_has_offset(format.code))
+			EACH(i, BLOCK_SHARE)
+				mine[i] = (mine[i] + blocks.offset[b]) * 2;
+		if (blocks.scale[b] < 0)
+			EACH(i, BLOCK_SHARE)
+				mine[i] = other[i] != 0 ? other[i] : mine[i];
+	}
+}
+
+/* Each block's scale is worked out by every other lane, since float64 is slow on many GPUs. */
+template <typename T>
+DEVICE warp_blocks<T> measure_blocks(struct scaled_format format, enum shmbuf_dtype dtype,
+				     const T *values, unsigned count)
+{
+	bool has_offset = scaled_has_offset(format.code), all_finite = true;
+	T low = 0, high = 0;
+
+	EACH(b, WARP_BLOCKS) {
+		T above = -INFINITY, below = -INFINITY;
+		bool finite = true;
+
+		EACH(i, BLOCK_SHARE) {
+			T value = values[b * BLOCK_SHARE + i];
+
+			finite &= is_finite(value);
+			if (is_finite(value) && place_in_tile(b * BLOCK_SHARE + i) < count) {
+				above = fmax(above, value);
+				below = fmax(below, -value);
+			}
+		}
+		above = warp_max(has_offset ? above : fmax(above, below));
+		below = has_offset ? warp_max(below) : above;
+		finite = __all_sync(FULL_WARP, finite);
+		if (threadIdx.x % WARP_BLOCKS == (unsigned)b) {
+			high = is_finite(above) ? above : 0;
+			low = is_finite(above) ? -below : 0;
+			all_finite = finite;
+		}
+	}
+
+	struct scaled_block mine = scaled_block_for(format, dtype, low, high, all_finite);
+	warp_blocks<T> blocks;
+
+	EACH(b, WARP_BLOCKS) {
+		blocks.scale[b] = __shfl_sync(FULL_WARP, (T)mine.scale, b);
+		blocks.offset[b] = __shfl_sync(FULL_WARP, (T)mine.offset, b);
+	}
+	return blocks;
+}
+
+/* As scaled_code_of_finite() and scaled_code_of_other(). */
+template <typename T>
+DEVICE void numbers_from_values(struct scaled_format format, const warp_blocks<T> &blocks,
+				const T *values, float *numbers)
+{
+	bool has_offset = scaled_has_offset(format.code);
+
+	EACH(b, WARP_BLOCKS) {
+		T inverse = 1 / fabs(blocks.scale[b]), part = has_offset ? 0.5 : 1;
+		float top = blocks.scale[b] > 0 ? format.top : format.lower_top,
+		      bottom = has_offset ? 0 : -top;
+		const T *mine = values + b * BLOCK_SHARE;
+		float *number = numbers + b * BLOCK_SHARE;
+
+		EACH(i, BLOCK_SHARE)
+			number[i] =
+				fminf(fmaxf((float)((mine[i] * part - blocks.offset[b]) * inverse),
+					    bottom),
+				      top);
+		if (blocks.scale[b] < 0)
+			EACH(i, BLOCK_SHARE)
+				number[i] = is_finite(mine[i])
+						    ? number[i]
+						    : scaled_code_of_other(format, mine[i]);
+	}
+}
+
+template <typename T>
+DEVICE void store_blocks(enum shmbuf_dtype code, char *payload, int64_t first, int64_t total,
+			 const warp_blocks<T> &blocks)
+{
+	EACH(b, WARP_BLOCKS) {
+		T *header = (T *)(payload + header_place<T>(code, first, total, b));
+
+		if (threadIdx.x % WARP || first + block_in_tile(b) >= total)
+			continue;
+		header[0] = blocks.scale[b];
+		if (scaled_has_offset(code))
+			header[1] = blocks.offset[b];
+	}
+}
+
+template <typename T> DEVICE void encode_scaled(const struct fixed_args &args)
+{
+	struct scaled_format format = scaled_format_of(args.codec);
+	int64_t total = args.source.count;
+
+	EACH_TILE(first, total) {
+		unsigned count = tile_count(first, total);
+		T values[SHARE], sent[SHARE];
+		float numbers[SHARE];
+		uint32_t codes[SHARE];
+
+		load_source(args.source, first, count, values);
+
+		warp_blocks<T> blocks = measure_blocks(format, args.source.dtype, values, count);
+
+		numbers_from_values(format, blocks, values, numbers);
+		words_from_floats<CODES>(format.code, numbers, codes);
+		if (count < CODEC_TILE)
+			EACH(i, SHARE)
+				codes[i] = place_in_tile(i) < count ? codes[i] : 0;
+		store_words<CODES>(
+			format.code,
+			args.payload +
+				scaled_place_of(format.code, sizeof(T) == 8, first, total).codes,
+			scaled_codes_size(format.code, count) >> (element_size(format.code) - 1),
+			codes);
+		store_blocks(format.code, args.payload, first, total, blocks);
+		if (!args.source.residual)
+			continue;
+		EACH(i, SHARE)
+			codes[i] &= element_size(format.code) == 1 ? 0xff : 0xffff;
+		floats_from_words<CODES>(format.code, codes, numbers);
+		values_from_numbers(format, blocks, numbers, sent);
+		round_share(args.source.dtype, sent);
+		store_residual(args.source, first, count, values, sent);
+	}
+}
+
+#endif

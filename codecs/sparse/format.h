@@ -1,0 +1,135 @@
+/*
+ * ND4J's two messages, which send an element as one step of a threshold. Both begin with a header.
+ *
+ * A threshold message lists positions, counted from 1 and negated for a step down, in ascending
+ * order. A bitmap has a word of marks for each 16 elements: bit b is the hit, and bit b + 16 the
+ * sign, of the b-th. A hit is a step up, with the sign a step down; the sign alone is half a step
+ * down.
+ *
+ * If any value was not finite, a side map follows. It has words of marks too, whose step is
+ * infinity and whose half step is NaN.
+ */
+#ifndef CODECS_SPARSE_FORMAT_H
+#define CODECS_SPARSE_FORMAT_H
+
+#include "codecs/codec.h"
+#include "codecs/encode_args.h"
+
+#define MARKS_PER_WORD 16
+#define MARK_HIT 1U
+#define MARK_SIGN 0x10000U
+
+enum nd4j_format {
+	ND4J_THRESHOLD = 0,
+	ND4J_BITMAP = 1,
+};
+
+struct steps_header {
+	int32_t entries; /* a bitmap repeats `count` */
+	int32_t count;
+	float threshold;
+	int32_t format;
+};
+
+SCALAR uint64_t marks_size(uint64_t count)
+{
+	return (count + MARKS_PER_WORD - 1) / MARKS_PER_WORD * 4;
+}
+
+/* Of the whole message. ND4J's bitmap has a spare word if 16 divides the count. */
+SCALAR uint64_t bitmap_size(uint64_t count)
+{
+	return sizeof(struct steps_header) + (count / MARKS_PER_WORD + 1) * 4;
+}
+
+SCALAR uint64_t threshold_size(uint64_t entries)
+{
+	return sizeof(struct steps_header) + entries * 4;
+}
+
+/* What marks stand for. The steps are ones that the tensor's dtype holds. */
+struct mark_values {
+	float step, half_step, none;
+};
+
+SCALAR struct mark_values mark_values_for(float threshold, enum shmbuf_dtype dtype)
+{
+	float step = f32_round_to(dtype, threshold);
+	struct mark_values values = { step, f32_round_to(dtype, step * 0.5F), 0 };
+
+	return values;
+}
+
+/* These are added on top, and the negative zero changes nothing. */
+SCALAR struct mark_values side_map_values(void)
+{
+	struct mark_values values = { INFINITY, NAN, -0.0F };
+
+	return values;
+}
+
+SCALAR uint32_t side_mark_of(double value)
+{
+	return value > 0 ? MARK_HIT : value < 0 ? MARK_HIT | MARK_SIGN : MARK_SIGN;
+}
+
+/* Counted from 1. */
+SCALAR uint32_t entry_position(int32_t entry)
+{
+	return entry < 0 ? -(uint32_t)entry : (uint32_t)entry;
+}
+
+/* Each entry is read once, since it may be changing. */
+SCALAR int32_t entry_at(const char *entries, uint64_t index)
+{
+#ifdef __CUDACC__
+	return ((const int32_t *)entries)[index];
+#else
+	typedef int32_t loose __attribute__((aligned(1), may_alias));
+
+	return ((const volatile loose *)entries)[index];
+#endif
+}
+
+/* How many entries are for elements before `first`. */
+SCALAR uint32_t entries_before(const char *entries, uint32_t entry_count, uint64_t first)
+{
+	uint32_t low = 0, high = first ? entry_count : 0;
+
+	while (low < high) {
+		uint32_t middle = low + (high - low) / 2;
+
+		if (entry_position(entry_at(entries, middle)) <= first)
+			low = middle + 1;
+		else
+			high = middle;
+	}
+	return low;
+}
+
+/* What a scan of the values found. */
+struct steps_totals {
+	unsigned long long peak_bits; /* of the largest finite magnitude, as a double */
+	uint32_t marked;
+	uint32_t not_finite; /* any but 0 if there was such a value */
+};
+
+enum scan_mode {
+	SCAN_MARK = 1 << 0,   /* write the marks and count them; else they are read */
+	SCAN_SETTLE = 1 << 1, /* leave in the residual what the marks do not send */
+	SCAN_UNDO = 1 << 2,   /* take that back */
+};
+
+/* For the kernels. Block b takes `tiles_per_block` tiles, from b times that on. */
+struct steps_args {
+	struct encode_source source;
+	uint32_t *marks, *side_map, *block_counts;
+	int32_t *entries;
+	struct steps_totals *totals;
+	uint32_t tiles_per_block, most_entries;
+	struct mark_values values;
+	unsigned mode;
+	bool drop_rest; /* unmark the elements that have no entry */
+};
+
+#endif

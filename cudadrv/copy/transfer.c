@@ -1,0 +1,222 @@
+/* Picks the route of a copy: the copy engine, a kernel, or the bounce slots. */
+#include "cudadrv/copy/transfer.h"
+
+#include "cudadrv/copy/bounce.h"
+#include "cudadrv/copy/kernels.h"
+#include "cudadrv/copy/strided.h"
+#include "cudadrv/driver.h"
+#include "cudadrv/memory/peer.h"
+#include "cudadrv/memory/pinning.h"
+#include "shmbuf/tensor/tensor.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static struct shmbuf_tensor packed_like(const struct shmbuf_tensor *model, void *data, int device)
+{
+	struct shmbuf_tensor packed;
+
+	tensor_describe(&packed, model->dtype, model->rank, model->shape);
+	packed.codec = model->codec;
+	packed.encoded_size = model->encoded_size;
+	packed.data = data;
+	packed.device = device;
+	return packed;
+}
+
+int scratch_like(struct gpu_call *call, const struct shmbuf_tensor *model,
+		 struct shmbuf_tensor *out)
+{
+	void *data;
+	int err = gpu_scratch(call, shmbuf_tensor_nbytes(model), &data);
+
+	if (!err)
+		*out = packed_like(model, data, call->device);
+	return err;
+}
+
+/* The release fence covers a read-only tensor; the owner of any other may change it at once. */
+void call_uses_host(struct gpu_call *call, const struct shmbuf_tensor *tensor, bool writes)
+{
+	call->must_wait |= writes || !(tensor->flags & SHMBUF_READ_ONLY);
+}
+
+int gpu_write(struct gpu_call *call, void *to, const void *host, uint64_t size)
+{
+	struct write_args args;
+
+	if (size > sizeof(args.bytes))
+		return bounce_from_host(call, to, host, size);
+	if (!size)
+		return 0;
+	args = (struct write_args){ .to = to, .size = size };
+	memcpy(args.bytes, host, size);
+	return GPU_LAUNCH(call, "write_bytes", 1, COPY_THREADS, &args);
+}
+
+static bool is_pinned_by_others(const char *data, uint64_t size)
+{
+	CUdeviceptr start = 0;
+	size_t length = 0;
+
+	return !cu.PointerGetAttribute(&start, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+				       device_address(data)) &&
+	       !cu.PointerGetAttribute(&length, CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+				       device_address(data)) &&
+	       device_address(data) >= start && device_address(data) - start + size <= length;
+}
+
+static int upload(struct gpu_call *call, void *to, const struct shmbuf_tensor *from)
+{
+	uint64_t size = shmbuf_tensor_nbytes(from);
+
+	if (tensor_try_pin(from, call->device))
+		call_uses_host(call, from, false);
+	else if (is_pinned_by_others(from->data, size))
+		call->must_wait = true;
+	else
+		return bounce_from_host(call, to, from->data, size);
+	return CU(MemcpyHtoDAsync, device_address(to), from->data, size, call->stream);
+}
+
+static int download(struct gpu_call *call, const struct shmbuf_tensor *to, const void *from)
+{
+	tensor_try_pin(to, call->device);
+	call->must_wait = true;
+	return CU(MemcpyDtoHAsync, to->data, device_address(from), shmbuf_tensor_nbytes(to),
+		  call->stream);
+}
+
+/* The CPU gathers and scatters far faster than a GPU does across the link. */
+static int cross_packed_on_host(struct gpu_call *call, const struct shmbuf_tensor *to,
+				const struct shmbuf_tensor *from)
+{
+	uint64_t size = shmbuf_tensor_nbytes(from);
+	struct shmbuf_tensor packed = packed_like(from, malloc(size), SHMBUF_CPU), target = *to;
+	int err;
+
+	if (!packed.data)
+		return fail_alloc();
+	if (from->device == SHMBUF_CPU) {
+		if (!(err = shmbuf_tensor_copy(&packed, from, NULL)))
+			err = bounce_from_host(call, to->data, packed.data, size);
+	} else if (!(err = gpu_read(call, packed.data, from->data, size))) {
+		err = shmbuf_tensor_copy(&target, &packed, NULL);
+	}
+	free(packed.data);
+	return err;
+}
+
+static bool overlap(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
+{
+	struct byte_span first = tensor_span(a), second = tensor_span(b);
+	int64_t distance = (int64_t)((uintptr_t)b->data - (uintptr_t)a->data);
+
+	return distance + second.low < first.high && first.low < distance + second.high;
+}
+
+/* Between tensors that the call's kernels can address. */
+static int copy_directly(struct gpu_call *call, const struct shmbuf_tensor *to,
+			 const struct shmbuf_tensor *from)
+{
+	struct shmbuf_tensor between;
+
+	if (overlap(to, from)) {
+		int err = scratch_like(call, from, &between);
+
+		if (err || (err = copy_directly(call, &between, from)))
+			return err;
+		from = &between;
+	}
+	if (shmbuf_tensor_is_contiguous(to) && shmbuf_tensor_is_contiguous(from))
+		return gpu_copy(call, to->data, from->data, shmbuf_tensor_nbytes(from));
+	return strided_copy(call, to, from);
+}
+
+static int cross(struct gpu_call *call, const struct shmbuf_tensor *to,
+		 const struct shmbuf_tensor *from);
+
+/* Make the strided side contiguous on its own GPU, which `packer` is a call on. */
+static int cross_packed(struct gpu_call *call, struct gpu_call *packer,
+			const struct shmbuf_tensor *to, const struct shmbuf_tensor *from)
+{
+	struct shmbuf_tensor packed;
+	int err = scratch_like(packer, from, &packed);
+
+	if (err)
+		return err;
+	if (from->device == packer->device)
+		return (err = copy_directly(packer, &packed, from)) ? err
+								    : cross(call, to, &packed);
+	return (err = cross(call, &packed, from)) ? err : copy_directly(packer, to, &packed);
+}
+
+/* Between the call's GPU and memory that it cannot address. */
+static int cross(struct gpu_call *call, const struct shmbuf_tensor *to,
+		 const struct shmbuf_tensor *from)
+{
+	bool inward = to->device == call->device;
+	const struct shmbuf_tensor *near = inward ? to : from, *far = inward ? from : to;
+	struct gpu_call packer;
+
+	if (!shmbuf_tensor_is_contiguous(near))
+		return cross_packed(call, call, to, from);
+	if (far->device == SHMBUF_CPU && !shmbuf_tensor_is_contiguous(far))
+		return cross_packed_on_host(call, to, from);
+	if (far->device == SHMBUF_CPU)
+		return inward ? upload(call, to->data, from) : download(call, to, from->data);
+	if (shmbuf_tensor_is_contiguous(far))
+		return bounce_between(call, to->data, to->device, from->data, from->device,
+				      shmbuf_tensor_nbytes(from));
+
+	int err = gpu_begin(&packer, far->device, NULL);
+
+	return err ? err : gpu_end(&packer, cross_packed(call, &packer, to, from));
+}
+
+/* The other GPU's half runs on its default stream, which the caller's stream has to enclose. */
+static int cross_gpus(struct gpu_call *call, const struct shmbuf_tensor *to,
+		      const struct shmbuf_tensor *from, int other)
+{
+	int err = other == call->caller_device
+			  ? shmbuf_cuda_stream_wait(other, NULL, other, call->caller_stream)
+			  : 0;
+
+	if (!err && !(err = cross(call, to, from)) && to->device == other)
+		err = shmbuf_cuda_stream_wait(call->device, call->stream, other, NULL);
+	if (err)
+		shmbuf_cuda_stream_synchronize(other, NULL);
+	return err;
+}
+
+static int route(struct gpu_call *call, const struct shmbuf_tensor *to,
+		 const struct shmbuf_tensor *from)
+{
+	const struct shmbuf_tensor *far = to->device == call->device ? from : to;
+
+	if (far->device == SHMBUF_CPU)
+		return cross(call, to, from);
+
+	int reach = peer_can_reach(call, far);
+
+	if (!reach)
+		return cross_gpus(call, to, from, far->device);
+
+	int err = reach < 0 ? reach : peer_join(call, far->device);
+
+	return err ? err : copy_directly(call, to, from);
+}
+
+int transfer(struct gpu_call *call, const struct shmbuf_tensor *to,
+	     const struct shmbuf_tensor *from)
+{
+	int err = route(call, to, from);
+
+	if (err)
+		return err;
+	status_count_copy(from->device == SHMBUF_CPU ? COPY_HOST_TO_DEVICE
+			  : to->device == SHMBUF_CPU ? COPY_DEVICE_TO_HOST
+						     : COPY_DEVICE_TO_DEVICE,
+			  shmbuf_tensor_nbytes(from));
+	return 0;
+}

@@ -1,0 +1,255 @@
+#include "cudadrv/memory/mirror.h"
+
+#include "cudadrv/copy/strided.h"
+#include "cudadrv/copy/transfer.h"
+#include "cudadrv/driver.h"
+#include "shmbuf/memory/buffer.h"
+#include "shmbuf/tensor/tensor.h"
+
+#include <stdlib.h>
+
+struct side {
+	struct shmbuf_buffer *memory; /* NULL until the side is first acquired */
+	bool fresh;
+};
+
+/*
+ * A buffer's `mirror`. The work that follows an acquire is queued after it, so all that can be kept
+ * is its stream. Each stream waits for the one before it, so the last one stands for them all.
+ */
+struct mirror {
+	pthread_mutex_t lock;
+	int last_device; /* SHMBUF_CPU if no stream is using the buffer */
+	shmbuf_stream last_stream;
+	LIST_ENTRY(mirror) all;
+	struct side sides[]; /* by device; the buffer itself is one of them */
+};
+
+/* Taken before a mirror's own lock. */
+static pthread_mutex_t mirrors_lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, mirror) mirrors;
+
+static struct mirror *mirror_of(const struct shmbuf_buffer *buffer)
+{
+	return buffer ? __atomic_load_n(&buffer->mirror, __ATOMIC_ACQUIRE) : NULL;
+}
+
+static int attach_mirror(struct shmbuf_buffer *buffer)
+{
+	pthread_mutex_lock(&mirrors_lock);
+	struct mirror *mirror = buffer->mirror;
+
+	if (!mirror &&
+	    (mirror = calloc(1, sizeof(*mirror) + (cu.device_count + 1) * sizeof(struct side)))) {
+		pthread_mutex_init(&mirror->lock, NULL);
+		mirror->sides[buffer->device] = (struct side){ buffer, true };
+		mirror->last_device = buffer->device;
+		LIST_INSERT_HEAD(&mirrors, mirror, all);
+		__atomic_store_n(&buffer->mirror, mirror, __ATOMIC_RELEASE);
+	}
+	pthread_mutex_unlock(&mirrors_lock);
+	return mirror ? 0 : fail_alloc();
+}
+
+void mirror_drop(struct shmbuf_buffer *buffer)
+{
+	struct mirror *mirror = buffer->mirror;
+
+	pthread_mutex_lock(&mirrors_lock);
+	LIST_REMOVE(mirror, all);
+	pthread_mutex_unlock(&mirrors_lock);
+	for (int device = 0; device <= cu.device_count; device++)
+		if (device != buffer->device)
+			buffer_unref_ordered(mirror->sides[device].memory);
+	free(mirror);
+}
+
+/* A pool may drop other mirrors while it allocates, so no lock is held meanwhile. */
+static int add_side(struct shmbuf_buffer *buffer, int device)
+{
+	struct mirror *mirror = mirror_of(buffer);
+	struct side *side = &mirror->sides[device];
+	struct shmbuf_buffer *memory;
+	struct shmbuf_pool *pool;
+
+	pthread_mutex_lock(&mirror->lock);
+	bool exists = side->memory;
+
+	pthread_mutex_unlock(&mirror->lock);
+	if (exists)
+		return 0;
+
+	int err = shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = device }, &pool);
+
+	if (err || (err = shmbuf_pool_alloc(pool, buffer->size, &memory)))
+		return err;
+	pthread_mutex_lock(&mirror->lock);
+	exists = side->memory;
+	if (!exists)
+		side->memory = memory;
+	pthread_mutex_unlock(&mirror->lock);
+	if (exists)
+		buffer_unref_ordered(memory);
+	return 0;
+}
+
+static int move_to_stream(struct mirror *mirror, int device, shmbuf_stream stream)
+{
+	int err = mirror->last_device == SHMBUF_CPU
+			  ? 0
+			  : shmbuf_cuda_stream_wait(device, stream, mirror->last_device,
+						    mirror->last_stream);
+
+	if (err)
+		return err;
+	mirror->last_device = device;
+
+	/* That handle means another stream in each thread, and the default one follows them all. */
+	mirror->last_stream = stream == SHMBUF_STREAM_PER_THREAD ? NULL : stream;
+	return 0;
+}
+
+int mirrors_leave_stream(shmbuf_stream stream)
+{
+	struct mirror *mirror;
+	int err = 0;
+
+	pthread_mutex_lock(&mirrors_lock);
+	LIST_FOREACH(mirror, &mirrors, all) {
+		pthread_mutex_lock(&mirror->lock);
+		if (!err && mirror->last_device != SHMBUF_CPU && mirror->last_stream == stream)
+			err = move_to_stream(mirror, mirror->last_device, NULL);
+		pthread_mutex_unlock(&mirror->lock);
+	}
+	pthread_mutex_unlock(&mirrors_lock);
+	return err;
+}
+
+static struct shmbuf_tensor whole_side(const struct mirror *mirror, int device)
+{
+	struct shmbuf_buffer *memory = mirror->sides[device].memory;
+	struct shmbuf_tensor tensor = bytes_as_tensor(memory->data, memory->size, device);
+
+	tensor.buffer = memory;
+	return tensor;
+}
+
+/* Runs on the last stream, which the caller has made one of `device`'s unless that is the host. */
+static int refresh(struct mirror *mirror, int device)
+{
+	struct gpu_call call;
+	int source = 0;
+
+	while (!mirror->sides[source].fresh)
+		source++;
+
+	struct shmbuf_tensor to = whole_side(mirror, device), from = whole_side(mirror, source);
+	int runner = device == SHMBUF_CPU ? source : device;
+	int err = runner == mirror->last_device ? 0 : move_to_stream(mirror, runner, NULL);
+
+	if (err || !to.shape[0] || (err = gpu_begin(&call, runner, mirror->last_stream)))
+		return err;
+
+	/* The host is not written again before an acquire has waited for this. */
+	from.flags = SHMBUF_READ_ONLY;
+	return gpu_end(&call, transfer(&call, &to, &from));
+}
+
+static int acquire_locked(struct mirror *mirror, int device, enum shmbuf_access access,
+			  shmbuf_stream stream)
+{
+	struct side *side = &mirror->sides[device];
+	bool writes = access & SHMBUF_ACCESS_WRITE;
+	int err = device == SHMBUF_CPU ? 0 : move_to_stream(mirror, device, stream);
+
+	if (!err && !side->fresh && access & SHMBUF_ACCESS_READ)
+		err = refresh(mirror, device);
+	if (!err && device == SHMBUF_CPU && writes && mirror->last_device != SHMBUF_CPU &&
+	    !(err = shmbuf_cuda_stream_synchronize(mirror->last_device, mirror->last_stream)))
+		mirror->last_device = SHMBUF_CPU;
+	if (err)
+		return err;
+	for (int other = 0; writes && other <= cu.device_count; other++)
+		mirror->sides[other].fresh = false;
+	side->fresh = true;
+	return 0;
+}
+
+static int acquire(const struct shmbuf_tensor *tensor, int device, enum shmbuf_access access,
+		   shmbuf_stream stream)
+{
+	struct mirror *mirror = mirror_of(tensor->buffer);
+
+	/* The rest of the buffer has to survive a write to part of it. */
+	if (!shmbuf_tensor_is_contiguous(tensor) ||
+	    shmbuf_tensor_nbytes(tensor) != tensor->buffer->size)
+		access |= SHMBUF_ACCESS_READ;
+	pthread_mutex_lock(&mirror->lock);
+	int err = acquire_locked(mirror, device, access, stream);
+
+	pthread_mutex_unlock(&mirror->lock);
+	return err;
+}
+
+int mirror_prepare(struct gpu_call *call, const struct shmbuf_tensor *tensor,
+		   enum shmbuf_access access)
+{
+	if (!mirror_of(tensor->buffer))
+		return 0;
+
+	/* Another GPU's side is used on, or in step with, that GPU's default stream. */
+	return acquire(tensor, tensor->device, access | SHMBUF_ACCESS_READ,
+		       tensor->device == call->device ? call->stream : NULL);
+}
+
+static int check_acquire(const struct shmbuf_tensor *tensor, int device, enum shmbuf_access access)
+{
+	const struct shmbuf_buffer *buffer = tensor->buffer;
+	CUdevice handle;
+	int err = shmbuf_tensor_check(tensor);
+
+	if (err)
+		return err;
+	if (access < SHMBUF_ACCESS_READ || access > SHMBUF_ACCESS_READ_WRITE)
+		return fail(EINVAL, "%d is not a kind of access", access);
+	if (access & SHMBUF_ACCESS_WRITE && (err = tensor_check_writable(tensor)))
+		return err;
+	if (!buffer)
+		return fail(EINVAL,
+			    "a tensor needs a buffer to be acquired; see shmbuf_buffer_wrap()");
+	if (is_inherited(buffer->fork_stamp))
+		return fail(EBADF, "a tensor from before a fork cannot be acquired");
+	if (buffer->device != SHMBUF_CPU && device != buffer->device)
+		return fail(EINVAL, "a tensor in the memory of cuda:%d has no mirrors; copy it",
+			    SHMBUF_CUDA_ORDINAL(buffer->device));
+	if (tensor->device != buffer->device && !mirror_of(buffer))
+		return fail(EINVAL, "the tensor is on another device than its buffer");
+	return device == SHMBUF_CPU ? 0 : device_handle(device, &handle);
+}
+
+int shmbuf_tensor_acquire(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor, int device,
+			  enum shmbuf_access access, shmbuf_stream stream)
+{
+	struct shmbuf_buffer *buffer = tensor->buffer;
+	struct shmbuf_tensor view = *tensor;
+	int err = check_acquire(tensor, device, access);
+
+	if (err)
+		return err;
+	if (device != SHMBUF_CPU || mirror_of(buffer)) {
+		if ((err = attach_mirror(buffer)) || (err = add_side(buffer, device)) ||
+		    (err = acquire(tensor, device, access, stream)))
+			return err;
+
+		const struct side *sides = mirror_of(buffer)->sides;
+
+		if (view.data)
+			view.data = sides[device].memory->data +
+				    ((char *)tensor->data - sides[tensor->device].memory->data);
+		view.device = device;
+	}
+	if (!(access & SHMBUF_ACCESS_WRITE))
+		view.flags |= SHMBUF_READ_ONLY;
+	shmbuf_tensor_share(out, &view);
+	return 0;
+}

@@ -1,0 +1,189 @@
+/*
+ * Direct access from one GPU to another's memory: found, enabled and tried out once for each pair.
+ */
+#include "cudadrv/memory/peer.h"
+
+#include "cudadrv/copy/strided.h"
+#include "cudadrv/driver.h"
+#include "cudadrv/memory/device_memory.h"
+#include "shmbuf/base/util.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define PROBE_SIZE (64 * KIB)
+
+/* [reader][owner]. No pair of two GPUs is SHMBUF_PEER_SELF, so that stands for "not tried". */
+static _Atomic uint8_t pairs[SHMBUF_CUDA_MAX_DEVICES][SHMBUF_CUDA_MAX_DEVICES];
+static pthread_mutex_t probe_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static _Atomic enum {
+	BY_ENVIRONMENT,
+	ALLOWED,
+	FORBIDDEN
+} policy;
+
+void shmbuf_cuda_allow_peer_access(bool allow)
+{
+	policy = allow ? ALLOWED : FORBIDDEN;
+}
+
+static bool is_allowed(void)
+{
+	if (policy == BY_ENVIRONMENT) {
+		const char *setting = getenv("SHMBUF_PEER_ACCESS");
+
+		shmbuf_cuda_allow_peer_access(!setting || strcmp(setting, "0") != 0);
+	}
+	return policy == ALLOWED;
+}
+
+/* A kernel, not the copy engine, since that is how accumulate reaches its peers. */
+static int copy_first_half_to_second(struct gpu *reader, char *memory)
+{
+	struct shmbuf_tensor from = bytes_as_tensor(memory, PROBE_SIZE, reader->device);
+	struct shmbuf_tensor to = bytes_as_tensor(memory + PROBE_SIZE, PROBE_SIZE, reader->device);
+	struct gpu_call call;
+	int err = gpu_begin(&call, reader->device, reader->own_stream);
+
+	if (err)
+		return err;
+	call.must_wait = true;
+	return gpu_end(&call, strided_copy(&call, &to, &from));
+}
+
+/* The owner writes a pattern, the reader copies it within the owner's memory, the owner checks. */
+static int verify(struct gpu *reader, struct gpu *owner, bool *works)
+{
+	uint32_t *words = calloc(2, PROBE_SIZE);
+	size_t count = PROBE_SIZE / sizeof(*words);
+	struct gpu_call call;
+	CUdeviceptr memory;
+
+	if (!words)
+		return fail_alloc();
+	for (size_t i = 0; i < count; i++)
+		words[i] = (uint32_t)(i + 1) * 2654435761U;
+
+	int err = gpu_begin(&call, owner->device, owner->own_stream);
+
+	if (err)
+		goto free_words;
+	if ((err = CU(MemAlloc, &memory, 2 * PROBE_SIZE)))
+		goto end;
+	if (!(err = CU(MemcpyHtoDAsync, memory, words, 2 * PROBE_SIZE, call.stream)) &&
+	    !(err = gpu_wait(&call)) &&
+	    !(err = copy_first_half_to_second(reader, device_pointer(memory))))
+		err = gpu_read(&call, words + count, device_pointer(memory + PROBE_SIZE),
+			       PROBE_SIZE);
+	*works = !memcmp(words, words + count, PROBE_SIZE);
+	cu.MemFree(memory);
+end:
+	err = gpu_end(&call, err);
+free_words:
+	free(words);
+	return err;
+}
+
+static int enable(int device, int peer, bool *enabled)
+{
+	struct gpu *owner;
+	int err = device_enter(peer, &owner);
+
+	if (err)
+		return err;
+	device_leave();
+	if ((err = device_enter(device, NULL)))
+		return err;
+
+	CUresult result = cu.CtxEnablePeerAccess(owner->context, 0);
+
+	device_leave();
+	*enabled = !result || result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+	if (*enabled || result == CUDA_ERROR_TOO_MANY_PEERS ||
+	    result == CUDA_ERROR_PEER_ACCESS_UNSUPPORTED)
+		return 0;
+	return driver_check(result, "cuCtxEnablePeerAccess");
+}
+
+static int probe(int device, int peer)
+{
+	CUdevice reader, owner;
+	bool enabled = false, works = false;
+	int offered, err;
+
+	if ((err = device_handle(device, &reader)) || (err = device_handle(peer, &owner)) ||
+	    (err = CU(DeviceCanAccessPeer, &offered, reader, owner)) ||
+	    (offered && (err = enable(device, peer, &enabled))))
+		return err;
+	if (!enabled)
+		return SHMBUF_PEER_UNSUPPORTED;
+	if ((err = verify(device_gpu(device), device_gpu(peer), &works)))
+		return err;
+	return works ? SHMBUF_PEER_DIRECT : SHMBUF_PEER_BROKEN;
+}
+
+int shmbuf_cuda_peer_access(int device, int peer)
+{
+	CUdevice handle;
+	int err = device_handle(device, &handle);
+
+	if (err || (err = device_handle(peer, &handle)))
+		return err;
+	if (device == peer)
+		return SHMBUF_PEER_SELF;
+	if (!is_allowed())
+		return SHMBUF_PEER_OFF;
+
+	_Atomic uint8_t *pair = &pairs[SHMBUF_CUDA_ORDINAL(device)][SHMBUF_CUDA_ORDINAL(peer)];
+	int access = *pair;
+
+	if (access)
+		return access;
+	pthread_mutex_lock(&probe_lock);
+	access = *pair ? *pair : probe(device, peer);
+	if (access > 0)
+		*pair = access;
+	pthread_mutex_unlock(&probe_lock);
+	return access;
+}
+
+/* Enabling a pair opens what cuMemAlloc() made, but not PyTorch's expandable segments. */
+static bool foreign_memory_is_open(const void *data)
+{
+	CUdeviceptr address = 0;
+	uint64_t flags = 0;
+
+	return !cu.PointerGetAttribute(&address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+				       device_address(data)) &&
+	       address == device_address(data) &&
+	       !cu.PointerGetAttribute(&flags, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, address) &&
+	       flags == CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE;
+}
+
+int peer_can_reach(struct gpu_call *call, const struct shmbuf_tensor *tensor)
+{
+	if (tensor->device == call->device)
+		return 1;
+
+	int access = shmbuf_cuda_peer_access(call->device, tensor->device);
+
+	if (access != SHMBUF_PEER_DIRECT)
+		return MIN(access, 0);
+
+	int err = device_memory_grant(tensor->data, call->device);
+
+	return err == -ENOENT ? foreign_memory_is_open(tensor->data) : !err;
+}
+
+int peer_join(struct gpu_call *call, int device)
+{
+	if (device == call->device || call->other_devices & device_bit(device))
+		return 0;
+
+	int err = shmbuf_cuda_stream_wait(call->device, call->stream, device, NULL);
+
+	if (!err)
+		call->other_devices |= device_bit(device);
+	return err;
+}

@@ -1,0 +1,289 @@
+/* Opening and closing a channel. */
+#include "ipc/channel/channel_private.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/util.h"
+#include "shmbuf/memory/fence.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+static void settle(struct lender *lender, bool may_lock)
+{
+	struct shmbuf_channel *channel = container_of(lender, struct shmbuf_channel, lender);
+
+	if (may_lock)
+		channel_lock(channel);
+	else if (!latch_try(&channel->lock))
+		return;
+	if (may_lock && !channel->shut_down)
+		channel_glance(channel);
+	for (size_t i = 0; i < channel->link_count; i++) {
+		struct link *link = channel->links[i];
+
+		if (may_lock)
+			link_settle(link);
+		else
+			lending_forget_dropped(&link->lending, link->socket);
+	}
+	channel_unlock(channel);
+}
+
+static void list_holders(struct lender *lender, const struct shmbuf_pool *pool, FILE *text)
+{
+	struct shmbuf_channel *channel = container_of(lender, struct shmbuf_channel, lender);
+
+	channel_lock(channel);
+	for (size_t i = 0; i < channel->link_count; i++) {
+		const struct link *link = channel->links[i];
+		uint64_t bytes = lending_bytes(&link->lending, pool);
+
+		if (bytes)
+			fprintf(text, ", %s with peer %" PRIu64 " (pid %d) of '%s'",
+				format_size(bytes).text, link->peer.id, link->peer.pid,
+				channel->name);
+	}
+	channel_unlock(channel);
+}
+
+static int check_options(const char *name, const struct shmbuf_channel_options *options)
+{
+	if (options->mode > SHMBUF_LATEST)
+		return fail(EINVAL, "%d is not a channel mode", options->mode);
+	if (options->depth > SHMBUF_MAX_DEPTH)
+		return fail(E2BIG, "a depth of %u is past the limit of %d", options->depth,
+			    SHMBUF_MAX_DEPTH);
+	if (!name || !*name)
+		return fail(EINVAL, "a channel needs a name");
+	if (options->allow_uid_count && !name_is_path(name))
+		return fail(EINVAL,
+			    "other users cannot reach '%.200s': a plain name is private to its "
+			    "user, so give a socket path",
+			    name);
+	return 0;
+}
+
+static void channel_free(struct shmbuf_channel *channel)
+{
+	waiter_close(channel->waiter);
+	outbox_finish(&channel->outbox);
+	status_free(channel->record);
+	free(channel->allowed_uids);
+	free(channel->links);
+	free(channel->targets);
+	free(channel);
+}
+
+static void show(struct shmbuf_channel *channel)
+{
+	struct status_channel *shown = &channel->record->channel;
+
+	shown->listener = channel->listening;
+	shown->mode = channel->mode;
+	memcpy(shown->name, channel->name, sizeof(channel->name));
+	status_show(channel->record, STATUS_CHANNEL);
+}
+
+static int channel_new(const char *name, const struct shmbuf_channel_options *options,
+		       struct shmbuf_channel **out)
+{
+	static const struct shmbuf_channel_options defaults;
+
+	options = options ? options : &defaults;
+
+	int err = check_options(name, options);
+	size_t uids = options->allow_uid_count;
+
+	if (err)
+		return err;
+
+	struct shmbuf_channel *channel = calloc(1, sizeof(*channel));
+
+	if (!channel)
+		return fail_alloc();
+	TAILQ_INIT(&channel->strangers);
+	TAILQ_INIT(&channel->deaths);
+	snprintf(channel->name, sizeof(channel->name), "%s", name);
+	channel->fork_stamp = fork_stamp();
+	channel->mode = options->mode;
+	channel->depth = options->depth;
+	channel->stay_open = options->stay_open;
+	channel->lender = (struct lender){ .settle = settle, .list_holders = list_holders };
+	channel->outbox.given = options->pool;
+	channel->outbox.label = channel->name;
+	channel->outbox.exclusive = uids > 0;
+	if (!(channel->record = status_claim()) ||
+	    (uids && !(channel->allowed_uids = calloc(uids, sizeof(uid_t)))))
+		err = fail_alloc();
+	if (err || (err = waiter_open(&channel->waiter))) {
+		channel_free(channel);
+		return err;
+	}
+	for (; channel->allowed_uid_count < uids; channel->allowed_uid_count++)
+		channel->allowed_uids[channel->allowed_uid_count] =
+			options->allow_uids[channel->allowed_uid_count];
+	*out = channel;
+	return 0;
+}
+
+int shmbuf_channel_listen(const char *name, const struct shmbuf_channel_options *options,
+			  struct shmbuf_channel **out)
+{
+	struct shmbuf_channel *channel;
+	int err = channel_new(name, options, &channel);
+
+	if (err)
+		return err;
+	err = listener_open(&channel->listener, name, channel->allowed_uid_count > 0);
+	if (!err && (err = waiter_add(channel->waiter, channel->listener.fd, &channel->listener)))
+		listener_close(&channel->listener, name);
+	if (err) {
+		channel_free(channel);
+		return err;
+	}
+	channel->listening = true;
+	show(channel);
+	lender_add(&channel->lender);
+	*out = channel;
+	return 0;
+}
+
+static int open_link(struct shmbuf_channel *channel, const char *name, struct deadline *deadline)
+{
+	struct link *link;
+	int socket = rendezvous_connect(name, deadline);
+	int err = socket < 0 ? socket : link_new(socket, channel->depth, &link);
+
+	if (err) {
+		fd_close(socket);
+		return err;
+	}
+	channel->outbox.exclusive = link->peer.uid != geteuid();
+	/* Anyone can bind an abstract name, whatever user it is meant for. */
+	if (channel->outbox.exclusive && !name_is_path(name))
+		err = fail(EACCES, "'%s' is held by a process of user %u", name, link->peer.uid);
+	if (err || (err = channel_reserve_peer(channel)) ||
+	    (err = waiter_add(channel->waiter, socket, link)) ||
+	    (err = link_say_hello(link, channel->outbox.exclusive))) {
+		link_free(link);
+		return err;
+	}
+	channel_add_peer(channel, link);
+	return 0;
+}
+
+static int try_welcome(struct shmbuf_channel *channel, void *context)
+{
+	const struct link *link =
+		channel->link_count ? channel->links[0] : TAILQ_FIRST(&channel->deaths);
+
+	(void)context;
+	if (link && link->welcomed)
+		return 0;
+	if (link && link->refusal)
+		return fail(link->refusal, "the listener on '%s' refused: %s", channel->name,
+			    link->fault);
+	if (link && !link_has_ended(link))
+		return -EAGAIN;
+	return fail(ECONNRESET, "the listener on '%s' left before it answered", channel->name);
+}
+
+/* Nothing is shown to another user before that user has agreed to the connection. */
+static int await_welcome(struct shmbuf_channel *channel, const struct deadline *deadline)
+{
+	double left = deadline->timeout;
+
+	if (deadline->end_ns)
+		left = (double)MAX(deadline->end_ns - now_ns(), 0) / NS_PER_S;
+	channel_lock(channel);
+	int err = channel_run(channel, WAITING_FOR_PEERS, try_welcome, NULL, left);
+
+	channel_unlock(channel);
+	return err;
+}
+
+int shmbuf_channel_connect(const char *name, const struct shmbuf_channel_options *options,
+			   double timeout, struct shmbuf_channel **out)
+{
+	struct deadline deadline = { .timeout = timeout };
+	struct shmbuf_channel *channel;
+	int err = channel_new(name, options, &channel);
+
+	if (err)
+		return err;
+	channel_show_waiting(channel, WAITING_FOR_PEERS);
+	show(channel);
+	err = open_link(channel, name, &deadline);
+	channel_show_waiting(channel, WAITING_NOT);
+	if (err) {
+		channel_free(channel);
+		return err;
+	}
+	lender_add(&channel->lender);
+	if (channel->outbox.exclusive && (err = await_welcome(channel, &deadline))) {
+		shmbuf_channel_close(channel);
+		return err;
+	}
+	*out = channel;
+	return 0;
+}
+
+/* Shutting down a socket's reading side ends a sleep on it, and tells its peer nothing. */
+static void evict_poller(struct shmbuf_channel *channel)
+{
+	if (channel->listening)
+		shutdown(channel->listener.fd, SHUT_RD);
+	else if (channel->polling && channel->link_count && !link_has_ended(channel->links[0]))
+		shutdown(channel->links[0]->socket, SHUT_RD);
+	while (channel->polling)
+		channel_await_news(channel, -1);
+}
+
+void shmbuf_channel_shutdown(struct shmbuf_channel *channel)
+{
+	if (!channel || is_inherited(channel->fork_stamp))
+		return;
+	fence_collect(false);
+	channel_lock(channel);
+	if (!channel->shut_down) {
+		channel->shut_down = true;
+		evict_poller(channel);
+		channel_drop_newest(channel);
+		if (channel->listening) {
+			/* Those who have connected would otherwise take the close for a death. */
+			channel_accept(channel);
+			waiter_remove(channel->waiter, channel->listener.fd);
+			listener_close(&channel->listener, channel->name);
+		}
+		channel_drop_peers(channel);
+		status_hide(channel->record);
+		channel_spread_news(channel);
+	}
+	channel_unlock(channel);
+	fence_collect(false);
+}
+
+void shmbuf_channel_close(struct shmbuf_channel *channel)
+{
+	if (!channel || is_inherited(channel->fork_stamp))
+		return;
+	shmbuf_channel_shutdown(channel);
+	lender_remove(&channel->lender);
+	channel_free(channel);
+}
+
+int shmbuf_channel_pool(struct shmbuf_channel *channel, struct shmbuf_pool **out)
+{
+	int err = channel_enter(channel);
+
+	if (err)
+		return err;
+	channel_unlock(channel);
+	return outbox_pool(&channel->outbox, SHMBUF_CPU, out);
+}
+
+const char *shmbuf_channel_backend(const struct shmbuf_channel *channel)
+{
+	return waiter_uses_io_uring(channel->waiter) ? "io_uring" : "poll";
+}

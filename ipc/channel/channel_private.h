@@ -1,0 +1,158 @@
+/* What the files of a channel share. Each function needs its lock, unless it says otherwise. */
+#ifndef IPC_CHANNEL_CHANNEL_PRIVATE_H
+#define IPC_CHANNEL_CHANNEL_PRIVATE_H
+
+#include "ipc/channel/link/link.h"
+#include "ipc/common/rendezvous.h"
+#include "ipc/common/waiter.h"
+#include "shmbuf/base/latch.h"
+#include "shmbuf/memory/lender.h"
+
+#include <errno.h>
+
+TAILQ_HEAD(link_list, link);
+
+struct shmbuf_channel {
+	struct latch lock;
+	uint32_t fork_stamp;
+	bool shut_down;
+	const void
+		*_Atomic likely_slot; /* of the next send; only ever prefetched, without the lock */
+
+	/* Peers, and those that have left but have unread messages, oldest first. */
+	struct link **links, **targets; /* `targets` is a send's scratch space */
+	size_t link_count, link_capacity;
+	size_t receive_turn, send_turn;
+	uint64_t turn_weight; /* of what the link whose turn it is has given so far */
+	uint64_t last_peer_id, next_seq;
+
+	struct link_list strangers; /* accepted, but yet to say hello */
+	size_t stranger_count;
+	struct link_list deaths;		/* yet to be reported */
+	size_t death_count, costly_death_count; /* a costly one left messages untaken */
+	uint64_t abandoned; /* messages that peers closed without taking, since the last flush */
+
+	struct parcel *newest; /* in latest mode, for those who join later */
+	uint64_t newest_seq;
+	bool newest_owed; /* a peer has not been given it yet */
+
+	/*
+	 * One thread at a time sleeps in the waiter, without the lock, and meanwhile no other reads
+	 * a socket. Other threads wait for `news`.
+	 */
+	struct waiter *waiter;
+	bool polling;
+	bool dozing;	     /* that thread sleeps on the only link's futex instead */
+	bool polled_outside; /* an event loop may be waiting on the pollable descriptor */
+	_Atomic uint32_t news;
+	unsigned threads_awaiting_news;
+	bool look_again_soon; /* what a call waits for will ring no bell */
+	int64_t next_look_ns, last_door_look_ns;
+	int64_t spin_ns;
+	unsigned spins;
+	uint64_t backlog; /* messages taken since the last wait, or queued ahead of a send */
+
+	bool listening;
+	struct listener listener;
+	enum shmbuf_mode mode;
+	unsigned depth;
+	bool stay_open;
+	uid_t *allowed_uids;
+	size_t allowed_uid_count;
+	struct outbox outbox;
+	struct lender lender;
+	struct status_record *record;
+	char name[SHMBUF_MAX_CHANNEL_NAME + 1];
+};
+
+/* With a backlog of this many, messages are taken to be a stream, where rate beats latency. */
+#define STREAM_BACKLOG 4
+
+/* ---- Peers coming and going: channel_peers.c ---- */
+
+/* Make room for one more peer, so that adding it cannot fail; add a link that has its memory. */
+int channel_reserve_peer(struct shmbuf_channel *channel);
+void channel_add_peer(struct shmbuf_channel *channel, struct link *link);
+
+/* Accept all who are waiting. */
+int channel_accept(struct shmbuf_channel *channel);
+
+/* As link_read_socket(), and ends the link if it is over. Not while `polling`. */
+int channel_read_link(struct shmbuf_channel *channel, struct link *link);
+
+/* Let go of the links that have ended and have no more messages. */
+void channel_reap(struct shmbuf_channel *channel);
+
+/* Returns -EOWNERDEAD. */
+int channel_report_death(struct shmbuf_channel *channel, struct link *link);
+
+void channel_drop_peers(struct shmbuf_channel *channel);
+
+/* Whether having no peers means that more are to come. */
+static inline bool channel_expects_peers(const struct shmbuf_channel *channel)
+{
+	return channel->listening &&
+	       (channel->stay_open || !channel->last_peer_id || channel->stranger_count ||
+		listener_has_put_back(&channel->listener));
+}
+
+/* ---- Waiting: channel_wait.c ---- */
+
+/* Called without the lock. Takes it, unless it fails. */
+int channel_enter(struct shmbuf_channel *channel);
+
+static inline void channel_lock(struct shmbuf_channel *channel)
+{
+	latch_lock(&channel->lock);
+}
+
+static inline void channel_unlock(struct shmbuf_channel *channel)
+{
+	latch_unlock(&channel->lock);
+}
+
+/* Act on whatever the sockets hold. A failure is a shortage, after which nothing is lost. */
+int channel_look(struct shmbuf_channel *channel);
+
+/* The same every few milliseconds, and then also settle the loans of every link. */
+void channel_glance(struct shmbuf_channel *channel);
+
+/* channel_look(), if someone has connected, so that a send to all includes them. */
+void channel_look_at_door(struct shmbuf_channel *channel);
+
+/* Wake the threads and the event loop that wait on this channel. */
+void channel_spread_news(struct shmbuf_channel *channel);
+
+/* Sleep without the lock until there is news, or for `ns` unless negative. True for news. */
+bool channel_await_news(struct shmbuf_channel *channel, int64_t ns);
+
+/* Have the peers ring. Look once more after this, before sleeping. */
+void channel_arm(struct shmbuf_channel *channel, enum want want, enum bell bell);
+
+void channel_show_waiting(struct shmbuf_channel *channel, enum status_waiting why);
+
+/* Returns -EAGAIN, with no sentence, to be tried again. */
+typedef int channel_attempt(struct shmbuf_channel *channel, void *context);
+
+/* Go on with an attempt that has just returned `result`, which is -EAGAIN or -EPIPE. */
+int channel_wait(struct shmbuf_channel *channel, enum status_waiting why, channel_attempt *attempt,
+		 void *context, double timeout, int result);
+
+/* Attempt, and wait if need be. An end of stream is believed only after a look for new peers. */
+static inline int channel_run(struct shmbuf_channel *channel, enum status_waiting why,
+			      channel_attempt *attempt, void *context, double timeout)
+{
+	int result = attempt(channel, context);
+
+	if (result != -EAGAIN && result != -EPIPE)
+		return result;
+	return channel_wait(channel, why, attempt, context, timeout, result);
+}
+
+/* ---- channel_send.c ---- */
+
+/* Post the newest message to the peers that have not had it. */
+void channel_offer_newest(struct shmbuf_channel *channel);
+void channel_drop_newest(struct shmbuf_channel *channel);
+
+#endif

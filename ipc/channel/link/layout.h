@@ -1,0 +1,142 @@
+/*
+ * The memory that the two ends of a link share. It has a half for each, and only that end writes
+ * it, so a death at any point leaves nothing to repair. What the other half holds is never trusted:
+ * it is copied, then checked. The file is sparse, and only the pages in use exist.
+ */
+#ifndef IPC_CHANNEL_LINK_LAYOUT_H
+#define IPC_CHANNEL_LINK_LAYOUT_H
+
+#include <shmbuf/channel.h>
+
+#include <stdatomic.h>
+
+/* Covers this layout, the table (table.h) and the socket's records (control.h). */
+#define LINK_VERSION 1
+
+#define SLOT_SIZE 384
+#define LATEST_SLOTS 3
+#define LATEST_DONE_WORDS 1024
+#define LOAN_BITS 20
+#define MAX_LOANS (1U << LOAN_BITS)
+
+/* Processors fetch cache lines in pairs. */
+#define OWN_LINES _Alignas(128)
+#define OWN_PAGES _Alignas(65536)
+
+enum slot_flags {
+	SLOT_WRAPS = 1 << 0,	/* the next message is in slot 0 */
+	SLOT_SPILLED = 1 << 1,	/* `bytes` is a `struct spill`, lent as the first loan */
+	SLOT_READ_ONLY = 1 << 2 /* the message went to several peers */
+};
+
+struct slot_header {
+	uint32_t done_token; /* if not 0, the message is whole once its done word holds this */
+	uint32_t first_loan; /* the others follow through `next_loan` */
+	uint32_t meta_size;
+	uint32_t prefetch_offset; /* of the first tensor, in its segment */
+	uint32_t count : 19;	  /* of tensors */
+	uint32_t size : 9;	  /* of `bytes` */
+	uint32_t flags : 4;
+};
+
+/* A message with one tensor and a short name fits the first cache line. */
+struct slot {
+	_Atomic uint32_t number; /* stored last: the queue's count of messages, with this one */
+	struct slot_header header;
+	uint64_t seq;
+	uint8_t bytes[SLOT_SIZE - 32];
+};
+
+/* Where a table lies that is too large for its slot. */
+struct spill {
+	uint64_t serial, offset, size;
+};
+
+enum want {
+	WANT_MESSAGE,
+	WANT_ROOM,
+	WANT_KINDS
+};
+
+struct link_half {
+	/*
+	 * The sleep handshake. This end counts a want up, makes a full fence, and looks again
+	 * before it sleeps. The other publishes, makes a full fence, and rings once for each new
+	 * count: through the socket, or if the count is odd through its `chimes`, a futex.
+	 */
+	OWN_LINES _Atomic uint32_t wants[WANT_KINDS];
+	_Atomic uint64_t room_from; /* no bell for room until the other end has taken this many */
+	_Atomic uint32_t closed;    /* a hang-up without this is a death */
+	_Atomic uint32_t depth;	    /* as the user set it, or 0 */
+	_Atomic uint32_t gpu_failed;
+
+	OWN_LINES _Atomic uint32_t chimes;
+	OWN_LINES _Atomic uint64_t taken; /* messages read from the other half's queue */
+
+	/* See latest.h. */
+	OWN_LINES _Atomic uint64_t newest;
+	OWN_LINES _Atomic uint64_t claimed;
+	_Atomic uint64_t latest_taken[LATEST_SLOTS];
+	OWN_LINES struct slot latest[LATEST_SLOTS];
+
+	struct slot queue[SHMBUF_MAX_DEPTH];
+	uint32_t next_loan[MAX_LOANS];
+
+	/* The other half's loans, in the order that they ended. See `struct return_cursor`. */
+	_Atomic uint64_t returns[2 * MAX_LOANS];
+
+	/* Written by this end's GPU streams. */
+	OWN_PAGES _Atomic uint32_t done[LATEST_DONE_WORDS + SHMBUF_MAX_DEPTH];
+};
+
+struct link_memory {
+	struct link_half connector, listener;
+};
+
+_Static_assert(sizeof(struct slot) == SLOT_SIZE, "slots have a fixed size");
+_Static_assert(SHMBUF_MAX_TENSORS < MAX_LOANS / 2, "the largest message can be lent");
+
+/*
+ * `returns` holds a ring of each power of two, and both ends move to a larger one after a loan
+ * whose number does not fit. No loan is made again before its return is read, so the ring in use is
+ * never full, and a release never waits.
+ */
+struct return_cursor {
+	uint64_t count;
+	uint32_t mask;
+};
+
+#define SMALLEST_RETURN_MASK 63
+
+static inline size_t return_index(struct return_cursor cursor)
+{
+	uint32_t mask = cursor.mask | SMALLEST_RETURN_MASK;
+
+	return mask + 1 + (cursor.count & mask);
+}
+
+/* The count tells a new word from a stale one, and the top bit from one never written. */
+static inline uint64_t return_word(struct return_cursor cursor, bool retire, uint32_t loan)
+{
+	return (uint64_t)1 << 63 | cursor.count << (LOAN_BITS + 1) | (uint64_t)retire << LOAN_BITS |
+	       loan;
+}
+
+static inline void return_advance(struct return_cursor *cursor, uint32_t loan)
+{
+	cursor->count++;
+	cursor->mask |= UINT32_MAX >> __builtin_clz(loan | 1);
+}
+
+static inline size_t queue_done_index(uint32_t slot_index)
+{
+	return LATEST_DONE_WORDS + slot_index;
+}
+
+/* Not by slot: the stream of a skipped message may write after its slot has been used again. */
+static inline size_t latest_done_index(uint32_t token)
+{
+	return token % LATEST_DONE_WORDS;
+}
+
+#endif

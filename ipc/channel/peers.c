@@ -1,0 +1,296 @@
+/* A peer's way through a channel: a stranger, a peer, one that has left, and perhaps a death. */
+#include "ipc/channel/channel_private.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/util.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+/* A channel that only sends may never ask about deaths that cost it nothing. */
+#define MAX_UNREPORTED_DEATHS 65536
+
+static _Thread_local struct shmbuf_peer last_dead_peer;
+
+int channel_reserve_peer(struct shmbuf_channel *channel)
+{
+	size_t needed = channel->link_count + channel->stranger_count + 1, capacity = 2 * needed;
+	struct link ***arrays[] = { &channel->links, &channel->targets };
+
+	if (needed <= channel->link_capacity)
+		return 0;
+	for (size_t i = 0; i < ARRAY_SIZE(arrays); i++) {
+		struct link **grown = reallocarray(*arrays[i], capacity, sizeof(*grown));
+
+		if (!grown)
+			return fail_alloc();
+		*arrays[i] = grown;
+	}
+	channel->link_capacity = capacity;
+	return 0;
+}
+
+void channel_add_peer(struct shmbuf_channel *channel, struct link *link)
+{
+	struct status_link *shown = &link->record->link;
+
+	channel->links[channel->link_count++] = link;
+	channel->newest_owed = channel->newest != NULL;
+	link->listed = true;
+	shown->peer = link->peer.id = ++channel->last_peer_id;
+	shown->peer_pid = link->peer.pid;
+	shown->channel = status_index(channel->record);
+	shown->depth = channel->depth ? channel->depth : SHMBUF_DEFAULT_DEPTH;
+	status_show(link->record, STATUS_LINK);
+}
+
+static void remove_stranger(struct shmbuf_channel *channel, struct link *link)
+{
+	TAILQ_REMOVE(&channel->strangers, link, waiting);
+	channel->stranger_count--;
+}
+
+static void forget_death(struct shmbuf_channel *channel, struct link *link)
+{
+	TAILQ_REMOVE(&channel->deaths, link, waiting);
+	channel->death_count--;
+	channel->costly_death_count -= link->lost > 0;
+	link->death_unreported = false;
+	if (!link->listed)
+		link_free(link);
+}
+
+static void note_death(struct shmbuf_channel *channel, struct link *link)
+{
+	if (channel->death_count == MAX_UNREPORTED_DEATHS)
+		forget_death(channel, TAILQ_FIRST(&channel->deaths));
+	TAILQ_INSERT_TAIL(&channel->deaths, link, waiting);
+	channel->death_count++;
+	channel->costly_death_count += link->lost > 0;
+	link->death_unreported = true;
+}
+
+static void end_link(struct shmbuf_channel *channel, struct link *link)
+{
+	waiter_remove(channel->waiter, link->socket);
+	link_end(link);
+	if (!link->listed) {
+		remove_stranger(channel, link);
+		link_free(link);
+	} else if (link_peer_closed(link) || (link->closed_unheard && !link->broken)) {
+		channel->abandoned += link->lost;
+	} else {
+		note_death(channel, link);
+	}
+}
+
+int channel_read_link(struct shmbuf_channel *channel, struct link *link)
+{
+	int result = link_read_socket(link);
+
+	if (link->memory && !link->listed) {
+		remove_stranger(channel, link);
+		channel_add_peer(channel, link);
+	}
+	if (result == -EPIPE)
+		end_link(channel, link);
+	channel_spread_news(channel);
+	return result;
+}
+
+static int reason_to_refuse(const struct shmbuf_channel *channel, uid_t uid)
+{
+	bool allowed = uid == geteuid();
+
+	for (size_t i = 0; i < channel->allowed_uid_count; i++)
+		allowed |= uid == channel->allowed_uids[i];
+	if (!allowed)
+		return EACCES;
+
+	size_t connected = channel->link_count + channel->stranger_count;
+
+	for (size_t i = 0; connected >= SHMBUF_MAX_PEERS && i < channel->link_count; i++)
+		connected -= link_has_ended(channel->links[i]);
+	return connected >= SHMBUF_MAX_PEERS ? EUSERS : 0;
+}
+
+/* Takes `socket` on success. A peer that is refused leaves `*out` NULL. */
+static int admit(struct shmbuf_channel *channel, int socket, struct link **out)
+{
+	struct link *link;
+	int err = channel_reserve_peer(channel);
+
+	if (err || (err = link_new(socket, channel->depth, &link)))
+		return err;
+
+	int refusal = reason_to_refuse(channel, link->peer.uid);
+
+	if (refusal)
+		link_refuse(link, refusal);
+	else if ((err = waiter_add(channel->waiter, socket, link)))
+		link->socket = -1;
+	if (refusal || err)
+		link_free(link);
+	else
+		*out = link;
+	return err;
+}
+
+/* A shortage must not cost the socket: its peer may have sent its messages and gone. */
+static int accept_one(struct shmbuf_channel *channel)
+{
+	struct link *link = NULL;
+	int socket = listener_accept(&channel->listener);
+	int err = socket < 0 ? socket : admit(channel, socket, &link);
+
+	if (err && socket >= 0) {
+		listener_put_back(&channel->listener, socket);
+		channel_spread_news(channel);
+	}
+	if (!link)
+		return err;
+	TAILQ_INSERT_TAIL(&channel->strangers, link, waiting);
+	channel->stranger_count++;
+	err = channel_read_link(channel, link);
+	return err == -EAGAIN || err == -EPIPE ? 0 : err;
+}
+
+int channel_accept(struct shmbuf_channel *channel)
+{
+	int err = 0;
+
+	for (int i = 0; i <= SHMBUF_MAX_PEERS && !err; i++)
+		err = accept_one(channel);
+	return err == -EAGAIN ? 0 : err;
+}
+
+static void unlist(struct link *link)
+{
+	link->listed = false;
+	(link->death_unreported ? link_detach : link_free)(link);
+}
+
+void channel_reap(struct shmbuf_channel *channel)
+{
+	size_t kept = 0;
+
+	for (size_t i = 0; i < channel->link_count; i++) {
+		struct link *link = channel->links[i];
+
+		if (!link_has_ended(link) || link_peek(link) != ARRIVAL_NONE) {
+			channel->links[kept++] = link;
+			continue;
+		}
+		/* One that had closed may have left a message that showed it to be broken. */
+		if (link->broken && !link->death_unreported &&
+		    (link->other->closed || link->closed_unheard))
+			note_death(channel, link);
+		unlist(link);
+	}
+	channel->link_count = kept;
+}
+
+int channel_report_death(struct shmbuf_channel *channel, struct link *link)
+{
+	char pid[32] = "", unread[64] = "";
+
+	if (link->peer.pid)
+		snprintf(pid, sizeof(pid), " (pid %d)", link->peer.pid);
+	if (link->peer.undelivered)
+		snprintf(unread, sizeof(unread), "; %" PRIu64 " message%s not delivered",
+			 link->peer.undelivered, link->peer.undelivered == 1 ? " was" : "s were");
+	error_record("peer %" PRIu64 "%s of '%s' %s%s%s", link->peer.id, pid, channel->name,
+		     link->refusal  ? "refused the connection: "
+		     : link->broken ? "is broken, and was dropped: "
+				    : "died",
+		     link->fault, unread);
+	last_dead_peer = link->peer;
+	forget_death(channel, link);
+	return -EOWNERDEAD;
+}
+
+struct shmbuf_peer shmbuf_last_dead_peer(void)
+{
+	return last_dead_peer;
+}
+
+static void hang_up(struct shmbuf_channel *channel, struct link *link)
+{
+	if (link_has_ended(link))
+		return;
+	link_announce_close(link);
+	waiter_remove(channel->waiter, link->socket);
+}
+
+void channel_drop_peers(struct shmbuf_channel *channel)
+{
+	struct link *link, *next;
+
+	for (link = TAILQ_FIRST(&channel->strangers); link; link = next) {
+		next = TAILQ_NEXT(link, waiting);
+		link_read_socket(link);
+		hang_up(channel, link);
+		remove_stranger(channel, link);
+		link_free(link);
+	}
+	while (channel->link_count) {
+		link = channel->links[--channel->link_count];
+		hang_up(channel, link);
+		unlist(link);
+	}
+	for (link = TAILQ_FIRST(&channel->deaths); link; link = next) {
+		next = TAILQ_NEXT(link, waiting);
+		forget_death(channel, link);
+	}
+}
+
+static int try_count_peers(struct shmbuf_channel *channel, void *count)
+{
+	if (channel->link_count >= *(size_t *)count)
+		return 0;
+	if (channel->listening)
+		return -EAGAIN;
+	if (channel->death_count)
+		return channel_report_death(channel, TAILQ_FIRST(&channel->deaths));
+	return channel->link_count ? fail(EINVAL, "a channel that connects has only one peer")
+				   : fail(EPIPE, "the listener on '%s' has closed", channel->name);
+}
+
+int shmbuf_channel_wait_peers(struct shmbuf_channel *channel, size_t count, double timeout)
+{
+	if (count > SHMBUF_MAX_PEERS)
+		return fail(E2BIG, "%zu peers is past the limit of %d", count, SHMBUF_MAX_PEERS);
+
+	int err = channel_enter(channel);
+
+	if (err)
+		return err;
+	channel_look(channel);
+	err = channel_run(channel, WAITING_FOR_PEERS, try_count_peers, &count, timeout);
+	if (err == -ETIMEDOUT)
+		err = fail(ETIMEDOUT, "timed out after %g s: '%s' has %zu of %zu peers", timeout,
+			   channel->name, channel->link_count, count);
+	channel_unlock(channel);
+	return err;
+}
+
+int shmbuf_channel_peers(struct shmbuf_channel *channel, struct shmbuf_peer *out, size_t capacity)
+{
+	int err = channel_enter(channel);
+
+	if (err)
+		return err;
+	channel_look(channel);
+	for (size_t i = 0; i < MIN(channel->link_count, capacity); i++) {
+		struct link *link = channel->links[i];
+
+		out[i] = link->peer;
+		if (!link_has_ended(link))
+			out[i].undelivered = link_undelivered(link);
+	}
+
+	int count = (int)channel->link_count;
+
+	channel_unlock(channel);
+	return count;
+}

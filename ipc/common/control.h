@@ -1,0 +1,37 @@
+/* The records that cross a link's socket. None of these calls waits. */
+#ifndef IPC_COMMON_CONTROL_H
+#define IPC_COMMON_CONTROL_H
+
+#include "ipc/channel/link/layout.h"
+#include "shmbuf/memory/segment.h"
+
+/* `kind`, `version`, HELLO and REFUSED never change, so that any two versions can part clearly. */
+enum control_kind {
+	CONTROL_HELLO = 1, /* with the link's memfd; `value` says whether a WELCOME is awaited */
+	CONTROL_REFUSED,   /* `value` is an errno: EACCES, EPROTO or EUSERS */
+	CONTROL_WELCOME,
+	CONTROL_SEGMENT, /* with its fd, before its first use; `value` is its serial */
+	CONTROL_FORGET,	 /* the segment whose serial is `value` will not be used again */
+	CONTROL_BELL,	 /* `value` is the enum want that has been met */
+	CONTROL_CLOSED,	 /* stands in for `closed`, from a listener that has had no hello */
+};
+
+struct control {
+	uint16_t kind;
+	uint16_t version;
+	uint32_t value;
+	struct segment_identity identity;
+};
+
+/* `fd` may be -1. Returns 0; or with no sentence -EAGAIN if full, or -EPIPE after a hang-up. */
+int control_send(int socket, struct control record, int fd);
+
+/*
+ * Look at the next record, and set `*fd` to an fd_own()ed descriptor or -1. Returns 0; or with no
+ * sentence -EAGAIN, or -EPIPE after the last record. The record stays until it is consumed, so that
+ * a shortage of memory or descriptors loses nothing.
+ */
+int control_peek(int socket, struct control *record, int *fd);
+int control_consume(int socket);
+
+#endif

@@ -1,0 +1,3 @@
+lib_deps += dependency('libxxhash')
+
+lib_sources += files('control.c', 'rendezvous.c', 'waiter.c')

@@ -1,0 +1,44 @@
+/* From a channel's name to a connected socket. Every descriptor is non-blocking and fd_own()ed. */
+#ifndef IPC_COMMON_RENDEZVOUS_H
+#define IPC_COMMON_RENDEZVOUS_H
+
+#include "shmbuf/base/deadline.h"
+
+#include <string.h>
+#include <sys/types.h>
+
+struct listener {
+	int fd;
+	int folder;   /* of a socket path, else -1 */
+	int put_back; /* a socket that was accepted, else -1 */
+	ino_t inode;
+};
+
+static inline bool name_is_path(const char *name)
+{
+	return strchr(name, '/') != NULL;
+}
+
+int listener_open(struct listener *listener, const char *name, bool other_users);
+
+/* Removes a socket path, unless another listener has replaced it. */
+void listener_close(struct listener *listener, const char *name);
+
+/* Returns a socket, or -EAGAIN with no sentence if no one is waiting. */
+int listener_accept(struct listener *listener);
+
+/* The next accept returns `socket` again, though `fd` does not become readable for it. */
+static inline void listener_put_back(struct listener *listener, int socket)
+{
+	listener->put_back = socket;
+}
+
+static inline bool listener_has_put_back(const struct listener *listener)
+{
+	return listener->put_back >= 0;
+}
+
+/* Waits for a listener, and returns a socket. */
+int rendezvous_connect(const char *name, struct deadline *deadline);
+
+#endif

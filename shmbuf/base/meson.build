@@ -1,0 +1,11 @@
+lib_deps += dependency('liburing')
+
+lib_sources += files(
+  'deadline.c',
+  'error.c',
+  'latch.c',
+  'memfd.c',
+  'process.c',
+  'threads.c',
+  'uring.c',
+)

@@ -1,0 +1,96 @@
+#include "shmbuf/base/process.h"
+
+#include "shmbuf/base/util.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <unistd.h>
+
+_Atomic uint32_t process_fork_stamp;
+uint32_t process_birth_stamp;
+
+static pthread_mutex_t fork_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+
+/* Not allocated: a socket that has just been accepted must not be lost for want of memory. */
+static bool owned_fds[1 << 20];
+static size_t owned_end;
+
+void fork_block(void)
+{
+	pthread_mutex_lock(&fork_lock);
+}
+
+void fork_unblock(void)
+{
+	pthread_mutex_unlock(&fork_lock);
+}
+
+int fd_own(int fd)
+{
+	if (fd < 0)
+		return fd;
+	fork_block();
+	if ((size_t)fd < ARRAY_SIZE(owned_fds)) {
+		owned_fds[fd] = true;
+		owned_end = MAX(owned_end, (size_t)fd + 1);
+	} else {
+		close(fd);
+		errno = EMFILE;
+		fd = -1;
+	}
+	fork_unblock();
+	return fd;
+}
+
+int fd_own_and_unblock(int fd)
+{
+	fd = fd_own(fd);
+	fork_unblock();
+	return fd;
+}
+
+void fd_disown(int fd)
+{
+	if (fd >= 0)
+		owned_fds[fd] = false;
+}
+
+void fd_close(int fd)
+{
+	if (fd < 0)
+		return;
+	fork_block();
+	fd_disown(fd);
+	close(fd);
+	fork_unblock();
+}
+
+/* The stamp moves before and after, so that what another thread makes in between counts too. */
+static void before_fork(void)
+{
+	fork_block();
+	process_fork_stamp++;
+}
+
+static void after_fork_in_parent(void)
+{
+	process_fork_stamp++;
+	fork_unblock();
+}
+
+static void after_fork_in_child(void)
+{
+	fork_lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+	process_birth_stamp = ++process_fork_stamp;
+	for (size_t fd = 0; fd < owned_end; fd++) {
+		if (owned_fds[fd])
+			close((int)fd);
+		owned_fds[fd] = false;
+	}
+}
+
+/* First, so that the other child handlers may block forks and close descriptors. */
+__attribute__((constructor(101))) static void register_fork_handlers(void)
+{
+	pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}

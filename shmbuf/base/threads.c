@@ -1,0 +1,216 @@
+#include "shmbuf/base/threads.h"
+
+#include "shmbuf/base/futex.h"
+#include "shmbuf/base/process.h"
+#include "shmbuf/base/util.h"
+
+#include <shmbuf/base.h>
+
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+
+#define MAX_THREADS 256
+#define MAX_DEFAULT_THREADS 32 /* memory is saturated long before */
+#define SPIN_NS (50 * NS_PER_US)
+
+/* Each thread starts on the same share every time, which its cache may still hold. */
+struct share {
+	_Alignas(CACHE_LINE) _Atomic size_t next;
+	size_t end;
+};
+
+static struct crew {
+	_Atomic bool taken;
+	unsigned started;
+	void (*task)(void *context, size_t index);
+	void *context;
+	unsigned share_count;
+
+	_Alignas(CACHE_LINE) _Atomic uint32_t round;
+	_Atomic bool open; /* whether workers may still join this round */
+	_Atomic uint32_t sleepers;
+	_Alignas(CACHE_LINE) _Atomic uint32_t working;
+	_Atomic bool caller_sleeps;
+	struct share shares[MAX_THREADS];
+} crew;
+
+static _Atomic unsigned thread_count;
+
+ON_FORK_CHILD(forget_workers)
+{
+	crew.taken = crew.open = crew.caller_sleeps = false;
+	crew.started = 0;
+	crew.sleepers = 0;
+	crew.working = 0;
+}
+
+#if defined(__x86_64__)
+#define IEEE_FLOAT_MODE 0x1f80U
+#define FLOAT_STATUS_BITS 0x3fU
+#define read_float_mode __builtin_ia32_stmxcsr
+#define write_float_mode __builtin_ia32_ldmxcsr
+#elif defined(__aarch64__)
+#define IEEE_FLOAT_MODE 0U
+#define FLOAT_STATUS_BITS 0U
+static unsigned read_float_mode(void)
+{
+	uint64_t mode;
+
+	__asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+	return mode;
+}
+
+static void write_float_mode(uint64_t mode)
+{
+	__asm__ volatile("msr fpcr, %0" : : "r"(mode));
+}
+#else
+#error "shmbuf runs on x86-64 and AArch64"
+#endif
+
+static unsigned default_thread_count(void)
+{
+	const char *asked = getenv("SHMBUF_NUM_THREADS");
+	long count = asked ? strtol(asked, NULL, 10) : 0;
+	cpu_set_t cpus;
+
+	if (count > 0)
+		return MIN(count, MAX_THREADS);
+	if (sched_getaffinity(0, sizeof(cpus), &cpus))
+		return MAX_DEFAULT_THREADS; /* more CPUs than the set holds */
+	return MIN(CPU_COUNT(&cpus), MAX_DEFAULT_THREADS);
+}
+
+void shmbuf_set_num_threads(unsigned count)
+{
+	thread_count = MIN(count, MAX_THREADS);
+}
+
+unsigned shmbuf_get_num_threads(void)
+{
+	unsigned count = atomic_load_explicit(&thread_count, memory_order_relaxed);
+
+	if (!count) {
+		count = default_thread_count();
+		thread_count = count;
+	}
+	return count;
+}
+
+static void run_shares(unsigned first)
+{
+	for (unsigned turn = 0; turn < crew.share_count; turn++) {
+		struct share *share = &crew.shares[(first + turn) % crew.share_count];
+
+		for (size_t index; (index = share->next++) < share->end;)
+			crew.task(crew.context, index);
+	}
+}
+
+/* Returns whether the word changed within the time that a wake-up would cost. */
+static bool spin_while_equal(_Atomic uint32_t *word, uint32_t seen)
+{
+	int64_t end = now_ns() + SPIN_NS;
+
+	do {
+		for (int i = 0; i < 16; i++) {
+			if (*word != seen)
+				return true;
+			cpu_relax();
+		}
+	} while (now_ns() < end);
+	return false;
+}
+
+static void *work(void *own_share)
+{
+	unsigned number = (struct share *)own_share - crew.shares;
+
+	write_float_mode(IEEE_FLOAT_MODE);
+	for (;;) {
+		uint32_t round = crew.round;
+
+		/* Pairs with run_on_crew(): it sees us working, or we see the round closed. */
+		crew.working++;
+		if (crew.open && number < crew.share_count)
+			run_shares(number);
+		if (--crew.working == 0 && crew.caller_sleeps)
+			futex_wake_all(&crew.working);
+
+		if (number < shmbuf_get_num_threads() && spin_while_equal(&crew.round, round))
+			continue;
+		crew.sleepers++;
+		futex_wait(&crew.round, round, -1);
+		crew.sleepers--;
+	}
+	return NULL;
+}
+
+/* A worker that cannot be started is no error: the others take its share. */
+static void start_workers(unsigned count)
+{
+	sigset_t all, previous;
+	pthread_t thread;
+
+	sigfillset(&all);
+	/* A fault in a task belongs to the program's handler. */
+	sigdelset(&all, SIGSEGV);
+	sigdelset(&all, SIGBUS);
+	pthread_sigmask(SIG_SETMASK, &all, &previous);
+	while (crew.started < count &&
+	       !pthread_create(&thread, NULL, work, &crew.shares[crew.started + 1])) {
+		pthread_setname_np(thread, "shmbuf-worker");
+		pthread_detach(thread);
+		crew.started++;
+	}
+	pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+static void run_on_crew(size_t count, unsigned threads)
+{
+	crew.share_count = threads;
+	for (unsigned i = 0; i < threads; i++) {
+		atomic_store_explicit(&crew.shares[i].next, count * i / threads,
+				      memory_order_relaxed);
+		crew.shares[i].end = count * (i + 1) / threads;
+	}
+	crew.open = true;
+	crew.round++;
+	if (crew.started < threads - 1)
+		start_workers(threads - 1);
+	if (crew.sleepers)
+		futex_wake_all(&crew.round);
+
+	run_shares(0);
+
+	crew.open = false;
+	for (uint32_t working; (working = crew.working);) {
+		if (spin_while_equal(&crew.working, working))
+			continue;
+		crew.caller_sleeps = true;
+		futex_wait(&crew.working, working, -1);
+		crew.caller_sleeps = false;
+	}
+}
+
+void parallel_for(size_t count, void (*task)(void *context, size_t index), void *context)
+{
+	unsigned threads = count > 1 ? MIN(count, shmbuf_get_num_threads()) : 1;
+	unsigned mode = read_float_mode();
+	bool unusual_mode = (mode & ~FLOAT_STATUS_BITS) != IEEE_FLOAT_MODE;
+
+	if (unusual_mode)
+		write_float_mode(IEEE_FLOAT_MODE);
+	if (threads > 1 && !atomic_exchange(&crew.taken, true)) {
+		crew.task = task;
+		crew.context = context;
+		run_on_crew(count, threads);
+		atomic_store_explicit(&crew.taken, false, memory_order_release);
+	} else {
+		for (size_t index = 0; index < count; index++)
+			task(context, index);
+	}
+	if (unusual_mode)
+		write_float_mode(mode);
+}

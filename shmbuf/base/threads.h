@@ -1,0 +1,14 @@
+#ifndef SHMBUF_BASE_THREADS_H
+#define SHMBUF_BASE_THREADS_H
+
+#include <stddef.h>
+
+/*
+ * Run task(context, 0 .. count - 1) on the worker threads and the caller, and return when all are
+ * done. One task, a nested call, or a call while another thread has the workers runs on the caller.
+ * Tasks always see round-to-nearest and no flush to zero, whatever the caller has set, so all
+ * floating-point work goes through here, however small.
+ */
+void parallel_for(size_t count, void (*task)(void *context, size_t index), void *context);
+
+#endif

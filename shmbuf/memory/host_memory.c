@@ -1,0 +1,161 @@
+/* Host segments: placed, made huge, and committed, in that order. */
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/memfd.h"
+#include "shmbuf/base/process.h"
+#include "shmbuf/base/threads.h"
+#include "shmbuf/base/util.h"
+#include "shmbuf/memory/headroom.h"
+#include "shmbuf/memory/placement.h"
+#include "shmbuf/memory/segment.h"
+
+#include <sys/mman.h>
+
+/* Left for the rest of the program, which would otherwise be killed at its next page fault. */
+#define SAFETY_MARGIN (24 * MIB)
+
+/* Other processes may be growing too, so the headroom is read again after this much. */
+#define RECHECK_BYTES (64 * MIB)
+
+/* A smaller segment is not worth starting the worker threads for. */
+#define THREADED_BYTES (256 * MIB)
+
+static uint64_t usable(const struct headroom *room)
+{
+	uint64_t margin = SAFETY_MARGIN + room->available / 128; /* page tables, in two processes */
+
+	return room->available - MIN(room->available, margin);
+}
+
+static int host_headroom(int device, uint64_t *available, uint64_t *total)
+{
+	struct headroom room = headroom_read();
+
+	(void)device;
+	*available = usable(&room);
+	*total = room.total;
+	return 0;
+}
+
+int host_check_headroom(uint64_t size)
+{
+	struct headroom room = headroom_read();
+
+	if (size <= usable(&room))
+		return 0;
+	return fail(ENOMEM, "%s more is needed, but the %s has only %s to spare, of %s",
+		    format_size(size).text, room.set_by_cgroup ? "cgroup" : "machine",
+		    format_size(usable(&room)).text, format_size(room.total).text);
+}
+
+struct batch {
+	char *data;
+	bool huge[RECHECK_BYTES / HUGE_PAGE];
+};
+
+static void collapse_piece(void *context, size_t piece)
+{
+	struct batch *batch = context;
+
+	batch->huge[piece] =
+		batch->huge[piece] && memfd_collapse_huge(batch->data + piece * HUGE_PAGE);
+}
+
+/* A huge page goes to the node of its seed, so any thread may do the slow part: clearing it. */
+static int commit_batch(struct segment *segment, struct placer *placer, uint64_t start,
+			bool try_huge)
+{
+	size_t pieces = MIN(segment->identity.size - start, RECHECK_BYTES) / HUGE_PAGE;
+	struct batch batch = { .data = segment->data + start };
+	int err = 0;
+
+	for (size_t piece = 0; piece < pieces && try_huge; piece++) {
+		placer_next_piece(placer, start / HUGE_PAGE + piece);
+		batch.huge[piece] = memfd_seed_huge(segment->fd, start + piece * HUGE_PAGE);
+	}
+	/* Workers started now would inherit the CPUs that first touch confines this thread to. */
+	if (segment->identity.size >= THREADED_BYTES && !placer->by_first_touch)
+		parallel_for(pieces, collapse_piece, &batch);
+	else
+		for (size_t piece = 0; piece < pieces; piece++)
+			collapse_piece(&batch, piece);
+	for (size_t piece = 0; piece < pieces && !err; piece++) {
+		uint64_t offset = start + piece * HUGE_PAGE;
+
+		if (batch.huge[piece]) {
+			segment->record->segment.huge += HUGE_PAGE;
+			continue;
+		}
+		placer_next_piece(placer, offset / HUGE_PAGE);
+		err = memfd_commit(segment->fd, offset, segment->data + offset, HUGE_PAGE);
+	}
+	return err;
+}
+
+static int commit(struct segment *segment, struct placer *placer)
+{
+	uint64_t size = segment->identity.size;
+	bool try_huge = !placer_interleaves(placer);
+
+	for (uint64_t start = 0; start < size; start += RECHECK_BYTES) {
+		uint64_t huge_before = segment->record->segment.huge;
+		int err = host_check_headroom(size - start);
+
+		if (err || (err = commit_batch(segment, placer, start, try_huge)))
+			return err;
+		try_huge = segment->record->segment.huge > huge_before;
+	}
+	return 0;
+}
+
+static int host_import(struct segment *segment)
+{
+	void *data;
+	int err = memfd_map(segment->fd, segment->identity.size, &data, &segment->identity.id);
+
+	if (!err)
+		segment->data = data;
+	return err;
+}
+
+static void host_destroy(struct segment *segment)
+{
+	munmap(segment->data, segment->identity.size);
+}
+
+static int host_create(struct segment *segment, const struct shmbuf_pool_options *options)
+{
+	struct placer placer;
+
+	segment->identity.size = round_up(segment->identity.size, HUGE_PAGE);
+	segment->fd = memfd_create_sealed(SEGMENT_NAME, segment->identity.size);
+	if (segment->fd < 0)
+		return segment->fd;
+
+	int err = host_import(segment);
+
+	if (err)
+		goto close_fd;
+	err = placer_begin(&placer, options->placement, options->near, segment->data,
+			   segment->identity.size);
+	if (err)
+		goto unmap;
+	err = commit(segment, &placer);
+	placer_end(&placer);
+	if (err)
+		goto unmap;
+	segment->record->segment.placement = options->placement;
+	segment->record->segment.node = placer.node;
+	return 0;
+unmap:
+	host_destroy(segment);
+close_fd:
+	fd_close(segment->fd);
+	return err;
+}
+
+const struct memory_kind host_memory = {
+	.headroom = host_headroom,
+	.create = host_create,
+	.import = host_import,
+	.destroy = host_destroy,
+};

@@ -1,0 +1,60 @@
+#include "shmbuf/memory/lender.h"
+
+#include "shmbuf/base/process.h"
+
+_Atomic uint32_t segments_dropped;
+
+/* Settling can drop a segment, which comes back here; glibc's default lets readers nest. */
+static pthread_rwlock_t lock = PTHREAD_RWLOCK_INITIALIZER;
+static LIST_HEAD(, lender) lenders;
+
+ON_FORK_CHILD(forget_lenders)
+{
+	lock = (pthread_rwlock_t)PTHREAD_RWLOCK_INITIALIZER;
+	LIST_INIT(&lenders);
+}
+
+void lender_add(struct lender *lender)
+{
+	pthread_rwlock_wrlock(&lock);
+	LIST_INSERT_HEAD(&lenders, lender, all);
+	pthread_rwlock_unlock(&lock);
+}
+
+void lender_remove(struct lender *lender)
+{
+	pthread_rwlock_wrlock(&lock);
+	LIST_REMOVE(lender, all);
+	pthread_rwlock_unlock(&lock);
+}
+
+static void settle_all(bool may_lock)
+{
+	struct lender *lender;
+
+	pthread_rwlock_rdlock(&lock);
+	LIST_FOREACH(lender, &lenders, all)
+		lender->settle(lender, may_lock);
+	pthread_rwlock_unlock(&lock);
+}
+
+void lenders_settle(void)
+{
+	settle_all(true);
+}
+
+void lenders_note_dropped_segments(void)
+{
+	segments_dropped++;
+	settle_all(false);
+}
+
+void lenders_list_holders(const struct shmbuf_pool *pool, FILE *text)
+{
+	struct lender *lender;
+
+	pthread_rwlock_rdlock(&lock);
+	LIST_FOREACH(lender, &lenders, all)
+		lender->list_holders(lender, pool, text);
+	pthread_rwlock_unlock(&lock);
+}

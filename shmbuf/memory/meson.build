@@ -1,0 +1,12 @@
+lib_deps += dependency('numa')
+
+lib_sources += files(
+  'fence.c',
+  'headroom.c',
+  'host_memory.c',
+  'lender.c',
+  'placement.c',
+  'segment.c',
+)
+
+message_path_sources += files('buffer.c', 'heap.c', 'pool.c', 'pool_config.c')

@@ -1,0 +1,356 @@
+/* A pool's policy: when to ask for blocks back, when and how far to grow, and when to shrink. */
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/latch.h"
+#include "shmbuf/base/memfd.h"
+#include "shmbuf/base/process.h"
+#include "shmbuf/base/util.h"
+#include "shmbuf/memory/fence.h"
+#include "shmbuf/memory/heap.h"
+#include "shmbuf/memory/lender.h"
+#include "shmbuf/memory/pool_config.h"
+
+#include <stdlib.h>
+
+#define MAX_GROWTH GIB
+#define SURPLUS_ALLOWANCE (32 * MIB)
+#define MAX_BUFFER ((uint64_t)1 << 48)
+
+/* With this much waiting for the GPU, an allocation waits too, rather than grow the pool. */
+#define MAX_FENCED_BYTES (256 * MIB)
+
+struct shmbuf_pool {
+	struct latch lock;
+	uint32_t fork_stamp;
+	bool destroyed;
+	struct heap heap;
+	pthread_mutex_t growth_lock; /* taken first; committing memory does not hold up releases */
+	struct shmbuf_pool_options options;
+	struct status_record *record;
+};
+
+int shmbuf_pool_create(const struct shmbuf_pool_options *options, struct shmbuf_pool **out)
+{
+	struct shmbuf_pool_options resolved;
+	int err = pool_options_resolve(options, &resolved);
+
+	if (err)
+		return err;
+
+	struct shmbuf_pool *pool = calloc(1, sizeof(*pool));
+
+	if (!pool || !(pool->record = status_claim())) {
+		free(pool);
+		return fail_alloc();
+	}
+	struct status_pool *shown = &pool->record->pool;
+
+	shown->budget = resolved.budget;
+	shown->cache_limit = resolved.cache_limit;
+	shown->device = resolved.device;
+	snprintf(shown->label, sizeof(shown->label), "%s", resolved.label);
+	status_show(pool->record, STATUS_POOL);
+
+	pthread_mutex_init(&pool->growth_lock, NULL);
+	pool->fork_stamp = fork_stamp();
+	pool->options = resolved;
+	pool->options.label = shown->label;
+	heap_init(&pool->heap);
+	*out = pool;
+	return 0;
+}
+
+static void destroy_slabs(struct slab_list *dropped)
+{
+	if (TAILQ_EMPTY(dropped))
+		return;
+	for (struct slab *slab = TAILQ_FIRST(dropped), *next; slab; slab = next) {
+		next = TAILQ_NEXT(slab, all);
+		segment_destroy(slab->segment);
+		free(slab);
+	}
+	lenders_note_dropped_segments();
+}
+
+#define ANY_CLASS (~0U)
+
+/* Drops idle slabs, oldest first, until at most `keep` bytes are cached; then unlocks the pool. */
+SLOW_PATH static void shrink_and_unlock(struct shmbuf_pool *pool, uint64_t keep,
+					unsigned size_class)
+{
+	struct slab_list dropped = TAILQ_HEAD_INITIALIZER(dropped);
+	struct heap *heap = &pool->heap;
+
+	for (struct slab *slab = TAILQ_FIRST(&heap->slabs), *next; slab; slab = next) {
+		bool surplus = heap->cached > keep &&
+			       (size_class == ANY_CLASS || size_class == slab->size_class);
+
+		next = TAILQ_NEXT(slab, all);
+		if (!slab->segment->live && (slab->retired || surplus))
+			heap_remove(heap, slab, &dropped);
+	}
+	bool finished = pool->destroyed && TAILQ_EMPTY(&heap->slabs);
+
+	latch_unlock(&pool->lock);
+	destroy_slabs(&dropped);
+	if (finished) {
+		heap_finish(heap);
+		status_free(pool->record);
+		free(pool);
+	}
+}
+
+static void drop_idle(struct shmbuf_pool *pool, unsigned size_class)
+{
+	latch_lock(&pool->lock);
+	shrink_and_unlock(pool, 0, size_class);
+}
+
+void shmbuf_pool_destroy(struct shmbuf_pool *pool)
+{
+	if (!pool || is_inherited(pool->fork_stamp))
+		return;
+	latch_lock(&pool->lock);
+	pool->destroyed = true;
+	pool->options.cache_limit = 0;
+	shrink_and_unlock(pool, 0, ANY_CLASS);
+}
+
+void block_begin_loan(struct shmbuf_buffer *buffer)
+{
+	latch_lock(&buffer->pool->lock);
+	((struct block *)buffer)->holds++;
+	latch_unlock(&buffer->pool->lock);
+}
+
+MESSAGE_PATH void block_end_loan(struct shmbuf_buffer *buffer, bool retire)
+{
+	struct block *block = (struct block *)buffer;
+	struct shmbuf_pool *pool = buffer->pool;
+	struct slab *slab = block->slab;
+
+	latch_lock(&pool->lock);
+	if (unlikely(retire))
+		heap_retire(&pool->heap, slab);
+	if (--block->holds == 0) {
+		status_hide(buffer->record);
+		heap_free(&pool->heap, block);
+	}
+	if (unlikely(!slab->segment->live &&
+		     (slab->retired || pool->heap.cached > pool->options.cache_limit)))
+		shrink_and_unlock(pool, pool->options.cache_limit, ANY_CLASS);
+	else
+		latch_unlock(&pool->lock);
+}
+
+static int try_alloc(struct shmbuf_pool *pool, uint64_t size, struct block **out)
+{
+	latch_lock(&pool->lock);
+	int err = heap_alloc(&pool->heap, size, out);
+
+	latch_unlock(&pool->lock);
+	return err;
+}
+
+/* A quarter of what the class has, in whole blocks of the size that is being asked for. */
+static uint64_t growth_step(uint64_t class_size, uint64_t size, uint64_t room)
+{
+	uint64_t step = MIN(MIN(class_size / 4, MAX_GROWTH), room / 2);
+
+	return round_up(MAX(step / size, 1) * size, HUGE_PAGE);
+}
+
+/* The caller holds the growth lock, so the pool can only shrink meanwhile. */
+static int grow_and_alloc(struct shmbuf_pool *pool, uint64_t size, struct block **out)
+{
+	uint64_t least = round_up(size, HUGE_PAGE), budget = pool->options.budget;
+	uint32_t pool_index = status_index(pool->record);
+	unsigned size_class = size_class_of(size);
+	struct segment *segment;
+
+	latch_lock(&pool->lock);
+	uint64_t room = budget - MIN(budget, pool->heap.size);
+	uint64_t step = growth_step(pool->heap.class_size[size_class], size, room);
+
+	latch_unlock(&pool->lock);
+	if (least > room)
+		return fail(ENOMEM, "its budget is %s", format_size(budget).text);
+
+	int err = segment_create(&pool->options, step <= room ? step : least, pool_index, &segment);
+
+	if (err == -ENOMEM && step > least)
+		err = segment_create(&pool->options, least, pool_index, &segment);
+	if (err)
+		return err;
+
+	latch_lock(&pool->lock);
+	int not_added = heap_add(&pool->heap, segment, size_class);
+
+	err = not_added ? not_added : heap_alloc(&pool->heap, size, out);
+	latch_unlock(&pool->lock);
+	if (not_added)
+		segment_destroy(segment);
+	return err;
+}
+
+/* Size classes peak at different times, so one that grows takes from the others' idle segments. */
+static void drop_surplus(struct shmbuf_pool *pool, uint64_t wanted)
+{
+	const struct heap *heap = &pool->heap;
+
+	latch_lock(&pool->lock);
+	uint64_t fair = MAX(heap->peak_live, heap->live + wanted) / 4 * 5 + SURPLUS_ALLOWANCE;
+	uint64_t surplus = heap->size - MIN(heap->size, fair);
+
+	shrink_and_unlock(pool, heap->cached - MIN(heap->cached, surplus), ANY_CLASS);
+}
+
+/* Idle segments that did not fit the request are the first thing to give up for one that does. */
+static int alloc_or_grow(struct shmbuf_pool *pool, uint64_t size, unsigned class_to_drop,
+			 struct block **out)
+{
+	pthread_mutex_lock(&pool->growth_lock);
+	int err = try_alloc(pool, size, out);
+
+	if (err == -ENOSPC) {
+		drop_idle(pool, class_to_drop);
+		drop_surplus(pool, size);
+		if (pool->options.device != SHMBUF_CPU || pool->options.pinned)
+			fence_collect(false);
+		err = grow_and_alloc(pool, size, out);
+	}
+	pthread_mutex_unlock(&pool->growth_lock);
+	return err;
+}
+
+static void read_stats(struct shmbuf_pool *pool, struct shmbuf_pool_stats *stats)
+{
+	struct slab *slab;
+
+	latch_lock(&pool->lock);
+	*stats = (struct shmbuf_pool_stats){ .size = pool->heap.size,
+					     .live = pool->heap.live,
+					     .peak_live = pool->heap.peak_live,
+					     .budget = pool->options.budget };
+	TAILQ_FOREACH(slab, &pool->heap.slabs, all) {
+		uint64_t size = slab->segment->identity.size;
+
+		*(slab->retired ? &stats->retired : &stats->idle) += size - slab->segment->live;
+		stats->largest_segment = MAX(stats->largest_segment, size);
+		stats->segments++;
+	}
+	latch_unlock(&pool->lock);
+}
+
+static uint64_t bytes_with_handles(struct shmbuf_pool *pool)
+{
+	struct slab *slab;
+	uint64_t bytes = 0;
+
+	latch_lock(&pool->lock);
+	TAILQ_FOREACH(slab, &pool->heap.slabs, all)
+		for (struct block *block = slab->first; block; block = block->after)
+			if (block->holds && __atomic_load_n(&block->buffer.record->buffer.role,
+							    __ATOMIC_RELAXED) == ROLE_HELD)
+				bytes += block->extent.size;
+	latch_unlock(&pool->lock);
+	return bytes;
+}
+
+static int explain_shortage(struct shmbuf_pool *pool, uint64_t size)
+{
+	struct shmbuf_pool_stats stats;
+	char cause[256], holders[512] = "";
+	FILE *text = fmemopen(holders, sizeof(holders) - 1, "w");
+
+	snprintf(cause, sizeof(cause), "%s", shmbuf_last_error());
+	if (text) {
+		lenders_list_holders(pool, text);
+		fclose(text);
+	}
+	read_stats(pool, &stats);
+	return fail(
+		ENOMEM,
+		"pool '%s' cannot allocate %s: %s. It has %s: %s idle, %s retired, %s with this "
+		"process%s",
+		pool->options.label, format_size(size).text, cause, format_size(stats.size).text,
+		format_size(stats.idle).text, format_size(stats.retired).text,
+		format_size(bytes_with_handles(pool)).text, holders);
+}
+
+SLOW_PATH static int alloc_slowly(struct shmbuf_pool *pool, uint64_t size, struct block **out)
+{
+	fence_collect(fence_waiting_bytes() > MAX(MAX_FENCED_BYTES, 2 * size));
+	lenders_settle();
+
+	int err = alloc_or_grow(pool, size, size_class_of(size), out);
+
+	if (err != -ENOMEM)
+		return err;
+	fence_collect(true);
+	lenders_settle();
+	err = alloc_or_grow(pool, size, ANY_CLASS, out);
+	return err == -ENOMEM ? explain_shortage(pool, size) : err;
+}
+
+static int resolve(struct shmbuf_pool **pool)
+{
+	if (!*pool)
+		return shmbuf_pool_default(NULL, pool);
+	if (unlikely(is_inherited((*pool)->fork_stamp)))
+		return fail(EBADF,
+			    "this pool belongs to the parent process; make one after the fork");
+	return 0;
+}
+
+int shmbuf_pool_alloc(struct shmbuf_pool *pool, uint64_t size, struct shmbuf_buffer **out)
+{
+	struct block *block;
+	int err = resolve(&pool);
+
+	if (err)
+		return err;
+	if (size > MAX_BUFFER)
+		return fail(ENOMEM, "cannot allocate %s", format_size(size).text);
+
+	uint64_t rounded = round_up(MAX(size, 1), SHMBUF_ALIGNMENT);
+
+	err = try_alloc(pool, rounded, &block);
+	if (unlikely(err == -ENOSPC))
+		err = alloc_slowly(pool, rounded, &block);
+	if (err)
+		return err;
+
+	struct shmbuf_buffer *buffer = &block->buffer;
+
+	buffer->pool = pool;
+	buffer->finish = block_end_loan; /* the handles hold the block as one loan does */
+	buffer_start(buffer, block->slab->segment, size, ROLE_HELD);
+	*out = buffer;
+	return 0;
+}
+
+void shmbuf_pool_trim(struct shmbuf_pool *pool)
+{
+	if (resolve(&pool))
+		return;
+	fence_collect(true);
+	lenders_settle();
+	drop_idle(pool, ANY_CLASS);
+	fence_collect(false);
+}
+
+int shmbuf_pool_get_stats(struct shmbuf_pool *pool, struct shmbuf_pool_stats *out)
+{
+	int err = resolve(&pool);
+
+	if (err)
+		return err;
+	lenders_settle();
+	read_stats(pool, out);
+	return 0;
+}
+
+int shmbuf_pool_device(const struct shmbuf_pool *pool)
+{
+	return pool ? pool->options.device : SHMBUF_CPU;
+}

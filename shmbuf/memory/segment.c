@@ -1,0 +1,174 @@
+#include "shmbuf/memory/segment.h"
+
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/process.h"
+#include "shmbuf/memory/fence.h"
+#include "shmbuf/memory/gpu_hooks.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+/* Guarded by fork_block(). */
+static LIST_HEAD(, segment) segments;
+static uint32_t last_serial;
+
+/* A child keeps mapped only what its inherited handles can reach. */
+ON_FORK_CHILD(unmap_unused_segments)
+{
+	struct segment *segment;
+
+	LIST_FOREACH(segment, &segments, all) {
+		if (segment->live)
+			status_note_inherited();
+		else if (segment->device == SHMBUF_CPU)
+			munmap(segment->data, segment->identity.size);
+	}
+	LIST_INIT(&segments);
+}
+
+const struct memory_kind *memory_kind_of(int device)
+{
+	return device == SHMBUF_CPU ? &host_memory : &gpu_hooks.memory;
+}
+
+static void segment_free(struct segment *segment)
+{
+	status_free(segment->record);
+	free(segment);
+}
+
+static struct segment *segment_new(void)
+{
+	struct segment *segment = calloc(1, sizeof(*segment));
+
+	if (!segment)
+		return NULL;
+	segment->record = status_claim();
+	if (!segment->record) {
+		free(segment);
+		return NULL;
+	}
+	segment->status_index = status_index(segment->record);
+	segment->record->segment.node = -1;
+	return segment;
+}
+
+static void segment_publish(struct segment *segment)
+{
+	struct status_segment *shown = &segment->record->segment;
+
+	shown->id = segment->identity.id;
+	shown->size = segment->identity.size;
+	shown->address = (uintptr_t)segment->data;
+	shown->fd = segment->fd;
+	shown->device = segment->device;
+	memcpy(shown->device_uuid, segment->identity.device_uuid, sizeof(shown->device_uuid));
+	status_show(segment->record, STATUS_SEGMENT);
+
+	fork_block();
+	segment->serial = ++last_serial;
+	LIST_INSERT_HEAD(&segments, segment, all);
+	fork_unblock();
+}
+
+static void segment_withdraw(struct segment *segment)
+{
+	fork_block();
+	LIST_REMOVE(segment, all);
+	fork_unblock();
+}
+
+int segment_create(const struct shmbuf_pool_options *options, uint64_t size, uint32_t pool_index,
+		   struct segment **out)
+{
+	struct segment *segment = segment_new();
+
+	if (!segment)
+		return fail_alloc();
+	segment->device = options->device;
+	segment->identity.size = size;
+	segment->identity.on_gpu = options->device != SHMBUF_CPU;
+	segment->record->segment.pool = pool_index;
+
+	int err = memory_kind_of(options->device)->create(segment, options);
+
+	if (err) {
+		segment_free(segment);
+		return err;
+	}
+	segment_publish(segment);
+	if (options->pinned && options->device == SHMBUF_CPU)
+		err = gpu_hooks.pin(segment);
+	if (err) {
+		segment_destroy(segment);
+		return err;
+	}
+	*out = segment;
+	return 0;
+}
+
+/* Descriptors are numbered from the lowest free one, so a high one means that many are open. */
+static bool descriptors_are_scarce(int fd)
+{
+	struct rlimit limit;
+
+	return !getrlimit(RLIMIT_NOFILE, &limit) && (rlim_t)fd >= limit.rlim_cur / 4;
+}
+
+int segment_import(int fd, const struct segment_identity *identity, struct segment **out)
+{
+	struct segment *segment = segment_new();
+
+	if (!segment)
+		return fail_alloc();
+	segment->fd = fd;
+	segment->identity = *identity;
+
+	int err = (identity->on_gpu ? &gpu_hooks.memory : &host_memory)->import(segment);
+
+	if (err) {
+		segment_free(segment);
+		return err;
+	}
+	/* The mapping holds the memory. The fd only serves private views and the admin commands. */
+	if (descriptors_are_scarce(fd)) {
+		fd_close(fd);
+		segment->fd = -1;
+	}
+	segment_publish(segment);
+	*out = segment;
+	return 0;
+}
+
+bool segment_exists(uint32_t serial)
+{
+	struct segment *segment;
+
+	fork_block();
+	LIST_FOREACH(segment, &segments, all)
+		if (segment->serial == serial)
+			break;
+	fork_unblock();
+	return segment != NULL;
+}
+
+void segment_destroy_now(struct segment *segment)
+{
+	status_hide(segment->record);
+	if (segment->pinned)
+		gpu_hooks.unpin(segment);
+	memory_kind_of(segment->device)->destroy(segment);
+	fd_close(segment->fd);
+	segment_free(segment);
+}
+
+void segment_destroy(struct segment *segment)
+{
+	segment_withdraw(segment);
+	if (segment_gpu_visible(segment))
+		fence_defer_segment(segment);
+	else
+		segment_destroy_now(segment);
+}

@@ -1,0 +1,132 @@
+/* The part of vec.h for AVX-512. */
+#include <immintrin.h>
+
+#define X86(name) _mm512_##name
+typedef __m512i x86_int;
+
+/* Packing works on each 16 bytes apart, which leaves the elements of its arguments interleaved. */
+VEC vi32 order_two_packed(x86_int v)
+{
+	vi64 order = { 0, 2, 4, 6, 1, 3, 5, 7 };
+
+	return (vi32)_mm512_permutexvar_epi64((x86_int)order, v);
+}
+
+VEC vi32 order_four_packed(x86_int v)
+{
+	vi32 order = { 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15 };
+
+	return (vi32)_mm512_permutexvar_epi32((x86_int)order, v);
+}
+
+#include "shmbuf/simd/vec_x86.h"
+
+VEC int32_t vi32_largest(vi32 v)
+{
+	return _mm512_reduce_max_epi32((__m512i)v);
+}
+
+VEC vi32 vi32_load_u8(const void *from)
+{
+	return (vi32)_mm512_cvtepu8_epi32(VEC_AT(__m128i, from));
+}
+
+VEC vi32 vi32_load_u16(const void *from)
+{
+	return (vi32)_mm512_cvtepu16_epi32(VEC_AT(__m256i, from));
+}
+
+VEC vi32 vi32_load_i8(const void *from)
+{
+	return (vi32)_mm512_cvtepi8_epi32(VEC_AT(__m128i, from));
+}
+
+VEC vi32 vi32_load_i16(const void *from)
+{
+	return (vi32)_mm512_cvtepi16_epi32(VEC_AT(__m256i, from));
+}
+
+VEC __m256i halves_of(vf32 v)
+{
+	return _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+}
+
+VEC vf32 vf32_round_to_f16(vf32 v)
+{
+	return _mm512_cvtph_ps(halves_of(v));
+}
+
+VEC vf32 vf32_load_f16(const void *from)
+{
+	return _mm512_cvtph_ps(VEC_AT(__m256i, from));
+}
+
+VEC vi32 vf32_pack_f16(vf32 a, vf32 b)
+{
+	return (vi32)_mm512_inserti64x4(_mm512_castsi256_si512(halves_of(a)), halves_of(b), 1);
+}
+
+VEC vf32 vf32_load_e5m2(const void *from)
+{
+	return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(VEC_AT(__m128i, from)), 8));
+}
+
+VEC vf32 vf32_load_e4m3_over_256(const void *from)
+{
+	typedef uint16_t halves __attribute__((vector_size(VEC_BYTES / 2)));
+	halves codes = (halves)_mm256_cvtepi8_epi16(VEC_AT(__m128i, from)) << 7;
+
+	/* The exponent's top bit holds a copy of the sign. This clears it, but sets it for NaN. */
+	return _mm512_cvtph_ps((__m256i)(codes ^ ((codes + 0x80) & 0x4000)));
+}
+
+VEC uint32_t vf32_bits_ge(vf32 a, vf32 b)
+{
+	return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
+}
+
+VEC uint32_t vi16_bits_gt(vi16 a, vi16 b)
+{
+	return _mm512_cmpgt_epi16_mask((x86_int)a, (x86_int)b);
+}
+
+VEC uint32_t vf64_bits_ge(vf64 a, vf64 b)
+{
+	return _mm512_cmp_pd_mask(a, b, _CMP_GE_OQ);
+}
+
+VEC vi32 vf32_nan_in_either(vf32 a, vf32 b)
+{
+	return (vi32)_mm512_movm_epi32(_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q));
+}
+
+VEC bool vi32_any(vi32 mask)
+{
+	return _mm512_movepi32_mask((x86_int)mask);
+}
+
+VEC void vf32_by_marks(vf32 *out, const void *word, const float *choices)
+{
+	__mmask16 low = VEC_AT(uint16_t, word), high = VEC_AT(uint16_t, (const char *)word + 2);
+
+	*out = _mm512_mask_blend_ps(
+		high, _mm512_mask_blend_ps(low, vf32_all(choices[0]), vf32_all(choices[1])),
+		_mm512_mask_blend_ps(low, vf32_all(choices[2]), vf32_all(choices[3])));
+}
+
+VEC void vec_stream(void *to, vi32 v)
+{
+	if ((uintptr_t)to % VEC_BYTES == 0) {
+		_mm512_stream_si512(to, (__m512i)v);
+		return;
+	}
+	_mm_stream_si128(to, _mm512_castsi512_si128((__m512i)v));
+	_mm_stream_si128((__m128i *)to + 1, _mm512_extracti32x4_epi32((__m512i)v, 1));
+	_mm_stream_si128((__m128i *)to + 2, _mm512_extracti32x4_epi32((__m512i)v, 2));
+	_mm_stream_si128((__m128i *)to + 3, _mm512_extracti32x4_epi32((__m512i)v, 3));
+}
+
+VEC void vec_stream_end(void)
+{
+	_mm_sfence();
+}

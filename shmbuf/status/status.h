@@ -1,0 +1,36 @@
+/* The writing side of the status page. */
+#ifndef SHMBUF_STATUS_STATUS_H
+#define SHMBUF_STATUS_STATUS_H
+
+#include "shmbuf/status/layout.h"
+
+/* A zeroed, hidden record; a private one if the page is full. NULL only if memory is. */
+struct status_record *status_claim(void);
+void status_free(struct status_record *record);
+
+/* 0 for a private record. */
+uint32_t status_index(const struct status_record *record);
+
+static inline void status_show(struct status_record *record, enum status_kind kind)
+{
+	uint32_t uses = atomic_load_explicit(&record->state, memory_order_relaxed) >> 8;
+
+	atomic_store_explicit(&record->state, (uses + 1) << 8 | kind, memory_order_release);
+}
+
+static inline void status_hide(struct status_record *record)
+{
+	status_show(record, STATUS_UNUSED);
+	atomic_thread_fence(memory_order_release);
+}
+
+/* In a forked child: say that it maps segments that it has no records of. */
+void status_note_inherited(void);
+
+/* The same for a stored entry or a queue, in any process. Opens the page, so that it is found. */
+void status_note_unrecorded(void);
+
+void status_count_copy(enum status_copy kind, uint64_t bytes);
+uint64_t status_copied(enum status_copy kind);
+
+#endif

@@ -1,0 +1,181 @@
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/threads.h"
+#include "shmbuf/memory/gpu_hooks.h"
+#include "shmbuf/tensor/block.h"
+#include "shmbuf/tensor/layout.h"
+#include "shmbuf/tensor/walk.h"
+
+#include <string.h>
+
+#define TASK_BYTES ((int64_t)256 << 10)
+#define TILE_BYTES ((int64_t)16 << 10)
+
+/* A transposed tile spans this many bytes of each row that it writes. */
+#define TURNED_ROW_BYTES 256
+
+enum {
+	TO,
+	FROM
+};
+
+struct copy {
+	const struct block_kernels *kernels;
+	char *to, *from;
+	int64_t size; /* of an element */
+	bool streamed;
+	struct tiling tiling;
+	int64_t tiles_per_task;
+	struct walk walk;
+};
+
+/* Streaming wants whole lines in order, so what is not in rows already is put in rows first. */
+static void stream_tile(const struct copy *copy, struct grid to, struct grid from, int64_t width,
+			int64_t height)
+{
+	_Alignas(CACHE_LINE) char rows[TILE_BYTES];
+	int64_t bytes = width * copy->size;
+
+	if (from.step != copy->size) {
+		struct grid packed = { rows, copy->size, bytes };
+
+		copy->kernels->copy(packed, from, width, height, copy->size);
+		from = packed;
+	}
+	for (int64_t y = 0; y < height; y++)
+		copy->kernels->stream(to.data + y * to.row_step, from.data + y * from.row_step,
+				      bytes);
+}
+
+static void copy_tiles(void *context, size_t task)
+{
+	const struct copy *copy = context;
+	const struct walk_axis *axes = copy->walk.axes;
+	int64_t first = (int64_t)task * copy->tiles_per_task;
+	struct tile_cursor at;
+
+	tile_seek(&at, &copy->walk, &copy->tiling, first);
+	for (int64_t left = MIN(copy->tiles_per_task, copy->tiling.count - first); left; left--) {
+		struct grid to = { copy->to + at.offsets[TO], axes[0].steps[TO],
+				   axes[1].steps[TO] };
+		struct grid from = { copy->from + at.offsets[FROM], axes[0].steps[FROM],
+				     axes[1].steps[FROM] };
+
+		if (copy->streamed)
+			stream_tile(copy, to, from, at.width, at.height);
+		else
+			copy->kernels->copy(to, from, at.width, at.height, copy->size);
+		tile_next(&at, &copy->walk, &copy->tiling);
+	}
+	if (copy->streamed)
+		copy->kernels->stream_end();
+}
+
+static bool writes_whole_lines(const struct copy *copy)
+{
+	uint64_t bits = (uintptr_t)copy->to;
+
+	for (int axis = 1; axis < copy->walk.rank; axis++)
+		bits |= (uint64_t)copy->walk.axes[axis].steps[TO];
+	return bits % CACHE_LINE == 0;
+}
+
+static void run_copy(struct copy *copy)
+{
+	const struct walk_axis *axes = copy->walk.axes;
+	int finest = walk_finest_axis(&copy->walk, FROM);
+	int64_t size = copy->size, width = TILE_BYTES / size;
+
+	if (finest && axes[0].steps[FROM]) {
+		walk_raise_axis(&copy->walk, finest);
+		width = MAX(TURNED_ROW_BYTES / size, width / axes[1].size & -CACHE_LINE);
+	} else if (axes[0].steps[FROM] == size && axes[0].steps[TO] == size) {
+		width = TASK_BYTES / size;
+	}
+	width = MIN(width, axes[0].size);
+	copy->kernels = ISA_SELECT(block_kernels);
+	copy->tiling = walk_tiling(&copy->walk, width, TILE_BYTES / (width * size));
+	copy->tiles_per_task = TASK_BYTES / (width * copy->tiling.height * size);
+	copy->streamed = copy->walk.count * size >= (int64_t)SMALLEST_STREAMED &&
+			 axes[0].steps[TO] == size &&
+			 width * size >= (writes_whole_lines(copy) ? CACHE_LINE : TILE_BYTES / 8);
+	parallel_for(div_round_up(copy->tiling.count, copy->tiles_per_task), copy_tiles, copy);
+}
+
+static void copy_bytes(void *to, void *from, int64_t size)
+{
+	struct copy copy = { .to = to, .from = from, .size = 1 };
+
+	copy.walk = (struct walk){ size, 1, { { size, { 1, 1 } }, { 1 } } };
+	run_copy(&copy);
+}
+
+static void copy_strided(struct shmbuf_tensor *to, const struct shmbuf_tensor *from)
+{
+	struct copy copy;
+
+	copy.to = to->data;
+	copy.from = from->data;
+	copy.size = (int64_t)shmbuf_dtype_size(to->dtype);
+	walk_plan(&copy.walk, to, ~0U, (const struct shmbuf_tensor *[]){ to, from }, 2, TO);
+	run_copy(&copy);
+}
+
+static int copy_through_clone(struct shmbuf_tensor *to, const struct shmbuf_tensor *from,
+			      shmbuf_stream stream)
+{
+	struct shmbuf_tensor clone;
+	int err = shmbuf_tensor_clone(&clone, from, NULL, stream);
+
+	if (err)
+		return err;
+	err = shmbuf_tensor_copy(to, &clone, stream);
+	shmbuf_tensor_release(&clone);
+	return err;
+}
+
+static int check_copy(const struct shmbuf_tensor *to, const struct shmbuf_tensor *from)
+{
+	int err = shmbuf_tensor_check(from);
+
+	if (err || (err = tensor_check_writable(to)))
+		return err;
+	if (to->dtype != from->dtype || !tensor_same_shape(to, from))
+		return fail(EINVAL, "cannot copy %s %s into %s %s", shmbuf_dtype_name(from->dtype),
+			    format_shape(from).text, shmbuf_dtype_name(to->dtype),
+			    format_shape(to).text);
+	if (to->codec != from->codec ||
+	    (to->codec != SHMBUF_RAW && to->encoded_size != from->encoded_size))
+		return fail(EINVAL, "cannot copy between tensors that are encoded differently");
+	return 0;
+}
+
+int shmbuf_tensor_copy(struct shmbuf_tensor *to, const struct shmbuf_tensor *from,
+		       shmbuf_stream stream)
+{
+	int err = check_copy(to, from);
+	int64_t size = err ? 0 : (int64_t)shmbuf_tensor_nbytes(from);
+
+	if (!size)
+		return err;
+
+	bool on_host = to->device == SHMBUF_CPU && from->device == SHMBUF_CPU;
+	bool flat = shmbuf_tensor_is_contiguous(to) && shmbuf_tensor_is_contiguous(from);
+
+	if (on_host && flat && (size <= 2 * TASK_BYTES || tensors_may_overlap(to, from))) {
+		status_count_copy(COPY_HOST_TO_HOST, size);
+		memmove(to->data, from->data, size);
+		return 0;
+	}
+	if ((err = tensor_check_distinct(to)))
+		return err;
+	if (tensors_may_overlap(to, from))
+		return tensors_coincide(to, from) ? 0 : copy_through_clone(to, from, stream);
+	if (!on_host)
+		return gpu_hooks.copy(to, from, stream);
+	status_count_copy(COPY_HOST_TO_HOST, size);
+	if (flat)
+		copy_bytes(to->data, from->data, size);
+	else
+		copy_strided(to, from);
+	return 0;
+}

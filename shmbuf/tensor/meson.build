@@ -1,0 +1,5 @@
+lib_sources += files('clone.c', 'copy.c', 'layout.c', 'view.c', 'walk.c')
+
+message_path_sources += files('dtype.c', 'message.c', 'tensor.c')
+
+isa_sources += files('block.c')

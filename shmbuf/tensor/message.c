@@ -1,0 +1,192 @@
+#include "shmbuf/base/error.h"
+#include "shmbuf/base/util.h"
+#include "shmbuf/tensor/tensor.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Up to here, comparing every pair of names is quicker than sorting them. */
+#define FEW_NAMES 16
+
+/* `storage` is a list of these, newest first. */
+struct piece {
+	struct piece *next;
+	const struct shmbuf_entry *table; /* the entries that shmbuf_message_add() made last */
+	size_t table_capacity;
+	_Alignas(max_align_t) char bytes[];
+};
+
+void *message_reserve(struct shmbuf_message *message, size_t size)
+{
+	struct piece *newest = message->storage;
+	struct piece *piece = malloc(sizeof(*piece) + size);
+
+	if (!piece)
+		return NULL;
+	piece->next = newest;
+	piece->table = newest ? newest->table : NULL;
+	piece->table_capacity = newest ? newest->table_capacity : 0;
+	message->storage = piece;
+	return piece->bytes;
+}
+
+static int make_room_for_entry(struct shmbuf_message *message)
+{
+	struct piece *newest = message->storage;
+
+	if (newest && newest->table == message->entries && message->count < newest->table_capacity)
+		return 0;
+
+	size_t capacity = 2 * message->count + 2;
+	struct shmbuf_entry *entries = message_reserve(message, capacity * sizeof(*entries));
+
+	if (!entries)
+		return fail_alloc();
+	if (message->count)
+		memcpy(entries, message->entries, message->count * sizeof(*entries));
+	newest = message->storage;
+	newest->table = message->entries = entries;
+	newest->table_capacity = capacity;
+	return 0;
+}
+
+static int check_count(size_t count)
+{
+	if (count > SHMBUF_MAX_TENSORS)
+		return fail(E2BIG, "%zu tensors in one message is past the limit of %d", count,
+			    SHMBUF_MAX_TENSORS);
+	return 0;
+}
+
+static int check_name(const char *name)
+{
+	if (!name)
+		return fail(EINVAL, "a tensor has no name; \"\" will do");
+	if (strnlen(name, SHMBUF_MAX_NAME + 1) > SHMBUF_MAX_NAME)
+		return fail(E2BIG, "a tensor's name is past the limit of %d bytes",
+			    SHMBUF_MAX_NAME);
+	return 0;
+}
+
+static int check_meta_size(size_t size)
+{
+	if (size > SHMBUF_MAX_META)
+		return fail(E2BIG, "%s of metadata is past the limit of %s", format_size(size).text,
+			    format_size(SHMBUF_MAX_META).text);
+	return 0;
+}
+
+int shmbuf_message_add(struct shmbuf_message *message, const char *name,
+		       struct shmbuf_tensor *tensor)
+{
+	int err = check_name(name);
+
+	if (err || (err = check_count(message->count + 1)) || (err = make_room_for_entry(message)))
+		return err;
+
+	size_t size = strlen(name) + 1;
+	char *kept = message_reserve(message, size);
+
+	if (!kept)
+		return fail_alloc();
+	memcpy(kept, name, size);
+	message->entries[message->count++] = (struct shmbuf_entry){ kept, *tensor };
+	memset(tensor, 0, offsetof(struct shmbuf_tensor, shape));
+	return 0;
+}
+
+int shmbuf_message_set_meta(struct shmbuf_message *message, const void *meta, size_t size)
+{
+	int err = check_meta_size(size);
+	void *kept = NULL;
+
+	if (err)
+		return err;
+	if (size) {
+		kept = message_reserve(message, size);
+		if (!kept)
+			return fail_alloc();
+		memcpy(kept, meta, size);
+	}
+	message->meta = kept;
+	message->meta_size = size;
+	return 0;
+}
+
+struct shmbuf_tensor *shmbuf_message_find(const struct shmbuf_message *message, const char *name)
+{
+	for (size_t i = 0; i < message->count; i++)
+		if (!strcmp(message->entries[i].name, name))
+			return &message->entries[i].tensor;
+	return NULL;
+}
+
+static int repeated(const char *name)
+{
+	return fail(EINVAL, "two tensors are called '%.256s'", name);
+}
+
+static int compare_names(const void *a, const void *b)
+{
+	return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+SLOW_PATH static int check_names_differ(const struct shmbuf_entry *entries, size_t count)
+{
+	if (count <= FEW_NAMES) {
+		for (size_t i = 1; i < count; i++)
+			for (size_t j = 0; j < i; j++)
+				if (!strcmp(entries[i].name, entries[j].name))
+					return repeated(entries[i].name);
+		return 0;
+	}
+
+	const char **names = malloc(count * sizeof(*names));
+	int err = 0;
+
+	if (!names)
+		return fail_alloc();
+	for (size_t i = 0; i < count; i++)
+		names[i] = entries[i].name;
+	qsort(names, count, sizeof(*names), compare_names);
+	for (size_t i = 1; i < count && !err; i++)
+		if (!strcmp(names[i - 1], names[i]))
+			err = repeated(names[i]);
+	free(names);
+	return err;
+}
+
+int message_check_table(const struct shmbuf_message *message)
+{
+	int err = check_count(message->count);
+
+	if (err || (err = check_meta_size(message->meta_size)))
+		return err;
+	for (size_t i = 0; i < message->count; i++)
+		if ((err = check_name(message->entries[i].name)))
+			return err;
+	return message->count > 1 ? check_names_differ(message->entries, message->count) : 0;
+}
+
+int shmbuf_message_check(const struct shmbuf_message *message)
+{
+	int err = message_check_table(message);
+
+	for (size_t i = 0; i < message->count && !err; i++)
+		if ((err = shmbuf_tensor_check(&message->entries[i].tensor)))
+			error_prefix("tensor '%.256s'", message->entries[i].name);
+	return err;
+}
+
+MESSAGE_PATH void shmbuf_message_release(struct shmbuf_message *message)
+{
+	if (!message)
+		return;
+	for (size_t i = 0; i < message->count; i++)
+		shmbuf_tensor_release(&message->entries[i].tensor);
+	for (struct piece *piece = message->storage, *next; piece; piece = next) {
+		next = piece->next;
+		free(piece);
+	}
+	*message = (struct shmbuf_message){ 0 };
+}

@@ -1,0 +1,64 @@
+/* Helpers for the code that takes and makes tensors. */
+#ifndef SHMBUF_TENSOR_TENSOR_H
+#define SHMBUF_TENSOR_TENSOR_H
+
+#include <shmbuf/message.h>
+
+/*
+ * Set every field for a raw C-order host tensor with no memory yet, checking the shape. Returns the
+ * bytes that it needs, or a negative errno.
+ */
+int64_t tensor_describe_sized(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, int rank,
+			      const int64_t *shape);
+
+static inline int tensor_describe(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, int rank,
+				  const int64_t *shape)
+{
+	int64_t bytes = tensor_describe_sized(out, dtype, rank, shape);
+
+	return bytes < 0 ? (int)bytes : 0;
+}
+
+struct tensor_size {
+	uint64_t bytes;	  /* as shmbuf_tensor_nbytes() */
+	uint64_t decoded; /* the same if it were raw */
+	bool strided;	  /* not shmbuf_tensor_is_contiguous() */
+};
+
+/* shmbuf_tensor_check(), which finds these on its way. */
+int tensor_measure(const struct shmbuf_tensor *tensor, struct tensor_size *out);
+
+/* Give a described tensor `size` bytes from `pool`, or with NULL from the default of `device`. */
+int tensor_attach(struct shmbuf_tensor *tensor, struct shmbuf_pool *pool, int device,
+		  uint64_t size);
+
+/* Whether `out` asks to be allocated. */
+static inline bool tensor_is_unset(const struct shmbuf_tensor *out)
+{
+	return out->dtype == SHMBUF_NO_DTYPE && !(out->flags & SHMBUF_SPENT);
+}
+
+/* shmbuf_tensor_check(), and that it is not read-only. */
+int tensor_check_writable(const struct shmbuf_tensor *tensor);
+
+bool tensor_same_shape(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b);
+
+/* The bytes that it reaches are [data + low, data + high); both are 0 if it is empty. */
+struct byte_span {
+	int64_t low, high;
+};
+struct byte_span tensor_span(const struct shmbuf_tensor *tensor);
+
+/* `format_shape(t).text` is "(2, 3)", and lives until the end of the statement. */
+struct shape_text {
+	char text[SHMBUF_MAX_RANK * 22 + 4];
+};
+struct shape_text format_shape(const struct shmbuf_tensor *tensor);
+
+/* shmbuf_message_check() without the tensors themselves. */
+int message_check_table(const struct shmbuf_message *message);
+
+/* Memory that lives as long as the message, aligned for any field. NULL if there is none. */
+void *message_reserve(struct shmbuf_message *message, size_t size);
+
+#endif

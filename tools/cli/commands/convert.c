@@ -1,0 +1,48 @@
+#include "tools/cli/files.h"
+#include "tools/cli/render/text.h"
+
+static int run_convert(const struct request *request)
+{
+	struct shmbuf_save_options options = save_options(request, "converting");
+	struct shmbuf_convert_stats stats;
+	struct shmbuf_file_end to;
+	double start = seconds_now();
+
+	catch_stop_signals();
+	if (check_input(request->operands[0]) || output_end(request->operands[1], &to) ||
+	    check(shmbuf_file_convert(input_end(request->operands[0]), to, &options,
+				      request->timeout, &stats)))
+		return -1;
+	remark(request, "converted %s: %s to %s in %.2f s", counted(stats.tensors, "tensor").text,
+	       size_text(stats.bytes_read).text, size_text(stats.bytes_written).text,
+	       seconds_now() - start);
+	return 0;
+}
+
+const struct command convert_command = {
+	.name = "convert",
+	.operands = "IN OUT",
+	.summary = "change a file's format, dtype or codec",
+	.description =
+		"Streams IN into OUT, in bounded memory. IN's format is known by its content, and "
+		"OUT's by its extension: .shmbuf, .safetensors, .npy, or .bin for ND4J. OUT appears "
+		"whole or not at all, and may be IN.\n"
+		"'-' is standard input or output, which is written as .shmbuf. Only that format "
+		"holds encoded tensors; for the others they are decoded.",
+	.examples = "shmbuf convert w.safetensors w.shmbuf --codec lossless\n"
+		    "shmbuf convert w.safetensors half.safetensors --dtype bfloat16\n"
+		    "shmbuf convert w.shmbuf - | ssh host shmbuf convert - w.safetensors",
+	.fewest_operands = 2,
+	.most_operands = 2,
+	.first_operand = OPERAND_FILE,
+	.later_operands = OPERAND_FILE,
+	.options = {
+		{ OPTION_CODEC, "encode with this; by default, what is encoded stays so" },
+		{ OPTION_DTYPE, "cast to this first, such as float16 or bfloat16; a float type "
+				"leaves integer tensors alone in a file that has both" },
+		{ OPTION_FORMAT, "write shmbuf, safetensors, npy or nd4j, whatever OUT is called" },
+		{ OPTION_TIMEOUT, "give up when a pipe or socket stalls for S seconds" },
+		{ OPTION_VERBOSE, "report what was done, also when not on a terminal" },
+	},
+	.run = run_convert,
+};

@@ -1,0 +1,116 @@
+#include "tools/cli/command.h"
+#include "tools/cli/render/entries.h"
+#include "tools/cli/render/holdings.h"
+#include "tools/cli/render/links.h"
+#include "tools/cli/render/prometheus.h"
+#include "tools/cli/render/table.h"
+
+static uint64_t sum_of(const json_t *rows, const char *key)
+{
+	uint64_t sum = 0;
+	size_t index;
+	json_t *row;
+
+	json_array_foreach(rows, index, row)
+		sum += amount_at(row, key);
+	return sum;
+}
+
+static json_t *add_up(const struct survey *survey, const json_t *report)
+{
+	const json_t *pools = json_object_get(report, "pools");
+	uint64_t queued = sum_of(json_object_get(report, "queues"), "size"), host = 0, gpu = 0;
+	json_t *totals = json_object();
+
+	FOR_EACH(memory, survey->memories)
+		if (memory->kind == SEEN_SEGMENT)
+			*(memory->segment && memory->segment->device ? &gpu : &host) +=
+				memory->size;
+	put(totals, "host", json_amount(host + queued));
+	put(totals, "gpu", json_amount(gpu));
+	put(totals, "stored", json_amount(sum_of(json_object_get(report, "entries"), "size")));
+	put(totals, "live", json_amount(sum_of(pools, "live")));
+	put(totals, "idle", json_amount(sum_of(pools, "idle")));
+	put(totals, "retired", json_amount(sum_of(pools, "retired")));
+	put(totals, "orphaned", json_amount(sum_of(json_object_get(report, "orphans"), "size")));
+	put(totals, "queues", json_amount(queued));
+	put(totals, "denied_processes", json_amount(survey->denied));
+	return totals;
+}
+
+static json_t *describe_all(const struct survey *survey)
+{
+	json_t *report = json_object(), *notes = describe_blind_spots(survey);
+
+	put(report, "processes", describe_processes(survey, NULL));
+	put(report, "pools", describe_pools(survey, NULL));
+	put(report, "orphans", describe_orphans(survey));
+	put(report, "queues", describe_queues(survey, NULL));
+	put(report, "entries", describe_entries(survey, notes));
+	put(report, "channels", describe_channels(survey, (struct channel_filter){ 0 }));
+	put(report, "stalls", describe_stalls(survey, (struct channel_filter){ 0 }));
+	put(report, "not_seen", notes);
+	put(report, "totals", add_up(survey, report));
+	return report;
+}
+
+static void print_report(const json_t *report)
+{
+	const json_t *totals = json_object_get(report, "totals");
+	size_t processes = json_array_size(json_object_get(report, "processes"));
+
+	printf("%s use%s shmbuf, with %s on the host and %s on GPUs; %s is stored.\n",
+	       counted(processes, "process").text, processes == 1 ? "s" : "",
+	       size_text(amount_at(totals, "host")).text, size_text(amount_at(totals, "gpu")).text,
+	       size_text(amount_at(totals, "stored")).text);
+	print_processes(json_object_get(report, "processes"));
+	print_pools(json_object_get(report, "pools"));
+	print_orphans(json_object_get(report, "orphans"));
+	print_queues(stdout, json_object_get(report, "queues"), 0);
+	print_entries(json_object_get(report, "entries"));
+	print_channels(json_object_get(report, "channels"));
+	print_notes(stdout, "Stalls", json_object_get(report, "stalls"));
+	print_notes(stdout, "Not seen", json_object_get(report, "not_seen"));
+}
+
+static int run_ls(const struct request *request)
+{
+	/* The exit frees these sooner than a walk over them would. */
+	static struct survey survey;
+	static json_t *volatile report;
+
+	if (request->has[OPTION_JSON] && request->has[OPTION_PROMETHEUS])
+		return misuse("choose one of --json and --prometheus");
+	if (survey_take(&survey, WITHOUT_BUFFERS))
+		return -1;
+	report = describe_all(&survey);
+	if (request->has[OPTION_JSON])
+		print_json(report);
+	else if (request->has[OPTION_PROMETHEUS])
+		print_prometheus(report);
+	else
+		print_report(report);
+	return 0;
+}
+
+const struct command ls_command = {
+	.name = "ls",
+	.operands = "",
+	.summary = "show who holds shared memory, and what has stalled",
+	.description =
+		"Lists every process, pool, channel and stored entry that you may see, the largest "
+		"first, and says what you may not. It reads /proc, so it works on stopped "
+		"processes, and disturbs none.\n"
+		"A process OWNS the segments of its pools. It HOLDS the buffers that it has in "
+		"hand, whether its own or those that it BORROWS, and the segments that it KEEPS "
+		"ALIVE after their owner has gone. In a pool, LIVE bytes are in someone's hands or "
+		"in a queue, IDLE ones are kept for reuse, and RETIRED ones are freed with the rest "
+		"of their segment. The totals count each segment once.",
+	.examples = "shmbuf ls\n"
+		    "shmbuf ls --prometheus > shmbuf.tmp && mv shmbuf.tmp shmbuf.prom",
+	.options = {
+		{ OPTION_JSON, "print one JSON object" },
+		{ OPTION_PROMETHEUS, "print metrics for a textfile collector" },
+	},
+	.run = run_ls,
+};

@@ -1,0 +1,220 @@
+#include "tools/cli/commands/inbox.h"
+#include "tools/cli/files.h"
+#include "tools/cli/render/progress.h"
+#include "tools/cli/render/tensors.h"
+
+#include <inttypes.h>
+
+struct receiver {
+	const struct request *request;
+	struct inbox inbox;
+	struct shmbuf_pool *pool;     /* with --device */
+	struct shmbuf_writer *writer; /* opened before its data comes, so a bad path loses none */
+	bool holds_one;
+};
+
+/* out.npy becomes out.3.npy. */
+static int open_numbered(struct receiver *receiver)
+{
+	const char *path = receiver->request->output, *dot = strrchr(basename(path), '.');
+	int stem = (int)(dot ? (size_t)(dot - path) : strlen(path));
+	char *name =
+		format_text("%.*s.%" PRIu64 "%s", stem, path, receiver->inbox.taken, path + stem);
+	int err = open_output(receiver->request, name, &receiver->writer);
+
+	free(name);
+	return err;
+}
+
+static int commit(struct receiver *receiver)
+{
+	int err = check(shmbuf_writer_commit(receiver->writer));
+
+	shmbuf_writer_close(receiver->writer);
+	receiver->writer = NULL;
+	return err;
+}
+
+static int check_format(struct receiver *receiver)
+{
+	const struct request *request = receiver->request;
+	enum shmbuf_format format = request->format;
+
+	if (!format && !is_standard_stream(request->output) &&
+	    check(shmbuf_format_of_path(request->output, &format)))
+		return -1;
+	if (!format || format == SHMBUF_FORMAT_FRAME || request->has[OPTION_REDUCE])
+		return 0;
+	if (request->count > 1)
+		return misuse("%s holds one message, not %" PRIu64 "; add --reduce or --numbered, "
+			      "or write a .shmbuf file",
+			      request->output, request->count);
+	receiver->holds_one = true;
+	return 0;
+}
+
+static int prepare_output(struct receiver *receiver)
+{
+	static const enum option_id shaping[] = { OPTION_CODEC, OPTION_DTYPE, OPTION_FORMAT,
+						  OPTION_NUMBERED };
+	const struct request *request = receiver->request;
+
+	for (size_t i = 0; i < ARRAY_SIZE(shaping); i++)
+		if (request->has[shaping[i]] && !request->output)
+			return misuse("--%s is about the output, and so needs -o FILE",
+				      option_names[shaping[i]].name);
+	if (!request->output)
+		return 0;
+	if (request->has[OPTION_NUMBERED])
+		return request->has[OPTION_REDUCE] || is_standard_stream(request->output)
+			       ? misuse("--numbered goes with neither --reduce nor -o -")
+			       : open_numbered(receiver);
+
+	int err = check_format(receiver);
+
+	return err ? err : open_output(request, request->output, &receiver->writer);
+}
+
+static void print_arrival(const struct shmbuf_message *message)
+{
+	struct message_size size = measure_message(message);
+
+	progress_clear();
+	printf("message %" PRIu64 " from peer %" PRIu64 ": %s, %s sent as %s\n", message->seq,
+	       message->peer, counted(message->count, "tensor").text, size_text(size.decoded).text,
+	       size_text(size.stored).text);
+	fflush(stdout);
+}
+
+static int deliver(struct receiver *receiver, struct shmbuf_message *message)
+{
+	const struct request *request = receiver->request;
+
+	if (receiver->holds_one && !receiver->writer)
+		return refuse("a second message came, but %s holds only the first; add --reduce or "
+			      "--numbered, or write a .shmbuf file",
+			      request->output);
+	if (!receiver->writer)
+		print_arrival(message);
+	if (receiver->pool && check(shmbuf_message_decode(message, request->device, NULL)))
+		return -1;
+	if (receiver->writer && check(shmbuf_writer_write(receiver->writer, message)))
+		return -1;
+	if (request->has[OPTION_NUMBERED])
+		return commit(receiver) ? -1 : open_numbered(receiver);
+	return receiver->holds_one ? commit(receiver) : 0;
+}
+
+static int receive_each(struct receiver *receiver)
+{
+	struct shmbuf_message message;
+	enum arrival arrival;
+
+	while ((arrival = inbox_next(&receiver->inbox, &message)) == ARRIVAL_MESSAGE) {
+		int err = deliver(receiver, &message);
+
+		shmbuf_message_release(&message);
+		if (err)
+			return -1;
+	}
+	if (arrival == ARRIVAL_FAILED)
+		return -1;
+	return receiver->writer && !receiver->request->has[OPTION_NUMBERED] ? commit(receiver) : 0;
+}
+
+static int print_result(struct reduction *reduction)
+{
+	struct shmbuf_message result;
+
+	if (reduction_finish(reduction, &result))
+		return -1;
+
+	json_t *rows = describe_tensors(&result);
+
+	progress_clear();
+	printf("The %s of %s; -o FILE would keep it.\n",
+	       reduction->op == SHMBUF_MEAN ? "mean" : "sum",
+	       counted(reduction->count, "message").text);
+	print_tensors(rows);
+	json_decref(rows);
+	shmbuf_message_release(&result);
+	return 0;
+}
+
+static int receive_reduced(struct receiver *receiver)
+{
+	struct reduction reduction = { .op = receiver->request->reduction,
+				       .dtype = receiver->request->dtype,
+				       .pool = receiver->pool };
+	int err = inbox_reduce(&receiver->inbox, &reduction);
+
+	/* Closing now frees the name, and tells late senders at once. */
+	inbox_close(&receiver->inbox);
+	progress_begin("writing", PROGRESS_BYTES);
+	if (!err && !receiver->writer)
+		err = print_result(&reduction);
+	else if (!err && !(err = reduction_write(&reduction, receiver->writer)))
+		err = commit(receiver);
+	reduction_release(&reduction);
+	return err;
+}
+
+static int run_recv(const struct request *request)
+{
+	struct receiver receiver = { .request = request,
+				     .inbox = { .name = request->operands[0],
+						.wanted = request->count,
+						.timeout = request->timeout,
+						.outlives_peers =
+							request->has[OPTION_KEEP_GOING] } };
+	const struct inbox *inbox = &receiver.inbox;
+
+	catch_stop_signals();
+
+	int err = prepare_output(&receiver);
+
+	if (!err && request->has[OPTION_DEVICE])
+		err = check(device_pool(request->device, &receiver.pool));
+	if (!err && !(err = inbox_open(&receiver.inbox)))
+		err = request->has[OPTION_REDUCE] ? receive_reduced(&receiver)
+						  : receive_each(&receiver);
+	inbox_close(&receiver.inbox);
+	shmbuf_writer_close(receiver.writer);
+	if (!err)
+		remark(request, "received %s on '%s': %s, sent as %s",
+		       counted(inbox->taken, "message").text, inbox->name,
+		       size_text(inbox->decoded_bytes).text, size_text(inbox->stored_bytes).text);
+	return err;
+}
+
+const struct command recv_command = {
+	.name = "recv",
+	.operands = "NAME",
+	.summary = "listen on a channel, and save or add up its messages",
+	.description =
+		"Listens on the channel NAME until --count messages have come, or else until every "
+		"sender has closed. Without -o it only lists them.\n"
+		"--reduce adds the messages up as they come, tensor by tensor, and gives their "
+		"memory back. They must agree in names, shapes and dtypes. The result has the dtype "
+		"that they had before encoding.\n"
+		"Without --reduce or --numbered, only a .shmbuf file or '-' takes several messages. The file appears whole or not at all.",
+	.examples = "shmbuf recv grads --count 4 --reduce mean -o mean.safetensors\n"
+		    "shmbuf recv batches --numbered -o batch.npy",
+	.fewest_operands = 1,
+	.most_operands = 1,
+	.first_operand = OPERAND_CHANNEL,
+	.options = {
+		{ OPTION_COUNT, "take N messages, from any number of senders" },
+		{ OPTION_REDUCE, "keep only their sum or mean" },
+		{ OPTION_OUTPUT, "write to FILE, or with '-' to standard output" },
+		{ OPTION_NUMBERED, "write a file for each message: x.0.npy, x.1.npy, ..." },
+		{ OPTION_CODEC, "encode the output with this" },
+		{ OPTION_DTYPE, "give the output this dtype" },
+		{ OPTION_FORMAT, "write shmbuf, safetensors, npy or nd4j, whatever FILE is called" },
+		{ OPTION_DEVICE, "decode and add up on GPU N" },
+		{ OPTION_TIMEOUT, "give up when no message comes for S seconds" },
+		{ OPTION_KEEP_GOING, "only warn when a sender dies" },
+		{ OPTION_VERBOSE, "report what was done, also when not on a terminal" },
+	},
+	.run = run_recv,
+};

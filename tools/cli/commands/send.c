@@ -1,0 +1,163 @@
+#include "codecs/files/load.h"
+#include "tools/cli/files.h"
+#include "tools/cli/render/progress.h"
+#include "tools/cli/render/text.h"
+
+#include <sys/stat.h>
+
+#define PATIENCE 1.0
+
+struct sender {
+	const struct request *request;
+	struct shmbuf_load_options loading;
+	struct shmbuf_channel *channel;
+	uint64_t messages;
+};
+
+/* Reads every header first, so that a mistake in the last file sends none. Pipes cannot be. */
+static int check_files(const struct request *request)
+{
+	for (size_t i = 1; i < request->operand_count; i++) {
+		const char *name = request->operands[i];
+		struct shmbuf_file_info info;
+		struct stat file;
+
+		if (check_input(name))
+			return -1;
+		if (is_standard_stream(name) ||
+		    (!stat(name, &file) && !S_ISREG(file.st_mode) && !S_ISDIR(file.st_mode)))
+			continue;
+		if (check(shmbuf_file_describe(name, &info)))
+			return -1;
+		shmbuf_file_info_release(&info);
+	}
+	return 0;
+}
+
+static int connect_once(struct sender *sender)
+{
+	const struct request *request = sender->request;
+	const char *name = request->operands[0];
+
+	if (sender->channel)
+		return 0;
+	if (request->timeout < 0) {
+		int err = shmbuf_channel_connect(name, NULL, PATIENCE, &sender->channel);
+
+		if (err != -ETIMEDOUT)
+			return check(err);
+		remark(request, "waiting for a listener on '%s'", name);
+	}
+	return check(shmbuf_channel_connect(name, NULL, request->timeout, &sender->channel));
+}
+
+/* Releases the message. */
+static int send_message(struct sender *sender, struct shmbuf_message *message)
+{
+	const struct request *request = sender->request;
+	struct shmbuf_send_options options = { .codec = request->codec };
+	int err = connect_once(sender);
+
+	if (!err)
+		err = check(
+			shmbuf_channel_send(sender->channel, message, &options, request->timeout));
+	shmbuf_message_release(message);
+	sender->messages += !err;
+	return err;
+}
+
+static int send_each(struct sender *sender, struct reader *reader)
+{
+	for (bool first = true;; first = false) {
+		struct shmbuf_message message;
+		int err = load_next_message(reader, &sender->loading, &message);
+
+		if (err == -EPIPE)
+			return first ? refuse("%s is empty", reader->name) : 0;
+		if (check(err) || send_message(sender, &message))
+			return -1;
+	}
+}
+
+static int send_file(struct sender *sender, const char *name)
+{
+	struct reader reader;
+	int err = check(reader_open(&reader, input_end(name), sender->request->timeout));
+
+	if (!err)
+		err = send_each(sender, &reader);
+	reader_close(&reader);
+	return err;
+}
+
+/* Even without --wait, a loss that is already known is reported. */
+static int finish(const struct sender *sender)
+{
+	const struct request *request = sender->request;
+	bool waits = request->has[OPTION_WAIT];
+
+	if (request->device != SHMBUF_CPU &&
+	    check(shmbuf_cuda_stream_synchronize(request->device, NULL)))
+		return -1;
+
+	int err = shmbuf_channel_flush(sender->channel, waits ? request->timeout : 0);
+
+	return err == -ETIMEDOUT && !waits ? 0 : check(err);
+}
+
+static int run_send(const struct request *request)
+{
+	/*
+	 * After a failure this stays open: the listener then sees a death, not a finished stream.
+	 */
+	static struct sender sender;
+	size_t file_count = request->operand_count - 1;
+	double start = seconds_now();
+
+	sender.request = request;
+	sender.loading = (struct shmbuf_load_options){ .dtype = request->dtype,
+						       .mapping = SHMBUF_MAP_ALWAYS,
+						       .encoded = !request->codec };
+	if (check_files(request) || (request->device != SHMBUF_CPU &&
+				     check(device_pool(request->device, &sender.loading.pool))))
+		return -1;
+	progress_begin("sending", PROGRESS_MESSAGES);
+	for (size_t i = 1; i <= file_count; i++) {
+		if (send_file(&sender, request->operands[i]))
+			return -1;
+		progress_show(i, file_count);
+	}
+	if (finish(&sender))
+		return -1;
+	shmbuf_channel_close(sender.channel);
+	remark(request, "sent %s to '%s' in %.2f s", counted(sender.messages, "message").text,
+	       request->operands[0], seconds_now() - start);
+	return 0;
+}
+
+const struct command send_command = {
+	.name = "send",
+	.operands = "NAME FILE...",
+	.summary = "send files to a channel's listener",
+	.description =
+		"Connects to the channel NAME, waiting for its listener to appear, and sends each "
+		"FILE as a message, or as several if it holds several in a row. A NAME with a '/' "
+		"is a socket path, and '-' is standard input.\n"
+		"It ends once the messages are queued: they arrive even though the sender is gone. "
+		"If it fails halfway, the listener is told that it died.",
+	.examples = "shmbuf send grads g0.safetensors --codec bf16\n"
+		    "shmbuf send /run/job/grads *.npy --wait --timeout 60",
+	.fewest_operands = 2,
+	.most_operands = SIZE_MAX,
+	.first_operand = OPERAND_CHANNEL,
+	.later_operands = OPERAND_FILE,
+	.options = {
+		{ OPTION_CODEC, "encode with this; by default tensors go as they are stored" },
+		{ OPTION_DTYPE, "cast to this first" },
+		{ OPTION_DEVICE, "load onto GPU N, encode there, and send device memory" },
+		{ OPTION_TIMEOUT, "give up after any one wait of S seconds" },
+		{ OPTION_WAIT, "end only when the listener has taken every message" },
+		{ OPTION_VERBOSE, "report what was done, also when not on a terminal" },
+	},
+	.run = run_send,
+};

@@ -1,0 +1,161 @@
+#include "tools/cli/render/entries.h"
+
+#include "tools/cli/render/holdings.h"
+#include "tools/cli/render/table.h"
+
+#include <glob.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#define SUFFIX ".shmbuf"
+#define DEFAULT_STORES "{/dev/shm," P_tmpdir "}/shmbuf-[0-9]*"
+
+/* `stem` is the entry's path, less its suffix. */
+static json_t *describe_entry(const char *stem, int length, uint64_t inode, uint64_t size,
+			      const struct memory *mapped)
+{
+	const char *slash = memrchr(stem, '/', length);
+	int folder = slash ? (int)(slash - stem) : -1;
+	json_t *row = json_object();
+
+	put(row, "name", json_format("%.*s", length - folder - 1, stem + folder + 1));
+	put(row, "directory", json_format("%.*s", MAX(folder, 0), stem));
+	put(row, "inode", json_amount(inode));
+	put(row, "size", json_amount(size));
+	put(row, "mapped_by", mapped ? describe_keepers(mapped) : json_array());
+	return row;
+}
+
+json_t *describe_entry_file(const struct survey *survey, const char *path)
+{
+	struct stat info;
+
+	if (lstat(path, &info) || !S_ISREG(info.st_mode))
+		return NULL;
+
+	json_t *row =
+		describe_entry(path, (int)(strlen(path) - strlen(SUFFIX)), info.st_ino,
+			       info.st_size, survey_find_memory(survey, SEEN_ENTRY, info.st_ino));
+
+	put(row, "state", json_string("stored"));
+	put(row, "uid", json_integer(info.st_uid));
+	put(row, "age_seconds", json_integer(MAX(time(NULL) - info.st_mtime, 0)));
+	return row;
+}
+
+static json_t *describe_mapping(const struct memory *memory)
+{
+	const struct hold *hold = memory->holds.items;
+	json_t *row = describe_entry(hold->path, (int)strlen(hold->path), memory->id, memory->size,
+				     memory);
+
+	put(row, "state", json_string(hold->removed ? "removed" : "mapped"));
+	return row;
+}
+
+static void add_file(json_t *rows, const struct survey *survey, const char *path)
+{
+	json_t *row = describe_entry_file(survey, path);
+
+	if (row)
+		json_array_append_new(rows, row);
+}
+
+static void add_own_store(json_t *rows, const struct survey *survey, json_t *notes)
+{
+	char path[SHMBUF_MAX_STORE_PATH];
+	struct shmbuf_store_entry *entries;
+	size_t count;
+
+	if (shmbuf_store_list(&entries, &count)) {
+		json_array_append_new(notes,
+				      json_format("Left out the store: %s.", shmbuf_last_error()));
+		return;
+	}
+	for (size_t i = 0; i < count; i++)
+		if (!shmbuf_store_path(entries[i].name, path))
+			add_file(rows, survey, path);
+	free(entries);
+}
+
+static void add_other_store(json_t *rows, const struct survey *survey, const char *folder)
+{
+	char *pattern = format_text("%s/*" SUFFIX, folder);
+	glob_t files = { 0 };
+
+	glob(pattern, GLOB_PERIOD, NULL, &files);
+	for (size_t i = 0; i < files.gl_pathc; i++)
+		add_file(rows, survey, files.gl_pathv[i]);
+	globfree(&files);
+	free(pattern);
+}
+
+static void add_other_stores(json_t *rows, const struct survey *survey, json_t *notes)
+{
+	glob_t stores = { 0 };
+
+	glob(DEFAULT_STORES, GLOB_BRACE | GLOB_ONLYDIR, NULL, &stores);
+	for (size_t i = 0; i < stores.gl_pathc; i++) {
+		const char *folder = stores.gl_pathv[i];
+		uint64_t uid;
+
+		if (!parse_number(strchr(basename(folder), '-') + 1, &uid) || uid == geteuid())
+			continue;
+		if (access(folder, R_OK | X_OK))
+			json_array_append_new(
+				notes, json_format("Not allowed to list the store %s.", folder));
+		else
+			add_other_store(rows, survey, folder);
+	}
+	globfree(&stores);
+}
+
+json_t *describe_entries(const struct survey *survey, json_t *notes)
+{
+	bool *listed = allocated(calloc(survey->memories.count + 1, sizeof(*listed)));
+	json_t *rows = json_array(), *row;
+	size_t index;
+
+	add_own_store(rows, survey, notes);
+	add_other_stores(rows, survey, notes);
+	json_array_foreach(rows, index, row) {
+		const struct memory *memory =
+			survey_find_memory(survey, SEEN_ENTRY, amount_at(row, "inode"));
+
+		if (memory)
+			listed[memory - survey->memories.items] = true;
+	}
+	FOR_EACH(memory, survey->memories)
+		if (memory->kind == SEEN_ENTRY && !listed[memory - survey->memories.items])
+			json_array_append_new(rows, describe_mapping(memory));
+	free(listed);
+	sort_by_figure(rows, "size");
+	return rows;
+}
+
+json_t *describe_mapped_entries(const struct survey *survey, const struct process *process)
+{
+	json_t *rows = json_array();
+
+	FOR_EACH(memory, survey->memories)
+		if (memory->kind == SEEN_ENTRY && is_kept_by(memory, process))
+			json_array_append_new(rows, describe_mapping(memory));
+	return rows;
+}
+
+void print_entries(const json_t *rows)
+{
+	static const struct column columns[] = {
+		{ "NAME", "name" },
+		{ "SIZE", "size", CELL_BYTES },
+		{ "AGE", "age_seconds", CELL_SECONDS },
+		{ "STATE", "state" },
+		{ "IN", "directory" },
+		{ "MAPPED BY", "mapped_by", CELL_PROCESSES },
+		{ 0 },
+	};
+
+	print_table(stdout, "Stored entries (freed once removed, and mapped by no one)", columns,
+		    rows, 0);
+}
