@@ -5,7 +5,7 @@
 
 static int check_castable(enum shmbuf_dtype to, enum shmbuf_dtype from)
 {
-	if (to != from && (to >= SHMBUF_COMPLEX64 || from >= SHMBUF_COMPLEX64 || to < SHMBUF_BOOL))
+	if (to != from && (!shmbuf_dtype_is_computable(to) || !shmbuf_dtype_is_computable(from)))
 		return fail(EINVAL, "cannot cast %s to %s", shmbuf_dtype_name(from),
 			    shmbuf_dtype_name(to));
 	return 0;
@@ -91,7 +91,7 @@ int codec_decode_range(struct shmbuf_tensor *out, const struct shmbuf_tensor *te
 	    (err = sum_check_range(tensor, first, shmbuf_tensor_count(out))) ||
 	    !shmbuf_tensor_count(out))
 		return err;
-	if (out->dtype >= SHMBUF_COMPLEX64)
+	if (!shmbuf_dtype_is_computable(out->dtype))
 		return copy_range(out, tensor, first, stream);
 	return cast_range(out, tensor, first, stream);
 }

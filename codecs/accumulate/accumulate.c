@@ -21,7 +21,7 @@ enum shmbuf_dtype shmbuf_accumulator_dtype(enum shmbuf_dtype dtype)
 
 static int check_real(enum shmbuf_dtype dtype)
 {
-	if (dtype < SHMBUF_BOOL || dtype >= SHMBUF_COMPLEX64)
+	if (!shmbuf_dtype_is_computable(dtype))
 		return fail(EINVAL, "cannot accumulate %s", shmbuf_dtype_name(dtype));
 	return 0;
 }

@@ -9,8 +9,8 @@ static int check_casts(const struct writer *writer, const struct shmbuf_message 
 		enum shmbuf_dtype from = table->entries[i].tensor.dtype;
 		enum shmbuf_dtype to = cast_rule_apply(writer->cast, from);
 
-		if (from != to && (shmbuf_dtype_kind(from) == SHMBUF_KIND_COMPLEX ||
-				   shmbuf_dtype_kind(to) == SHMBUF_KIND_COMPLEX))
+		if (from != to &&
+		    (!shmbuf_dtype_is_computable(from) || !shmbuf_dtype_is_computable(to)))
 			return fail(EINVAL, "tensor '%.256s' cannot be cast from %s to %s",
 				    table->entries[i].name, shmbuf_dtype_name(from),
 				    shmbuf_dtype_name(to));

@@ -27,7 +27,7 @@ struct lossless_layout {
 
 HOST_DEVICE struct lossless_layout lossless_layout_of(enum shmbuf_dtype dtype)
 {
-	const struct lossless_layout layouts[SHMBUF_DTYPE_END] = {
+	const struct lossless_layout layouts[] = {
 		{ 1, LOSSLESS_AS_IS, 0 },  /* none */
 		{ 1, LOSSLESS_AS_IS, 0 },  /* bool */
 		{ 1, LOSSLESS_ZIGZAG, 0 }, /* int8 */
@@ -46,9 +46,12 @@ HOST_DEVICE struct lossless_layout lossless_layout_of(enum shmbuf_dtype dtype)
 		{ 1, LOSSLESS_ROTATE, 3 }, /* float8_e5m2 */
 		{ 4, LOSSLESS_ROTATE, 0 }, /* complex64 */
 		{ 8, LOSSLESS_DOUBLE, 0 }, /* complex128 */
+		{ 2, LOSSLESS_ROTATE, 3 }, /* complex32 */
+		{ 2, LOSSLESS_ROTATE, 0 }, /* bcomplex32 */
 	};
 
-	return layouts[dtype];
+	/* Opaque dtypes are coded as bytes. */
+	return layouts[dtype <= SHMBUF_BCOMPLEX32 ? dtype : SHMBUF_UINT8];
 }
 
 enum {

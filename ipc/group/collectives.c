@@ -52,7 +52,7 @@ static int describe_reduction(struct call *call, const struct shmbuf_reduce_opti
 		return err;
 	if (options->op != SHMBUF_SUM && options->op != SHMBUF_MEAN)
 		return fail(EINVAL, "unknown reduction %d", options->op);
-	if (kind == SHMBUF_KIND_COMPLEX)
+	if (!shmbuf_dtype_is_computable(terms->dtype))
 		return fail(EINVAL, "cannot reduce %s", shmbuf_dtype_name(terms->dtype));
 	terms->op = options->op;
 	terms->scale = options->has_scale ? options->scale : 1;

@@ -7,11 +7,6 @@
 
 #define MAX_MISALIGNMENT 8
 
-static bool is_complex(enum shmbuf_dtype dtype)
-{
-	return shmbuf_dtype_kind(dtype) == SHMBUF_KIND_COMPLEX;
-}
-
 /* Past the last tier that this CPU has, restores the default. */
 static bool use_tier(size_t tier)
 {
@@ -94,8 +89,11 @@ static bool check_payload(const struct shmbuf_tensor *encoded, enum shmbuf_dtype
 	require(!err || err == -EBADMSG);
 	for (size_t tier = 0; use_tier(tier); tier++) {
 		check_cast(encoded, want,
-			   is_complex(cast) || is_complex(encoded->dtype) ? encoded->dtype : cast);
-		if (!is_complex(encoded->dtype))
+			   !shmbuf_dtype_is_computable(cast) ||
+					   !shmbuf_dtype_is_computable(encoded->dtype)
+				   ? encoded->dtype
+				   : cast);
+		if (shmbuf_dtype_is_computable(encoded->dtype))
 			check_sum(encoded, want,
 				  tier % 2 && encoded->shape[0] > CODEC_TILE ? CODEC_TILE : 0);
 	}

@@ -110,6 +110,8 @@ static bool decode_stages(uint8_t *x, size_t n, const uint8_t **at, const uint8_
 
 static size_t plane_count(enum shmbuf_dtype dtype)
 {
+	if (shmbuf_dtype_kind(dtype) == SHMBUF_KIND_OPAQUE)
+		return 1;
 	return shmbuf_dtype_size(dtype) / (shmbuf_dtype_kind(dtype) == SHMBUF_KIND_COMPLEX ? 2 : 1);
 }
 
@@ -125,7 +127,7 @@ static uint64_t restore(uint64_t r, enum shmbuf_dtype dtype)
 {
 	enum shmbuf_dtype_kind kind = shmbuf_dtype_kind(dtype);
 
-	if (kind == SHMBUF_KIND_BOOL || kind == SHMBUF_KIND_UINT)
+	if (kind == SHMBUF_KIND_BOOL || kind == SHMBUF_KIND_UINT || kind == SHMBUF_KIND_OPAQUE)
 		return r;
 	if (kind == SHMBUF_KIND_INT)
 		return r % 2 ? -(r / 2) - 1 : r / 2;

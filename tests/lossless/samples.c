@@ -85,6 +85,8 @@ struct shmbuf_tensor sample_tensor(enum shmbuf_dtype dtype, int64_t count, enum 
 
 	if (shmbuf_dtype_kind(dtype) == SHMBUF_KIND_COMPLEX)
 		size /= 2;
+	if (shmbuf_dtype_kind(dtype) == SHMBUF_KIND_OPAQUE)
+		size = 1;
 	for (size_t at = 0, end = shmbuf_tensor_nbytes(&tensor); at < end; at += size) {
 		uint64_t bits;
 
