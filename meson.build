@@ -1,5 +1,6 @@
 project('shmbuf', 'c',
-  version: '0.1.0',
+  version: '.'.join(run_command('sed', '-nE', 's/^#define SHMBUF_VERSION_(MAJOR|MINOR|PATCH) //p',
+    files('include/shmbuf/base.h'), check: true).stdout().split()),
   meson_version: '>=1.3',
   default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=release', 'b_ndebug=if-release'],
 )
@@ -78,7 +79,8 @@ shared_lib = shared_library('shmbuf',
   dependencies: lib_deps,
   # Worker threads and fork handlers outlive a dlclose().
   link_args: '-Wl,-z,nodelete',
-  version: meson.project_version(),
+  # The number of the ABI, which docs/c.md defines.
+  soversion: 1,
   install: true,
 )
 shmbuf_dep = declare_dependency(link_with: shared_lib, include_directories: 'include')

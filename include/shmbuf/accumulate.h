@@ -7,8 +7,8 @@
 #define SHMBUF_RANGE_ALIGNMENT 4096
 
 enum shmbuf_reduction {
-	SHMBUF_SUM,
-	SHMBUF_MEAN,
+	SHMBUF_SUM = 0,
+	SHMBUF_MEAN = 1,
 };
 
 struct shmbuf_accumulate_options {

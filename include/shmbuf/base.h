@@ -12,6 +12,10 @@
  *
  * An options struct is zeroed for the defaults, and NULL stands for a zeroed one. Releasing NULL
  * does nothing. Any thread may make any call, unless its comment says otherwise.
+ *
+ * Structs keep their size, and grow into their `reserved` words. In a struct that the caller fills,
+ * a reserved word that is not zero is an option of a later release, and is refused with -ENOTSUP.
+ * In one that the library fills, they are zero.
  */
 #ifndef SHMBUF_BASE_H
 #define SHMBUF_BASE_H
@@ -19,6 +23,14 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+/** Of these headers. shmbuf_version_number() gives that of the library which is running. */
+#define SHMBUF_VERSION_MAJOR 0
+#define SHMBUF_VERSION_MINOR 2
+#define SHMBUF_VERSION_PATCH 0
+#define SHMBUF_MAKE_VERSION(major, minor, patch) ((major) * 1000000 + (minor) * 1000 + (patch))
+#define SHMBUF_VERSION_NUMBER                                                                      \
+	SHMBUF_MAKE_VERSION(SHMBUF_VERSION_MAJOR, SHMBUF_VERSION_MINOR, SHMBUF_VERSION_PATCH)
 
 #ifdef __cplusplus
 #define SHMBUF_API extern "C" __attribute__((visibility("default")))
@@ -37,7 +49,9 @@
 /** A CUstream or cudaStream_t. NULL is the legacy default stream. */
 typedef void *shmbuf_stream;
 
+/** The running library's version, as "MAJOR.MINOR.PATCH" and as SHMBUF_MAKE_VERSION() of it. */
 SHMBUF_API const char *shmbuf_version(void);
+SHMBUF_API int shmbuf_version_number(void);
 
 /** Why this thread's last failed call failed. Valid until its next failure. */
 SHMBUF_API const char *shmbuf_last_error(void);

@@ -30,9 +30,10 @@ struct shmbuf_channel;
 
 /** Who gets a listener's message when the send names no peer. */
 enum shmbuf_mode {
-	SHMBUF_BROADCAST, /* every peer connected now; waits for the first, and for room at each */
-	SHMBUF_SHARE,	  /* the peer with the shortest queue, of those with room */
-	SHMBUF_LATEST,	  /* every peer and later joiners; never waits, a peer gets the newest */
+	SHMBUF_BROADCAST =
+		0,	   /* every peer connected now; waits for the first, and for room at each */
+	SHMBUF_SHARE = 1,  /* the peer with the shortest queue, of those with room */
+	SHMBUF_LATEST = 2, /* every peer and later joiners; never waits, a peer gets the newest */
 };
 
 struct shmbuf_channel_options {
@@ -47,9 +48,9 @@ struct shmbuf_channel_options {
 
 /** What a send does with a tensor from a pool of this process. Any other is copied in once. */
 enum shmbuf_transfer {
-	SHMBUF_HAND_OVER, /* no copy; the sender's handle is spent */
-	SHMBUF_COPY,	  /* send a snapshot */
-	SHMBUF_KEEP,	  /* no copy; the sender keeps its handle, and both see later writes */
+	SHMBUF_HAND_OVER = 0, /* no copy; the sender's handle is spent */
+	SHMBUF_COPY = 1,      /* send a snapshot */
+	SHMBUF_KEEP = 2,      /* no copy; the sender keeps its handle, and both see later writes */
 };
 
 struct shmbuf_send_options {
@@ -65,6 +66,7 @@ struct shmbuf_peer {
 	pid_t pid;   /* for people to read; 0 if it is in another PID namespace */
 	uid_t uid;
 	uint64_t undelivered; /* messages sent to it that it has not taken */
+	uint64_t reserved[4];
 };
 
 /** @return 0, or -EADDRINUSE if a live process listens there. A stale socket path is replaced. */

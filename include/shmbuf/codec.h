@@ -27,7 +27,7 @@ enum shmbuf_codec {
 	SHMBUF_CODEC_LOSSLESS = 12,
 	SHMBUF_CODEC_ZSTD = 13,
 	SHMBUF_CODEC_GZIP = 14,
-	SHMBUF_CODEC_END
+	SHMBUF_CODEC_END = 15
 };
 
 /** The most elements in a threshold or bitmap message, whose positions are 32-bit. */

@@ -114,17 +114,18 @@ struct shmbuf_copy_counters {
 	uint64_t host_to_device;
 	uint64_t device_to_host;
 	uint64_t device_to_device;
+	uint64_t reserved[4];
 };
 
 SHMBUF_API struct shmbuf_copy_counters shmbuf_get_copy_counters(void);
 
 /** How one GPU reaches another's memory. All but the first two go through pinned host memory. */
 enum shmbuf_peer_access {
-	SHMBUF_PEER_SELF,
-	SHMBUF_PEER_DIRECT,	 /* enabled, and verified with real data */
-	SHMBUF_PEER_UNSUPPORTED, /* the driver says no */
-	SHMBUF_PEER_BROKEN,	 /* the driver says yes, but the data did not arrive */
-	SHMBUF_PEER_OFF,	 /* turned off by the user */
+	SHMBUF_PEER_SELF = 0,
+	SHMBUF_PEER_DIRECT = 1,	     /* enabled, and verified with real data */
+	SHMBUF_PEER_UNSUPPORTED = 2, /* the driver says no */
+	SHMBUF_PEER_BROKEN = 3,	     /* the driver says yes, but the data did not arrive */
+	SHMBUF_PEER_OFF = 4,	     /* turned off by the user */
 };
 
 /**

@@ -12,11 +12,11 @@
 #define SHMBUF_UNNAMED "tensor"
 
 enum shmbuf_format {
-	SHMBUF_FORMAT_AUTO, /* by the extension, in any letter case; the frame on a stream */
-	SHMBUF_FORMAT_FRAME,
-	SHMBUF_FORMAT_NPY,
-	SHMBUF_FORMAT_SAFETENSORS,
-	SHMBUF_FORMAT_ND4J,
+	SHMBUF_FORMAT_AUTO = 0, /* by the extension, in any letter case; the frame on a stream */
+	SHMBUF_FORMAT_FRAME = 1,
+	SHMBUF_FORMAT_NPY = 2,
+	SHMBUF_FORMAT_SAFETENSORS = 3,
+	SHMBUF_FORMAT_ND4J = 4,
 };
 
 /** "shmbuf", "npy", "safetensors" or "nd4j". */
@@ -32,9 +32,9 @@ SHMBUF_API int shmbuf_format_of_path(const char *path, enum shmbuf_format *out);
  * numpy.save() does, changes or invalidates it.
  */
 enum shmbuf_mapping {
-	SHMBUF_MAP_AUTO,   /* map the formats whose usual writers do not rewrite in place */
-	SHMBUF_MAP_ALWAYS, /* map whatever lies in the file as it does in memory */
-	SHMBUF_MAP_NEVER,
+	SHMBUF_MAP_AUTO = 0,   /* map the formats whose usual writers do not rewrite in place */
+	SHMBUF_MAP_ALWAYS = 1, /* map whatever lies in the file as it does in memory */
+	SHMBUF_MAP_NEVER = 2,
 };
 
 struct shmbuf_load_options {
@@ -145,6 +145,7 @@ struct shmbuf_stored {
 	bool lossy;
 	uint64_t size;	      /* of its elements, decoded */
 	uint64_t stored_size; /* of its payload in the file */
+	uint64_t reserved[4];
 };
 
 struct shmbuf_file_info {

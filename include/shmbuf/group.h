@@ -50,6 +50,7 @@ SHMBUF_API int shmbuf_group_size(const struct shmbuf_group *group);
 struct shmbuf_lost_rank {
 	int rank;  /* the lowest, if several were late */
 	pid_t pid; /* as that rank knows itself; 0 if it never joined */
+	uint64_t reserved[2];
 };
 
 /** The rank that this thread's last -EOWNERDEAD or -ETIMEDOUT from a group was about. */

@@ -26,6 +26,7 @@ struct shmbuf_message {
 	uint64_t peer; /* of a received message: who sent it */
 	uint64_t seq;  /* and how many messages that channel had sent before it */
 	void *storage; /* the library's */
+	uint64_t reserved[2];
 };
 
 /** Append a copy of `name`, and move `tensor` into the message. On failure the caller keeps it. */

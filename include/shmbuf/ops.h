@@ -21,121 +21,121 @@
 enum shmbuf_op {
 	/* Elementwise, with broadcasting. */
 	SHMBUF_OP_ADD = 1,
-	SHMBUF_OP_SUBTRACT,
-	SHMBUF_OP_MULTIPLY,
-	SHMBUF_OP_DIVIDE,
-	SHMBUF_OP_FLOOR_DIVIDE,
-	SHMBUF_OP_REMAINDER,
-	SHMBUF_OP_FMOD,
-	SHMBUF_OP_POWER,
-	SHMBUF_OP_MINIMUM,
-	SHMBUF_OP_MAXIMUM,
-	SHMBUF_OP_CLIP,	 /* (x, min = none, max = none) */
-	SHMBUF_OP_AXPY,	 /* (a, x, y) */
-	SHMBUF_OP_WHERE, /* (condition, x, y) */
-	SHMBUF_OP_EQUAL,
-	SHMBUF_OP_NOT_EQUAL,
-	SHMBUF_OP_LESS,
-	SHMBUF_OP_LESS_EQUAL,
-	SHMBUF_OP_GREATER,
-	SHMBUF_OP_GREATER_EQUAL,
-	SHMBUF_OP_ISCLOSE, /* (x, y, rtol = 1e-5, atol = 1e-8) */
-	SHMBUF_OP_LOGICAL_AND,
-	SHMBUF_OP_LOGICAL_OR,
-	SHMBUF_OP_LOGICAL_XOR,
-	SHMBUF_OP_LOGICAL_NOT,
-	SHMBUF_OP_NEGATIVE,
-	SHMBUF_OP_ABS,
-	SHMBUF_OP_SIGN,
-	SHMBUF_OP_SQUARE,
-	SHMBUF_OP_RECIPROCAL,
-	SHMBUF_OP_FLOOR,
-	SHMBUF_OP_CEIL,
-	SHMBUF_OP_TRUNC,
-	SHMBUF_OP_ROUND,
-	SHMBUF_OP_SQRT,
-	SHMBUF_OP_RSQRT,
-	SHMBUF_OP_EXP,
-	SHMBUF_OP_EXPM1,
-	SHMBUF_OP_LOG,
-	SHMBUF_OP_LOG1P,
-	SHMBUF_OP_SIN,
-	SHMBUF_OP_COS,
-	SHMBUF_OP_TANH,
-	SHMBUF_OP_SIGMOID,
-	SHMBUF_OP_RELU,
-	SHMBUF_OP_LEAKY_RELU, /* (x, negative_slope = 0.01) */
-	SHMBUF_OP_ISNAN,
-	SHMBUF_OP_ISINF,
-	SHMBUF_OP_ISFINITE,
-	SHMBUF_OP_NAN_TO_NUM, /* (x, nan = 0, posinf = the largest, neginf = the lowest) */
+	SHMBUF_OP_SUBTRACT = 2,
+	SHMBUF_OP_MULTIPLY = 3,
+	SHMBUF_OP_DIVIDE = 4,
+	SHMBUF_OP_FLOOR_DIVIDE = 5,
+	SHMBUF_OP_REMAINDER = 6,
+	SHMBUF_OP_FMOD = 7,
+	SHMBUF_OP_POWER = 8,
+	SHMBUF_OP_MINIMUM = 9,
+	SHMBUF_OP_MAXIMUM = 10,
+	SHMBUF_OP_CLIP = 11,  /* (x, min = none, max = none) */
+	SHMBUF_OP_AXPY = 12,  /* (a, x, y) */
+	SHMBUF_OP_WHERE = 13, /* (condition, x, y) */
+	SHMBUF_OP_EQUAL = 14,
+	SHMBUF_OP_NOT_EQUAL = 15,
+	SHMBUF_OP_LESS = 16,
+	SHMBUF_OP_LESS_EQUAL = 17,
+	SHMBUF_OP_GREATER = 18,
+	SHMBUF_OP_GREATER_EQUAL = 19,
+	SHMBUF_OP_ISCLOSE = 20, /* (x, y, rtol = 1e-5, atol = 1e-8) */
+	SHMBUF_OP_LOGICAL_AND = 21,
+	SHMBUF_OP_LOGICAL_OR = 22,
+	SHMBUF_OP_LOGICAL_XOR = 23,
+	SHMBUF_OP_LOGICAL_NOT = 24,
+	SHMBUF_OP_NEGATIVE = 25,
+	SHMBUF_OP_ABS = 26,
+	SHMBUF_OP_SIGN = 27,
+	SHMBUF_OP_SQUARE = 28,
+	SHMBUF_OP_RECIPROCAL = 29,
+	SHMBUF_OP_FLOOR = 30,
+	SHMBUF_OP_CEIL = 31,
+	SHMBUF_OP_TRUNC = 32,
+	SHMBUF_OP_ROUND = 33,
+	SHMBUF_OP_SQRT = 34,
+	SHMBUF_OP_RSQRT = 35,
+	SHMBUF_OP_EXP = 36,
+	SHMBUF_OP_EXPM1 = 37,
+	SHMBUF_OP_LOG = 38,
+	SHMBUF_OP_LOG1P = 39,
+	SHMBUF_OP_SIN = 40,
+	SHMBUF_OP_COS = 41,
+	SHMBUF_OP_TANH = 42,
+	SHMBUF_OP_SIGMOID = 43,
+	SHMBUF_OP_RELU = 44,
+	SHMBUF_OP_LEAKY_RELU = 45, /* (x, negative_slope = 0.01) */
+	SHMBUF_OP_ISNAN = 46,
+	SHMBUF_OP_ISINF = 47,
+	SHMBUF_OP_ISFINITE = 48,
+	SHMBUF_OP_NAN_TO_NUM = 49, /* (x, nan = 0, posinf = the largest, neginf = the lowest) */
 
 	/* Reductions over `axes`. */
-	SHMBUF_OP_SUM,
-	SHMBUF_OP_MEAN,
-	SHMBUF_OP_PROD,
-	SHMBUF_OP_MIN,
-	SHMBUF_OP_MAX,
-	SHMBUF_OP_ABS_SUM,
-	SHMBUF_OP_ABS_MEAN,
-	SHMBUF_OP_ABS_MIN,
-	SHMBUF_OP_ABS_MAX,
-	SHMBUF_OP_NORM, /* (x, ord = 2) */
-	SHMBUF_OP_SQUARED_NORM,
-	SHMBUF_OP_VAR, /* (x, ddof = 0) */
-	SHMBUF_OP_STD, /* (x, ddof = 0) */
-	SHMBUF_OP_LOGSUMEXP,
-	SHMBUF_OP_COUNT, /* (x, value = 0, tolerance = 0), and `condition` */
-	SHMBUF_OP_COUNT_NONZERO,
-	SHMBUF_OP_ANY,
-	SHMBUF_OP_ALL,
-	SHMBUF_OP_ARGMIN,
-	SHMBUF_OP_ARGMAX,
-	SHMBUF_OP_ABS_ARGMIN,
-	SHMBUF_OP_ABS_ARGMAX,
+	SHMBUF_OP_SUM = 50,
+	SHMBUF_OP_MEAN = 51,
+	SHMBUF_OP_PROD = 52,
+	SHMBUF_OP_MIN = 53,
+	SHMBUF_OP_MAX = 54,
+	SHMBUF_OP_ABS_SUM = 55,
+	SHMBUF_OP_ABS_MEAN = 56,
+	SHMBUF_OP_ABS_MIN = 57,
+	SHMBUF_OP_ABS_MAX = 58,
+	SHMBUF_OP_NORM = 59, /* (x, ord = 2) */
+	SHMBUF_OP_SQUARED_NORM = 60,
+	SHMBUF_OP_VAR = 61, /* (x, ddof = 0) */
+	SHMBUF_OP_STD = 62, /* (x, ddof = 0) */
+	SHMBUF_OP_LOGSUMEXP = 63,
+	SHMBUF_OP_COUNT = 64, /* (x, value = 0, tolerance = 0), and `condition` */
+	SHMBUF_OP_COUNT_NONZERO = 65,
+	SHMBUF_OP_ANY = 66,
+	SHMBUF_OP_ALL = 67,
+	SHMBUF_OP_ARGMIN = 68,
+	SHMBUF_OP_ARGMAX = 69,
+	SHMBUF_OP_ABS_ARGMIN = 70,
+	SHMBUF_OP_ABS_ARGMAX = 71,
 
 	/* Distances between the sub-tensors that span `axes`, with broadcasting or `all_pairs`. */
-	SHMBUF_OP_DOT,
-	SHMBUF_OP_COSINE_SIMILARITY,
-	SHMBUF_OP_COSINE_DISTANCE,
-	SHMBUF_OP_EUCLIDEAN,
-	SHMBUF_OP_MANHATTAN,
-	SHMBUF_OP_JACCARD,
-	SHMBUF_OP_HAMMING,
+	SHMBUF_OP_DOT = 72,
+	SHMBUF_OP_COSINE_SIMILARITY = 73,
+	SHMBUF_OP_COSINE_DISTANCE = 74,
+	SHMBUF_OP_EUCLIDEAN = 75,
+	SHMBUF_OP_MANHATTAN = 76,
+	SHMBUF_OP_JACCARD = 77,
+	SHMBUF_OP_HAMMING = 78,
 
 	/* Along `axes`, keeping the shape. */
-	SHMBUF_OP_SOFTMAX,
-	SHMBUF_OP_LOG_SOFTMAX,
-	SHMBUF_OP_SOFTMAX_DERIVATIVE,
-	SHMBUF_OP_SOFTMAX_BACKWARD, /* (gradient, softmax's output) */
-	SHMBUF_OP_IS_MAX,
+	SHMBUF_OP_SOFTMAX = 79,
+	SHMBUF_OP_LOG_SOFTMAX = 80,
+	SHMBUF_OP_SOFTMAX_DERIVATIVE = 81,
+	SHMBUF_OP_SOFTMAX_BACKWARD = 82, /* (gradient, softmax's output) */
+	SHMBUF_OP_IS_MAX = 83,
 
 	/* Over a `window`. */
-	SHMBUF_OP_IM2COL, /* (images, fill = 0) */
-	SHMBUF_OP_COL2IM,
-	SHMBUF_OP_MAX_POOL2D,
-	SHMBUF_OP_AVG_POOL2D,
-	SHMBUF_OP_LP_POOL2D, /* (images, p = 2) */
+	SHMBUF_OP_IM2COL = 84, /* (images, fill = 0) */
+	SHMBUF_OP_COL2IM = 85,
+	SHMBUF_OP_MAX_POOL2D = 86,
+	SHMBUF_OP_AVG_POOL2D = 87,
+	SHMBUF_OP_LP_POOL2D = 88, /* (images, p = 2) */
 
-	SHMBUF_OP_END /* registered operations are numbered from here */
+	SHMBUF_OP_END = 89 /* registered operations are numbered from here */
 };
 
 /** What SHMBUF_OP_COUNT counts. The first two allow the tolerance. */
 enum shmbuf_condition {
-	SHMBUF_IF_EQUAL,
-	SHMBUF_IF_NOT_EQUAL,
-	SHMBUF_IF_LESS,
-	SHMBUF_IF_LESS_EQUAL,
-	SHMBUF_IF_GREATER,
-	SHMBUF_IF_GREATER_EQUAL,
-	SHMBUF_IF_ABS_LESS,
-	SHMBUF_IF_ABS_LESS_EQUAL,
-	SHMBUF_IF_ABS_GREATER,
-	SHMBUF_IF_ABS_GREATER_EQUAL,
-	SHMBUF_IF_NAN,
-	SHMBUF_IF_INFINITE,
-	SHMBUF_IF_FINITE,
-	SHMBUF_CONDITION_END
+	SHMBUF_IF_EQUAL = 0,
+	SHMBUF_IF_NOT_EQUAL = 1,
+	SHMBUF_IF_LESS = 2,
+	SHMBUF_IF_LESS_EQUAL = 3,
+	SHMBUF_IF_GREATER = 4,
+	SHMBUF_IF_GREATER_EQUAL = 5,
+	SHMBUF_IF_ABS_LESS = 6,
+	SHMBUF_IF_ABS_LESS_EQUAL = 7,
+	SHMBUF_IF_ABS_GREATER = 8,
+	SHMBUF_IF_ABS_GREATER_EQUAL = 9,
+	SHMBUF_IF_NAN = 10,
+	SHMBUF_IF_INFINITE = 11,
+	SHMBUF_IF_FINITE = 12,
+	SHMBUF_CONDITION_END = 13
 };
 
 /** A tensor, or a plain number, which like one of Python's takes the dtype of the tensors. */
@@ -164,6 +164,7 @@ struct shmbuf_window {
 	bool same;	      /* pad to an output of ceil(size / stride), any odd cell going last */
 	bool exclude_padding; /* an average divides by the cells inside the image */
 	bool channels_last;   /* images are [N, H, W, C] */
+	uint64_t reserved[2];
 };
 
 #define SHMBUF_OP_INPUTS 4
@@ -266,6 +267,7 @@ struct shmbuf_summary {
 	uint64_t finite, nan, infinite;
 	double min, max, mean;			 /* of the finite values; NaN if there is none */
 	uint64_t histogram[SHMBUF_SUMMARY_BINS]; /* equal bins from min to max */
+	uint64_t reserved[4];
 };
 
 /** Describe the values of any tensor but a complex one. One on a GPU is brought to the host. */
@@ -293,6 +295,7 @@ struct shmbuf_profile_row {
 	uint64_t calls;
 	uint64_t bytes; /* of the inputs and outputs */
 	double seconds;
+	uint64_t reserved[4];
 };
 
 /** It starts off. While it is on, every call on a GPU waits for its stream, to be timed. */

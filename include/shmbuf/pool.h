@@ -16,10 +16,10 @@ struct shmbuf_pool;
 struct shmbuf_buffer;
 
 enum shmbuf_placement {
-	SHMBUF_PLACE_LOCAL,	 /* the NUMA node of the thread that grows the pool */
-	SHMBUF_PLACE_NODE,	 /* the node that `near` names */
-	SHMBUF_PLACE_INTERLEAVE, /* page by page over all nodes */
-	SHMBUF_PLACE_GPU,	 /* the node nearest the GPU whose ordinal is `near` */
+	SHMBUF_PLACE_LOCAL = 0,	     /* the NUMA node of the thread that grows the pool */
+	SHMBUF_PLACE_NODE = 1,	     /* the node that `near` names */
+	SHMBUF_PLACE_INTERLEAVE = 2, /* page by page over all nodes */
+	SHMBUF_PLACE_GPU = 3,	     /* the node nearest the GPU whose ordinal is `near` */
 };
 
 struct shmbuf_pool_options {

@@ -52,6 +52,7 @@ struct shmbuf_store_entry {
 	uint64_t size;
 	uint64_t inode; /* as /proc/PID/maps shows it */
 	int64_t put_ns; /* since the epoch */
+	uint64_t reserved[4];
 };
 
 /** Every entry, sorted by name. Creates nothing. Release `*entries` with free(). */

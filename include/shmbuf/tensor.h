@@ -32,6 +32,7 @@ struct shmbuf_tensor {
 	uint8_t rank;
 	uint8_t codec;
 	uint8_t flags;
+	uint64_t reserved[2]; /* ignored: a new flag will say that a new field is here */
 	int64_t shape[SHMBUF_MAX_RANK];
 	int64_t strides[SHMBUF_MAX_RANK]; /* in elements; may be negative or 0 */
 };

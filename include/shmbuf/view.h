@@ -11,8 +11,8 @@
 #include <shmbuf/message.h>
 
 enum shmbuf_order {
-	SHMBUF_C_ORDER,	      /* the last index changes fastest */
-	SHMBUF_FORTRAN_ORDER, /* the first does */
+	SHMBUF_C_ORDER = 0,	  /* the last index changes fastest */
+	SHMBUF_FORTRAN_ORDER = 1, /* the first does */
 };
 
 /** shmbuf_tensor_alloc() in either order. Copy into the result to change a tensor's order. */

@@ -12,6 +12,11 @@
 
 static _Thread_local char last_error[ERROR_SIZE];
 
+int shmbuf_version_number(void)
+{
+	return SHMBUF_VERSION_NUMBER;
+}
+
 const char *shmbuf_version(void)
 {
 	return SHMBUF_VERSION;

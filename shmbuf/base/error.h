@@ -28,6 +28,22 @@ static inline int error_negative(int code)
 
 #define fail_alloc() fail(ENOMEM, "out of private memory")
 
+/* Refuses an option of a later release. `options` is a public struct with `reserved` words. */
+#define check_reserved(options)                                                                    \
+	check_reserved_words((options)->reserved, sizeof((options)->reserved) / sizeof(uint64_t))
+
+static inline int check_reserved_words(const uint64_t *words, unsigned count)
+{
+	uint64_t bits = 0;
+
+	for (unsigned i = 0; i < count; i++)
+		bits |= words[i];
+	if (bits)
+		return fail(ENOTSUP, "an option is set that shmbuf " SHMBUF_VERSION
+				     " does not know; a struct's reserved words must be zero");
+	return 0;
+}
+
 /* `format_size(n).text` is "1.5 GiB", and lives until the end of the statement. */
 struct size_text {
 	char text[24];
