@@ -19,10 +19,11 @@ subdir('files')
 subdir('fuzz')
 subdir('ops')
 subdir('ipc')
-subdir('group')
 subdir('cli')
 subdir('guest')
 subdir('faults')
+subdir('group')
+subdir('queue')
 
 foreach row : c_tests
   program = executable('test_' + row['name'], row['sources'],
