@@ -63,8 +63,9 @@ struct shmbuf_reduce_options {
 
 	/*
 	 * Exchange tensors encoded with this spec. What a lossy codec does not send is added to the
-	 * next tensor of the same `key`, or without one of the same shape and dtype. With a
-	 * `residual`, as in shmbuf_encode_options, it is kept there, and so outlives the group.
+	 * next tensor of the same `key`. With a `residual`, as in shmbuf_encode_options, it is kept
+	 * there, and so outlives the group. With neither it is dropped, and the sparse codecs
+	 * (threshold, bitmap, flexible and adaptive) are refused.
 	 */
 	const char *codec;
 	const char *key;

@@ -5,7 +5,6 @@
 #include "shmbuf/tensor/tensor.h"
 
 #include <search.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 struct kept {
@@ -66,12 +65,7 @@ static int follow_source(const struct call *call, struct shmbuf_tensor *residual
 
 static int find_kept(struct call *call, const char *key, struct shmbuf_encode_options *out)
 {
-	char by_shape[sizeof(struct shape_text) + 32];
-
-	snprintf(by_shape, sizeof(by_shape), "%s %s", shmbuf_dtype_name(call->terms.dtype),
-		 format_shape(call->source).text);
-
-	struct kept *kept = find_or_add(call->group, key ? key : by_shape);
+	struct kept *kept = find_or_add(call->group, key);
 
 	if (!kept)
 		return fail_alloc();
@@ -87,6 +81,14 @@ int call_find_residual(struct call *call, const struct shmbuf_reduce_options *op
 
 	if (options->residual && options->key)
 		return fail(EINVAL, "give a key or a residual, and not both");
+	if (!options->residual && !options->key) {
+		if (!codec_find(call->terms.codec)->takes_clip)
+			return 0;
+		return fail(EINVAL,
+			    "the codec %s leaves most of a tensor for later calls, so it needs a "
+			    "`key` or a `residual` to keep that in",
+			    shmbuf_codec_name(call->terms.codec));
+	}
 	out->residual = options->residual;
 	if (!out->residual && (err = find_kept(call, options->key, out)))
 		return err;

@@ -341,7 +341,8 @@ static PyMethodDef methods[] = {
 		"all_reduce($self, /, " REDUCTION_SIGNATURE ")\n--\n\n"
 		"Replace `tensor` by the sum or mean of every rank's, and return it.\n\n"
 		"With a lossy `codec`, what is not sent is added to the next tensor of the same "
-		"`key`,\nor without one of the same shape and dtype; or it is kept in `residual`."),
+		"`key`,\nor kept in `residual`. With neither it is dropped, and sparse codecs are "
+		"refused."),
 	PY_METHOD("reduce", reduce,
 		  "reduce($self, /, " REDUCTION_SIGNATURE ", root=0, out=None)\n--\n\n"
 		  "all_reduce() for `root` alone, into `out` or in place. The others get None."),

@@ -140,12 +140,11 @@ static float reduce_value(struct shmbuf_group *group, float value, int64_t count
 static void keep_residuals(struct shmbuf_group *group)
 {
 	struct shmbuf_tensor own = { 0 }, longer = input_of(0, 0, F32, 3, PRIVATE);
-	struct shmbuf_reduce_options plain = { 0 }, keyed = { .key = "a" };
+	struct shmbuf_reduce_options other = { .key = "b" }, keyed = { .key = "a" };
 	struct shmbuf_reduce_options given = { .residual = &own };
 
 	for (int turn = 0; turn < 2; turn++) {
-		assert_true(reduce_value(group, 0.625F, 1, plain) == 2 * turn);
-		assert_true(reduce_value(group, -0.625F, 2, plain) == -2 * turn);
+		assert_true(reduce_value(group, 0.625F, 2, other) == 2 * turn);
 		assert_true(reduce_value(group, -0.625F, 1, keyed) == -2 * turn);
 		assert_true(reduce_value(group, 0.625F, 1, given) == 2 * turn);
 	}
@@ -157,9 +156,37 @@ static void keep_residuals(struct shmbuf_group *group)
 	assert_true(isfinite(*(float *)own.data));
 }
 
-TEST(residuals_are_kept_by_key_or_shape_or_by_the_caller)
+TEST(residuals_are_kept_by_key_or_by_the_caller)
 {
 	on_ranks(2, keep_residuals);
+}
+
+static void keep_no_residual(struct shmbuf_group *group)
+{
+	static const char *const sparse[] = { "threshold:1", "bitmap:1", "flexible", "adaptive" };
+	struct shmbuf_reduce_options int8 = { .codec = "int8" };
+	struct shmbuf_tensor tensor = input_of(my_rank, 0, F32, 4096, PRIVATE), zeros;
+
+	for (size_t i = 0; i < ARRAY_SIZE(sparse); i++) {
+		struct shmbuf_reduce_options options = { .codec = sparse[i],
+							 .key = my_rank ? NULL : "a" };
+
+		assert_fails(shmbuf_group_all_reduce(group, &tensor, &options, PATIENCE), EINVAL,
+			     "`key` or a `residual`");
+		assert_fails(shmbuf_group_reduce(group, &tensor, &tensor, 0, &options, PATIENCE),
+			     EINVAL, "`key` or a `residual`");
+	}
+	assert_ok(shmbuf_group_all_reduce(group, &tensor, &int8, PATIENCE));
+	assert_holds(&tensor, reduction_of(0, F32, 4096, &int8));
+	memset(tensor.data, 0, shmbuf_tensor_nbytes(&tensor));
+	assert_ok(shmbuf_group_all_reduce(group, &tensor, &int8, PATIENCE));
+	assert_ok(shmbuf_tensor_zeros(&zeros, NULL, F32, 1, tensor.shape));
+	assert_holds(&tensor, zeros);
+}
+
+TEST(without_a_key_nothing_is_carried_over_and_sparse_codecs_are_refused)
+{
+	on_ranks(2, keep_no_residual);
 }
 
 static void gather_from_the_output(struct shmbuf_group *group)
@@ -285,7 +312,9 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(every_rank_gets_the_bits_of_accumulate_and_of_the_senders),
 		cmocka_unit_test(encoded_reductions_add_what_the_payloads_decode_to),
-		cmocka_unit_test(residuals_are_kept_by_key_or_shape_or_by_the_caller),
+		cmocka_unit_test(residuals_are_kept_by_key_or_by_the_caller),
+		cmocka_unit_test(
+			without_a_key_nothing_is_carried_over_and_sparse_codecs_are_refused),
 		cmocka_unit_test(the_input_of_a_gather_may_lie_in_its_output),
 		cmocka_unit_test(no_rank_passes_a_barrier_before_all_have_reached_it),
 		cmocka_unit_test(the_largest_group_works_with_few_descriptors),
