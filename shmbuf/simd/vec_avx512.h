@@ -80,19 +80,31 @@ VEC vf32 vf32_load_e4m3_over_256(const void *from)
 	return _mm512_cvtph_ps((__m256i)(codes ^ ((codes + 0x80) & 0x4000)));
 }
 
+/*
+ * A mask as an integer that is safe to widen. GCC 12 merges a comparison with the zero extension
+ * that follows it. If it then spills the result, it stores only the mask's bytes and reloads the
+ * whole integer. The empty statement keeps the two apart, and costs no instruction.
+ */
+#define MASK_BITS(comparison)                                                                      \
+	({                                                                                         \
+		__auto_type mask_ = (comparison);                                                  \
+		__asm__("" : "+k"(mask_));                                                         \
+		mask_;                                                                             \
+	})
+
 VEC uint32_t vf32_bits_ge(vf32 a, vf32 b)
 {
-	return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
+	return MASK_BITS((__mmask16)_mm512_cmp_ps_mask(a, b, _CMP_GE_OQ));
 }
 
 VEC uint32_t vi16_bits_gt(vi16 a, vi16 b)
 {
-	return _mm512_cmpgt_epi16_mask((x86_int)a, (x86_int)b);
+	return MASK_BITS((__mmask32)_mm512_cmpgt_epi16_mask((x86_int)a, (x86_int)b));
 }
 
 VEC uint32_t vf64_bits_ge(vf64 a, vf64 b)
 {
-	return _mm512_cmp_pd_mask(a, b, _CMP_GE_OQ);
+	return MASK_BITS((__mmask8)_mm512_cmp_pd_mask(a, b, _CMP_GE_OQ));
 }
 
 VEC vi32 vf32_nan_in_either(vf32 a, vf32 b)
