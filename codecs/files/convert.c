@@ -56,7 +56,10 @@ int shmbuf_file_convert(struct shmbuf_file_end from, struct shmbuf_file_end to,
 	if (!err && !(err = shmbuf_writer_open(to, options, timeout, &output)) &&
 	    !(err = convert_messages(&reader, &output->writer, &counted)))
 		err = shmbuf_writer_commit(output);
-	shmbuf_writer_close(output);
+	if (err && counted.messages)
+		shmbuf_writer_abort(output);
+	else
+		shmbuf_writer_close(output);
 	reader_close(&reader);
 	if (!err && stats)
 		*stats = counted;

@@ -24,7 +24,7 @@ static int describe_tensor(struct reader *reader, struct shmbuf_stored *out)
 
 int describe_next_message(struct reader *reader, struct shmbuf_file_info *out)
 {
-	int err = reader_begin(reader, true);
+	int err = reader_begin(reader, !reader->input.position);
 
 	if (err)
 		return err;
@@ -42,6 +42,7 @@ int describe_next_message(struct reader *reader, struct shmbuf_file_info *out)
 		.file_size = MAX(reader->input.file.size, reader->input.position),
 		.table = reader->table,
 		.stored = stored,
+		.message_size = reader->input.position - reader->start,
 	};
 	reader->table = (struct shmbuf_message){ 0 };
 	return 0;

@@ -265,6 +265,48 @@ int load_next_message(struct reader *reader, const struct shmbuf_load_options *o
 	return load_message(reader, options, true, false, out);
 }
 
+struct shmbuf_reader {
+	struct reader reader;
+};
+
+int shmbuf_reader_open(struct shmbuf_file_end from, double timeout, struct shmbuf_reader **out)
+{
+	struct shmbuf_reader *handle = malloc(sizeof(*handle));
+
+	if (!handle)
+		return fail_alloc();
+
+	int err = reader_open(&handle->reader, from, timeout);
+
+	if (err)
+		shmbuf_reader_close(handle);
+	else
+		*out = handle;
+	return err;
+}
+
+int shmbuf_reader_read(struct shmbuf_reader *reader, const struct shmbuf_load_options *options,
+		       struct shmbuf_message *out)
+{
+	int err = load_next_message(&reader->reader, options, out);
+
+	if (err == -EPIPE && !reader->reader.input.position)
+		return fail(EBADMSG, "%s is empty", reader->reader.name);
+	return err;
+}
+
+int shmbuf_reader_describe(struct shmbuf_reader *reader, struct shmbuf_file_info *out)
+{
+	return describe_next_message(&reader->reader, out);
+}
+
+void shmbuf_reader_close(struct shmbuf_reader *reader)
+{
+	if (reader)
+		reader_close(&reader->reader);
+	free(reader);
+}
+
 int load_from(struct shmbuf_file_end from, const struct shmbuf_load_options *options,
 	      double timeout, struct shmbuf_message *out)
 {

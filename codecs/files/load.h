@@ -14,7 +14,7 @@ int load_only_message(struct reader *reader, const struct shmbuf_load_options *o
 int load_next_message(struct reader *reader, const struct shmbuf_load_options *options,
 		      struct shmbuf_message *out);
 
-/* The same from the headers alone. Here the end is -EBADMSG. */
+/* The same from the headers alone. */
 int describe_next_message(struct reader *reader, struct shmbuf_file_info *out);
 
 /* shmbuf_file_load() or shmbuf_file_read(), with a timeout for either. */

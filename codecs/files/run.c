@@ -4,6 +4,8 @@
 #include "shmbuf/base/deadline.h"
 #include "shmbuf/base/error.h"
 
+#include <shmbuf/file.h>
+
 #include <string.h>
 
 #define INTERRUPT_PERIOD_NS (100 * NS_PER_MS)
@@ -102,7 +104,27 @@ int cast_rule_make(struct cast_rule *out, enum shmbuf_dtype dtype,
 	*out = (struct cast_rule){ .dtype = dtype };
 	for (size_t i = 0; i < table->count && is_float(dtype); i++)
 		out->floats_only |= is_float(table->entries[i].tensor.dtype);
+	for (size_t i = 0; i < table->count && dtype; i++) {
+		enum shmbuf_dtype from = table->entries[i].tensor.dtype;
+
+		if (cast_rule_apply(*out, from) != from &&
+		    (!shmbuf_dtype_is_computable(from) || !shmbuf_dtype_is_computable(dtype)))
+			return fail(EINVAL, "tensor '%.256s' cannot be cast from %s to %s",
+				    table->entries[i].name, shmbuf_dtype_name(from),
+				    shmbuf_dtype_name(dtype));
+	}
 	return 0;
+}
+
+int shmbuf_file_cast_dtypes(const struct shmbuf_message *table, enum shmbuf_dtype dtype,
+			    enum shmbuf_dtype *out)
+{
+	struct cast_rule rule;
+	int err = cast_rule_make(&rule, dtype, table);
+
+	for (size_t i = 0; i < table->count && !err; i++)
+		out[i] = cast_rule_apply(rule, table->entries[i].tensor.dtype);
+	return err;
 }
 
 enum shmbuf_dtype cast_rule_apply(struct cast_rule rule, enum shmbuf_dtype dtype)

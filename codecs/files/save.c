@@ -2,8 +2,11 @@
 #include "codecs/files/writer.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
+#include "shmbuf/memory/buffer.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <fcntl.h>
+#include <inttypes.h>
 #include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -171,21 +174,169 @@ static int check_usable(const struct shmbuf_writer *handle)
 	return 0;
 }
 
+static int check_between_messages(const struct shmbuf_writer *handle)
+{
+	const struct writer *writer = &handle->writer;
+	int err = check_usable(handle);
+
+	if (err || handle->index == handle->table.count)
+		return err;
+	return fail(EINVAL, "%s: tensor '%.256s' still lacks %" PRId64 " elements", writer->name,
+		    handle->table.entries[handle->index].name,
+		    writer->count - writer->first - handle->gathered_count);
+}
+
+static int note_result(struct shmbuf_writer *handle, int err)
+{
+	if (err && !handle->spent && !is_inherited(handle->fork_stamp)) {
+		/* A write in flight may still be reading the caller's memory. */
+		output_close(&handle->writer.output);
+		handle->spent = true;
+		handle->failed = handle->writer.messages;
+	}
+	return err;
+}
+
 int shmbuf_writer_write(struct shmbuf_writer *writer, const struct shmbuf_message *message)
+{
+	int err = check_between_messages(writer);
+
+	return note_result(writer, err ? err : write_message(&writer->writer, message));
+}
+
+/* Go on to the first tensor from `index` that has elements, or end the message. */
+static int advance(struct shmbuf_writer *handle)
+{
+	for (; handle->index < handle->table.count; handle->index++) {
+		const struct shmbuf_tensor *tensor = &handle->table.entries[handle->index].tensor;
+
+		writer_start_tensor(&handle->writer, tensor);
+		if (handle->writer.count)
+			return 0;
+
+		int err = writer_add_part(&handle->writer, tensor);
+
+		if (err)
+			return err;
+	}
+	return writer_end(&handle->writer);
+}
+
+static int begin_pieces(struct shmbuf_writer *handle, const struct shmbuf_message *table)
+{
+	int err = message_check_table(table);
+
+	if (err)
+		return err;
+	shmbuf_message_release(&handle->table);
+	handle->index = 0;
+	for (size_t i = 0; i < table->count; i++) {
+		const struct shmbuf_tensor *given = &table->entries[i].tensor;
+		struct shmbuf_tensor described;
+
+		err = tensor_describe(&described, given->dtype, given->rank, given->shape);
+		if (!err)
+			err = shmbuf_message_add(&handle->table, table->entries[i].name,
+						 &described);
+		if (err)
+			return fail_within(err, "tensor '%.256s'", table->entries[i].name);
+	}
+	err = writer_begin(&handle->writer, table);
+	return err ? err : advance(handle);
+}
+
+int shmbuf_writer_begin(struct shmbuf_writer *writer, const struct shmbuf_message *table)
+{
+	int err = check_between_messages(writer);
+
+	return note_result(writer, err ? err : begin_pieces(writer, table));
+}
+
+/* Add `part` to a run of `size` elements, and write that once it is full. */
+static int gather(struct shmbuf_writer *handle, const struct shmbuf_tensor *part, int64_t size)
+{
+	struct shmbuf_tensor *run = &handle->gathered;
+	int err = run->dtype ? 0 : shmbuf_tensor_alloc(run, NULL, part->dtype, 1, &size);
+
+	if (err)
+		return err;
+	memcpy((char *)run->data + handle->gathered_count * shmbuf_dtype_size(run->dtype),
+	       part->data, shmbuf_tensor_nbytes(part));
+	handle->gathered_count += part->shape[0];
+	if (handle->gathered_count < size)
+		return 0;
+	err = writer_add_part(&handle->writer, run);
+	shmbuf_tensor_release(run);
+	handle->gathered_count = 0;
+	return err;
+}
+
+static int add_in_runs(struct shmbuf_writer *handle, struct shmbuf_tensor *piece)
+{
+	struct writer *writer = &handle->writer;
+	shmbuf_stream stream = writer->options.stream;
+	int64_t count = shmbuf_tensor_count(piece);
+	int err = piece->codec == SHMBUF_RAW ? 0 : cast_in_place(piece, piece->dtype, stream);
+
+	for (int64_t done = 0, length; done < count && !err; done += length) {
+		int64_t left = writer->count - writer->first;
+		int64_t size = writer_needs_whole(writer) ? left : MIN(left, RUN_ELEMENTS);
+		struct shmbuf_tensor part;
+
+		length = MIN(count - done, size - handle->gathered_count);
+		err = run_extract(&part, piece, done, length, piece->dtype, stream);
+		if (err)
+			return err;
+		err = length == size ? writer_add_part(writer, &part) : gather(handle, &part, size);
+		shmbuf_tensor_release(&part);
+	}
+	return err;
+}
+
+static int add_piece(struct shmbuf_writer *handle, struct shmbuf_tensor *piece)
+{
+	struct writer *writer = &handle->writer;
+	int err = shmbuf_tensor_check(piece);
+
+	if (err)
+		return err;
+
+	int64_t count = shmbuf_tensor_count(piece);
+	int64_t left = writer->count - writer->first - handle->gathered_count;
+	bool ours = piece->buffer && piece->buffer->refs == 1;
+
+	if (!count)
+		return 0;
+	if (handle->index == handle->table.count)
+		return fail(EINVAL, "%s: no message is waiting for elements", writer->name);
+	if (piece->dtype != writer->source_dtype || count > left)
+		return fail(EINVAL,
+			    "%s: tensor '%.256s' lacks %" PRId64
+			    " elements of %s, but the piece has %" PRId64 " of %s",
+			    writer->name, handle->table.entries[handle->index].name, left,
+			    shmbuf_dtype_name(writer->source_dtype), count,
+			    shmbuf_dtype_name(piece->dtype));
+	err = count == writer->count ? writer_add_part(writer, piece) : add_in_runs(handle, piece);
+	if (!err && !ours)
+		err = output_wait(&writer->output);
+	if (err || count < left)
+		return err;
+	handle->index++;
+	return advance(handle);
+}
+
+int shmbuf_writer_append(struct shmbuf_writer *writer, struct shmbuf_tensor *piece)
 {
 	int err = check_usable(writer);
 
-	if (!err && (err = write_message(&writer->writer, message))) {
-		/* A write in flight may still be reading the caller's memory. */
-		output_close(&writer->writer.output);
-		writer->spent = true;
-	}
+	err = note_result(writer, err ? err : add_piece(writer, piece));
+	shmbuf_tensor_release(piece);
 	return err;
 }
 
 int shmbuf_writer_commit(struct shmbuf_writer *writer)
 {
-	int err = check_usable(writer);
+	int err = note_result(writer, check_between_messages(writer));
 
 	writer->spent = true;
 	if (err || writer->file.fd < 0)
@@ -197,17 +348,37 @@ int shmbuf_writer_commit(struct shmbuf_writer *writer)
 		       : 0;
 }
 
+/* A stream that ends between two messages looks complete, so begin one that never ends. */
+static void mark_cut_short(struct shmbuf_writer *handle)
+{
+	struct output *output = &handle->writer.output;
+
+	if (handle->file.fd < 0 && output->transfer.moved == handle->writer.completed)
+		output_last_byte(output, '\x89');
+}
+
 void shmbuf_writer_close(struct shmbuf_writer *writer)
 {
 	if (!writer || is_inherited(writer->fork_stamp))
 		return;
 	output_close(&writer->writer.output);
+	if (writer->failed || (writer->index < writer->table.count && writer->writer.messages))
+		mark_cut_short(writer);
 	if (writer->writer.state)
 		writer->writer.format->release_writer(&writer->writer);
+	shmbuf_tensor_release(&writer->gathered);
+	shmbuf_message_release(&writer->table);
 	atomic_file_close(&writer->file);
 	fd_close(writer->owned_fd);
 	free(writer->writer.name);
 	free(writer);
+}
+
+void shmbuf_writer_abort(struct shmbuf_writer *writer)
+{
+	if (writer)
+		writer->failed = true;
+	shmbuf_writer_close(writer);
 }
 
 int save_to(struct shmbuf_file_end to, const struct shmbuf_message *message,

@@ -3,27 +3,12 @@
 #include "codecs/codec.h"
 #include "shmbuf/base/error.h"
 
-static int check_casts(const struct writer *writer, const struct shmbuf_message *table)
-{
-	for (size_t i = 0; i < table->count; i++) {
-		enum shmbuf_dtype from = table->entries[i].tensor.dtype;
-		enum shmbuf_dtype to = cast_rule_apply(writer->cast, from);
-
-		if (from != to &&
-		    (!shmbuf_dtype_is_computable(from) || !shmbuf_dtype_is_computable(to)))
-			return fail(EINVAL, "tensor '%.256s' cannot be cast from %s to %s",
-				    table->entries[i].name, shmbuf_dtype_name(from),
-				    shmbuf_dtype_name(to));
-	}
-	return 0;
-}
-
 static int begin(struct writer *writer, const struct shmbuf_message *table)
 {
 	const struct format *format = writer->format;
 	int err = cast_rule_make(&writer->cast, writer->options.dtype, table);
 
-	if (err || (err = check_casts(writer, table)))
+	if (err)
 		return err;
 	if (writer->messages && format != &frame_format)
 		return fail(EINVAL, "there is a second message, but %s holds one; use .shmbuf",
@@ -189,6 +174,11 @@ int writer_end(struct writer *writer)
 {
 	int err = writer->format->write_end ? writer->format->write_end(writer) : 0;
 
+	if (!err)
+		err = output_flush(&writer->output);
+	if (err)
+		return err;
 	writer->messages++;
-	return err ? err : output_flush(&writer->output);
+	writer->completed = writer->output.position;
+	return 0;
 }

@@ -17,6 +17,7 @@ struct writer {
 	struct shmbuf_codec_spec spec;
 	bool keep_encoded;
 	uint64_t messages;
+	uint64_t completed; /* the bytes of those */
 
 	/* The message in hand. */
 	struct cast_rule cast;
@@ -40,7 +41,14 @@ struct shmbuf_writer {
 	struct atomic_file file;
 	int owned_fd; /* of a path that is a device or a FIFO */
 	bool spent;   /* by a failure or a commit */
+	bool failed;  /* the messages so far are not all that were meant */
 	uint32_t fork_stamp;
+
+	/* A message that comes in pieces. */
+	struct shmbuf_message table;
+	size_t index;		       /* of the tensor in hand; the table's count at the end */
+	struct shmbuf_tensor gathered; /* a run that pieces have filled in part */
+	int64_t gathered_count;
 };
 
 /* As shmbuf_writer_open() on a descriptor, which errors are to call `name`. */

@@ -49,6 +49,14 @@ struct shmbuf_load_options {
 	uint64_t reserved[4];
 };
 
+/**
+ * The dtype that each tensor of `table` gets from the `dtype` of the load or save options.
+ * @param out  Has room for `table->count`.
+ * @return 0, or -EINVAL if a tensor would need a cast that there is not.
+ */
+SHMBUF_API int shmbuf_file_cast_dtypes(const struct shmbuf_message *table, enum shmbuf_dtype dtype,
+				       enum shmbuf_dtype *out);
+
 /** Called now and then on the calling thread, with bytes of decoded input. */
 typedef void shmbuf_progress(void *context, uint64_t done, uint64_t total);
 
@@ -118,9 +126,39 @@ SHMBUF_API int shmbuf_writer_open(struct shmbuf_file_end to,
 SHMBUF_API int shmbuf_writer_write(struct shmbuf_writer *writer,
 				   const struct shmbuf_message *message);
 
-/** Make the file appear at its path. Closing without this leaves nothing. */
+/**
+ * Begin a message whose elements come later, through shmbuf_writer_append(). Only the names,
+ * dtypes, shapes and meta of `table` count, and they are copied. Its tensors need no data.
+ */
+SHMBUF_API int shmbuf_writer_begin(struct shmbuf_writer *writer,
+				   const struct shmbuf_message *table);
+
+/** Pieces of a multiple of this many elements are written without being gathered first. */
+#define SHMBUF_PIECE_ELEMENTS ((int64_t)1 << 20)
+
+/**
+ * Write the next elements of the message: tensor after tensor, each in C order. An empty tensor
+ * needs no call, and the last element ends the message. Memory stays bounded, except that the
+ * codecs "flexible" and "adaptive" gather each tensor whole.
+ * @param piece  Has the dtype of its tensor and does not reach past its end; any shape, strides,
+ *               codec and device will do. It is released, also on failure. Given the last handle to
+ *               its buffer, the write goes on while you make the next piece. Any other memory is
+ *               yours again on return.
+ */
+SHMBUF_API int shmbuf_writer_append(struct shmbuf_writer *writer, struct shmbuf_tensor *piece);
+
+/**
+ * Make the file appear at its path. Closing without this leaves nothing there.
+ * @return 0, -EINVAL if a message still lacks elements, or another negative errno.
+ */
 SHMBUF_API int shmbuf_writer_commit(struct shmbuf_writer *writer);
 SHMBUF_API void shmbuf_writer_close(struct shmbuf_writer *writer);
+
+/**
+ * Close, and leave a stream so that its reader fails with "cut short" instead of taking the
+ * messages so far for all of them. Closing does the same after a failure that has written anything.
+ */
+SHMBUF_API void shmbuf_writer_abort(struct shmbuf_writer *writer);
 
 struct shmbuf_convert_stats {
 	uint64_t messages;
@@ -153,11 +191,39 @@ struct shmbuf_file_info {
 	uint64_t file_size;
 	struct shmbuf_message table;	    /* names, dtypes, shapes and meta; no tensor has data */
 	const struct shmbuf_stored *stored; /* one for each entry of `table` */
-	uint64_t reserved[4];
+	uint64_t message_size;		    /* the bytes of the file that this message takes */
+	uint64_t reserved[3];
 };
 
 /** Describe a file's first message from its headers alone. No payload is read or checked. */
 SHMBUF_API int shmbuf_file_describe(const char *path, struct shmbuf_file_info *out);
 SHMBUF_API void shmbuf_file_info_release(struct shmbuf_file_info *info);
+
+/**
+ * Reading the messages of a file or stream in turn. One thread at a time. After a failure other
+ * than -EPIPE, or a timeout before a message's first byte, it can only be closed.
+ */
+struct shmbuf_reader;
+
+/** `timeout` is the longest that the input may stay silent, here and in each later call. */
+SHMBUF_API int shmbuf_reader_open(struct shmbuf_file_end from, double timeout,
+				  struct shmbuf_reader **out);
+
+/**
+ * Load the next message, as shmbuf_file_load() does.
+ * @return 0, -EPIPE after the last message, -EBADMSG for an empty input, or another negative errno.
+ */
+SHMBUF_API int shmbuf_reader_read(struct shmbuf_reader *reader,
+				  const struct shmbuf_load_options *options,
+				  struct shmbuf_message *out);
+
+/**
+ * Describe the next message and pass over it. Returns as shmbuf_reader_read() does. A stream's
+ * `file_size` is the bytes so far.
+ */
+SHMBUF_API int shmbuf_reader_describe(struct shmbuf_reader *reader, struct shmbuf_file_info *out);
+
+/** A descriptor is left after the last message that was read. */
+SHMBUF_API void shmbuf_reader_close(struct shmbuf_reader *reader);
 
 #endif

@@ -10,7 +10,7 @@
 #define SIGNATURE_SIZE 10
 
 /* Tensors move in runs of this many elements, and a frame's pieces are multiples of it. */
-#define RUN_ELEMENTS ((int64_t)1 << 20)
+#define RUN_ELEMENTS SHMBUF_PIECE_ELEMENTS
 
 struct reader;
 struct writer;

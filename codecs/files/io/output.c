@@ -22,7 +22,7 @@ void output_close(struct output *output)
 	output->stages = NULL;
 }
 
-static int finish_write(struct output *output)
+int output_wait(struct output *output)
 {
 	int err = transfer_finish(&output->transfer);
 
@@ -36,7 +36,7 @@ static int finish_write(struct output *output)
 /* Start on what is staged, followed by `bytes`. */
 static int start_write(struct output *output, const struct bytes *bytes)
 {
-	int err = finish_write(output);
+	int err = output_wait(output);
 
 	output->started += output->staged + bytes->size;
 	if (err || (output->prepare && (err = output->prepare(output->context, output->started))))
@@ -80,5 +80,11 @@ int output_flush(struct output *output)
 {
 	int err = start_write(output, &(struct bytes){ 0 });
 
-	return err ? err : finish_write(output);
+	return err ? err : output_wait(output);
+}
+
+void output_last_byte(struct output *output, char byte)
+{
+	transfer_start(&output->transfer, (struct iovec){ &byte, 1 }, (struct iovec){ 0 });
+	output->transfer.spans[0] = (struct iovec){ 0 };
 }

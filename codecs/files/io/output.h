@@ -34,6 +34,11 @@ int output_write(struct output *output, const void *data, uint64_t size);
 /* Takes a reference instead. Bytes with no buffer stay valid until the next flush or close. */
 int output_send(struct output *output, const struct bytes *bytes);
 
+/* Wait for the write in flight, and leave what is staged. */
+int output_wait(struct output *output);
 int output_flush(struct output *output);
+
+/* After the close: one try at writing `byte`, with no wait and no error. */
+void output_last_byte(struct output *output, char byte);
 
 #endif

@@ -97,6 +97,7 @@ static bool has_positions(const struct transfer *transfer)
 
 static void advance(struct transfer *transfer, size_t moved)
 {
+	transfer->moved += moved;
 	for (size_t i = 0; i < ARRAY_SIZE(transfer->spans) && moved; i++) {
 		struct iovec *span = &transfer->spans[i];
 		size_t step = MIN(moved, span->iov_len);
@@ -290,7 +291,10 @@ int transfer_finish(struct transfer *transfer)
 
 void transfer_close(struct transfer *transfer)
 {
-	if (transfer->queued)
-		cancel(transfer);
+	if (transfer->queued) {
+		ssize_t moved = cancel(transfer);
+
+		transfer->moved += MAX(moved, 0);
+	}
 	give_up_ring(transfer);
 }

@@ -20,7 +20,8 @@ struct transfer {
 
 	struct iovec spans[2]; /* what has yet to move */
 	struct msghdr header;
-	bool ended; /* a read met the end of the stream */
+	uint64_t moved; /* bytes, in all */
+	bool ended;	/* a read met the end of the stream */
 
 	enum {
 		RING_UNTRIED,
