@@ -44,29 +44,6 @@ int encode_check_options(const struct codec *codec, double clip, uint64_t limit)
 	return 0;
 }
 
-int encode_check_residual(const struct shmbuf_tensor *residual, const struct shmbuf_tensor *tensor)
-{
-	int err = tensor_check_writable(residual);
-
-	if (err)
-		return fail_within(err, "the residual");
-	if (residual->codec != SHMBUF_RAW)
-		return fail(EINVAL, "the residual is encoded");
-	if (residual->dtype != tensor->dtype &&
-	    residual->dtype != shmbuf_accumulator_dtype(tensor->dtype))
-		return fail(EINVAL, "the residual's dtype is %s, but the input's is %s",
-			    shmbuf_dtype_name(residual->dtype), shmbuf_dtype_name(tensor->dtype));
-	if (!tensor_same_shape(residual, tensor))
-		return fail(EINVAL, "the residual's shape is %s, but the input's is %s",
-			    format_shape(residual).text, format_shape(tensor).text);
-	if (residual->device != tensor->device)
-		return fail(EINVAL, "the residual is not on the input's device");
-	if (tensors_overlap(residual, tensor))
-		return fail(EINVAL,
-			    "the residual overlaps the input, which encoding never changes");
-	return 0;
-}
-
 static int make_residual(struct shmbuf_tensor *residual, const struct shmbuf_tensor *tensor)
 {
 	struct shmbuf_pool *pool;
@@ -155,8 +132,7 @@ static int encode_checked(struct shmbuf_tensor *out, const struct shmbuf_tensor 
 	int err = codec->check_count ? codec->check_count(job.count) : 0;
 
 	if (!err && residual)
-		err = is_new ? make_residual(residual, tensor)
-			     : encode_check_residual(residual, tensor);
+		err = is_new ? make_residual(residual, tensor) : residual_check(residual, tensor);
 	if (err)
 		return err;
 	err = run_job(&job, residual);

@@ -4,6 +4,7 @@
 
 #include "codecs/codec.h"
 #include "codecs/encode_args.h"
+#include "codecs/residuals.h"
 #include "cudadrv/gpu.h"
 
 struct encode_walk;
@@ -64,7 +65,7 @@ int encode_launch(struct gpu_call *call, const char *kernel, unsigned blocks,
 		  const struct encode_source *args, size_t args_size);
 
 int encode_check_options(const struct codec *codec, double clip, uint64_t limit);
-int encode_check_residual(const struct shmbuf_tensor *residual, const struct shmbuf_tensor *tensor);
+#define encode_check_residual residual_check
 
 typedef int encode_entry_fn(void *context, struct shmbuf_tensor *out,
 			    const struct shmbuf_entry *entry);

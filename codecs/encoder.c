@@ -1,10 +1,9 @@
-/* A residual and a state for each tensor name. */
+/* The encoder: a codec with a table of residuals, which can be saved and loaded. */
 #include "codecs/accumulate/sum.h"
 #include "codecs/encode.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/tensor.h"
 
-#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -14,68 +13,11 @@
 /* A saved state is the threshold, the steps and the count sent, as float64. */
 #define STATE_VALUES 3
 
-struct slot {
-	const char *name;
-	struct slot *next; /* in the order that the names were met */
-	struct shmbuf_tensor residual;
-	struct shmbuf_codec_state state, state_before;
-	char name_bytes[];
-};
-
-struct slots {
-	void *by_name;
-	struct slot *first, *last;
-};
-
 struct shmbuf_encoder {
 	struct shmbuf_codec_spec spec;
 	struct shmbuf_encoder_options options;
-	struct slots slots;
+	struct residuals residuals;
 };
-
-static int compare_names(const void *a, const void *b)
-{
-	return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
-static struct slot *find_slot(const struct slots *slots, const char *name)
-{
-	struct slot **found = tfind(&name, &slots->by_name, compare_names);
-
-	return found ? *found : NULL;
-}
-
-static int find_or_add_slot(struct slots *slots, const char *name, struct slot **out)
-{
-	if ((*out = find_slot(slots, name)))
-		return 0;
-
-	size_t size = strlen(name) + 1;
-	struct slot *slot = calloc(1, sizeof(*slot) + size);
-
-	if (!slot)
-		return fail_alloc();
-	slot->name = memcpy(slot->name_bytes, name, size);
-	if (!tsearch(slot, &slots->by_name, compare_names)) {
-		free(slot);
-		return fail_alloc();
-	}
-	*(slots->last ? &slots->last->next : &slots->first) = slot;
-	*out = slots->last = slot;
-	return 0;
-}
-
-static void free_slot(void *slot)
-{
-	shmbuf_tensor_release(&((struct slot *)slot)->residual);
-	free(slot);
-}
-
-static void clear_slots(struct slots *slots)
-{
-	tdestroy(slots->by_name, free_slot);
-	*slots = (struct slots){ 0 };
-}
 
 int shmbuf_encoder_create(const char *spec, const struct shmbuf_encoder_options *options,
 			  struct shmbuf_encoder **out)
@@ -99,55 +41,38 @@ int shmbuf_encoder_create(const char *spec, const struct shmbuf_encoder_options 
 
 void shmbuf_encoder_reset(struct shmbuf_encoder *encoder)
 {
-	clear_slots(&encoder->slots);
+	residuals_clear(&encoder->residuals);
 }
 
 void shmbuf_encoder_destroy(struct shmbuf_encoder *encoder)
 {
 	if (encoder)
-		clear_slots(&encoder->slots);
+		residuals_clear(&encoder->residuals);
 	free(encoder);
-}
-
-static int follow(struct shmbuf_tensor *residual, int device, shmbuf_stream stream)
-{
-	/* It lies in shared memory, where a child's writes would reach its parent. */
-	if (!tensor_is_unset(residual) && !shmbuf_buffer_pool(residual->buffer))
-		return fail(EBADF,
-			    "the encoder's residuals belong to the parent process; reset it");
-	if (tensor_is_unset(residual) || residual->device == device)
-		return 0;
-
-	struct shmbuf_tensor before = *residual;
-	int err = tensor_clone_to(residual, &before, device, stream);
-
-	if (!err)
-		shmbuf_tensor_release(&before);
-	return err;
 }
 
 int shmbuf_encoder_encode(struct shmbuf_encoder *encoder, struct shmbuf_tensor *out,
 			  const char *name, const struct shmbuf_tensor *tensor,
 			  struct shmbuf_pool *pool, shmbuf_stream stream)
 {
-	struct slot *slot;
+	struct residual *kept;
 	int err = shmbuf_tensor_check(tensor);
 
-	if (err || (err = find_or_add_slot(&encoder->slots, name ? name : "", &slot)) ||
-	    (err = follow(&slot->residual, tensor->device, stream)))
+	if (err)
 		return err;
-	slot->state_before = slot->state;
-	return codec_encode(
-		out, tensor, &encoder->spec,
-		&(struct shmbuf_encode_options){
-			.pool = pool,
-			.stream = stream,
-			.residual = encoder->options.no_residual ? NULL : &slot->residual,
-			.state = &slot->state,
-			.clip = encoder->options.clip,
-			.clip_every = encoder->options.clip_every,
-			.limit = encoder->options.limit,
-		});
+	err = residuals_get(&encoder->residuals, name ? name : "", tensor, stream, &kept);
+	if (err)
+		return err;
+	return codec_encode(out, tensor, &encoder->spec,
+			    &(struct shmbuf_encode_options){
+				    .pool = pool,
+				    .stream = stream,
+				    .residual = encoder->options.no_residual ? NULL : &kept->tensor,
+				    .state = &kept->state,
+				    .clip = encoder->options.clip,
+				    .clip_every = encoder->options.clip_every,
+				    .limit = encoder->options.limit,
+			    });
 }
 
 struct message_call {
@@ -165,11 +90,11 @@ static int encode_entry(void *context, struct shmbuf_tensor *out, const struct s
 }
 
 /* The message will not be sent, so the residual gets back the payload and gives up the input. */
-static void take_back(struct slot *slot, const struct shmbuf_tensor *input,
+static void take_back(struct residual *kept, const struct shmbuf_tensor *input,
 		      const struct shmbuf_tensor *encoded, shmbuf_stream stream)
 {
 	struct sum sum = {
-		.out = &slot->residual,
+		.out = &kept->tensor,
 		.inputs = encoded,
 		.input_count = 1,
 		.count = shmbuf_tensor_count(input),
@@ -180,8 +105,8 @@ static void take_back(struct slot *slot, const struct shmbuf_tensor *input,
 		.stream = stream,
 	};
 
-	slot->state = slot->state_before;
-	if (tensor_is_unset(&slot->residual) || sum_run(&sum))
+	kept->state = kept->previous_state;
+	if (tensor_is_unset(&kept->tensor) || sum_run(&sum))
 		return;
 	sum.inputs = input;
 	sum.rule.scale = -1;
@@ -197,7 +122,7 @@ void shmbuf_encoder_take_back(struct shmbuf_encoder *encoder, const struct shmbu
 
 		if (entry->tensor.codec == SHMBUF_RAW &&
 		    encoded->entries[i].tensor.codec != SHMBUF_RAW)
-			take_back(find_slot(&encoder->slots, entry->name), &entry->tensor,
+			take_back(residuals_find(&encoder->residuals, entry->name), &entry->tensor,
 				  &encoded->entries[i].tensor, stream);
 	}
 }
@@ -221,16 +146,16 @@ int shmbuf_encoder_encode_message(struct shmbuf_encoder *encoder, struct shmbuf_
 
 struct shmbuf_tensor *shmbuf_encoder_residual(struct shmbuf_encoder *encoder, const char *name)
 {
-	struct slot *slot = find_slot(&encoder->slots, name ? name : "");
+	struct residual *kept = residuals_find(&encoder->residuals, name ? name : "");
 
-	return slot && !tensor_is_unset(&slot->residual) ? &slot->residual : NULL;
+	return kept && !tensor_is_unset(&kept->tensor) ? &kept->tensor : NULL;
 }
 
 struct shmbuf_codec_state *shmbuf_encoder_state(struct shmbuf_encoder *encoder, const char *name)
 {
-	struct slot *slot = find_slot(&encoder->slots, name ? name : "");
+	struct residual *kept = residuals_find(&encoder->residuals, name ? name : "");
 
-	return slot ? &slot->state : NULL;
+	return kept ? &kept->state : NULL;
 }
 
 static int save_tensor(struct shmbuf_message *saved, const char *prefix, const char *name,
@@ -253,16 +178,17 @@ int shmbuf_encoder_save(const struct shmbuf_encoder *encoder, struct shmbuf_mess
 	struct shmbuf_message saved = { 0 };
 	int err = 0;
 
-	for (const struct slot *slot = encoder->slots.first; slot && !err; slot = slot->next) {
-		double values[STATE_VALUES] = { slot->state.threshold, (double)slot->state.steps,
-						(double)slot->state.sent };
+	for (const struct residual *kept = encoder->residuals.first; kept && !err;
+	     kept = kept->next) {
+		double values[STATE_VALUES] = { kept->state.threshold, (double)kept->state.steps,
+						(double)kept->state.sent };
 		struct shmbuf_tensor state;
 
 		if (!(err = shmbuf_tensor_wrap(&state, values, SHMBUF_FLOAT64, 1,
 					       &(int64_t){ STATE_VALUES })))
-			err = save_tensor(&saved, STATE_PREFIX, slot->name, &state, NULL);
-		if (!err && !tensor_is_unset(&slot->residual))
-			err = save_tensor(&saved, RESIDUAL_PREFIX, slot->name, &slot->residual,
+			err = save_tensor(&saved, STATE_PREFIX, kept->name, &state, NULL);
+		if (!err && !tensor_is_unset(&kept->tensor))
+			err = save_tensor(&saved, RESIDUAL_PREFIX, kept->name, &kept->tensor,
 					  stream);
 	}
 	if (err)
@@ -288,35 +214,36 @@ static int load_state(struct shmbuf_codec_state *state, const struct shmbuf_tens
 	return 0;
 }
 
-static int load_entry(struct slots *slots, const struct shmbuf_entry *entry, shmbuf_stream stream)
+static int load_entry(struct residuals *residuals, const struct shmbuf_entry *entry,
+		      shmbuf_stream stream)
 {
 	bool is_state = !strncmp(entry->name, STATE_PREFIX, strlen(STATE_PREFIX));
 	const struct shmbuf_tensor *tensor = &entry->tensor;
-	struct slot *slot;
+	struct residual *kept;
 
 	if ((!is_state && strncmp(entry->name, RESIDUAL_PREFIX, strlen(RESIDUAL_PREFIX)) != 0) ||
 	    shmbuf_dtype_kind(tensor->dtype) != SHMBUF_KIND_FLOAT)
 		return fail(EINVAL, "it is not one that an encoder saves");
 
-	int err = find_or_add_slot(slots, strchr(entry->name, '/') + 1, &slot);
+	int err = residuals_add(residuals, strchr(entry->name, '/') + 1, &kept);
 
 	if (err || is_state)
-		return err ? err : load_state(&slot->state, tensor, stream);
-	return shmbuf_cast(&slot->residual, tensor, shmbuf_accumulator_dtype(tensor->dtype), NULL,
+		return err ? err : load_state(&kept->state, tensor, stream);
+	return shmbuf_cast(&kept->tensor, tensor, shmbuf_accumulator_dtype(tensor->dtype), NULL,
 			   stream);
 }
 
 int shmbuf_encoder_load(struct shmbuf_encoder *encoder, const struct shmbuf_message *saved,
 			shmbuf_stream stream)
 {
-	struct slots loaded = { 0 };
+	struct residuals loaded = { 0 };
 	int err = shmbuf_message_check(saved);
 
 	for (size_t i = 0; i < saved->count && !err; i++)
 		if ((err = load_entry(&loaded, &saved->entries[i], stream)))
 			err = fail_within(err, "tensor '%.256s'", saved->entries[i].name);
-	clear_slots(err ? &loaded : &encoder->slots);
+	residuals_clear(err ? &loaded : &encoder->residuals);
 	if (!err)
-		encoder->slots = loaded;
+		encoder->residuals = loaded;
 	return err;
 }
