@@ -61,6 +61,57 @@ static int check_options(const struct shmbuf_accumulate_options *options, size_t
 	return 0;
 }
 
+/* The values that a total can take. */
+struct bounds {
+	__int128 least, most;
+};
+
+static void bounds_add(struct bounds *bounds, enum shmbuf_dtype dtype)
+{
+	bounds->least += integer_range_of(dtype).min;
+	bounds->most += dtype == SHMBUF_BOOL ? 1 : integer_range_of(dtype).max;
+}
+
+static bool bounds_exceed(struct bounds bounds, struct integer_range range)
+{
+	return bounds.least < range.min || bounds.most > range.max;
+}
+
+/* The result will be stored as `dtype`. A bool or a float can stand for any value. */
+static void limit_to(struct sum_rule *rule, enum shmbuf_dtype dtype)
+{
+	if (dtype == SHMBUF_BOOL || !is_integer(dtype))
+		return;
+	if (!rule->min_of || integer_range_of(dtype).min > rule_limits(rule).min)
+		rule->min_of = dtype;
+	if (!rule->max_of || integer_range_of(dtype).max < rule_limits(rule).max)
+		rule->max_of = dtype;
+}
+
+/* The dtypes often prove that a sum fits. It then needs no check, and a GPU is not waited for. */
+static void plan_integers(struct sum *sum, enum shmbuf_dtype dtype, bool writes_back)
+{
+	struct sum_rule *rule = &sum->rule;
+	struct bounds total = { 0 };
+
+	limit_to(rule, dtype);
+	for (size_t i = 0; i < sum->input_count; i++) {
+		bounds_add(&total, sum->inputs[i].dtype);
+		if (writes_back)
+			limit_to(rule, sum->inputs[i].dtype);
+	}
+	rule->wide = bounds_exceed(total, integer_range_of(SHMBUF_INT64));
+	if (!is_integer(dtype))
+		return;
+	total.least = integer_quotient(total.least, rule->divisor);
+	total.most = integer_quotient(total.most, rule->divisor);
+	if (rule->add)
+		bounds_add(&total, dtype);
+	rule->wide |= bounds_exceed(total, integer_range_of(SHMBUF_INT64));
+	if (!bounds_exceed(total, rule_limits(rule)))
+		rule->min_of = rule->max_of = SHMBUF_NO_DTYPE;
+}
+
 static int make_rule(struct sum *sum, enum shmbuf_dtype dtype,
 		     const struct shmbuf_accumulate_options *options)
 {
@@ -83,6 +134,8 @@ static int make_rule(struct sum *sum, enum shmbuf_dtype dtype,
 	if (is_integer(dtype) && rule->scale != 1)
 		return fail(EINVAL, "a scale needs a float output, not %s",
 			    shmbuf_dtype_name(dtype));
+	if (rule->work == SHMBUF_INT64)
+		plan_integers(sum, dtype, options->write_back);
 	return check_real(dtype);
 }
 
@@ -139,6 +192,9 @@ int shmbuf_accumulate(struct shmbuf_tensor *out, const struct shmbuf_tensor *inp
 		err = check_out_shape(&sum, is_range);
 	if (err)
 		return err;
+	for (size_t i = 0; i < count && !is_new; i++)
+		sum.keeps_out |=
+			options->add || options->write_back || tensors_overlap(out, &inputs[i]);
 	err = sum_run(&sum);
 	if (!err && options->write_back)
 		err = write_back(&sum);

@@ -65,24 +65,33 @@ static bool must_copy(const struct sum *sum, const struct shmbuf_tensor *input, 
 	       (!takes_strides && !shmbuf_tensor_is_contiguous(input)) || clashes(sum, input);
 }
 
+static int run_on(const struct sum *sum, int device)
+{
+	return device == SHMBUF_CPU ? accumulate_on_cpu(sum)
+				    : accumulate_across_devices(device, sum);
+}
+
+/* The sum goes to a temporary if it may fail halfway, or if the CPU cannot write `out`'s strides.
+ */
 static int run_ready(const struct sum *sum, int device)
 {
-	if (device != SHMBUF_CPU)
-		return accumulate_across_devices(device, sum);
-	if (shmbuf_tensor_is_contiguous(sum->out))
-		return accumulate_on_cpu(sum);
-
 	struct shmbuf_tensor *out = sum->out, packed;
 	struct sum inner = *sum;
-	int err = sum->rule.add
-			  ? shmbuf_tensor_clone(&packed, out, NULL, NULL)
-			  : shmbuf_tensor_alloc(&packed, NULL, out->dtype, out->rank, out->shape);
+
+	if (!(sum->keeps_out && sum->rule.max_of) &&
+	    (device != SHMBUF_CPU || shmbuf_tensor_is_contiguous(out)))
+		return run_on(sum, device);
+
+	int err = sum->rule.add ? tensor_clone_to(&packed, out, out->device, sum->stream)
+				: sum_allocate_out(&packed, out->dtype, out->rank, out->shape, NULL,
+						   out->device);
 
 	if (err)
 		return err;
 	inner.out = &packed;
-	if (!(err = accumulate_on_cpu(&inner)))
-		err = shmbuf_tensor_copy(out, &packed, NULL);
+	err = run_on(&inner, device);
+	if (!err)
+		err = shmbuf_tensor_copy(out, &packed, sum->stream);
 	shmbuf_tensor_release(&packed);
 	return err;
 }
@@ -128,6 +137,19 @@ int sum_run(const struct sum *sum)
 		if (must_expand(&sum->inputs[i], device) || must_copy(sum, &sum->inputs[i], device))
 			return run_with_stand_ins(sum, device);
 	return run_ready(sum, device);
+}
+
+int sum_fail(const struct sum *sum, unsigned faults)
+{
+	enum shmbuf_dtype dtype = faults & SUM_TOO_HIGH ? sum->rule.max_of : sum->rule.min_of;
+
+	if (dtype != sum->out->dtype)
+		return fail(ERANGE,
+			    "the result does not fit %s, to which it is written back; give inputs "
+			    "of a wider dtype",
+			    shmbuf_dtype_name(dtype));
+	return fail(ERANGE, "the sum does not fit %s; ask for a wider dtype, such as %s",
+		    shmbuf_dtype_name(dtype), element_size(dtype) < 8 ? "int64" : "float64");
 }
 
 int sum_check_input(const struct shmbuf_tensor *input)

@@ -360,25 +360,60 @@ KERNEL(sum_f64, struct sum_args, TILE_THREADS)
 	sum_floats<double, true>(args);
 }
 
-/* The sum as an integer of the output, or for a float output as the bits of a double. */
-DEVICE_CALL uint64_t finish_integer(__int128 total, struct sum_rule rule, enum shmbuf_dtype dtype)
+DEVICE_CALL __int128 mean_of(__int128 total, uint64_t divisor)
 {
-	struct integer_range range = integer_range_of(dtype);
-
-	if (!is_integer(dtype))
-		return f64_bits(f64_from_i128(total) / (double)rule.divisor * rule.scale);
-	if (!rule.is_cast)
-		return integer_quotient(total, rule.divisor);
-	if (dtype == SHMBUF_BOOL)
-		return total != 0;
-	return (uint64_t)(total < range.min ? range.min : total > range.max ? range.max : total);
+	return integer_quotient(total, divisor);
 }
 
-DEVICE void store_as_floats(const struct sum_args &args, char *out, unsigned count,
-			    const uint64_t *words)
+DEVICE_CALL double rescaled(__int128 total, uint64_t divisor, double scale)
+{
+	return f64_from_i128(total) / (double)divisor * scale;
+}
+
+DEVICE void add_integers(enum shmbuf_dtype dtype, const char *elements, unsigned count,
+			 __int128 *totals)
+{
+	uint64_t words[SHARE];
+
+	load_integers(dtype, elements, count, words);
+	EACH(i, SHARE)
+		totals[i] += dtype == SHMBUF_UINT64 ? (__int128)words[i] : (int64_t)words[i];
+}
+
+/* These two finish a tile, and return its faults. Elements past `count` are 0, which fits. */
+DEVICE unsigned store_totals(const struct sum_args &args, char *out, unsigned count,
+			     __int128 *totals)
+{
+	struct integer_range limits =
+		args.rule.is_cast ? integer_range_of(args.dtype) : rule_limits(&args.rule);
+	uint64_t words[SHARE];
+	unsigned faults = 0;
+
+	if (args.rule.divisor != 1)
+		EACH(i, SHARE)
+			totals[i] = mean_of(totals[i], args.rule.divisor);
+	if (args.rule.add)
+		add_integers(args.dtype, out, count, totals);
+	EACH(i, SHARE) {
+		bool below = totals[i]<limits.min, above = totals[i]> limits.max;
+
+		faults |= (below ? SUM_TOO_LOW : 0) | (above ? SUM_TOO_HIGH : 0);
+		words[i] = (uint64_t)totals[i];
+		if (args.dtype == SHMBUF_BOOL)
+			words[i] = totals[i] != 0;
+		else if (args.rule.is_cast && (below || above))
+			words[i] = below ? (uint64_t)limits.min : limits.max;
+	}
+	store_integers(args.dtype, out, count, words);
+	return faults;
+}
+
+DEVICE unsigned store_totals_as_floats(const struct sum_args &args, char *out, unsigned count,
+				       const __int128 *totals)
 {
 	double sum[SHARE];
 	float narrow[SHARE];
+	unsigned faults = 0;
 
 	EACH(i, SHARE)
 		sum[i] = -0.0;
@@ -389,20 +424,20 @@ DEVICE void store_as_floats(const struct sum_args &args, char *out, unsigned cou
 		EACH(i, SHARE)
 			sum[i] = narrow[i];
 	}
-	EACH(i, SHARE)
-		sum[i] += f64_from_bits(words[i]);
+	EACH(i, SHARE) {
+		sum[i] += rescaled(totals[i], args.rule.divisor, args.rule.scale);
+		faults |= float_faults(sum[i], rule_limits(&args.rule));
+	}
 	store_sum(args.dtype, out, count, sum);
+	return faults;
 }
 
 KERNEL(sum_integers, struct sum_args, TILE_THREADS)
 {
-	bool is_plain = is_integer(args.dtype) && args.rule.divisor == 1 && !args.rule.is_cast;
-
 	EACH_TILE_OF_SPAN(first, args.count, args.tiles_per_block) {
 		unsigned count = tile_count(first, args.count);
 		char *out = args.out + first * element_size(args.dtype);
 		__int128 totals[SHARE] = {};
-		uint64_t words[SHARE], before[SHARE] = {};
 
 		ROLLED
 		for (unsigned index = 0; index < args.input_count; index++) {
@@ -410,22 +445,14 @@ KERNEL(sum_integers, struct sum_args, TILE_THREADS)
 			enum shmbuf_dtype dtype;
 			const char *elements = elements_of<true>(args, term, &dtype);
 
-			load_integers(dtype, elements, count, words);
-			EACH(i, SHARE)
-				totals[i] += i128_from_element(words[i], dtype);
+			add_integers(dtype, elements, count, totals);
 		}
-		EACH(i, SHARE)
-			words[i] = is_plain ? (uint64_t)totals[i]
-					    : finish_integer(totals[i], args.rule, args.dtype);
-		if (!is_integer(args.dtype)) {
-			store_as_floats(args, out, count, words);
-			continue;
-		}
-		if (args.rule.add)
-			load_integers(args.dtype, out, count, before);
-		EACH(i, SHARE)
-			words[i] = args.dtype == SHMBUF_BOOL ? words[i] + before[i] != 0
-							     : words[i] + before[i];
-		store_integers(args.dtype, out, count, words);
+
+		unsigned faults = is_integer(args.dtype)
+					  ? store_totals(args, out, count, totals)
+					  : store_totals_as_floats(args, out, count, totals);
+
+		if (faults && args.rule.max_of)
+			atomicOr(args.faults, faults);
 	}
 }

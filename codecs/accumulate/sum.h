@@ -12,7 +12,11 @@ struct sum {
 	int64_t first, count; /* of the inputs' elements */
 	struct sum_rule rule;
 	shmbuf_stream stream;
+	bool keeps_out; /* a fault must leave `out` as it was */
 };
+
+/* The error for a pass's `enum sum_fault` bits. */
+int sum_fail(const struct sum *sum, unsigned faults);
 
 int sum_check_input(const struct shmbuf_tensor *input);
 int sum_check_range(const struct shmbuf_tensor *input, int64_t first, int64_t count);

@@ -18,6 +18,7 @@ struct sum_input {
 /* Block b takes `tiles_per_block` tiles, from b times that on. */
 struct sum_args {
 	char *out;
+	uint32_t *faults;	     /* zeroed; NULL if the sum cannot have any */
 	int64_t first, count, total; /* the range, and the elements of a whole input */
 	struct sum_rule rule;
 	enum shmbuf_dtype dtype;

@@ -24,6 +24,7 @@ struct pass {
 	enum put put;
 	bool in_place; /* the values are built in `out` itself */
 	_Atomic(const struct payload *) malformed;
+	_Atomic unsigned faults;
 };
 
 /* One run of one thread. */
@@ -130,7 +131,7 @@ static void put_group(const struct run *run, size_t index, size_t size, void *va
 	}
 }
 
-static void add_run(const struct run *run)
+static void add_float_run(const struct run *run)
 {
 	static double zeros[CODEC_TILE];
 	const struct pass *pass = run->pass;
@@ -158,36 +159,89 @@ static void add_run(const struct run *run)
 		kernels->store(dtype, run->out, work, values, run->count, pass->put);
 }
 
-/* Integers whose whole sum matters, and not only its low 64 bits. */
-static void add_long_run(const struct run *run)
+/* A run of integer totals. Unless the rule is `wide`, they are int64, and `high` is not used. */
+struct totals {
+	_Alignas(CACHE_LINE) uint64_t low[CODEC_TILE];
+	int64_t high[CODEC_TILE];
+};
+
+static void put_integers(const struct run *run, struct totals *totals, enum shmbuf_dtype dtype,
+			 const void *from, enum put put)
+{
+	const struct convert_kernels *kernels = run->pass->kernels;
+
+	if (run->pass->sum->rule.wide)
+		kernels->load_wide(totals->low, totals->high, dtype, from, run->count, put);
+	else
+		kernels->load(SHMBUF_INT64, totals->low, dtype, from, run->count, put);
+}
+
+static __int128 total_at(const struct totals *totals, size_t i, bool wide)
+{
+	return wide ? totals->high[i] * ((__int128)1 << 64) + totals->low[i]
+		    : (int64_t)totals->low[i];
+}
+
+/* These two finish a run, and return its faults. */
+static unsigned store_totals(const struct run *run, struct totals *totals)
+{
+	const struct pass *pass = run->pass;
+	const struct sum_rule *rule = &pass->sum->rule;
+	struct integer_range limits = rule_limits(rule);
+	enum shmbuf_dtype dtype = pass->sum->out->dtype;
+	unsigned faults = 0;
+
+	for (size_t i = 0; rule->divisor != 1 && i < run->count; i++) {
+		__int128 mean = integer_quotient(total_at(totals, i, rule->wide), rule->divisor);
+
+		totals->low[i] = (uint64_t)mean;
+		totals->high[i] = (int64_t)(mean >> 64);
+	}
+	if (rule->add)
+		put_integers(run, totals, dtype, run->out, PUT_ADD);
+	if (rule->max_of)
+		faults = pass->kernels->outside(totals->low, rule->wide ? totals->high : NULL,
+						run->count, limits.min, limits.max);
+	for (size_t i = 0; dtype == SHMBUF_BOOL && rule->wide && i < run->count; i++)
+		totals->low[i] |= (uint64_t)totals->high[i];
+	pass->kernels->store(dtype, run->out, SHMBUF_INT64, totals->low, run->count, pass->put);
+	return faults;
+}
+
+static unsigned store_totals_as_floats(const struct run *run, const struct totals *totals)
 {
 	const struct pass *pass = run->pass;
 	const struct sum_rule *rule = &pass->sum->rule;
 	enum shmbuf_dtype dtype = pass->sum->out->dtype;
-	enum shmbuf_dtype work = is_integer(dtype) ? SHMBUF_INT64 : SHMBUF_FLOAT64;
-	__int128 totals[CODEC_TILE];
-	union {
-		uint64_t integers[CODEC_TILE];
-		double floats[CODEC_TILE];
-	} values;
+	double values[CODEC_TILE];
+	unsigned faults = 0;
 
-	memset(totals, 0, run->count * sizeof(totals[0]));
-	for (size_t input = 0; input < pass->sum->input_count; input++) {
-		put_input(run, input, SHMBUF_INT64, &values, PUT_STORE);
-		for (size_t i = 0; i < run->count; i++)
-			totals[i] +=
-				i128_from_element(values.integers[i], pass->inputs[input].dtype);
-	}
-	for (size_t i = 0; i < run->count; i++) {
-		if (work == SHMBUF_INT64)
-			values.integers[i] = integer_quotient(totals[i], rule->divisor);
-		else
-			values.floats[i] =
-				f64_from_i128(totals[i]) / (double)rule->divisor * rule->scale;
-	}
+	for (size_t i = 0; i < run->count; i++)
+		values[i] = f64_from_i128(total_at(totals, i, rule->wide)) / (double)rule->divisor *
+			    rule->scale;
 	if (rule->add)
-		pass->kernels->load(work, &values, dtype, run->out, run->count, PUT_ADD);
-	pass->kernels->store(dtype, run->out, work, &values, run->count, pass->put);
+		pass->kernels->load(SHMBUF_FLOAT64, values, dtype, run->out, run->count, PUT_ADD);
+	for (size_t i = 0; rule->max_of && i < run->count; i++)
+		faults |= float_faults(values[i], rule_limits(rule));
+	pass->kernels->store(dtype, run->out, SHMBUF_FLOAT64, values, run->count, pass->put);
+	return faults;
+}
+
+static void add_integer_run(const struct run *run)
+{
+	struct pass *pass = run->pass;
+	_Alignas(CACHE_LINE) char tile[TILE_BYTES];
+	struct totals totals;
+
+	for (size_t i = 0; i < pass->sum->input_count; i++)
+		put_integers(run, &totals, pass->inputs[i].dtype,
+			     elements_of(run, &pass->inputs[i], tile), i ? PUT_ADD : PUT_STORE);
+
+	unsigned faults = is_integer(pass->sum->out->dtype) ? store_totals(run, &totals)
+							    : store_totals_as_floats(run, &totals);
+
+	if (faults)
+		pass->faults |= faults;
 }
 
 static void cast_run(const struct run *run)
@@ -213,11 +267,9 @@ static void sum_chunk(void *context, size_t index)
 	struct pass *pass = context;
 	const struct sum *sum = pass->sum;
 	int64_t start = (int64_t)index * CODEC_CHUNK, end = MIN(start + CODEC_CHUNK, sum->count);
-	bool is_long = sum->rule.work == SHMBUF_INT64 &&
-		       (sum->rule.divisor != 1 || !is_integer(sum->out->dtype));
-	void (*step)(const struct run *run) = sum->rule.is_cast ? cast_run
-					      : is_long		? add_long_run
-								: add_run;
+	void (*kernel)(const struct run *run) = sum->rule.is_cast		 ? cast_run
+						: sum->rule.work == SHMBUF_INT64 ? add_integer_run
+										 : add_float_run;
 	uint64_t cursors[KEPT_CURSORS];
 	struct run run = { .pass = pass, .cursors = cursors };
 
@@ -226,7 +278,7 @@ static void sum_chunk(void *context, size_t index)
 		run.first = sum->first + start;
 		run.count = MIN((int64_t)pass->run, end - start);
 		run.out = (char *)sum->out->data + start * element_size(sum->out->dtype);
-		step(&run);
+		kernel(&run);
 	}
 	if (pass->put == PUT_STREAM)
 		pass->kernels->stream_end();
@@ -306,6 +358,8 @@ int accumulate_on_cpu(const struct sum *sum)
 	}
 	if (pass.malformed)
 		err = fail(EBADMSG, "a %s payload is malformed", pass.malformed->codec->info.name);
+	else if (pass.faults)
+		err = sum_fail(sum, pass.faults);
 	if (pass.inputs != few)
 		free(pass.inputs);
 	return err;

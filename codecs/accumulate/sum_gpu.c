@@ -111,6 +111,26 @@ static int launch(struct gpu_call *call, const struct sum *sum, struct sum_args 
 				});
 }
 
+/* Waits for the stream, to learn whether the sum is right. */
+static int launch_checked(struct gpu_call *call, const struct sum *sum, struct sum_args *args)
+{
+	uint32_t faults;
+	int err = gpu_scratch(call, sizeof(faults), (void **)&args->faults);
+
+	if (err)
+		return err;
+	err = gpu_fill(call, args->faults, 0, sizeof(faults));
+	if (err)
+		return err;
+	err = launch(call, sum, args);
+	if (err)
+		return err;
+	err = gpu_read(call, &faults, args->faults, sizeof(faults));
+	if (err)
+		return err;
+	return faults ? sum_fail(sum, faults) : 0;
+}
+
 int accumulate_on_gpu(int device, const struct sum *sum)
 {
 	struct sum_args args = {
@@ -133,7 +153,7 @@ int accumulate_on_gpu(int device, const struct sum *sum)
 				&out))) {
 		args.out = out.data;
 		args.alike = dtype_if_alike(&args);
-		err = launch(&call, sum, &args);
+		err = (sum->rule.max_of ? launch_checked : launch)(&call, sum, &args);
 	}
 	return gpu_end(&call, err);
 }

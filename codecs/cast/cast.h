@@ -32,9 +32,18 @@ struct convert_kernels {
 	void (*sum)(void *values, enum shmbuf_dtype dtype, const char *const *inputs,
 		    size_t input_count, size_t count, enum put put);
 
-	/* Narrow values. Floats are cast, and int64 wraps around. `put` does not add. */
+	/* Narrow values. Floats are cast, and int64 keeps its low bits. `put` does not add. */
 	void (*store)(enum shmbuf_dtype dtype, void *to, enum shmbuf_dtype work, const void *values,
 		      size_t count, enum put put);
+
+	/* Load or add integers of any dtype, into the two halves of 128-bit totals. */
+	void (*load_wide)(uint64_t *low, int64_t *high, enum shmbuf_dtype dtype, const void *from,
+			  size_t count, enum put put);
+
+	/* Bit 0: a total is below `min`. Bit 1: one is above `max`. Without `high` they are int64.
+	 */
+	unsigned (*outside)(const uint64_t *low, const int64_t *high, size_t count, int64_t min,
+			    uint64_t max);
 
 	/* Round floats, in place, to what float16 or bfloat16 holds. */
 	void (*round)(enum shmbuf_dtype dtype, float *values, size_t count);

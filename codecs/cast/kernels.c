@@ -194,6 +194,60 @@ static void load_i64(loose_u64 *values, enum shmbuf_dtype dtype, const char *fro
 	}
 }
 
+VEC void put_wide(uint64_t *restrict low, int64_t *restrict high, size_t i, uint64_t value,
+		  bool is_negative, bool adds)
+{
+	uint64_t sum = (adds ? low[i] : 0) + value;
+
+	high[i] = (adds ? high[i] + (sum < value) : 0) - is_negative;
+	low[i] = sum;
+}
+
+static void load_wide(uint64_t *restrict low, int64_t *restrict high, enum shmbuf_dtype dtype,
+		      const void *from, size_t count, enum put put)
+{
+	int64_t sign = dtype == SHMBUF_UINT64 ? 0 : INT64_MIN;
+	uint64_t widened[HOP];
+
+	for (size_t done = 0; done < count; done += HOP, low += HOP, high += HOP) {
+		size_t some = MIN(HOP, count - done);
+		const loose_u64 *values =
+			(const void *)((const char *)from + done * element_size(dtype));
+
+		prefetch_ahead(values, some * element_size(dtype));
+		if (element_size(dtype) < 8) {
+			load_i64(widened, dtype, (const char *)values, some, PUT_STORE);
+			values = widened;
+		}
+		if (put == PUT_ADD)
+			for (size_t i = 0; i < some; i++)
+				put_wide(low, high, i, values[i], ((int64_t)values[i] & sign) < 0,
+					 true);
+		else
+			for (size_t i = 0; i < some; i++)
+				put_wide(low, high, i, values[i], ((int64_t)values[i] & sign) < 0,
+					 false);
+	}
+}
+
+static unsigned outside(const uint64_t *low, const int64_t *high, size_t count, int64_t min,
+			uint64_t max)
+{
+	int64_t signed_max = (int64_t)MIN(max, (uint64_t)INT64_MAX), below = 0, above = 0;
+
+	for (size_t i = 0; !high && i < count; i++) {
+		below |= (int64_t)low[i] < min;
+		above |= (int64_t)low[i] > signed_max;
+	}
+	for (size_t i = 0; high && i < count; i++) {
+		int64_t min_high = min >> 63;
+
+		below |= (high[i] < min_high) | ((high[i] == min_high) & (low[i] < (uint64_t)min));
+		above |= (high[i] > 0) | ((high[i] == 0) & (low[i] > max));
+	}
+	return (unsigned)(below | above << 1);
+}
+
 static void store_i64(enum shmbuf_dtype dtype, char *to, const loose_u64 *values, size_t count)
 {
 	typedef uint16_t loose_u16 __attribute__((aligned(1), may_alias));
@@ -458,6 +512,8 @@ const struct convert_kernels ISA(convert_kernels) = {
 	.load = load,
 	.sum = sum_f32,
 	.store = store,
+	.load_wide = load_wide,
+	.outside = outside,
 	.round = round_values,
 	.scale = scale_values,
 	.subtract = subtract,

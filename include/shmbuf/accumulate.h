@@ -44,8 +44,13 @@ struct shmbuf_accumulate_options {
  * adding inputs in several calls to a tensor of shmbuf_accumulator_dtype() gives the bits of one
  * call. Finish with that tensor as the only input, and `mean_of`.
  *
- * Integers are added exactly. A sum too large for an integer `out` wraps around, as in NumPy and
- * PyTorch; a mean is rounded to nearest even; a scale needs a float `out`.
+ * Integers are added exactly, and a mean is rounded to nearest even. A scale needs a float `out`. A
+ * bool `out` is true where the result is not 0, so a sum of bools is their logical or.
+ *
+ * @return 0, or -ERANGE if an integer result does not fit `out`, or with `write_back` an input. The
+ *         inputs are then unchanged. So is `out`, if it is an input or `add` or `write_back` is
+ *         set. On a GPU the call waits for its stream, unless the dtypes prove that the result
+ * fits.
  */
 SHMBUF_API int shmbuf_accumulate(struct shmbuf_tensor *out, const struct shmbuf_tensor *inputs,
 				 size_t count, const struct shmbuf_accumulate_options *options);

@@ -183,7 +183,8 @@ TEST(integers_are_added_exactly)
 {
 	for (enum shmbuf_dtype dtype = SHMBUF_BOOL; dtype <= SHMBUF_UINT64; dtype++) {
 		int64_t count = 4096 + 30;
-		struct shmbuf_tensor *sum = zeros(dtype, count), *mean = zeros(dtype, count);
+		enum shmbuf_dtype wider = dtype == SHMBUF_BOOL ? dtype : SHMBUF_INT64;
+		struct shmbuf_tensor *sum = zeros(wider, count), *mean = zeros(dtype, count);
 		struct shmbuf_tensor *got_sum = unset_tensor(), *got_mean = unset_tensor();
 		struct inputs inputs = { 0 };
 
@@ -196,15 +197,115 @@ TEST(integers_are_added_exactly)
 
 			for (int k = 0; k < 4; k++)
 				total += (__int128)value_at(inputs.values[k], i);
-			set_code(sum, i, dtype == SHMBUF_BOOL ? total != 0 : (uint64_t)total);
+			set_value(sum, i, (long double)total);
 			set_value(mean, i, nearest_even_quotient(total, 4));
 		}
-		assert_ok(shmbuf_accumulate(got_sum, inputs.given, 4, NULL));
-		assert_same(got_sum, sum);
+		if (shmbuf_dtype_size(dtype) < 8) {
+			assert_ok(shmbuf_accumulate(
+				got_sum, inputs.given, 4,
+				&(struct shmbuf_accumulate_options){ .dtype = wider }));
+			assert_same(got_sum, sum);
+		}
 		assert_ok(shmbuf_accumulate(
 			got_mean, inputs.given, 4,
 			&(struct shmbuf_accumulate_options){ .op = SHMBUF_MEAN }));
 		assert_same(got_mean, mean);
+	}
+}
+
+/* Zeros, but for the last element, which is in a short second tile. */
+static struct shmbuf_tensor *ending_in(enum shmbuf_dtype dtype, __int128 last)
+{
+	struct shmbuf_tensor *tensor = zeros(dtype, 4096 + 9);
+
+	set_code(tensor, 4096 + 8, (uint64_t)last);
+	return placed(tensor);
+}
+
+/* a + b, of `dtype`, with each way of naming the output. */
+static void check_integer_sum(enum shmbuf_dtype dtype, __int128 a, __int128 b, bool fits)
+{
+	enum {
+		NEW,
+		OUT_IS_INPUT,
+		ADD,
+		WRITE_BACK,
+		WAYS
+	};
+
+	for (int way = NEW; way < WAYS; way++) {
+		struct shmbuf_tensor inputs[] = { *ending_in(dtype, a), *ending_in(dtype, b) };
+		struct shmbuf_tensor *out =
+			way == NEW || way == WRITE_BACK ? unset_tensor() : &inputs[1];
+		struct shmbuf_accumulate_options options = { .add = way == ADD,
+							     .write_back = way == WRITE_BACK };
+		int err = shmbuf_accumulate(out, inputs, way == ADD ? 1 : 2, &options);
+
+		trying("%s, way %d", shmbuf_dtype_name(dtype), way);
+		if (fits) {
+			assert_ok(err);
+			assert_same(out, ending_in(dtype, a + b));
+		} else {
+			assert_fails(err, ERANGE, shmbuf_dtype_name(dtype));
+			assert_fails(err, ERANGE, "wider dtype");
+			assert_same(&inputs[0], ending_in(dtype, a));
+			assert_same(&inputs[1], ending_in(dtype, b));
+		}
+	}
+}
+
+TEST(an_integer_sum_that_does_not_fit_fails_and_loses_nothing)
+{
+	for (enum shmbuf_dtype dtype = SHMBUF_INT8; dtype <= SHMBUF_UINT64; dtype++) {
+		bool is_signed = shmbuf_dtype_kind(dtype) == SHMBUF_KIND_INT;
+		__int128 max = ((__int128)1 << (8 * shmbuf_dtype_size(dtype) - is_signed)) - 1;
+
+		check_integer_sum(dtype, max - 1, 1, true);
+		check_integer_sum(dtype, max, 1, false);
+		if (is_signed) {
+			check_integer_sum(dtype, -max, -1, true);
+			check_integer_sum(dtype, -max, -2, false);
+		}
+		release_tensors();
+	}
+}
+
+TEST(only_the_final_value_of_a_mixed_sum_must_fit)
+{
+	typedef struct shmbuf_accumulate_options options;
+	struct shmbuf_tensor huge = *ending_in(SHMBUF_UINT64, UINT64_MAX);
+	struct shmbuf_tensor least = *ending_in(SHMBUF_INT64, INT64_MIN);
+	struct shmbuf_tensor inputs[] = { huge, huge, least, least, least, least };
+	struct shmbuf_tensor halves[] = { least, least }, *out = ending_in(SHMBUF_INT8, 0);
+
+	assert_ok(shmbuf_accumulate(out, inputs, 6, NULL));
+	assert_same(out, ending_in(SHMBUF_INT8, -2));
+	assert_fails(shmbuf_accumulate(ending_in(SHMBUF_UINT64, 0), inputs, 6, NULL), ERANGE,
+		     "uint64");
+	assert_fails(shmbuf_accumulate(ending_in(SHMBUF_INT64, 0), inputs, 1, NULL), ERANGE,
+		     "fit int64");
+	assert_fails(shmbuf_accumulate(unset_tensor(), halves, 2,
+				       &(options){ .op = SHMBUF_MEAN, .mean_of = 1 }),
+		     ERANGE, "float64");
+	out = ending_in(SHMBUF_BOOL, 0);
+	assert_ok(shmbuf_accumulate(out, halves, 2, NULL));
+	assert_same(out, ending_in(SHMBUF_BOOL, 1));
+}
+
+TEST(a_sum_must_fit_the_inputs_that_it_is_written_back_to)
+{
+	static const enum shmbuf_dtype wider[] = { SHMBUF_INT64, SHMBUF_FLOAT32 };
+
+	FOR_EACH(dtype, wider) {
+		struct shmbuf_tensor inputs[] = { *ending_in(SHMBUF_INT16, 200),
+						  *ending_in(SHMBUF_UINT8, 100) };
+		struct shmbuf_accumulate_options options = { .write_back = true, .dtype = *dtype };
+
+		assert_fails(shmbuf_accumulate(unset_tensor(), inputs, 2, &options), ERANGE,
+			     "uint8");
+		options.op = SHMBUF_MEAN;
+		assert_ok(shmbuf_accumulate(unset_tensor(), inputs, 2, &options));
+		assert_same(&inputs[1], ending_in(SHMBUF_UINT8, 150));
 	}
 }
 
@@ -316,6 +417,9 @@ int main(void)
 		ON_BOTH_DEVICES(hundreds_of_inputs_are_added_in_order),
 		ON_EACH_ISA(a_sum_that_bypasses_the_caches_gets_the_same_bits),
 		EVERYWHERE(integers_are_added_exactly),
+		EVERYWHERE(an_integer_sum_that_does_not_fit_fails_and_loses_nothing),
+		EVERYWHERE(only_the_final_value_of_a_mixed_sum_must_fit),
+		ON_BOTH_DEVICES(a_sum_must_fit_the_inputs_that_it_is_written_back_to),
 		EVERYWHERE(integers_add_into_wider_and_float_outputs),
 		ON_BOTH_DEVICES(adding_in_several_calls_gives_the_bits_of_one),
 		EVERYWHERE(the_output_may_be_an_input_overlap_one_or_have_strides),
