@@ -3,6 +3,7 @@
 #include "cudadrv/gpu.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/memory/gpu_hooks.h"
+#include "shmbuf/tensor/tensor.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
@@ -43,6 +44,7 @@ REFUSE(gpu_write, struct gpu_call *call, void *to, const void *host, uint64_t si
 REFUSE(gpu_read, struct gpu_call *call, void *host, const void *from, uint64_t size)
 REFUSE(gpu_wait, struct gpu_call *call)
 REFUSE(gpu_launch, struct gpu_call *call, const struct gpu_launch *launch)
+REFUSE(mirror_update_host, const struct shmbuf_tensor *tensor, bool writes)
 
 REFUSE(shmbuf_cuda_device_count, void)
 REFUSE(shmbuf_cuda_describe_driver, struct shmbuf_cuda_driver_info *out)

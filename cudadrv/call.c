@@ -12,8 +12,8 @@
 #define SCRATCH_KEPT (512 * MIB)
 
 /* Frees `scratch`, or else copies `staged` to `home`. */
-struct gpu_chore {
-	struct gpu_chore *next;
+struct gpu_cleanup {
+	struct gpu_cleanup *next;
 	CUdeviceptr scratch;
 	struct shmbuf_tensor staged, home;
 };
@@ -61,14 +61,14 @@ static int order_other_streams(struct gpu_call *call)
 
 int gpu_end(struct gpu_call *call, int err)
 {
-	for (struct gpu_chore *chore = call->chores; chore && !err; chore = chore->next)
-		if (!chore->scratch)
-			err = transfer(call, &chore->home, &chore->staged);
-	for (struct gpu_chore *chore = call->chores, *next; chore; chore = next) {
-		next = chore->next;
-		if (chore->scratch)
-			cu.MemFreeAsync(chore->scratch, call->stream);
-		free(chore);
+	for (struct gpu_cleanup *cleanup = call->cleanups; cleanup && !err; cleanup = cleanup->next)
+		if (!cleanup->scratch)
+			err = transfer(call, &cleanup->home, &cleanup->staged);
+	for (struct gpu_cleanup *cleanup = call->cleanups, *next; cleanup; cleanup = next) {
+		next = cleanup->next;
+		if (cleanup->scratch)
+			cu.MemFreeAsync(cleanup->scratch, call->stream);
+		free(cleanup);
 	}
 	if (!err && !(err = order_other_streams(call)) && call->must_wait)
 		err = gpu_wait(call);
@@ -82,10 +82,10 @@ int gpu_end(struct gpu_call *call, int err)
 	return err;
 }
 
-static struct gpu_chore *add_chore(struct gpu_call *call, struct gpu_chore *chore)
+static struct gpu_cleanup *add_cleanup(struct gpu_call *call, struct gpu_cleanup *cleanup)
 {
-	chore->next = call->chores;
-	return call->chores = chore;
+	cleanup->next = call->cleanups;
+	return call->cleanups = cleanup;
 }
 
 /* A pool of our own, since the device's default one is the program's to configure. */
@@ -117,18 +117,18 @@ int gpu_scratch(struct gpu_call *call, uint64_t size, void **out)
 	if (err)
 		return err;
 
-	struct gpu_chore *chore = malloc(sizeof(*chore));
+	struct gpu_cleanup *cleanup = malloc(sizeof(*cleanup));
 
-	if (!chore)
+	if (!cleanup)
 		return fail_alloc();
-	err = CU(MemAllocFromPoolAsync, &chore->scratch, MAX(size, 1), gpu->scratch_pool,
+	err = CU(MemAllocFromPoolAsync, &cleanup->scratch, MAX(size, 1), gpu->scratch_pool,
 		 call->stream);
 	if (err) {
-		free(chore);
+		free(cleanup);
 		return fail_within(err, "cannot get %s of working memory on cuda:%d",
 				   format_size(size).text, SHMBUF_CUDA_ORDINAL(call->device));
 	}
-	*out = device_pointer(add_chore(call, chore)->scratch);
+	*out = device_pointer(add_cleanup(call, cleanup)->scratch);
 	return 0;
 }
 
@@ -160,12 +160,12 @@ static int stage(struct gpu_call *call, const struct shmbuf_tensor *tensor, unsi
 	if (err || (use & GPU_READ && (err = transfer(call, view, tensor))) || !(use & GPU_WRITE))
 		return err;
 
-	struct gpu_chore *chore = malloc(sizeof(*chore));
+	struct gpu_cleanup *cleanup = malloc(sizeof(*cleanup));
 
-	if (!chore)
+	if (!cleanup)
 		return fail_alloc();
-	*chore = (struct gpu_chore){ .staged = *view, .home = *tensor };
-	add_chore(call, chore);
+	*cleanup = (struct gpu_cleanup){ .staged = *view, .home = *tensor };
+	add_cleanup(call, cleanup);
 	return 0;
 }
 

@@ -1,5 +1,5 @@
 /*
- * Running work on a GPU, for the rest of the library. kernel.cuh tells how to write the kernels.
+ * Running work on a GPU, for the rest of the library. launch.h and kernel.cuh cover the kernels.
  *
  *     struct gpu_call call;
  *     struct shmbuf_tensor x, y;
@@ -7,12 +7,12 @@
  *
  *     if (err)
  *             return err;
- *     if (!(err = gpu_operand(&call, in, GPU_READ | GPU_CONTIGUOUS, &x)) &&
- *         !(err = gpu_operand(&call, out, GPU_WRITE | GPU_CONTIGUOUS, &y))) {
- *             struct scale_args args = { x.data, y.data, count };
- *
- *             err = GPU_LAUNCH(&call, "scale", gpu_grid(&call, count, 1024), 256, &args);
- *     }
+ *     err = gpu_operand(&call, in, GPU_READ | GPU_CONTIGUOUS, &x);
+ *     if (!err)
+ *             err = gpu_operand(&call, out, GPU_WRITE | GPU_CONTIGUOUS, &y);
+ *     if (!err)
+ *             err = launch_scale(&call, gpu_grid(&call, count, 1024), 0,
+ *                                (struct scale_args){ y.data, x.data, count });
  *     return gpu_end(&call, err);
  *
  * Everything is queued on the call's stream, in order. In a build without CUDA all of this links,
@@ -21,9 +21,11 @@
 #ifndef CUDADRV_GPU_H
 #define CUDADRV_GPU_H
 
+#include "cudadrv/launch.h"
+
 #include <shmbuf/cuda.h>
 
-struct gpu_chore;
+struct gpu_cleanup;
 
 struct gpu_call {
 	int device;
@@ -36,14 +38,14 @@ struct gpu_call {
 	shmbuf_stream caller_stream;
 	uint64_t other_devices; /* a bit for each ordinal whose default stream is ordered with it */
 	bool must_wait;
-	struct gpu_chore *chores;
+	struct gpu_cleanup *cleanups;
 };
 
 /* Make the device's context current. Calls nest. Only a call that began is ended. */
 int gpu_begin(struct gpu_call *call, int device, shmbuf_stream stream);
 
 /*
- * Unless `err` is set, copy staged outputs home. Free the scratch memory, order the other streams,
+ * Unless `err` is set, copy staged outputs back. Free the scratch memory, order the other streams,
  * wait if host memory is involved, and restore the context. Returns `err`, or its own failure.
  */
 int gpu_end(struct gpu_call *call, int err);
@@ -91,18 +93,6 @@ static inline unsigned gpu_grid(const struct gpu_call *call, uint64_t items, uin
 
 	return wanted < 1 ? 1 : (unsigned)(wanted < most ? wanted : most);
 }
-
-struct gpu_launch {
-	const char *kernel; /* the name given to KERNEL() */
-	unsigned blocks;
-	unsigned blocks_y; /* 0 is 1; at most 65535 */
-	unsigned threads;
-	unsigned shared_size; /* of DYNAMIC_SHARED(); with the static part, at most 48 KiB */
-	const void *args;     /* copied before the launch returns */
-	size_t args_size;
-};
-
-int gpu_launch(struct gpu_call *call, const struct gpu_launch *launch);
 
 #define GPU_LAUNCH(call, name, block_count, thread_count, arguments)                               \
 	gpu_launch(call, &(struct gpu_launch){ .kernel = (name),                                   \

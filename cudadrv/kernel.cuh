@@ -1,17 +1,17 @@
 /*
- * Every .cu file includes this first. nvcc builds the file for GPUs, and the host's C++17 compiler
- * builds it again for the simulated driver.
+ * What a kernel may use. Every .cu file includes this first. nvcc builds the file for GPUs, and the
+ * host's C++17 compiler builds it again for the simulated driver.
  *
- *     KERNEL(scale, struct scale_args, 256)    // the name, its one argument, most threads a block
+ *     DEFINE_KERNEL(scale)
  *     {
  *             for (uint64_t i = grid_thread(); i < args.count; i += grid_threads())
  *                     args.out[i] = 2 * args.in[i];
  *     }
  *
- * Declare the argument struct (at most 4 KiB) in a header that C includes too, add the file with
- * `cuda_sources += files('scale.cu')`, and launch it by its name, which is unique in the library
- * (see gpu.h). Helpers are `DEVICE`, and may be templates; those shared with C are `HOST_DEVICE`.
- * Constant tables are `static __device__ const`.
+ * Declare the kernel, under a name that is unique in the library, as launch.h says, and add the
+ * file with `cuda_sources += files('scale.cu')`. Helpers are `DEVICE`, and may be templates; those
+ * shared with C are `HOST_DEVICE`. elements.cuh loads and stores elements by dtype. Constant tables
+ * are `static __device__ const`.
  *
  * The target is compute capability 7.5, without fused multiply-add or flush to zero. Include no
  * other CUDA header: they are slow to compile, and the simulator has only these:
@@ -74,7 +74,10 @@ DEVICE uint16_t float_to_half(float value)
 #include "tests/cuda/sim/intrinsics.cuh"
 #endif
 
+#include "cudadrv/launch.h"
 #include "shmbuf/base/host_device.h"
+
+#define DEFINE_KERNEL(name) KERNEL(name, name##_kernel_args, name##_kernel_threads)
 
 #ifdef __CUDACC__
 #define UNROLLED _Pragma("unroll")
@@ -90,7 +93,8 @@ DEVICE uint16_t float_to_half(float value)
 /* For long code, of which there should be one copy. */
 #define DEVICE_CALL static __device__ __attribute__((noinline, unused))
 
-/* A 64-bit division takes several times as long, and few tensors need it. */
+/* Divide `index` by `base`, and return the remainder. In 32 bits if possible, which is far faster.
+ */
 DEVICE uint64_t take_digit(uint64_t &index, uint64_t base)
 {
 	uint64_t rest = (index | base) >> 32 ? index / base : (uint32_t)index / (uint32_t)base;

@@ -1,7 +1,6 @@
 /* Launching the embedded kernels. A GPU loads a file's kernels when it first needs one of them. */
 #include "cudadrv/driver.h"
 #include "cudadrv/embed/embedded.h"
-#include "shmbuf/base/util.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -15,10 +14,11 @@ static int load_function(struct gpu *gpu, const struct embedded_kernel *kernel, 
 {
 	const struct embedded_module *image = &embedded_modules[kernel->module];
 
-	if (!gpu->modules && !(gpu->modules = calloc(embedded_module_count, sizeof(CUmodule))))
-		return fail_alloc();
-	if (!gpu->functions &&
-	    !(gpu->functions = calloc(embedded_kernel_count, sizeof(CUfunction))))
+	if (!gpu->modules)
+		gpu->modules = calloc(embedded_module_count, sizeof(CUmodule));
+	if (!gpu->functions)
+		gpu->functions = calloc(embedded_kernel_count, sizeof(CUfunction));
+	if (!gpu->modules || !gpu->functions)
 		return fail_alloc();
 
 	CUmodule *module = &gpu->modules[kernel->module];
@@ -56,8 +56,8 @@ int gpu_launch(struct gpu_call *call, const struct gpu_launch *launch)
 			      CU_LAUNCH_PARAM_BUFFER_SIZE, &size, CU_LAUNCH_PARAM_END };
 
 	if (!err)
-		err = CU(LaunchKernel, function, launch->blocks, MAX(launch->blocks_y, 1), 1,
-			 launch->threads, 1, 1, launch->shared_size, call->stream, NULL, arguments);
+		err = CU(LaunchKernel, function, launch->blocks, 1, 1, launch->threads, 1, 1,
+			 launch->shared_size, call->stream, NULL, arguments);
 	return err ? fail_within(err, "cannot run %s on cuda:%d", launch->kernel,
 				 SHMBUF_CUDA_ORDINAL(call->device))
 		   : 0;

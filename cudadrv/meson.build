@@ -23,7 +23,6 @@ if have_cuda
     'launch.c',
     'stream.c',
     'copy/bounce.c',
-    'copy/strided.c',
     'copy/transfer.c',
     'memory/device_memory.c',
     'memory/mirror.c',

@@ -30,8 +30,8 @@ static bool has_cached_rows(const struct job *job, const struct shmbuf_tensor *o
 		return false;
 	walk_plan(&row, x, job->axes, (const struct shmbuf_tensor *[]){ x, out }, 2, 0);
 	return row.rank == 1 && row.count >= SHORTEST_ROW && row.count <= LONGEST_ROW &&
-	       row.axes[0].steps[0] == element_size(work) &&
-	       row.axes[0].steps[1] == element_size(work);
+	       row.axes[0].strides[0] == element_size(work) &&
+	       row.axes[0].strides[1] == element_size(work);
 }
 
 static void lower_softmax(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)

@@ -122,7 +122,7 @@ static int start_step(struct step *step, const struct plan *plan, struct recipe 
 
 static int64_t finest_step(const struct walk *walk, int operand)
 {
-	int64_t step = llabs(walk->axes[walk_finest_axis(walk, operand)].steps[operand]);
+	int64_t step = llabs(walk->axes[walk_finest_axis(walk, operand)].strides[operand]);
 
 	return step ? step : INT64_MAX;
 }
@@ -144,10 +144,10 @@ static unsigned causes_of(const struct step *step)
 		if (MIN(across, along) > element_size(step->dtypes[i]))
 			causes |= SHMBUF_SLOW_STRIDED;
 		for (int axis = 0; axis < kept->rank; axis++)
-			is_broadcast |= !kept->axes[axis].steps[i] && kept->axes[axis].size > 1;
+			is_broadcast |= !kept->axes[axis].strides[i] && kept->axes[axis].size > 1;
 		for (int axis = 0; folds && axis < reduced->rank; axis++)
 			is_broadcast |=
-				!reduced->axes[axis].steps[i] && reduced->axes[axis].size > 1;
+				!reduced->axes[axis].strides[i] && reduced->axes[axis].size > 1;
 		if (!is_broadcast)
 			finest_axes |= 1U << (walk_finest_axis(walk, i) +
 					      (walk == reduced) * SHMBUF_MAX_RANK);

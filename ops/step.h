@@ -129,8 +129,8 @@ SCALAR int64_t step_spread(const struct step *step, const struct walk *walk)
 	int64_t widest = 0;
 
 	for (int i = 0; i < step->inputs; i++) {
-		int64_t bytes = walk->axes[0].steps[i] < 0 ? -walk->axes[0].steps[i]
-							   : walk->axes[0].steps[i];
+		int64_t bytes = walk->axes[0].strides[i] < 0 ? -walk->axes[0].strides[i]
+							     : walk->axes[0].strides[i];
 
 		widest = bytes > widest ? bytes : widest;
 	}
@@ -143,7 +143,7 @@ SCALAR int64_t walk_offset(const struct walk *walk, int operand, int64_t index)
 	int64_t offset = 0;
 
 	for (int axis = 0; axis < walk->rank; axis++) {
-		offset += index % walk->axes[axis].size * walk->axes[axis].steps[operand];
+		offset += index % walk->axes[axis].size * walk->axes[axis].strides[operand];
 		index /= walk->axes[axis].size;
 	}
 	return offset;

@@ -52,8 +52,8 @@ static void count_tiles(void *context, size_t task)
 	tile_seek(&at, &step->kept, &histogram->tiling, first);
 	for (int64_t left = MIN(histogram->tiles_per_task, histogram->tiling.count - first); left;
 	     left--) {
-		struct grid tile = { step->data[0] + at.offsets[0], axes[0].steps[0],
-				     axes[1].steps[0] };
+		struct grid tile = { step->data[0] + at.offsets[0], axes[0].strides[0],
+				     axes[1].strides[0] };
 
 		count_values(histogram, stage_input(&stage, 0, tile, at.width, at.height),
 			     at.width * at.height, bins);

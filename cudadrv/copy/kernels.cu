@@ -1,3 +1,4 @@
+/* Kernels that copy between any two layouts. */
 #include "cudadrv/kernel.cuh"
 
 #include "cudadrv/copy/kernels.h"
@@ -12,16 +13,16 @@ DEVICE position locate(const copy_args &args, uint32_t first_axis, uint64_t inde
 	position at = { args.to, args.from };
 
 	for (uint32_t axis = first_axis; axis < args.rank; axis++) {
-		int64_t step =
+		int64_t digit =
 			axis + 1 < args.rank ? take_digit(index, args.axes[axis].size) : index;
 
-		at.to += step * args.axes[axis].to_stride;
-		at.from += step * args.axes[axis].from_stride;
+		at.to += digit * args.axes[axis].to_stride;
+		at.from += digit * args.axes[axis].from_stride;
 	}
 	return at;
 }
 
-KERNEL(copy_words, struct copy_args, COPY_THREADS)
+DEFINE_KERNEL(copy_words)
 {
 	for (uint64_t i = grid_thread(); i < args.count; i += grid_threads()) {
 		position at = locate(args, 0, i);
@@ -68,7 +69,7 @@ template <typename word> DEVICE void transpose_tiles(const copy_args &args, void
 	}
 }
 
-KERNEL(copy_tiles, struct copy_args, COPY_THREADS)
+DEFINE_KERNEL(copy_tiles)
 {
 	__shared__ uint64_t tile[COPY_TILE * (COPY_TILE + 1)];
 
@@ -83,7 +84,7 @@ KERNEL(copy_tiles, struct copy_args, COPY_THREADS)
 }
 
 /* The bytes travel as the launch's argument, so the host's copy need not outlive the call. */
-KERNEL(write_bytes, struct write_args, COPY_THREADS)
+DEFINE_KERNEL(write_bytes)
 {
 	for (uint32_t i = threadIdx.x; i < args.size; i += blockDim.x)
 		args.to[i] = args.bytes[i];

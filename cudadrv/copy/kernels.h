@@ -1,6 +1,8 @@
-/* The arguments of the kernels in copy_kernels.cu. */
+/* The kernels in kernels.cu, and their arguments. */
 #ifndef CUDADRV_COPY_KERNELS_H
 #define CUDADRV_COPY_KERNELS_H
+
+#include "cudadrv/launch.h"
 
 #include <stdint.h>
 
@@ -28,5 +30,9 @@ struct write_args {
 	uint32_t size;
 	char bytes[2036];
 };
+
+DECLARE_KERNEL(copy_words, struct copy_args, COPY_THREADS)
+DECLARE_KERNEL(copy_tiles, struct copy_args, COPY_THREADS)
+DECLARE_KERNEL(write_bytes, struct write_args, COPY_THREADS)
 
 #endif

@@ -3,11 +3,12 @@
 
 #include "cudadrv/copy/bounce.h"
 #include "cudadrv/copy/kernels.h"
-#include "cudadrv/copy/strided.h"
 #include "cudadrv/driver.h"
 #include "cudadrv/memory/peer.h"
 #include "cudadrv/memory/pinning.h"
+#include "shmbuf/base/util.h"
 #include "shmbuf/tensor/tensor.h"
+#include "shmbuf/tensor/walk.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -35,7 +36,8 @@ int scratch_like(struct gpu_call *call, const struct shmbuf_tensor *model,
 	return err;
 }
 
-/* The release fence covers a read-only tensor; the owner of any other may change it at once. */
+/* The caller may overwrite a writable tensor on return. The release fence guards a read-only one.
+ */
 void call_uses_host(struct gpu_call *call, const struct shmbuf_tensor *tensor, bool writes)
 {
 	call->must_wait |= writes || !(tensor->flags & SHMBUF_READ_ONLY);
@@ -51,7 +53,7 @@ int gpu_write(struct gpu_call *call, void *to, const void *host, uint64_t size)
 		return 0;
 	args = (struct write_args){ .to = to, .size = size };
 	memcpy(args.bytes, host, size);
-	return GPU_LAUNCH(call, "write_bytes", 1, COPY_THREADS, &args);
+	return launch_write_bytes(call, 1, 0, args);
 }
 
 static bool is_pinned_by_others(const char *data, uint64_t size)
@@ -98,36 +100,93 @@ static int cross_packed_on_host(struct gpu_call *call, const struct shmbuf_tenso
 	if (!packed.data)
 		return fail_alloc();
 	if (from->device == SHMBUF_CPU) {
-		if (!(err = shmbuf_tensor_copy(&packed, from, NULL)))
+		err = shmbuf_tensor_copy(&packed, from, NULL);
+		if (!err)
 			err = bounce_from_host(call, to->data, packed.data, size);
-	} else if (!(err = gpu_read(call, packed.data, from->data, size))) {
-		err = shmbuf_tensor_copy(&target, &packed, NULL);
+	} else {
+		err = gpu_read(call, packed.data, from->data, size);
+		if (!err)
+			err = shmbuf_tensor_copy(&target, &packed, NULL);
 	}
 	free(packed.data);
 	return err;
 }
 
-static bool overlap(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
+/* The axes of the walk, behind one for the bytes that are contiguous in both tensors. */
+static void plan_axes(struct copy_args *args, const struct shmbuf_tensor *to,
+		      const struct shmbuf_tensor *from)
 {
-	struct byte_span first = tensor_span(a), second = tensor_span(b);
-	int64_t distance = (int64_t)((uintptr_t)b->data - (uintptr_t)a->data);
+	int64_t size = (int64_t)shmbuf_dtype_size(to->dtype);
+	struct walk walk;
 
-	return distance + second.low < first.high && first.low < distance + second.high;
+	walk_plan(&walk, to, ~0U, (const struct shmbuf_tensor *[]){ to, from }, 2, 0);
+
+	const struct walk_axis *axis = walk.axes;
+
+	if (axis->strides[0] == size && axis->strides[1] == size)
+		size *= axis++->size;
+	args->axes[args->rank++] = (struct copy_axis){ size, 1, 1 };
+	for (; axis < walk.axes + walk.rank; axis++)
+		args->axes[args->rank++] =
+			(struct copy_axis){ axis->size, axis->strides[0], axis->strides[1] };
+}
+
+/* Axis 0 counts bytes. Make it count the widest words that all the addresses allow. */
+static void widen_words(struct copy_args *args)
+{
+	uint64_t bits = 16 | args->axes[0].size | (uintptr_t)args->to | (uintptr_t)args->from;
+
+	for (uint32_t i = 1; i < args->rank; i++)
+		bits |= args->axes[i].to_stride | args->axes[i].from_stride;
+
+	uint32_t word = args->word_size = bits & -bits;
+
+	args->axes[0] = (struct copy_axis){ args->axes[0].size / word, word, word };
+	if (args->axes[0].size == 1 && args->rank > 1)
+		memmove(args->axes, args->axes + 1, --args->rank * sizeof(args->axes[0]));
+}
+
+/* If the source runs along another axis than the target, make that axis 1. */
+static bool prepare_tiles(struct copy_args *args)
+{
+	struct copy_axis *axes = args->axes;
+
+	if (args->word_size > 8 || axes[0].size < COPY_TILE / 4 ||
+	    llabs(axes[0].from_stride) <= args->word_size)
+		return false;
+	for (uint32_t i = 1; i < args->rank; i++) {
+		struct copy_axis axis = axes[i];
+
+		if (llabs(axis.from_stride) == args->word_size && axis.size >= COPY_TILE / 4) {
+			axes[i] = axes[1];
+			axes[1] = axis;
+			return true;
+		}
+	}
+	return false;
+}
+
+int strided_copy(struct gpu_call *call, const struct shmbuf_tensor *to,
+		 const struct shmbuf_tensor *from)
+{
+	struct copy_args args = { .to = to->data, .from = from->data, .count = 1 };
+
+	plan_axes(&args, to, from);
+	widen_words(&args);
+
+	bool tiled = prepare_tiles(&args);
+
+	for (uint32_t i = 0; i < args.rank; i++)
+		args.count *= div_round_up(args.axes[i].size, tiled && i < 2 ? COPY_TILE : 1);
+	if (tiled)
+		return launch_copy_tiles(call, gpu_grid(call, args.count, 1), 0, args);
+	return launch_copy_words(call, gpu_grid(call, args.count, COPY_THREADS), 0, args);
 }
 
 /* Between tensors that the call's kernels can address. */
 static int copy_directly(struct gpu_call *call, const struct shmbuf_tensor *to,
 			 const struct shmbuf_tensor *from)
 {
-	struct shmbuf_tensor between;
-
-	if (overlap(to, from)) {
-		int err = scratch_like(call, from, &between);
-
-		if (err || (err = copy_directly(call, &between, from)))
-			return err;
-		from = &between;
-	}
 	if (shmbuf_tensor_is_contiguous(to) && shmbuf_tensor_is_contiguous(from))
 		return gpu_copy(call, to->data, from->data, shmbuf_tensor_nbytes(from));
 	return strided_copy(call, to, from);
@@ -145,10 +204,12 @@ static int cross_packed(struct gpu_call *call, struct gpu_call *packer,
 
 	if (err)
 		return err;
-	if (from->device == packer->device)
-		return (err = copy_directly(packer, &packed, from)) ? err
-								    : cross(call, to, &packed);
-	return (err = cross(call, &packed, from)) ? err : copy_directly(packer, to, &packed);
+	if (from->device == packer->device) {
+		err = copy_directly(packer, &packed, from);
+		return err ? err : cross(call, to, &packed);
+	}
+	err = cross(call, &packed, from);
+	return err ? err : copy_directly(packer, to, &packed);
 }
 
 /* Between the call's GPU and memory that it cannot address. */
@@ -182,7 +243,9 @@ static int cross_gpus(struct gpu_call *call, const struct shmbuf_tensor *to,
 			  ? shmbuf_cuda_stream_wait(other, NULL, other, call->caller_stream)
 			  : 0;
 
-	if (!err && !(err = cross(call, to, from)) && to->device == other)
+	if (!err)
+		err = cross(call, to, from);
+	if (!err && to->device == other)
 		err = shmbuf_cuda_stream_wait(call->device, call->stream, other, NULL);
 	if (err)
 		shmbuf_cuda_stream_synchronize(other, NULL);

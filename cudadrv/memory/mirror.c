@@ -1,6 +1,6 @@
+/* Coherence between a host buffer and its copies on GPUs. */
 #include "cudadrv/memory/mirror.h"
 
-#include "cudadrv/copy/strided.h"
 #include "cudadrv/copy/transfer.h"
 #include "cudadrv/driver.h"
 #include "shmbuf/memory/buffer.h"
@@ -191,6 +191,32 @@ static int acquire(const struct shmbuf_tensor *tensor, int device, enum shmbuf_a
 	return err;
 }
 
+int mirror_update_host(const struct shmbuf_tensor *tensor, bool writes)
+{
+	struct shmbuf_buffer *buffer = tensor->buffer;
+	struct mirror *mirror = mirror_of(buffer);
+	struct side *host = &mirror->sides[SHMBUF_CPU];
+
+	if (tensor->device != SHMBUF_CPU || buffer->device != SHMBUF_CPU)
+		return 0;
+	if (is_inherited(buffer->fork_stamp))
+		return host->fresh ? 0
+				   : fail(EBADF,
+					  "the tensor's newest values are on a GPU of the parent "
+					  "process; acquire it for the host before forking");
+	pthread_mutex_lock(&mirror->lock);
+	bool was_fresh = host->fresh;
+	int err = acquire_locked(mirror, SHMBUF_CPU,
+				 writes ? SHMBUF_ACCESS_READ_WRITE : SHMBUF_ACCESS_READ, NULL);
+
+	/* Another handle may be the writable one on the GPU, through which the program writes on.
+	 */
+	if (!writes && buffer->refs > 1)
+		host->fresh = was_fresh;
+	pthread_mutex_unlock(&mirror->lock);
+	return err;
+}
+
 int mirror_prepare(struct gpu_call *call, const struct shmbuf_tensor *tensor,
 		   enum shmbuf_access access)
 {
@@ -206,14 +232,14 @@ static int check_acquire(const struct shmbuf_tensor *tensor, int device, enum sh
 {
 	const struct shmbuf_buffer *buffer = tensor->buffer;
 	CUdevice handle;
-	int err = shmbuf_tensor_check(tensor);
+	int err = tensor_check_fields(tensor);
 
 	if (err)
 		return err;
 	if (access < SHMBUF_ACCESS_READ || access > SHMBUF_ACCESS_READ_WRITE)
 		return fail(EINVAL, "%d is not a kind of access", access);
-	if (access & SHMBUF_ACCESS_WRITE && (err = tensor_check_writable(tensor)))
-		return err;
+	if (access & SHMBUF_ACCESS_WRITE && tensor->flags & SHMBUF_READ_ONLY)
+		return fail(EINVAL, "the tensor is read-only");
 	if (!buffer)
 		return fail(EINVAL,
 			    "a tensor needs a buffer to be acquired; see shmbuf_buffer_wrap()");

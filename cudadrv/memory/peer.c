@@ -3,7 +3,7 @@
  */
 #include "cudadrv/memory/peer.h"
 
-#include "cudadrv/copy/strided.h"
+#include "cudadrv/copy/transfer.h"
 #include "cudadrv/driver.h"
 #include "cudadrv/memory/device_memory.h"
 #include "shmbuf/base/util.h"

@@ -2,6 +2,7 @@
 
 #include "cudadrv/driver.h"
 #include "shmbuf/memory/buffer.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <sys/mman.h>
 
@@ -92,7 +93,7 @@ bool tensor_try_pin(const struct shmbuf_tensor *tensor, int device)
 
 int shmbuf_tensor_pin(const struct shmbuf_tensor *tensor, int device)
 {
-	int err = shmbuf_tensor_check(tensor);
+	int err = tensor_check_fields(tensor);
 
 	if (err)
 		return err;

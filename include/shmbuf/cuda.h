@@ -99,6 +99,7 @@ enum shmbuf_access {
  * Get a handle to `tensor` on one side: SHMBUF_CPU, or a GPU, where a host buffer gets a mirror.
  * The buffer is copied only if that side is stale, and `stream`, or for the host the caller, waits
  * for the earlier uses that conflict. Acquire again whenever you change side, stream or access.
+ * A library call that reads or writes a handle's elements acquires its side by itself.
  *
  * `tensor` needs a buffer, and may itself be an acquired handle. One in GPU memory can be acquired
  * for its own GPU, which only orders the streams. A stream must outlive the buffers last acquired

@@ -1,3 +1,4 @@
+/* The types of elements. */
 #ifndef SHMBUF_DTYPE_H
 #define SHMBUF_DTYPE_H
 

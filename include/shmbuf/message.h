@@ -1,3 +1,4 @@
+/* Messages: tables of named tensors. */
 #ifndef SHMBUF_MESSAGE_H
 #define SHMBUF_MESSAGE_H
 
@@ -41,7 +42,7 @@ SHMBUF_API int shmbuf_message_set_meta(struct shmbuf_message *message, const voi
 SHMBUF_API struct shmbuf_tensor *shmbuf_message_find(const struct shmbuf_message *message,
 						     const char *name);
 
-/** Check the limits, every tensor, and that no name stands twice. */
+/** Check the limits, every tensor, that no name stands twice, and that `reserved` is zero. */
 SHMBUF_API int shmbuf_message_check(const struct shmbuf_message *message);
 
 /** Release every tensor and the library's storage, and leave the message zeroed. */

@@ -8,9 +8,9 @@
  *     shmbuf_op_run(&(struct shmbuf_op_call){ SHMBUF_OP_MULTIPLY, &gradient,
  *                                             { { &gradient }, SHMBUF_REAL(0.5) } });
  *
- * Operands may have any strides and any real dtype, be encoded, and lie on any device. An output
- * may overlap the inputs in any way. Work runs on the GPU of `out`, else of the first input that is
- * on one, and is queued on the call's stream; a result on the host is complete on return.
+ * Operands may have any strides, alignment and computable dtype, be encoded, and lie on any device.
+ * An output may overlap the inputs in any way. Work runs on the GPU of `out`, else of the first
+ * input that is on one, and is queued on the call's stream; a host result is complete on return.
  */
 #ifndef SHMBUF_OPS_H
 #define SHMBUF_OPS_H
@@ -270,7 +270,7 @@ struct shmbuf_summary {
 	uint64_t reserved[4];
 };
 
-/** Describe the values of any tensor but a complex one. One on a GPU is brought to the host. */
+/** Describe the values of a tensor of a computable dtype. One on a GPU is brought to the host. */
 SHMBUF_API int shmbuf_tensor_summarize(struct shmbuf_summary *out,
 				       const struct shmbuf_tensor *tensor);
 

@@ -1,3 +1,4 @@
+/* Tensors: strided views of host or GPU memory, and copies between them. */
 #ifndef SHMBUF_TENSOR_H
 #define SHMBUF_TENSOR_H
 
@@ -53,7 +54,11 @@ SHMBUF_API void shmbuf_tensor_share(struct shmbuf_tensor *out, const struct shmb
 /** Drop the reference, and leave the tensor as a zeroed one. */
 SHMBUF_API void shmbuf_tensor_release(struct shmbuf_tensor *tensor);
 
-/** @return 0, -EBADF if it is spent, or -EINVAL or -E2BIG for a field that makes no sense. */
+/**
+ * What every call does before it reads a tensor: check its fields and, if it is a host tensor whose
+ * mirror on a GPU is newer, download that. `data` may have any alignment.
+ * @return 0, -EBADF if it is spent, or -EINVAL or -E2BIG for a field or flag that makes no sense.
+ */
 SHMBUF_API int shmbuf_tensor_check(const struct shmbuf_tensor *tensor);
 
 SHMBUF_API int64_t shmbuf_tensor_count(const struct shmbuf_tensor *tensor);

@@ -8,7 +8,7 @@ static bool is_run_of(const struct step *step, const struct walk *walk, int oper
 		      enum shmbuf_dtype dtype)
 {
 	return is_stored_as(step->dtypes[operand], dtype) &&
-	       (walk->count == 1 || walk->axes[0].steps[operand] == element_size(dtype));
+	       (walk->count == 1 || walk->axes[0].strides[operand] == element_size(dtype));
 }
 
 bool cpu_step_is_flat(const struct step *step)
@@ -42,7 +42,7 @@ void flat_step_assign(struct step *to, const struct step *from)
 static void fold_flat(const struct step *step)
 {
 	const struct recipe *recipe = &step->recipe;
-	const int64_t *steps = step->kept.axes[0].steps;
+	const int64_t *strides = step->kept.axes[0].strides;
 	union cell cells[MOST_ROWS];
 	int64_t places[MOST_ROWS];
 	struct fold_block rows = { .cells = cells,
@@ -51,8 +51,8 @@ static void fold_flat(const struct step *step)
 				   .height = step->kept.count,
 				   .x = step->data[0],
 				   .y = step->data[step->inputs - 1],
-				   .x_row_step = steps[0],
-				   .y_row_step = steps[step->inputs - 1] };
+				   .x_row_stride = strides[0],
+				   .y_row_stride = strides[step->inputs - 1] };
 
 	for (int64_t i = 0; i < rows.height; i++) {
 		cells[i] = cell_identity(recipe->fold, SHMBUF_FLOAT64);
@@ -60,7 +60,7 @@ static void fold_flat(const struct step *step)
 	}
 	(*ISA_SELECT(fold_loops))[recipe->work]->rows[fused_fold(recipe)](&rows);
 	for (int64_t i = 0; i < rows.height; i++) {
-		char *out = step->data[STEP_OUT] + i * steps[STEP_OUT];
+		char *out = step->data[STEP_OUT] + i * strides[STEP_OUT];
 		double result = fold_finish(recipe, cells[i].real);
 
 		if (fold_is_index(recipe->fold))

@@ -88,14 +88,14 @@ VEC void TYPED(fold_rows_of)(int fold, struct TYPED(row) row, const struct fold_
 	row.ahead = PREFETCH_DISTANCE;
 
 	/* What lies between short rows is not wanted. */
-	if (at.height > 1 && at.x_row_step != bytes && bytes <= 4 * PREFETCH_DISTANCE)
-		row.ahead = at.x_row_step * (bytes < PREFETCH_DISTANCE / 2 ? 4 : 1);
+	if (at.height > 1 && at.x_row_stride != bytes && bytes <= 4 * PREFETCH_DISTANCE)
+		row.ahead = at.x_row_stride * (bytes < PREFETCH_DISTANCE / 2 ? 4 : 1);
 
-	for (int64_t i = 0; i < at.height; i++, row.x += at.x_row_step) {
+	for (int64_t i = 0; i < at.height; i++, row.x += at.x_row_stride) {
 		union cell *cell = &at.cells[at.one_cell ? 0 : i];
 
 		if (fold >= FOLD_DOT)
-			row.y = at.y + i * at.y_row_step;
+			row.y = at.y + i * at.y_row_stride;
 		if (__builtin_expect(bytes >= SHORTEST_SPLIT_ROW, 0))
 			cell->real = TYPED(fold_row)(fold, cell->real, row, at.width, true);
 		else
@@ -107,9 +107,9 @@ VEC void TYPED(fold_rows_of)(int fold, struct TYPED(row) row, const struct fold_
 VEC void TYPED(fold_short_rows)(int fold, const struct fold_block *block)
 {
 	for (int64_t row = 0; row < block->height; row++) {
-		const TYPED(loose) *x = (const void *)(block->x + row * block->x_row_step);
+		const TYPED(loose) *x = (const void *)(block->x + row * block->x_row_stride);
 		const TYPED(loose) *y =
-			fold < FOLD_DOT ? x : (const void *)(block->y + row * block->y_row_step);
+			fold < FOLD_DOT ? x : (const void *)(block->y + row * block->y_row_stride);
 		union cell *cell = &block->cells[block->one_cell ? 0 : row];
 		V so_far = TYPED(start)(fold);
 
@@ -141,9 +141,9 @@ VEC void TYPED(fold_down)(int fold, const struct fold_block *at, int64_t height,
 
 	UNROLLED for (int k = 0; k < vectors; k++) chains[k] = TYPED(start)(fold);
 #pragma GCC unroll 1
-	for (int64_t i = 0; i < height; i++, row.x += at->x_row_step) {
+	for (int64_t i = 0; i < height; i++, row.x += at->x_row_stride) {
 		if (fold >= FOLD_DOT)
-			row.y = at->y + i * at->y_row_step;
+			row.y = at->y + i * at->y_row_stride;
 		UNROLLED for (int k = 0; k < vectors; k++) chains[k] =
 			TYPED(take_at)(fold, chains[k], row, left + k * V_LANES);
 	}
@@ -161,8 +161,8 @@ VEC void TYPED(fold_columns)(int fold, const struct fold_block *block)
 	for (int64_t top = 0; top < at.height; top += COLUMN_ROWS) {
 		int64_t height = MIN(COLUMN_ROWS, at.height - top), next = 0;
 
-		at.x = block->x + top * at.x_row_step;
-		at.y = block->y + top * at.y_row_step;
+		at.x = block->x + top * at.x_row_stride;
+		at.y = block->y + top * at.y_row_stride;
 		for (; next + TURN <= at.width; next += TURN)
 			TYPED(fold_down)(fold, &at, height, next, CHAINS, 0);
 		for (; next < at.width; next += V_LANES) {
@@ -258,13 +258,13 @@ VEC void TYPED(place_in_rows)(int fold, const struct fold_block *block)
 #pragma GCC unroll 1
 		for (int64_t i = 0; i < raced; i++)
 			races[i] =
-				TYPED(run_race)(fold, at.x + (top + i) * at.x_row_step, at.width);
+				TYPED(run_race)(fold, at.x + (top + i) * at.x_row_stride, at.width);
 #pragma GCC unroll 1
 		for (int64_t i = 0; i < raced; i++)
 			TYPED(settle_race)(fold, &races[i]);
 #pragma GCC unroll 1
 		for (int64_t row = top; row < top + rows; row++) {
-			const char *x = at.x + row * at.x_row_step;
+			const char *x = at.x + row * at.x_row_stride;
 			int64_t place =
 				TYPED(place_of_winner)(fold, &races[row - top], x, at.width);
 			T extreme = VEC_AT(T, x + place * sizeof(T));
@@ -299,8 +299,8 @@ VEC void TYPED(fold_taps)(int fold, const struct tap_block *block)
 	const struct tap_block at = *block;
 
 	for (int64_t row = 0; row < at.height; row++) {
-		const char *x = at.x + row * at.x_row_step;
-		char *out = at.out + row * at.out_row_step;
+		const char *x = at.x + row * at.x_row_stride;
+		char *out = at.out + row * at.out_row_stride;
 		int64_t next = 0;
 
 		for (; next + TURN <= at.width; next += TURN)
@@ -328,7 +328,7 @@ VEC void TYPED(fold_pairs)(int fold, const struct pair_block *block)
 	V chains[PAIR_ROWS][2] = { 0 };
 
 	UNROLLED for (int i = 0; i < PAIR_ROWS; i++) rows[i] =
-		block->rows + MIN(i, block->row_count - 1) * block->row_step;
+		block->rows + MIN(i, block->row_count - 1) * block->row_stride;
 #pragma GCC unroll 2
 	for (int64_t left = block->length, offset = 0; left;
 	     left--, offset += block->step, panel += 2 * VEC_BYTES) {

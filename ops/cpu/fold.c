@@ -87,22 +87,22 @@ static void fold_block(const struct folding *folding, struct stage *stage, char 
 	bool unstaged = folding->unstaged && width >= folding->narrowest;
 
 	for (int i = 0; i < step->inputs; i++)
-		in[i] = (struct grid){ sources[i], across->axes[0].steps[i], down->steps[i] };
+		in[i] = (struct grid){ sources[i], across->axes[0].strides[i], down->strides[i] };
 	if (!folding->fused) {
 		stage_evaluate(stage, stage->results.bytes, in, width, height);
 		in[0] = (struct grid){ stage->results.bytes, 1, packed_step };
 	}
 	for (int i = 0; folding->fused && !unstaged && i < step->inputs; i++)
-		if (!is_usable(step, i, in[i].step, i && !by_columns))
+		if (!is_usable(step, i, in[i].stride, i && !by_columns))
 			in[i] = (struct grid){ (char *)stage_input(stage, i, in[i], width, height),
 					       1, packed_step };
 	block->width = width;
 	block->height = height;
 	block->x = in[0].data;
-	block->x_row_step = in[0].row_step;
+	block->x_row_stride = in[0].row_stride;
 	block->y = in[step->inputs > 1].data;
-	block->y_row_step = in[step->inputs > 1].row_step;
-	block->y_repeats = !in[step->inputs > 1].step;
+	block->y_row_stride = in[step->inputs > 1].row_stride;
+	block->y_repeats = !in[step->inputs > 1].stride;
 	if (unstaged)
 		folding->loops->unstaged_rows(folding->loop, step->dtypes[0], block);
 	else
@@ -125,8 +125,8 @@ static void fold_run(const struct folding *folding, struct stage *stage,
 			for (int i = 0; i < step->inputs; i++)
 				if (step->data[i])
 					sources[i] = step->data[i] + at->offsets[i] +
-						     run->offsets[i] + x * axes[0].steps[i] +
-						     y * axes[1].steps[i];
+						     run->offsets[i] + x * axes[0].strides[i] +
+						     y * axes[1].strides[i];
 			block.cells = into.cells + y * at->width + x;
 			block.places = into.places + y * at->width + x;
 			fold_block(folding, stage, sources,
@@ -173,7 +173,7 @@ static void mark(const struct folding *folding, struct grid out, const struct ti
 {
 	for (int64_t y = 0; y < at->height; y++)
 		for (int64_t x = 0; x < at->width; x++)
-			out.data[x * out.step + y * out.row_step +
+			out.data[x * out.stride + y * out.row_stride +
 				 walk_offset(folding->reduced, STEP_OUT, *places++)] = 1;
 }
 
@@ -183,8 +183,8 @@ static void finish(const struct folding *folding, const struct tile_cursor *at,
 	const struct step *step = folding->step;
 	const struct recipe *recipe = &step->recipe;
 	const struct walk_axis *axes = folding->kept->axes;
-	struct grid out = { step->data[STEP_OUT] + at->offsets[STEP_OUT], axes[0].steps[STEP_OUT],
-			    axes[1].steps[STEP_OUT] };
+	struct grid out = { step->data[STEP_OUT] + at->offsets[STEP_OUT], axes[0].strides[STEP_OUT],
+			    axes[1].strides[STEP_OUT] };
 	enum shmbuf_dtype dtype = folding->cell_dtype;
 	int64_t count = at->width * at->height;
 
@@ -319,8 +319,8 @@ static bool has_unstaged_rows(const struct folding *folding)
 	    (folding->loop != FOLD_SUM && folding->loop != FOLD_SQUARES))
 		return false;
 	if (dtype == work)
-		return row->steps[0] == 2 * (int64_t)element_size(work);
-	return work == SHMBUF_FLOAT32 && is_half(dtype) && row->steps[0] == sizeof(uint16_t);
+		return row->strides[0] == 2 * (int64_t)element_size(work);
+	return work == SHMBUF_FLOAT32 && is_half(dtype) && row->strides[0] == sizeof(uint16_t);
 }
 
 static void choose_shape(struct folding *folding)
@@ -342,7 +342,7 @@ static void choose_shape(struct folding *folding)
 	folding->in_place = folding->fused;
 	for (int i = 0; i < step->inputs; i++)
 		folding->in_place &=
-			is_usable(step, i, (folding->by_columns ? kept : reduced)->steps[i],
+			is_usable(step, i, (folding->by_columns ? kept : reduced)->strides[i],
 				  i && !folding->by_columns);
 
 	folding->unstaged = !folding->by_columns && has_unstaged_rows(folding);

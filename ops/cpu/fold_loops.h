@@ -45,7 +45,7 @@ SCALAR void TYPED(place_in_columns)(int fold, const struct fold_block *block)
 			rows[lane] = 0;
 		}
 		for (int32_t row = 0; row < at.height; row++) {
-			const TYPED(loose) *x = (const void *)(at.x + row * at.x_row_step);
+			const TYPED(loose) *x = (const void *)(at.x + row * at.x_row_stride);
 
 			EACH_LANE(lane) {
 				T value = x[left + lane];

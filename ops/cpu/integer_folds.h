@@ -48,7 +48,7 @@ SCALAR uint64_t TYPED(total_of)(int fold, const TYPED(loose) * x, int64_t count)
 SCALAR void TYPED(fold_rows)(int fold, const struct fold_block *block)
 {
 	for (int64_t row = 0; row < block->height; row++) {
-		const void *x = block->x + row * block->x_row_step;
+		const void *x = block->x + row * block->x_row_stride;
 		union cell *cell = &block->cells[block->one_cell ? 0 : row];
 
 		if (TYPED(is_extreme)(fold))
@@ -65,7 +65,7 @@ SCALAR void TYPED(total_of_columns)(int fold, const struct fold_block *block)
 	const struct fold_block at = *block;
 
 	for (int64_t row = 0; row < at.height; row++) {
-		const TYPED(loose) *x = (const void *)(at.x + row * at.x_row_step);
+		const TYPED(loose) *x = (const void *)(at.x + row * at.x_row_stride);
 
 #pragma GCC ivdep
 		for (int64_t i = 0; i < at.width; i++)
@@ -83,7 +83,7 @@ SCALAR void TYPED(extreme_of_columns)(int fold, const struct fold_block *block)
 		EACH_LANE(lane)
 			lanes[lane] = TYPED(no_extreme)(fold);
 		for (int64_t row = 0; row < at.height; row++) {
-			const TYPED(loose) *x = (const void *)(at.x + row * at.x_row_step);
+			const TYPED(loose) *x = (const void *)(at.x + row * at.x_row_stride);
 
 			EACH_LANE(lane)
 				lanes[lane] = TYPED(extreme)(fold, lanes[lane], x[left + lane]);
@@ -117,7 +117,7 @@ static int64_t TYPED(find)(const TYPED(loose) * x, int64_t count, T wanted)
 SCALAR void TYPED(place_in_rows)(int fold, const struct fold_block *block)
 {
 	for (int64_t row = 0; row < block->height; row++) {
-		const void *x = block->x + row * block->x_row_step;
+		const void *x = block->x + row * block->x_row_stride;
 		T extreme = TYPED(extreme_of)(fold, x, block->width);
 
 		if (TYPED(beats_cell)(fold, extreme, &block->cells[row])) {

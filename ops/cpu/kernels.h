@@ -37,7 +37,7 @@ struct fold_block {
 	int64_t first_place;
 	int64_t width, height;
 	const char *x, *y;
-	int64_t x_row_step, y_row_step;
+	int64_t x_row_stride, y_row_stride;
 	bool y_repeats; /* for a row loop: y has one element for each row */
 	bool one_cell;	/* for a row loop that is no index: every row goes to the first cell */
 };
@@ -57,7 +57,7 @@ enum {
 struct tap_block {
 	char *out;
 	const char *x;
-	int64_t out_row_step, x_row_step;
+	int64_t out_row_stride, x_row_stride;
 	int64_t width, height;
 	const int64_t *taps;
 	int tap_count;
@@ -71,7 +71,7 @@ struct pair_block {
 	void *sums;
 	const char *panel, *rows;
 	int64_t length, row_count; /* past the count, the last row is taken again */
-	int64_t step, row_step;
+	int64_t step, row_stride;
 };
 
 struct fold_loops {

@@ -25,10 +25,11 @@ static map_loop *half_loop_of(const struct step *step)
 	enum shmbuf_dtype dtype = step->dtypes[STEP_OUT];
 
 	if (!is_half(dtype) || step->recipe.work != SHMBUF_FLOAT32 || row->size < LONG_ROW ||
-	    row->steps[STEP_OUT] != sizeof(uint16_t))
+	    row->strides[STEP_OUT] != sizeof(uint16_t))
 		return NULL;
 	for (int i = 0; i < step->inputs; i++)
-		if (!step->data[i] || step->dtypes[i] != dtype || row->steps[i] != sizeof(uint16_t))
+		if (!step->data[i] || step->dtypes[i] != dtype ||
+		    row->strides[i] != sizeof(uint16_t))
 			return NULL;
 	return (*ISA_SELECT(half_loops))[dtype == SHMBUF_BFLOAT16][step->recipe.formula];
 }
@@ -36,10 +37,10 @@ static map_loop *half_loop_of(const struct step *step)
 static void map_half_rows(map_loop *loop, const struct grid *grids, int64_t width, int64_t height)
 {
 	for (int64_t y = 0; y < height; y++) {
-		struct feed feeds[] = { { grids[0].data + y * grids[0].row_step, FEED_RUN },
-					{ grids[1].data + y * grids[1].row_step, FEED_RUN } };
+		struct feed feeds[] = { { grids[0].data + y * grids[0].row_stride, FEED_RUN },
+					{ grids[1].data + y * grids[1].row_stride, FEED_RUN } };
 
-		map_with_tail(loop, grids[STEP_OUT].data + y * grids[STEP_OUT].row_step,
+		map_with_tail(loop, grids[STEP_OUT].data + y * grids[STEP_OUT].row_stride,
 			      sizeof(uint16_t), feeds, ARRAY_SIZE(feeds), sizeof(uint16_t), width);
 	}
 }
@@ -57,7 +58,7 @@ static void map_tiles(void *context, size_t task)
 
 	stage_begin(&stage, step);
 	for (int i = 0; i < WALK_OPERANDS; i++)
-		grids[i] = (struct grid){ NULL, axes[0].steps[i], axes[1].steps[i] };
+		grids[i] = (struct grid){ NULL, axes[0].strides[i], axes[1].strides[i] };
 	tile_seek(&at, &map->walk, &map->tiling, first);
 	for (int64_t left = MIN(map->tiles_per_task, map->tiling.count - first); left; left--) {
 		for (int i = 0; i < WALK_OPERANDS; i++)
@@ -87,7 +88,7 @@ static void map_tiles(void *context, size_t task)
 static bool inputs_have_plain_rows(const struct step *step)
 {
 	for (int i = 0; i < step->inputs; i++)
-		if (step->data[i] && !has_plain_rows(step, i, step->kept.axes[0].steps[i]))
+		if (step->data[i] && !has_plain_rows(step, i, step->kept.axes[0].strides[i]))
 			return false;
 	return true;
 }
@@ -101,14 +102,14 @@ static bool should_stream(const struct step *step)
 		if (step->data[i] == step->data[STEP_OUT])
 			return false;
 	return step->kept.count * size >= (int64_t)SMALLEST_STREAMED &&
-	       step->kept.axes[0].steps[STEP_OUT] == size &&
+	       step->kept.axes[0].strides[STEP_OUT] == size &&
 	       step->kept.axes[0].size >= 2 * LONG_ROW;
 }
 
 static int turned_axis(const struct step *step)
 {
 	for (int i = 0; i < step->inputs; i++) {
-		int finest = step->kept.axes[0].steps[i] ? walk_finest_axis(&step->kept, i) : 0;
+		int finest = step->kept.axes[0].strides[i] ? walk_finest_axis(&step->kept, i) : 0;
 
 		if (finest)
 			return finest;
@@ -131,7 +132,7 @@ void cpu_map(const struct step *step)
 	int64_t tile = is_converted ? CONVERTED_TILE : TILE, width = MIN(axes[0].size, tile);
 
 	map.by_rows = width >= LONG_ROW && !map.streamed && !is_converted &&
-		      axes[0].steps[STEP_OUT] == element_size(terms);
+		      axes[0].strides[STEP_OUT] == element_size(terms);
 
 	int64_t height = width < LONG_ROW || map.by_rows ? tile / width : 1;
 

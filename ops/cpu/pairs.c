@@ -30,21 +30,22 @@ static void pair_band(void *context, size_t task)
 	int64_t next = (int64_t)task % pairing->panels * width,
 		left = MIN(next, across->size - width);
 	int64_t top = (int64_t)task / pairing->panels * BAND, height = MIN(BAND, down->size - top);
-	struct pair_block block = { .step = along->steps[other], .row_step = down->steps[other] };
+	struct pair_block block = { .step = along->strides[other],
+				    .row_stride = down->strides[other] };
 	_Alignas(CACHE_LINE) char sums[BAND * WIDEST_PANEL_BYTES];
 	struct stage stage;
 
 	stage_begin(&stage, step);
 	memset(sums, 0, round_up(height, PAIR_ROWS) * width * size);
 	for (int64_t done = 0; done < along->size; done += block.length) {
-		struct grid panel = { step->data[packed] + left * across->steps[packed] +
-					      done * along->steps[packed],
-				      across->steps[packed], along->steps[packed] };
+		struct grid panel = { step->data[packed] + left * across->strides[packed] +
+					      done * along->strides[packed],
+				      across->strides[packed], along->strides[packed] };
 
 		block.length = MIN(along->size - done, TILE / MAX(width, STRIP / 2));
 		block.panel = stage_input(&stage, packed, panel, width, block.length);
 		for (int64_t row = 0; row < height; row += PAIR_ROWS) {
-			block.rows = step->data[other] + (top + row) * block.row_step +
+			block.rows = step->data[other] + (top + row) * block.row_stride +
 				     done * block.step;
 			block.row_count = height - row;
 			block.sums = sums + row * width * size;
@@ -55,9 +56,9 @@ static void pair_band(void *context, size_t task)
 		map_with_tail(stage.loops->formulas[F_SQRT], sums, size,
 			      &(struct feed){ sums, FEED_RUN }, 1, size, height * width);
 
-	struct grid out = { step->data[STEP_OUT] + next * across->steps[STEP_OUT] +
-				    top * down->steps[STEP_OUT],
-			    across->steps[STEP_OUT], down->steps[STEP_OUT] };
+	struct grid out = { step->data[STEP_OUT] + next * across->strides[STEP_OUT] +
+				    top * down->strides[STEP_OUT],
+			    across->strides[STEP_OUT], down->strides[STEP_OUT] };
 	struct grid from = { sums + (next - left) * size, size, width * size };
 
 	ISA_SELECT(block_kernels)->copy(out, from, width - (next - left), height, size);
@@ -71,10 +72,10 @@ bool cpu_fold_pairs(const struct step *step, const struct fold_loops *loops)
 	    step->reduced.rank != 1 || step->reduced.count > LONGEST || step->recipe.divides)
 		return false;
 
-	int packed = !across->steps[0];
+	int packed = !across->strides[0];
 	struct pairing pairing = { step, loops, packed, 2 * loops->narrowest };
 
-	if (across->steps[1 - packed] || down->steps[packed] || across->size < pairing.width ||
+	if (across->strides[1 - packed] || down->strides[packed] || across->size < pairing.width ||
 	    down->size < PAIR_ROWS || step->dtypes[1 - packed] != step->recipe.work ||
 	    step->dtypes[STEP_OUT] != step->recipe.work)
 		return false;

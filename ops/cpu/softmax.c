@@ -19,7 +19,7 @@ struct softmax {
 
 struct rows {
 	char *data;
-	int64_t step;
+	int64_t stride;
 };
 
 static void fold_rows(const struct softmax *softmax, enum fold fold, union cell *cells,
@@ -29,7 +29,7 @@ static void fold_rows(const struct softmax *softmax, enum fold fold, union cell 
 							 .width = width,
 							 .height = height,
 							 .x = x.data,
-							 .x_row_step = x.step });
+							 .x_row_stride = x.stride });
 }
 
 /* A formula of `x` and, for each row, one number from each of the lists. The second may be NULL. */
@@ -51,8 +51,8 @@ static void map_rows(const struct softmax *softmax, enum formula formula, struct
 								 ? (const void *)&single
 								 : &lists[i][y]);
 		}
-		in[0].data = x.data + y * x.step;
-		map_with_tail(softmax->maps->formulas[formula], out.data + y * out.step, size, in,
+		in[0].data = x.data + y * x.stride;
+		map_with_tail(softmax->maps->formulas[formula], out.data + y * out.stride, size, in,
 			      1 + count, size, width);
 	}
 }
@@ -90,7 +90,7 @@ static void softmax_tile(const struct softmax *softmax, struct rows out, struct 
 	}
 	fold_rows(softmax, FOLD_MAX, shifts, x, width, height);
 	for (int64_t done = 0; done < width; done += piece) {
-		struct rows some = { x.data + done * size, x.step };
+		struct rows some = { x.data + done * size, x.stride };
 
 		exponentiate(softmax, terms, some, shifts, MIN(width - done, piece), height);
 		fold_rows(softmax, FOLD_SUM, sums, terms, MIN(width - done, piece), height);
@@ -107,7 +107,7 @@ static void softmax_tiles(void *context, size_t task)
 {
 	const struct softmax *softmax = context;
 	const struct step *step = softmax->step;
-	const int64_t *steps = step->kept.axes[0].steps;
+	const int64_t *strides = step->kept.axes[0].strides;
 	int64_t first = (int64_t)task * softmax->tiles_per_task;
 	struct tile_cursor at;
 
@@ -116,8 +116,8 @@ static void softmax_tiles(void *context, size_t task)
 	     left--) {
 		softmax_tile(softmax,
 			     (struct rows){ step->data[STEP_OUT] + at.offsets[STEP_OUT],
-					    steps[STEP_OUT] },
-			     (struct rows){ step->data[0] + at.offsets[0], steps[0] }, at.width);
+					    strides[STEP_OUT] },
+			     (struct rows){ step->data[0] + at.offsets[0], strides[0] }, at.width);
 		tile_next(&at, &step->kept, &softmax->tiling);
 	}
 }

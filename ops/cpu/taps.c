@@ -21,8 +21,8 @@ static void tap_tiles(void *context, size_t task)
 	int64_t first = (int64_t)task * tapping->tiles_per_task;
 	struct tap_block block = { .taps = tapping->taps,
 				   .tap_count = (int)step->reduced.count,
-				   .x_row_step = axes[1].steps[0],
-				   .out_row_step = axes[1].steps[STEP_OUT],
+				   .x_row_stride = axes[1].strides[0],
+				   .out_row_stride = axes[1].strides[STEP_OUT],
 				   .divisor = step->recipe.divides ? step->recipe.divisor : 1 };
 	struct tile_cursor at;
 
@@ -47,8 +47,8 @@ bool cpu_fold_taps(const struct step *step, const struct fold_loops *loops)
 	if (!loops->taps || !count || count > MOST_TAPS || recipe->formula != F_COPY ||
 	    recipe->fold == FOLD_PRODUCT || fold_is_index(recipe->fold) ||
 	    across->size < loops->narrowest || step->dtypes[0] != recipe->work ||
-	    step->dtypes[STEP_OUT] != recipe->work || across->steps[0] != size ||
-	    across->steps[STEP_OUT] != size)
+	    step->dtypes[STEP_OUT] != recipe->work || across->strides[0] != size ||
+	    across->strides[STEP_OUT] != size)
 		return false;
 
 	struct tapping tapping = { step, loops };

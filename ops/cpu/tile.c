@@ -96,7 +96,8 @@ void stage_evaluate(struct stage *stage, void *out, const struct grid *inputs, i
 	for (int i = 0; i < step->inputs; i++) {
 		struct grid from = inputs[i];
 
-		if (step->data[i] && ((from.step && width > 1) || (from.row_step && height > 1))) {
+		if (step->data[i] &&
+		    ((from.stride && width > 1) || (from.row_stride && height > 1))) {
 			feeds[i].data = stage_input(stage, i, from, width, height);
 			feeds[i].mask = FEED_RUN;
 			continue;
@@ -122,26 +123,28 @@ void stage_evaluate_rows(struct stage *stage, struct grid out, const struct grid
 	struct feed feeds[STEP_INPUTS];
 
 	for (int i = 0; i < count; i++) {
-		int64_t across = inputs[i].step ? width : 1, down = inputs[i].row_step ? height : 1;
+		int64_t across = inputs[i].stride ? width : 1,
+			down = inputs[i].row_stride ? height : 1;
 
 		rows[i] = inputs[i];
 		if (!step->data[i])
 			rows[i].data = (char *)&step->constants[i];
-		else if (!has_plain_rows(step, i, inputs[i].step))
+		else if (!has_plain_rows(step, i, inputs[i].stride))
 			rows[i] = (struct grid){ (char *)stage_input(stage, i, inputs[i], across,
 								     down),
-						 inputs[i].step, down > 1 ? across * size : 0 };
-		feeds[i] = (struct feed){ (const char *)strips[i], inputs[i].step ? FEED_RUN : 0 };
+						 inputs[i].stride, down > 1 ? across * size : 0 };
+		feeds[i] =
+			(struct feed){ (const char *)strips[i], inputs[i].stride ? FEED_RUN : 0 };
 	}
 	for (int64_t y = 0; y < height; y++) {
 		for (int i = 0; i < count; i++) {
 			if (feeds[i].mask)
-				feeds[i].data = rows[i].data + y * rows[i].row_step;
-			else if (!y || rows[i].row_step)
+				feeds[i].data = rows[i].data + y * rows[i].row_stride;
+			else if (!y || rows[i].row_stride)
 				stage->loops->spread(strips[i],
-						     rows[i].data + y * rows[i].row_step);
+						     rows[i].data + y * rows[i].row_stride);
 		}
-		map_with_tail(loop, out.data + y * out.row_step, out.step, feeds, count, size,
+		map_with_tail(loop, out.data + y * out.row_stride, out.stride, feeds, count, size,
 			      width);
 	}
 }
@@ -163,8 +166,8 @@ void tile_store(enum shmbuf_dtype dtype, struct grid to, enum shmbuf_dtype value
 		kernels->stream(to.data, from.data, width * height * size);
 	else if (streamed)
 		for (int64_t y = 0; y < height; y++)
-			kernels->stream(to.data + y * to.row_step, from.data + y * from.row_step,
-					from.row_step);
+			kernels->stream(to.data + y * to.row_stride,
+					from.data + y * from.row_stride, from.row_stride);
 	else if (from.data != to.data)
 		kernels->copy(to, from, width, height, size);
 }

@@ -51,7 +51,8 @@ static inline bool has_plain_rows(const struct step *step, int input, int64_t st
 
 static inline bool grid_is_run(struct grid grid, int64_t width, int64_t height, int64_t size)
 {
-	return (width == 1 || grid.step == size) && (height == 1 || grid.row_step == width * size);
+	return (width == 1 || grid.stride == size) &&
+	       (height == 1 || grid.row_stride == width * size);
 }
 
 /* An input's elements as one run of the work type. At most TILE, unless they are that already. */

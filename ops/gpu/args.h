@@ -2,6 +2,7 @@
 #ifndef OPS_GPU_ARGS_H
 #define OPS_GPU_ARGS_H
 
+#include "cudadrv/launch.h"
 #include "ops/step.h"
 
 #define STEP_THREADS 256
@@ -38,6 +39,12 @@ struct step_args {
 	const struct step *steps;
 	const uint32_t *starts;
 };
+
+DECLARE_KERNEL(map_floats, struct step_args, STEP_THREADS)
+DECLARE_KERNEL(fold_floats, struct step_args, STEP_THREADS)
+DECLARE_KERNEL(dense_map, struct step_args, STEP_THREADS)
+DECLARE_KERNEL(dense_fold, struct step_args, STEP_THREADS)
+DECLARE_KERNEL(any_steps, struct step_args, STEP_THREADS)
 
 SCALAR uint64_t quads_in_row(const struct walk *walk)
 {

@@ -2,7 +2,7 @@
 #ifndef OPS_GPU_ELEMENTS_CUH
 #define OPS_GPU_ELEMENTS_CUH
 
-#include "cudadrv/kernel.cuh"
+#include "cudadrv/elements.cuh"
 
 #include "ops/gpu/args.h"
 
@@ -20,50 +20,6 @@ constexpr shmbuf_dtype wide_dtype = is_float<T> ? SHMBUF_FLOAT64
 template <typename T>
 constexpr shmbuf_dtype own_dtype = sizeof(T) == 4 ? SHMBUF_FLOAT32 : wide_dtype<T>;
 
-DEVICE_CALL int64_t load_integer(shmbuf_dtype dtype, const char *from)
-{
-	switch (dtype) {
-	case SHMBUF_BOOL:
-		return *from != 0;
-	case SHMBUF_INT8:
-		return *(const int8_t *)from;
-	case SHMBUF_UINT8:
-		return *(const uint8_t *)from;
-	case SHMBUF_INT16:
-		return *(const int16_t *)from;
-	case SHMBUF_UINT16:
-		return *(const uint16_t *)from;
-	case SHMBUF_INT32:
-		return *(const int32_t *)from;
-	case SHMBUF_UINT32:
-		return *(const uint32_t *)from;
-	default:
-		return *(const int64_t *)from;
-	}
-}
-
-DEVICE_CALL double load_real(shmbuf_dtype dtype, const char *from)
-{
-	switch (dtype) {
-	case SHMBUF_FLOAT64:
-		return *(const double *)from;
-	case SHMBUF_FLOAT32:
-		return *(const float *)from;
-	case SHMBUF_FLOAT16:
-		return f32_from_f16(*(const uint16_t *)from);
-	case SHMBUF_BFLOAT16:
-		return f32_from_bf16(*(const uint16_t *)from);
-	case SHMBUF_FLOAT8_E4M3FN:
-		return f32_from_e4m3(*from);
-	case SHMBUF_FLOAT8_E5M2:
-		return f32_from_e5m2(*from);
-	case SHMBUF_UINT64:
-		return (double)*(const uint64_t *)from;
-	default:
-		return (double)load_integer(dtype, from);
-	}
-}
-
 template <typename T> DEVICE T load(shmbuf_dtype dtype, const char *from)
 {
 	return is_float<T> ? (T)load_real(dtype, from) : (T)load_integer(dtype, from);
@@ -72,31 +28,14 @@ template <typename T> DEVICE T load(shmbuf_dtype dtype, const char *from)
 /* `held` is the dtype of the cell. A float never goes to an integer, and integers wrap around. */
 DEVICE_CALL void store(shmbuf_dtype dtype, char *to, shmbuf_dtype held, cell value)
 {
-	if (dtype == SHMBUF_BOOL) {
-		*to = value.natural != 0;
-		return;
-	}
-	if (!is_integer(dtype)) {
-		double real = held == SHMBUF_FLOAT64 ? value.real
-			      : held == SHMBUF_INT64 ? (double)value.integer
-						     : (double)value.natural;
-		float odd = f32_odd_from_f64(real);
-
-		value.natural = dtype == SHMBUF_FLOAT64		? f64_bits(real)
-				: dtype == SHMBUF_FLOAT32	? f32_bits((float)real)
-				: dtype == SHMBUF_FLOAT16	? f16_from_f32(odd)
-				: dtype == SHMBUF_BFLOAT16	? bf16_from_f32(odd)
-				: dtype == SHMBUF_FLOAT8_E4M3FN ? e4m3_from_f32(odd)
-								: e5m2_from_f32(odd);
-	}
-	if (element_size(dtype) == 8)
-		*(uint64_t *)to = value.natural;
-	else if (element_size(dtype) == 4)
-		*(uint32_t *)to = (uint32_t)value.natural;
-	else if (element_size(dtype) == 2)
-		*(uint16_t *)to = (uint16_t)value.natural;
+	if (is_integer(dtype))
+		store_bits(to, element_size(dtype),
+			   dtype == SHMBUF_BOOL ? value.natural != 0 : value.natural);
 	else
-		*to = (char)value.natural;
+		store_real(dtype, to,
+			   held == SHMBUF_FLOAT64 ? value.real
+			   : held == SHMBUF_INT64 ? (double)value.integer
+						  : (double)value.natural);
 }
 
 template <typename T> DEVICE cell cell_of(T value)
@@ -130,6 +69,11 @@ DEVICE bool is_whole_halves(const quad_place &place)
 	       is_whole(place, 2);
 }
 
+DEVICE bool is_whole_floats(const quad_place &place)
+{
+	return (place.dtype == SHMBUF_FLOAT32 && is_whole(place, 4)) || is_whole_halves(place);
+}
+
 DEVICE bool is_whole_bytes(const quad_place &place)
 {
 	return (place.dtype == SHMBUF_UINT8 || place.dtype == SHMBUF_BOOL) && is_whole(place, 1);
@@ -160,13 +104,10 @@ DEVICE quad<float> fetch_whole(shmbuf_dtype dtype, const char *run, uint64_t ind
 
 DEVICE void widen_halves(shmbuf_dtype dtype, quad<float> &values)
 {
-	uint32_t words[2] = { f32_bits(values.at[0]), f32_bits(values.at[1]) };
+	uint32_t low = f32_bits(values.at[0]), high = f32_bits(values.at[1]);
+	uint32_t words[] = { low & 0xffff, low >> 16, high & 0xffff, high >> 16 };
 
-	EACH(i, QUAD) {
-		uint16_t code = (uint16_t)(words[i / 2] >> i % 2 * 16);
-
-		values.at[i] = dtype == SHMBUF_FLOAT16 ? f32_from_f16(code) : f32_from_bf16(code);
-	}
+	floats_from_words<HALVES, QUAD>(dtype, words, values.at);
 }
 
 /* Start the loads, and use none, so that those of several quads overlap. A short one repeats. */
@@ -175,7 +116,7 @@ template <typename T> DEVICE quad<T> fetch(const quad_place &from)
 	quad<T> values = {};
 
 	if constexpr (sizeof(T) == 4) {
-		if ((from.dtype == SHMBUF_FLOAT32 && is_whole(from, 4)) || is_whole_halves(from))
+		if (is_whole_floats(from))
 			return fetch_whole(from.dtype, from.data, 0);
 		if (is_whole_bytes(from))
 			return { { *(const float *)from.data } };
@@ -204,28 +145,19 @@ template <typename T> DEVICE void widen(const quad_place &from, quad<T> &values)
 
 template <typename T> DEVICE void put(const quad_place &to, const quad<T> &values)
 {
+	constexpr quad_span whole = { 0, 0, QUAD };
+
 	if (to.dtype == SHMBUF_BOOL && is_whole(to, 1)) {
-		uint32_t word = 0;
+		uint32_t truths[QUAD];
 
 		EACH(i, QUAD)
-			word |= (uint32_t)(values.at[i] != 0) << 8 * i;
-		*(uint32_t *)to.data = word;
+			truths[i] = values.at[i] != 0;
+		store_words_as<uint8_t, QUAD>(to.data, whole, truths);
 		return;
 	}
 	if constexpr (sizeof(T) == 4) {
-		if (to.dtype == SHMBUF_FLOAT32 && is_whole(to, 4)) {
-			*(float4 *)to.data =
-				make_float4(values.at[0], values.at[1], values.at[2], values.at[3]);
-			return;
-		}
-		if (is_whole_halves(to)) {
-			uint32_t codes[QUAD];
-
-			EACH(i, QUAD)
-				codes[i] = to.dtype == SHMBUF_FLOAT16 ? f16_from_f32(values.at[i])
-								      : bf16_from_f32(values.at[i]);
-			*(uint2 *)to.data =
-				make_uint2(codes[0] | codes[1] << 16, codes[2] | codes[3] << 16);
+		if (is_whole_floats(to)) {
+			store_floats<FLOATS, QUAD>(to.dtype, to.data, whole, values.at);
 			return;
 		}
 	}

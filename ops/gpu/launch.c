@@ -16,9 +16,9 @@ static bool input_is_dense(const struct step *step, const struct walk *row, int 
 	uint64_t starts = (uintptr_t)step->data[input];
 
 	for (int axis = 0; step->recipe.fold && axis < step->kept.rank; axis++)
-		starts |= step->kept.axes[axis].size > 1 ? step->kept.axes[axis].steps[input] : 0;
+		starts |= step->kept.axes[axis].size > 1 ? step->kept.axes[axis].strides[input] : 0;
 	return (dtype == SHMBUF_FLOAT32 || dtype == SHMBUF_FLOAT16 || dtype == SHMBUF_BFLOAT16) &&
-	       row->axes[0].steps[input] == size && starts % (QUAD * size) == 0;
+	       row->axes[0].strides[input] == size && starts % (QUAD * size) == 0;
 }
 
 /* Whether a map, or each output of a fold, reads one run of whole, aligned quads of floats. */
@@ -34,20 +34,17 @@ static bool is_dense(const struct step *step)
 	return true;
 }
 
-static const char *kernel_for(const struct step *step)
-{
-	if (is_dense(step))
-		return step->recipe.fold ? "dense_fold" : "dense_map";
-	if (step->recipe.work == SHMBUF_FLOAT32)
-		return step->recipe.fold ? "fold_floats" : "map_floats";
-	return "any_steps";
-}
-
 static int launch(struct gpu_call *call, const struct step_args *args, uint64_t items,
 		  uint64_t per_block)
 {
-	return GPU_LAUNCH(call, kernel_for(&args->step), gpu_grid(call, items, per_block),
-			  STEP_THREADS, args);
+	unsigned blocks = gpu_grid(call, items, per_block);
+	bool reduces = args->step.recipe.fold;
+
+	if (is_dense(&args->step))
+		return (reduces ? launch_dense_fold : launch_dense_map)(call, blocks, 0, *args);
+	if (args->step.recipe.work == SHMBUF_FLOAT32)
+		return (reduces ? launch_fold_floats : launch_map_floats)(call, blocks, 0, *args);
+	return launch_any_steps(call, blocks, 0, *args);
 }
 
 static int launch_fold(struct gpu_call *call, struct step_args *args)
@@ -93,5 +90,5 @@ int gpu_run_calls(struct gpu_call *call, const struct step *steps, const uint32_
 {
 	struct step_args args = { .steps = steps, .starts = starts };
 
-	return GPU_LAUNCH(call, "any_steps", count, STEP_THREADS, &args);
+	return launch_any_steps(call, count, 0, args);
 }

@@ -13,7 +13,7 @@ template <typename T> DEVICE void add_element(const step &row, char *dense, cons
 }
 
 /* The thread that has the first of some duplicates adds them all, so the order is the CPU's. */
-KERNEL(add_sparse_rows, struct sparse_args, SPARSE_THREADS)
+DEFINE_KERNEL(add_sparse_rows)
 {
 	const step &row = args.row;
 

@@ -2,6 +2,7 @@
 #ifndef OPS_GPU_SPARSE_ARGS_H
 #define OPS_GPU_SPARSE_ARGS_H
 
+#include "cudadrv/launch.h"
 #include "ops/step.h"
 
 #define SPARSE_THREADS 256
@@ -23,5 +24,7 @@ struct sparse_args {
 	const struct row_offsets *offsets; /* those that go to one place are neighbours, in order */
 	int64_t count;
 };
+
+DECLARE_KERNEL(add_sparse_rows, struct sparse_args, SPARSE_THREADS)
 
 #endif

@@ -59,13 +59,13 @@ DEVICE position locate(position at, const walk &walk, uint64_t index, int unit)
 	}
 	at.count = size - x < QUAD ? (int)(size - x) : QUAD;
 	EACH(i, WALK_OPERANDS)
-		at.offsets[i] += (int64_t)x * walk.axes[0].steps[i];
+		at.offsets[i] += (int64_t)x * walk.axes[0].strides[i];
 	ROLLED for (int axis = 1; axis < walk.rank; axis++)
 	{
 		int64_t y = axis + 1 < walk.rank ? take_digit(index, walk.axes[axis].size) : index;
 
 		EACH(i, WALK_OPERANDS)
-			at.offsets[i] += y * walk.axes[axis].steps[i];
+			at.offsets[i] += y * walk.axes[axis].strides[i];
 	}
 	return at;
 }
@@ -73,7 +73,7 @@ DEVICE position locate(position at, const walk &walk, uint64_t index, int unit)
 DEVICE quad_place place_of(const step &step, const walk &walk, const position &at, int operand)
 {
 	return { (shmbuf_dtype)step.dtypes[operand], step.data[operand] + at.offsets[operand],
-		 walk.axes[0].steps[operand], at.count };
+		 walk.axes[0].strides[operand], at.count };
 }
 
 /* The formula's values at N quads. The usual inputs of all are asked for before any is used. */
@@ -148,7 +148,7 @@ DEVICE void compute_dense(const step &step, const position &row, uint64_t quads,
 
 DEVICE void run_dense_map(const step &step)
 {
-	const int64_t out_step = step.kept.axes[0].steps[STEP_OUT];
+	const int64_t out_step = step.kept.axes[0].strides[STEP_OUT];
 
 	compute_dense(step, {}, quads_in_row(&step.kept), grid_thread(), grid_threads(),
 		      [&](int64_t element, const quad<float> &values) {
@@ -323,12 +323,12 @@ DEVICE void run(const step &step, const sharing &sharing, uint64_t block, uint64
 }
 
 /* These two are apart from the rest, whose registers would lower their occupancy. */
-KERNEL(map_floats, struct step_args, STEP_THREADS)
+DEFINE_KERNEL(map_floats)
 {
 	run_map<float, FLOAT_QUADS>(args.step, blockIdx.x, gridDim.x);
 }
 
-KERNEL(fold_floats, struct step_args, STEP_THREADS)
+DEFINE_KERNEL(fold_floats)
 {
 	__shared__ gathered shared[STEP_THREADS];
 
@@ -336,19 +336,19 @@ KERNEL(fold_floats, struct step_args, STEP_THREADS)
 }
 
 /* These two have few registers and instructions for each load, as the memory's full speed needs. */
-KERNEL(dense_map, struct step_args, STEP_THREADS)
+DEFINE_KERNEL(dense_map)
 {
 	run_dense_map(args.step);
 }
 
-KERNEL(dense_fold, struct step_args, STEP_THREADS)
+DEFINE_KERNEL(dense_fold)
 {
 	__shared__ gathered shared[STEP_THREADS];
 
 	run_fold<float, DENSE_QUADS, true>(args.step, args.sharing, blockIdx.x, gridDim.x, shared);
 }
 
-KERNEL(any_steps, struct step_args, STEP_THREADS)
+DEFINE_KERNEL(any_steps)
 {
 	__shared__ gathered shared[STEP_THREADS];
 	const bool in_batch = args.steps;

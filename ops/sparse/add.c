@@ -128,9 +128,8 @@ static int launch(struct gpu_call *gpu, struct adding *adding, struct row_offset
 
 	struct sparse_args args = { adding->step, uploaded, rows->count };
 
-	err = GPU_LAUNCH(gpu, "add_sparse_rows",
-			 gpu_grid(gpu, rows->count * adding->step.kept.count, SPARSE_THREADS),
-			 SPARSE_THREADS, &args);
+	err = launch_add_sparse_rows(
+		gpu, gpu_grid(gpu, rows->count * adding->step.kept.count, SPARSE_THREADS), 0, args);
 
 	int wait_err = gpu_wait(gpu);
 

@@ -1,3 +1,4 @@
+/* Copying a rectangle of elements, compiled for each instruction set. */
 #include "shmbuf/tensor/block.h"
 
 #include <stdbool.h>
@@ -27,7 +28,7 @@
 #endif
 #define SIDE_1 16
 
-/* Shuffle indices that take lanes from two vectors of `n` by turns, starting at lane `i`. */
+/* Shuffle indices that take lanes from two vectors of `n` alternately, starting at lane `i`. */
 #define ZIP_2(i, n) (i), (i) + (n)
 #define ZIP_4(i, n) ZIP_2(i, n), ZIP_2((i) + 1, n)
 #define ZIP_8(i, n) ZIP_4(i, n), ZIP_4((i) + 2, n)
@@ -36,13 +37,13 @@
 
 /* Zipping row i with row i + side / 2, as often as `side` can be halved, transposes a square. */
 #define DEFINE_SQUARE(name, type, side)                                                            \
-	static void name(char *to, int64_t to_step, const char *from, int64_t from_step)           \
+	static void name(char *to, int64_t to_stride, const char *from, int64_t from_stride)       \
 	{                                                                                          \
 		typedef type row __attribute__((vector_size((side) * sizeof(type))));              \
 		row rows[side], zipped[side];                                                      \
                                                                                                    \
 		for (int i = 0; i < (side); i++)                                                   \
-			memcpy(&rows[i], from + i * from_step, sizeof(row));                       \
+			memcpy(&rows[i], from + i * from_stride, sizeof(row));                     \
 		for (int round = 0; round < __builtin_ctz(side); round++) {                        \
 			for (int i = 0; i < (side) / 2; i++) {                                     \
 				row a = rows[i], b = rows[i + (side) / 2];                         \
@@ -54,21 +55,21 @@
 				zipped[i];                                                         \
 		}                                                                                  \
 		for (int i = 0; i < (side); i++)                                                   \
-			memcpy(to + i * to_step, &rows[i], sizeof(row));                           \
+			memcpy(to + i * to_stride, &rows[i], sizeof(row));                         \
 	}
 
 DEFINE_SQUARE(square_1, uint8_t, SIDE_1)
 DEFINE_SQUARE(square_2, uint16_t, SIDE_2)
 #ifdef BUILD_AVX2
 /* Shuffles between the halves of a register are slow, so the loads do that part. */
-static void square_4(char *to, int64_t to_step, const char *from, int64_t from_step)
+static void square_4(char *to, int64_t to_stride, const char *from, int64_t from_stride)
 {
-	for (int half = 0; half < 2; half++, from += sizeof(__m128), to += 4 * to_step) {
+	for (int half = 0; half < 2; half++, from += sizeof(__m128), to += 4 * to_stride) {
 		__m256 rows[4];
 
 		for (int i = 0; i < 4; i++)
-			rows[i] = _mm256_loadu2_m128((const void *)(from + (i + 4) * from_step),
-						     (const void *)(from + i * from_step));
+			rows[i] = _mm256_loadu2_m128((const void *)(from + (i + 4) * from_stride),
+						     (const void *)(from + i * from_stride));
 		for (int round = 0; round < 2; round++) {
 			__m256 a = rows[0], b = rows[1], c = rows[2], d = rows[3];
 
@@ -78,7 +79,7 @@ static void square_4(char *to, int64_t to_step, const char *from, int64_t from_s
 			rows[3] = _mm256_unpackhi_ps(b, d);
 		}
 		for (int i = 0; i < 4; i++)
-			_mm256_storeu_ps((void *)(to + i * to_step), rows[i]);
+			_mm256_storeu_ps((void *)(to + i * to_stride), rows[i]);
 	}
 }
 #else
@@ -90,7 +91,7 @@ DEFINE_SQUARE(square_8, uint64_t, SIDE_8)
 static bool transpose(struct grid to, struct grid from, int64_t width, int64_t height, int64_t size)
 {
 	static const struct {
-		void (*run)(char *to, int64_t to_step, const char *from, int64_t from_step);
+		void (*run)(char *to, int64_t to_stride, const char *from, int64_t from_stride);
 		int64_t side;
 	} squares[] = { { square_1, SIDE_1 },
 			{ square_2, SIDE_2 },
@@ -106,15 +107,16 @@ static bool transpose(struct grid to, struct grid from, int64_t width, int64_t h
 		for (int64_t top = 0; top < height; top += side) {
 			int64_t x = MIN(left, width - side), y = MIN(top, height - side);
 
-			squares[kind].run(to.data + y * to.row_step + x * size, to.row_step,
-					  from.data + y * size + x * from.step, from.step);
+			squares[kind].run(to.data + y * to.row_stride + x * size, to.row_stride,
+					  from.data + y * size + x * from.stride, from.stride);
 		}
 	}
 	return true;
 }
 
-/* With constant arguments the compiler makes vector code of these. A loop's count stays fixed, so
- * that it makes nothing else; the last piece overlaps the one before it.
+/*
+ * The compiler vectorises loops over pieces of this fixed size, with no scalar remainder loop. The
+ * last piece of a row overlaps the one before it.
  */
 #define PIECE_BYTES 64
 
@@ -126,8 +128,8 @@ INLINE void gather_pieces(struct grid to, struct grid from, int64_t width, int64
 	for (int64_t y = 0; y < height; y++) {
 		for (int64_t left = 0; left < width; left += piece) {
 			int64_t x = MIN(left, width - piece);
-			char *target = to.data + y * to.row_step + x * size;
-			const char *source = from.data + y * from.row_step + x * stride * size;
+			char *target = to.data + y * to.row_stride + x * size;
+			const char *source = from.data + y * from.row_stride + x * stride * size;
 
 #pragma GCC ivdep
 #pragma GCC unroll 1
@@ -147,13 +149,13 @@ INLINE void gather_pieces(struct grid to, struct grid from, int64_t width, int64
 			for (int64_t left = 0; left < width; left += (side)) {                     \
 				int64_t x = MIN(left, width - (side));                             \
 				const char *source =                                               \
-					from.data + y * from.row_step + 2 * x * sizeof(type);      \
+					from.data + y * from.row_stride + 2 * x * sizeof(type);    \
 				row low, high;                                                     \
                                                                                                    \
 				memcpy(&low, source, sizeof(row));                                 \
 				memcpy(&high, source + sizeof(row) - sizeof(type), sizeof(row));   \
 				low = __builtin_shufflevector(low, high, __VA_ARGS__);             \
-				memcpy(to.data + y * to.row_step + x * sizeof(type), &low,         \
+				memcpy(to.data + y * to.row_stride + x * sizeof(type), &low,       \
 				       sizeof(row));                                               \
 			}                                                                          \
 		}                                                                                  \
@@ -167,7 +169,7 @@ DEFINE_EVERY_OTHER(every_other_4, float, 4, 0, 2, 5, 7)
 DEFINE_EVERY_OTHER(every_other_8, double, 2, 0, 3)
 
 /* Between `channels` planes and pixels that hold one element of each. */
-INLINE void shuffle_pieces(char *pixels, char *planes, int64_t plane_step, int64_t count,
+INLINE void shuffle_pieces(char *pixels, char *planes, int64_t plane_stride, int64_t count,
 			   int64_t size, int64_t channels, bool to_planes)
 {
 	int64_t piece = PIECE_BYTES / size;
@@ -181,7 +183,7 @@ INLINE void shuffle_pieces(char *pixels, char *planes, int64_t plane_step, int64
 		for (int64_t i = 0; i < piece; i++) {
 			for (int64_t c = 0; c < channels; c++) {
 				char *a = pixel + (i * channels + c) * size;
-				char *b = plane + c * plane_step + i * size;
+				char *b = plane + c * plane_stride + i * size;
 
 				memcpy(to_planes ? b : a, to_planes ? a : b, size);
 			}
@@ -193,12 +195,12 @@ INLINE void copy_elements(struct grid to, struct grid from, int64_t width, int64
 			  int64_t size)
 {
 	for (int64_t y = 0; y < height; y++) {
-		char *target = to.data + y * to.row_step;
-		const char *source = from.data + y * from.row_step;
+		char *target = to.data + y * to.row_stride;
+		const char *source = from.data + y * from.row_stride;
 
 #pragma GCC unroll 4
 		for (int64_t x = 0; x < width; x++)
-			memcpy(target + x * to.step, source + x * from.step, size);
+			memcpy(target + x * to.stride, source + x * from.stride, size);
 	}
 }
 
@@ -206,8 +208,8 @@ static void swap_axes(struct grid *to, struct grid *from, int64_t *width, int64_
 {
 	int64_t old_width = *width;
 
-	*to = (struct grid){ to->data, to->row_step, to->step };
-	*from = (struct grid){ from->data, from->row_step, from->step };
+	*to = (struct grid){ to->data, to->row_stride, to->stride };
+	*from = (struct grid){ from->data, from->row_stride, from->stride };
 	*width = *height;
 	*height = old_width;
 }
@@ -218,20 +220,20 @@ static void swap_axes(struct grid *to, struct grid *from, int64_t *width, int64_
 INLINE void copy_sized(struct grid to, struct grid from, int64_t width, int64_t height,
 		       int64_t size)
 {
-	bool dense = to.step == size, turned = dense && from.row_step == size;
+	bool dense = to.stride == size, transposed = dense && from.row_stride == size;
 	bool wide = dense && width * size >= PIECE_BYTES, tall = height * size >= PIECE_BYTES;
 
-	if (wide && !from.step) {
+	if (wide && !from.stride) {
 		gather_pieces(to, from, width, height, size, 0);
-	} else if (wide && from.step == -size) {
+	} else if (wide && from.stride == -size) {
 		gather_pieces(to, from, width, height, size, -1);
-	} else if (wide && size >= 4 && from.step == 2 * size && !turned) {
+	} else if (wide && size >= 4 && from.stride == 2 * size && !transposed) {
 		(size == 4 ? every_other_4 : every_other_8)(to, from, width, height);
-	} else if (turned && wide && height == RGB && from.step == RGB * size) {
-		shuffle_pieces(from.data, to.data, to.row_step, width, size, RGB, true);
-	} else if (turned && tall && width == RGB && to.row_step == RGB * size) {
-		shuffle_pieces(to.data, from.data, from.step, height, size, RGB, false);
-	} else if (!turned || !transpose(to, from, width, height, size)) {
+	} else if (transposed && wide && height == RGB && from.stride == RGB * size) {
+		shuffle_pieces(from.data, to.data, to.row_stride, width, size, RGB, true);
+	} else if (transposed && tall && width == RGB && to.row_stride == RGB * size) {
+		shuffle_pieces(to.data, from.data, from.stride, height, size, RGB, false);
+	} else if (!transposed || !transpose(to, from, width, height, size)) {
 		if (width < SHORT_ROW && height > width)
 			swap_axes(&to, &from, &width, &height);
 		copy_elements(to, from, width, height, size);
@@ -243,8 +245,8 @@ INLINE void copy_short_rows(struct grid to, struct grid from, int64_t bytes, int
 			    int64_t unit)
 {
 	for (int64_t y = 0; y < height; y++) {
-		char *target = to.data + y * to.row_step;
-		const char *source = from.data + y * from.row_step;
+		char *target = to.data + y * to.row_stride;
+		const char *source = from.data + y * from.row_stride;
 
 		memcpy(target, source, unit);
 		memcpy(target + bytes - unit, source + bytes - unit, unit);
@@ -255,7 +257,7 @@ static void copy_rows(struct grid to, struct grid from, int64_t bytes, int64_t h
 {
 	if (bytes > 128)
 		for (int64_t y = 0; y < height; y++)
-			memcpy(to.data + y * to.row_step, from.data + y * from.row_step, bytes);
+			memcpy(to.data + y * to.row_stride, from.data + y * from.row_stride, bytes);
 	else if (bytes >= 64)
 		copy_short_rows(to, from, bytes, height, 64);
 	else if (bytes >= 32)
@@ -273,9 +275,9 @@ static void copy_rows(struct grid to, struct grid from, int64_t bytes, int64_t h
 static void copy_block(struct grid to, struct grid from, int64_t width, int64_t height,
 		       int64_t size)
 {
-	if (width == 1 || (to.step != size && to.row_step == size))
+	if (width == 1 || (to.stride != size && to.row_stride == size))
 		swap_axes(&to, &from, &width, &height);
-	if (to.step == size && from.step == size && width > 1)
+	if (to.stride == size && from.stride == size && width > 1)
 		copy_rows(to, from, width * size, height);
 	else if (size == 1)
 		copy_sized(to, from, width, height, 1);
@@ -285,8 +287,10 @@ static void copy_block(struct grid to, struct grid from, int64_t width, int64_t 
 		copy_sized(to, from, width, height, 4);
 	else if (size == 8)
 		copy_sized(to, from, width, height, 8);
-	else
+	else if (size == 16)
 		copy_elements(to, from, width, height, 16);
+	else
+		copy_elements(to, from, width, height, 32);
 }
 
 static void stream_line(char *to, const char *from)

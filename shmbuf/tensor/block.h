@@ -1,21 +1,21 @@
-/* Copying a rectangle of elements with any steps, on the calling thread. */
+/* Copying a rectangle of elements with any strides, on the calling thread. */
 #ifndef SHMBUF_TENSOR_BLOCK_H
 #define SHMBUF_TENSOR_BLOCK_H
 
 #include "shmbuf/base/util.h"
 #include "shmbuf/simd/isa.h"
 
-/* An output this large would only push its own start, and the inputs, out of the caches. */
+/* An output this large is written past the caches, where it would only evict the inputs. */
 #define SMALLEST_STREAMED (16 * MIB)
 
-/* Steps are in bytes: to the next element of a row, and to the next row. */
+/* Strides are in bytes: to the next element of a row, and to the next row. */
 struct grid {
 	char *data;
-	int64_t step, row_step;
+	int64_t stride, row_stride;
 };
 
 struct block_kernels {
-	/* The two do not overlap. `size` is that of an element: 1, 2, 4, 8 or 16. */
+	/* The two do not overlap. `size` is that of an element: 1, 2, 4, 8, 16 or 32. */
 	void (*copy)(struct grid to, struct grid from, int64_t width, int64_t height, int64_t size);
 
 	/* memcpy() past the caches. Call stream_end() before another thread may read the bytes. */

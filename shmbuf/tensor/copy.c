@@ -1,3 +1,5 @@
+/* Copies between any two layouts, and private versions of a tensor: clones and copy-on-write maps.
+ */
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/threads.h"
 #include "shmbuf/memory/gpu_hooks.h"
@@ -5,13 +7,19 @@
 #include "shmbuf/tensor/layout.h"
 #include "shmbuf/tensor/walk.h"
 
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #define TASK_BYTES ((int64_t)256 << 10)
 #define TILE_BYTES ((int64_t)16 << 10)
 
 /* A transposed tile spans this many bytes of each row that it writes. */
-#define TURNED_ROW_BYTES 256
+#define TRANSPOSED_ROW_BYTES 256
+
+/* Below this, a copy costs less than making and faulting in a mapping. */
+#define SMALLEST_MAPPED (256 * KIB)
 
 enum {
 	TO,
@@ -28,21 +36,21 @@ struct copy {
 	struct walk walk;
 };
 
-/* Streaming wants whole lines in order, so what is not in rows already is put in rows first. */
+/* Non-temporal stores need whole cache lines in order, so a strided source is packed first. */
 static void stream_tile(const struct copy *copy, struct grid to, struct grid from, int64_t width,
 			int64_t height)
 {
 	_Alignas(CACHE_LINE) char rows[TILE_BYTES];
 	int64_t bytes = width * copy->size;
 
-	if (from.step != copy->size) {
+	if (from.stride != copy->size) {
 		struct grid packed = { rows, copy->size, bytes };
 
 		copy->kernels->copy(packed, from, width, height, copy->size);
 		from = packed;
 	}
 	for (int64_t y = 0; y < height; y++)
-		copy->kernels->stream(to.data + y * to.row_step, from.data + y * from.row_step,
+		copy->kernels->stream(to.data + y * to.row_stride, from.data + y * from.row_stride,
 				      bytes);
 }
 
@@ -55,10 +63,10 @@ static void copy_tiles(void *context, size_t task)
 
 	tile_seek(&at, &copy->walk, &copy->tiling, first);
 	for (int64_t left = MIN(copy->tiles_per_task, copy->tiling.count - first); left; left--) {
-		struct grid to = { copy->to + at.offsets[TO], axes[0].steps[TO],
-				   axes[1].steps[TO] };
-		struct grid from = { copy->from + at.offsets[FROM], axes[0].steps[FROM],
-				     axes[1].steps[FROM] };
+		struct grid to = { copy->to + at.offsets[TO], axes[0].strides[TO],
+				   axes[1].strides[TO] };
+		struct grid from = { copy->from + at.offsets[FROM], axes[0].strides[FROM],
+				     axes[1].strides[FROM] };
 
 		if (copy->streamed)
 			stream_tile(copy, to, from, at.width, at.height);
@@ -75,7 +83,7 @@ static bool writes_whole_lines(const struct copy *copy)
 	uint64_t bits = (uintptr_t)copy->to;
 
 	for (int axis = 1; axis < copy->walk.rank; axis++)
-		bits |= (uint64_t)copy->walk.axes[axis].steps[TO];
+		bits |= (uint64_t)copy->walk.axes[axis].strides[TO];
 	return bits % CACHE_LINE == 0;
 }
 
@@ -85,10 +93,10 @@ static void run_copy(struct copy *copy)
 	int finest = walk_finest_axis(&copy->walk, FROM);
 	int64_t size = copy->size, width = TILE_BYTES / size;
 
-	if (finest && axes[0].steps[FROM]) {
+	if (finest && axes[0].strides[FROM]) {
 		walk_raise_axis(&copy->walk, finest);
-		width = MAX(TURNED_ROW_BYTES / size, width / axes[1].size & -CACHE_LINE);
-	} else if (axes[0].steps[FROM] == size && axes[0].steps[TO] == size) {
+		width = MAX(TRANSPOSED_ROW_BYTES / size, width / axes[1].size & -CACHE_LINE);
+	} else if (axes[0].strides[FROM] == size && axes[0].strides[TO] == size) {
 		width = TASK_BYTES / size;
 	}
 	width = MIN(width, axes[0].size);
@@ -96,7 +104,7 @@ static void run_copy(struct copy *copy)
 	copy->tiling = walk_tiling(&copy->walk, width, TILE_BYTES / (width * size));
 	copy->tiles_per_task = TASK_BYTES / (width * copy->tiling.height * size);
 	copy->streamed = copy->walk.count * size >= (int64_t)SMALLEST_STREAMED &&
-			 axes[0].steps[TO] == size &&
+			 axes[0].strides[TO] == size &&
 			 width * size >= (writes_whole_lines(copy) ? CACHE_LINE : TILE_BYTES / 8);
 	parallel_for(div_round_up(copy->tiling.count, copy->tiles_per_task), copy_tiles, copy);
 }
@@ -137,7 +145,9 @@ static int check_copy(const struct shmbuf_tensor *to, const struct shmbuf_tensor
 {
 	int err = shmbuf_tensor_check(from);
 
-	if (err || (err = tensor_check_writable(to)))
+	if (!err)
+		err = tensor_check_writable(to);
+	if (err)
 		return err;
 	if (to->dtype != from->dtype || !tensor_same_shape(to, from))
 		return fail(EINVAL, "cannot copy %s %s into %s %s", shmbuf_dtype_name(from->dtype),
@@ -166,7 +176,8 @@ int shmbuf_tensor_copy(struct shmbuf_tensor *to, const struct shmbuf_tensor *fro
 		memmove(to->data, from->data, size);
 		return 0;
 	}
-	if ((err = tensor_check_distinct(to)))
+	err = tensor_check_distinct(to);
+	if (err)
 		return err;
 	if (tensors_may_overlap(to, from))
 		return tensors_coincide(to, from) ? 0 : copy_through_clone(to, from, stream);
@@ -178,4 +189,98 @@ int shmbuf_tensor_copy(struct shmbuf_tensor *to, const struct shmbuf_tensor *fro
 	else
 		copy_strided(to, from);
 	return 0;
+}
+
+int shmbuf_tensor_clone(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
+			struct shmbuf_pool *pool, shmbuf_stream stream)
+{
+	struct shmbuf_tensor clone;
+	int err = shmbuf_tensor_check(tensor);
+
+	if (!err)
+		err = tensor_describe(&clone, tensor->dtype, tensor->rank, tensor->shape);
+	if (err)
+		return err;
+	clone.codec = tensor->codec;
+	clone.encoded_size = tensor->encoded_size;
+	err = tensor_attach(&clone, pool, tensor->device, shmbuf_tensor_nbytes(tensor));
+	if (err)
+		return err;
+	err = shmbuf_tensor_copy(&clone, tensor, stream);
+	if (err) {
+		shmbuf_tensor_release(&clone);
+		return err;
+	}
+	*out = clone;
+	return 0;
+}
+
+/* Pages that were never written still show the segment, so the view holds the original. */
+struct private_view {
+	char *pages;
+	size_t size;
+	struct shmbuf_buffer *original;
+};
+
+static void release_view(void *context)
+{
+	struct private_view *view = context;
+
+	munmap(view->pages, view->size);
+	shmbuf_buffer_unref(view->original);
+	free(view);
+}
+
+static int map_privately(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor)
+{
+	const struct segment *segment = tensor->buffer->segment;
+	struct byte_span span = tensor_span(tensor);
+	int64_t offset = (char *)tensor->data - segment->data;
+	int64_t start = (offset + span.low) & -(int64_t)getpagesize();
+	struct private_view *view = malloc(sizeof(*view));
+	struct shmbuf_buffer *buffer;
+
+	if (!view)
+		return fail_alloc();
+	view->size = offset + span.high - start;
+	view->pages = mmap(NULL, view->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+			   segment->fd, start);
+	if (view->pages == MAP_FAILED) {
+		int err = fail_errno("cannot map %s privately", format_size(view->size).text);
+
+		free(view);
+		return err;
+	}
+	view->original = shmbuf_buffer_ref(tensor->buffer);
+
+	int err = shmbuf_buffer_wrap(view->pages, view->size, SHMBUF_CPU, release_view, view,
+				     &buffer);
+
+	if (err) {
+		release_view(view);
+		return err;
+	}
+	*out = *tensor;
+	out->buffer = buffer;
+	out->data = view->pages + (offset - start);
+	out->flags &= ~SHMBUF_READ_ONLY;
+	return 0;
+}
+
+int shmbuf_tensor_writable(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
+			   shmbuf_stream stream)
+{
+	const struct shmbuf_buffer *buffer = tensor->buffer;
+	int err = shmbuf_tensor_check(tensor);
+
+	if (err)
+		return err;
+	if (!(tensor->flags & SHMBUF_READ_ONLY)) {
+		shmbuf_tensor_share(out, tensor);
+		return 0;
+	}
+	if (tensor->device == SHMBUF_CPU && buffer && buffer->segment && buffer->segment->fd >= 0 &&
+	    !is_inherited(buffer->fork_stamp) && shmbuf_tensor_nbytes(tensor) >= SMALLEST_MAPPED)
+		return map_privately(out, tensor);
+	return shmbuf_tensor_clone(out, tensor, NULL, stream);
 }

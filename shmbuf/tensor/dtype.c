@@ -1,10 +1,11 @@
+/* The name, size and kind of each dtype. */
 #include <shmbuf/dtype.h>
 
 #include "shmbuf/base/error.h"
 
 #include <string.h>
 
-static const struct dtype_facts {
+static const struct dtype_info {
 	const char *name;
 	uint8_t size;
 	uint8_t kind;
@@ -63,30 +64,30 @@ static const struct dtype_facts {
 	[SHMBUF_CLONGDOUBLE] = { "clongdouble", 32, SHMBUF_KIND_OPAQUE },
 };
 
-static const struct dtype_facts *facts_of(enum shmbuf_dtype dtype)
+static const struct dtype_info *dtype_info(enum shmbuf_dtype dtype)
 {
 	return &dtypes[(unsigned)dtype < SHMBUF_DTYPE_END ? dtype : SHMBUF_NO_DTYPE];
 }
 
 size_t shmbuf_dtype_size(enum shmbuf_dtype dtype)
 {
-	return facts_of(dtype)->size;
+	return dtype_info(dtype)->size;
 }
 
 enum shmbuf_dtype_kind shmbuf_dtype_kind(enum shmbuf_dtype dtype)
 {
-	return facts_of(dtype)->kind;
+	return dtype_info(dtype)->kind;
 }
 
 bool shmbuf_dtype_is_computable(enum shmbuf_dtype dtype)
 {
-	return facts_of(dtype)->kind >= SHMBUF_KIND_BOOL &&
-	       facts_of(dtype)->kind <= SHMBUF_KIND_FLOAT;
+	return dtype_info(dtype)->kind >= SHMBUF_KIND_BOOL &&
+	       dtype_info(dtype)->kind <= SHMBUF_KIND_FLOAT;
 }
 
 const char *shmbuf_dtype_name(enum shmbuf_dtype dtype)
 {
-	return facts_of(dtype)->name;
+	return dtype_info(dtype)->name;
 }
 
 int shmbuf_dtype_parse(const char *name, enum shmbuf_dtype *out)

@@ -1,3 +1,4 @@
+/* Questions about a tensor's axes and the memory that it covers. */
 #include "shmbuf/tensor/layout.h"
 
 #include "shmbuf/base/error.h"
@@ -64,7 +65,7 @@ void axes_by_stride(const struct shmbuf_tensor *tensor, int order[SHMBUF_MAX_RAN
 	}
 }
 
-/* Every slice and permutation of a contiguous tensor has each stride clear all the smaller ones. */
+/* Each stride must exceed the reach of the smaller ones, as in any view of a contiguous tensor. */
 int tensor_check_distinct(const struct shmbuf_tensor *tensor)
 {
 	int order[SHMBUF_MAX_RANK];

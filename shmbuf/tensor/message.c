@@ -1,3 +1,4 @@
+/* Building, checking and releasing a message. */
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
 #include "shmbuf/tensor/tensor.h"
@@ -79,9 +80,15 @@ static int check_meta_size(size_t size)
 int shmbuf_message_add(struct shmbuf_message *message, const char *name,
 		       struct shmbuf_tensor *tensor)
 {
-	int err = check_name(name);
+	int err = check_reserved(message);
 
-	if (err || (err = check_count(message->count + 1)) || (err = make_room_for_entry(message)))
+	if (!err)
+		err = check_name(name);
+	if (!err)
+		err = check_count(message->count + 1);
+	if (!err)
+		err = make_room_for_entry(message);
+	if (err)
 		return err;
 
 	size_t size = strlen(name) + 1;
@@ -97,9 +104,11 @@ int shmbuf_message_add(struct shmbuf_message *message, const char *name,
 
 int shmbuf_message_set_meta(struct shmbuf_message *message, const void *meta, size_t size)
 {
-	int err = check_meta_size(size);
+	int err = check_reserved(message);
 	void *kept = NULL;
 
+	if (!err)
+		err = check_meta_size(size);
 	if (err)
 		return err;
 	if (size) {
@@ -158,23 +167,28 @@ SLOW_PATH static int check_names_differ(const struct shmbuf_entry *entries, size
 
 int message_check_table(const struct shmbuf_message *message)
 {
-	int err = check_count(message->count);
+	int err = check_reserved(message);
 
-	if (err || (err = check_meta_size(message->meta_size)))
-		return err;
-	for (size_t i = 0; i < message->count; i++)
-		if ((err = check_name(message->entries[i].name)))
-			return err;
-	return message->count > 1 ? check_names_differ(message->entries, message->count) : 0;
+	if (!err)
+		err = check_count(message->count);
+	if (!err)
+		err = check_meta_size(message->meta_size);
+	for (size_t i = 0; i < message->count && !err; i++)
+		err = check_name(message->entries[i].name);
+	if (!err && message->count > 1)
+		err = check_names_differ(message->entries, message->count);
+	return err;
 }
 
 int shmbuf_message_check(const struct shmbuf_message *message)
 {
 	int err = message_check_table(message);
 
-	for (size_t i = 0; i < message->count && !err; i++)
-		if ((err = shmbuf_tensor_check(&message->entries[i].tensor)))
+	for (size_t i = 0; i < message->count && !err; i++) {
+		err = shmbuf_tensor_check(&message->entries[i].tensor);
+		if (err)
 			error_prefix("tensor '%.256s'", message->entries[i].name);
+	}
 	return err;
 }
 

@@ -1,3 +1,4 @@
+/* Allocating, describing and checking a tensor. */
 #include "shmbuf/tensor/tensor.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
@@ -26,21 +27,21 @@ SLOW_PATH static int explain_shape(enum shmbuf_dtype dtype, int rank, const int6
 	return fail(E2BIG, "the shape is too large for any memory");
 }
 
-/* A shape, taken in from its last axis to its first. */
-struct extent_so_far {
+/* The size of a shape, accumulated from its last axis to its first. */
+struct shape_extent {
 	uint64_t stride; /* of the next axis, in C order */
 	bool empty, too_large;
 };
 
-static void take_in_axis(struct extent_so_far *so_far, int64_t size)
+static void shape_extent_add(struct shape_extent *extent, int64_t size)
 {
-	so_far->empty |= !size;
-	so_far->too_large |= __builtin_mul_overflow(so_far->stride, (uint64_t)(size ? size : 1),
-						    &so_far->stride);
+	extent->empty |= !size;
+	extent->too_large |= __builtin_mul_overflow(extent->stride, (uint64_t)(size ? size : 1),
+						    &extent->stride);
 }
 
 /* Negative if the shape is not valid. A negative size counts as too large. */
-static int64_t bytes_of(const struct extent_so_far *whole, enum shmbuf_dtype dtype)
+static int64_t bytes_of(const struct shape_extent *whole, enum shmbuf_dtype dtype)
 {
 	uint64_t size = shmbuf_dtype_size(dtype);
 
@@ -53,17 +54,17 @@ static int64_t bytes_of(const struct extent_so_far *whole, enum shmbuf_dtype dty
 int64_t tensor_describe_sized(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, int rank,
 			      const int64_t *shape)
 {
-	struct extent_so_far so_far = { .stride = 1 };
+	struct shape_extent extent = { .stride = 1 };
 
 	if (unlikely((unsigned)rank > SHMBUF_MAX_RANK))
 		return error_negative(-explain_shape(dtype, rank, shape));
 	for (int axis = rank; axis--;) {
 		out->shape[axis] = shape[axis];
-		out->strides[axis] = (int64_t)so_far.stride;
-		take_in_axis(&so_far, shape[axis]);
+		out->strides[axis] = (int64_t)extent.stride;
+		shape_extent_add(&extent, shape[axis]);
 	}
 
-	int64_t bytes = bytes_of(&so_far, dtype);
+	int64_t bytes = bytes_of(&extent, dtype);
 
 	if (unlikely(bytes < 0))
 		return error_negative(-explain_shape(dtype, rank, shape));
@@ -175,22 +176,31 @@ SLOW_PATH static int check_strided(const struct shmbuf_tensor *tensor)
 	return err ? err : check_within_buffer(tensor, tensor_span(tensor));
 }
 
-int tensor_measure(const struct shmbuf_tensor *tensor, struct tensor_size *out)
+SLOW_PATH static int explain_tensor_flags(unsigned flags)
 {
-	struct extent_so_far so_far = { .stride = 1 };
+	if (flags & ~(SHMBUF_READ_ONLY | SHMBUF_SPENT))
+		return fail(EINVAL,
+			    "the tensor's flags, 0x%x, have a bit that shmbuf " SHMBUF_VERSION
+			    " does not know",
+			    flags);
+	return fail(EBADF, "the tensor was handed over by a send; to go on using it, send it with "
+			   "copy or keep");
+}
+
+static int measure_tensor(const struct shmbuf_tensor *tensor, struct tensor_size *out)
+{
+	struct shape_extent extent = { .stride = 1 };
 	bool strided = false;
 
-	if (tensor->flags & SHMBUF_SPENT)
-		return fail(EBADF,
-			    "the tensor was handed over by a send; to go on using it, send it "
-			    "with copy or keep");
+	if (unlikely(tensor->flags & ~SHMBUF_READ_ONLY))
+		return error_negative(-explain_tensor_flags(tensor->flags));
 	for (int axis = MIN(tensor->rank, SHMBUF_MAX_RANK); axis--;) {
 		strided |=
-			tensor->strides[axis] != (int64_t)so_far.stride && tensor->shape[axis] != 1;
-		take_in_axis(&so_far, tensor->shape[axis]);
+			tensor->strides[axis] != (int64_t)extent.stride && tensor->shape[axis] != 1;
+		shape_extent_add(&extent, tensor->shape[axis]);
 	}
 
-	int64_t decoded = bytes_of(&so_far, tensor->dtype);
+	int64_t decoded = bytes_of(&extent, tensor->dtype);
 
 	if (unlikely(decoded < 0 || tensor->rank > SHMBUF_MAX_RANK))
 		return error_negative(-explain_shape(tensor->dtype, tensor->rank, tensor->shape));
@@ -207,6 +217,24 @@ int tensor_measure(const struct shmbuf_tensor *tensor, struct tensor_size *out)
 			    : check_within_buffer(tensor, (struct byte_span){ 0, out->bytes });
 }
 
+int tensor_check_fields(const struct shmbuf_tensor *tensor)
+{
+	return measure_tensor(tensor, &(struct tensor_size){ 0 });
+}
+
+bool tensor_has_mirror(const struct shmbuf_tensor *tensor)
+{
+	return tensor->buffer && __atomic_load_n(&tensor->buffer->mirror, __ATOMIC_RELAXED);
+}
+
+int tensor_measure(const struct shmbuf_tensor *tensor, struct tensor_size *out)
+{
+	int err = measure_tensor(tensor, out);
+
+	return !err && unlikely(tensor_has_mirror(tensor)) ? mirror_update_host(tensor, false)
+							   : err;
+}
+
 int shmbuf_tensor_check(const struct shmbuf_tensor *tensor)
 {
 	return tensor_measure(tensor, &(struct tensor_size){ 0 });
@@ -214,11 +242,13 @@ int shmbuf_tensor_check(const struct shmbuf_tensor *tensor)
 
 int tensor_check_writable(const struct shmbuf_tensor *tensor)
 {
-	int err = shmbuf_tensor_check(tensor);
+	int err = tensor_check_fields(tensor);
 
-	if (!err && tensor->flags & SHMBUF_READ_ONLY)
+	if (err)
+		return err;
+	if (tensor->flags & SHMBUF_READ_ONLY)
 		return fail(EINVAL, "the tensor is read-only");
-	return err;
+	return unlikely(tensor_has_mirror(tensor)) ? mirror_update_host(tensor, true) : 0;
 }
 
 int64_t shmbuf_tensor_count(const struct shmbuf_tensor *tensor)

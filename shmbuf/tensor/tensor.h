@@ -25,7 +25,7 @@ struct tensor_size {
 	bool strided;	  /* not shmbuf_tensor_is_contiguous() */
 };
 
-/* shmbuf_tensor_check(), which finds these on its way. */
+/* shmbuf_tensor_check(), which also returns these. */
 int tensor_measure(const struct shmbuf_tensor *tensor, struct tensor_size *out);
 
 /* Give a described tensor `size` bytes from `pool`, or with NULL from the default of `device`. */
@@ -38,8 +38,17 @@ static inline bool tensor_is_unset(const struct shmbuf_tensor *out)
 	return out->dtype == SHMBUF_NO_DTYPE && !(out->flags & SHMBUF_SPENT);
 }
 
-/* shmbuf_tensor_check(), and that it is not read-only. */
+/* shmbuf_tensor_check() for an output: refuses a read-only one, and makes GPU mirrors stale. */
 int tensor_check_writable(const struct shmbuf_tensor *tensor);
+
+/* shmbuf_tensor_check() for a call that touches no element: it leaves mirrors alone. */
+int tensor_check_fields(const struct shmbuf_tensor *tensor);
+
+/* Whether its buffer has been acquired for a GPU. */
+bool tensor_has_mirror(const struct shmbuf_tensor *tensor);
+
+/* For such a tensor, if it is on the host: download newer values. cudadrv/ defines this. */
+int mirror_update_host(const struct shmbuf_tensor *tensor, bool writes);
 
 bool tensor_same_shape(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b);
 

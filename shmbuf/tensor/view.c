@@ -1,3 +1,4 @@
+/* Views: other ways to index the same memory. */
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
 #include "shmbuf/memory/buffer.h"
@@ -9,11 +10,25 @@
 
 static int check_viewable(const struct shmbuf_tensor *tensor)
 {
-	int err = shmbuf_tensor_check(tensor);
+	int err = tensor_check_fields(tensor);
 
 	if (!err && tensor->codec != SHMBUF_RAW)
 		return fail(EINVAL, "an encoded tensor has no views; decode it first");
 	return err;
+}
+
+/* @return the axis of a viewable tensor, counted from the start; or a negative errno. */
+static int check_axis(const struct shmbuf_tensor *tensor, int axis)
+{
+	int err = check_viewable(tensor);
+
+	return err ? err : axis_resolve(axis, tensor->rank);
+}
+
+static int check_order(enum shmbuf_order order)
+{
+	return (unsigned)order <= SHMBUF_FORTRAN_ORDER ? 0
+						       : fail(EINVAL, "%d is not an order", order);
 }
 
 /* Hand out `view`, whose first element lies `offset` elements after the tensor's. */
@@ -49,9 +64,11 @@ int shmbuf_tensor_alloc_ordered(struct shmbuf_tensor *out, struct shmbuf_pool *p
 				enum shmbuf_dtype dtype, int rank, const int64_t *shape,
 				enum shmbuf_order order)
 {
-	int err = shmbuf_tensor_alloc(out, pool, dtype, rank, shape);
+	int err = check_order(order);
 	int64_t stride = 1;
 
+	if (!err)
+		err = shmbuf_tensor_alloc(out, pool, dtype, rank, shape);
 	for (int axis = 0; !err && order == SHMBUF_FORTRAN_ORDER && axis < rank; axis++) {
 		out->strides[axis] = stride;
 		stride *= MAX(shape[axis], 1);
@@ -68,7 +85,8 @@ bool shmbuf_tensor_has_order(const struct shmbuf_tensor *tensor, enum shmbuf_ord
 
 	struct shmbuf_tensor view = reversed(tensor);
 
-	return tensor->codec == SHMBUF_RAW && shmbuf_tensor_is_contiguous(&view);
+	return order == SHMBUF_FORTRAN_ORDER && tensor->codec == SHMBUF_RAW &&
+	       shmbuf_tensor_is_contiguous(&view);
 }
 
 static int64_t clamp_bound(int64_t bound, int64_t size, int64_t step)
@@ -81,11 +99,8 @@ static int64_t clamp_bound(int64_t bound, int64_t size, int64_t step)
 int shmbuf_tensor_slice(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor, int axis,
 			int64_t start, int64_t stop, int64_t step)
 {
-	int err = check_viewable(tensor);
-
-	if (err)
-		return err;
-	if ((axis = axis_resolve(axis, tensor->rank)) < 0)
+	axis = check_axis(tensor, axis);
+	if (axis < 0)
 		return axis;
 	if (!step)
 		return fail(EINVAL, "a slice's step cannot be 0");
@@ -108,11 +123,10 @@ int shmbuf_tensor_slice(struct shmbuf_tensor *out, const struct shmbuf_tensor *t
 int shmbuf_tensor_select(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor, int axis,
 			 int64_t index)
 {
-	int others[SHMBUF_MAX_RANK], err = check_viewable(tensor);
+	int others[SHMBUF_MAX_RANK];
 
-	if (err)
-		return err;
-	if ((axis = axis_resolve(axis, tensor->rank)) < 0)
+	axis = check_axis(tensor, axis);
+	if (axis < 0)
 		return axis;
 	for (int i = 0; i < tensor->rank - 1; i++)
 		others[i] = i + (i >= axis);
@@ -125,7 +139,9 @@ int shmbuf_tensor_permute(struct shmbuf_tensor *out, const struct shmbuf_tensor 
 	struct shmbuf_tensor view = { .dtype = tensor->dtype };
 	int err = check_viewable(tensor);
 
-	if (err || (axes && (err = axes_resolve(tensor->rank, axes, tensor->rank)) < 0))
+	if (!err && axes)
+		err = axes_resolve(tensor->rank, axes, tensor->rank);
+	if (err < 0)
 		return err;
 	for (int i = 0; i < tensor->rank; i++)
 		append_axis(&view, tensor, axis_resolve(axes ? axes[i] : -1 - i, tensor->rank));
@@ -193,7 +209,11 @@ int shmbuf_tensor_reshape(struct shmbuf_tensor *out, const struct shmbuf_tensor 
 	struct shmbuf_tensor view, old;
 	int err = check_viewable(tensor);
 
-	if (err || (err = describe_reshaped(&view, tensor, rank, shape)))
+	if (!err)
+		err = check_order(order);
+	if (!err)
+		err = describe_reshaped(&view, tensor, rank, shape);
+	if (err)
 		return err;
 	if (!shmbuf_tensor_count(tensor))
 		return publish(out, tensor, &view, 0);
@@ -217,7 +237,9 @@ int shmbuf_tensor_broadcast(struct shmbuf_tensor *out, const struct shmbuf_tenso
 	struct shmbuf_tensor view;
 	int err = check_viewable(tensor);
 
-	if (err || (err = tensor_describe(&view, tensor->dtype, rank, shape)))
+	if (!err)
+		err = tensor_describe(&view, tensor->dtype, rank, shape);
+	if (err)
 		return err;
 
 	bool fits = rank >= tensor->rank;
@@ -238,12 +260,11 @@ int shmbuf_tensor_broadcast(struct shmbuf_tensor *out, const struct shmbuf_tenso
 int64_t shmbuf_tensor_count_along(const struct shmbuf_tensor *tensor, int axis_count,
 				  const int *axes)
 {
-	int spanned, err = check_viewable(tensor);
+	int err = check_viewable(tensor);
+	int spanned = err ? err : axes_resolve(axis_count, axes, tensor->rank);
 	int64_t count = 1;
 
-	if (err)
-		return err;
-	if ((spanned = axes_resolve(axis_count, axes, tensor->rank)) < 0)
+	if (spanned < 0)
 		return spanned;
 	for (int axis = 0; axis < tensor->rank; axis++)
 		count *= spanned >> axis & 1 ? 1 : tensor->shape[axis];

@@ -1,3 +1,4 @@
+/* Sorting and merging axes, and visiting the tiles of the result. */
 #include "shmbuf/tensor/walk.h"
 
 #include "shmbuf/base/util.h"
@@ -5,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int64_t step_on(const struct shmbuf_tensor *operand, int axis_from_end)
+static int64_t stride_on(const struct shmbuf_tensor *operand, int axis_from_end)
 {
 	int axis = operand ? operand->rank - axis_from_end : -1;
 
@@ -14,16 +15,16 @@ static int64_t step_on(const struct shmbuf_tensor *operand, int axis_from_end)
 	return operand->strides[axis] * (int64_t)shmbuf_dtype_size(operand->dtype);
 }
 
-/* An axis that the key operand is repeated along sorts last. */
+/* The sort key of an axis. A stride of 0 wraps around, and so sorts last. */
 static uint64_t coarseness(const struct walk_axis *axis, int operand)
 {
-	return (uint64_t)llabs(axis->steps[operand]) - 1;
+	return (uint64_t)llabs(axis->strides[operand]) - 1;
 }
 
 static bool continues(const struct walk_axis *inner, const struct walk_axis *outer)
 {
 	for (int i = 0; i < WALK_OPERANDS; i++)
-		if (outer->steps[i] != inner->steps[i] * inner->size)
+		if (outer->strides[i] != inner->strides[i] * inner->size)
 			return false;
 	return true;
 }
@@ -56,7 +57,7 @@ void walk_plan(struct walk *walk, const struct shmbuf_tensor *shape, unsigned ax
 		*next = (struct walk_axis){ .size = shape->shape[axis] };
 		walk->count *= next->size;
 		for (int i = 0; i < count; i++)
-			next->steps[i] = step_on(operands[i], shape->rank - axis);
+			next->strides[i] = stride_on(operands[i], shape->rank - axis);
 		for (; key != WALK_IN_ORDER && next > walk->axes &&
 		       coarseness(next - 1, key) > coarseness(next, key);
 		     next--) {
@@ -119,7 +120,7 @@ static void move(struct tile_cursor *cursor, const struct walk *walk, int axis, 
 {
 	cursor->index[axis] += distance;
 	for (int i = 0; i < WALK_OPERANDS; i++)
-		cursor->offsets[i] += distance * walk->axes[axis].steps[i];
+		cursor->offsets[i] += distance * walk->axes[axis].strides[i];
 }
 
 static void measure(struct tile_cursor *cursor, const struct walk *walk,

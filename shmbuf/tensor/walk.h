@@ -1,5 +1,5 @@
 /*
- * The one iteration plan: axes that several operands step through together, fastest first. Copies
+ * The one iteration plan: axes that several operands move along together, fastest first. Copies
  * and operations, on the CPU and on a GPU, all follow one. It holds no pointer, and goes by value.
  */
 #ifndef SHMBUF_TENSOR_WALK_H
@@ -11,7 +11,7 @@
 
 struct walk_axis {
 	int64_t size;
-	int64_t steps[WALK_OPERANDS]; /* in bytes */
+	int64_t strides[WALK_OPERANDS]; /* in bytes */
 };
 
 struct walk {
@@ -26,7 +26,7 @@ struct walk {
 /*
  * Plan the axes of `shape` whose bit is in `axes`: drop those of size 1, sort the rest by the
  * strides of operand `key`, and merge neighbours. Operands are broadcast to `shape`; NULL ones, and
- * those from `count` on, stand still.
+ * those from `count` on, get strides of 0.
  */
 void walk_plan(struct walk *walk, const struct shmbuf_tensor *shape, unsigned axes,
 	       const struct shmbuf_tensor *const *operands, int count, int key);
@@ -34,7 +34,7 @@ void walk_plan(struct walk *walk, const struct shmbuf_tensor *shape, unsigned ax
 /* Quicker than `*to = *from`, as it copies only the axes in use. */
 void walk_assign(struct walk *to, const struct walk *from);
 
-/* The axis on which `operand` takes its smallest step, other than none. */
+/* The axis on which `operand` has its smallest stride other than 0. */
 int walk_finest_axis(const struct walk *walk, int operand);
 
 /* Make `axis` the second one, so that tiles span it. */

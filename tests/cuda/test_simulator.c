@@ -1,5 +1,5 @@
 /* The simulator has to catch the mistakes that the other tests rely on it to catch. */
-#include "cudadrv/copy/strided.h"
+#include "cudadrv/copy/transfer.h"
 #include "cudadrv/driver.h"
 
 #include "tests/cuda/fixtures.h"

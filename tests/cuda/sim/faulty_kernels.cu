@@ -4,7 +4,7 @@
 #include "tests/cuda/sim/faulty_kernels.h"
 
 /* Each block writes its 64 words in reverse, unless `mistake` gets in the way. */
-KERNEL(test_reverse, struct reverse_args, REVERSE_THREADS)
+DEFINE_KERNEL(test_reverse)
 {
 	__shared__ uint32_t words[REVERSE_THREADS];
 	uint32_t *data = args.data + blockIdx.x * REVERSE_THREADS;

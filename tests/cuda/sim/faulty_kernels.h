@@ -1,6 +1,8 @@
 #ifndef TESTS_CUDA_FAULTY_KERNELS_H
 #define TESTS_CUDA_FAULTY_KERNELS_H
 
+#include "cudadrv/launch.h"
+
 #include <stdint.h>
 
 #define REVERSE_THREADS 64
@@ -17,5 +19,7 @@ struct reverse_args {
 	uint32_t *data;
 	enum mistake mistake;
 };
+
+DECLARE_KERNEL(test_reverse, struct reverse_args, REVERSE_THREADS)
 
 #endif
