@@ -5,6 +5,7 @@ native_sources = files(
   'native/arguments.c',
   'native/channel.c',
   'native/channel_transfer.c',
+  'native/channel_unwinding.c',
   'native/codec.c',
   'native/cuda.c',
   'native/encoder.c',
@@ -30,6 +31,7 @@ package_entries = [
   '_native.pyi',
   '_records.py',
   '_support.py',
+  '_unwinding.py',
   'cuda.pyi',
   'py.typed',
 ]

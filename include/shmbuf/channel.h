@@ -43,7 +43,12 @@ struct shmbuf_channel_options {
 	const uid_t *allow_uids;  /* other users who may connect, through a socket path */
 	size_t allow_uid_count;
 	bool stay_open; /* a listener whose peers have all closed waits for new ones, not -EPIPE */
-	uint64_t reserved[4];
+	/*
+	 * A listener's stream ends only when at least this many peers have come, and all that came
+	 * have closed or died. Further peers are served like the others. Not with `stay_open`.
+	 */
+	uint64_t peers;
+	uint64_t reserved[3];
 };
 
 /** What a send does with a tensor from a pool of this process. Any other is copied in once. */
@@ -91,8 +96,8 @@ SHMBUF_API int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmbuf
 /**
  * Receive the next message of any peer, with its tensors as they were sent, encoded or raw.
  * @param out  Set only on success. Release with shmbuf_message_release(), before or after closing.
- * @return 0, -ETIMEDOUT, -EPIPE once every peer has closed, or -EOWNERDEAD once for each death,
- *         after that peer's messages. The channel goes on working after each of them. After
+ * @return 0, -ETIMEDOUT, -EPIPE once every peer has closed, or -EOWNERDEAD once for each death or
+ *         abort, after that peer's messages. The channel goes on working after each. After
  *         -ENOMEM or -EMFILE the message is still queued; -ENODEV and -EIO drop one on a GPU.
  */
 SHMBUF_API int shmbuf_channel_recv(struct shmbuf_channel *channel, struct shmbuf_message *out,
@@ -137,6 +142,12 @@ SHMBUF_API const char *shmbuf_channel_backend(const struct shmbuf_channel *chann
  * fail with -EBADF. The handle stays valid until shmbuf_channel_close().
  */
 SHMBUF_API void shmbuf_channel_shutdown(struct shmbuf_channel *channel);
+
+/**
+ * The same for a stream that has failed: peers get what was sent, then -EOWNERDEAD. Does nothing
+ * after a shutdown, and a shutdown or close after it does not undo it.
+ */
+SHMBUF_API void shmbuf_channel_abort(struct shmbuf_channel *channel);
 
 /** Shut down and free. No other call may be using the channel. Exiting without it is a death. */
 SHMBUF_API void shmbuf_channel_close(struct shmbuf_channel *channel);

@@ -54,6 +54,9 @@ static int check_options(const char *name, const struct shmbuf_channel_options *
 	if (options->depth > SHMBUF_MAX_DEPTH)
 		return fail(E2BIG, "a depth of %u is past the limit of %d", options->depth,
 			    SHMBUF_MAX_DEPTH);
+	if (options->peers && options->stay_open)
+		return fail(EINVAL, "give `peers` or `stay_open`, not both: one ends the stream "
+				    "after that many peers, and the other never does");
 	if (!name || !*name)
 		return fail(EINVAL, "a channel needs a name");
 	if (options->allow_uid_count && !name_is_path(name))
@@ -108,7 +111,7 @@ static int channel_new(const char *name, const struct shmbuf_channel_options *op
 	channel->fork_stamp = fork_stamp();
 	channel->mode = options->mode;
 	channel->depth = options->depth;
-	channel->stay_open = options->stay_open;
+	channel->expected_peers = options->stay_open ? UINT64_MAX : MAX(options->peers, 1);
 	channel->lender = (struct lender){ .settle = settle, .list_holders = list_holders };
 	channel->outbox.given = options->pool;
 	channel->outbox.label = channel->name;
@@ -208,6 +211,10 @@ int shmbuf_channel_connect(const char *name, const struct shmbuf_channel_options
 {
 	struct deadline deadline = { .timeout = timeout };
 	struct shmbuf_channel *channel;
+
+	if (options && options->peers)
+		return fail(EINVAL, "`peers` is for a listener: a channel that connects has one");
+
 	int err = channel_new(name, options, &channel);
 
 	if (err)
@@ -240,7 +247,7 @@ static void evict_poller(struct shmbuf_channel *channel)
 		channel_await_news(channel, -1);
 }
 
-void shmbuf_channel_shutdown(struct shmbuf_channel *channel)
+static void end_stream(struct shmbuf_channel *channel, bool abort)
 {
 	if (!channel || is_inherited(channel->fork_stamp))
 		return;
@@ -248,6 +255,7 @@ void shmbuf_channel_shutdown(struct shmbuf_channel *channel)
 	channel_lock(channel);
 	if (!channel->shut_down) {
 		channel->shut_down = true;
+		channel->aborted = abort;
 		evict_poller(channel);
 		channel_drop_newest(channel);
 		if (channel->listening) {
@@ -262,6 +270,16 @@ void shmbuf_channel_shutdown(struct shmbuf_channel *channel)
 	}
 	channel_unlock(channel);
 	fence_collect(false);
+}
+
+void shmbuf_channel_shutdown(struct shmbuf_channel *channel)
+{
+	end_stream(channel, false);
+}
+
+void shmbuf_channel_abort(struct shmbuf_channel *channel)
+{
+	end_stream(channel, true);
 }
 
 void shmbuf_channel_close(struct shmbuf_channel *channel)

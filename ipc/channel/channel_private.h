@@ -15,7 +15,7 @@ TAILQ_HEAD(link_list, link);
 struct shmbuf_channel {
 	struct latch lock;
 	uint32_t fork_stamp;
-	bool shut_down;
+	bool shut_down, aborted;
 	const void
 		*_Atomic likely_slot; /* of the next send; only ever prefetched, without the lock */
 
@@ -56,7 +56,7 @@ struct shmbuf_channel {
 	struct listener listener;
 	enum shmbuf_mode mode;
 	unsigned depth;
-	bool stay_open;
+	uint64_t expected_peers; /* the stream does not end before this many have come */
 	uid_t *allowed_uids;
 	size_t allowed_uid_count;
 	struct outbox outbox;
@@ -92,7 +92,7 @@ void channel_drop_peers(struct shmbuf_channel *channel);
 static inline bool channel_expects_peers(const struct shmbuf_channel *channel)
 {
 	return channel->listening &&
-	       (channel->stay_open || !channel->last_peer_id || channel->stranger_count ||
+	       (channel->last_peer_id < channel->expected_peers || channel->stranger_count ||
 		listener_has_put_back(&channel->listener));
 }
 

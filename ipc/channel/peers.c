@@ -200,9 +200,10 @@ int channel_report_death(struct shmbuf_channel *channel, struct link *link)
 		snprintf(unread, sizeof(unread), "; %" PRIu64 " message%s not delivered",
 			 link->peer.undelivered, link->peer.undelivered == 1 ? " was" : "s were");
 	error_record("peer %" PRIu64 "%s of '%s' %s%s%s", link->peer.id, pid, channel->name,
-		     link->refusal  ? "refused the connection: "
-		     : link->broken ? "is broken, and was dropped: "
-				    : "died",
+		     link->refusal   ? "refused the connection: "
+		     : link->broken  ? "is broken, and was dropped: "
+		     : link->aborted ? "aborted"
+				     : "died",
 		     link->fault, unread);
 	last_dead_peer = link->peer;
 	forget_death(channel, link);
@@ -218,7 +219,7 @@ static void hang_up(struct shmbuf_channel *channel, struct link *link)
 {
 	if (link_has_ended(link))
 		return;
-	link_announce_close(link);
+	link_announce_close(link, channel->aborted);
 	waiter_remove(channel->waiter, link->socket);
 }
 

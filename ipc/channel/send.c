@@ -27,6 +27,13 @@ SLOW_PATH static int no_one_to_send_to(struct shmbuf_channel *channel, uint64_t 
 {
 	if (to > channel->last_peer_id)
 		return fail(EINVAL, "'%s' has never had a peer %" PRIu64, channel->name, to);
+	/* A peer that has aborted is reported once its hang-up has been read. */
+	for (size_t i = 0; i < channel->link_count; i++) {
+		const struct link *link = channel->links[i];
+
+		if ((!to || link->peer.id == to) && !link_has_ended(link) && link->other->aborted)
+			return -EAGAIN;
+	}
 	if (to)
 		return fail(EPIPE, "peer %" PRIu64 " has left '%s'", to, channel->name);
 	if (channel_expects_peers(channel))

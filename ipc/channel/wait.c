@@ -5,6 +5,8 @@
 #include "shmbuf/base/util.h"
 #include "shmbuf/memory/fence.h"
 
+#include <inttypes.h>
+
 #define LOOK_EVERY_NS (2 * NS_PER_MS)
 
 /* Less than it takes to connect and say so, so a broadcast never misses a peer that is known of. */
@@ -267,6 +269,13 @@ static int time_out(const struct shmbuf_channel *channel, const struct wait *wai
 {
 	const char *what = "an answer";
 
+	if (channel->listening && !channel->link_count && channel->expected_peers > 1 &&
+	    channel->expected_peers != UINT64_MAX)
+		return fail(ETIMEDOUT,
+			    "timed out after %g s: %" PRIu64 " of %" PRIu64
+			    " peers have come to '%s'",
+			    wait->deadline.timeout, channel->last_peer_id, channel->expected_peers,
+			    channel->name);
 	if (wait->why == WAITING_FOR_MESSAGE)
 		what = "a message";
 	else if (wait->why == WAITING_FOR_ROOM)

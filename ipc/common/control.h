@@ -14,6 +14,7 @@ enum control_kind {
 	CONTROL_FORGET,	 /* the segment whose serial is `value` will not be used again */
 	CONTROL_BELL,	 /* `value` is the enum want that has been met */
 	CONTROL_CLOSED,	 /* stands in for `closed`, from a listener that has had no hello */
+	CONTROL_ABORTED, /* the same for `aborted` */
 };
 
 struct control {

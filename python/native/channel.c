@@ -1,6 +1,8 @@
 /* Opening and closing channels, and what they say of their peers. */
 #include "python/native/channel.h"
 
+#include <stdlib.h>
+
 static PyTypeObject *channel_type;
 
 static struct shmbuf_channel *handle(PyObject *object)
@@ -30,6 +32,9 @@ PyObject *channel_raise(int err)
 static PyObject *open_channel(PyObject *name, PyObject *pool, PyObject *depth,
 			      struct shmbuf_channel_options *options, const double *connect_timeout)
 {
+	if (ending_init())
+		return NULL;
+
 	struct py_channel *self = (struct py_channel *)PyType_GenericAlloc(channel_type, 0);
 	PyObject *bytes = NULL;
 	int64_t messages = 0;
@@ -38,6 +43,7 @@ static PyObject *open_channel(PyObject *name, PyObject *pool, PyObject *depth,
 		return NULL;
 	STAILQ_INIT(&self->unfinished);
 	self->pool = Py_XNewRef(pool);
+	ending_note_open(self);
 
 	int err = py_to_int(depth, "depth", 1, SHMBUF_MAX_DEPTH, &messages);
 
@@ -83,9 +89,11 @@ static int parse_uids(struct py_call *call, PyObject *given, struct shmbuf_chann
 
 static PyObject *listen_on(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = {
-		"listen", 1, 1, { "name", "mode", "depth", "pool", "allow_uids", "stay_open" }
-	};
+	static struct py_signature signature = { "listen",
+						 1,
+						 1,
+						 { "name", "mode", "depth", "pool", "allow_uids",
+						   "stay_open", "peers" } };
 	enum {
 		NAME,
 		MODE,
@@ -93,18 +101,22 @@ static PyObject *listen_on(PY_UNUSED, PY_PARAMETERS)
 		POOL,
 		ALLOW_UIDS,
 		STAY_OPEN,
+		PEERS,
 		COUNT
 	};
 	struct shmbuf_channel_options options = { 0 };
 	PyObject *arg[COUNT], *channel = NULL;
 	int mode = SHMBUF_BROADCAST;
+	int64_t peers = 0;
 	struct py_call call;
 
 	if (py_parse(&signature, PY_ARGUMENTS, arg) ||
 	    py_to_choice(arg[MODE], "mode", PY_CHOICES("broadcast", "share", "latest"), &mode) ||
-	    py_to_bool(arg[STAY_OPEN], &options.stay_open))
+	    py_to_bool(arg[STAY_OPEN], &options.stay_open) ||
+	    py_to_int(arg[PEERS], "peers", 1, INT64_MAX, &peers))
 		return NULL;
 	options.mode = mode;
+	options.peers = peers;
 	py_begin(&call, NULL);
 	if (!arg[ALLOW_UIDS] || !parse_uids(&call, arg[ALLOW_UIDS], &options))
 		channel = open_channel(arg[NAME], arg[POOL], arg[DEPTH], &options, NULL);
@@ -134,14 +146,43 @@ static PyObject *connect_to(PY_UNUSED, PY_PARAMETERS)
 }
 
 /* Other threads may be inside calls, so the handle itself lives as long as the object. */
-static PyObject *channel_close(PyObject *object, PY_UNUSED)
+static PyObject *end_stream(PyObject *object, enum ending ending)
 {
 	struct py_channel *self = (struct py_channel *)object;
 
 	self->closed = true;
 	channel_drop_unfinished(self);
-	PY_UNLOCKED(shmbuf_channel_shutdown(self->channel));
+	if (ending == ENDING_ABORT)
+		PY_UNLOCKED(shmbuf_channel_abort(self->channel));
+	else
+		PY_UNLOCKED(shmbuf_channel_shutdown(self->channel));
 	Py_RETURN_NONE;
+}
+
+static PyObject *channel_close(PyObject *object, PY_UNUSED)
+{
+	return end_stream(object, ending_of_close((struct py_channel *)object));
+}
+
+static PyObject *channel_abort(PyObject *object, PY_UNUSED)
+{
+	return end_stream(object, ENDING_ABORT);
+}
+
+static PyObject *channel_exit(PyObject *object, PyObject *arguments)
+{
+	PyObject *type, *error, *traceback;
+
+	if (!PyArg_UnpackTuple(arguments, "__exit__", 3, 3, &type, &error, &traceback))
+		return NULL;
+	return end_stream(object, ending_by_exception(error == Py_None ? type : error));
+}
+
+static void close_by_status(int status, void *channel)
+{
+	if (status)
+		shmbuf_channel_abort(channel);
+	shmbuf_channel_close(channel);
 }
 
 static void channel_dealloc(PyObject *object)
@@ -151,9 +192,15 @@ static void channel_dealloc(PyObject *object)
 	if (self->weak_references)
 		PyObject_ClearWeakRefs(object);
 	channel_drop_unfinished(self);
-	shmbuf_channel_close(self->channel);
+
+	enum ending ending = self->channel && !self->closed ? ending_of_drop() : ENDING_CLOSE;
+
+	/* A channel that is left for the exit keeps its pool. */
+	if (ending != ENDING_BY_EXIT_STATUS || on_exit(close_by_status, self->channel)) {
+		close_by_status(ending != ENDING_CLOSE, self->channel);
+		Py_XDECREF(self->pool);
+	}
 	Py_XDECREF(self->name);
-	Py_XDECREF(self->pool);
 	py_free(self);
 }
 
@@ -265,11 +312,12 @@ static PyObject *channel_repr(PyObject *object)
 static PyMethodDef functions[] = {
 	PY_METHOD("listen", listen_on,
 		  "listen(name, *, mode='broadcast', depth=None, pool=None, allow_uids=None, "
-		  "stay_open=False)\n--\n\n"
+		  "stay_open=False, peers=None)\n--\n\n"
 		  "A channel that any number of peers connect to. A name with a '/' is a socket "
 		  "path.\n\nA send goes to every peer ('broadcast'), to one with room ('share'), "
 		  "or replaces what\nthey have not read ('latest'). With `stay_open`, the stream "
-		  "goes on when all have closed."),
+		  "goes on when all have closed.\nWith `peers`, it ends only when at least that "
+		  "many have come, and all have gone."),
 	PY_METHOD("connect", connect_to,
 		  "connect(name, *, timeout=None, depth=None, pool=None)\n--\n\n"
 		  "A channel to the listener on `name`. Waits for that to appear."),
@@ -305,16 +353,20 @@ static PyMethodDef methods[] = {
 	  "prepare_poll($self, /)\n--\n\n"
 	  "True if recv() has something to report now; False if it is safe to wait on fileno()." },
 	{ "close", channel_close, METH_NOARGS,
-	  "close($self, /)\n--\n\nEnd the stream. Peers get what was sent, and then the end." },
+	  "close($self, /)\n--\n\nEnd the stream. Peers get what was sent, and then the end.\n\n"
+	  "While an exception passes through, as in a `finally` clause, it aborts instead." },
+	{ "abort", channel_abort, METH_NOARGS,
+	  "abort($self, /)\n--\n\n"
+	  "End the stream as failed. Peers get what was sent, and then PeerDied." },
 	{ "__enter__", py_enter, METH_NOARGS },
-	{ "__exit__", channel_close, METH_VARARGS },
+	{ "__exit__", channel_exit, METH_VARARGS },
 	{ NULL },
 };
 
 static PyMemberDef members[] = {
 	{ "name", T_OBJECT, offsetof(struct py_channel, name), READONLY, "Its name or path." },
 	{ "closed", T_BOOL, offsetof(struct py_channel, closed), READONLY,
-	  "Whether close() was called." },
+	  "Whether it was closed or aborted." },
 	{ "__weaklistoffset__", T_PYSSIZET, offsetof(struct py_channel, weak_references),
 	  READONLY },
 	{ NULL },

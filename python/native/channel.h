@@ -21,6 +21,7 @@ struct py_channel {
 	PyObject *pool;
 	PyObject *weak_references;
 	char closed;
+	Py_hash_t earlier_failure; /* identifies an exception that was unwinding when it opened */
 	STAILQ_HEAD(, unfinished) unfinished;
 };
 
@@ -31,5 +32,20 @@ void channel_drop_unfinished(struct py_channel *self);
 
 /* py_raise(), with the attributes of a PeerDied set. */
 PyObject *channel_raise(int err);
+
+enum ending {
+	ENDING_CLOSE,
+	ENDING_ABORT,
+	ENDING_BY_EXIT_STATUS, /* the process is exiting, and its status is not known yet */
+};
+
+/* Call before a channel is opened, and then note that it was. */
+int ending_init(void);
+void ending_note_open(struct py_channel *self);
+
+/* How the stream ends for `__exit__` with `error`, which may be None; for close(); for a drop. */
+enum ending ending_by_exception(PyObject *error);
+enum ending ending_of_close(const struct py_channel *self);
+enum ending ending_of_drop(void);
 
 #endif

@@ -146,6 +146,58 @@ TEST(a_close_is_no_death_even_before_the_accept)
 	shmbuf_channel_close(peer);
 }
 
+TEST(an_abort_comes_after_the_messages_as_a_death)
+{
+	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL);
+	struct shmbuf_message message;
+
+	send_numbered(peer, 0, 1);
+	shmbuf_channel_abort(peer);
+	assert_fails(try_send_numbered(peer, 1, 1, NULL, 0), EBADF, "closed");
+	shmbuf_channel_close(peer);
+	assert_int_equal(receive_number(listener), 0);
+	assert_fails(shmbuf_channel_recv(listener, &message, PATIENCE), EOWNERDEAD, "aborted");
+	assert_stream_ends(listener);
+	shmbuf_channel_close(listener);
+}
+
+TEST(a_sender_hears_of_an_abort_even_before_the_accept)
+{
+	for (int accepted = 0; accepted < 2; accepted++) {
+		struct shmbuf_channel *listener = listen_fresh(NULL);
+		struct shmbuf_channel *peer = connect_to_current(NULL);
+
+		if (accepted)
+			assert_no_message(listener);
+		shmbuf_channel_abort(listener);
+		assert_fails(try_send_numbered(peer, 0, 1, NULL, 0), EOWNERDEAD, "aborted");
+		shmbuf_channel_close(listener);
+		shmbuf_channel_close(peer);
+	}
+}
+
+TEST(a_stream_ends_when_the_expected_peers_and_any_others_have_gone)
+{
+	struct shmbuf_channel_options options = { .peers = 3 };
+	struct shmbuf_channel *listener = listen_fresh(&options), *peer = connect_to_current(NULL);
+	struct shmbuf_message message;
+
+	shmbuf_channel_abort(peer);
+	shmbuf_channel_close(peer);
+	assert_fails(shmbuf_channel_recv(listener, &message, PATIENCE), EOWNERDEAD, "aborted");
+	shmbuf_channel_close(connect_to_current(NULL));
+	assert_fails(shmbuf_channel_recv(listener, &message, 0), ETIMEDOUT, "2 of 3 peers");
+	for (int i = 0; i < 2; i++)
+		child_join(child_start(send_three_and_close, NULL));
+	for (int i = 0; i < 6; i++)
+		receive_number(listener);
+	assert_stream_ends(listener);
+	assert_fails(shmbuf_channel_connect(channel_name, &options, 0, &peer), EINVAL, "listener");
+	shmbuf_channel_close(listener);
+	options.stay_open = true;
+	assert_fails(shmbuf_channel_listen(channel_name, &options, &listener), EINVAL, "not both");
+}
+
 TEST(a_flush_ends_when_all_is_taken)
 {
 	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL);
@@ -385,6 +437,9 @@ int main(void)
 		cmocka_unit_test(threads_send_and_receive_on_one_channel_at_once),
 		cmocka_unit_test(a_shutdown_ends_the_waits_of_other_threads),
 		cmocka_unit_test(a_channel_outlives_the_thread_that_opened_it),
+		cmocka_unit_test(an_abort_comes_after_the_messages_as_a_death),
+		cmocka_unit_test(a_sender_hears_of_an_abort_even_before_the_accept),
+		cmocka_unit_test(a_stream_ends_when_the_expected_peers_and_any_others_have_gone),
 		cmocka_unit_test(the_interrupt_check_ends_a_wait),
 	};
 

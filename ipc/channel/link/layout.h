@@ -69,6 +69,7 @@ struct link_half {
 	_Atomic uint32_t closed;    /* a hang-up without this is a death */
 	_Atomic uint32_t depth;	    /* as the user set it, or 0 */
 	_Atomic uint32_t gpu_failed;
+	_Atomic uint32_t aborted; /* the hang-up to come is a death that this end chose */
 
 	OWN_LINES _Atomic uint32_t chimes;
 	OWN_LINES _Atomic uint64_t taken; /* messages read from the other half's queue */

@@ -152,6 +152,8 @@ static int hear(struct link *link, const struct control *record, int *fd)
 		link->welcomed = true;
 	} else if (record->kind == CONTROL_CLOSED) {
 		link->closed_unheard = true;
+	} else if (record->kind == CONTROL_ABORTED) {
+		link->aborted = true;
 	} else if (record->kind != CONTROL_HELLO) {
 		error_record("it sent a record that makes no sense");
 		link_break(link);
@@ -215,14 +217,17 @@ static void close_done_area(struct link *link)
 	link->out.done_area = NULL;
 }
 
-void link_announce_close(struct link *link)
+void link_announce_close(struct link *link, bool abort)
 {
 	if (!link->memory) {
-		control_send(link->socket, (struct control){ .kind = CONTROL_CLOSED }, -1);
+		control_send(link->socket,
+			     (struct control){ .kind = abort ? CONTROL_ABORTED : CONTROL_CLOSED },
+			     -1);
 		return;
 	}
 	close_done_area(link);
-	link->own->closed = true;
+	link->own->aborted = abort;
+	link->own->closed = !abort;
 	chime(link);
 }
 
@@ -231,6 +236,7 @@ void link_end(struct link *link)
 	if (link_has_ended(link))
 		return;
 	if (link->memory) {
+		link->aborted |= link->other->aborted;
 		link->lost = link_queued(link);
 		link->peer.undelivered = link_undelivered(link);
 		close_done_area(link);

@@ -45,8 +45,9 @@ struct link {
 	int socket; /* -1 once it has ended */
 	bool welcomed;
 	bool closed_unheard; /* the listener closed before it had our hello */
-	bool broken;	     /* nothing more of it is read */
-	int refusal;	     /* the errno that a listener gave */
+	bool aborted;
+	bool broken; /* nothing more of it is read */
+	int refusal; /* the errno that a listener gave */
 	char fault[128];
 	struct shmbuf_peer peer;
 	struct link_memory *memory;
@@ -80,7 +81,7 @@ int link_read_socket(struct link *link);
 void link_break(struct link *link);
 
 /* Wait for this end's GPU to finish its messages, and say that the hang-up to come is no death. */
-void link_announce_close(struct link *link);
+void link_announce_close(struct link *link, bool abort);
 
 /* Close the socket and retire the loans. The messages that have come can still be taken. */
 void link_end(struct link *link);
@@ -123,7 +124,7 @@ static inline bool link_peer_closed(const struct link *link)
 /* Whether messages may be sent on it. */
 static inline bool link_is_open(const struct link *link)
 {
-	return !link_has_ended(link) && !link_peer_closed(link);
+	return !link_has_ended(link) && !link_peer_closed(link) && !link->other->aborted;
 }
 
 /* ---- Sending: link_send.c ---- */
