@@ -18,7 +18,7 @@ static PyObject *unwinding_module;
 	py_call_python("shmbuf._unwinding", &unwinding_module, function, "()")
 
 static struct {
-	void *traceback, *frame, *exception, *instance, *system_exit, *system_exit_clear;
+	void *traceback, *frame, *system_exit, *system_exit_clear;
 } deallocators;
 
 static bool collecting_garbage;
@@ -26,11 +26,6 @@ static bool collecting_garbage;
 struct stack_walk {
 	unsigned depth, tracebacks;
 	unsigned frames_inside; /* being freed within the innermost traceback */
-	/*
-	 * Python frees a long traceback in batches of fifty links, from the deallocator of the
-	 * exception, so the frames of its later batches have no traceback below them.
-	 */
-	bool frame_in_exception;
 	bool system_exit;
 };
 
@@ -41,11 +36,9 @@ static _Unwind_Reason_Code visit_function(struct _Unwind_Context *context, void 
 
 	walk->frames_inside += function == deallocators.frame && !walk->tracebacks;
 	walk->tracebacks += function == deallocators.traceback;
-	walk->frame_in_exception |= walk->frames_inside && (function == deallocators.exception ||
-							    function == deallocators.instance);
 	walk->system_exit |=
 		function == deallocators.system_exit || function == deallocators.system_exit_clear;
-	return ++walk->depth < MAX_STACK_DEPTH + 2 * walk->frames_inside ? _URC_NO_REASON
+	return ++walk->depth < MAX_STACK_DEPTH ? _URC_NO_REASON
 									 : _URC_END_OF_STACK;
 }
 
@@ -74,7 +67,8 @@ static enum ending ending_by_deallocators(void)
 			return ENDING_ABORT;
 		return finalizing ? ENDING_BY_EXIT_STATUS : ENDING_CLOSE;
 	}
-	if (!walk.tracebacks && !walk.frame_in_exception)
+	/* Of a long traceback, Python frees the frames later, with nothing below them. */
+	if (!walk.tracebacks && !walk.frames_inside)
 		return ENDING_CLOSE;
 	if (!PyEval_GetFrame() && gettid() == getpid())
 		return ENDING_BY_EXIT_STATUS; /* the exception has left the main program */
@@ -173,8 +167,7 @@ int ending_init(void)
 
 	PyObject *types = PyImport_ImportModule("types");
 	PyObject *frame_type = types ? PyObject_GetAttrString(types, "FrameType") : NULL;
-	PyObject *python_class = frame_type ? PyErr_NewException("shmbuf.Error", NULL, NULL) : NULL;
-	PyObject *gc = python_class ? PyImport_ImportModule("gc") : NULL;
+	PyObject *gc = frame_type ? PyImport_ImportModule("gc") : NULL;
 	PyObject *callbacks = gc ? PyObject_GetAttrString(gc, "callbacks") : NULL;
 
 	if (callbacks)
@@ -182,14 +175,11 @@ int ending_init(void)
 	if (callbacks) {
 		deallocators.traceback = deallocator_of(&PyTraceBack_Type);
 		deallocators.frame = deallocator_of(frame_type);
-		deallocators.exception = deallocator_of(PyExc_BaseException);
-		deallocators.instance = deallocator_of(python_class);
 		deallocators.system_exit = deallocator_of(PyExc_SystemExit);
 		deallocators.system_exit_clear =
 			PyType_GetSlot((PyTypeObject *)PyExc_SystemExit, Py_tp_clear);
 	}
 	Py_XDECREF(gc);
-	Py_XDECREF(python_class);
 	Py_XDECREF(frame_type);
 	Py_XDECREF(types);
 	return py_discard(callbacks);
