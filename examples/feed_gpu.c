@@ -78,7 +78,6 @@ static uint64_t add_all(struct shmbuf_channel *channel, struct shmbuf_tensor *su
 	uint64_t count = 0;
 	int result;
 
-	check(shmbuf_channel_wait_peers(channel, PRODUCERS, TIMEOUT));
 	for (; !(result = shmbuf_channel_recv(channel, &message, TIMEOUT)); count++) {
 		check(shmbuf_accumulate(sum, shmbuf_message_find(&message, "gradient"), 1, &add));
 
@@ -92,11 +91,12 @@ static uint64_t add_all(struct shmbuf_channel *channel, struct shmbuf_tensor *su
 
 static void consume(void)
 {
+	struct shmbuf_channel_options options = { .peers = PRODUCERS };
 	struct shmbuf_accumulate_options divide = { .op = SHMBUF_MEAN };
 	struct shmbuf_tensor sum, mean;
 	struct shmbuf_channel *channel;
 
-	check(shmbuf_channel_listen(name, NULL, &channel));
+	check(shmbuf_channel_listen(name, &options, &channel));
 	check(shmbuf_tensor_zeros(&sum, pool_on(SHMBUF_CUDA(0)), SHMBUF_FLOAT32, 1, shape));
 	divide.mean_of = add_all(channel, &sum);
 	check(shmbuf_accumulate(&sum, &sum, 1, &divide));

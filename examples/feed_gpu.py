@@ -36,7 +36,7 @@ def main():
         spawn.Process(target=produce, args=(name, producer), daemon=True).start()
 
     total = shmbuf.zeros(COUNT, "float32", device="cuda:0")
-    with shmbuf.listen(name, stay_open=True) as channel:  # one may finish before the next starts
+    with shmbuf.listen(name, peers=PRODUCERS) as channel:
         for _ in range(PRODUCERS * STEPS):
             # The producer gets its memory back only when the kernel has run.
             with channel.recv(timeout=60, decode=False) as message:

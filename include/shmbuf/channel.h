@@ -30,9 +30,8 @@ struct shmbuf_channel;
 
 /** Who gets a listener's message when the send names no peer. */
 enum shmbuf_mode {
-	SHMBUF_BROADCAST =
-		0,	   /* every peer connected now; waits for the first, and for room at each */
-	SHMBUF_SHARE = 1,  /* the peer with the shortest queue, of those with room */
+	SHMBUF_BROADCAST = 0, /* every peer connected now; waits for the first, and for room */
+	SHMBUF_SHARE = 1,     /* the peer with the shortest queue, of those with room */
 	SHMBUF_LATEST = 2, /* every peer and later joiners; never waits, a peer gets the newest */
 };
 
@@ -86,9 +85,10 @@ SHMBUF_API int shmbuf_channel_connect(const char *name,
 /**
  * Send a message. Once this has returned 0, it arrives even if this process is killed.
  * On failure nothing was sent to anyone, and the caller keeps every tensor. A send that finds 1024
- * or more messages queued sleeps until half are taken, or for 20 ms, before it looks again.
+ * or more messages queued sleeps until half are taken, or for 20 ms, before it tries again.
  * @return 0, -ETIMEDOUT, -EPIPE if there is no one left to send to, or -EOWNERDEAD if the addressee
- *         died, or, once, if another peer died with messages still queued for it.
+ *         died, or, once, if another peer died with messages still queued for it. The other peers
+ *         have not got this message then, so send it again.
  */
 SHMBUF_API int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmbuf_message *message,
 				   const struct shmbuf_send_options *options, double timeout);

@@ -9,7 +9,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-static void settle(struct lender *lender, bool may_lock)
+static void reclaim(struct lender *lender, bool may_lock)
 {
 	struct shmbuf_channel *channel = container_of(lender, struct shmbuf_channel, lender);
 
@@ -18,14 +18,14 @@ static void settle(struct lender *lender, bool may_lock)
 	else if (!latch_try(&channel->lock))
 		return;
 	if (may_lock && !channel->shut_down)
-		channel_glance(channel);
+		channel_progress(channel);
 	for (size_t i = 0; i < channel->link_count; i++) {
 		struct link *link = channel->links[i];
 
 		if (may_lock)
-			link_settle(link);
+			link_reclaim(link);
 		else
-			lending_forget_dropped(&link->lending, link->socket);
+			export_table_forget_dropped(&link->lending.exports, link->socket);
 	}
 	channel_unlock(channel);
 }
@@ -49,6 +49,10 @@ static void list_holders(struct lender *lender, const struct shmbuf_pool *pool, 
 
 static int check_options(const char *name, const struct shmbuf_channel_options *options)
 {
+	int err = check_reserved(options);
+
+	if (err)
+		return err;
 	if (options->mode > SHMBUF_LATEST)
 		return fail(EINVAL, "%d is not a channel mode", options->mode);
 	if (options->depth > SHMBUF_MAX_DEPTH)
@@ -59,6 +63,8 @@ static int check_options(const char *name, const struct shmbuf_channel_options *
 				    "after that many peers, and the other never does");
 	if (!name || !*name)
 		return fail(EINVAL, "a channel needs a name");
+	if (options->allow_uid_count && !options->allow_uids)
+		return fail(EINVAL, "`allow_uid_count` is set, but `allow_uids` is NULL");
 	if (options->allow_uid_count && !name_is_path(name))
 		return fail(EINVAL,
 			    "other users cannot reach '%.200s': a plain name is private to its "
@@ -70,7 +76,7 @@ static int check_options(const char *name, const struct shmbuf_channel_options *
 static void channel_free(struct shmbuf_channel *channel)
 {
 	waiter_close(channel->waiter);
-	outbox_finish(&channel->outbox);
+	send_pools_finish(&channel->pools);
 	status_free(channel->record);
 	free(channel->allowed_uids);
 	free(channel->links);
@@ -105,27 +111,30 @@ static int channel_new(const char *name, const struct shmbuf_channel_options *op
 
 	if (!channel)
 		return fail_alloc();
-	TAILQ_INIT(&channel->strangers);
+	TAILQ_INIT(&channel->pending);
 	TAILQ_INIT(&channel->deaths);
 	snprintf(channel->name, sizeof(channel->name), "%s", name);
 	channel->fork_stamp = fork_stamp();
 	channel->mode = options->mode;
 	channel->depth = options->depth;
 	channel->expected_peers = options->stay_open ? UINT64_MAX : MAX(options->peers, 1);
-	channel->lender = (struct lender){ .settle = settle, .list_holders = list_holders };
-	channel->outbox.given = options->pool;
-	channel->outbox.label = channel->name;
-	channel->outbox.exclusive = uids > 0;
-	if (!(channel->record = status_claim()) ||
-	    (uids && !(channel->allowed_uids = calloc(uids, sizeof(uid_t)))))
+	channel->lender = (struct lender){ .settle = reclaim, .list_holders = list_holders };
+	channel->pools.given = options->pool;
+	channel->pools.label = channel->name;
+	channel->pools.exclusive = uids > 0;
+	channel->record = status_claim();
+	channel->allowed_uids = uids ? calloc(uids, sizeof(uid_t)) : NULL;
+	if (!channel->record || (uids && !channel->allowed_uids))
 		err = fail_alloc();
-	if (err || (err = waiter_open(&channel->waiter))) {
+	else
+		err = waiter_open(&channel->waiter);
+	if (err) {
 		channel_free(channel);
 		return err;
 	}
-	for (; channel->allowed_uid_count < uids; channel->allowed_uid_count++)
-		channel->allowed_uids[channel->allowed_uid_count] =
-			options->allow_uids[channel->allowed_uid_count];
+	for (size_t i = 0; i < uids; i++)
+		channel->allowed_uids[i] = options->allow_uids[i];
+	channel->allowed_uid_count = uids;
 	*out = channel;
 	return 0;
 }
@@ -139,17 +148,21 @@ int shmbuf_channel_listen(const char *name, const struct shmbuf_channel_options 
 	if (err)
 		return err;
 	err = listener_open(&channel->listener, name, channel->allowed_uid_count > 0);
-	if (!err && (err = waiter_add(channel->waiter, channel->listener.fd, &channel->listener)))
-		listener_close(&channel->listener, name);
-	if (err) {
-		channel_free(channel);
-		return err;
-	}
+	if (err)
+		goto free_channel;
+	err = waiter_add(channel->waiter, channel->listener.fd, &channel->listener);
+	if (err)
+		goto close_listener;
 	channel->listening = true;
 	show(channel);
 	lender_add(&channel->lender);
 	*out = channel;
 	return 0;
+close_listener:
+	listener_close(&channel->listener, name);
+free_channel:
+	channel_free(channel);
+	return err;
 }
 
 static int open_link(struct shmbuf_channel *channel, const char *name, struct deadline *deadline)
@@ -162,13 +175,17 @@ static int open_link(struct shmbuf_channel *channel, const char *name, struct de
 		fd_close(socket);
 		return err;
 	}
-	channel->outbox.exclusive = link->peer.uid != geteuid();
+	channel->pools.exclusive = link->peer.uid != geteuid();
 	/* Anyone can bind an abstract name, whatever user it is meant for. */
-	if (channel->outbox.exclusive && !name_is_path(name))
+	if (channel->pools.exclusive && !name_is_path(name))
 		err = fail(EACCES, "'%s' is held by a process of user %u", name, link->peer.uid);
-	if (err || (err = channel_reserve_peer(channel)) ||
-	    (err = waiter_add(channel->waiter, socket, link)) ||
-	    (err = link_say_hello(link, channel->outbox.exclusive))) {
+	if (!err)
+		err = channel_reserve_peer(channel);
+	if (!err)
+		err = waiter_add(channel->waiter, socket, link);
+	if (!err)
+		err = link_send_hello(link, channel->pools.exclusive);
+	if (err) {
 		link_free(link);
 		return err;
 	}
@@ -192,7 +209,7 @@ static int try_welcome(struct shmbuf_channel *channel, void *context)
 	return fail(ECONNRESET, "the listener on '%s' left before it answered", channel->name);
 }
 
-/* Nothing is shown to another user before that user has agreed to the connection. */
+/* Nothing is sent to another user before that user has agreed to the connection. */
 static int await_welcome(struct shmbuf_channel *channel, const struct deadline *deadline)
 {
 	double left = deadline->timeout;
@@ -228,7 +245,8 @@ int shmbuf_channel_connect(const char *name, const struct shmbuf_channel_options
 		return err;
 	}
 	lender_add(&channel->lender);
-	if (channel->outbox.exclusive && (err = await_welcome(channel, &deadline))) {
+	err = channel->pools.exclusive ? await_welcome(channel, &deadline) : 0;
+	if (err) {
 		shmbuf_channel_close(channel);
 		return err;
 	}
@@ -237,14 +255,14 @@ int shmbuf_channel_connect(const char *name, const struct shmbuf_channel_options
 }
 
 /* Shutting down a socket's reading side ends a sleep on it, and tells its peer nothing. */
-static void evict_poller(struct shmbuf_channel *channel)
+static void wake_sleeping_thread(struct shmbuf_channel *channel)
 {
 	if (channel->listening)
 		shutdown(channel->listener.fd, SHUT_RD);
-	else if (channel->polling && channel->link_count && !link_has_ended(channel->links[0]))
+	else if (channel->sleeping && channel->link_count && !link_has_ended(channel->links[0]))
 		shutdown(channel->links[0]->socket, SHUT_RD);
-	while (channel->polling)
-		channel_await_news(channel, -1);
+	while (channel->sleeping)
+		channel_await_event(channel, -1);
 }
 
 static void end_stream(struct shmbuf_channel *channel, bool abort)
@@ -256,8 +274,10 @@ static void end_stream(struct shmbuf_channel *channel, bool abort)
 	if (!channel->shut_down) {
 		channel->shut_down = true;
 		channel->aborted = abort;
-		evict_poller(channel);
-		channel_drop_newest(channel);
+		wake_sleeping_thread(channel);
+		descriptor_free(channel->newest);
+		channel->newest = NULL;
+		channel->newest_unsent = false;
 		if (channel->listening) {
 			/* Those who have connected would otherwise take the close for a death. */
 			channel_accept(channel);
@@ -266,7 +286,7 @@ static void end_stream(struct shmbuf_channel *channel, bool abort)
 		}
 		channel_drop_peers(channel);
 		status_hide(channel->record);
-		channel_spread_news(channel);
+		channel_notify(channel);
 	}
 	channel_unlock(channel);
 	fence_collect(false);
@@ -298,7 +318,7 @@ int shmbuf_channel_pool(struct shmbuf_channel *channel, struct shmbuf_pool **out
 	if (err)
 		return err;
 	channel_unlock(channel);
-	return outbox_pool(&channel->outbox, SHMBUF_CPU, out);
+	return send_pools_get(&channel->pools, SHMBUF_CPU, out);
 }
 
 const char *shmbuf_channel_backend(const struct shmbuf_channel *channel)

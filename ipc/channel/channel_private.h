@@ -1,14 +1,12 @@
-/* What the files of a channel share. Each function needs its lock, unless it says otherwise. */
+/* What the files of a channel share. Each function needs the lock, unless it says otherwise. */
 #ifndef IPC_CHANNEL_CHANNEL_PRIVATE_H
 #define IPC_CHANNEL_CHANNEL_PRIVATE_H
 
-#include "ipc/channel/link/link.h"
+#include "ipc/channel/link.h"
 #include "ipc/common/rendezvous.h"
+#include "ipc/common/spin.h"
 #include "ipc/common/waiter.h"
-#include "shmbuf/base/latch.h"
 #include "shmbuf/memory/lender.h"
-
-#include <errno.h>
 
 TAILQ_HEAD(link_list, link);
 
@@ -16,8 +14,7 @@ struct shmbuf_channel {
 	struct latch lock;
 	uint32_t fork_stamp;
 	bool shut_down, aborted;
-	const void
-		*_Atomic likely_slot; /* of the next send; only ever prefetched, without the lock */
+	const void *_Atomic likely_slot; /* of the next send; prefetched without the lock */
 
 	/* Peers, and those that have left but have unread messages, oldest first. */
 	struct link **links, **targets; /* `targets` is a send's scratch space */
@@ -26,30 +23,29 @@ struct shmbuf_channel {
 	uint64_t turn_weight; /* of what the link whose turn it is has given so far */
 	uint64_t last_peer_id, next_seq;
 
-	struct link_list strangers; /* accepted, but yet to say hello */
-	size_t stranger_count;
-	struct link_list deaths;		/* yet to be reported */
-	size_t death_count, costly_death_count; /* a costly one left messages untaken */
+	struct link_list pending; /* accepted, but yet to say hello */
+	size_t pending_count;
+	struct link_list deaths;	       /* yet to be reported */
+	size_t death_count, lossy_death_count; /* a lossy one left messages untaken */
 	uint64_t abandoned; /* messages that peers closed without taking, since the last flush */
 
-	struct parcel *newest; /* in latest mode, for those who join later */
+	struct descriptor *newest; /* in latest mode, for those who join later */
 	uint64_t newest_seq;
-	bool newest_owed; /* a peer has not been given it yet */
+	bool newest_unsent; /* a peer has not been given it yet */
 
 	/*
 	 * One thread at a time sleeps in the waiter, without the lock, and meanwhile no other reads
-	 * a socket. Other threads wait for `news`.
+	 * a socket. Other threads wait for `event_count` to change.
 	 */
 	struct waiter *waiter;
-	bool polling;
-	bool dozing;	     /* that thread sleeps on the only link's futex instead */
-	bool polled_outside; /* an event loop may be waiting on the pollable descriptor */
-	_Atomic uint32_t news;
-	unsigned threads_awaiting_news;
-	bool look_again_soon; /* what a call waits for will ring no bell */
-	int64_t next_look_ns, last_door_look_ns;
-	int64_t spin_ns;
-	unsigned spins;
+	bool sleeping;
+	bool in_futex_wait;  /* that thread sleeps on the only link's futex instead */
+	bool polled_outside; /* an event loop may be waiting on the pollable fd */
+	_Atomic uint32_t event_count;
+	unsigned event_waiters;
+	bool needs_backoff; /* what a call waits for rings no doorbell */
+	int64_t next_poll_ns, listener_polled_ns;
+	struct spin_history spins;
 	uint64_t backlog; /* messages taken since the last wait, or queued ahead of a send */
 
 	bool listening;
@@ -59,7 +55,7 @@ struct shmbuf_channel {
 	uint64_t expected_peers; /* the stream does not end before this many have come */
 	uid_t *allowed_uids;
 	size_t allowed_uid_count;
-	struct outbox outbox;
+	struct send_pools pools;
 	struct lender lender;
 	struct status_record *record;
 	char name[SHMBUF_MAX_CHANNEL_NAME + 1];
@@ -68,7 +64,7 @@ struct shmbuf_channel {
 /* With a backlog of this many, messages are taken to be a stream, where rate beats latency. */
 #define STREAM_BACKLOG 4
 
-/* ---- Peers coming and going: channel_peers.c ---- */
+/* ---- Peers coming and going: peers.c ---- */
 
 /* Make room for one more peer, so that adding it cannot fail; add a link that has its memory. */
 int channel_reserve_peer(struct shmbuf_channel *channel);
@@ -77,7 +73,7 @@ void channel_add_peer(struct shmbuf_channel *channel, struct link *link);
 /* Accept all who are waiting. */
 int channel_accept(struct shmbuf_channel *channel);
 
-/* As link_read_socket(), and ends the link if it is over. Not while `polling`. */
+/* As link_read_socket(), and ends the link if it is over. Not while `sleeping`. */
 int channel_read_link(struct shmbuf_channel *channel, struct link *link);
 
 /* Let go of the links that have ended and have no more messages. */
@@ -92,11 +88,11 @@ void channel_drop_peers(struct shmbuf_channel *channel);
 static inline bool channel_expects_peers(const struct shmbuf_channel *channel)
 {
 	return channel->listening &&
-	       (channel->last_peer_id < channel->expected_peers || channel->stranger_count ||
+	       (channel->last_peer_id < channel->expected_peers || channel->pending_count ||
 		listener_has_put_back(&channel->listener));
 }
 
-/* ---- Waiting: channel_wait.c ---- */
+/* ---- Waiting: wait.c ---- */
 
 /* Called without the lock. Takes it, unless it fails. */
 int channel_enter(struct shmbuf_channel *channel);
@@ -112,22 +108,22 @@ static inline void channel_unlock(struct shmbuf_channel *channel)
 }
 
 /* Act on whatever the sockets hold. A failure is a shortage, after which nothing is lost. */
-int channel_look(struct shmbuf_channel *channel);
+int channel_poll(struct shmbuf_channel *channel);
 
-/* The same every few milliseconds, and then also settle the loans of every link. */
-void channel_glance(struct shmbuf_channel *channel);
+/* The same at most every few milliseconds, and then also reclaim the loans of every link. */
+void channel_progress(struct shmbuf_channel *channel);
 
-/* channel_look(), if someone has connected, so that a send to all includes them. */
-void channel_look_at_door(struct shmbuf_channel *channel);
+/* channel_poll(), if someone has connected, so that a send to all includes them. */
+void channel_poll_listener(struct shmbuf_channel *channel);
 
 /* Wake the threads and the event loop that wait on this channel. */
-void channel_spread_news(struct shmbuf_channel *channel);
+void channel_notify(struct shmbuf_channel *channel);
 
-/* Sleep without the lock until there is news, or for `ns` unless negative. True for news. */
-bool channel_await_news(struct shmbuf_channel *channel, int64_t ns);
+/* Sleep without the lock until that, or for `ns` unless negative. False if the time ran out. */
+bool channel_await_event(struct shmbuf_channel *channel, int64_t ns);
 
-/* Have the peers ring. Look once more after this, before sleeping. */
-void channel_arm(struct shmbuf_channel *channel, enum want want, enum bell bell);
+/* Ask the peers to ring the doorbell. Try once more after this, before sleeping. */
+void channel_arm(struct shmbuf_channel *channel, enum wake_reason reason, enum doorbell doorbell);
 
 void channel_show_waiting(struct shmbuf_channel *channel, enum status_waiting why);
 
@@ -138,7 +134,7 @@ typedef int channel_attempt(struct shmbuf_channel *channel, void *context);
 int channel_wait(struct shmbuf_channel *channel, enum status_waiting why, channel_attempt *attempt,
 		 void *context, double timeout, int result);
 
-/* Attempt, and wait if need be. An end of stream is believed only after a look for new peers. */
+/* Attempt, and wait if need be. An end of stream is believed only after a poll for new peers. */
 static inline int channel_run(struct shmbuf_channel *channel, enum status_waiting why,
 			      channel_attempt *attempt, void *context, double timeout)
 {
@@ -149,10 +145,9 @@ static inline int channel_run(struct shmbuf_channel *channel, enum status_waitin
 	return channel_wait(channel, why, attempt, context, timeout, result);
 }
 
-/* ---- channel_send.c ---- */
+/* ---- Sending: send.c ---- */
 
 /* Post the newest message to the peers that have not had it. */
 void channel_offer_newest(struct shmbuf_channel *channel);
-void channel_drop_newest(struct shmbuf_channel *channel);
 
 #endif

@@ -1,5 +1,3 @@
-lib_sources += files('channel.c', 'peers.c')
+lib_sources += files('channel.c', 'link.c', 'peers.c')
 
-message_path_sources += files('receive.c', 'send.c', 'wait.c')
-
-subdir('link')
+message_path_sources += files('descriptor.c', 'loans.c', 'receive.c', 'ring.c', 'send.c', 'wait.c')

@@ -1,4 +1,4 @@
-/* A peer's way through a channel: a stranger, a peer, one that has left, and perhaps a death. */
+/* Accepting connections, listing them as peers after their hello, and reporting how they end. */
 #include "ipc/channel/channel_private.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
@@ -7,14 +7,14 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* A channel that only sends may never ask about deaths that cost it nothing. */
+/* A channel that only sends is never told of deaths that lost no message, so they pile up. */
 #define MAX_UNREPORTED_DEATHS 65536
 
 static _Thread_local struct shmbuf_peer last_dead_peer;
 
 int channel_reserve_peer(struct shmbuf_channel *channel)
 {
-	size_t needed = channel->link_count + channel->stranger_count + 1, capacity = 2 * needed;
+	size_t needed = channel->link_count + channel->pending_count + 1, capacity = 2 * needed;
 	struct link ***arrays[] = { &channel->links, &channel->targets };
 
 	if (needed <= channel->link_capacity)
@@ -35,7 +35,7 @@ void channel_add_peer(struct shmbuf_channel *channel, struct link *link)
 	struct status_link *shown = &link->record->link;
 
 	channel->links[channel->link_count++] = link;
-	channel->newest_owed = channel->newest != NULL;
+	channel->newest_unsent = channel->newest != NULL;
 	link->listed = true;
 	shown->peer = link->peer.id = ++channel->last_peer_id;
 	shown->peer_pid = link->peer.pid;
@@ -44,17 +44,17 @@ void channel_add_peer(struct shmbuf_channel *channel, struct link *link)
 	status_show(link->record, STATUS_LINK);
 }
 
-static void remove_stranger(struct shmbuf_channel *channel, struct link *link)
+static void remove_pending(struct shmbuf_channel *channel, struct link *link)
 {
-	TAILQ_REMOVE(&channel->strangers, link, waiting);
-	channel->stranger_count--;
+	TAILQ_REMOVE(&channel->pending, link, entry);
+	channel->pending_count--;
 }
 
 static void forget_death(struct shmbuf_channel *channel, struct link *link)
 {
-	TAILQ_REMOVE(&channel->deaths, link, waiting);
+	TAILQ_REMOVE(&channel->deaths, link, entry);
 	channel->death_count--;
-	channel->costly_death_count -= link->lost > 0;
+	channel->lossy_death_count -= link->lost > 0;
 	link->death_unreported = false;
 	if (!link->listed)
 		link_free(link);
@@ -64,9 +64,9 @@ static void note_death(struct shmbuf_channel *channel, struct link *link)
 {
 	if (channel->death_count == MAX_UNREPORTED_DEATHS)
 		forget_death(channel, TAILQ_FIRST(&channel->deaths));
-	TAILQ_INSERT_TAIL(&channel->deaths, link, waiting);
+	TAILQ_INSERT_TAIL(&channel->deaths, link, entry);
 	channel->death_count++;
-	channel->costly_death_count += link->lost > 0;
+	channel->lossy_death_count += link->lost > 0;
 	link->death_unreported = true;
 }
 
@@ -75,9 +75,9 @@ static void end_link(struct shmbuf_channel *channel, struct link *link)
 	waiter_remove(channel->waiter, link->socket);
 	link_end(link);
 	if (!link->listed) {
-		remove_stranger(channel, link);
+		remove_pending(channel, link);
 		link_free(link);
-	} else if (link_peer_closed(link) || (link->closed_unheard && !link->broken)) {
+	} else if (link_peer_closed(link) || (link->closed_early && !link->broken)) {
 		channel->abandoned += link->lost;
 	} else {
 		note_death(channel, link);
@@ -89,12 +89,12 @@ int channel_read_link(struct shmbuf_channel *channel, struct link *link)
 	int result = link_read_socket(link);
 
 	if (link->memory && !link->listed) {
-		remove_stranger(channel, link);
+		remove_pending(channel, link);
 		channel_add_peer(channel, link);
 	}
 	if (result == -EPIPE)
 		end_link(channel, link);
-	channel_spread_news(channel);
+	channel_notify(channel);
 	return result;
 }
 
@@ -107,7 +107,7 @@ static int reason_to_refuse(const struct shmbuf_channel *channel, uid_t uid)
 	if (!allowed)
 		return EACCES;
 
-	size_t connected = channel->link_count + channel->stranger_count;
+	size_t connected = channel->link_count + channel->pending_count;
 
 	for (size_t i = 0; connected >= SHMBUF_MAX_PEERS && i < channel->link_count; i++)
 		connected -= link_has_ended(channel->links[i]);
@@ -120,14 +120,18 @@ static int admit(struct shmbuf_channel *channel, int socket, struct link **out)
 	struct link *link;
 	int err = channel_reserve_peer(channel);
 
-	if (err || (err = link_new(socket, channel->depth, &link)))
+	if (!err)
+		err = link_new(socket, channel->depth, &link);
+	if (err)
 		return err;
 
 	int refusal = reason_to_refuse(channel, link->peer.uid);
 
 	if (refusal)
 		link_refuse(link, refusal);
-	else if ((err = waiter_add(channel->waiter, socket, link)))
+	else
+		err = waiter_add(channel->waiter, socket, link);
+	if (err)
 		link->socket = -1;
 	if (refusal || err)
 		link_free(link);
@@ -136,7 +140,7 @@ static int admit(struct shmbuf_channel *channel, int socket, struct link **out)
 	return err;
 }
 
-/* A shortage must not cost the socket: its peer may have sent its messages and gone. */
+/* After a shortage the socket is kept, since its peer may have sent its messages and gone. */
 static int accept_one(struct shmbuf_channel *channel)
 {
 	struct link *link = NULL;
@@ -145,12 +149,12 @@ static int accept_one(struct shmbuf_channel *channel)
 
 	if (err && socket >= 0) {
 		listener_put_back(&channel->listener, socket);
-		channel_spread_news(channel);
+		channel_notify(channel);
 	}
 	if (!link)
 		return err;
-	TAILQ_INSERT_TAIL(&channel->strangers, link, waiting);
-	channel->stranger_count++;
+	TAILQ_INSERT_TAIL(&channel->pending, link, entry);
+	channel->pending_count++;
 	err = channel_read_link(channel, link);
 	return err == -EAGAIN || err == -EPIPE ? 0 : err;
 }
@@ -181,9 +185,9 @@ void channel_reap(struct shmbuf_channel *channel)
 			channel->links[kept++] = link;
 			continue;
 		}
-		/* One that had closed may have left a message that showed it to be broken. */
+		/* A peer that closed cleanly counts as dead if one of its last messages was bad. */
 		if (link->broken && !link->death_unreported &&
-		    (link->other->closed || link->closed_unheard))
+		    (link->other->closed || link->closed_early))
 			note_death(channel, link);
 		unlist(link);
 	}
@@ -227,11 +231,11 @@ void channel_drop_peers(struct shmbuf_channel *channel)
 {
 	struct link *link, *next;
 
-	for (link = TAILQ_FIRST(&channel->strangers); link; link = next) {
-		next = TAILQ_NEXT(link, waiting);
+	for (link = TAILQ_FIRST(&channel->pending); link; link = next) {
+		next = TAILQ_NEXT(link, entry);
 		link_read_socket(link);
 		hang_up(channel, link);
-		remove_stranger(channel, link);
+		remove_pending(channel, link);
 		link_free(link);
 	}
 	while (channel->link_count) {
@@ -240,7 +244,7 @@ void channel_drop_peers(struct shmbuf_channel *channel)
 		unlist(link);
 	}
 	for (link = TAILQ_FIRST(&channel->deaths); link; link = next) {
-		next = TAILQ_NEXT(link, waiting);
+		next = TAILQ_NEXT(link, entry);
 		forget_death(channel, link);
 	}
 }
@@ -266,7 +270,7 @@ int shmbuf_channel_wait_peers(struct shmbuf_channel *channel, size_t count, doub
 
 	if (err)
 		return err;
-	channel_look(channel);
+	channel_poll(channel);
 	err = channel_run(channel, WAITING_FOR_PEERS, try_count_peers, &count, timeout);
 	if (err == -ETIMEDOUT)
 		err = fail(ETIMEDOUT, "timed out after %g s: '%s' has %zu of %zu peers", timeout,
@@ -281,7 +285,7 @@ int shmbuf_channel_peers(struct shmbuf_channel *channel, struct shmbuf_peer *out
 
 	if (err)
 		return err;
-	channel_look(channel);
+	channel_poll(channel);
 	for (size_t i = 0; i < MIN(channel->link_count, capacity); i++) {
 		struct link *link = channel->links[i];
 

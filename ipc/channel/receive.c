@@ -1,3 +1,4 @@
+/* Receiving: the links take turns, and a death or the end of the stream follows the messages. */
 #include "ipc/channel/channel_private.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
@@ -12,13 +13,13 @@
 #define TURN_BYTES (256 * KIB)
 #define MESSAGE_WEIGHT (TURN_BYTES / SHMBUF_DEFAULT_SMALL_DEPTH)
 
-#define EVENT_LOOP_NAP_NS (200 * NS_PER_US)
+#define EVENT_LOOP_BACKOFF_NS (200 * NS_PER_US)
 
-/* A segment's descriptor is sent before the first message that uses it. */
+/* A segment is announced before the first message that uses it, so it is in the socket. */
 SLOW_PATH static int take_after_reading_socket(struct shmbuf_channel *channel, struct link *link,
 					       struct shmbuf_message *out)
 {
-	if (channel->polling)
+	if (channel->sleeping)
 		return -EAGAIN;
 
 	int read = link_has_ended(link) ? -EPIPE : channel_read_link(channel, link);
@@ -42,7 +43,7 @@ static int take_from(struct shmbuf_channel *channel, struct link *link, struct s
 	if (err == -ENOENT)
 		err = take_after_reading_socket(channel, link, out);
 	if (err == -EINPROGRESS) {
-		channel->look_again_soon = true;
+		channel->needs_backoff = true;
 		return -EAGAIN;
 	}
 	if (!err || err == -EAGAIN)
@@ -55,7 +56,7 @@ static struct link *next_death(const struct shmbuf_channel *channel)
 {
 	struct link *link;
 
-	TAILQ_FOREACH(link, &channel->deaths, waiting)
+	TAILQ_FOREACH(link, &channel->deaths, entry)
 		if (!link->listed)
 			break;
 	return link;
@@ -95,7 +96,6 @@ SLOW_PATH MESSAGE_PATH static int take_turn(struct shmbuf_channel *channel, size
 static int try_receive(struct shmbuf_channel *channel, void *out)
 {
 	size_t turn = channel->receive_turn;
-	struct link *dead;
 
 	for (size_t left = channel->link_count; left; left--, turn++) {
 		if (unlikely(channel->death_count) && next_death(channel))
@@ -113,7 +113,10 @@ static int try_receive(struct shmbuf_channel *channel, void *out)
 		if (unlikely(count != channel->link_count))
 			left = channel->link_count + 1;
 	}
-	if (unlikely(channel->death_count) && (dead = next_death(channel)))
+
+	struct link *dead = unlikely(channel->death_count) ? next_death(channel) : NULL;
+
+	if (dead)
 		return channel_report_death(channel, dead);
 	if (unlikely(stream_has_ended(channel)))
 		return fail(EPIPE, "every peer of '%s' has closed", channel->name);
@@ -152,7 +155,7 @@ static enum arrival best_arrival(struct shmbuf_channel *channel)
 
 	if (next_death(channel) || stream_has_ended(channel))
 		return ARRIVAL_READY;
-	for (size_t i = 0; i < channel->link_count && best != ARRIVAL_READY; i++) {
+	for (size_t i = 0; i < channel->link_count && best < ARRIVAL_READY; i++) {
 		enum arrival arrival = link_peek(channel->links[i]);
 
 		best = MAX(best, arrival);
@@ -167,19 +170,21 @@ static int prepare_poll(struct shmbuf_channel *channel)
 	if (err < 0)
 		return err;
 	channel->polled_outside = false;
-	if (!stream_has_ended(channel) && best_arrival(channel) == ARRIVAL_READY)
+	if (!stream_has_ended(channel) && best_arrival(channel) >= ARRIVAL_READY)
 		return 1;
-	err = channel_look(channel);
-	channel_arm(channel, WANT_MESSAGE, BELL_SOCKET);
+	err = channel_poll(channel);
+	channel_arm(channel, WAKE_FOR_MESSAGE, DOORBELL_SOCKET);
 
 	enum arrival arrival = best_arrival(channel);
 
-	if (arrival == ARRIVAL_READY || err)
-		return arrival == ARRIVAL_READY ? 1 : err;
+	if (arrival >= ARRIVAL_READY)
+		return 1;
+	if (err)
+		return err;
 
-	bool no_bell = arrival == ARRIVAL_FILLING || channel->newest_owed || fence_has_work;
+	bool no_doorbell = arrival == ARRIVAL_FILLING || channel->newest_unsent || fence_has_work;
 
-	waiter_set_alarm(channel->waiter, no_bell ? EVENT_LOOP_NAP_NS : 0);
+	waiter_set_alarm(channel->waiter, no_doorbell ? EVENT_LOOP_BACKOFF_NS : 0);
 	channel->polled_outside = true;
 	channel_show_waiting(channel, WAITING_FOR_MESSAGE);
 	return 0;

@@ -1,23 +1,23 @@
+/* Sending: choosing the links by the channel's mode, and flushing. */
 #include "ipc/channel/channel_private.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 struct sending {
-	struct parcel parcel;
+	struct descriptor descriptor;
 	uint64_t to;
 };
 
-/* A sender hears of a death that cost it messages, and of its addressee's. */
+/* A sender is told of a death that lost some of its messages, and of its addressee's. */
 SLOW_PATH static int report_loss(struct shmbuf_channel *channel, uint64_t to)
 {
 	struct link *link;
 
-	if (!to && !channel->costly_death_count)
+	if (!to && !channel->lossy_death_count)
 		return 0;
-	TAILQ_FOREACH(link, &channel->deaths, waiting)
+	TAILQ_FOREACH(link, &channel->deaths, entry)
 		if (to ? link->peer.id == to : link->lost > 0)
 			return channel_report_death(channel, link);
 	return 0;
@@ -58,9 +58,9 @@ static size_t list_open_links(struct shmbuf_channel *channel, uint64_t to)
 	return count;
 }
 
-/* Among equals, each has its turn. */
+/* Links with equally short queues take turns. */
 static struct link *least_busy(struct shmbuf_channel *channel, size_t count,
-			       const struct parcel *parcel)
+			       const struct descriptor *descriptor)
 {
 	size_t first = channel->send_turn, best = count;
 	uint64_t shortest = UINT64_MAX;
@@ -69,7 +69,7 @@ static struct link *least_busy(struct shmbuf_channel *channel, size_t count,
 		size_t turn = (first + i) % count;
 		uint64_t queued = link_queued(channel->targets[turn]);
 
-		if (queued < shortest && link_has_room(channel->targets[turn], parcel)) {
+		if (queued < shortest && link_has_room(channel->targets[turn], descriptor)) {
 			shortest = queued;
 			best = turn;
 		}
@@ -80,68 +80,62 @@ static struct link *least_busy(struct shmbuf_channel *channel, size_t count,
 	return channel->targets[best];
 }
 
-static int prepare_all(struct shmbuf_channel *channel, size_t count, const struct parcel *parcel)
+static int prepare_all(struct shmbuf_channel *channel, size_t count,
+		       const struct descriptor *descriptor)
 {
 	int err = 0;
 
 	for (size_t i = 0; i < count && !err; i++)
-		err = link_prepare(channel->targets[i], parcel);
-	for (size_t i = 0; i < count && !err && parcel->device != SHMBUF_CPU; i++) {
-		err = link_signal(channel->targets[i], parcel, false);
-		/* The signals queued so far must not land on top of the next message's. */
+		err = link_prepare(channel->targets[i], descriptor);
+	for (size_t i = 0; i < count && !err && descriptor->device != SHMBUF_CPU; i++) {
+		err = link_signal(channel->targets[i], descriptor, false);
+		/* Drain the signals queued so far, or they could overwrite the next message's. */
 		if (err && i)
-			shmbuf_cuda_stream_synchronize(parcel->device, parcel->stream);
+			shmbuf_cuda_stream_synchronize(descriptor->device, descriptor->stream);
 	}
-	channel->look_again_soon |= err == -EAGAIN;
+	channel->needs_backoff |= err == -EAGAIN;
 	return err;
 }
 
-void channel_drop_newest(struct shmbuf_channel *channel)
-{
-	if (channel->newest)
-		parcel_release(channel->newest);
-	free(channel->newest);
-	channel->newest = NULL;
-	channel->newest_owed = false;
-}
-
-/* A peer whose socket is too full to be given it now stays owed, and delays no other. */
+/* A peer whose socket is full gets it in a later call, and delays no other. */
 void channel_offer_newest(struct shmbuf_channel *channel)
 {
-	const struct parcel *parcel = channel->newest;
+	const struct descriptor *descriptor = channel->newest;
 
-	channel->newest_owed = false;
+	channel->newest_unsent = false;
 	for (size_t i = 0; i < channel->link_count; i++) {
 		struct link *link = channel->links[i];
 
 		if (!link_is_open(link) || link->offered == channel->newest_seq + 1)
 			continue;
-		if (link_prepare(link, parcel) ||
-		    (parcel->device != SHMBUF_CPU && link_signal(link, parcel, true))) {
-			channel->newest_owed = true;
+		if (link_prepare(link, descriptor) ||
+		    (descriptor->device != SHMBUF_CPU && link_signal(link, descriptor, true))) {
+			channel->newest_unsent = true;
 			continue;
 		}
-		link_post_latest(link, parcel, channel->newest_seq);
+		link_post_latest(link, descriptor, channel->newest_seq);
 		link->offered = channel->newest_seq + 1;
 	}
 }
 
-SLOW_PATH static int send_latest(struct shmbuf_channel *channel, const struct parcel *parcel)
+SLOW_PATH static int send_latest(struct shmbuf_channel *channel,
+				 const struct descriptor *descriptor)
 {
-	struct parcel *kept;
-	int err = parcel_keep(parcel, &kept);
+	struct descriptor *kept;
+	int err = descriptor_keep(descriptor, &kept);
 
 	if (err)
 		return err;
-	/* The user's stream may be gone when a peer joins; the default one waits in its stead. */
+	/* The user's stream may be gone when a peer joins; the default stream stands in for it. */
 	kept->stream = NULL;
-	if (parcel->device != SHMBUF_CPU && parcel->stream &&
-	    (err = shmbuf_cuda_stream_wait(parcel->device, NULL, parcel->device, parcel->stream))) {
-		parcel_release(kept);
-		free(kept);
+	if (descriptor->device != SHMBUF_CPU && descriptor->stream)
+		err = shmbuf_cuda_stream_wait(descriptor->device, NULL, descriptor->device,
+					      descriptor->stream);
+	if (err) {
+		descriptor_free(kept);
 		return err;
 	}
-	channel_drop_newest(channel);
+	descriptor_free(channel->newest);
 	channel->newest = kept;
 	channel->newest_seq = channel->next_seq++;
 	channel_offer_newest(channel);
@@ -151,7 +145,7 @@ SLOW_PATH static int send_latest(struct shmbuf_channel *channel, const struct pa
 static int try_send(struct shmbuf_channel *channel, void *context)
 {
 	struct sending *sending = context;
-	struct parcel *parcel = &sending->parcel;
+	struct descriptor *descriptor = &sending->descriptor;
 	bool latest = channel->mode == SHMBUF_LATEST && !sending->to;
 	int err = unlikely(channel->death_count) ? report_loss(channel, sending->to) : 0;
 
@@ -163,26 +157,28 @@ static int try_send(struct shmbuf_channel *channel, void *context)
 	if (unlikely(!count) && !(latest && channel->listening))
 		return no_one_to_send_to(channel, sending->to);
 	if (latest)
-		return send_latest(channel, parcel);
+		return send_latest(channel, descriptor);
 	if (channel->mode == SHMBUF_SHARE && count > 1) {
-		if (!(channel->targets[0] = least_busy(channel, count, parcel)))
+		channel->targets[0] = least_busy(channel, count, descriptor);
+		if (!channel->targets[0])
 			return -EAGAIN;
 		count = 1;
 	}
 	for (size_t i = 0; i < count; i++) {
 		struct link *link = channel->targets[i];
 
-		if (unlikely(!link_has_room(link, parcel))) {
+		if (unlikely(!link_has_room(link, descriptor))) {
 			channel->backlog = link->out.sent - link->out.taken;
 			return -EAGAIN;
 		}
 	}
-	if ((err = prepare_all(channel, count, parcel)))
+	err = prepare_all(channel, count, descriptor);
+	if (err)
 		return err;
 	if (count > 1)
-		parcel->header.flags |= SLOT_READ_ONLY;
+		descriptor->header.flags |= SLOT_READ_ONLY;
 	for (size_t i = 0; i < count; i++)
-		link_post(channel->targets[i], parcel, channel->next_seq);
+		link_post(channel->targets[i], descriptor, channel->next_seq);
 	channel->next_seq++;
 
 	const struct link *first = channel->targets[0];
@@ -211,26 +207,30 @@ MESSAGE_PATH int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmb
 	struct sending sending;
 
 	options = options ? options : &defaults;
+
+	int err = check_reserved(options);
+
+	if (err)
+		return err;
 	if (options->transfer > SHMBUF_KEEP)
 		return fail(EINVAL, "%d is not a kind of transfer", options->transfer);
 	if (unlikely(is_inherited(channel->fork_stamp)))
 		return channel_enter(channel); /* which refuses, and says why */
 
-	/* Winning the line from a spinning peer takes about as long as packing does. */
+	/* A spinning peer holds the slot's cache line, so fetch it while the message is packed. */
 	prefetch_to_write(atomic_load_explicit(&channel->likely_slot, memory_order_relaxed));
-
-	int err = parcel_pack(&sending.parcel, message, options, &channel->outbox);
-
+	err = descriptor_pack(&sending.descriptor, message, options, &channel->pools);
 	if (err)
 		return err;
 	sending.to = options->to;
-	if (!(err = channel_enter(channel))) {
+	err = channel_enter(channel);
+	if (!err) {
 		if (channel->listening && !sending.to && channel->mode != SHMBUF_SHARE)
-			channel_look_at_door(channel);
+			channel_poll_listener(channel);
 		err = channel_run(channel, WAITING_FOR_ROOM, try_send, &sending, timeout);
 		channel_unlock(channel);
 	}
-	parcel_release(&sending.parcel);
+	descriptor_release(&sending.descriptor);
 	if (!err && options->transfer == SHMBUF_HAND_OVER)
 		spend_pool_tensors(message);
 	return err;
@@ -247,14 +247,14 @@ static int try_flush(struct shmbuf_channel *channel, void *context)
 		return err;
 	if (abandoned) {
 		channel->abandoned = 0;
-		/* Not -EPIPE yet, which would be tried again after a look for new peers. */
+		/* Not -EPIPE yet, which channel_run() would retry after a poll for new peers. */
 		return fail(ESHUTDOWN, "a peer closed '%s' with %" PRIu64 " message%s not taken",
 			    channel->name, abandoned, abandoned == 1 ? "" : "s");
 	}
 	for (size_t i = 0; i < channel->link_count; i++)
 		if (!link_has_ended(channel->links[i]) && link_undelivered(channel->links[i]))
 			return -EAGAIN;
-	return channel->newest_owed ? -EAGAIN : 0;
+	return channel->newest_unsent ? -EAGAIN : 0;
 }
 
 int shmbuf_channel_flush(struct shmbuf_channel *channel, double timeout)

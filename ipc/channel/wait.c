@@ -1,4 +1,30 @@
-/* How a call waits: it tries, spins, asks the peers to ring, tries again, and sleeps. */
+/*
+ * How a call waits. It is an attempt, which returns -EAGAIN until it can finish. Every state below
+ * but the sleeps makes the attempt again, and leaves as soon as that gives a result.
+ *
+ *     attempt --> SPIN --> POLL ---- time is up ----> -ETIMEDOUT
+ *                           ^  |
+ *           +---------------+  v
+ *           |                 ARM ---------------+---------------------+
+ *           |                  | first sleep,    | otherwise           | another thread
+ *           |                  v and one peer    v                     v is asleep
+ *           |             FUTEX WAIT        SOCKET WAIT           EVENT WAIT
+ *           |                  |                 |                     |
+ *           +--------------- WOKEN <-------------+---------------------+
+ *                              +----> -EINTR from the interrupt check, -EBADF after a shutdown
+ *
+ * SPIN         Up to 64 us, with no system call. See spin.h.
+ * POLL         Read the sockets that are ready: new peers, segments, doorbells and hang-ups.
+ * ARM          Ask each peer for a doorbell, then make a full fence. A peer publishes, makes a full
+ *              fence, and then reads the request. So it rings, or this attempt sees its change.
+ * FUTEX WAIT   On the peer's wake sequence, which wakes sooner than a socket. It misses new peers
+ *              and deaths, so it lasts only a few milliseconds.
+ * SOCKET WAIT  On all the sockets, in io_uring or poll(). See waiter.h.
+ * EVENT WAIT   On the channel's event count, which the thread that is asleep advances on waking.
+ *
+ * Only the sleeps and the interrupt check run without the lock. What rings no doorbell, such as a
+ * GPU that is filling a message, cuts each sleep short with a growing back-off.
+ */
 #include "ipc/channel/channel_private.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/futex.h"
@@ -7,32 +33,27 @@
 
 #include <inttypes.h>
 
-#define LOOK_EVERY_NS (2 * NS_PER_MS)
-
-/* Less than it takes to connect and say so, so a broadcast never misses a peer that is known of. */
-#define DOOR_LOOK_EVERY_NS (20 * NS_PER_US)
+#define POLL_EVERY_NS (2 * NS_PER_MS)
 
 /*
- * A spin that fails is halved next time, since the peer is slow or needs this very core. Now and
- * then a full one, which outlasts a wake-up, finds out whether the peer has become quick again.
+ * A broadcast polls the listener at most this often where that takes a system call. A peer needs
+ * longer to connect and to tell the program so, and is therefore never missed.
  */
+#define LISTENER_POLL_EVERY_NS (20 * NS_PER_US)
+
 #define LONGEST_SPIN_NS (64 * NS_PER_US)
 #define FULL_SPIN_EVERY 64
-#define TRIES_PER_CLOCK 32
 
-/* In a stream, each look takes a cache line from the peer, so it is first left to get ahead. */
+/* Each poll takes a cache line from the peer. In a stream, a pause first lets it get ahead. */
 #define STREAM_PAUSE_NS (3 * NS_PER_US)
 
-/* When no bell will ring, each sleep is a fraction of the wait so far, between these. */
-#define SHORTEST_NAP_NS (20 * NS_PER_US)
-#define LONGEST_NAP_NS (2 * NS_PER_MS)
+/* A back-off is an eighth of the wait so far, between these. */
+#define SHORTEST_BACKOFF_NS (20 * NS_PER_US)
+#define LONGEST_BACKOFF_NS (2 * NS_PER_MS)
 
-/*
- * With one peer a wait's first sleep is on a futex, which wakes sooner than a socket and needs no
- * reading afterwards. It hears nothing else, so it is short; shortest where others may connect.
- */
-#define LISTENER_DOZE_NS LOOK_EVERY_NS
-#define CONNECTOR_DOZE_NS (20 * NS_PER_MS)
+/* A listener's is shorter, since new peers wait for it to end. */
+#define LISTENER_FUTEX_WAIT_NS POLL_EVERY_NS
+#define CONNECTOR_FUTEX_WAIT_NS (20 * NS_PER_MS)
 
 #define INTERRUPT_EVERY_NS (50 * NS_PER_MS)
 
@@ -53,31 +74,31 @@ int channel_enter(struct shmbuf_channel *channel)
 		channel_unlock(channel);
 		return refuse_closed(channel);
 	}
-	channel_glance(channel);
+	channel_progress(channel);
 	return 0;
 }
 
 static void wake_threads(struct shmbuf_channel *channel)
 {
-	if (!channel->threads_awaiting_news)
+	if (!channel->event_waiters)
 		return;
-	channel->news++;
-	futex_wake_all(&channel->news);
+	channel->event_count++;
+	futex_wake_all(&channel->event_count);
 }
 
-bool channel_await_news(struct shmbuf_channel *channel, int64_t ns)
+bool channel_await_event(struct shmbuf_channel *channel, int64_t ns)
 {
-	uint32_t seen = channel->news;
+	uint32_t seen = channel->event_count;
 
-	channel->threads_awaiting_news++;
+	channel->event_waiters++;
 	channel_unlock(channel);
-	futex_wait(&channel->news, seen, ns);
+	futex_wait(&channel->event_count, seen, ns);
 	channel_lock(channel);
-	channel->threads_awaiting_news--;
-	return channel->news != seen;
+	channel->event_waiters--;
+	return channel->event_count != seen;
 }
 
-void channel_spread_news(struct shmbuf_channel *channel)
+void channel_notify(struct shmbuf_channel *channel)
 {
 	wake_threads(channel);
 	if (channel->polled_outside)
@@ -100,59 +121,60 @@ static int read_ready_sockets(struct shmbuf_channel *channel)
 	return shortage;
 }
 
-SLOW_PATH int channel_look(struct shmbuf_channel *channel)
+SLOW_PATH int channel_poll(struct shmbuf_channel *channel)
 {
 	int err = 0;
 
-	channel->next_look_ns = coarse_now_ns() + LOOK_EVERY_NS;
-	if (channel->listening && listener_has_put_back(&channel->listener) && !channel->polling)
+	channel->next_poll_ns = coarse_now_ns() + POLL_EVERY_NS;
+	if (channel->listening && listener_has_put_back(&channel->listener) && !channel->sleeping)
 		err = channel_accept(channel);
-	/* The second round sees what came after a bell that had been left unread. */
-	for (int round = 0; round < 2 && !channel->polling && waiter_wait(channel->waiter, 0);
+	/* A socket is watched again only after it is read, so a second round may find more. */
+	for (int round = 0; round < 2 && !channel->sleeping && waiter_wait(channel->waiter, 0);
 	     round++) {
 		err = read_ready_sockets(channel);
 		channel_reap(channel);
 	}
-	if (unlikely(channel->newest_owed))
+	if (unlikely(channel->newest_unsent))
 		channel_offer_newest(channel);
 	return err;
 }
 
-SLOW_PATH static void look_and_settle(struct shmbuf_channel *channel)
+SLOW_PATH static void poll_and_reclaim(struct shmbuf_channel *channel)
 {
-	channel_look(channel);
+	channel_poll(channel);
 	for (size_t i = 0; i < channel->link_count; i++) {
 		link_check_gpu(channel->links[i]);
-		link_settle(channel->links[i]);
+		link_reclaim(channel->links[i]);
 	}
 }
 
-void channel_glance(struct shmbuf_channel *channel)
+void channel_progress(struct shmbuf_channel *channel)
 {
-	if (unlikely(coarse_now_ns() >= channel->next_look_ns))
-		look_and_settle(channel);
+	if (unlikely(coarse_now_ns() >= channel->next_poll_ns))
+		poll_and_reclaim(channel);
 }
 
-void channel_look_at_door(struct shmbuf_channel *channel)
+void channel_poll_listener(struct shmbuf_channel *channel)
 {
-	if (channel->polling)
+	if (channel->sleeping)
 		return;
 	if (!waiter_uses_io_uring(channel->waiter)) {
 		int64_t now = now_ns();
 
-		if (now - channel->last_door_look_ns < DOOR_LOOK_EVERY_NS)
+		if (now - channel->listener_polled_ns < LISTENER_POLL_EVERY_NS)
 			return;
-		channel->last_door_look_ns = now;
+		channel->listener_polled_ns = now;
 	}
 	if (waiter_wait(channel->waiter, 0) &&
-	    (channel->stranger_count || waiter_is_ready(channel->waiter, channel->listener.fd)))
-		channel_look(channel);
+	    (channel->pending_count || waiter_is_ready(channel->waiter, channel->listener.fd)))
+		channel_poll(channel);
 }
 
-void channel_arm(struct shmbuf_channel *channel, enum want want, enum bell bell)
+void channel_arm(struct shmbuf_channel *channel, enum wake_reason reason, enum doorbell doorbell)
 {
 	for (size_t i = 0; i < channel->link_count; i++)
-		link_arm(channel->links[i], want, bell);
+		link_arm(channel->links[i], reason, doorbell);
+	/* Pairs with the fence in link_notify(). */
 	atomic_thread_fence(memory_order_seq_cst);
 }
 
@@ -172,89 +194,78 @@ struct wait {
 	struct deadline deadline;
 	int64_t start_ns, next_interrupt_ns;
 	bool has_slept;
-	bool unhurried; /* for room in a queue that keeps the peer busy longer than a wake-up */
+	bool wake_late; /* the full queue is long, so sleep until half of it is taken */
 };
 
-static int spin(struct shmbuf_channel *channel, const struct wait *wait)
+static int attempt_spinning(struct shmbuf_channel *channel, const struct wait *wait)
 {
-	int64_t length = channel->spins++ % FULL_SPIN_EVERY ? channel->spin_ns : LONGEST_SPIN_NS;
-	int64_t end = 0;
+	struct spin spin = spin_begin(&channel->spins, LONGEST_SPIN_NS, FULL_SPIN_EVERY);
 
 	if (channel->backlog >= STREAM_BACKLOG)
 		for (int64_t resume = now_ns() + STREAM_PAUSE_NS; now_ns() < resume;)
 			cpu_relax();
 	channel->backlog = 0;
-	for (;;) {
-		for (size_t tries = 0; tries < TRIES_PER_CLOCK; tries += channel->link_count) {
-			cpu_relax();
+	while (channel->link_count && spin_continue(&spin, channel->link_count)) {
+		int result = wait->attempt(channel, wait->context);
 
-			int result = wait->attempt(channel, wait->context);
-
-			if (result != -EAGAIN) {
-				channel->spin_ns =
-					end ? LONGEST_SPIN_NS : MAX(channel->spin_ns, length);
-				return result;
-			}
-			if (!channel->link_count)
-				return result;
+		if (result != -EAGAIN) {
+			spin_succeeded(&spin);
+			return result;
 		}
-
-		int64_t now = now_ns();
-
-		end = end ? end : now + length;
-		if (now >= end || wait->unhurried || latch_is_wanted(&channel->lock))
+		if (spin.end_ns && (wait->wake_late || latch_is_wanted(&channel->lock))) {
+			spin_failed(&spin);
 			break;
+		}
 	}
-	channel->spin_ns /= 2;
 	return -EAGAIN;
 }
 
-/* The futex to doze on, or NULL for a sleep in the waiter. */
-static const _Atomic uint32_t *choose_chimes(const struct shmbuf_channel *channel,
-					     const struct wait *wait)
+/* The wake sequence for a futex wait, or NULL if the sockets have to be watched. */
+static const _Atomic uint32_t *choose_futex(const struct shmbuf_channel *channel,
+					    const struct wait *wait)
 {
 	if (wait->has_slept || wait->why == WAITING_FOR_PEERS || channel->link_count != 1 ||
-	    channel->stranger_count || channel->polling || channel->polled_outside ||
+	    channel->pending_count || channel->sleeping || channel->polled_outside ||
 	    !link_is_open(channel->links[0]))
 		return NULL;
-	return &channel->links[0]->other->chimes;
+	return &channel->links[0]->other->wake_sequence;
 }
 
-static enum bell choose_bell(const struct shmbuf_channel *channel, const struct wait *wait,
-			     bool will_doze)
+static enum doorbell choose_doorbell(const struct shmbuf_channel *channel, const struct wait *wait,
+				     bool by_futex)
 {
-	if (will_doze)
-		return wait->unhurried ? BELL_FUTEX_LATE : BELL_FUTEX;
-	return channel->dozing ? BELL_FUTEX : BELL_SOCKET;
+	if (by_futex)
+		return wait->wake_late ? DOORBELL_FUTEX_LATE : DOORBELL_FUTEX;
+	return channel->in_futex_wait ? DOORBELL_FUTEX : DOORBELL_SOCKET;
 }
 
-/* Returns whether there may be news. */
-static bool sleep_once(struct shmbuf_channel *channel, int64_t ns, const _Atomic uint32_t *chimes,
-		       uint32_t heard)
+/* Returns whether something woke it. */
+static bool sleep_once(struct shmbuf_channel *channel, int64_t ns,
+		       const _Atomic uint32_t *wake_sequence, uint32_t seen)
 {
-	int64_t doze_ns = channel->listening ? LISTENER_DOZE_NS : CONNECTOR_DOZE_NS;
+	int64_t futex_ns = channel->listening ? LISTENER_FUTEX_WAIT_NS : CONNECTOR_FUTEX_WAIT_NS;
 
-	if (channel->polling)
-		return channel_await_news(channel, ns);
-	channel->polling = true;
-	channel->dozing = chimes;
+	if (channel->sleeping)
+		return channel_await_event(channel, ns);
+	channel->sleeping = true;
+	channel->in_futex_wait = wake_sequence;
 	channel_unlock(channel);
-	if (chimes)
-		futex_wait(chimes, heard, MIN(ns, doze_ns));
+	if (wake_sequence)
+		futex_wait(wake_sequence, seen, MIN(ns, futex_ns));
 
-	bool news = chimes ? *chimes != heard : waiter_wait(channel->waiter, ns);
+	bool woken = wake_sequence ? *wake_sequence != seen : waiter_wait(channel->waiter, ns);
 
 	channel_lock(channel);
-	channel->polling = channel->dozing = false;
+	channel->sleeping = channel->in_futex_wait = false;
 	wake_threads(channel);
-	return news;
+	return woken;
 }
 
-/* The chores of a wait that goes on: they may call the user or CUDA, and so need the lock free. */
+/* The periodic work of a long wait. It may call the user or CUDA, so it drops the lock. */
 static int pause_unlocked(struct shmbuf_channel *channel, struct wait *wait)
 {
 	wait->next_interrupt_ns = coarse_now_ns() + INTERRUPT_EVERY_NS;
-	channel_glance(channel);
+	channel_progress(channel);
 	channel_unlock(channel);
 	if (wait->why == WAITING_FOR_MESSAGE)
 		fence_collect(false);
@@ -284,26 +295,27 @@ static int time_out(const struct shmbuf_channel *channel, const struct wait *wai
 		    wait->deadline.timeout, what, channel->name);
 }
 
-/* Blocks that wait for this process's GPU go back between sleeps, and a peer may need them. */
+/* Blocks behind the release fence are returned only between sleeps, and a peer may need them. */
 static int64_t sleep_length(const struct shmbuf_channel *channel, struct wait *wait, int64_t slice)
 {
-	if (!channel->look_again_soon && !channel->newest_owed &&
+	if (!channel->needs_backoff && !channel->newest_unsent &&
 	    !(wait->why == WAITING_FOR_MESSAGE && fence_has_work))
 		return slice;
 
 	int64_t now = now_ns();
 
 	wait->start_ns = wait->start_ns ? wait->start_ns : now;
-	return MIN(slice, MIN(MAX((now - wait->start_ns) / 8, SHORTEST_NAP_NS), LONGEST_NAP_NS));
+	return MIN(slice,
+		   MIN(MAX((now - wait->start_ns) / 8, SHORTEST_BACKOFF_NS), LONGEST_BACKOFF_NS));
 }
 
 /* Returns -EAGAIN to go round again. */
 static int wait_once(struct shmbuf_channel *channel, struct wait *wait)
 {
-	int shortage = channel_look(channel);
+	int shortage = channel_poll(channel);
 	int result = wait->attempt(channel, wait->context);
 
-	if (result == -EPIPE && channel->listening && !channel->polling) {
+	if (result == -EPIPE && channel->listening && !channel->sleeping) {
 		shortage = channel_accept(channel);
 		result = shortage ? shortage : wait->attempt(channel, wait->context);
 	}
@@ -315,32 +327,35 @@ static int wait_once(struct shmbuf_channel *channel, struct wait *wait)
 	if (!slice)
 		return time_out(channel, wait);
 
-	const _Atomic uint32_t *chimes = choose_chimes(channel, wait);
-	uint32_t heard = chimes ? *chimes : 0;
+	const _Atomic uint32_t *wake_sequence = choose_futex(channel, wait);
+	uint32_t seen = wake_sequence ? *wake_sequence : 0;
 
 	if (wait->why != WAITING_FOR_PEERS)
-		channel_arm(channel, wait->why == WAITING_FOR_MESSAGE ? WANT_MESSAGE : WANT_ROOM,
-			    choose_bell(channel, wait, chimes));
-	channel->look_again_soon = false;
-	if ((result = wait->attempt(channel, wait->context)) != -EAGAIN)
+		channel_arm(channel,
+			    wait->why == WAITING_FOR_MESSAGE ? WAKE_FOR_MESSAGE : WAKE_FOR_ROOM,
+			    choose_doorbell(channel, wait, wake_sequence));
+	channel->needs_backoff = false;
+	result = wait->attempt(channel, wait->context);
+	if (result != -EAGAIN)
 		return result;
 	channel_show_waiting(channel, wait->why);
 
 	/* The attempt may have found that the link has ended, and unmapped it. */
-	if (chimes && chimes != choose_chimes(channel, wait))
+	if (wake_sequence && wake_sequence != choose_futex(channel, wait))
 		return -EAGAIN;
 
-	bool news = sleep_once(channel, sleep_length(channel, wait, slice), chimes, heard);
+	bool woken = sleep_once(channel, sleep_length(channel, wait, slice), wake_sequence, seen);
 
 	wait->has_slept = true;
 	if (channel->shut_down)
 		return refuse_closed(channel);
-	/* The bell is left for later: the message matters more. */
+	/* The doorbell is read later, so that it does not delay the message. */
 	result = wait->attempt(channel, wait->context);
 	if (result != -EAGAIN && result != -EPIPE)
 		return result;
-	result = !news || coarse_now_ns() >= wait->next_interrupt_ns ? pause_unlocked(channel, wait)
-								     : 0;
+	result = !woken || coarse_now_ns() >= wait->next_interrupt_ns
+			 ? pause_unlocked(channel, wait)
+			 : 0;
 	return result ? result : -EAGAIN;
 }
 
@@ -349,10 +364,10 @@ SLOW_PATH int channel_wait(struct shmbuf_channel *channel, enum status_waiting w
 {
 	struct wait wait = { why, attempt, context, { .timeout = timeout } };
 
-	wait.unhurried = why == WAITING_FOR_ROOM && channel->link_count == 1 &&
+	wait.wake_late = why == WAITING_FOR_ROOM && channel->link_count == 1 &&
 			 channel->backlog >= SHMBUF_DEFAULT_SMALL_DEPTH;
 	if (result == -EAGAIN && timeout != 0 && why != WAITING_FOR_PEERS && channel->link_count) {
-		result = spin(channel, &wait);
+		result = attempt_spinning(channel, &wait);
 		if (result != -EAGAIN && result != -EPIPE)
 			return result;
 	}

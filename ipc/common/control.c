@@ -1,3 +1,4 @@
+/* Sending and receiving a record, with at most one fd. */
 #include "ipc/common/control.h"
 
 #include "shmbuf/base/error.h"
@@ -18,7 +19,7 @@ int control_send(int socket, struct control record, int fd)
 	struct iovec data = { &record, sizeof(record) };
 	struct msghdr message = { .msg_iov = &data, .msg_iovlen = 1 };
 
-	record.version = LINK_VERSION;
+	record.version = PROTOCOL_VERSION;
 	if (fd >= 0) {
 		rights.header.cmsg_len = CMSG_LEN(sizeof(fd));
 		rights.header.cmsg_level = SOL_SOCKET;

@@ -1,20 +1,22 @@
-/* The records that cross a link's socket. None of these calls waits. */
+/* The records that cross the socket of a link or a group. None of these calls waits. */
 #ifndef IPC_COMMON_CONTROL_H
 #define IPC_COMMON_CONTROL_H
 
-#include "ipc/channel/link/layout.h"
 #include "shmbuf/memory/segment.h"
 
-/* `kind`, `version`, HELLO and REFUSED never change, so that any two versions can part clearly. */
+/* Covers these records, and a link's memory and tables. */
+#define PROTOCOL_VERSION 1
+
+/* `kind`, `version`, HELLO and REFUSED never change, so that a mismatch can be reported. */
 enum control_kind {
 	CONTROL_HELLO = 1, /* with the link's memfd; `value` says whether a WELCOME is awaited */
 	CONTROL_REFUSED,   /* `value` is an errno: EACCES, EPROTO or EUSERS */
 	CONTROL_WELCOME,
-	CONTROL_SEGMENT, /* with its fd, before its first use; `value` is its serial */
-	CONTROL_FORGET,	 /* the segment whose serial is `value` will not be used again */
-	CONTROL_BELL,	 /* `value` is the enum want that has been met */
-	CONTROL_CLOSED,	 /* stands in for `closed`, from a listener that has had no hello */
-	CONTROL_ABORTED, /* the same for `aborted` */
+	CONTROL_SEGMENT,  /* with its fd, before its first use; `value` is its serial */
+	CONTROL_FORGET,	  /* the segment whose serial is `value` will not be used again */
+	CONTROL_DOORBELL, /* `value` is the enum wake_reason */
+	CONTROL_CLOSED,	  /* stands in for `closed`, from a listener that has had no hello */
+	CONTROL_ABORTED,  /* the same for `aborted` */
 };
 
 struct control {
@@ -28,7 +30,7 @@ struct control {
 int control_send(int socket, struct control record, int fd);
 
 /*
- * Look at the next record, and set `*fd` to an fd_own()ed descriptor or -1. Returns 0; or with no
+ * Read the next record, and set `*fd` to an fd_own()ed fd or -1. Returns 0; or with no
  * sentence -EAGAIN, or -EPIPE after the last record. The record stays until it is consumed, so that
  * a shortage of memory or descriptors loses nothing.
  */

@@ -1,3 +1,4 @@
+/* Listening on a name or a socket path, and connecting to one. */
 #include "ipc/common/rendezvous.h"
 
 #include "shmbuf/base/error.h"
@@ -122,7 +123,7 @@ static int bind_and_listen(struct listener *listener, const struct address *addr
 						      : 0;
 }
 
-/* The folder's lock keeps a rival from taking a socket for stale between bind() and listen(). */
+/* The folder's lock stops another listener from removing the socket between bind() and listen(). */
 static int try_listen(struct listener *listener, const struct address *address, const char *name,
 		      bool other_users)
 {
@@ -160,8 +161,11 @@ int listener_open(struct listener *listener, const char *name, bool other_users)
 	*listener = (struct listener){ .fd = -1, .folder = -1, .put_back = -1 };
 	if (err)
 		return err;
-	if (name_is_path(name) && (listener->folder = open_folder(name)) < 0)
-		return listener->folder;
+	if (name_is_path(name)) {
+		listener->folder = open_folder(name);
+		if (listener->folder < 0)
+			return listener->folder;
+	}
 	err = listener->fd = new_socket();
 	if (listener->fd >= 0) {
 		do

@@ -1,3 +1,4 @@
+/* Watching sockets with io_uring or poll(), and with epoll for an event loop. */
 #include "ipc/common/waiter.h"
 
 #include "shmbuf/base/deadline.h"
@@ -102,7 +103,9 @@ int waiter_add(struct waiter *waiter, int socket, void *owner)
 
 	int err = i == waiter->capacity ? grow(waiter) : 0;
 
-	if (err || (waiter->epoll >= 0 && (err = add_to_pollable(waiter, socket))))
+	if (!err && waiter->epoll >= 0)
+		err = add_to_pollable(waiter, socket);
+	if (err)
 		return err;
 	waiter->watches[i] = (struct watch){ .owner = owner };
 	waiter->sockets[i] = (struct pollfd){ .fd = socket, .events = POLLIN };
@@ -131,16 +134,17 @@ void waiter_remove(struct waiter *waiter, int socket)
 	shutdown(socket, SHUT_RDWR);
 }
 
-/* If the kernel has no memory for the poll, reading each socket finds the news or the shortage. */
+/* If the kernel has no memory for the poll, every socket counts as ready, after a back-off. */
 static void wait_in_poll(struct waiter *waiter, int64_t ns)
 {
-	struct timespec limit = timespec_from_ns(ns), nap = timespec_from_ns(MIN(ns, NS_PER_MS));
+	struct timespec limit = timespec_from_ns(ns),
+			backoff = timespec_from_ns(MIN(ns, NS_PER_MS));
 	int found = ppoll(waiter->sockets, waiter->count, &limit, NULL);
 
 	if (!found || (found < 0 && errno == EINTR))
 		return;
 	if (found < 0 && ns)
-		nanosleep(&nap, NULL);
+		nanosleep(&backoff, NULL);
 	for (size_t i = 0; i < waiter->count; i++)
 		if (found < 0 ? waiter->watches[i].owner != NULL : waiter->sockets[i].revents)
 			set_ready(waiter, &waiter->watches[i], true);
@@ -168,7 +172,7 @@ static void arm_all(struct waiter *waiter)
 	waiter->all_armed = !io_uring_sq_ready(&waiter->ring);
 }
 
-/* A request is cancelled when the thread that made it exits. Calling that ready arms it again. */
+/* A request is cancelled when the thread that made it exits. It counts as ready, and is renewed. */
 static void collect(struct waiter *waiter)
 {
 	struct io_uring_cqe *completion;
@@ -224,8 +228,10 @@ void *waiter_next_ready(struct waiter *waiter, size_t *cursor)
 
 static int open_pollable(struct waiter *waiter)
 {
-	if ((waiter->epoll = OWNED_FD(epoll_create1(EPOLL_CLOEXEC))) < 0 ||
-	    (waiter->alarm = OWNED_FD(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC))) < 0)
+	waiter->epoll = OWNED_FD(epoll_create1(EPOLL_CLOEXEC));
+	if (waiter->epoll >= 0)
+		waiter->alarm = OWNED_FD(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC));
+	if (waiter->alarm < 0)
 		return fail_errno("cannot make a pollable descriptor");
 
 	int err = add_to_pollable(waiter, waiter->alarm);

@@ -1,5 +1,5 @@
 /*
- * Sleeping on many sockets at once: in io_uring, where looking for news takes no system call, or in
+ * Sleeping on many sockets at once: in io_uring, where polling them takes no system call, or in
  * poll() where that is denied. The caller lets one thread at a time in.
  */
 #ifndef IPC_COMMON_WAITER_H

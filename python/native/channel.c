@@ -47,9 +47,11 @@ static PyObject *open_channel(PyObject *name, PyObject *pool, PyObject *depth,
 
 	int err = py_to_int(depth, "depth", 1, SHMBUF_MAX_DEPTH, &messages);
 
-	if (!err && !(err = py_to_pool(pool, NULL, &options->pool)) &&
-	    !((self->name = py_support("channel_name", "(O)", name)) &&
-	      PyUnicode_FSConverter(self->name, &bytes)))
+	if (!err)
+		err = py_to_pool(pool, NULL, &options->pool);
+	if (!err)
+		self->name = py_support("channel_name", "(O)", name);
+	if (!err && (!self->name || !PyUnicode_FSConverter(self->name, &bytes)))
 		err = PY_RAISED;
 	options->depth = messages;
 

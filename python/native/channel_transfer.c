@@ -28,10 +28,13 @@ static int send_encoded(struct shmbuf_channel *channel, struct shmbuf_encoder *e
 	struct shmbuf_message encoded;
 	int err = on_host ? shmbuf_channel_pool(channel, &pool) : 0;
 
-	if (err || (err = shmbuf_encoder_encode_message(encoder, &encoded, message, pool,
-							options->stream)))
+	if (!err)
+		err = shmbuf_encoder_encode_message(encoder, &encoded, message, pool,
+						    options->stream);
+	if (err)
 		return err;
-	if ((err = shmbuf_channel_send(channel, &encoded, options, timeout)))
+	err = shmbuf_channel_send(channel, &encoded, options, timeout);
+	if (err)
 		shmbuf_encoder_take_back(encoder, message, &encoded, options->stream);
 	shmbuf_message_release(&encoded);
 	return err;
@@ -94,7 +97,9 @@ PyObject *channel_send(PyObject *object, PY_PARAMETERS)
 
 	int err = py_begin(&call, arg[STREAM]);
 
-	if (!err && !(err = py_input_message(&call, arg[TENSORS], arg[META], &outgoing))) {
+	if (!err)
+		err = py_input_message(&call, arg[TENSORS], arg[META], &outgoing);
+	if (!err) {
 		if (!keep)
 			choose_copies(&outgoing, copy);
 		err = send_message(&call, ((struct py_channel *)object)->channel, arg[CODEC],
@@ -126,8 +131,10 @@ static int move_payloads(struct shmbuf_message *message, int device, shmbuf_stre
 	for (size_t i = 0; !err && i < message->count; i++) {
 		struct shmbuf_tensor *tensor = &message->entries[i].tensor, before = *tensor;
 
-		if (before.device != device &&
-		    !(err = shmbuf_tensor_clone(tensor, &before, pool, stream)))
+		if (before.device == device)
+			continue;
+		err = shmbuf_tensor_clone(tensor, &before, pool, stream);
+		if (!err)
 			shmbuf_tensor_release(&before);
 	}
 	return err;
@@ -197,7 +204,7 @@ static PyObject *receive(struct py_channel *self, const struct reception *how, b
 		PY_UNLOCKED(err = shmbuf_channel_recv(self->channel, &message, how->timeout));
 	if (err)
 		return iterating && err == -EPIPE ? NULL : channel_raise(err);
-	/* The sender's core has the first elements, which can cross while the objects are made. */
+	/* Fetch the first elements from the sender's cache while the Python objects are made. */
 	if (message.count)
 		__builtin_prefetch(message.entries[0].tensor.data);
 	for (size_t i = 0; i < message.count; i++)

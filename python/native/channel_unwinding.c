@@ -38,8 +38,7 @@ static _Unwind_Reason_Code visit_function(struct _Unwind_Context *context, void 
 	walk->tracebacks += function == deallocators.traceback;
 	walk->system_exit |=
 		function == deallocators.system_exit || function == deallocators.system_exit_clear;
-	return ++walk->depth < MAX_STACK_DEPTH ? _URC_NO_REASON
-									 : _URC_END_OF_STACK;
+	return ++walk->depth < MAX_STACK_DEPTH ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
 static bool is_truthy(PyObject *result)

@@ -40,8 +40,8 @@ static void add_device_tensor(struct shmbuf_message *out, uint64_t number, struc
 	shmbuf_tensor_release(&source);
 }
 
-void cargo_make(struct shmbuf_message *out, uint64_t number, struct shmbuf_pool *host,
-		struct shmbuf_pool *device)
+void patterned_make(struct shmbuf_message *out, uint64_t number, struct shmbuf_pool *host,
+		    struct shmbuf_pool *device)
 {
 	struct shmbuf_tensor tensor = numbered_tensor(host, number, words_in(number));
 	uint64_t meta[LONG_META_WORDS];
@@ -55,7 +55,7 @@ void cargo_make(struct shmbuf_message *out, uint64_t number, struct shmbuf_pool 
 		add_device_tensor(out, number, host, device);
 }
 
-uint64_t cargo_check_host(const struct shmbuf_message *message)
+uint64_t patterned_check_host(const struct shmbuf_message *message)
 {
 	const uint64_t *meta = message->meta;
 
@@ -69,9 +69,9 @@ uint64_t cargo_check_host(const struct shmbuf_message *message)
 	return meta[0];
 }
 
-uint64_t cargo_check(const struct shmbuf_message *message)
+uint64_t patterned_check(const struct shmbuf_message *message)
 {
-	uint64_t number = cargo_check_host(message), words[DEVICE_WORDS];
+	uint64_t number = patterned_check_host(message), words[DEVICE_WORDS];
 	struct shmbuf_tensor copy;
 
 	if (message->count == 1)

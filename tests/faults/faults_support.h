@@ -12,12 +12,12 @@ long effort(long quick, long slow);
  * The contents, the size and the layout of the message all follow from `number`. It has a tensor in
  * `host`, and unless `device` is NULL one there too, which the default stream has yet to fill.
  */
-void cargo_make(struct shmbuf_message *out, uint64_t number, struct shmbuf_pool *host,
-		struct shmbuf_pool *device);
+void patterned_make(struct shmbuf_message *out, uint64_t number, struct shmbuf_pool *host,
+		    struct shmbuf_pool *device);
 
 /* Check every byte, and return the number. The first is for a child that cannot use the GPU. */
-uint64_t cargo_check_host(const struct shmbuf_message *message);
-uint64_t cargo_check(const struct shmbuf_message *message);
+uint64_t patterned_check_host(const struct shmbuf_message *message);
+uint64_t patterned_check(const struct shmbuf_message *message);
 
 struct holdings {
 	int fds, shared_mappings;

@@ -1,6 +1,7 @@
 /*
  * A storm has rounds. In each, a hub listens and spokes connect, and all send, receive, hold
- * messages and fork, while the test kills and stops them. They keep their accounts on a board.
+ * messages and fork, while the test kills and stops them. They keep their accounts in shared
+ * memory.
  */
 #ifndef TESTS_FAULTS_STORM_H
 #define TESTS_FAULTS_STORM_H
@@ -15,11 +16,11 @@
 #define MAX_DOWN (1 << 22)
 
 enum storm_phase {
-	STORM_RAGING,
-	STORM_CALM,	  /* no more blows; the hub stops sending */
-	STORM_FLUSHED,	  /* the spokes have taken everything, and may close */
-	STORM_DESERTED,	  /* they have exited, and the hub may close */
-	STORM_HUB_KILLED, /* the other way for a round to end */
+	STORM_INJECTING,
+	STORM_DRAINING,	     /* no more faults; the hub stops sending */
+	STORM_FLUSHED,	     /* the spokes have taken everything, and may close */
+	STORM_SPOKES_EXITED, /* they have exited, and the hub may close */
+	STORM_HUB_KILLED,    /* the other way for a round to end */
 };
 
 /* Messages are numbered from 0, so these are counts too. */
@@ -36,7 +37,7 @@ struct spoke_account {
 	bool reported_dead;
 };
 
-struct board {
+struct accounts {
 	enum shmbuf_mode mode;
 	bool on_gpu;
 	_Atomic enum storm_phase phase;
@@ -50,7 +51,7 @@ struct board {
 	_Atomic pid_t forks[MAX_FORKS];
 };
 
-extern struct board *board;
+extern struct accounts *accounts;
 
 void run_hub(void *unused);
 void run_spoke(void *its_account);

@@ -1,4 +1,5 @@
-/* The processes that a storm falls on. Each checks all that it sees, and aborts on a fault. */
+/* The processes that a storm kills and stops. Each checks all that it sees, and aborts on a fault.
+ */
 #include "tests/faults/storm.h"
 
 #include <signal.h>
@@ -9,10 +10,10 @@
 #define FORK_EVERY 150
 #define FORK_CHECKS 10
 
-/* A spoke's numbers start at its place on the board times this. */
+/* A spoke's numbers start at its index in the accounts times this. */
 #define SPOKE_STRIDE ((uint64_t)1 << 32)
 
-struct board *board;
+struct accounts *accounts;
 
 static struct {
 	struct holdings at_start;
@@ -36,12 +37,12 @@ static struct shmbuf_channel_options begin(unsigned seed)
 	struct shmbuf_message first;
 
 	srandom(seed);
-	if (board->on_gpu) {
+	if (accounts->on_gpu) {
 		/* The driver and the staging buffers stay once they have been used. */
 		assert_ok(shmbuf_pool_default(
 			&(struct shmbuf_pool_options){ .device = SHMBUF_CUDA(0) }, &self.device));
-		cargo_make(&first, 0, NULL, self.device);
-		cargo_check(&first);
+		patterned_make(&first, 0, NULL, self.device);
+		patterned_check(&first);
 		shmbuf_message_release(&first);
 		shmbuf_pool_trim(self.device);
 	}
@@ -55,7 +56,7 @@ static struct shmbuf_channel_options begin(unsigned seed)
 static void let_go(struct shmbuf_message *message)
 {
 	if (message->count)
-		cargo_check(message);
+		patterned_check(message);
 	shmbuf_message_release(message);
 }
 
@@ -72,19 +73,19 @@ static void end(void)
 /* The child outlives its parent's releases, and often its parent. The test reaps it. */
 static void fork_a_reader(const struct shmbuf_message *about_to_be_sent)
 {
-	unsigned place = board->fork_count++;
+	unsigned place = accounts->fork_count++;
 	pid_t child = place < MAX_FORKS ? fork() : -1;
 
 	if (child > 0)
-		board->forks[place] = child;
+		accounts->forks[place] = child;
 	if (child)
 		return;
 	for (int check = 0; check < FORK_CHECKS; check++) {
 		usleep(1000);
-		cargo_check_host(about_to_be_sent);
+		patterned_check_host(about_to_be_sent);
 		for (size_t i = 0; i < HELD; i++)
 			if (self.held[i].count)
-				cargo_check_host(&self.held[i]);
+				patterned_check_host(&self.held[i]);
 	}
 	_exit(0);
 }
@@ -93,7 +94,7 @@ static int send_next(struct sender_account *account, uint64_t first, uint64_t *c
 {
 	struct shmbuf_message message;
 
-	cargo_make(&message, first + *count, self.host, self.device);
+	patterned_make(&message, first + *count, self.host, self.device);
 	if (one_in(FORK_EVERY))
 		fork_a_reader(&message);
 	account->begun = *count + 1;
@@ -119,8 +120,8 @@ static int receive(double timeout, uint64_t *number)
 
 	if (err)
 		return err;
-	assert_int_equal(message.count, 1 + board->on_gpu);
-	*number = cargo_check(&message);
+	assert_int_equal(message.count, 1 + accounts->on_gpu);
+	*number = patterned_check(&message);
 	let_go(place);
 	*place = message;
 	return 0;
@@ -130,16 +131,16 @@ static int receive(double timeout, uint64_t *number)
 static void hub_accounts_for(int err, bool after_its_messages)
 {
 	struct shmbuf_peer dead = shmbuf_last_dead_peer();
-	struct spoke_account *spoke = &board->spokes[MAX_SPOKES - 1];
+	struct spoke_account *spoke = &accounts->spokes[MAX_SPOKES - 1];
 
 	if (!err || err == -ETIMEDOUT)
 		return;
 	assert_fails(err, EOWNERDEAD, "died");
 	while (spoke->pid != dead.pid)
-		assert_true(spoke-- != board->spokes);
+		assert_true(spoke-- != accounts->spokes);
 	assert_false(spoke->reported_dead);
 	spoke->reported_dead = true;
-	board->undelivered += dead.undelivered;
+	accounts->undelivered += dead.undelivered;
 	if (after_its_messages)
 		assert_in_range(spoke->arrived, spoke->sent.safe, spoke->sent.begun);
 }
@@ -150,7 +151,7 @@ static int hub_receive(double timeout)
 	int err = receive(timeout, &number);
 
 	if (!err)
-		assert_int_equal(board->spokes[number / SPOKE_STRIDE].arrived++,
+		assert_int_equal(accounts->spokes[number / SPOKE_STRIDE].arrived++,
 				 number % SPOKE_STRIDE);
 	hub_accounts_for(err, true);
 	return err;
@@ -171,23 +172,24 @@ void run_hub(void *unused)
 	uint64_t count = 0;
 
 	(void)unused;
-	options.mode = board->mode;
+	options.mode = accounts->mode;
 	assert_ok(shmbuf_channel_listen(channel_name, &options, &self.channel));
-	while (board->phase != STORM_CALM) {
+	while (accounts->phase != STORM_DRAINING) {
 		if (count < MAX_DOWN - 1)
-			hub_accounts_for(send_next(&board->hub, 0, &count), false);
+			hub_accounts_for(send_next(&accounts->hub, 0, &count), false);
 		for (int i = 0; i < 3; i++)
 			hub_receive(i ? 0 : brief_timeout());
 	}
 	hub_flush();
-	board->hub.safe = count;
-	board->phase = STORM_FLUSHED;
-	while (board->phase != STORM_DESERTED || shmbuf_channel_peers(self.channel, NULL, 0))
+	accounts->hub.safe = count;
+	accounts->phase = STORM_FLUSHED;
+	while (accounts->phase != STORM_SPOKES_EXITED ||
+	       shmbuf_channel_peers(self.channel, NULL, 0))
 		hub_receive(1e-3);
 	while (hub_receive(0) != -ETIMEDOUT)
 		;
 	shmbuf_pool_trim(self.host);
-	if (board->mode != SHMBUF_LATEST)
+	if (accounts->mode != SHMBUF_LATEST)
 		assert_int_equal(stats_of(self.host).size, 0);
 	end();
 }
@@ -200,11 +202,11 @@ static int spoke_receive(struct spoke_account *account, double timeout, uint64_t
 
 	if (err)
 		return err;
-	assert_in_range(number, *next, board->hub.begun - 1);
-	if (board->mode == SHMBUF_BROADCAST && *next)
+	assert_in_range(number, *next, accounts->hub.begun - 1);
+	if (accounts->mode == SHMBUF_BROADCAST && *next)
 		assert_int_equal(number, *next);
-	if (board->mode == SHMBUF_SHARE)
-		assert_int_equal(board->times_taken[number]++, 0);
+	if (accounts->mode == SHMBUF_SHARE)
+		assert_int_equal(accounts->times_taken[number]++, 0);
 	*next = number + 1;
 	account->taken++;
 	return 0;
@@ -215,7 +217,7 @@ static bool spoke_sees_end(int err, int *deaths)
 {
 	if (err == -EOWNERDEAD) {
 		assert_fails(err, EOWNERDEAD, "died");
-		assert_int_equal(board->phase, STORM_HUB_KILLED);
+		assert_int_equal(accounts->phase, STORM_HUB_KILLED);
 		assert_int_equal(++*deaths, 1);
 	} else if (err == -EPIPE) {
 		assert_int_equal(*deaths, 1);
@@ -227,20 +229,20 @@ static bool spoke_sees_end(int err, int *deaths)
 
 static void spoke_work(struct spoke_account *account)
 {
-	uint64_t first = (account - board->spokes) * SPOKE_STRIDE, count = 0, next = 0;
+	uint64_t first = (account - accounts->spokes) * SPOKE_STRIDE, count = 0, next = 0;
 	int deaths = 0;
 
 	do {
-		if (board->phase == STORM_RAGING)
+		if (accounts->phase == STORM_INJECTING)
 			spoke_sees_end(send_next(&account->sent, first, &count), &deaths);
-	} while (board->phase != STORM_FLUSHED &&
+	} while (accounts->phase != STORM_FLUSHED &&
 		 !spoke_sees_end(spoke_receive(account, brief_timeout(), &next), &deaths));
 
 	/* In latest mode, a message that was never finished hides the ones before it. */
-	bool hidden = board->mode == SHMBUF_LATEST && board->on_gpu && deaths;
+	bool hidden = accounts->mode == SHMBUF_LATEST && accounts->on_gpu && deaths;
 
-	if (next && board->mode != SHMBUF_SHARE && !hidden)
-		assert_in_range(next, board->hub.safe, board->hub.begun);
+	if (next && accounts->mode != SHMBUF_SHARE && !hidden)
+		assert_in_range(next, accounts->hub.safe, accounts->hub.begun);
 	if (!deaths)
 		account->sent.safe = count;
 }
@@ -252,7 +254,7 @@ void run_spoke(void *its_account)
 	int err = -ETIMEDOUT;
 
 	account->pid = getpid();
-	while (err == -ETIMEDOUT && board->phase == STORM_RAGING)
+	while (err == -ETIMEDOUT && accounts->phase == STORM_INJECTING)
 		err = shmbuf_channel_connect(channel_name, &options, 0.01, &self.channel);
 	if (err != -ETIMEDOUT) {
 		assert_ok(err);

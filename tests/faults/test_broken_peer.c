@@ -15,7 +15,7 @@
 #define TRIES 2000
 
 /* Each byte is wrong for only a moment, so it often changes between a check and a use. */
-static void flicker(volatile uint8_t *bytes, size_t size)
+static void corrupt_briefly(volatile uint8_t *bytes, size_t size)
 {
 	size_t at = random_below(size);
 	uint8_t right = bytes[at];
@@ -26,33 +26,33 @@ static void flicker(volatile uint8_t *bytes, size_t size)
 	bytes[at] = right;
 }
 
-static void send_and_flicker(struct shmbuf_channel *channel)
+static void send_and_corrupt(struct shmbuf_channel *channel)
 {
 	struct shmbuf_send_options keep = { .transfer = SHMBUF_KEEP };
 	struct shmbuf_message message;
 	int err = 0;
 
-	cargo_make(&message, random_below(10), NULL, NULL);
+	patterned_make(&message, random_below(10), NULL, NULL);
 	for (int tries = 0; tries < TRIES && channel->link_count && (!err || err == -ETIMEDOUT);
 	     tries++) {
 		struct link_half *own = channel->links[0]->own;
 
 		for (int i = 0; i < 50; i++) {
-			flicker((uint8_t *)&own->queue[random_below(DEPTH)], CACHE_LINE);
-			flicker((uint8_t *)own->next_loan, CACHE_LINE);
+			corrupt_briefly((uint8_t *)&own->queue[random_below(DEPTH)], CACHE_LINE);
+			corrupt_briefly((uint8_t *)own->next_loan, CACHE_LINE);
 		}
 		err = shmbuf_channel_send(channel, &message, &keep, 0);
 	}
 	shmbuf_message_release(&message);
 }
 
-static void come_back_and_flicker(void *unused)
+static void reconnect_and_corrupt(void *unused)
 {
 	(void)unused;
 	for (;;) {
 		struct shmbuf_channel *channel = connect_to_current(NULL);
 
-		send_and_flicker(channel);
+		send_and_corrupt(channel);
 		shmbuf_channel_close(channel);
 	}
 }
@@ -76,7 +76,7 @@ TEST(a_slot_that_changes_while_it_is_read_gives_a_sound_message_or_none)
 
 	random_u64();
 
-	pid_t peer = child_start(come_back_and_flicker, NULL);
+	pid_t peer = child_start(reconnect_and_corrupt, NULL);
 
 	while (deadline_slice_ns(&deadline) || !messages) {
 		struct shmbuf_message message;
@@ -143,7 +143,7 @@ TEST(memory_in_hugetlbfs_is_not_mapped)
 	close(fd);
 }
 
-SLOW_PATH static void soil_the_stack(void)
+SLOW_PATH static void dirty_the_stack(void)
 {
 	volatile char junk[16 * KIB];
 
@@ -161,7 +161,7 @@ TEST(another_user_would_find_nothing_of_the_senders_stack_in_a_slot)
 
 	assert_ok(shmbuf_channel_listen(path, &options, &listener));
 	assert_ok(shmbuf_channel_connect(path, NULL, PATIENCE, &peer));
-	soil_the_stack();
+	dirty_the_stack();
 	assert_ok(shmbuf_channel_send(listener, &(struct shmbuf_message){ 0 }, NULL, PATIENCE));
 	assert_memory_equal(peer->links[0]->other->queue[0].bytes, blank.bytes,
 			    sizeof(blank.bytes));

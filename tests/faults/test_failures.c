@@ -129,25 +129,25 @@ static void pools(void)
 	shmbuf_pool_destroy(placed);
 }
 
-static void receive_cargo(struct shmbuf_channel *channel, uint64_t number)
+static void receive_patterned(struct shmbuf_channel *channel, uint64_t number)
 {
 	struct shmbuf_message message;
 
 	STEP(shmbuf_channel_recv(channel, &message, PATIENCE));
-	assert_int_equal(cargo_check(&message), number);
+	assert_int_equal(patterned_check(&message), number);
 	shmbuf_message_release(&message);
 }
 
-static void send_cargo(struct shmbuf_channel *channel, uint64_t number)
+static void send_patterned(struct shmbuf_channel *channel, uint64_t number)
 {
 	struct shmbuf_message message;
 
-	cargo_make(&message, number, pool, NULL);
+	patterned_make(&message, number, pool, NULL);
 	STEP(shmbuf_channel_send(channel, &message, NULL, PATIENCE));
 	shmbuf_message_release(&message);
 }
 
-/* The first peer has come and gone before the listener looks, so nothing can be asked for again. */
+/* The first peer has come and gone before the accept, so nothing can be asked for again. */
 static void talk(const char *name, enum shmbuf_mode mode)
 {
 	struct shmbuf_channel_options options = { .mode = mode, .pool = pool };
@@ -158,18 +158,18 @@ static void talk(const char *name, enum shmbuf_mode mode)
 		STEP(shmbuf_channel_fd(listener));
 	options.mode = SHMBUF_BROADCAST;
 	STEP(shmbuf_channel_connect(name, &options, PATIENCE, &peer));
-	send_cargo(peer, 2);
-	send_cargo(peer, 3);
+	send_patterned(peer, 2);
+	send_patterned(peer, 3);
 	ATTEMPT((shmbuf_channel_close(peer), 0));
 	STEP(shmbuf_channel_connect(name, &options, PATIENCE, &peer));
-	receive_cargo(listener, 2);
-	receive_cargo(listener, 3);
+	receive_patterned(listener, 2);
+	receive_patterned(listener, 3);
 	STEP(shmbuf_channel_wait_peers(listener, 1, PATIENCE));
 	STEP(shmbuf_channel_prepare_poll(peer));
-	send_cargo(listener, 8);
+	send_patterned(listener, 8);
 	/* A latest-mode send that fell short is made up for in the channel's next call. */
 	assert_true(shmbuf_channel_peers(listener, NULL, 0) > 0);
-	receive_cargo(peer, 8);
+	receive_patterned(peer, 8);
 	STEP(shmbuf_channel_flush(listener, PATIENCE));
 	ATTEMPT((shmbuf_channel_close(listener), 0));
 	assert_stream_ends(peer);

@@ -21,10 +21,10 @@
 #define WARM_UP 8
 #define MESSAGES 2
 #define ANY_STEP (-1)
-#define MAX_TELLING_STEPS 4096
+#define MAX_KILL_POINTS 4096
 
 /* A newer latest message at every instruction would spoil every claim. */
-#define STEPS_PER_GIFT 499
+#define STEPS_PER_SEND 499
 
 /* Counts of messages. */
 static struct progress {
@@ -44,14 +44,14 @@ static struct shmbuf_message held;
 static uint64_t sent, received, undelivered;
 static bool peer_died;
 
-static long telling_steps[MAX_TELLING_STEPS];
-static long telling_count;
+static long kill_points[MAX_KILL_POINTS];
+static long kill_point_count;
 
 static bool clock_is_slowed;
 
 /*
  * The vDSO starts again after each tick, and so would never get through its steps. The coarse clock
- * stands still, or every call would be the one that does the channel's rounds.
+ * stands still, or every call would be the one that makes the channel's periodic poll.
  */
 int __real_clock_gettime(clockid_t clock, struct timespec *now);
 int __wrap_clock_gettime(clockid_t clock, struct timespec *now)
@@ -205,7 +205,7 @@ static int take(double timeout)
 	return 0;
 }
 
-static void give(void)
+static void send_one(void)
 {
 	struct shmbuf_entry entry = { "x", numbered_tensor(pool, sent, 1) };
 	struct shmbuf_message message = { &entry, 1, &sent, sizeof(sent) };
@@ -215,13 +215,13 @@ static void give(void)
 }
 
 /* The peer is stopped, so whatever it has sent must be here already. */
-static void exchange(bool may_give)
+static void exchange(bool may_send)
 {
 	while (!take(0))
 		;
 	assert_in_range(received, peer->sent, peer->begun);
-	if (may_give)
-		give();
+	if (may_send)
+		send_one();
 }
 
 static pid_t set_up(void)
@@ -248,7 +248,7 @@ static pid_t set_up(void)
 	return child;
 }
 
-static void check_aftermath(void)
+static void check_after_death(void)
 {
 	/* A connector that died before its hello was never a peer, and so ends no stream. */
 	bool never_came = !script.traced_listens && !peer->begun;
@@ -277,13 +277,13 @@ static uint64_t hash_peers_half(void)
 }
 
 /* A death differs from one a step earlier only after a system call, or a write to the link. */
-static void note_if_telling(long step_number)
+static void note_kill_point(long step_number)
 {
 	static uint64_t last_hash;
 	uint64_t hash = script.whole_life ? last_hash + 1 : hash_peers_half();
 
-	if (hash != last_hash && telling_count < MAX_TELLING_STEPS)
-		telling_steps[telling_count++] = step_number;
+	if (hash != last_hash && kill_point_count < MAX_KILL_POINTS)
+		kill_points[kill_point_count++] = step_number;
 	last_hash = hash;
 }
 
@@ -295,15 +295,15 @@ static long run_until_killed(long last_step)
 	long steps = 0;
 
 	for (;; steps++) {
-		exchange(script.whole_life || steps % STEPS_PER_GIFT == 0);
+		exchange(script.whole_life || steps % STEPS_PER_SEND == 0);
 		if (last_step == ANY_STEP)
-			note_if_telling(steps);
+			note_kill_point(steps);
 		if (steps == last_step ||
 		    !step(child, script.whole_life ? PTRACE_SYSCALL : PTRACE_SINGLESTEP))
 			break;
 	}
 	child_kill(child);
-	check_aftermath();
+	check_after_death();
 	shmbuf_message_release(&held);
 	shmbuf_channel_close(channel);
 	assert_int_equal(stats_of(pool).live, 0);
@@ -326,26 +326,26 @@ static void run_scripts(bool whole_life, long kills_each)
 	for (size_t i = 0; i < ARRAY_SIZE(scripts); i += whole_life ? 1 : effort(3, 1)) {
 		script = scripts[i];
 		script.whole_life = whole_life;
-		telling_count = 0;
+		kill_point_count = 0;
 		stops += run_until_killed(ANY_STEP);
 
-		long stride = MAX(telling_count / kills_each, 1);
+		long stride = MAX(kill_point_count / kills_each, 1);
 
-		for (long at = (long)random_below(stride); at < telling_count;
+		for (long at = (long)random_below(stride); at < kill_point_count;
 		     at += stride, kills++)
-			run_until_killed(telling_steps[at]);
+			run_until_killed(kill_points[at]);
 	}
 	print_message("stopped at %ld steps, and killed at %ld\n", stops, kills);
 }
 
 TEST(a_peer_may_stop_or_die_at_any_system_call)
 {
-	run_scripts(true, effort(12, MAX_TELLING_STEPS));
+	run_scripts(true, effort(12, MAX_KILL_POINTS));
 }
 
 TEST(a_peer_may_stop_or_die_at_any_instruction_of_a_send_a_receive_and_a_release)
 {
-	run_scripts(false, effort(2, MAX_TELLING_STEPS));
+	run_scripts(false, effort(2, MAX_KILL_POINTS));
 }
 
 static void expect_a_close(void *unused)

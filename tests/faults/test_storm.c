@@ -12,7 +12,7 @@
 
 #define SPOKES 3
 #define LONGEST_GAP_US 1500
-#define BLOWS_PER_CHECK 4
+#define FAULTS_PER_CHECK 4
 
 static struct round {
 	pid_t hub;
@@ -25,12 +25,12 @@ static struct tally {
 	uint64_t messages;
 } tally;
 
-/* Fails if any process of the round has failed, and so is why this one is waiting. */
+/* Fails if any process of the round has failed, since the wait would then never end. */
 static void wait_a_moment(struct deadline *deadline, const char *what)
 {
 	siginfo_t ended = { 0 };
 
-	for (size_t i = 0; i <= SPOKES && board->phase == STORM_RAGING; i++) {
+	for (size_t i = 0; i <= SPOKES && accounts->phase == STORM_INJECTING; i++) {
 		waitid(P_PID, i < SPOKES ? current.spokes[i] : current.hub, &ended,
 		       WEXITED | WNOHANG | WNOWAIT);
 		assert_int_equal(ended.si_pid, 0);
@@ -53,15 +53,15 @@ static int reap(pid_t child, const char *what)
 static void start_spoke(size_t place)
 {
 	random_u64(); /* so that the child's seed is not its predecessor's */
-	current.spokes[place] = child_start(run_spoke, &board->spokes[current.spoke_count++]);
+	current.spokes[place] = child_start(run_spoke, &accounts->spokes[current.spoke_count++]);
 }
 
 static void count_traffic(uint64_t *up, uint64_t *down)
 {
 	*up = *down = 0;
 	for (size_t i = 0; i < current.spoke_count; i++) {
-		*up += board->spokes[i].arrived;
-		*down += board->spokes[i].taken;
+		*up += accounts->spokes[i].arrived;
+		*down += accounts->spokes[i].taken;
 	}
 }
 
@@ -84,20 +84,20 @@ static void stop_for_a_while(pid_t victim)
 	if (victim == current.hub)
 		usleep(random_below(LONGEST_GAP_US));
 	else
-		await_traffic(board->mode != SHMBUF_BROADCAST);
+		await_traffic(accounts->mode != SHMBUF_BROADCAST);
 	tally.stops++;
 }
 
 /* No one reaps a forked reader before the round is over, so its pid is still its own. */
 static void kill_newest_fork(void)
 {
-	unsigned count = MIN(board->fork_count, MAX_FORKS);
-	pid_t victim = count ? board->forks[count - 1] : 0;
+	unsigned count = MIN(accounts->fork_count, MAX_FORKS);
+	pid_t victim = count ? accounts->forks[count - 1] : 0;
 
 	if (!victim)
 		return;
 	assert_int_equal(kill(victim, SIGKILL), 0);
-	board->forks[count - 1] = 0;
+	accounts->forks[count - 1] = 0;
 	tally.kills++;
 }
 
@@ -124,17 +124,17 @@ static void strike(void)
 	}
 }
 
-/* A spoke that was killed may have taken one message that it had yet to put on the board. */
+/* A spoke that was killed may have taken one message that it had yet to count. */
 static void check_shared_messages(bool hub_killed)
 {
 	uint64_t missing = 0, dead = current.spoke_count - SPOKES;
 
-	for (uint64_t number = 0; number < board->hub.safe; number++)
-		missing += !board->times_taken[number];
+	for (uint64_t number = 0; number < accounts->hub.safe; number++)
+		missing += !accounts->times_taken[number];
 	if (hub_killed)
-		assert_in_range(missing, 0, board->undelivered + dead * (STORM_DEPTH + 1));
+		assert_in_range(missing, 0, accounts->undelivered + dead * (STORM_DEPTH + 1));
 	else
-		assert_in_range(missing, board->undelivered, board->undelivered + dead);
+		assert_in_range(missing, accounts->undelivered, accounts->undelivered + dead);
 }
 
 static void end_round(bool kill_hub)
@@ -142,55 +142,55 @@ static void end_round(bool kill_hub)
 	uint64_t up, down;
 	int status;
 
-	board->phase = kill_hub ? STORM_HUB_KILLED : STORM_CALM;
+	accounts->phase = kill_hub ? STORM_HUB_KILLED : STORM_DRAINING;
 	if (kill_hub)
 		child_kill(current.hub);
 	tally.kills += kill_hub;
 	for (size_t i = 0; i < SPOKES; i++)
 		assert_int_equal(reap(current.spokes[i], "a spoke to end"), 0);
-	while (board->phase == STORM_CALM && !waitpid(current.hub, NULL, WNOHANG))
+	while (accounts->phase == STORM_DRAINING && !waitpid(current.hub, NULL, WNOHANG))
 		usleep(200);
-	board->phase = STORM_DESERTED;
+	accounts->phase = STORM_SPOKES_EXITED;
 	if (!kill_hub)
 		assert_int_equal(reap(current.hub, "the hub to end"), 0);
 	while (wait(&status) > 0)
 		assert_true(status == 0 || status == SIGKILL);
 
 	for (size_t i = 0; i < current.spoke_count && !kill_hub; i++)
-		assert_in_range(board->spokes[i].arrived, board->spokes[i].sent.safe,
-				board->spokes[i].sent.begun);
-	if (board->mode == SHMBUF_SHARE)
+		assert_in_range(accounts->spokes[i].arrived, accounts->spokes[i].sent.safe,
+				accounts->spokes[i].sent.begun);
+	if (accounts->mode == SHMBUF_SHARE)
 		check_shared_messages(kill_hub);
 	count_traffic(&up, &down);
 	tally.messages += up + down;
 }
 
-static void run_round(enum shmbuf_mode mode, long blows, bool kill_hub)
+static void run_round(enum shmbuf_mode mode, long faults, bool kill_hub)
 {
-	board = shared_memory(sizeof(*board));
-	board->mode = mode;
-	board->on_gpu = getenv("SHMBUF_TEST_STORM_GPU");
+	accounts = shared_memory(sizeof(*accounts));
+	accounts->mode = mode;
+	accounts->on_gpu = getenv("SHMBUF_TEST_STORM_GPU");
 	fresh_name();
 	current = (struct round){ .hub = child_start(run_hub, NULL) };
 	for (size_t i = 0; i < SPOKES; i++)
 		start_spoke(i);
-	for (long blow = 0; blow < blows; blow++) {
-		if (blow % BLOWS_PER_CHECK == 0)
+	for (long fault = 0; fault < faults; fault++) {
+		if (fault % FAULTS_PER_CHECK == 0)
 			await_traffic(true);
 		strike();
 	}
 	await_traffic(true);
 	end_round(kill_hub);
-	munmap(board, sizeof(*board));
+	munmap(accounts, sizeof(*accounts));
 }
 
 /* A process of its own adopts the orphans, and takes the others with it if it fails. */
 static void run_storm(void *mode)
 {
-	long blows = effort(24, 850);
+	long faults = effort(24, 850);
 
 	assert_int_equal(prctl(PR_SET_CHILD_SUBREAPER, 1), 0);
-	for (int round = 0; round < 2 || tally.kills + tally.stops < blows; round++)
+	for (int round = 0; round < 2 || tally.kills + tally.stops < faults; round++)
 		run_round(*(enum shmbuf_mode *)mode, effort(12, 1 + (long)random_below(60)),
 			  round % 2);
 	print_message("%ld kills and %ld stops among %llu messages\n", tally.kills, tally.stops,

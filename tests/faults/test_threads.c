@@ -53,23 +53,23 @@ static void pass_on(struct shmbuf_message *message)
 	struct shmbuf_message *earlier = atomic_exchange(&place, message);
 
 	if (earlier)
-		cargo_check(earlier);
+		patterned_check(earlier);
 	shmbuf_message_release(earlier);
 	free(earlier);
 }
 
-static void send_cargo(struct shmbuf_channel *channel, uint64_t first)
+static void send_patterned(struct shmbuf_channel *channel, uint64_t first)
 {
 	for (long i = 0; i < messages_each; i++) {
 		struct shmbuf_message message;
 
-		cargo_make(&message, first + i, pool, NULL);
+		patterned_make(&message, first + i, pool, NULL);
 		assert_ok(shmbuf_channel_send(channel, &message, NULL, PATIENCE));
 		shmbuf_message_release(&message);
 	}
 }
 
-static void receive_cargo(struct shmbuf_channel *channel, long count, bool as_event_loop)
+static void receive_patterned(struct shmbuf_channel *channel, long count, bool as_event_loop)
 {
 	struct pollfd readable = { shmbuf_channel_fd(channel), POLLIN };
 
@@ -87,7 +87,7 @@ static void receive_cargo(struct shmbuf_channel *channel, long count, bool as_ev
 			continue;
 		}
 		assert_ok(err);
-		cargo_check(message);
+		patterned_check(message);
 		pass_on(message);
 		count--;
 	}
@@ -113,13 +113,13 @@ static void meddle(void)
 static void talk_both_ways(size_t index)
 {
 	if (index < SENDERS)
-		send_cargo(connector, index << 32);
+		send_patterned(connector, index << 32);
 	else if (index == SENDERS)
-		receive_cargo(listener, SENDERS * messages_each, false);
+		receive_patterned(listener, SENDERS * messages_each, false);
 	else if (index == SENDERS + 1)
-		send_cargo(listener, 0);
+		send_patterned(listener, 0);
 	else if (index == SENDERS + 2)
-		receive_cargo(connector, messages_each, true);
+		receive_patterned(connector, messages_each, true);
 	else
 		meddle();
 	if (index < THREADS - 1)
@@ -173,7 +173,7 @@ static void share_one_tensor(size_t index)
 		if (index < SENDERS) {
 			err = shmbuf_channel_send(listener, &kept, &keep, PATIENCE);
 		} else if (!(err = shmbuf_channel_recv(connector, &message, PATIENCE))) {
-			assert_int_equal(cargo_check(&message), 1);
+			assert_int_equal(patterned_check(&message), 1);
 			shmbuf_message_release(&message);
 			if (--rounds_left == 0)
 				shmbuf_channel_shutdown(connector);
@@ -191,7 +191,7 @@ TEST(threads_send_one_kept_tensor_until_a_shutdown)
 
 		open_channels(mode);
 		rounds_left = mode == SHMBUF_LATEST ? effort(20, 1000) : messages_each;
-		cargo_make(&kept, 1, pool, NULL);
+		patterned_make(&kept, 1, pool, NULL);
 		run_threads(share_one_tensor);
 		shmbuf_message_release(&kept);
 		close_channels(before);

@@ -40,7 +40,7 @@ enum area {
 	AREA_END
 };
 
-struct scene {
+struct fixture {
 	struct fuzz_input input;
 	struct shmbuf_channel *victim, *rogue, *honest; /* the last only if the victim listens */
 	struct shmbuf_pool *victims_pool, *rogues_pool;
@@ -50,22 +50,22 @@ struct scene {
 	uint64_t honest_id;
 };
 
-static uint32_t take_below(struct scene *scene, uint32_t limit)
+static uint32_t take_below(struct fixture *fixture, uint32_t limit)
 {
-	return take_number(&scene->input, limit > 256 ? 2 : 1) % limit;
+	return take_number(&fixture->input, limit > 256 ? 2 : 1) % limit;
 }
 
 /* NULL once the victim has dropped it. */
-static struct link *rogues_link(const struct scene *scene)
+static struct link *rogues_link(const struct fixture *fixture)
 {
-	return scene->rogue->link_count ? scene->rogue->links[0] : NULL;
+	return fixture->rogue->link_count ? fixture->rogue->links[0] : NULL;
 }
 
-static void send_message(struct scene *scene, struct shmbuf_channel *channel,
+static void send_message(struct fixture *fixture, struct shmbuf_channel *channel,
 			 struct shmbuf_pool *pool)
 {
 	static const char meta[400];
-	uint32_t form = take_below(scene, 256);
+	uint32_t form = take_below(fixture, 256);
 	struct shmbuf_entry entries[] = { { "a" }, { "bb" }, { "" } };
 	struct shmbuf_message message = { entries, form % 4, meta, form & 4 ? sizeof(meta) : 3 };
 	struct shmbuf_send_options options = { .to = form & 8 ? 1 : 0,
@@ -85,7 +85,7 @@ static void send_message(struct scene *scene, struct shmbuf_channel *channel,
 	shmbuf_message_release(&message);
 }
 
-static void scribble(struct scene *scene, struct link_half *own)
+static void scribble(struct fixture *fixture, struct link_half *own)
 {
 	const struct {
 		void *start;
@@ -97,53 +97,54 @@ static void scribble(struct scene *scene, struct link_half *own)
 		[LOAN_CHAIN] = { own->next_loan, 64 },
 		[RETURNS] = { &own->returns[return_index((struct return_cursor){ 0 })], 64 },
 		[DONE_WORDS] = { &own->done[LATEST_DONE_WORDS - 4], 32 },
-		[SEGMENT] = { scene->anchor->data, 4 * KIB },
+		[SEGMENT] = { fixture->anchor->data, 4 * KIB },
 	};
-	uint32_t area = take_below(scene, AREA_END),
-		 at = take_below(scene, 65536) % areas[area].size;
-	size_t size = 1 + take_below(scene, 8);
+	uint32_t area = take_below(fixture, AREA_END),
+		 at = take_below(fixture, 65536) % areas[area].size;
+	size_t size = 1 + take_below(fixture, 8);
 
-	take_bytes(&scene->input, (char *)areas[area].start + at, MIN(size, areas[area].size - at));
+	take_bytes(&fixture->input, (char *)areas[area].start + at,
+		   MIN(size, areas[area].size - at));
 }
 
 /* A return that is in its turn, which scribbling would seldom hit on. */
-static void forge_return(struct scene *scene, struct link_half *own)
+static void forge_return(struct fixture *fixture, struct link_half *own)
 {
-	struct return_cursor cursor = { .count = take_below(scene, 8) };
-	uint32_t loan = take_below(scene, 256);
+	struct return_cursor cursor = { .count = take_below(fixture, 8) };
+	uint32_t loan = take_below(fixture, 256);
 
 	own->returns[return_index(cursor)] = return_word(cursor, loan & 128, loan % 128);
 }
 
-static int open_any_descriptor(struct scene *scene)
+static int open_any_descriptor(struct fixture *fixture)
 {
-	switch (take_below(scene, 5)) {
+	switch (take_below(fixture, 5)) {
 	case 0:
 		return OWNED_FD(open("/dev/null", O_RDONLY | O_CLOEXEC));
 	case 1:
 		return OWNED_FD(memfd_create("unsealed", MFD_CLOEXEC));
 	case 2:
-		return memfd_create_sealed("small", take_below(scene, 65536));
+		return memfd_create_sealed("small", take_below(fixture, 65536));
 	case 3:
-		return OWNED_FD(fcntl(scene->anchor->segment->fd, F_DUPFD_CLOEXEC, 0));
+		return OWNED_FD(fcntl(fixture->anchor->segment->fd, F_DUPFD_CLOEXEC, 0));
 	default:
 		return -1;
 	}
 }
 
-static void send_record(struct scene *scene, int socket)
+static void send_record(struct fixture *fixture, int socket)
 {
-	const struct segment *segment = scene->anchor->segment;
-	struct control record = { .kind = take_below(scene, 10), .identity = segment->identity };
-	uint32_t form = take_below(scene, 256);
-	int fd = open_any_descriptor(scene);
+	const struct segment *segment = fixture->anchor->segment;
+	struct control record = { .kind = take_below(fixture, 10), .identity = segment->identity };
+	uint32_t form = take_below(fixture, 256);
+	int fd = open_any_descriptor(fixture);
 
-	record.value = form & 1 ? segment->serial : take_number(&scene->input, 4);
+	record.value = form & 1 ? segment->serial : take_number(&fixture->input, 4);
 	record.identity.on_gpu = form >= 240;
 	if (form & 2)
-		take_bytes(&scene->input, &record.identity.size, form & 4 ? 8 : 3);
+		take_bytes(&fixture->input, &record.identity.size, form & 4 ? 8 : 3);
 	if ((form & 56) == 56)
-		send(socket, &record, take_below(scene, sizeof(record)), MSG_NOSIGNAL);
+		send(socket, &record, take_below(fixture, sizeof(record)), MSG_NOSIGNAL);
 	else
 		control_send(socket, record, fd);
 	fd_close(fd);
@@ -164,20 +165,20 @@ static void read_tensor(const struct shmbuf_entry *entry)
 		shmbuf_tensor_release(&decoded);
 }
 
-static int victim_receives(struct scene *scene)
+static int victim_receives(struct fixture *fixture)
 {
-	struct shmbuf_message message, *place = &scene->held[scene->received % HELD];
-	int err = shmbuf_channel_recv(scene->victim, &message, 0);
+	struct shmbuf_message message, *place = &fixture->held[fixture->received % HELD];
+	int err = shmbuf_channel_recv(fixture->victim, &message, 0);
 
 	if (err == -EOWNERDEAD)
-		require(shmbuf_last_dead_peer().id != scene->honest_id);
+		require(shmbuf_last_dead_peer().id != fixture->honest_id);
 	if (err)
 		return err;
 	for (size_t i = 0; i < message.count; i++)
 		read_tensor(&message.entries[i]);
 	shmbuf_message_release(place);
 	*place = message;
-	scene->received++;
+	fixture->received++;
 	return 0;
 }
 
@@ -189,55 +190,55 @@ static void take_all(struct shmbuf_channel *channel)
 		shmbuf_message_release(&message);
 }
 
-static void make_move(struct scene *scene)
+static void make_move(struct fixture *fixture)
 {
-	enum move move = take_below(scene, MOVE_END);
-	struct link *link = rogues_link(scene);
+	enum move move = take_below(fixture, MOVE_END);
+	struct link *link = rogues_link(fixture);
 
 	if (move == SEND) {
-		send_message(scene, scene->rogue, scene->rogues_pool);
+		send_message(fixture, fixture->rogue, fixture->rogues_pool);
 	} else if (move == SCRIBBLE && link) {
-		scribble(scene, link->own);
+		scribble(fixture, link->own);
 	} else if (move == RECORD && link && !link_has_ended(link)) {
-		send_record(scene, link->socket);
+		send_record(fixture, link->socket);
 	} else if (move == FORGE_RETURN && link) {
-		forge_return(scene, link->own);
+		forge_return(fixture, link->own);
 	} else if (move == VICTIM_RECEIVES) {
-		shmbuf_channel_prepare_poll(scene->victim);
-		victim_receives(scene);
+		shmbuf_channel_prepare_poll(fixture->victim);
+		victim_receives(fixture);
 	} else if (move == VICTIM_SENDS) {
-		send_message(scene, scene->victim, scene->victims_pool);
-		require(!shmbuf_pool_get_stats(scene->victims_pool,
+		send_message(fixture, fixture->victim, fixture->victims_pool);
+		require(!shmbuf_pool_get_stats(fixture->victims_pool,
 					       &(struct shmbuf_pool_stats){ 0 }));
 	} else if (move == TAKE) {
-		take_all(scene->rogue);
-		take_all(scene->honest);
+		take_all(fixture->rogue);
+		take_all(fixture->honest);
 	}
 }
 
-static void open_scene(struct scene *scene)
+static void open_fixture(struct fixture *fixture)
 {
-	uint32_t form = take_below(scene, 6);
+	uint32_t form = take_below(fixture, 6);
 	bool victim_listens = form % 2;
-	struct shmbuf_channel **listener = victim_listens ? &scene->victim : &scene->rogue;
-	struct shmbuf_channel **connector = victim_listens ? &scene->rogue : &scene->victim;
-	static unsigned scene_count;
+	struct shmbuf_channel **listener = victim_listens ? &fixture->victim : &fixture->rogue;
+	struct shmbuf_channel **connector = victim_listens ? &fixture->rogue : &fixture->victim;
+	static unsigned fixture_count;
 	char name[48];
 
-	snprintf(name, sizeof(name), "test-rogue-%d-%u", getpid(), scene_count++);
-	require(!shmbuf_pool_create(NULL, &scene->victims_pool));
-	require(!shmbuf_pool_create(NULL, &scene->rogues_pool));
-	require(!shmbuf_pool_alloc(scene->rogues_pool, 1, &scene->anchor));
+	snprintf(name, sizeof(name), "test-rogue-%d-%u", getpid(), fixture_count++);
+	require(!shmbuf_pool_create(NULL, &fixture->victims_pool));
+	require(!shmbuf_pool_create(NULL, &fixture->rogues_pool));
+	require(!shmbuf_pool_alloc(fixture->rogues_pool, 1, &fixture->anchor));
 
 	struct shmbuf_channel_options options = { .mode = form / 2, .depth = 4 };
 
-	options.pool = victim_listens ? scene->victims_pool : scene->rogues_pool;
+	options.pool = victim_listens ? fixture->victims_pool : fixture->rogues_pool;
 	require(!shmbuf_channel_listen(name, &options, listener));
-	options.pool = victim_listens ? scene->rogues_pool : scene->victims_pool;
+	options.pool = victim_listens ? fixture->rogues_pool : fixture->victims_pool;
 	require(!shmbuf_channel_connect(name, &options, 0, connector));
 	if (victim_listens) {
-		require(!shmbuf_channel_connect(name, NULL, 0, &scene->honest));
-		scene->honest_id = 2;
+		require(!shmbuf_channel_connect(name, NULL, 0, &fixture->honest));
+		fixture->honest_id = 2;
 	}
 	require(!shmbuf_channel_wait_peers(*listener, 1 + victim_listens, 10));
 }
@@ -245,16 +246,16 @@ static void open_scene(struct scene *scene)
 /*
  * A message of the rogue's that is short of memory stays queued, so the honest one has to pass it.
  */
-static void check_honest_peer_is_served(struct scene *scene)
+static void check_honest_peer_is_served(struct fixture *fixture)
 {
 	struct shmbuf_message message = { .meta = "honest", .meta_size = 7 };
 	size_t tries = 0;
 
-	require(!shmbuf_channel_send(scene->honest, &message, NULL, 0));
-	while (victim_receives(scene) ||
-	       scene->held[(scene->received - 1) % HELD].peer != scene->honest_id)
+	require(!shmbuf_channel_send(fixture->honest, &message, NULL, 0));
+	while (victim_receives(fixture) ||
+	       fixture->held[(fixture->received - 1) % HELD].peer != fixture->honest_id)
 		require(++tries < 2 * MAX_MOVES);
-	require(!strcmp(scene->held[(scene->received - 1) % HELD].meta, "honest"));
+	require(!strcmp(fixture->held[(fixture->received - 1) % HELD].meta, "honest"));
 }
 
 static int count_low_descriptors(void)
@@ -268,7 +269,7 @@ static int count_low_descriptors(void)
 
 static bool run_rogue_peer(const uint8_t *data, size_t size)
 {
-	struct scene scene = { .input = { data, size } };
+	struct fixture fixture = { .input = { data, size } };
 	struct shmbuf_pool_stats stats;
 	struct shmbuf_buffer *kept;
 
@@ -279,31 +280,31 @@ static bool run_rogue_peer(const uint8_t *data, size_t size)
 
 	int open_before = count_low_descriptors();
 
-	open_scene(&scene);
-	for (int moves = 0; scene.input.size && moves < MAX_MOVES; moves++)
-		make_move(&scene);
+	open_fixture(&fixture);
+	for (int moves = 0; fixture.input.size && moves < MAX_MOVES; moves++)
+		make_move(&fixture);
 	for (int tries = 0; tries < 8; tries++)
-		victim_receives(&scene);
-	if (scene.honest)
-		check_honest_peer_is_served(&scene);
-	shmbuf_channel_close(scene.rogue);
-	shmbuf_channel_close(scene.honest);
-	victim_receives(&scene);
-	shmbuf_channel_close(scene.victim);
+		victim_receives(&fixture);
+	if (fixture.honest)
+		check_honest_peer_is_served(&fixture);
+	shmbuf_channel_close(fixture.rogue);
+	shmbuf_channel_close(fixture.honest);
+	victim_receives(&fixture);
+	shmbuf_channel_close(fixture.victim);
 	for (size_t i = 0; i < HELD; i++)
-		shmbuf_message_release(&scene.held[i]);
-	require(!shmbuf_pool_get_stats(scene.victims_pool, &stats) && !stats.live);
-	shmbuf_buffer_unref(scene.anchor);
-	shmbuf_pool_destroy(scene.victims_pool);
-	shmbuf_pool_destroy(scene.rogues_pool);
+		shmbuf_message_release(&fixture.held[i]);
+	require(!shmbuf_pool_get_stats(fixture.victims_pool, &stats) && !stats.live);
+	shmbuf_buffer_unref(fixture.anchor);
+	shmbuf_pool_destroy(fixture.victims_pool);
+	shmbuf_pool_destroy(fixture.rogues_pool);
 	if (count_low_descriptors() > open_before)
 		shmbuf_pool_trim(NULL);
 	require(count_low_descriptors() <= open_before);
 	shmbuf_buffer_unref(kept);
-	return scene.received > (scene.honest != NULL);
+	return fixture.received > (fixture.honest != NULL);
 }
 
-/* Each seed has a message that arrives, and then each kind of misdeed where it matters. */
+/* Each seed has a message that arrives, and then each kind of corruption where it matters. */
 static void seed_rogue_peer(fuzz_sink *sink)
 {
 	for (uint8_t form = 0; form < 6; form++) {

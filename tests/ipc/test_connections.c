@@ -198,6 +198,29 @@ TEST(a_stream_ends_when_the_expected_peers_and_any_others_have_gone)
 	assert_fails(shmbuf_channel_listen(channel_name, &options, &listener), EINVAL, "not both");
 }
 
+TEST(options_of_a_later_release_are_refused)
+{
+	struct shmbuf_channel_options options = { .reserved[2] = 1 };
+	struct shmbuf_send_options sending = { .reserved[3] = 1 };
+	struct shmbuf_channel *listener = listen_fresh(NULL), *peer;
+	struct shmbuf_peer described, blank = { 0 };
+
+	assert_fails(shmbuf_channel_connect(channel_name, &options, 0, &peer), ENOTSUP, "reserved");
+	assert_fails(shmbuf_channel_listen(channel_name, &options, &peer), ENOTSUP, "reserved");
+	options = (struct shmbuf_channel_options){ .mode = -1 };
+	assert_fails(shmbuf_channel_listen(channel_name, &options, &peer), EINVAL, "mode");
+	peer = connect_to_current(NULL);
+	assert_fails(try_send_numbered(peer, 0, 1, &sending, 0), ENOTSUP, "reserved");
+	sending = (struct shmbuf_send_options){ .transfer = 3 };
+	assert_fails(try_send_numbered(peer, 0, 1, &sending, 0), EINVAL, "transfer");
+	assert_no_message(listener);
+	memset(&described, 0xff, sizeof(described));
+	assert_int_equal(shmbuf_channel_peers(listener, &described, 1), 1);
+	assert_memory_equal(described.reserved, blank.reserved, sizeof(blank.reserved));
+	shmbuf_channel_close(peer);
+	shmbuf_channel_close(listener);
+}
+
 TEST(a_flush_ends_when_all_is_taken)
 {
 	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL);
@@ -274,7 +297,7 @@ static void echo(void *context)
 	shmbuf_channel_close(channel);
 }
 
-/* An event loop has no periodic look to hide a lost wake-up. */
+/* An event loop has no periodic poll to hide a lost wake-up. */
 TEST(an_event_loop_is_woken_for_every_message_and_the_end)
 {
 	struct shmbuf_channel *listener = listen_fresh(NULL);
@@ -295,7 +318,7 @@ TEST(an_event_loop_is_woken_for_every_message_and_the_end)
 	shmbuf_channel_close(listener);
 }
 
-TEST(an_event_loop_is_woken_when_another_call_has_read_its_bell)
+TEST(an_event_loop_is_woken_when_another_call_has_read_its_doorbell)
 {
 	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL);
 
@@ -433,13 +456,14 @@ int main(void)
 		cmocka_unit_test(a_flush_ends_when_all_is_taken),
 		cmocka_unit_test(one_message_may_use_more_segments_than_a_socket_queues),
 		cmocka_unit_test(an_event_loop_is_woken_for_every_message_and_the_end),
-		cmocka_unit_test(an_event_loop_is_woken_when_another_call_has_read_its_bell),
+		cmocka_unit_test(an_event_loop_is_woken_when_another_call_has_read_its_doorbell),
 		cmocka_unit_test(threads_send_and_receive_on_one_channel_at_once),
 		cmocka_unit_test(a_shutdown_ends_the_waits_of_other_threads),
 		cmocka_unit_test(a_channel_outlives_the_thread_that_opened_it),
 		cmocka_unit_test(an_abort_comes_after_the_messages_as_a_death),
 		cmocka_unit_test(a_sender_hears_of_an_abort_even_before_the_accept),
 		cmocka_unit_test(a_stream_ends_when_the_expected_peers_and_any_others_have_gone),
+		cmocka_unit_test(options_of_a_later_release_are_refused),
 		cmocka_unit_test(the_interrupt_check_ends_a_wait),
 	};
 

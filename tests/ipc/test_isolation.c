@@ -15,7 +15,7 @@
 
 #define OWNER 61001
 #define GUEST 61002
-#define STRANGER 61003
+#define UNLISTED_USER 61003
 #define NAMESPACES (CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC)
 
 /* 96 MiB: more than the container's /dev/shm. */
@@ -68,7 +68,7 @@ static void be_refused(void *reason)
 {
 	struct shmbuf_channel *channel;
 
-	become_user(STRANGER);
+	become_user(UNLISTED_USER);
 	assert_fails(shmbuf_channel_connect(channel_name, NULL, PATIENCE, &channel), EACCES,
 		     reason);
 }
@@ -130,7 +130,7 @@ static void find_no_listener(void *context)
 	struct shmbuf_channel *channel;
 
 	(void)context;
-	become_user(STRANGER);
+	become_user(UNLISTED_USER);
 	assert_fails(shmbuf_channel_connect(channel_name, NULL, 0, &channel), ETIMEDOUT,
 		     "no one is listening");
 	assert_ok(shmbuf_channel_listen(channel_name, NULL, &channel));

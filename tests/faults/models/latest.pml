@@ -1,6 +1,6 @@
 /*
- * Latest mode: ipc/channel/link/latest.h, sweep_latest() and next_latest(). A slot is never written while it is
- * read, the last message arrives, and no message is both received and taken back.
+ * Latest mode: sweep_latest() and next_latest() in ipc/channel/ring.c. A slot is never written while
+ * it is read, the last message arrives, and no message is both received and taken back.
  */
 #define NO_FENCE_AFTER_PUBLISHING 1
 #define NO_FENCE_AFTER_CLAIMING 2

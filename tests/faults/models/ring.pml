@@ -1,5 +1,5 @@
 /*
- * The queue and its loans: link_post(), link_take(), give_back_loan() and lending_collect(), with a
+ * The queue and its loans: link_post(), link_take(), return_loan() and lending_reclaim(), with a
  * sender that may be killed between any two steps. Messages come whole, once and in order; a block
  * is not written while the receiver or its child holds it; and every loan comes back.
  *
@@ -40,13 +40,13 @@ byte returned_sends, childs_loan;
 bool killed, hung_up, receiver_done;
 
 /* The sender's. */
-byte sent, index, capacity = 1, out, retired, collected, collect_mask;
+byte sent, index, capacity = 1, out, retired, reclaimed, reclaim_mask;
 
-#define next_return memory[return_index(collected, collect_mask)]
-#define has_return (next_return >> 3 == (16 | collected))
+#define next_return memory[return_index(reclaimed, reclaim_mask)]
+#define has_return (next_return >> 3 == (16 | reclaimed))
 #define is_unused(loan) (!((out | retired) & 1 << loan))
 
-inline collect() {
+inline reclaim() {
 	d_step {
 		has_return;
 		loan = next_return & 3;
@@ -56,8 +56,8 @@ inline collect() {
 		:: next_return & RETIRE && flaw != RETIRED_BLOCK_REUSED -> retired = 1 << loan
 		:: else
 		fi;
-		collect_mask = grown(collect_mask, loan);
-		collected++;
+		reclaim_mask = grown(reclaim_mask, loan);
+		reclaimed++;
 		loan = 0
 	}
 }
@@ -66,7 +66,7 @@ proctype sender() provided (!killed) {
 	byte loan, slot;
 
 end:	do
-	:: collect()
+	:: reclaim()
 	:: atomic {
 		sent < MESSAGES && sent - memory[TAKEN] < capacity &&
 			(is_unused(1) || is_unused(2) || is_unused(3));

@@ -1,36 +1,36 @@
 /*
- * The sleep handshake: wait_once(), link_arm() and link_ring(). `PROGRESS` stands for the messages
+ * The sleep handshake: wait_once(), link_arm() and link_notify(). `PROGRESS` stands for the messages
  * posted, or for those taken. No sleep has to time out, so a lost wake-up is a deadlock.
  */
 #define NO_FENCE_AFTER_ARMING 1
 #define NO_FENCE_AFTER_PUBLISHING 2
-#define CHIMES_READ_AFTER_THE_LAST_LOOK 3
-#define BELL_LEAVES_IT_ARMED 4
+#define SEQUENCE_READ_AFTER_THE_LAST_ATTEMPT 3
+#define DOORBELL_LEAVES_IT_ARMED 4
 
 #ifdef THOROUGH
 #define EVENTS 3
-#define MAX_WANTS 12
+#define MAX_REQUESTS 12
 #else
 #define EVENTS 2
-#define MAX_WANTS 8
+#define MAX_REQUESTS 8
 #endif
 
 #define SLEEPER 0
 #define WAKER 1
 
 #define PROGRESS 0
-#define CHIMES 1
-#define WANTS 2
+#define WAKE_SEQUENCE 1
+#define WAKE_REQUESTS 2
 #define ROOM_FROM 3
 #define WORDS 4
 
 #include "memory.pml"
 
-byte bells; /* in the sleeper's socket */
-bool dozing;
+byte doorbells; /* in the sleeper's socket */
+bool in_futex_wait;
 
 proctype waker() {
-	byte done, count, rung, threshold, chimes;
+	byte done, count, answered, threshold, sequence;
 
 	do
 	:: done == EVENTS -> break
@@ -38,19 +38,19 @@ proctype waker() {
 		done++;
 		store(WAKER, PROGRESS, done, 1);
 		fence_unless(WAKER, NO_FENCE_AFTER_PUBLISHING);
-		load(WAKER, WANTS, count);
+		load(WAKER, WAKE_REQUESTS, count);
 		load(WAKER, ROOM_FROM, threshold);
 		if
-		:: count == rung || done < threshold
+		:: count == answered || done < threshold
 		:: else ->
 			if
 			:: count & 1 ->
-				chimes++;
-				store(WAKER, CHIMES, chimes, 1);
-				atomic { fence(WAKER); dozing = false }
-			:: else -> atomic { fence(WAKER); bells++ }
+				sequence++;
+				store(WAKER, WAKE_SEQUENCE, sequence, 1);
+				atomic { fence(WAKER); in_futex_wait = false }
+			:: else -> atomic { fence(WAKER); doorbells++ }
 			fi;
-			rung = count
+			answered = count
 		fi;
 		d_step { count = 0; threshold = 0 }
 	od
@@ -58,42 +58,42 @@ proctype waker() {
 
 inline arm() {
 	store(SLEEPER, ROOM_FROM, threshold, 0);
-	d_step { armed = !by_futex; wants = (wants | 1) + 1 + by_futex };
-	store(SLEEPER, WANTS, wants, 1);
+	d_step { armed = !by_futex; requests = (requests | 1) + 1 + by_futex };
+	store(SLEEPER, WAKE_REQUESTS, requests, 1);
 	fence_unless(SLEEPER, NO_FENCE_AFTER_ARMING)
 }
 
-/* A sleep may also end early, for as long as there are wants to spare. */
-inline doze() {
+/* A sleep may also end early, for as long as there are requests to spare. */
+inline futex_wait() {
 	if
-	:: flaw == CHIMES_READ_AFTER_THE_LAST_LOOK -> load(SLEEPER, CHIMES, heard)
+	:: flaw == SEQUENCE_READ_AFTER_THE_LAST_ATTEMPT -> load(SLEEPER, WAKE_SEQUENCE, sequence_seen)
 	:: else
 	fi;
-	atomic { fence(SLEEPER); dozing = memory[CHIMES] == heard };
+	atomic { fence(SLEEPER); in_futex_wait = memory[WAKE_SEQUENCE] == sequence_seen };
 	if
-	:: !dozing
-	:: wants < MAX_WANTS -> dozing = false
+	:: !in_futex_wait
+	:: requests < MAX_REQUESTS -> in_futex_wait = false
 	fi
 }
 
 proctype sleeper() {
-	byte seen, progress, wants, heard, threshold;
+	byte seen, progress, requests, sequence_seen, threshold;
 	bool armed, by_futex;
 
 	do
 	:: seen == EVENTS -> break
 	:: else ->
-		/* channel_look(), which may not hear of a bell yet. */
+		/* channel_poll(), which may not find a doorbell yet. */
 		if
-		:: d_step { bells > 0; bells = 0; armed = armed && flaw == BELL_LEAVES_IT_ARMED }
+		:: d_step { doorbells > 0; doorbells = 0; armed = armed && flaw == DOORBELL_LEAVES_IT_ARMED }
 		:: skip
 		fi;
 		if
 		:: by_futex = false
-		:: atomic { wants < MAX_WANTS; by_futex = true };
-			load(SLEEPER, CHIMES, heard);
+		:: atomic { requests < MAX_REQUESTS; by_futex = true };
+			load(SLEEPER, WAKE_SEQUENCE, sequence_seen);
 			if
-			:: threshold = EVENTS /* BELL_FUTEX_LATE */
+			:: threshold = EVENTS /* DOORBELL_FUTEX_LATE */
 			:: skip
 			fi
 		fi;
@@ -104,10 +104,10 @@ proctype sleeper() {
 		load(SLEEPER, PROGRESS, progress);
 		if
 		:: progress > seen -> seen = progress
-		:: progress == seen && by_futex -> doze()
-		:: progress == seen && !by_futex -> bells > 0
+		:: progress == seen && by_futex -> futex_wait()
+		:: progress == seen && !by_futex -> doorbells > 0
 		fi;
-		d_step { progress = 0; heard = 0; threshold = 0; by_futex = false }
+		d_step { progress = 0; sequence_seen = 0; threshold = 0; by_futex = false }
 	od
 }
 

@@ -59,7 +59,9 @@ static void compare_outside_send(unsigned threads)
 	struct outside_send send = { .channel = bench_channel(0, NULL) };
 	pid_t receiver = bench_fork(release_and_answer, NULL);
 
-	if (!(send.array = malloc(ARRAY_BYTES)) || !(send.warm = malloc(ARRAY_BYTES)))
+	send.array = malloc(ARRAY_BYTES);
+	send.warm = malloc(ARRAY_BYTES);
+	if (!send.array || !send.warm)
 		err(1, "malloc");
 	memset(send.array, 1, ARRAY_BYTES);
 	shmbuf_set_num_threads(threads);

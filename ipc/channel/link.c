@@ -1,7 +1,7 @@
-#include "ipc/channel/link/link.h"
+/* A link's life cycle, and the records on its socket. */
+#include "ipc/channel/link.h"
 
 #include "cudadrv/completion.h"
-#include "ipc/common/control.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/futex.h"
 #include "shmbuf/base/memfd.h"
@@ -10,9 +10,8 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 
-/* A peer that floods its socket gets this much attention at a time. */
+/* The most that are read at a time, so that a peer that floods its socket starves no other. */
 #define RECORDS_PER_READ 1024
 
 int link_new(int socket, unsigned depth, struct link **out)
@@ -25,7 +24,10 @@ int link_new(int socket, unsigned depth, struct link **out)
 
 	struct link *link = calloc(1, sizeof(*link));
 
-	if (!link || !(link->record = status_claim())) {
+	if (!link)
+		return fail_alloc();
+	link->record = status_claim();
+	if (!link->record) {
 		free(link);
 		return fail_alloc();
 	}
@@ -55,7 +57,7 @@ static int attach(struct link *link, int fd, bool as_listener)
 
 	struct link_half *own = as_listener ? &memory->listener : &memory->connector;
 
-	link->borrowing = borrowing_open(own, link->peer.pid);
+	link->borrowing = borrowing_open(own);
 	if (!link->borrowing) {
 		munmap(memory, sizeof(*memory));
 		return fail_alloc();
@@ -67,7 +69,7 @@ static int attach(struct link *link, int fd, bool as_listener)
 	return 0;
 }
 
-int link_say_hello(struct link *link, bool await_welcome)
+int link_send_hello(struct link *link, bool await_welcome)
 {
 	struct control hello = { .kind = CONTROL_HELLO, .value = await_welcome };
 	int fd = memfd_create_sealed(LINK_NAME, sizeof(struct link_memory));
@@ -97,9 +99,9 @@ void link_break(struct link *link)
 		shutdown(link->socket, SHUT_RDWR);
 }
 
-static int hear_hello(struct link *link, const struct control *record, int fd)
+static int handle_hello(struct link *link, const struct control *record, int fd)
 {
-	if (record->kind != CONTROL_HELLO || record->version != LINK_VERSION || fd < 0) {
+	if (record->kind != CONTROL_HELLO || record->version != PROTOCOL_VERSION || fd < 0) {
 		link_refuse(link, EPROTO);
 		return -EPIPE;
 	}
@@ -111,7 +113,7 @@ static int hear_hello(struct link *link, const struct control *record, int fd)
 	return !err || err == -ENOMEM ? err : -EPIPE;
 }
 
-static int hear_refusal(struct link *link, uint32_t reason)
+static int handle_refusal(struct link *link, uint32_t reason)
 {
 	link->refusal = reason == EACCES || reason == EUSERS ? (int)reason : EPROTO;
 	if (reason == EACCES)
@@ -124,41 +126,40 @@ static int hear_refusal(struct link *link, uint32_t reason)
 	return -EPIPE;
 }
 
-/* Holding a peer's own socket would hide its death. */
-static bool is_socket(int fd)
-{
-	struct stat info;
-
-	return !fstat(fd, &info) && S_ISSOCK(info.st_mode);
-}
-
 /* Sets `*fd` to -1 if it keeps it. */
-static int hear(struct link *link, const struct control *record, int *fd)
+static int handle_record(struct link *link, const struct control *record, int *fd)
 {
-	int err = 0;
-
 	if (!link->memory)
-		return hear_hello(link, record, *fd);
-	if (record->kind == CONTROL_REFUSED)
-		return hear_refusal(link, record->value);
-	if (record->kind == CONTROL_BELL && record->value < WANT_KINDS) {
-		link->armed[record->value] = false;
-	} else if (record->kind == CONTROL_SEGMENT && *fd >= 0 && !is_socket(*fd)) {
-		err = borrowing_add_segment(link->borrowing, record->value, &record->identity, *fd);
-		*fd = err ? *fd : -1;
-	} else if (record->kind == CONTROL_FORGET) {
-		borrowing_forget_segment(link->borrowing, record->value);
-	} else if (record->kind == CONTROL_WELCOME) {
+		return handle_hello(link, record, *fd);
+
+	switch (record->kind) {
+	case CONTROL_HELLO:
+		return 0;
+	case CONTROL_REFUSED:
+		return handle_refusal(link, record->value);
+	case CONTROL_WELCOME:
 		link->welcomed = true;
-	} else if (record->kind == CONTROL_CLOSED) {
-		link->closed_unheard = true;
-	} else if (record->kind == CONTROL_ABORTED) {
+		return 0;
+	case CONTROL_CLOSED:
+		link->closed_early = true;
+		return 0;
+	case CONTROL_ABORTED:
 		link->aborted = true;
-	} else if (record->kind != CONTROL_HELLO) {
-		error_record("it sent a record that makes no sense");
-		link_break(link);
+		return 0;
+	case CONTROL_DOORBELL:
+		if (record->value >= WAKE_REASONS)
+			break;
+		link->armed[record->value] = false;
+		return 0;
 	}
-	return err;
+
+	int err = import_table_update(&link->borrowing->imports, record, fd, link->peer.pid);
+
+	borrowing_sweep(link->borrowing);
+	if (err != -EBADMSG)
+		return err;
+	link_break(link);
+	return 0;
 }
 
 int link_read_socket(struct link *link)
@@ -168,46 +169,49 @@ int link_read_socket(struct link *link)
 		int fd = -1, err = link->broken ? -EPIPE : control_peek(link->socket, &record, &fd);
 
 		if (!err)
-			err = hear(link, &record, &fd);
+			err = handle_record(link, &record, &fd);
 		fd_close(fd);
-		if (err || (err = control_consume(link->socket)))
+		if (!err)
+			err = control_consume(link->socket);
+		if (err)
 			return err;
 	}
 	return 0;
 }
 
-void link_arm(struct link *link, enum want want, enum bell bell)
+void link_arm(struct link *link, enum wake_reason reason, enum doorbell doorbell)
 {
-	bool by_futex = bell != BELL_SOCKET;
+	bool by_futex = doorbell != DOORBELL_SOCKET;
 
-	if (link->armed[want] && !by_futex)
+	if (link->armed[reason] && !by_futex)
 		return;
-	if (want == WANT_ROOM)
-		link->own->room_from =
-			bell == BELL_FUTEX_LATE ? (link->out.taken + link->out.sent) / 2 : 0;
-	link->armed[want] = !by_futex;
-	link->own->wants[want] = (link->own->wants[want] | 1) + 1 + by_futex;
+	if (reason == WAKE_FOR_ROOM)
+		link->own->room_from = doorbell == DOORBELL_FUTEX_LATE
+					       ? (link->out.taken + link->out.sent) / 2
+					       : 0;
+	link->armed[reason] = !by_futex;
+	link->own->wake_requests[reason] = (link->own->wake_requests[reason] | 1) + 1 + by_futex;
 }
 
-static void chime(struct link *link)
+static void wake_futex(struct link *link)
 {
-	link->own->chimes++;
-	futex_wake_all(&link->own->chimes);
+	link->own->wake_sequence++;
+	futex_wake_all(&link->own->wake_sequence);
 }
 
-/* If the socket is full the peer will wake anyway, and the bell is tried again next time. */
-void link_ring_now(struct link *link, enum want want)
+/* If the socket is full the peer will wake anyway, and the doorbell is tried again next time. */
+void link_ring_doorbell(struct link *link, enum wake_reason reason)
 {
-	uint32_t count = link->other->wants[want];
+	uint32_t count = link->other->wake_requests[reason];
 
-	if (want == WANT_ROOM && link->in.taken < link->other->room_from)
+	if (reason == WAKE_FOR_ROOM && link->in.taken < link->other->room_from)
 		return;
 	if (count & 1)
-		chime(link);
+		wake_futex(link);
 	if (count & 1 || link_has_ended(link) ||
-	    !control_send(link->socket, (struct control){ .kind = CONTROL_BELL, .value = want },
-			  -1))
-		link->rung[want] = count;
+	    !control_send(link->socket,
+			  (struct control){ .kind = CONTROL_DOORBELL, .value = reason }, -1))
+		link->answered[reason] = count;
 }
 
 static void close_done_area(struct link *link)
@@ -228,7 +232,7 @@ void link_announce_close(struct link *link, bool abort)
 	close_done_area(link);
 	link->own->aborted = abort;
 	link->own->closed = !abort;
-	chime(link);
+	wake_futex(link);
 }
 
 void link_end(struct link *link)
@@ -241,7 +245,7 @@ void link_end(struct link *link)
 		link->peer.undelivered = link_undelivered(link);
 		close_done_area(link);
 		if (!link->broken)
-			lending_collect(&link->lending, link->other);
+			lending_reclaim(&link->lending, link->other);
 		lending_finish(&link->lending);
 	}
 	fd_close(link->socket);

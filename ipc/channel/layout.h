@@ -2,16 +2,14 @@
  * The memory that the two ends of a link share. It has a half for each, and only that end writes
  * it, so a death at any point leaves nothing to repair. What the other half holds is never trusted:
  * it is copied, then checked. The file is sparse, and only the pages in use exist.
+ * A change needs a new PROTOCOL_VERSION (control.h), and the same change in tests/faults/models.
  */
-#ifndef IPC_CHANNEL_LINK_LAYOUT_H
-#define IPC_CHANNEL_LINK_LAYOUT_H
+#ifndef IPC_CHANNEL_LAYOUT_H
+#define IPC_CHANNEL_LAYOUT_H
 
 #include <shmbuf/channel.h>
 
 #include <stdatomic.h>
-
-/* Covers this layout, the table (table.h) and the socket's records (control.h). */
-#define LINK_VERSION 1
 
 #define SLOT_SIZE 384
 #define LATEST_SLOTS 3
@@ -52,29 +50,29 @@ struct spill {
 	uint64_t serial, offset, size;
 };
 
-enum want {
-	WANT_MESSAGE,
-	WANT_ROOM,
-	WANT_KINDS
+enum wake_reason {
+	WAKE_FOR_MESSAGE,
+	WAKE_FOR_ROOM,
+	WAKE_REASONS
 };
 
 struct link_half {
 	/*
-	 * The sleep handshake. This end counts a want up, makes a full fence, and looks again
-	 * before it sleeps. The other publishes, makes a full fence, and rings once for each new
-	 * count: through the socket, or if the count is odd through its `chimes`, a futex.
+	 * Before it sleeps, this end increments its request. The other end rings once for each new
+	 * value: through the socket, or if the value is odd through its `wake_sequence`, a futex.
+	 * wait.c describes the handshake.
 	 */
-	OWN_LINES _Atomic uint32_t wants[WANT_KINDS];
-	_Atomic uint64_t room_from; /* no bell for room until the other end has taken this many */
+	OWN_LINES _Atomic uint32_t wake_requests[WAKE_REASONS];
+	_Atomic uint64_t room_from; /* no doorbell for room until this many have been taken */
 	_Atomic uint32_t closed;    /* a hang-up without this is a death */
 	_Atomic uint32_t depth;	    /* as the user set it, or 0 */
 	_Atomic uint32_t gpu_failed;
 	_Atomic uint32_t aborted; /* the hang-up to come is a death that this end chose */
 
-	OWN_LINES _Atomic uint32_t chimes;
+	OWN_LINES _Atomic uint32_t wake_sequence;
 	OWN_LINES _Atomic uint64_t taken; /* messages read from the other half's queue */
 
-	/* See latest.h. */
+	/* Latest mode, which ring.c describes. */
 	OWN_LINES _Atomic uint64_t newest;
 	OWN_LINES _Atomic uint64_t claimed;
 	_Atomic uint64_t latest_taken[LATEST_SLOTS];
@@ -134,7 +132,7 @@ static inline size_t queue_done_index(uint32_t slot_index)
 	return LATEST_DONE_WORDS + slot_index;
 }
 
-/* Not by slot: the stream of a skipped message may write after its slot has been used again. */
+/* Indexed by token, as the stream of a skipped message may write after its slot is reused. */
 static inline size_t latest_done_index(uint32_t token)
 {
 	return token % LATEST_DONE_WORDS;

@@ -1,0 +1,562 @@
+/*
+ * Packing a message into a descriptor, and unpacking one that a peer wrote. The descriptor's table
+ * has the meta bytes, and then a row for each tensor:
+ *
+ *     dtype, rank, codec, flags      a byte each
+ *     shape                          a number for each axis
+ *     encoded size, or strides       if it is encoded, or not in C order
+ *     segment serial, offset         of the element at index (0, ..., 0)
+ *     name                           ending in NUL
+ *
+ * Numbers are LEB128, and strides zigzag. Tensor i goes with the message's i-th loan.
+ */
+#include "ipc/channel/descriptor.h"
+
+#include "codecs/codec.h"
+#include "shmbuf/base/error.h"
+#include "shmbuf/tensor/tensor.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum row_flags {
+	ROW_STRIDED = 1 << 0,
+	ROW_READ_ONLY = 1 << 1,
+};
+
+#define TABLE_SMALLEST_ROW 7
+
+/* The most that table_write_row() writes for a tensor of this rank. */
+static size_t table_row_bound(int rank, const char *name)
+{
+	return 4 + 10 * (2 * rank + 3) + strlen(name) + 1;
+}
+
+/* ---- Choosing the memory to send from ---- */
+
+SLOW_PATH int send_pools_get(struct send_pools *pools, int device, struct shmbuf_pool **out)
+{
+	if (pools->given && shmbuf_pool_device(pools->given) == device) {
+		*out = pools->given;
+		return 0;
+	}
+	if (!pools->exclusive)
+		return shmbuf_pool_default(
+			device == SHMBUF_CPU ? NULL
+					     : &(struct shmbuf_pool_options){ .device = device },
+			out);
+	if (device > SHMBUF_CUDA_MAX_DEVICES)
+		return fail(ENODEV, "there is no GPU %d", SHMBUF_CUDA_ORDINAL(device));
+	*out = pools->own[device];
+	if (*out)
+		return 0;
+
+	struct shmbuf_pool_options options = { .label = pools->label, .device = device };
+	struct shmbuf_pool *made;
+	int err = shmbuf_pool_create(&options, &made);
+
+	if (err)
+		return err;
+	if (atomic_compare_exchange_strong(&pools->own[device], out, made))
+		*out = made;
+	else
+		shmbuf_pool_destroy(made);
+	return 0;
+}
+
+/* Whether the tensor can be sent where it lies. */
+static bool may_lend(const struct send_pools *pools, const struct shmbuf_tensor *tensor)
+{
+	const struct shmbuf_pool *pool = shmbuf_buffer_pool(tensor->buffer);
+
+	/* A tensor on another device than its buffer is a mirror, which lies in no segment. */
+	if (!pool || tensor->device != tensor->buffer->device)
+		return false;
+	if (tensor->codec == SHMBUF_RAW &&
+	    (uintptr_t)tensor->data & (shmbuf_dtype_size(tensor->dtype) - 1))
+		return false;
+	return !pools->exclusive || pool == pools->given || pool == pools->own[tensor->device];
+}
+
+void send_pools_finish(struct send_pools *pools)
+{
+	for (size_t device = 0; device < ARRAY_SIZE(pools->own); device++)
+		shmbuf_pool_destroy(pools->own[device]);
+}
+
+/* ---- Packing ---- */
+
+static uint8_t *put_number(uint8_t *at, uint64_t number)
+{
+	for (; number >= 0x80; number >>= 7)
+		*at++ = number | 0x80;
+	*at++ = number;
+	return at;
+}
+
+/* `tensor` lies in a pool's block. Returns the end of the row. */
+static uint8_t *table_write_row(uint8_t *row, const char *name, const struct shmbuf_tensor *tensor,
+				const struct tensor_size *size)
+{
+	const struct shmbuf_buffer *block = tensor->buffer;
+	bool strided = size->strided;
+	const char *data = size->bytes ? tensor->data : block->data;
+
+	*row++ = tensor->dtype;
+	*row++ = tensor->rank;
+	*row++ = tensor->codec;
+	*row++ = (strided ? ROW_STRIDED : 0) |
+		 (tensor->flags & SHMBUF_READ_ONLY ? ROW_READ_ONLY : 0);
+	for (int axis = 0; axis < tensor->rank; axis++)
+		row = put_number(row, tensor->shape[axis]);
+	if (tensor->codec != SHMBUF_RAW)
+		row = put_number(row, tensor->encoded_size);
+	for (int axis = 0; strided && axis < tensor->rank; axis++)
+		row = put_number(row, (uint64_t)tensor->strides[axis] << 1 ^
+					      (uint64_t)(tensor->strides[axis] >> 63));
+	row = put_number(row, block->segment->serial);
+	row = put_number(row, data - block->segment->data);
+	do
+		*row++ = *name;
+	while (*name++);
+	return row;
+}
+
+struct packing {
+	struct descriptor *descriptor;
+	const struct shmbuf_send_options *options;
+	struct shmbuf_codec_spec codec;
+	struct send_pools *pools;
+	uint8_t *rows, *rows_end;
+};
+
+static int make_storage(struct descriptor *descriptor, size_t count)
+{
+	descriptor->storage = count < ARRAY_SIZE(descriptor->inline_storage)
+				      ? descriptor->inline_storage
+				      : malloc((count + 1) * sizeof(*descriptor->storage));
+	if (!descriptor->storage)
+		return fail_alloc();
+	descriptor->blocks = descriptor->storage + 1;
+	descriptor->block_count = 0;
+	return 0;
+}
+
+/* Points `*tensor` at `made` if it has to be encoded or copied. */
+static int make_sendable(const struct packing *packing, const struct shmbuf_tensor **tensor,
+			 struct shmbuf_tensor *made)
+{
+	const struct shmbuf_tensor *given = *tensor;
+	bool encode = packing->codec.codec != SHMBUF_CODEC_RAW && given->codec == SHMBUF_RAW &&
+		      shmbuf_codec_applies(&packing->codec, given->dtype);
+
+	if (!encode && packing->options->transfer != SHMBUF_COPY && may_lend(packing->pools, given))
+		return 0;
+
+	struct shmbuf_encode_options encoding = { .stream = packing->options->stream };
+	int err = send_pools_get(packing->pools, given->device, &encoding.pool);
+
+	if (err)
+		return err;
+	*tensor = made;
+	return encode ? codec_encode(made, given, &packing->codec, &encoding)
+		      : shmbuf_tensor_clone(made, given, encoding.pool, encoding.stream);
+}
+
+/* One stream signals that the whole message is filled, so it waits for the other GPUs first. */
+static int note_device(struct descriptor *descriptor, int device)
+{
+	if (descriptor->device == SHMBUF_CPU)
+		descriptor->device = device;
+	if (device == SHMBUF_CPU || device == descriptor->device)
+		return 0;
+	return shmbuf_cuda_stream_wait(descriptor->device, descriptor->stream, device, NULL);
+}
+
+static int pack_tensor(struct packing *packing, const struct shmbuf_entry *entry)
+{
+	struct descriptor *descriptor = packing->descriptor;
+	const struct shmbuf_tensor *tensor = &entry->tensor;
+	struct shmbuf_tensor made;
+	struct tensor_size size;
+	int err = tensor_measure(tensor, &size);
+
+	if (!err)
+		err = make_sendable(packing, &tensor, &made);
+	if (err)
+		return fail_within(err, "tensor '%.256s'", entry->name);
+	if (tensor == &made)
+		size = (struct tensor_size){ shmbuf_tensor_nbytes(&made), size.decoded };
+	descriptor->blocks[descriptor->block_count++] = tensor->buffer;
+	descriptor->size += size.bytes;
+	descriptor->decoded_size += size.decoded;
+	status_describe(&tensor->buffer->record->buffer, tensor, entry->name);
+	packing->rows_end = table_write_row(packing->rows_end, entry->name, tensor, &size);
+	return note_device(descriptor, tensor->device);
+}
+
+SLOW_PATH static int spill(struct packing *packing, uint64_t size, uint8_t **table)
+{
+	struct descriptor *descriptor = packing->descriptor;
+	struct shmbuf_buffer *block;
+	struct shmbuf_pool *pool;
+	int err = send_pools_get(packing->pools, SHMBUF_CPU, &pool);
+
+	if (!err)
+		err = shmbuf_pool_alloc(pool, size, &block);
+	if (err)
+		return err;
+
+	struct spill place = { block->segment->serial, block->data - block->segment->data, size };
+
+	*--descriptor->blocks = block;
+	descriptor->block_count++;
+	descriptor->header.flags |= SLOT_SPILLED;
+	descriptor->header.size = sizeof(place);
+	memcpy(descriptor->bytes, &place, sizeof(place));
+	*table = (uint8_t *)block->data;
+	return 0;
+}
+
+static int pack_table(struct packing *packing, const struct shmbuf_message *message)
+{
+	struct descriptor *descriptor = packing->descriptor;
+	uint8_t *table = descriptor->bytes;
+	int err = 0;
+
+	for (size_t i = 0; i < message->count && !err; i++)
+		err = pack_tensor(packing, &message->entries[i]);
+
+	size_t rows_size = packing->rows_end - packing->rows, size = message->meta_size + rows_size;
+
+	descriptor->header.size = size;
+	if (descriptor->block_count)
+		descriptor->header.prefetch_offset =
+			descriptor->blocks[0]->data - descriptor->blocks[0]->segment->data;
+	if (!err && size > sizeof(descriptor->bytes))
+		err = spill(packing, size, &table);
+	if (err)
+		return err;
+	if (message->meta_size)
+		memcpy(table, message->meta, message->meta_size);
+	if (packing->rows != table + message->meta_size)
+		memcpy(table + message->meta_size, packing->rows, rows_size);
+	return 0;
+}
+
+int descriptor_pack(struct descriptor *descriptor, const struct shmbuf_message *message,
+		    const struct shmbuf_send_options *options, struct send_pools *pools)
+{
+	struct packing packing = { .descriptor = descriptor, .options = options, .pools = pools };
+	size_t bound = 0;
+	int err = message_check_table(message);
+
+	if (!err && options->codec)
+		err = shmbuf_codec_parse(options->codec, &packing.codec);
+	if (!err)
+		err = make_storage(descriptor, message->count);
+	if (err)
+		return err;
+	descriptor->header =
+		(struct slot_header){ .count = message->count, .meta_size = message->meta_size };
+	if (unlikely(pools->exclusive))
+		memset(descriptor->bytes, 0, SHORT_TABLE_BYTES);
+	descriptor->size = descriptor->decoded_size = message->meta_size;
+	descriptor->device = SHMBUF_CPU;
+	descriptor->stream = options->stream;
+	descriptor->source = message;
+
+	for (size_t i = 0; i < message->count; i++)
+		bound += table_row_bound(message->entries[i].tensor.rank, message->entries[i].name);
+
+	bool fits_slot = message->meta_size + bound <= sizeof(descriptor->bytes);
+
+	packing.rows_end = fits_slot ? descriptor->bytes + message->meta_size : malloc(bound + 1);
+	packing.rows = packing.rows_end;
+	err = packing.rows ? pack_table(&packing, message) : fail_alloc();
+	if (!fits_slot)
+		free(packing.rows);
+	if (err)
+		descriptor_release(descriptor);
+	return err;
+}
+
+int descriptor_keep(const struct descriptor *descriptor, struct descriptor **out)
+{
+	struct descriptor *kept = malloc(sizeof(*kept));
+
+	if (!kept)
+		return fail_alloc();
+	*kept = *descriptor;
+	kept->source = NULL;
+	kept->header.flags |= SLOT_READ_ONLY;
+
+	int err = make_storage(kept, descriptor->block_count);
+
+	if (err) {
+		free(kept);
+		return err;
+	}
+	for (size_t i = 0; i < descriptor->block_count; i++)
+		kept->blocks[kept->block_count++] = shmbuf_buffer_ref(descriptor->blocks[i]);
+	*out = kept;
+	return 0;
+}
+
+void descriptor_release(struct descriptor *descriptor)
+{
+	for (size_t i = 0; i < descriptor->block_count; i++) {
+		ptrdiff_t entry =
+			&descriptor->blocks[i] - (descriptor->storage + 1); /* -1: the table */
+
+		if (!descriptor->source || entry < 0 ||
+		    descriptor->blocks[i] != descriptor->source->entries[entry].tensor.buffer)
+			shmbuf_buffer_unref(descriptor->blocks[i]);
+	}
+	if (descriptor->storage != descriptor->inline_storage)
+		free(descriptor->storage);
+}
+
+void descriptor_free(struct descriptor *kept)
+{
+	if (kept)
+		descriptor_release(kept);
+	free(kept);
+}
+
+/* ---- Unpacking ---- */
+
+struct table_reader {
+	const uint8_t *next, *end; /* in private memory, which the names will point into */
+	bool overrun;
+	uint64_t bytes, decoded_bytes; /* of the tensors so far */
+};
+
+static uint8_t get_byte(struct table_reader *reader)
+{
+	if (likely(reader->next < reader->end))
+		return *reader->next++;
+	reader->overrun = true;
+	return 0;
+}
+
+static uint64_t get_number(struct table_reader *reader)
+{
+	uint64_t number = 0;
+
+	for (unsigned shift = 0; shift < 64; shift += 7) {
+		uint8_t byte = get_byte(reader);
+
+		number |= (uint64_t)(byte & 0x7f) << shift;
+		if (byte < 0x80)
+			break;
+	}
+	return number;
+}
+
+SLOW_PATH static int read_unusual_layout(struct table_reader *reader, struct shmbuf_tensor *tensor,
+					 struct byte_span *span)
+{
+	if (tensor->codec != SHMBUF_RAW)
+		tensor->encoded_size = get_number(reader);
+	for (int axis = 0; tensor->codec == SHMBUF_RAW && axis < tensor->rank; axis++) {
+		uint64_t zigzag = get_number(reader);
+
+		tensor->strides[axis] = (int64_t)(zigzag >> 1 ^ -(zigzag & 1));
+	}
+	tensor->data = tensor; /* the check only needs it not to be NULL */
+
+	int err = shmbuf_tensor_check(tensor);
+
+	if (!err)
+		*span = tensor_span(tensor);
+	return err;
+}
+
+static int read_layout(struct table_reader *reader, struct shmbuf_tensor *tensor,
+		       struct byte_span *span)
+{
+	uint8_t dtype = get_byte(reader), rank = get_byte(reader);
+	uint8_t codec = get_byte(reader), flags = get_byte(reader);
+
+	for (int axis = 0; axis < MIN(rank, SHMBUF_MAX_RANK); axis++)
+		tensor->shape[axis] = (int64_t)get_number(reader);
+
+	int64_t bytes = tensor_describe_sized(tensor, dtype, rank, tensor->shape);
+
+	if (bytes < 0)
+		return (int)bytes;
+	tensor->flags = flags & ROW_READ_ONLY ? SHMBUF_READ_ONLY : 0;
+	tensor->codec = codec;
+	*span = (struct byte_span){ 0, bytes };
+
+	bool usual = codec == SHMBUF_RAW && !(flags & ROW_STRIDED);
+	int err = likely(usual) ? 0 : read_unusual_layout(reader, tensor, span);
+
+	reader->decoded_bytes += bytes;
+	reader->bytes += codec == SHMBUF_RAW ? (uint64_t)bytes : tensor->encoded_size;
+	return err;
+}
+
+/*
+ * Describe the next tensor, and the bytes that it needs. `entry->tensor.data` is left as the offset
+ * of its first element within those.
+ */
+static int table_read_row(struct table_reader *reader, struct shmbuf_entry *entry,
+			  struct loan_extent *extent)
+{
+	struct shmbuf_tensor *tensor = &entry->tensor;
+	struct byte_span span;
+
+	if (read_layout(reader, tensor, &span))
+		return fail_within(-EBADMSG, "a tensor is malformed");
+	extent->serial = get_number(reader);
+	/* An offset before the segment wraps around, and is refused as one past it. */
+	extent->offset = get_number(reader) + (uint64_t)span.low;
+	extent->size = MAX(span.high - span.low, 1);
+	tensor->data = (void *)(uintptr_t)-span.low;
+	entry->name = (const char *)reader->next;
+	while (get_byte(reader))
+		;
+	if (reader->overrun)
+		return fail(EBADMSG, "a message's table is cut short");
+	if (tensor->codec == SHMBUF_RAW && extent->offset & (shmbuf_dtype_size(tensor->dtype) - 1))
+		return fail(EBADMSG, "a tensor is not aligned");
+	return 0;
+}
+
+struct unpacking {
+	const struct link_half *peer;
+	struct borrowing *borrowing;
+	uint32_t next_loan;
+	size_t loans_left;
+	struct shmbuf_buffer *spilled;
+	struct table_reader reader;
+};
+
+static int borrow_next(struct unpacking *unpacking, struct loan_extent *extent,
+		       struct shmbuf_buffer **out)
+{
+	extent->id = unpacking->next_loan;
+	if (--unpacking->loans_left)
+		unpacking->next_loan = *(const volatile uint32_t *)&unpacking->peer
+						->next_loan[extent->id % MAX_LOANS];
+	return borrow(unpacking->borrowing, extent, out);
+}
+
+static int find_spilled_table(struct unpacking *unpacking, const struct slot *slot,
+			      const void **table, uint64_t *size)
+{
+	struct spill place = *(const volatile struct spill *)slot->bytes;
+	struct loan_extent extent = { .serial = place.serial,
+				      .offset = place.offset,
+				      .size = place.size };
+
+	unpacking->loans_left++;
+
+	int err = borrow_next(unpacking, &extent, &unpacking->spilled);
+
+	if (err)
+		return err;
+	if (unpacking->spilled->segment->device != SHMBUF_CPU)
+		return fail(EBADMSG, "a message's table is on a GPU");
+	*table = unpacking->spilled->data;
+	*size = place.size;
+	return 0;
+}
+
+/* The message's one allocation holds the entries, then the private copy of the table. */
+static int copy_table(struct unpacking *unpacking, const struct slot *slot,
+		      const struct slot_header *header, struct shmbuf_message *message)
+{
+	const void *table = slot->bytes;
+	uint64_t size = header->size;
+	int err = header->flags & SLOT_SPILLED ? find_spilled_table(unpacking, slot, &table, &size)
+					       : 0;
+
+	if (err)
+		return err;
+	if (header->size > sizeof(slot->bytes) || header->count > SHMBUF_MAX_TENSORS ||
+	    header->meta_size + (uint64_t)header->count * TABLE_SMALLEST_ROW > size ||
+	    size - header->meta_size >
+		    header->count * (table_row_bound(SHMBUF_MAX_RANK, "") + SHMBUF_MAX_NAME))
+		return fail(EBADMSG, "a message's sizes disagree");
+
+	size_t entries_size = round_up(header->count * sizeof(struct shmbuf_entry), 16);
+	uint8_t *storage = message_reserve(message, entries_size + size);
+
+	if (!storage)
+		return fail_alloc();
+
+	uint8_t *copy = memcpy(storage + entries_size, table, size);
+
+	message->entries = (struct shmbuf_entry *)storage;
+	message->meta = header->meta_size ? copy : NULL;
+	message->meta_size = header->meta_size;
+	unpacking->reader = (struct table_reader){ copy + header->meta_size, copy + size };
+	return 0;
+}
+
+/* Goes on past a segment that can never be mapped, so that all the loans can be returned. */
+static int borrow_tensors(struct unpacking *unpacking, size_t count, struct shmbuf_message *message)
+{
+	int unmappable = 0;
+
+	while (message->count < count) {
+		struct shmbuf_entry *entry = &message->entries[message->count];
+		struct loan_extent extent;
+		int err = table_read_row(&unpacking->reader, entry, &extent);
+
+		if (err)
+			return err;
+		message->count++;
+		err = borrow_next(unpacking, &extent, &entry->tensor.buffer);
+		if (unlikely(err) && (unpack_may_retry(err) || !entry->tensor.buffer))
+			return err;
+		if (unlikely(err))
+			unmappable = fail_within(err, "tensor '%.256s'", entry->name);
+	}
+	return unmappable;
+}
+
+static void start_tensor(struct shmbuf_entry *entry, bool read_only)
+{
+	struct shmbuf_tensor *tensor = &entry->tensor;
+
+	borrow_start(tensor->buffer);
+	tensor->data = tensor->buffer->data + (uintptr_t)tensor->data;
+	tensor->device = tensor->buffer->device;
+	if (read_only)
+		tensor->flags |= SHMBUF_READ_ONLY;
+	status_describe(&tensor->buffer->record->buffer, tensor, entry->name);
+}
+
+int descriptor_unpack(struct shmbuf_message *out, const struct slot *slot,
+		      const struct slot_header *header, const struct link_half *peer,
+		      struct borrowing *borrowing, struct status_traffic *traffic)
+{
+	struct unpacking unpacking = { .peer = peer,
+				       .borrowing = borrowing,
+				       .next_loan = header->first_loan,
+				       .loans_left = header->count };
+	struct shmbuf_message message = { .seq = slot->seq };
+	int err = copy_table(&unpacking, slot, header, &message);
+
+	if (!err)
+		err = borrow_tensors(&unpacking, header->count, &message);
+	if (unpacking.spilled)
+		borrow_abandon(unpacking.spilled, !unpack_may_retry(err));
+	if (unlikely(err)) {
+		while (message.count)
+			borrow_abandon(message.entries[--message.count].tensor.buffer,
+				       !unpack_may_retry(err));
+		shmbuf_message_release(&message);
+		return err;
+	}
+	for (size_t i = 0; i < message.count; i++)
+		start_tensor(&message.entries[i], header->flags & SLOT_READ_ONLY);
+	traffic->bytes += message.meta_size + unpacking.reader.bytes;
+	traffic->decoded_bytes += message.meta_size + unpacking.reader.decoded_bytes;
+	*out = message;
+	return 0;
+}
