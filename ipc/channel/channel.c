@@ -123,20 +123,22 @@ static int channel_new(const char *name, const struct shmbuf_channel_options *op
 	channel->pools.label = channel->name;
 	channel->pools.exclusive = uids > 0;
 	channel->record = status_claim();
-	channel->allowed_uids = uids ? calloc(uids, sizeof(uid_t)) : NULL;
-	if (!channel->record || (uids && !channel->allowed_uids))
+	channel->allowed_uids = calloc(uids + 1, sizeof(uid_t));
+	if (!channel->record || !channel->allowed_uids) {
 		err = fail_alloc();
-	else
-		err = waiter_open(&channel->waiter);
-	if (err) {
-		channel_free(channel);
-		return err;
+		goto free_channel;
 	}
+	err = waiter_open(&channel->waiter);
+	if (err)
+		goto free_channel;
 	for (size_t i = 0; i < uids; i++)
 		channel->allowed_uids[i] = options->allow_uids[i];
 	channel->allowed_uid_count = uids;
 	*out = channel;
 	return 0;
+free_channel:
+	channel_free(channel);
+	return err;
 }
 
 int shmbuf_channel_listen(const char *name, const struct shmbuf_channel_options *options,

@@ -32,9 +32,6 @@ PyObject *channel_raise(int err)
 static PyObject *open_channel(PyObject *name, PyObject *pool, PyObject *depth,
 			      struct shmbuf_channel_options *options, const double *connect_timeout)
 {
-	if (ending_init())
-		return NULL;
-
 	struct py_channel *self = (struct py_channel *)PyType_GenericAlloc(channel_type, 0);
 	PyObject *bytes = NULL;
 	int64_t messages = 0;
@@ -43,10 +40,11 @@ static PyObject *open_channel(PyObject *name, PyObject *pool, PyObject *depth,
 		return NULL;
 	STAILQ_INIT(&self->unfinished);
 	self->pool = Py_XNewRef(pool);
-	ending_note_open(self);
 
-	int err = py_to_int(depth, "depth", 1, SHMBUF_MAX_DEPTH, &messages);
+	int err = ending_note_open(self);
 
+	if (!err)
+		err = py_to_int(depth, "depth", 1, SHMBUF_MAX_DEPTH, &messages);
 	if (!err)
 		err = py_to_pool(pool, NULL, &options->pool);
 	if (!err)
@@ -158,7 +156,7 @@ static PyObject *end_stream(PyObject *object, enum ending ending)
 		PY_UNLOCKED(shmbuf_channel_abort(self->channel));
 	else
 		PY_UNLOCKED(shmbuf_channel_shutdown(self->channel));
-	Py_RETURN_NONE;
+	return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *channel_close(PyObject *object, PY_UNUSED)

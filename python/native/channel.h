@@ -39,11 +39,13 @@ enum ending {
 	ENDING_BY_EXIT_STATUS, /* the process is exiting, and its status is not known yet */
 };
 
-/* Call before a channel is opened, and then note that it was. */
-int ending_init(void);
-void ending_note_open(struct py_channel *self);
+/* Call before the channel is opened. */
+int ending_note_open(struct py_channel *self);
 
-/* How the stream ends for `__exit__` with `error`, which may be None; for close(); for a drop. */
+/*
+ * How the stream ends for `__exit__` with `error`, which may be None; for close(); and for a drop.
+ * If an exception interrupts the second, it leaves that set, and says to abort.
+ */
 enum ending ending_by_exception(PyObject *error);
 enum ending ending_of_close(const struct py_channel *self);
 enum ending ending_of_drop(void);

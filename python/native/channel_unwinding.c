@@ -25,7 +25,7 @@ static bool collecting_garbage;
 
 struct stack_walk {
 	unsigned depth, tracebacks;
-	unsigned frames_inside; /* being freed within the innermost traceback */
+	unsigned frames_inside; /* counted up to the first traceback */
 	bool system_exit;
 };
 
@@ -91,7 +91,7 @@ enum ending ending_by_exception(PyObject *error)
 	return success ? ENDING_CLOSE : ENDING_ABORT;
 }
 
-/* The number of the exception that is unwinding, or 0 if there is none or it is no failure. */
+/* The number of the failure that is unwinding; 0 if there is none, or -1 with an exception set. */
 static Py_hash_t current_failure(void)
 {
 	PyObject *handled = PyErr_GetHandledException();
@@ -101,19 +101,13 @@ static Py_hash_t current_failure(void)
 		return 0;
 
 	PyObject *found = call_unwinding("current");
-	Py_hash_t number = found ? 0 : -1; /* in doubt, the stream must not pass for whole */
+	Py_hash_t number = found ? 0 : -1;
 
-	PyErr_Clear();
 	if (found && found != Py_None &&
 	    ending_by_exception(PyTuple_GetItem(found, 0)) == ENDING_ABORT)
 		number = PyLong_AsSsize_t(PyTuple_GetItem(found, 1));
 	Py_XDECREF(found);
 	return number;
-}
-
-void ending_note_open(struct py_channel *self)
-{
-	self->earlier_failure = current_failure();
 }
 
 enum ending ending_of_close(const struct py_channel *self)
@@ -155,14 +149,12 @@ static void *deallocator_of(void *type)
 	return PyType_GetSlot(type, Py_tp_dealloc);
 }
 
-int ending_init(void)
+/* Also starts to watch the garbage collector. */
+static int find_deallocators(void)
 {
 	static PyMethodDef callback = { "shmbuf_note_collection",
 					(PyCFunction)(void (*)(void))note_collection,
 					METH_FASTCALL };
-
-	if (deallocators.frame)
-		return 0;
 
 	PyObject *types = PyImport_ImportModule("types");
 	PyObject *frame_type = types ? PyObject_GetAttrString(types, "FrameType") : NULL;
@@ -182,4 +174,12 @@ int ending_init(void)
 	Py_XDECREF(frame_type);
 	Py_XDECREF(types);
 	return py_discard(callbacks);
+}
+
+int ending_note_open(struct py_channel *self)
+{
+	if (!deallocators.frame && find_deallocators())
+		return PY_RAISED;
+	self->earlier_failure = current_failure();
+	return self->earlier_failure == -1 ? PY_RAISED : 0;
 }
