@@ -1,3 +1,4 @@
+/* The allocator in a queue's memory: power-of-two size classes, each with lock-free stacks. */
 #include "ipc/queue/arena.h"
 
 #include "ipc/queue/lease.h"
@@ -14,7 +15,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define ARENA_MAGIC UINT64_C(0x3145555146554253) /* "SBUFQUE1" */
+#define ARENA_MAGIC UINT64_C(0x3245555146554253) /* "SBUFQUE2" */
 #define FIRST_CHUNK (64 * KIB)
 #define MAX_INDEX ((UINT32_C(1) << ARENA_INDEX_BITS) - 1)
 
@@ -76,7 +77,7 @@ static int extend(int fd, uint64_t offset, uint64_t size)
 	return 0;
 }
 
-/* Whoever first needs a chunk places it; of two who do so at once, one leaves a hole. */
+/* Whoever first needs a chunk places it; of two who do so at once, one leaves a gap. */
 static int place_chunk(struct arena *arena, unsigned size_class, unsigned chunk)
 {
 	uint64_t size = chunk_size(size_class, chunk), unplaced = 0;
@@ -84,7 +85,9 @@ static int place_chunk(struct arena *arena, unsigned size_class, unsigned chunk)
 	uint64_t offset = atomic_fetch_add(&arena->header->end, round_up(size, HUGE_PAGE));
 	int err = states < HEADROOM_STEP ? 0 : host_check_headroom(states);
 
-	if (err || (err = extend(arena->fd, offset + size - states, states)))
+	if (!err)
+		err = extend(arena->fd, offset + size - states, states);
+	if (err)
 		return err;
 	atomic_compare_exchange_strong(&arena->header->classes[size_class].chunk_offsets[chunk],
 				       &unplaced, offset);
@@ -99,7 +102,9 @@ static int map_chunk(struct arena *arena, unsigned size_class, unsigned chunk)
 	void *data;
 	int err = *offset ? 0 : place_chunk(arena, size_class, chunk);
 
-	if (err || (err = map_range(arena, *offset, size, &data)))
+	if (!err)
+		err = map_range(arena, *offset, size, &data);
+	if (err)
 		return err;
 	if (!atomic_compare_exchange_strong(&arena->chunks[size_class][chunk], &unmapped, data))
 		munmap(data, size);
@@ -169,9 +174,9 @@ static bool has_own_pages(const struct arena_block *block)
 	return block->capacity >= (uint64_t)getpagesize();
 }
 
-static int pop_warm(struct arena *arena, unsigned size_class, struct arena_block *out)
+static int pop_cached(struct arena *arena, unsigned size_class, struct arena_block *out)
 {
-	int err = pop(arena, &arena->header->classes[size_class].warm, out);
+	int err = pop(arena, &arena->header->classes[size_class].cached, out);
 
 	if (!err && has_own_pages(out))
 		arena->header->idle -= (int64_t)out->state->committed;
@@ -179,12 +184,12 @@ static int pop_warm(struct arena *arena, unsigned size_class, struct arena_block
 }
 
 /* Stop counting a block that is on no stack, and give its pages, if it has any, to the system. */
-static void cool(struct arena *arena, const struct arena_block *block)
+static void decommit(struct arena *arena, const struct arena_block *block)
 {
 	arena->header->committed -= (int64_t)atomic_exchange(&block->state->committed, 0);
 	if (has_own_pages(block))
 		madvise(block->data, block->capacity, MADV_REMOVE);
-	push(&arena->header->classes[block->id >> ARENA_INDEX_BITS].cold, block);
+	push(&arena->header->classes[block->id >> ARENA_INDEX_BITS].decommitted, block);
 }
 
 void arena_free(struct arena *arena, const struct arena_block *block)
@@ -192,19 +197,19 @@ void arena_free(struct arena *arena, const struct arena_block *block)
 	struct arena_header *header = arena->header;
 	int64_t committed = (int64_t)block->state->committed;
 
-	block->state->owner = OWNER_NONE;
+	arena_set_owner(block, OWNER_NONE);
 	if (has_own_pages(block)) {
 		if (arena->closed || header->idle + committed > (int64_t)header->cache_limit) {
-			cool(arena, block);
+			decommit(arena, block);
 			return;
 		}
 		header->idle += committed;
 	}
-	push(&header->classes[block->id >> ARENA_INDEX_BITS].warm, block);
+	push(&header->classes[block->id >> ARENA_INDEX_BITS].cached, block);
 }
 
 /* Free the blocks of a class whose lease has ended. */
-static void sweep(struct arena *arena, unsigned size_class)
+static void reclaim(struct arena *arena, unsigned size_class)
 {
 	uint64_t known = OWNER_NONE;
 	bool alive = true;
@@ -219,39 +224,29 @@ static void sweep(struct arena *arena, unsigned size_class)
 		if (owner < FIRST_LEASE)
 			continue;
 		if (owner != known)
-			alive = lease_is_alive(arena, known = owner);
+			alive = lease_is_alive(arena, owner);
+		known = owner;
 		if (!alive &&
 		    atomic_compare_exchange_strong(&block.state->owner, &owner, OWNER_NONE))
 			arena_free(arena, &block);
 	}
 }
 
+/* Blocks under a page keep their pages, but stop counting: a backlog must not use up the budget. */
 static void trim(struct arena *arena)
 {
 	struct arena_block block;
 
 	for (unsigned size_class = 0; size_class < ARENA_CLASSES; size_class++) {
-		if (class_size(size_class) < (uint64_t)getpagesize())
-			continue;
-		sweep(arena, size_class);
-		while (!pop_warm(arena, size_class, &block))
-			cool(arena, &block);
+		if (class_size(size_class) >= (uint64_t)getpagesize())
+			reclaim(arena, size_class);
+		while (!pop_cached(arena, size_class, &block))
+			decommit(arena, &block);
 	}
 }
 
-/* Their pages stay, but a backlog of small items must not use up the budget for good. */
-static void stop_counting_small_blocks(struct arena *arena)
-{
-	struct arena_block block;
-
-	for (unsigned size_class = 0; class_size(size_class) < (uint64_t)getpagesize();
-	     size_class++)
-		while (!pop_warm(arena, size_class, &block))
-			cool(arena, &block);
-}
-
 /* Before each of the first blocks is added, and then about eight times for each doubling. */
-static bool sweep_is_due(uint32_t count)
+static bool reclaim_is_due(uint32_t count)
 {
 	return count < 64 || __builtin_ctz(count) + __builtin_clz(count) >= 28;
 }
@@ -259,14 +254,14 @@ static bool sweep_is_due(uint32_t count)
 static int take_block(struct arena *arena, unsigned size_class, struct arena_block *out)
 {
 	struct arena_class *shared = &arena->header->classes[size_class];
-	int err = pop_warm(arena, size_class, out);
+	int err = pop_cached(arena, size_class, out);
 
-	if (err == -ENOENT && sweep_is_due(shared->count)) {
-		sweep(arena, size_class);
-		err = pop_warm(arena, size_class, out);
+	if (err == -ENOENT && reclaim_is_due(shared->count)) {
+		reclaim(arena, size_class);
+		err = pop_cached(arena, size_class, out);
 	}
 	if (err == -ENOENT)
-		err = pop(arena, &shared->cold, out);
+		err = pop(arena, &shared->decommitted, out);
 	if (err != -ENOENT)
 		return err;
 
@@ -302,7 +297,6 @@ static int commit(struct arena *arena, const struct arena_block *block, uint64_t
 
 	if (err) {
 		trim(arena);
-		stop_counting_small_blocks(arena);
 		err = check_room(arena, end - start);
 	}
 	for (uint64_t at = start; !err && at < end; at += unit) {
@@ -330,16 +324,64 @@ int arena_alloc(struct arena *arena, uint64_t size, uint64_t owner, struct arena
 		return err;
 	if (out->capacity < size)
 		return fail_damaged();
-	out->state->owner = owner;
+	arena_set_owner(out, owner);
 	err = commit(arena, out, MAX(size, 1));
 	if (err)
 		arena_free(arena, out);
 	return err;
 }
 
-static int map_header(int fd, struct arena **out)
+static int write_header(int fd, const struct shmbuf_pool_options *limits)
+{
+	struct arena_header header = { .magic = ARENA_MAGIC,
+				       .budget = limits->budget,
+				       .cache_limit = limits->cache_limit,
+				       .end = round_up(sizeof(header), HUGE_PAGE) };
+
+	for (unsigned size_class = 0; size_class < ARENA_CLASSES; size_class++)
+		header.classes[size_class] = (struct arena_class){ NO_BLOCK, NO_BLOCK };
+	errno = ENOSPC; /* a short write sets none */
+	if (pwrite(fd, &header, sizeof(header), 0) != sizeof(header) ||
+	    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
+		return fail_errno("cannot make a queue's memory");
+	return 0;
+}
+
+/* Forked children keep the descriptor, so it is not one of fd_own()'s. */
+int arena_create_file(uint64_t budget, uint64_t cache_limit)
+{
+	struct shmbuf_pool_options wanted = { .budget = budget, .cache_limit = cache_limit };
+	struct shmbuf_pool_options limits;
+	int err = pool_options_resolve(&wanted, &limits);
+
+	if (err)
+		return err;
+
+	int fd = memfd_create(QUEUE_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+
+	if (fd < 0)
+		return fail_errno("cannot make a queue's memory");
+	err = write_header(fd, &limits);
+	if (err)
+		close(fd);
+	return err ? err : fd;
+}
+
+int arena_read_header(int fd, struct arena_header *out)
+{
+	ssize_t got = pread(fd, out, sizeof(*out), 0);
+
+	if (got < 0 && errno != ESPIPE)
+		return fail_errno("cannot read descriptor %d as a queue", fd);
+	if (got != sizeof(*out) || out->magic != ARENA_MAGIC)
+		return fail(EBADMSG, "descriptor %d is not a queue of this version of shmbuf", fd);
+	return 0;
+}
+
+int arena_attach(int fd, struct arena **out)
 {
 	struct arena *arena = calloc(1, sizeof(*arena));
+	struct arena_header copy;
 	void *header;
 
 	if (!arena)
@@ -347,77 +389,19 @@ static int map_header(int fd, struct arena **out)
 	arena->refs = 1;
 	arena->fd = fd;
 
-	int err = map_range(arena, 0, sizeof(struct arena_header), &header);
+	int err = arena_read_header(fd, &copy);
 
+	if (!err)
+		err = presence_mark(fd);
+	if (!err)
+		err = map_range(arena, 0, sizeof(copy), &header);
 	if (err) {
 		free(arena);
 		return err;
 	}
+	fcntl(fd, F_SETFD, FD_CLOEXEC);
 	arena->header = header;
 	*out = arena;
-	return 0;
-}
-
-/* Forked children keep the descriptor, so it is not one of fd_own()'s. */
-static int create_file(void)
-{
-	int fd = memfd_create(QUEUE_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-
-	if (fd < 0)
-		return fail_errno("cannot make a queue's memory");
-
-	int err = extend(fd, 0, sizeof(struct arena_header));
-
-	if (!err && fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
-		err = fail_errno("cannot seal a queue's memory");
-	if (err || (err = presence_mark(fd))) {
-		close(fd);
-		return err;
-	}
-	return fd;
-}
-
-int arena_create(uint64_t budget, uint64_t cache_limit, struct arena **out)
-{
-	struct shmbuf_pool_options wanted = { .budget = budget, .cache_limit = cache_limit },
-				   limits;
-	int err = pool_options_resolve(&wanted, &limits);
-	int fd = err ? err : create_file();
-
-	if (fd < 0)
-		return fd;
-	err = map_header(fd, out);
-	if (err) {
-		close(fd);
-		return err;
-	}
-
-	struct arena_header *header = (*out)->header;
-
-	header->magic = ARENA_MAGIC;
-	header->budget = limits.budget;
-	header->cache_limit = limits.cache_limit;
-	header->end = round_up(sizeof(*header), HUGE_PAGE);
-	for (unsigned size_class = 0; size_class < ARENA_CLASSES; size_class++)
-		header->classes[size_class].warm = header->classes[size_class].cold = NO_BLOCK;
-	return 0;
-}
-
-int arena_read_header(int fd, struct arena_header *out)
-{
-	if (pread(fd, out, sizeof(*out), 0) != sizeof(*out) || out->magic != ARENA_MAGIC)
-		return fail(EBADMSG, "this is not a queue of this version of shmbuf");
-	return 0;
-}
-
-int arena_attach(int fd, struct arena **out)
-{
-	struct arena_header header;
-	int err = arena_read_header(fd, &header);
-
-	if (err || (err = map_header(fd, out)))
-		return err;
-	fcntl(fd, F_SETFD, FD_CLOEXEC);
 	return 0;
 }
 

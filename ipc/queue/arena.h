@@ -7,8 +7,8 @@
  * so that a death between two of them can leave a block unused until the arena goes, but never in
  * use twice. Whatever is read from the file is checked before it becomes an address.
  */
-#ifndef SHMBUF_ARENA_H
-#define SHMBUF_ARENA_H
+#ifndef IPC_QUEUE_ARENA_H
+#define IPC_QUEUE_ARENA_H
 
 #include "shmbuf/base/util.h"
 
@@ -27,24 +27,24 @@
 /* Who has a block: one of these, or the id of a lease. */
 enum {
 	OWNER_NONE,
-	OWNER_ARENA,
+	OWNER_QUEUE,
 	FIRST_LEASE
 };
 
 struct arena_class {
-	_Atomic uint64_t warm; /* stacks of free blocks, with and without memory: tag << 32 | id */
-	_Atomic uint64_t cold;
+	/* Stacks of free blocks, with and without committed memory. A top is `tag << 32 | id`. */
+	_Atomic uint64_t cached, decommitted;
 	_Atomic uint32_t count; /* of indices given out */
 	_Atomic uint64_t chunk_offsets[ARENA_CHUNKS];
 };
 
 struct arena_header {
-	_Alignas(CACHE_LINE) char root[ARENA_ROOT_SIZE]; /* the user's; starts zeroed */
+	_Alignas(CACHE_LINE) char root[ARENA_ROOT_SIZE]; /* the queue's; starts zeroed */
 	uint64_t magic;
 	uint64_t budget;
 	uint64_t cache_limit;
-	_Atomic uint64_t end; /* of the part of the file that chunks have */
-	_Atomic uint64_t leases;
+	_Atomic uint64_t end;	 /* of the part of the file that chunks have */
+	_Atomic uint64_t leases; /* how many were ever made */
 	_Atomic int64_t committed;
 	_Atomic int64_t idle; /* the part of `committed` that is in free blocks of a page or more */
 	struct arena_class classes[ARENA_CLASSES];
@@ -75,10 +75,10 @@ struct arena_block {
 	struct block_state *state;
 };
 
-/* `budget` and `cache_limit` have a pool's meaning and defaults. */
-int arena_create(uint64_t budget, uint64_t cache_limit, struct arena **out);
+/* Returns a descriptor to attach, or a negative errno. The limits have a pool's defaults. */
+int arena_create_file(uint64_t budget, uint64_t cache_limit);
 
-/* Takes `fd`, a duplicate of another process's `arena->fd`, on success only. */
+/* Takes `fd` on success only. */
 int arena_attach(int fd, struct arena **out);
 
 /* Copy the header of an arena that this process need not be using. */
@@ -96,6 +96,12 @@ int arena_find(struct arena *arena, uint32_t id, struct arena_block *out);
 
 /* A block of which the first `size` bytes are committed. */
 int arena_alloc(struct arena *arena, uint64_t size, uint64_t owner, struct arena_block *out);
+
+/* Pairs with the load in reclaim(), which frees the block once that owner's lease has ended. */
+static inline void arena_set_owner(const struct arena_block *block, uint64_t owner)
+{
+	atomic_store_explicit(&block->state->owner, owner, memory_order_release);
+}
 
 /* Never waits. Blocks smaller than a page keep their contents. */
 void arena_free(struct arena *arena, const struct arena_block *block);

@@ -1,18 +1,30 @@
+/* Writes a message into an arena's blocks, and reads it back. */
 #include "ipc/queue/item.h"
 
 #include "shmbuf/base/error.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* An item's block starts with this, and has its meta after the pieces. */
+/* Up to here one thread copies sooner than several, as the consumer spins on a helper's core. */
+#define LONGEST_PLAIN_COPY (2 * MIB)
+
+/* The start of an item's block. After the entries come the names, with NULs, and then the meta. */
 struct item {
-	uint64_t count;
-	uint64_t meta_size;
-	struct piece {
-		uint64_t block;
-		uint64_t size;
-	} pieces[];
+	uint64_t count, names_size, meta_size;
+	struct item_entry {
+		uint64_t encoded_size;
+		uint32_t block;
+		uint8_t dtype, rank, codec;
+		int64_t shape[SHMBUF_MAX_RANK];
+	} entries[];
+};
+
+/* Behind the buffer of a consumer's tensor. */
+struct leased_block {
+	struct lease *lease; /* NULL until the item is claimed */
+	struct arena_block block;
 };
 
 static int fail_damaged_item(void)
@@ -20,122 +32,151 @@ static int fail_damaged_item(void)
 	return fail(EBADMSG, "an item in the queue is damaged");
 }
 
-static uint64_t meta_offset(uint64_t count)
+static uint64_t names_offset(uint64_t count)
 {
-	return sizeof(struct item) + count * sizeof(struct piece);
+	return sizeof(struct item) + count * sizeof(struct item_entry);
 }
 
 uint64_t item_size(const struct shmbuf_message *message)
 {
-	return meta_offset(message->count) + message->meta_size;
+	uint64_t size = names_offset(message->count) + message->meta_size;
+
+	for (size_t i = 0; i < message->count; i++)
+		size += strlen(message->entries[i].name) + 1;
+	return size;
 }
 
-/* Helper threads would cost a short copy more than they save: the consumer spins on their core. */
-static int copy_in(char *place, const struct shmbuf_tensor *from)
+static int describe_entry(struct shmbuf_tensor *out, const struct item_entry *entry, char *data)
 {
-	struct shmbuf_tensor to;
-	uint64_t size = shmbuf_tensor_nbytes(from);
+	int err = tensor_describe(out, entry->dtype, entry->rank, entry->shape);
 
-	if (size && size <= 2 * MIB && from->device == SHMBUF_CPU &&
-	    shmbuf_tensor_is_contiguous(from)) {
-		memcpy(place, from->data, size);
+	out->data = data;
+	out->codec = entry->codec;
+	out->encoded_size = entry->encoded_size;
+	return err;
+}
+
+static int write_tensor(struct item_entry *entry, const struct arena_block *block,
+			const struct shmbuf_tensor *from)
+{
+	uint64_t size = shmbuf_tensor_nbytes(from);
+	struct shmbuf_tensor to;
+
+	*entry = (struct item_entry){ from->encoded_size, block->id, from->dtype, from->rank,
+				      from->codec };
+	memcpy(entry->shape, from->shape, from->rank * sizeof(*from->shape));
+	if (size && size <= LONGEST_PLAIN_COPY && shmbuf_tensor_is_contiguous(from)) {
+		memcpy(block->data, from->data, size);
 		return 0;
 	}
 
-	int err = shmbuf_tensor_wrap(&to, place, from->dtype, from->rank, from->shape);
+	int err = describe_entry(&to, entry, block->data);
 
 	return err ? err : shmbuf_tensor_copy(&to, from, NULL);
 }
 
-int item_fill(const struct arena_block *blocks, const struct shmbuf_message *message)
+int item_write(const struct arena_block *blocks, const struct shmbuf_message *message)
 {
 	struct item *item = (struct item *)blocks[0].data;
+	char *names = blocks[0].data + names_offset(message->count), *end = names;
 
-	item->count = message->count;
-	item->meta_size = message->meta_size;
-	if (message->meta_size)
-		memcpy(blocks[0].data + meta_offset(message->count), message->meta,
-		       message->meta_size);
 	for (size_t i = 0; i < message->count; i++) {
-		const struct shmbuf_tensor *from = &message->entries[i].tensor;
-		int err = copy_in(blocks[i + 1].data, from);
+		int err = write_tensor(&item->entries[i], &blocks[i + 1],
+				       &message->entries[i].tensor);
 
 		if (err)
 			return err;
-		item->pieces[i] = (struct piece){ blocks[i + 1].id, shmbuf_tensor_nbytes(from) };
+		end = stpcpy(end, message->entries[i].name) + 1;
 	}
+	*item = (struct item){ message->count, end - names, message->meta_size };
+	if (message->meta_size)
+		memcpy(end, message->meta, message->meta_size);
 	return 0;
 }
 
-/* Another consumer may take and overwrite it meanwhile, so nothing counts as damage here. */
-int item_map_pieces(struct arena *arena, const struct arena_block *block)
+static void release_block(void *context)
 {
-	const volatile struct item *item = (struct item *)block->data;
-	uint64_t count = item->count;
-	struct arena_block piece;
+	struct leased_block *leased = context;
 
-	if (count > SHMBUF_MAX_TENSORS || meta_offset(count) > block->capacity)
-		return 0;
-	for (uint64_t i = 0; i < count; i++) {
-		int err = arena_find(arena, (uint32_t)item->pieces[i].block, &piece);
-
-		if (err)
-			return err == -EBADMSG ? 0 : err;
-	}
-	return 0;
+	if (leased->lease)
+		lease_return(leased->lease, &leased->block);
+	free(leased);
 }
 
-static void release_piece(void *context)
+static int read_tensor(struct arena *arena, struct item_entry entry, struct shmbuf_tensor *out,
+		       struct leased_block **leased)
 {
-	struct taken *piece = context;
-
-	lease_return(piece->lease, &piece->block);
-	lease_unref(piece->lease);
-	free(piece);
-}
-
-static int add_piece(struct shmbuf_message *message, struct lease *lease, struct piece piece)
-{
-	struct shmbuf_tensor tensor;
 	struct arena_block block;
-	int64_t size = (int64_t)piece.size;
-	int err = arena_find(lease->arena, (uint32_t)piece.block, &block);
+	int err = arena_find(arena, entry.block, &block);
 
 	if (err)
 		return err;
-	if (piece.size > block.capacity)
+	if (describe_entry(out, &entry, block.data) || shmbuf_tensor_nbytes(out) > block.capacity)
 		return fail_damaged_item();
-	block.state->owner = lease->id;
-
-	struct taken *taken = malloc(sizeof(*taken));
-
-	if (!taken)
+	*leased = malloc(sizeof(**leased));
+	if (!*leased)
 		return fail_alloc();
-	*taken = (struct taken){ lease_ref(lease), block };
-	err = shmbuf_tensor_wrap(&tensor, block.data, SHMBUF_UINT8, 1, &size);
-	if (err || (err = shmbuf_buffer_wrap(block.data, piece.size, SHMBUF_CPU, release_piece,
-					     taken, &tensor.buffer))) {
-		release_piece(taken);
-		return err;
-	}
-	err = shmbuf_message_add(message, "", &tensor);
+	**leased = (struct leased_block){ .block = block };
+	err = shmbuf_buffer_wrap(block.data, shmbuf_tensor_nbytes(out), SHMBUF_CPU, release_block,
+				 *leased, &out->buffer);
 	if (err)
-		shmbuf_tensor_release(&tensor);
+		free(*leased);
 	return err;
 }
 
-int item_open(const struct taken *taken, struct shmbuf_message *message)
+int item_read(struct item_reader *reader, struct lease *lease)
 {
-	const volatile struct item *item = (struct item *)taken->block.data;
-	uint64_t count = item->count, meta_size = item->meta_size, room = taken->block.capacity;
+	const struct item *shared = (const struct item *)reader->block.data;
+	struct item item = *(const volatile struct item *)shared;
+	struct shmbuf_message *message = &reader->message;
+	uint64_t room = reader->block.capacity;
 
-	if (count > SHMBUF_MAX_TENSORS || meta_size > room || meta_offset(count) + meta_size > room)
+	if (item.count > SHMBUF_MAX_TENSORS || item.names_size > room || item.meta_size > room ||
+	    names_offset(item.count) + item.names_size + item.meta_size > room)
 		return fail_damaged_item();
-	for (uint64_t i = 0; i < count; i++) {
-		int err = add_piece(message, taken->lease, item->pieces[i]);
+
+	/* One allocation holds the entries, their blocks, the meta and the names. */
+	size_t table_size = round_up(item.count * (sizeof(struct shmbuf_entry) + sizeof(void *)),
+				     _Alignof(max_align_t));
+	char *storage = message_reserve(message, table_size + item.meta_size + item.names_size + 1);
+
+	if (!storage)
+		return fail_alloc();
+	message->entries = (struct shmbuf_entry *)storage;
+	message->meta = item.meta_size ? storage + table_size : NULL;
+	message->meta_size = item.meta_size;
+	reader->tensor_blocks = (struct leased_block **)(message->entries + item.count);
+	reader->shared_meta = (const char *)shared + names_offset(item.count) + item.names_size;
+
+	char *name = storage + table_size + item.meta_size, *end = name + item.names_size;
+
+	memcpy(name, reader->shared_meta - item.names_size, item.names_size);
+	*end = '\0';
+	for (size_t i = 0; i < item.count; i++, message->count++) {
+		if (name >= end)
+			return fail_damaged_item();
+		message->entries[i].name = name;
+		name += strlen(name) + 1;
+
+		int err = read_tensor(lease->arena, shared->entries[i], &message->entries[i].tensor,
+				      &reader->tensor_blocks[i]);
 
 		if (err)
 			return err;
 	}
-	return shmbuf_message_set_meta(message, taken->block.data + meta_offset(count), meta_size);
+	return 0;
+}
+
+void item_claim(struct item_reader *reader, struct lease *lease)
+{
+	struct shmbuf_message *message = &reader->message;
+
+	arena_set_owner(&reader->block, lease->id);
+	for (size_t i = 0; i < message->count; i++) {
+		arena_set_owner(&reader->tensor_blocks[i]->block, lease->id);
+		reader->tensor_blocks[i]->lease = lease_ref(lease);
+	}
+	if (message->meta_size)
+		memcpy((void *)message->meta, reader->shared_meta, message->meta_size);
+	arena_free(lease->arena, &reader->block);
 }

@@ -1,27 +1,33 @@
-/* A message in an arena: one block for the item, and one for each tensor, called a piece. */
-#ifndef SHMBUF_ITEM_H
-#define SHMBUF_ITEM_H
+/* A message in an arena: one block for its table and meta, and one for each tensor. */
+#ifndef IPC_QUEUE_ITEM_H
+#define IPC_QUEUE_ITEM_H
 
 #include "ipc/queue/lease.h"
 
 #include <shmbuf/message.h>
 
-/* A block that was taken from the queue. */
-struct taken {
-	struct lease *lease;
+/* An item that has been read, but may yet go to another consumer. */
+struct item_reader {
 	struct arena_block block;
+	struct shmbuf_message message;
+	struct leased_block **tensor_blocks; /* in the message's storage */
+	const char *shared_meta;
 };
 
 /* The size of the item's own block. */
 uint64_t item_size(const struct shmbuf_message *message);
 
-/* `blocks` are the item and its pieces. */
-int item_fill(const struct arena_block *blocks, const struct shmbuf_message *message);
+/* `blocks` are the item's own, and then its tensors'. */
+int item_write(const struct arena_block *blocks, const struct shmbuf_message *message);
 
-/* Map the pieces of an item that is not ours yet, so that a failure leaves it in the queue. */
-int item_map_pieces(struct arena *arena, const struct arena_block *block);
+/*
+ * Do all that can fail in taking `reader->block`, while it is still queued. Another consumer may
+ * overwrite it meanwhile, so the result counts only if the head has not moved. Unless the item is
+ * then claimed, release `reader->message`.
+ */
+int item_read(struct item_reader *reader, struct lease *lease);
 
-/* Hand the pieces to the lease, and add them and the meta to `message`. */
-int item_open(const struct taken *taken, struct shmbuf_message *message);
+/* Once the item is off the list: give its tensors to the lease, and free its own block. */
+void item_claim(struct item_reader *reader, struct lease *lease);
 
 #endif

@@ -1,3 +1,4 @@
+/* Leases and presence: the locks by which a queue's users learn of each other's deaths. */
 #include "ipc/queue/lease.h"
 
 #include "shmbuf/base/error.h"
@@ -34,8 +35,10 @@ static int hold_lock(struct lease *lease)
 
 	int err = lock_byte(fd, lease->id);
 
-	if (!err && (lease->mapping = mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0)) == MAP_FAILED)
-		err = fail_errno("cannot map the queue's memory");
+	if (!err)
+		lease->mapping = mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0);
+	if (lease->mapping == MAP_FAILED)
+		err = fail(ENOMEM, "cannot map the queue's memory: %m");
 	fd_close(fd);
 	return err;
 }
@@ -93,6 +96,7 @@ void lease_return(struct lease *lease, const struct arena_block *block)
 {
 	if (lease->fork_stamp == fork_stamp())
 		arena_free(lease->arena, block);
+	lease_unref(lease);
 }
 
 bool lease_is_alive(const struct arena *arena, uint64_t id)
@@ -107,7 +111,7 @@ int presence_mark(int fd)
 	return err ? err : lock_byte(fd, MAY_GET);
 }
 
-/* Relatives share one description, and so its locks. This process moves to one of its own. */
+/* Duplicates of a descriptor share its locks, so this process moves to a description of its own. */
 int presence_withdraw(struct arena *arena, enum presence what)
 {
 	fork_block();

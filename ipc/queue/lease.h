@@ -1,12 +1,12 @@
 /*
- * Who is still there, told by locks that the kernel holds on the arena's file.
+ * Which processes are alive, as told by OFD locks on single bytes of the arena's file.
  *
  * A lease owns the blocks that a process is using. Its lock is held by a mapping, which forked
  * children inherit, so it lasts as long as anyone can read those blocks; after that, any process
- * takes them back. A fork ends the lease's use for new blocks.
+ * reclaims them. After a fork, both sides take a new lease for new blocks.
  */
-#ifndef SHMBUF_LEASE_H
-#define SHMBUF_LEASE_H
+#ifndef IPC_QUEUE_LEASE_H
+#define IPC_QUEUE_LEASE_H
 
 #include "ipc/queue/arena.h"
 
@@ -23,7 +23,7 @@ int lease_get(struct arena *arena, struct lease **out);
 struct lease *lease_ref(struct lease *lease);
 void lease_unref(struct lease *lease);
 
-/* Free one of its blocks: at once, or if that was held across a fork, when the lease has ended. */
+/* Drop a reference, and free a block; but one held across a fork is left until the lease ends. */
 void lease_return(struct lease *lease, const struct arena_block *block);
 
 bool lease_is_alive(const struct arena *arena, uint64_t id);

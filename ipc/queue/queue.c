@@ -1,11 +1,14 @@
 /*
- * The items hang on a lock-free list in the arena (Michael and Scott's), whose first node is a
- * dummy. A link is `position << 32 | node`, where the position counts the items ever put: it makes
- * a stale exchange fail, and gives the length. The last node's `next` is its own position with
- * NO_BLOCK.
+ * The queue's list of items: Michael and Scott's lock-free queue, in an arena.
+ *
+ * The first node is a dummy. A link is `position << 32 | node`, where the position counts the items
+ * ever put: it makes a stale compare-and-swap fail, and gives the length. The last node's `next` is
+ * its own position with NO_BLOCK. A put takes effect when it swaps that `next`, and a get when it
+ * swaps the head. Atomic accesses are sequentially consistent unless they say otherwise.
  */
-#include "ipc/queue/queue.h"
+#include <shmbuf/queue.h>
 
+#include "ipc/common/spin.h"
 #include "ipc/queue/item.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/futex.h"
@@ -16,14 +19,13 @@
 #include <string.h>
 #include <sys/stat.h>
 
-/* It outlasts a wake-up, so now and then a full spin finds a peer that has become quick again. */
 #define LONGEST_SPIN_NS (80 * NS_PER_US)
 #define FULL_SPIN_EVERY 32
 
 struct end {
 	_Alignas(CACHE_LINE) _Atomic uint64_t link;
-	_Atomic uint32_t watched; /* a futex: set by those who sleep until this end moves */
-	_Atomic pid_t last_mover;
+	_Atomic uint32_t has_waiters; /* a futex, set by those who sleep until this end moves */
+	_Atomic pid_t last_pid;	      /* of the last process to move it */
 };
 
 struct root {
@@ -39,14 +41,19 @@ struct node {
 	_Atomic uint32_t item;
 };
 
-struct queue {
-	struct arena *arena;
-	struct root *root;
-	_Atomic int64_t spin_ns;
-	_Atomic unsigned spins;
+/* An end of the list, as it was at one moment. */
+struct snapshot {
+	uint64_t link, next;
+	struct arena_block node;
 };
 
-static pid_t own_pid;
+struct shmbuf_queue {
+	struct arena *arena;
+	struct root *root;
+	struct spin_history spins;
+};
+
+static _Atomic pid_t own_pid;
 
 ON_FORK_CHILD(forget_pid)
 {
@@ -74,93 +81,82 @@ static struct node *node_in(const struct arena_block *block)
 	return (struct node *)block->data;
 }
 
-static int fail_damaged_list(void)
-{
-	return fail(EBADMSG, "the queue's list of items is damaged");
-}
-
-/* Every access is sequentially consistent, so either the sleeper or the mover sees the other. */
-static void announce_move(struct end *end)
+/* The link was stored before this reads `has_waiters`; await_move() does the reverse. */
+static void wake_waiters(struct end *end)
 {
 	if (!own_pid)
 		own_pid = getpid();
-	atomic_store_explicit(&end->last_mover, own_pid, memory_order_relaxed);
-	if (end->watched && atomic_exchange(&end->watched, 0))
-		futex_wake_all(&end->watched);
+	atomic_store_explicit(&end->last_pid, own_pid, memory_order_relaxed);
+	if (end->has_waiters && atomic_exchange(&end->has_waiters, 0))
+		futex_wake_all(&end->has_waiters);
 }
 
-/* A spin that fails is halved next time, since the peer is slow or needs this very core. */
-static bool moves_soon(struct queue *queue, const struct end *end, uint64_t seen)
+static bool moves_soon(struct shmbuf_queue *queue, const struct end *end, uint64_t seen)
 {
-	int64_t length = queue->spins++ % FULL_SPIN_EVERY ? queue->spin_ns : LONGEST_SPIN_NS;
+	struct spin spin = spin_begin(&queue->spins, LONGEST_SPIN_NS, FULL_SPIN_EVERY);
 
-	for (int64_t until = now_ns() + length; now_ns() < until; cpu_relax()) {
-		if (end->link != seen) {
-			queue->spin_ns = LONGEST_SPIN_NS;
-			return true;
-		}
-	}
-	queue->spin_ns = queue->spin_ns / 2;
-	return false;
+	while (end->link == seen)
+		if (!spin_continue(&spin, 1))
+			return false;
+	spin_succeeded(&spin);
+	return true;
 }
 
-/* May return early. Sleeps are short, which covers a mover that dies before it has woken anyone. */
-static int await_move(struct queue *queue, struct end *end, uint64_t seen,
+/* May return early. Sleeps are short, in case a process dies between its move and its wake-up. */
+static int await_move(struct shmbuf_queue *queue, struct end *end, uint64_t seen,
 		      struct deadline *deadline)
 {
 	if (!deadline_slice_ns(deadline))
-		return fail(ETIMEDOUT, "the queue did not move in time");
+		return fail(ETIMEDOUT, "the queue is still %s",
+			    end == &queue->root->tail ? "empty" : "full");
 	if (moves_soon(queue, end, seen))
 		return 0;
-	end->watched = 1;
+	end->has_waiters = 1;
 	if (end->link == seen)
-		futex_wait(&end->watched, 1, deadline_slice_ns(deadline));
+		futex_wait(&end->has_waiters, 1, deadline_slice_ns(deadline));
 	return end->link == seen ? check_interrupt() : 0;
 }
 
-/* Read an end's link, its node and that node's `next`, as they were at one moment. */
-static int read_end(struct queue *queue, struct end *end, uint64_t *link, struct arena_block *node,
-		    uint64_t *next)
+static int read_end(struct shmbuf_queue *queue, struct end *end, struct snapshot *out)
 {
 	do {
-		*link = end->link;
+		out->link = end->link;
 
-		int err = arena_find(queue->arena, (uint32_t)*link, node);
+		int err = arena_find(queue->arena, (uint32_t)out->link, &out->node);
 
 		if (err)
 			return err;
-		*next = node_in(node)->next;
-	} while (end->link != *link);
-	if (position(*next) != position(*link) + ((uint32_t)*next != NO_BLOCK))
-		return fail_damaged_list();
+		out->next = node_in(&out->node)->next;
+	} while (end->link != out->link);
+	if (position(out->next) != position(out->link) + ((uint32_t)out->next != NO_BLOCK))
+		return fail(EBADMSG, "the queue's list of items is damaged");
 	return 0;
 }
 
-/* Also moves the tail on for a producer that stopped short of that. */
-static int find_last(struct queue *queue, uint64_t *tail, struct arena_block *last)
+/* Also moves the tail on for a producer that linked its node and then stopped or died. */
+static int find_last(struct shmbuf_queue *queue, struct snapshot *tail)
 {
 	for (;;) {
-		uint64_t next;
-		int err = read_end(queue, &queue->root->tail, tail, last, &next);
+		int err = read_end(queue, &queue->root->tail, tail);
 
-		if (err || (uint32_t)next == NO_BLOCK)
+		if (err || (uint32_t)tail->next == NO_BLOCK)
 			return err;
-		atomic_compare_exchange_strong(&queue->root->tail.link, tail, next);
+		atomic_compare_exchange_strong(&queue->root->tail.link, &tail->link, tail->next);
 	}
 }
 
-static int find_room(struct queue *queue, uint64_t *tail, struct arena_block *last,
-		     struct deadline *deadline)
+/* Find the last node once there is room after it. With no deadline, there always is. */
+static int find_room(struct shmbuf_queue *queue, struct snapshot *tail, struct deadline *deadline)
 {
 	for (;;) {
-		int err = find_last(queue, tail, last);
+		int err = find_last(queue, tail);
 
-		if (err || !queue->root->max_items)
+		if (err || !deadline || !queue->root->max_items)
 			return err;
 
 		uint64_t head = queue->root->head.link;
 
-		if (distance(head, *tail) < queue->root->max_items)
+		if (distance(head, tail->link) < queue->root->max_items)
 			return 0;
 		err = await_move(queue, &queue->root->head, head, deadline);
 		if (err)
@@ -168,71 +164,64 @@ static int find_room(struct queue *queue, uint64_t *tail, struct arena_block *la
 	}
 }
 
-int queue_find_room(struct queue *queue, double timeout)
-{
-	struct arena_block last;
-	uint64_t tail;
-
-	return find_room(queue, &tail, &last, &(struct deadline){ .timeout = timeout });
-}
-
-static void set_owner(const struct arena_block *blocks, size_t count, uint64_t owner)
-{
-	for (size_t i = 0; i < count; i++)
-		atomic_store_explicit(&blocks[i].state->owner, owner, memory_order_release);
-}
-
-/* `blocks` are the node, the item and its pieces. They are the lease's while this waits. */
-static int append(struct queue *queue, const struct arena_block *blocks, size_t count,
+/*
+ * `blocks` are the node, the item and its tensors. They pass from the lease to the queue before
+ * they are linked: the other way round, a death in between would have a queued item reclaimed.
+ */
+static int append(struct shmbuf_queue *queue, const struct arena_block *blocks, size_t count,
 		  const struct lease *lease, struct deadline *deadline)
 {
 	node_in(&blocks[0])->item = blocks[1].id;
 	for (;;) {
-		struct arena_block last;
-		uint64_t tail;
-		int err = find_room(queue, &tail, &last, deadline);
+		struct snapshot tail;
+		int err = find_room(queue, &tail, deadline);
 
 		if (err)
 			return err;
 
-		uint64_t open_end = make_link(position(tail), NO_BLOCK);
-		uint64_t link = make_link(position(tail) + 1, blocks[0].id);
+		uint64_t link = make_link(position(tail.link) + 1, blocks[0].id);
 
 		node_in(&blocks[0])->next = make_link(position(link), NO_BLOCK);
-		set_owner(blocks, count, OWNER_ARENA);
-		if (atomic_compare_exchange_strong(&node_in(&last)->next, &open_end, link)) {
-			atomic_compare_exchange_strong(&queue->root->tail.link, &tail, link);
-			announce_move(&queue->root->tail);
+		for (size_t i = 0; i < count; i++)
+			arena_set_owner(&blocks[i], OWNER_QUEUE);
+		if (atomic_compare_exchange_strong(&node_in(&tail.node)->next, &tail.next, link)) {
+			atomic_compare_exchange_strong(&queue->root->tail.link, &tail.link, link);
+			wake_waiters(&queue->root->tail);
 			return 0;
 		}
-		set_owner(blocks, count, lease->id);
+		for (size_t i = 0; i < count; i++)
+			arena_set_owner(&blocks[i], lease->id);
 	}
 }
 
-static uint64_t block_size(const struct shmbuf_message *message, size_t index)
+/* Allocate the block that append() expects at `index`. */
+static int alloc_block(struct shmbuf_queue *queue, const struct shmbuf_message *message,
+		       size_t index, const struct lease *lease, struct arena_block *out)
 {
-	if (index == 0)
-		return sizeof(struct node);
-	if (index == 1)
-		return MAX(item_size(message), 2 * ARENA_SMALLEST);
-	return MAX(shmbuf_tensor_nbytes(&message->entries[index - 2].tensor), 2 * ARENA_SMALLEST);
-}
-
-static int explain_shortage(struct queue *queue, uint64_t size)
-{
-	const struct arena_header *header = queue->arena->header;
+	uint64_t size = sizeof(struct node);
 	char cause[256];
 
+	if (index) {
+		size = index == 1 ? item_size(message)
+				  : shmbuf_tensor_nbytes(&message->entries[index - 2].tensor);
+		size = MAX(size, 2 * ARENA_SMALLEST);
+	}
+
+	int err = arena_alloc(queue->arena, size, lease->id, out);
+
+	if (err != -ENOMEM)
+		return err;
 	snprintf(cause, sizeof(cause), "%s", shmbuf_last_error());
 	return fail(
 		ENOMEM,
 		"the queue cannot allocate %s: %s. It has %s, in %d unread items and in tensors "
 		"that its consumers keep",
-		format_size(size).text, cause, format_size(MAX(header->committed, 0)).text,
-		queue_length(queue));
+		format_size(size).text, cause,
+		format_size(MAX(queue->arena->header->committed, 0)).text,
+		shmbuf_queue_length(queue));
 }
 
-static int put_leased(struct queue *queue, const struct shmbuf_message *message,
+static int put_leased(struct shmbuf_queue *queue, const struct shmbuf_message *message,
 		      const struct lease *lease, struct deadline *deadline)
 {
 	size_t count = message->count + 2, made = 0;
@@ -240,214 +229,248 @@ static int put_leased(struct queue *queue, const struct shmbuf_message *message,
 	int err = blocks ? 0 : fail_alloc();
 
 	while (!err && made < count) {
-		err = arena_alloc(queue->arena, block_size(message, made), lease->id,
-				  &blocks[made]);
-		if (err == -ENOMEM)
-			err = explain_shortage(queue, block_size(message, made));
+		err = alloc_block(queue, message, made, lease, &blocks[made]);
 		made += !err;
 	}
-	if (err || (err = item_fill(blocks + 1, message)) ||
-	    (err = append(queue, blocks, count, lease, deadline)))
-		while (made)
-			arena_free(queue->arena, &blocks[--made]);
+	if (!err)
+		err = item_write(blocks + 1, message);
+	if (!err)
+		err = append(queue, blocks, count, lease, deadline);
+	while (err && made)
+		arena_free(queue->arena, &blocks[--made]);
 	free(blocks);
 	return err;
 }
 
-int queue_put(struct queue *queue, const struct shmbuf_message *message, double timeout)
+static int check_message(const struct shmbuf_message *message)
 {
-	struct deadline deadline = { .timeout = timeout };
-	struct arena_block last;
+	int err = check_reserved(message);
+
+	if (!err)
+		err = shmbuf_message_check(message);
+	for (size_t i = 0; !err && i < message->count; i++)
+		if (message->entries[i].tensor.device != SHMBUF_CPU)
+			err = fail(ENOTSUP,
+				   "tensor '%.256s' is on a GPU, and a queue carries only "
+				   "host tensors",
+				   message->entries[i].name);
+	return err;
+}
+
+static int put(struct shmbuf_queue *queue, const struct shmbuf_message *message,
+	       struct deadline *deadline)
+{
+	struct snapshot tail;
 	struct lease *lease;
-	uint64_t tail;
+	int err = check_message(message);
 
 	/* A producer that waits for room takes no memory meanwhile. */
-	int err = find_room(queue, &tail, &last, &deadline);
-
-	if (err || (err = lease_get(queue->arena, &lease)))
+	if (!err)
+		err = find_room(queue, &tail, deadline);
+	if (!err)
+		err = lease_get(queue->arena, &lease);
+	if (err)
 		return err;
-	err = put_leased(queue, message, lease, &deadline);
+	err = put_leased(queue, message, lease, deadline);
 	lease_unref(lease);
 	return err;
 }
 
-/* @return 0, -EAGAIN if another consumer came first, or another negative errno. */
-static int try_detach(struct queue *queue, uint64_t head, uint64_t next, struct arena_block *item)
+int shmbuf_queue_put(struct shmbuf_queue *queue, const struct shmbuf_message *message,
+		     double timeout)
 {
-	struct root *root = queue->root;
-	struct arena_block first;
-	uint64_t tail = head;
-	int err = arena_find(queue->arena, (uint32_t)next, &first);
-
-	if (!err)
-		err = arena_find(queue->arena, node_in(&first)->item, item);
-	if (err || (err = item_map_pieces(queue->arena, item)))
-		return root->head.link == head ? err : -EAGAIN;
-	if (root->tail.link == head)
-		atomic_compare_exchange_strong(&root->tail.link, &tail, next);
-	return atomic_compare_exchange_strong(&root->head.link, &head, next) ? 0 : -EAGAIN;
+	return put(queue, message, &(struct deadline){ .timeout = timeout });
 }
 
-/* The lease is taken after the wait, since a fork during that would make it a stale one. */
-static int detach(struct queue *queue, struct taken *item, struct deadline *deadline)
+int shmbuf_queue_requeue(struct shmbuf_queue *queue, const struct shmbuf_message *message)
 {
-	for (;;) {
-		struct arena_block dummy;
-		uint64_t head, next;
-		int err = read_end(queue, &queue->root->head, &head, &dummy, &next);
+	return put(queue, message, NULL);
+}
 
-		if (!err && (uint32_t)next == NO_BLOCK) {
-			err = await_move(queue, &queue->root->tail, head, deadline);
-			if (!err)
-				continue;
-		}
-		if (err || (err = lease_get(queue->arena, &item->lease)))
+/* @return 0, 1 if another consumer came first, or a negative errno. */
+static int take_first(struct shmbuf_queue *queue, struct snapshot *head, struct lease *lease,
+		      struct shmbuf_message *out)
+{
+	struct root *root = queue->root;
+	struct item_reader reader = { 0 };
+	struct arena_block first;
+	uint64_t tail = head->link;
+	int err = arena_find(queue->arena, (uint32_t)head->next, &first);
+
+	if (!err)
+		err = arena_find(queue->arena, node_in(&first)->item, &reader.block);
+	if (!err)
+		err = item_read(&reader, lease);
+	if (err) {
+		shmbuf_message_release(&reader.message);
+		return root->head.link == head->link ? err : 1;
+	}
+
+	/* The dummy is about to be freed, so the tail must not stay on it. */
+	if (root->tail.link == tail)
+		atomic_compare_exchange_strong(&root->tail.link, &tail, head->next);
+	if (!atomic_compare_exchange_strong(&root->head.link, &head->link, head->next)) {
+		shmbuf_message_release(&reader.message);
+		return 1;
+	}
+	item_claim(&reader, lease);
+	arena_free(queue->arena, &head->node);
+	wake_waiters(&root->head);
+	*out = reader.message;
+	return 0;
+}
+
+int shmbuf_queue_get(struct shmbuf_queue *queue, struct shmbuf_message *out, double timeout)
+{
+	struct deadline deadline = { .timeout = timeout };
+
+	for (;;) {
+		struct snapshot head;
+		struct lease *lease;
+		int err = read_end(queue, &queue->root->head, &head);
+
+		if (err)
 			return err;
-		err = try_detach(queue, head, next, &item->block);
-		if (!err) {
-			item->block.state->owner = item->lease->id;
-			arena_free(queue->arena, &dummy);
-			announce_move(&queue->root->head);
-			return 0;
+		if ((uint32_t)head.next == NO_BLOCK) {
+			err = await_move(queue, &queue->root->tail, head.link, &deadline);
+			if (err)
+				return err;
+			continue;
 		}
-		lease_unref(item->lease);
-		if (err != -EAGAIN)
+
+		/* Only after the wait, since a fork during that would make the lease a stale one.
+		 */
+		err = lease_get(queue->arena, &lease);
+		if (err)
+			return err;
+		err = take_first(queue, &head, lease, out);
+		lease_unref(lease);
+		if (err <= 0)
 			return err;
 	}
 }
 
-int queue_get(struct queue *queue, struct shmbuf_message *out, double timeout)
+int shmbuf_queue_length(struct shmbuf_queue *queue)
+{
+	struct snapshot tail;
+	int err = find_last(queue, &tail);
+
+	return err ? err : (int)distance(queue->root->head.link, tail.link);
+}
+
+/* `role` is that of the processes which could end the wait. */
+static int await_role(struct shmbuf_queue *queue, enum presence role, bool sole_user,
+		      struct deadline *deadline)
+{
+	struct end *end = role == MAY_PUT ? &queue->root->tail : &queue->root->head;
+	uint32_t most = queue->root->max_items;
+
+	for (;;) {
+		/* In this order, so that a peer's last move is seen if its absence is. */
+		uint64_t seen = end->link;
+		bool abandoned = sole_user && !presence_of_others(queue->arena, role);
+		int length = shmbuf_queue_length(queue);
+
+		if (length < 0)
+			return length;
+		if (role == MAY_PUT ? length > 0 : !most || (uint32_t)length < most)
+			return 0;
+		if (abandoned && end->link == seen)
+			return fail(EOWNERDEAD, "the queue is %s, and no %s is left",
+				    length ? "full" : "empty", length ? "consumer" : "producer");
+
+		int err = await_move(queue, end, seen, deadline);
+
+		if (err)
+			return err;
+	}
+}
+
+int shmbuf_queue_wait(struct shmbuf_queue *queue, enum shmbuf_queue_event event, bool sole_user,
+		      double timeout)
 {
 	struct deadline deadline = { .timeout = timeout };
-	struct shmbuf_message message = { 0 };
-	struct taken item;
-	int err = detach(queue, &item, &deadline);
+	enum presence role = event == SHMBUF_QUEUE_ITEM ? MAY_PUT : MAY_GET;
+
+	if (event != SHMBUF_QUEUE_ITEM && event != SHMBUF_QUEUE_ROOM)
+		return fail(EINVAL, "%d is not an event of a queue", event);
+	if (!sole_user)
+		return await_role(queue, role, false, &deadline);
+
+	int err = presence_withdraw(queue->arena, role);
 
 	if (err)
 		return err;
-	err = item_open(&item, &message);
-	arena_free(queue->arena, &item.block);
-	lease_unref(item.lease);
-	if (err)
-		shmbuf_message_release(&message);
-	else
-		*out = message;
-	return err;
+	err = await_role(queue, role, true, &deadline);
+
+	int restored = presence_mark(queue->arena->fd);
+
+	return err ? err : restored;
 }
 
-int queue_length(struct queue *queue)
+static int start_list(struct shmbuf_queue *queue, uint32_t max_items)
 {
-	struct arena_block last;
-	uint64_t tail;
-	int err = find_last(queue, &tail, &last);
-
-	return err ? err : (int)distance(queue->root->head.link, tail);
-}
-
-static int start_list(struct arena *arena, uint32_t max_items)
-{
-	struct root *root = (struct root *)arena->header->root;
 	struct arena_block dummy;
-	int err = arena_alloc(arena, sizeof(struct node), OWNER_ARENA, &dummy);
+	int err = arena_alloc(queue->arena, sizeof(struct node), OWNER_QUEUE, &dummy);
 
 	if (err)
 		return err;
 	node_in(&dummy)->next = make_link(0, NO_BLOCK);
-	root->head.link = root->tail.link = make_link(0, dummy.id);
-	root->max_items = max_items;
+	queue->root->head.link = queue->root->tail.link = make_link(0, dummy.id);
+	queue->root->max_items = max_items;
 	return 0;
 }
 
-static int wrap_arena(struct arena *arena, struct queue **out)
+int shmbuf_queue_attach(int fd, struct shmbuf_queue **out)
 {
-	*out = calloc(1, sizeof(**out));
-	if (!*out)
-		return fail_alloc();
-	(*out)->arena = arena;
-	(*out)->root = (struct root *)arena->header->root;
+	struct shmbuf_queue *queue = calloc(1, sizeof(*queue));
+	int err = queue ? arena_attach(fd, &queue->arena) : fail_alloc();
+
+	if (err) {
+		free(queue);
+		return err;
+	}
+	queue->root = (struct root *)queue->arena->header->root;
+	*out = queue;
 	return 0;
 }
 
-int queue_create(const struct queue_options *options, struct queue **out)
+int shmbuf_queue_create(const struct shmbuf_queue_options *options, struct shmbuf_queue **out)
 {
-	struct arena *arena;
-	int err = arena_create(options->budget, options->cache_limit, &arena);
+	struct shmbuf_queue_options wanted =
+		options ? *options : (struct shmbuf_queue_options){ 0 };
+	struct shmbuf_queue *queue;
+	int err = check_reserved(&wanted);
+	int fd = err ? err : arena_create_file(wanted.budget, wanted.cache_limit);
 
-	if (!err &&
-	    ((err = start_list(arena, options->max_items)) || (err = wrap_arena(arena, out))))
-		arena_close(arena);
-	return err;
-}
-
-int queue_attach(int fd, struct queue **out)
-{
-	struct arena *arena;
-	int err = arena_attach(fd, &arena);
-
-	if (err)
+	if (fd < 0)
+		return fd;
+	err = shmbuf_queue_attach(fd, &queue);
+	if (err) {
 		close(fd);
-	else if ((err = wrap_arena(arena, out)))
-		arena_close(arena);
+		return err;
+	}
+	err = start_list(queue, wanted.max_items);
+	if (err)
+		shmbuf_queue_close(queue);
+	else
+		*out = queue;
 	return err;
 }
 
-void queue_close(struct queue *queue)
+void shmbuf_queue_close(struct shmbuf_queue *queue)
 {
 	if (queue)
 		arena_close(queue->arena);
 	free(queue);
 }
 
-int queue_fd(const struct queue *queue)
+int shmbuf_queue_fd(const struct shmbuf_queue *queue)
 {
 	return queue->arena->fd;
 }
 
-/* @return 1 if the queue has what a process of this kind gives, 0 if not, or a negative errno. */
-static int is_served_by(struct queue *queue, enum presence helper)
-{
-	int length = queue_length(queue);
-	uint32_t most = queue->root->max_items;
-
-	if (length < 0)
-		return length;
-	return helper == MAY_PUT ? length > 0 : !most || (uint32_t)length < most;
-}
-
-/* If the queue stood still while no helper was present, all others wait as this one does. */
-static int await_helper(struct queue *queue, enum presence helper)
-{
-	struct end *end = helper == MAY_PUT ? &queue->root->tail : &queue->root->head;
-	struct deadline deadline = { .timeout = SHMBUF_FOREVER };
-	int result = presence_withdraw(queue->arena, helper);
-
-	while (!result) {
-		uint64_t seen = end->link;
-
-		result = is_served_by(queue, helper);
-		if (!result && !presence_of_others(queue->arena, helper) &&
-		    !(result = is_served_by(queue, helper)) && end->link == seen)
-			result = fail(EOWNERDEAD, "no one is left to end a wait on the queue");
-		if (!result)
-			result = await_move(queue, end, seen, &deadline);
-	}
-
-	int err = presence_mark(queue->arena->fd);
-
-	return result < 0 ? result : err;
-}
-
-int queue_await_item(struct queue *queue)
-{
-	return await_helper(queue, MAY_PUT);
-}
-
-int queue_await_room(struct queue *queue)
-{
-	return await_helper(queue, MAY_GET);
-}
-
-int queue_describe(int fd, struct queue_summary *out)
+int shmbuf_queue_describe(int fd, struct shmbuf_queue_info *out)
 {
 	struct arena_header header;
 	struct root root;
@@ -459,14 +482,14 @@ int queue_describe(int fd, struct queue_summary *out)
 	if (fstat(fd, &info))
 		return fail_errno("cannot examine a queue");
 	memcpy(&root, header.root, sizeof(root));
-	*out = (struct queue_summary){
+	*out = (struct shmbuf_queue_info){
 		.memory = (uint64_t)info.st_blocks * S_BLKSIZE,
 		.idle = MAX(header.idle, 0),
 		.budget = header.budget,
 		.items = distance(root.head.link, root.tail.link),
 		.max_items = root.max_items,
-		.last_producer = root.tail.last_mover,
-		.last_consumer = root.head.last_mover,
+		.last_producer = root.tail.last_pid,
+		.last_consumer = root.head.last_pid,
 	};
 	return 0;
 }

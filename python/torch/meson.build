@@ -1,2 +1,2 @@
-native_sources += files('batch.c', 'pack.c', 'raw_queue.c', 'torch.c', 'unpack.c')
+native_sources += files('collate.c', 'pickled_batch.c', 'transport.c')
 package_entries += 'torch'

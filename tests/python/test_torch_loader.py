@@ -23,6 +23,7 @@ from torch_helpers import (  # noqa: E402
     numbered,
     odd_tensors,
     random_sample,
+    wait_until,
 )
 
 import shmbuf  # noqa: E402
@@ -248,6 +249,41 @@ def test_device_serves_types_that_move_in_place_or_have_their_own_constructor():
 
     ((in_place, named),) = DataLoader([0], collate_fn=collate, device="meta")
     assert (in_place.device.type, named.name, named[0].is_meta) == ("meta", "n", True)
+
+
+def test_device_does_not_run_the_sampler_ahead_of_the_trainers_random_draws():
+    class Drawing:
+        def __iter__(self):
+            return (torch.randint(1000, ()).item() for _ in range(12))
+
+    def train(kind, **options):
+        torch.manual_seed(5)
+        loader = kind(range(1000), sampler=Drawing(), num_workers=1, **options)
+        return [(batch.item(), torch.rand(()).item()) for batch in loader]
+
+    assert train(DataLoader, device="cpu") == train(data.DataLoader)
+
+
+moves = []
+
+
+class Counted:
+    def __init__(self, indices):
+        self.index = indices[0]
+
+    def to(self, _):
+        moves.append(self.index)
+        return 1 / (self.index - 2)
+
+
+def test_device_moves_the_next_batch_early_and_raises_in_its_turn():
+    batches = iter(DataLoader(range(4), num_workers=1, collate_fn=Counted, device="cpu"))
+    wait_until(lambda: batches._batches._data_queue.peek(1))
+    assert (next(batches), moves) == (-0.5, [0, 1])
+    assert (next(batches), moves.count(1)) == (-1, 1)
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [1]
 
 
 def test_workers_persist():

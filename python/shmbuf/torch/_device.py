@@ -8,12 +8,17 @@ from typing import Any, Self
 
 import torch
 
+from ._pickling import is_from_signal_handler
+from ._transport import Results
+
 
 def _remake(container: Any, contents: Any) -> Any:
     """As in PyTorch's pinning, a type that cannot be made from its contents becomes a plain one."""
     try:
         return type(container)(contents)
-    except TypeError:
+    except TypeError as error:
+        if is_from_signal_handler(error):
+            raise
         return contents
 
 
@@ -54,18 +59,18 @@ def _copy_stream(ordinal: int) -> torch.cuda.Stream:
 
 
 class DeviceIterator(Iterator[Any]):
-    """With `ahead`, the next batch is on its way to a GPU while the caller works on this one."""
+    """The next batch, if a worker has sent it, goes to the GPU while the caller uses this one."""
 
-    def __init__(self, batches: Iterator[Any], device: torch.device, ahead: bool) -> None:
+    def __init__(self, batches: Iterator[Any], device: torch.device) -> None:
         self._batches = batches
         self._device = device
-        self._ahead = ahead
         self._stream: torch.cuda.Stream | None = None
         if device.type == "cuda":
             with torch.cuda.device(device):
                 self._device = torch.device("cuda", torch.cuda.current_device())
             self._stream = _copy_stream(self._device.index)
-        self._deliver_next: Callable[[], Any] | None = None
+        self._fetched: list[Any] = []  # the batch whose delivery a signal handler cut short
+        self._ahead: tuple[Any, Callable[[], Any]] | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -75,26 +80,38 @@ class DeviceIterator(Iterator[Any]):
         return len(self._batches)
 
     def __next__(self) -> Any:
-        deliver, self._deliver_next = self._deliver_next, None
-        batch = (deliver or self._start())()
-        if self._ahead:
-            self._deliver_next = self._start_or_defer()
-        return batch
-
-    def _start_or_defer(self) -> Callable[[], Any]:
-        """An exception, the end of the epoch included, waits for its turn."""
+        if self._stream is not None and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("cannot deliver a batch while a CUDA graph is being captured")
+        if not self._fetched:
+            self._fetched = [self._batches.__next__()]  # after next(), a handler could run
         try:
-            return self._start()
+            batch, ahead = self._fetched[0], self._ahead
+            moved = (ahead[1] if ahead and ahead[0] is batch else self._start(batch))()
         except Exception as error:
-            errors = [error]
+            if not is_from_signal_handler(error):
+                self._fetched = []
+            raise
+        self._start_next()
+        self._fetched = []
+        return moved
 
-        def deliver() -> None:
-            raise errors.pop()
+    def _start_next(self) -> None:
+        """Look past PyTorch's iterator: advancing it would run the sampler a batch early."""
+        self._ahead = None
+        batches: Any = self._batches
+        results = getattr(batches, "_data_queue", None)
+        if not isinstance(results, Results) or batches._shutdown:
+            return
+        index = batches._rcvd_idx if getattr(batches, "_in_order", True) else None
+        early = batches._task_info.get(index, ())[1:]
+        batch = early[0] if early else results.peek(index)
+        try:
+            self._ahead = batch, self._start(batch)
+        except Exception as error:  # it is raised again in that batch's turn
+            if is_from_signal_handler(error):
+                raise
 
-        return deliver
-
-    def _start(self) -> Callable[[], Any]:
-        batch = next(self._batches)
+    def _start(self, batch: Any) -> Callable[[], Any]:
         if self._stream is None:
             moved = move(batch, self._device)
             return lambda: moved

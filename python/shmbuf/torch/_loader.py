@@ -1,11 +1,13 @@
+"""A stand-in for PyTorch's DataLoader."""
+
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 import torch.utils.data
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from ._device import DeviceIterator
-from ._iterator import Iterator
 from ._transport import Transport
 
 T_co = TypeVar("T_co", covariant=True)
@@ -76,10 +78,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __iter__(self) -> Any:
         batches = super().__iter__()
-        if self.__device is None:
-            return batches
-        # Without workers, fetching ahead would reorder the dataset's and the caller's random draws.
-        return DeviceIterator(batches, self.__device, ahead=self.num_workers > 0)
+        return batches if self.__device is None else DeviceIterator(batches, self.__device)
 
     def _get_iterator(self) -> Any:
         if not self.num_workers:
@@ -91,7 +90,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         settings: Any = _Settings(self, transport, self.pin_memory and not pins)
         self.check_worker_number_rationality()
-        iterator = Iterator(settings)
+        iterator = _MultiProcessingDataLoaderIter(settings)
 
         # Only now, as this starts CUDA, which workers that are forked afterwards cannot use.
         if pins:

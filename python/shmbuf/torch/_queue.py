@@ -1,13 +1,17 @@
+"""A stand-in for PyTorch's multiprocessing Queue."""
+
+import collections
 import os
 import queue
 import threading
 import time
+from multiprocessing.util import Finalize
 from typing import Generic, TypeVar
 
 from shmbuf import PeerDied
 
-from ._native import RawQueue
-from ._parcel import pack, unpack
+from ._native import PickledBatch, RawQueue
+from ._pickling import pack, unpack_first
 
 T = TypeVar("T")
 
@@ -16,10 +20,22 @@ _LARGEST_MAXSIZE = 2**31 - 1
 # A wait with no timeout asks, after this long, whether anyone is left to end it.
 _CHECK_SECONDS = 0.25
 
+# Items that a `get` had taken when an exception cut it short. The next one returns them.
+_undelivered: dict[RawQueue, list[PickledBatch]] = collections.defaultdict(list)
+os.register_at_fork(after_in_child=_undelivered.clear)
+
+
+def _requeue(*queues: RawQueue) -> None:
+    """Leave the undelivered items of these queues, or of all, to other consumers."""
+    for raw in queues or list(_undelivered):
+        for batch in _undelivered.pop(raw, ()):
+            raw.requeue(batch)
+
 
 def _await_change(raw: RawQueue, for_room: bool) -> None:
     """Go on with a long wait, unless another thread could end it."""
-    if threading.active_count() > 1 or (pid := raw.await_change(for_room)) is None:
+    pid = raw.wait_as_sole_user(for_room) if threading.active_count() == 1 else None
+    if pid is None:
         return
     state, role = ("full", "consumer") if for_room else ("empty", "producer")
     known = pid not in (0, os.getpid())
@@ -47,31 +63,45 @@ class Queue(Generic[T]):
         return self._raw
 
     def put(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
-        """Add a snapshot of `obj`. Raises `queue.Full` if no room comes in time."""
+        """Add a snapshot of `obj`, unless this raises: `queue.Full` if no room comes in time."""
         raw = self._open()
-        if block and timeout is None:
-            parcel = pack(obj, leave_shared=True)
-            while not raw.put(parcel, _CHECK_SECONDS):
-                _await_change(raw, for_room=True)
-            return
-
-        # Packing a shared tensor or a pipe opens a descriptor, which only a consumer closes.
+        endless = block and timeout is None
         seconds = max(timeout, 0) if block and timeout else 0
         end = time.monotonic() + seconds
-        if not raw.has_room(seconds):
+
+        # Packing a shared tensor or a pipe opens a descriptor, which only a consumer closes.
+        if not endless and not raw.has_room(seconds):
             raise queue.Full
-        if not raw.put(pack(obj, leave_shared=True), max(end - time.monotonic(), 0)):
-            raise queue.Full
+        batch = pack(obj, leave_shared=True)
+        while True:
+            seconds = _CHECK_SECONDS if endless else max(end - time.monotonic(), 0)
+
+            # Python may run a signal handler after a call, but not after a step of an iterator.
+            (added,) = map(raw.put, (batch,), (seconds,))
+            if added:
+                return
+            if not endless:
+                raise queue.Full
+            _await_change(raw, for_room=True)
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
         """Take the oldest item. Raises `queue.Empty` if none comes in time."""
         raw = self._open()
-        if block and timeout is None:
-            while (parts := raw.get(_CHECK_SECONDS)) is None:
-                _await_change(raw, for_room=False)
-        elif (parts := raw.get(max(timeout, 0) if block and timeout else 0)) is None:
-            raise queue.Empty
-        item: T = unpack(parts)
+        taken: list[PickledBatch] = []
+        try:
+            if raw in _undelivered:
+                taken = _undelivered[raw]
+                del _undelivered[raw]
+            elif block and timeout is None:
+                while not raw.get(taken, _CHECK_SECONDS):
+                    _await_change(raw, for_room=False)
+            elif not raw.get(taken, max(timeout, 0) if block and timeout else 0):
+                raise queue.Empty
+            item: T = unpack_first(taken)
+        finally:
+            if taken:
+                _undelivered[raw] += taken
+                Finalize(None, _requeue, exitpriority=0)  # atexit does not run in a child
         return item
 
     def put_nowait(self, obj: T) -> None:
@@ -81,7 +111,8 @@ class Queue(Generic[T]):
         return self.get(block=False)
 
     def qsize(self) -> int:
-        return self._open().length()
+        raw = self._open()
+        return raw.length() + len(_undelivered.get(raw, ()))
 
     def empty(self) -> bool:
         return not self.qsize()
@@ -91,6 +122,8 @@ class Queue(Generic[T]):
 
     def close(self) -> None:
         """Let go of the queue in this process. Its items stay for the others."""
+        if self._raw is not None:
+            _requeue(self._raw)
         self._raw = None
 
     def join_thread(self) -> None:

@@ -8,7 +8,7 @@ import os
 import queue
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -20,10 +20,10 @@ from torch.utils.data._utils.pin_memory import pin_memory
 import shmbuf
 
 from . import _native
-from ._parcel import pack_task, unpack
+from ._pickling import is_from_signal_handler, pack_task, unpack_first
 from ._worker import Worker
 
-# How often a waiting trainer looks whether its workers are still there.
+# How often a waiting trainer checks whether its workers are still there.
 _CHECK_SECONDS = 0.2
 
 _LEAST_DEPTH = 16
@@ -60,50 +60,83 @@ class _Tasks:
             del self.indices, self.spill
 
 
-class _Results:
-    """The result queue, and the event that tells the workers to stop."""
+def _raise_when_unpacked(error: Exception) -> Iterator[Any]:
+    raise error
+    yield
+
+
+class Results:
+    """The result queue, and the event that tells the workers to stop.
+
+    A batch is in one of its lists at every point where a signal handler could raise.
+    """
 
     def __init__(self, depth: int) -> None:
         self.name = f"loader-{os.getpid()}-{secrets.token_hex(6)}"
         self.workers: list[_Tasks] = []
         self.pin_ordinal = -1
         self._channel = shmbuf.listen(self.name, depth=depth, stay_open=True)
+        self._received: list[Any] = []  # a pickled batch, or the number of a worker that spilled
+        self._spilled: list[Any] = []
+        self._ready: list[tuple[Any, Any]] = []
         self._done = False
         self._woken = False
 
-    def get(self, timeout: float) -> tuple[Any, Any]:
-        parts = self._receive(timeout) or self._wait(timeout - _CHECK_SECONDS)
-        result: tuple[Any, Any] = unpack(parts)
-        return result if self.pin_ordinal < 0 else (result[0], self._pin(result[1]))
-
-    def _receive(self, timeout: float) -> list[Any] | None:
-        timeout = timeout if timeout < _CHECK_SECONDS else _CHECK_SECONDS
+    def get(self, timeout: float) -> Any:
         try:
-            parts = _native.receive(self._channel, timeout, self.pin_ordinal)
-        except (TimeoutError, shmbuf.PeerDied):
-            return None
-        return self.workers[parts].spill.get(0, True) if isinstance(parts, int) else parts
+            if self._ready or self._fetch(min(timeout, _CHECK_SECONDS)) or self._wait(timeout):
+                result = self._ready[0]
+                del self._ready[0]
+                return result
+        except queue.Empty as error:
+            # A signal handler's. PyTorch would take it for a timeout, but not once it has a result.
+            return _raise_when_unpacked(error)
+        raise queue.Empty
 
-    def _wait(self, timeout: float) -> list[Any]:
-        end = time.monotonic() + timeout
+    def peek(self, index: int | None) -> Any:
+        """The batch with this index, or for None the next, if it has arrived."""
+        while self._fetch(0):
+            pass
+        return next((batch for at, batch in self._ready if index in (at, None)), None)
+
+    def _fetch(self, timeout: float) -> bool:
+        received, spilled = self._received, self._spilled
+        if not received and not spilled:
+            _native.receive(self._channel, received, timeout, self.pin_ordinal)
+        if received and isinstance(received[0], int):
+            if not spilled:
+                self.workers[received[0]].spill.get(spilled, 0)
+            del received[0]
+        if not received and not spilled:
+            return False
+        pin = self._pin if self.pin_ordinal >= 0 else None
+        self._ready += [unpack_first(spilled or received, bool(spilled), pin)]
+        return True
+
+    def _wait(self, timeout: float) -> bool:
+        end = time.monotonic() + timeout - _CHECK_SECONDS
         while not self._woken:
             for worker in self.workers:
                 if not worker.dismissed and not worker.process.is_alive():
                     pid, code = worker.process.pid, worker.process.exitcode
                     raise shmbuf.PeerDied(f"the worker with pid {pid} ended with status {code}")
-            if (left := end - time.monotonic()) <= 0:
+            left = end - time.monotonic()
+            if left <= 0:
                 break
-            if parts := self._receive(left):
-                return parts
-        raise queue.Empty
+            if self._fetch(min(left, _CHECK_SECONDS)):
+                return True
+        return False
 
-    def _pin(self, batch: object) -> object:
+    def _pin(self, result: tuple[Any, Any]) -> tuple[Any, Any]:
         """Large tensors are pinned already. This reaches the small ones, and custom batch types."""
+        index, batch = result
         try:
             with torch.cuda.device(self.pin_ordinal):
-                return pin_memory(batch)
-        except Exception:
-            return ExceptionWrapper(where=f"while pinning for device {self.pin_ordinal}")
+                return index, pin_memory(batch)
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            return index, ExceptionWrapper(where=f"while pinning for device {self.pin_ordinal}")
 
     def put(self, _: object) -> None:
         """Wakes the thread with which PyTorch pins memory for accelerators other than CUDA."""
@@ -129,7 +162,7 @@ class Transport(BaseContext):
     def __init__(self, context: Any, prefetch_factor: int) -> None:
         self._context = context
         self._depth = min(max(prefetch_factor + 2, _LEAST_DEPTH), _GREATEST_DEPTH)
-        self._results = _Results(self._depth)
+        self._results = Results(self._depth)
         self._gave_results = False
 
     def pin_for(self, ordinal: int) -> None:

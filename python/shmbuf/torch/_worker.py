@@ -12,9 +12,9 @@ from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_f
 import shmbuf
 
 from . import _native
-from ._parcel import is_dense, pack, unpack
+from ._pickling import is_dense, is_from_signal_handler, pack, unpack_first
 
-# How often an idle worker looks whether the trainer is still there.
+# How often an idle worker checks whether the trainer is still there.
 _CHECK_SECONDS = 0.2
 
 
@@ -57,7 +57,9 @@ class Worker:
             default_collate_fn_map[torch.Tensor] = _collate_into_pool
         try:
             self._channel = shmbuf.connect(self._channel_name, depth=self._depth, timeout=0)
-        except (TimeoutError, ConnectionError, EOFError):
+        except (TimeoutError, ConnectionError, EOFError) as error:
+            if is_from_signal_handler(error):
+                raise
             return  # the trainer has finished already
         with self._channel:
             loop(*arguments)
@@ -66,39 +68,27 @@ class Worker:
         """The next task, or None for the end."""
         if self._done:
             return None
-        parts = self._tasks.get(min(timeout, _CHECK_SECONDS))
-        if parts is None and self._trainer_is_there():
+        taken: list[Any] = []
+        if self._tasks.get(taken, min(timeout, _CHECK_SECONDS)):
+            task = unpack_first(taken)
+        elif _native.receive(self._channel, taken, 0, -1):
             raise queue.Empty
-        task = None if parts is None else unpack(parts)
+        else:
+            task = None  # the trainer has gone
         self._done = task is None
         return task
-
-    def _trainer_is_there(self) -> bool:
-        try:
-            self._channel.recv(timeout=0)
-        except TimeoutError:
-            pass
-        except (EOFError, shmbuf.PeerDied):
-            return False
-        return True
 
     def put(self, result: tuple[Any, Any]) -> None:
         try:
             self._send(result)
-        except Exception:
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             where = f"in DataLoader worker process {self._number}, sending a batch"
             self._send((result[0], ExceptionWrapper(where=where)))
 
     def _send(self, result: tuple[Any, Any]) -> None:
-        parcel = pack(result)
-        try:
-            try:
-                _native.send_parcel(self._channel, parcel)
-            except MemoryError:
-                # The trainer keeps the whole pool. It copies what is spilled to its own memory.
-                self._spill.put(parcel, 0)
-                _native.send_notice(self._channel, self._number)
-        except (EOFError, shmbuf.PeerDied):
+        if not _native.send(self._channel, pack(result), self._spill, self._number):
             self._done = True
 
     def is_set(self) -> bool:

@@ -1,5 +1,5 @@
-/* Memory for a worker's collate function to stack into, and finding it again behind a tensor. */
-#include "python/torch/parcel.h"
+/* Stacks a worker's samples straight into pool blocks, which are then sent without a copy. */
+#include "python/torch/torch.h"
 
 #include "shmbuf/memory/buffer.h"
 #include "shmbuf/tensor/block.h"
@@ -10,13 +10,13 @@
 /* A batch's large tensors past this many are copied once more. */
 #define MAX_BLOCKS 1024
 
-/* Looking at a sample here takes about as long as torch.stack() needs to copy this much. */
+/* For smaller samples torch.stack() is quicker, as describing one here costs more than its copy. */
 #define SMALLEST_STACKED_SAMPLE (4 * KIB)
 
 static struct shmbuf_buffer *blocks[MAX_BLOCKS];
 static size_t block_count;
 
-struct shmbuf_buffer *batch_find_block(const void *data, uint64_t size)
+struct shmbuf_buffer *collate_find_block(const void *data, uint64_t size)
 {
 	for (size_t i = 0; i < block_count; i++) {
 		uint64_t offset = (uintptr_t)data - (uintptr_t)blocks[i]->data;
@@ -27,7 +27,7 @@ struct shmbuf_buffer *batch_find_block(const void *data, uint64_t size)
 	return NULL;
 }
 
-void batch_end(void)
+void collate_end(void)
 {
 	while (block_count)
 		shmbuf_buffer_unref(blocks[--block_count]);
@@ -49,7 +49,7 @@ static int attach_memory(struct shmbuf_tensor *tensor)
 {
 	uint64_t size = shmbuf_tensor_nbytes(tensor);
 
-	if (size <= LARGEST_SMALL_PART)
+	if (size <= LARGEST_INLINE)
 		return tensor_attach_private(tensor, size);
 	drop_unused_blocks();
 
@@ -62,7 +62,7 @@ static int attach_memory(struct shmbuf_tensor *tensor)
 	return 0;
 }
 
-/* A large batch goes past the caches, although each of its samples would fit in them. */
+/* The size of the batch, not of the sample, decides whether the stores bypass the caches. */
 static int copy_sample(struct shmbuf_tensor *row, const struct shmbuf_tensor *sample,
 		       uint64_t batch_size)
 {
@@ -148,7 +148,7 @@ static PyMethodDef functions[] = {
 	{ NULL },
 };
 
-int batch_init(PyObject *module)
+int collate_init(PyObject *module)
 {
 	return PyModule_AddFunctions(module, functions);
 }

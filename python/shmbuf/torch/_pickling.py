@@ -1,0 +1,267 @@
+"""Turns any picklable object into a pickled batch, with its tensors beside the pickle, and back."""
+
+import copyreg
+import io
+import itertools
+import pickle
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from multiprocessing.reduction import DupFd, ForkingPickler
+from typing import Any
+
+import torch
+from torch._utils import _get_obj_state, _set_obj_state
+from torch.multiprocessing.reductions import reduce_storage
+from torch.utils.dlpack import from_dlpack
+
+from ._native import LARGEST_INLINE, PickledBatch, RawQueue
+
+# That of PyTorch's queues. It decides the flags and the byte order in which an array arrives.
+_PROTOCOL = pickle.DEFAULT_PROTOCOL
+_LARGEST_SNAPSHOT = 256 * 2**20
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# A ForkingPickler would copy this table, which takes longer than pickling a batch does.
+_REDUCERS: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_reducers"]
+
+
+# PyTorch has imported NumPy, if that is installed.
+_NDARRAY = getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """A handler may raise anything, anywhere. Python calls it with the frame it interrupts."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, frame in itertools.pairwise(frames):
+        for value in frame.f_locals.values():
+            if value is caller or (type(value) is tuple and any(v is caller for v in value)):
+                return True
+    return not isinstance(error, Exception)
+
+
+def _rebuild_dense(data: torch.Tensor, dtype: torch.dtype, axes: Any, lazy_bits: Any) -> Any:
+    """`axes` are the shape and the strides, if `data` is only the tensor's bytes."""
+    offset = data.storage_offset() * data.itemsize // dtype.itemsize
+    tensor = _view_of(data.untyped_storage(), dtype, offset, *(axes or _layout_of(data)[1:]))
+    if lazy_bits:
+        torch._utils.set_tensor_metadata(tensor, lazy_bits)  # type: ignore[no-untyped-call]
+    return tensor
+
+
+def _finish_tensor(tensor: torch.Tensor, kind: Any, requires_grad: bool) -> torch.Tensor:
+    if kind is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    if kind is not torch.Tensor:
+        tensor = tensor.as_subclass(kind)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _rebuild_storage(data: torch.Tensor) -> torch.UntypedStorage:
+    return data.untyped_storage()
+
+
+def _fetch_storage(
+    rebuild: Callable[..., torch.UntypedStorage], arguments: tuple[Any, ...]
+) -> torch.UntypedStorage | None:
+    """PyTorch fetches the descriptor of shared memory from the process that sent it."""
+    try:
+        return rebuild(*arguments)
+    except (ConnectionError, EOFError, FileNotFoundError) as error:
+        if is_from_signal_handler(error):
+            raise
+        return None
+
+
+def _rebuild_shared(
+    storage: torch.UntypedStorage | None,
+    dtype: torch.dtype,
+    layout: tuple[Any, ...],
+    snapshot: torch.Tensor | None,
+) -> torch.Tensor:
+    if storage is not None:
+        return _view_of(storage, dtype, *layout)
+    if snapshot is None:
+        raise ConnectionError("the producer of a large tensor in PyTorch's shared memory has ended")
+    message = "a tensor in PyTorch's shared memory arrives as a copy, as its producer has ended"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return snapshot
+
+
+def _view_of(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+
+
+def _layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+
+
+def _span_of(tensor: torch.Tensor) -> int:
+    """Elements of the storage from the tensor's first to its last."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in axes) if tensor.numel() else 0
+
+
+def _reduce_array(array: Any) -> Any:
+    """What NumPy's own pickling gives, without its copies of a large array into the pickle."""
+    if array.nbytes <= LARGEST_INLINE or array.dtype.hasobject or not array.dtype.isnative:
+        return NotImplemented
+    if _PROTOCOL >= 5 and not (array.flags.writeable and array.flags.forc):
+        return NotImplemented
+    order = "F" if array.flags.fnc else "C"
+    data = pickle.PickleBuffer(array.ravel(order).view("uint8"))
+    return _NDARRAY, (array.shape, array.dtype, data, 0, None, order)
+
+
+class _Call:
+    """Is unpickled as the result of a call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+
+def _has_own_pickling(kind: type) -> bool:
+    if kind in (torch.Tensor, torch.nn.Parameter):
+        return False
+    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__torch_dispatch__")
+    registered = kind in copyreg.dispatch_table or kind in _REDUCERS
+    return registered or any(getattr(kind, h) is not getattr(torch.Tensor, h) for h in hooks)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+class _Pickler(pickle.Pickler):
+    """The batch takes the plain tensors. This reduces the other kinds to plain ones."""
+
+    batch: PickledBatch
+    leave_shared: bool
+    shared_storages: dict[int, _Call]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor) and obj.is_cpu and not _has_own_pickling(type(obj)):
+            return self._reduce_tensor(obj)
+        if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
+            return _rebuild_storage, (self._carry(_view_of(obj, torch.uint8)),)
+        if reduce := _REDUCERS.get(type(obj)):
+            return reduce(obj)
+        if type(obj) is _NDARRAY and _NDARRAY not in copyreg.dispatch_table:
+            return _reduce_array(obj)
+        return NotImplemented
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        kind = type(tensor)
+        is_subclass = kind not in _REDUCERS
+        if not is_subclass and tensor.requires_grad and not tensor.is_leaf:
+            raise RuntimeError(
+                "a tensor that is part of an autograd graph cannot go to another process; "
+                "detach() it first"
+            )
+        if not is_dense(tensor):
+            if is_subclass or tensor.is_quantized or tensor.is_mkldnn or tensor.is_nested:
+                return tensor.__reduce_ex__(_PROTOCOL)
+
+            # Unpickling a sparse tensor in that way would keep it for ever, for torch.load to check.
+            rebuild, arguments = _REDUCERS[kind](tensor.detach())
+            return _finish_tensor, (_Call(rebuild, *arguments), kind, tensor.requires_grad)
+        torch.utils.hooks.warn_if_has_hooks(tensor)  # type: ignore[no-untyped-call]
+
+        # As with PyTorch's queues, only a subclass arrives lazily conjugated or negated.
+        data = tensor.as_subclass(torch.Tensor).detach()
+        lazy_bits = torch._utils.get_tensor_metadata(data)  # type: ignore[no-untyped-call]
+        if lazy_bits and not is_subclass:
+            values = data.as_strided((_span_of(data),), (1,)).resolve_conj().resolve_neg()
+            data, lazy_bits = values.as_strided(data.shape, data.stride()), {}
+
+        storage, size, axes = data.untyped_storage(), data.itemsize, None
+        offset, *layout = _layout_of(data)
+        bits = _view_of(storage, _INTEGER_OF_SIZE.get(size, data.dtype), offset, *layout)
+        carried = self._carry(bits)
+        if carried is None:  # it has too many axes, or is misaligned
+            raw = _view_of(storage, torch.uint8, offset * size, (_span_of(data) * size,))
+            carried, axes = self._carry(raw), layout
+        dense = _Call(_rebuild_dense, carried, tensor.dtype, axes, lazy_bits)
+        arguments = dense, kind, tensor.requires_grad
+        state = _get_obj_state(tensor) or None  # type: ignore[no-untyped-call]
+        return _finish_tensor, arguments, state, None, None, _set_obj_state
+
+    def _carry(self, data: torch.Tensor) -> object:
+        """What to pickle for a plain tensor, or None if the batch cannot take it."""
+        if not (self.leave_shared and data.is_shared()):
+            return data if self.batch.persistent_id(data) is not None else None
+
+        # Only this view is copied, since it may be one row of a large buffer.
+        # By way of DLPack, the same bytes no longer count as shared.
+        snapshot = from_dlpack(data) if data.nbytes <= _LARGEST_SNAPSHOT else None
+        if snapshot is not None and self.batch.persistent_id(snapshot) is None:
+            return None
+        storage = data.untyped_storage()
+        if (address := storage.data_ptr()) not in self.shared_storages:
+            self.shared_storages[address] = _Call(_fetch_storage, *reduce_storage(storage))
+        layout = _layout_of(data)
+        return _Call(_rebuild_shared, self.shared_storages[address], data.dtype, layout, snapshot)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Python 3.13.0 lets only a subclass's instance be given a `persistent_load`."""
+
+
+def pack(obj: object, leave_shared: bool = False) -> PickledBatch:
+    """With `leave_shared`, tensors in PyTorch's shared memory go its way, and so stay shared."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, _PROTOCOL)
+    pickler.batch = batch = PickledBatch(leave_shared)
+    pickler.leave_shared = leave_shared
+    pickler.shared_storages = {}
+    pickler.persistent_id = batch.persistent_id  # type: ignore[method-assign]
+    pickler.dump(obj)
+    batch.finish(file.getvalue())
+    return batch
+
+
+def pack_task(task: object) -> PickledBatch:
+    """The usual task, a number and a list of integers, needs none of `pack`'s preparations."""
+    indices = task[1] if type(task) is tuple else None
+    if type(indices) is not list or not indices or type(indices[0]) is not int:
+        return pack(task)
+    batch = PickledBatch(False)
+    batch.finish(pickle.dumps(task, _PROTOCOL))
+    return batch
+
+
+def unpack_first(
+    taken: list[Any], copy: bool = False, finish: Callable[[Any], Any] | None = None
+) -> Any:
+    """Unpickle a list's first batch, and remove it unless another try could succeed.
+
+    Python runs signal handlers only at calls and loops, so none runs once the batch is removed.
+    With `copy`, the result refers to no shared memory.
+    """
+    try:
+        parts = taken[0].parts(copy)
+        if len(parts) == 1:
+            result = pickle.loads(parts[0])
+        else:
+            unpickler = _Unpickler(io.BytesIO(parts[len(parts) - 1]))
+            unpickler.persistent_load = parts.__getitem__  # type: ignore[method-assign]
+            result = unpickler.load()
+        if finish:
+            result = finish(result)
+    except Exception as error:
+        if not isinstance(error, MemoryError) and not is_from_signal_handler(error):
+            del taken[0]
+        raise
+    del taken[0]
+    return result
+
+
+def _attach_queue(descriptor: Any) -> RawQueue:
+    return RawQueue(fd=descriptor.detach())
+
+
+ForkingPickler.register(RawQueue, lambda queue: (_attach_queue, (DupFd(queue.fileno()),)))

@@ -1,0 +1,683 @@
+/*
+ * PickledBatch: a Python object as a message.
+ *
+ * Its parts are the tensors and large buffers that were taken out of the object as it was pickled,
+ * and last the pickle, which refers to them by number. Each part is a view of a region of bytes,
+ * and tensors that overlap have one region between them. The meta is a run of records, one for each
+ * part. A small region follows its first record; a large one is the message's next tensor.
+ */
+#include "python/native/interop/interop.h"
+#include "python/torch/torch.h"
+#include "shmbuf/tensor/tensor.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Once the meta is this long, small regions travel as large ones do. */
+#define LONGEST_META (256 * MIB)
+
+/* A region is sent with the gaps between its elements, if they make it no more than this longer. */
+#define MOST_GROWTH 2
+
+enum region_place {
+	REGION_INLINE,
+	REGION_TENSOR,
+	REGION_PREVIOUS, /* that of the record before */
+};
+
+/* After it come `rank` sizes and `rank` strides, and then an inline region, padded to 8 bytes. */
+struct record {
+	uint64_t region_size, offset;
+	uint32_t number;
+	uint8_t place, dtype, rank;
+	uint8_t is_tensor; /* else it is bytes */
+};
+
+struct part {
+	struct shmbuf_tensor view;
+	PyObject *object, *owner; /* `owner` keeps the memory alive, and `object` its id */
+	uint64_t span;		  /* bytes from the first element to the end of the last */
+	uint64_t narrow_span;	  /* the same after narrow_gaps() */
+	uint32_t number;
+	bool is_tensor;
+};
+
+/* A run of parts that are sent as one range of bytes. */
+struct region {
+	struct part **parts;
+	size_t count;
+	char *start;
+	uint64_t size, narrow_size;
+};
+
+struct pickled_batch {
+	PyObject ob_base;
+	struct shmbuf_message message;
+	char *meta; /* the sender's `message.meta` */
+	size_t meta_capacity;
+	struct part **parts;
+	size_t part_count;
+	PyObject *numbers; /* id(object) -> the number of its part */
+	bool leave_shared; /* tensors that are in PyTorch's shared memory */
+};
+
+static PyTypeObject *batch_type;
+
+static struct {
+	PyObject *to_dlpack, *pickle_buffer_type, *int8, *uint8, *tensor_type;
+	PyObject *requires_grad, *is_conj, *is_neg, *dict, *dtype, *untyped_storage, *is_shared;
+} torch;
+
+/* The extension module is loaded long before PyTorch is, so this waits for the first use. */
+static int load_torch(void)
+{
+	static const struct {
+		PyObject **out;
+		const char *name, *module; /* without a module, the name itself is wanted */
+	} rows[] = {
+		{ &torch.requires_grad, "requires_grad" },
+		{ &torch.is_conj, "is_conj" },
+		{ &torch.is_neg, "is_neg" },
+		{ &torch.dict, "__dict__" },
+		{ &torch.dtype, "dtype" },
+		{ &torch.untyped_storage, "untyped_storage" },
+		{ &torch.is_shared, "is_shared" },
+		{ &torch.pickle_buffer_type, "PickleBuffer", "pickle" },
+		{ &torch.to_dlpack, "to_dlpack", "torch.utils.dlpack" },
+		{ &torch.int8, "int8", "torch" },
+		{ &torch.uint8, "uint8", "torch" },
+		{ &torch.tensor_type, "Tensor", "torch" },
+	};
+
+	for (size_t i = 0; !torch.tensor_type; i++) {
+		PyObject *module = rows[i].module ? PyImport_ImportModule(rows[i].module) : NULL;
+
+		if (rows[i].module && !module)
+			return PY_RAISED;
+		*rows[i].out = module ? PyObject_GetAttrString(module, rows[i].name)
+				      : PyUnicode_InternFromString(rows[i].name);
+		Py_XDECREF(module);
+		if (!*rows[i].out)
+			return PY_RAISED;
+	}
+	return 0;
+}
+
+/* Takes the reference. An exception counts as true, and stays set. */
+static bool is_true(PyObject *value)
+{
+	bool truth = !value || PyObject_IsTrue(value);
+
+	Py_XDECREF(value);
+	return truth;
+}
+
+static PyObject *call_method(PyObject *object, PyObject *name)
+{
+	return PyObject_CallMethodObjArgs(object, name, NULL);
+}
+
+/* Whether the tensor has anything that DLPack's description of it leaves out. */
+static bool is_more_than_memory(PyObject *object, enum shmbuf_dtype described)
+{
+	/* PyTorch exports its integers of fewer than 8 bits as if they had 8. */
+	if (described == SHMBUF_INT8 || described == SHMBUF_UINT8) {
+		PyObject *dtype = PyObject_GetAttr(object, torch.dtype);
+		bool differs = dtype != torch.int8 && dtype != torch.uint8;
+
+		Py_XDECREF(dtype);
+		if (differs)
+			return true;
+	}
+	return is_true(PyObject_GetAttr(object, torch.dict)) ||
+	       is_true(PyObject_GetAttr(object, torch.requires_grad)) ||
+	       is_true(call_method(object, torch.is_neg)) ||
+	       (shmbuf_dtype_kind(described) == SHMBUF_KIND_COMPLEX &&
+		is_true(call_method(object, torch.is_conj)));
+}
+
+int plain_tensor_describe(PyObject *object, struct shmbuf_tensor *out, PyObject **owner)
+{
+	if (load_torch())
+		return PY_RAISED;
+	if ((PyObject *)Py_TYPE(object) != torch.tensor_type)
+		return 0;
+	*owner = PyObject_CallFunctionObjArgs(torch.to_dlpack, object, NULL);
+
+	/* The export of a sparse, nested or quantized tensor raises. No signal handler runs here.
+	 */
+	if (!*owner || describe_capsule(*owner, out))
+		PyErr_Clear();
+	else if (out->device == SHMBUF_CPU && !is_more_than_memory(object, out->dtype))
+		return 1;
+	Py_XDECREF(*owner);
+	return PyErr_Occurred() ? PY_RAISED : 0;
+}
+
+int tensor_attach_private(struct shmbuf_tensor *tensor, uint64_t size)
+{
+	/* PyTorch aligns its own tensors so. aligned_alloc() takes several times as long. */
+	char *memory = malloc(size + CACHE_LINE);
+
+	if (!memory)
+		return fail_alloc();
+	tensor->data = memory + -(uintptr_t)memory % CACHE_LINE;
+
+	int err = shmbuf_buffer_wrap(tensor->data, size, SHMBUF_CPU, free, memory, &tensor->buffer);
+
+	if (err)
+		free(memory);
+	return err;
+}
+
+/*
+ * Shrink each gap between a view's elements to one element. That keeps the order of its axes in
+ * memory, which of them are expanded, and which are contiguous with the next.
+ */
+static void narrow_gaps(struct shmbuf_tensor *view)
+{
+	int order[SHMBUF_MAX_RANK];
+	int64_t old_run = 1, new_run = 1;
+
+	for (int axis = view->rank - 1, sorted = 0; axis >= 0; axis--, sorted++) {
+		int at = sorted;
+
+		for (; at && view->strides[order[at - 1]] > view->strides[axis]; at--)
+			order[at] = order[at - 1];
+		order[at] = axis;
+	}
+	for (int i = 0; i < view->rank; i++) {
+		int64_t *stride = &view->strides[order[i]], size = view->shape[order[i]];
+		int64_t old = *stride;
+
+		if (old)
+			*stride = new_run + (size > 1 && old != old_run);
+		if (old && size > 1) {
+			old_run = old * size;
+			new_run = *stride * size;
+		}
+	}
+}
+
+/* Takes `owner`, also on failure. */
+static int add_part(struct pickled_batch *self, const struct shmbuf_tensor *view, PyObject *object,
+		    PyObject *owner, bool is_tensor)
+{
+	size_t count = self->part_count;
+	struct part *part = malloc(sizeof(*part)), **parts = self->parts;
+
+	if (part && !(count & (count - 1)))
+		parts = reallocarray(parts, MAX(2 * count, 1), sizeof(*parts));
+	if (!part || !parts) {
+		free(part);
+		Py_DECREF(owner);
+		return fail_alloc();
+	}
+
+	uint64_t span = tensor_span(view).high;
+
+	*part = (struct part){ *view, Py_NewRef(object), owner, span, span, count, is_tensor };
+	if (!shmbuf_tensor_is_contiguous(view)) {
+		struct shmbuf_tensor narrow = *view;
+
+		narrow_gaps(&narrow);
+		part->narrow_span = MIN((uint64_t)tensor_span(&narrow).high, span);
+	}
+	self->parts = parts;
+	parts[self->part_count++] = part;
+	return 0;
+}
+
+static int add_bytes(struct pickled_batch *self, PyObject *object)
+{
+	struct shmbuf_tensor bytes;
+	Py_buffer view;
+
+	/* The pickle is a bytes object, and a PickleBuffer keeps its memory exported. */
+	if (PyObject_GetBuffer(object, &view, PyBUF_ANY_CONTIGUOUS))
+		return PY_RAISED;
+
+	int err = shmbuf_tensor_wrap(&bytes, view.buf, SHMBUF_UINT8, 1, &(int64_t){ view.len });
+
+	PyBuffer_Release(&view);
+	return err ? err : add_part(self, &bytes, object, Py_NewRef(object), false);
+}
+
+static bool is_shared(PyObject *tensor)
+{
+	PyObject *storage = call_method(tensor, torch.untyped_storage);
+	bool shared = !storage || is_true(call_method(storage, torch.is_shared));
+
+	Py_XDECREF(storage);
+	return shared;
+}
+
+/* Adds nothing for a tensor that is left to the pickler. */
+static int add_tensor(struct pickled_batch *self, PyObject *object)
+{
+	struct shmbuf_tensor view;
+	PyObject *owner;
+	int found = plain_tensor_describe(object, &view, &owner);
+
+	if (found <= 0)
+		return found;
+	if (!self->leave_shared || !is_shared(object))
+		return add_part(self, &view, object, owner, true);
+	Py_DECREF(owner);
+	return PyErr_Occurred() ? PY_RAISED : 0;
+}
+
+static PyObject *add_object(struct pickled_batch *self, PyObject *object, PyObject *key)
+{
+	size_t count = self->part_count;
+	int err = (PyObject *)Py_TYPE(object) == torch.tensor_type ? add_tensor(self, object)
+								   : add_bytes(self, object);
+
+	if (err || self->part_count == count)
+		return py_none_or_raise(err);
+
+	PyObject *number = PyLong_FromSize_t(count);
+
+	if (number && PyDict_SetItem(self->numbers, key, number))
+		Py_CLEAR(number);
+	return number;
+}
+
+/* The pickler calls this for every object that it meets. */
+static PyObject *persistent_id(PyObject *batch, PyObject *object)
+{
+	struct pickled_batch *self = (struct pickled_batch *)batch;
+	PyObject *type = (PyObject *)Py_TYPE(object);
+
+	if (type != torch.tensor_type && type != torch.pickle_buffer_type)
+		Py_RETURN_NONE;
+
+	PyObject *key = PyLong_FromVoidPtr(object);
+
+	if (!key)
+		return NULL;
+
+	PyObject *known = PyDict_GetItem(self->numbers, key);
+	PyObject *number = known ? Py_NewRef(known) : add_object(self, object, key);
+
+	Py_DECREF(key);
+	return number;
+}
+
+static int append_meta(struct pickled_batch *self, const void *bytes, size_t size)
+{
+	size_t start = self->message.meta_size, end = start + round_up(size, 8);
+
+	if (!size)
+		return 0;
+	if (end > self->meta_capacity) {
+		char *grown = realloc(self->meta, 2 * end + KIB);
+
+		if (!grown)
+			return fail_alloc();
+		self->message.meta = self->meta = grown;
+		self->meta_capacity = 2 * end + KIB;
+	}
+	memset(self->meta + end - 8, 0, 8);
+	memcpy(self->meta + start, bytes, size);
+	self->message.meta_size = end;
+	return 0;
+}
+
+/* `buffer` is the one that holds the region, or NULL. */
+static int write_bytes(struct pickled_batch *self, const struct region *region,
+		       enum region_place place, struct shmbuf_buffer *buffer)
+{
+	struct shmbuf_tensor bytes;
+	char name[24];
+
+	if (place != REGION_TENSOR)
+		return place == REGION_INLINE ? append_meta(self, region->start, region->size) : 0;
+
+	int err = shmbuf_tensor_wrap(&bytes, region->start, SHMBUF_UINT8, 1,
+				     &(int64_t){ (int64_t)region->size });
+
+	if (err)
+		return err;
+	snprintf(name, sizeof(name), "%zu", self->message.count);
+	bytes.buffer = shmbuf_buffer_ref(buffer);
+	err = shmbuf_message_add(&self->message, name, &bytes);
+	shmbuf_tensor_release(&bytes);
+	return err;
+}
+
+static int write_region(struct pickled_batch *self, const struct region *region,
+			struct shmbuf_buffer *buffer)
+{
+	bool large = region->size > (self->message.meta_size > LONGEST_META ? 0 : LARGEST_INLINE);
+	enum region_place place = large ? REGION_TENSOR : REGION_INLINE;
+	int err = 0;
+
+	for (size_t i = 0; !err && i < region->count; i++, place = REGION_PREVIOUS) {
+		const struct part *part = region->parts[i];
+		const struct shmbuf_tensor *view = &part->view;
+		struct {
+			struct record record;
+			int64_t axes[2 * SHMBUF_MAX_RANK];
+		} head;
+		size_t axes = view->rank * sizeof(int64_t);
+
+		head.record = (struct record){ region->size,   (char *)view->data - region->start,
+					       part->number,   place,
+					       view->dtype,    view->rank,
+					       part->is_tensor };
+		memcpy(head.axes, view->shape, axes);
+		memcpy(head.axes + view->rank, view->strides, axes);
+		err = append_meta(self, &head, sizeof(head.record) + 2 * axes);
+		if (!err)
+			err = write_bytes(self, region, place, buffer);
+	}
+	return err;
+}
+
+/* Replace a part's view by a private copy with narrow gaps. */
+static int compact(struct part *part)
+{
+	struct shmbuf_tensor from = part->view;
+
+	narrow_gaps(&part->view);
+	part->span = tensor_span(&part->view).high;
+
+	int err = tensor_attach_private(&part->view, part->span);
+	struct shmbuf_tensor to = part->view;
+
+	if (err)
+		return err;
+	for (int axis = 0; axis < to.rank; axis++)
+		if (!to.strides[axis])
+			to.shape[axis] = from.shape[axis] = 1;
+	memset(to.data, 0, part->span);
+	PY_UNLOCKED_IF(part->span >= PY_SMALL_WORK, err = shmbuf_tensor_copy(&to, &from, NULL));
+	return err;
+}
+
+/* The region of parts[0], and of the parts after it that overlap. They are sorted by address. */
+static struct region find_region(struct part **parts, size_t available)
+{
+	struct region region = { parts, 1, parts[0]->view.data, parts[0]->span,
+				 parts[0]->narrow_span };
+
+	for (; region.count < available; region.count++) {
+		const struct part *next = parts[region.count];
+		uint64_t offset = (uintptr_t)next->view.data - (uintptr_t)region.start;
+
+		if (!next->is_tensor || !next->span || offset >= region.size)
+			break;
+		region.size = MAX(region.size, offset + next->span);
+		region.narrow_size += next->narrow_span;
+	}
+	return region;
+}
+
+/*
+ * A region arrives aligned, so each part must lie a whole number of elements into it. It may start
+ * a few bytes earlier for that, within the same page. @return whether that was possible.
+ */
+static bool align_region(struct region *region)
+{
+	for (int pass = 0; pass < 2; pass++) {
+		for (size_t i = 1 - pass; i < region->count; i++) {
+			const struct shmbuf_tensor *view = &region->parts[i]->view;
+			uint64_t lead = (uint64_t)(region->start - (char *)view->data) %
+					shmbuf_dtype_size(view->dtype);
+
+			if (lead && (pass || lead > (uintptr_t)region->start % (4 * KIB)))
+				return false;
+			region->start -= lead;
+			region->size += lead;
+		}
+	}
+	return true;
+}
+
+static int write_parts(struct pickled_batch *self, struct region region)
+{
+	struct part *first = region.parts[0];
+	bool aligned = region.count == 1 || align_region(&region);
+	struct shmbuf_buffer *block = first->is_tensor && region.narrow_size > LARGEST_INLINE
+					      ? collate_find_block(region.start, region.size)
+					      : NULL;
+	int err = 0;
+
+	if (aligned && (block || region.size <= MOST_GROWTH * region.narrow_size))
+		return write_region(self, &region, block);
+	if (region.count == 1) {
+		err = compact(first);
+		region = find_region(region.parts, 1);
+		return err ? err : write_region(self, &region, first->view.buffer);
+	}
+	for (size_t i = 0; !err && i < region.count; i++)
+		err = write_parts(self, find_region(region.parts + i, 1));
+	return err;
+}
+
+/* Tensors with elements come first, by address. Nothing else shares a region. */
+static int compare_parts(const void *a, const void *b)
+{
+	const struct part *left = *(struct part *const *)a, *right = *(struct part *const *)b;
+	uintptr_t x = left->is_tensor && left->span ? (uintptr_t)left->view.data : UINTPTR_MAX;
+	uintptr_t y = right->is_tensor && right->span ? (uintptr_t)right->view.data : UINTPTR_MAX;
+
+	return (x > y) - (x < y);
+}
+
+static PyObject *finish(PyObject *batch, PyObject *pickle)
+{
+	struct pickled_batch *self = (struct pickled_batch *)batch;
+	int err = add_bytes(self, pickle);
+
+	if (!err)
+		qsort(self->parts, self->part_count, sizeof(*self->parts), compare_parts);
+	for (size_t done = 0; !err && done < self->part_count;) {
+		struct region region = find_region(self->parts + done, self->part_count - done);
+
+		err = write_parts(self, region);
+		done += region.count;
+	}
+	return py_none_or_raise(err);
+}
+
+/* The receiver's place in a message. The meta is this process's copy, but is not trusted. */
+struct reader {
+	const struct shmbuf_message *message;
+	size_t offset, tensors_used;
+	bool copy;		     /* large regions too */
+	struct shmbuf_tensor region; /* only `data` and `buffer` are used */
+	uint64_t region_size;
+};
+
+static int fail_damaged(void)
+{
+	return fail(EBADMSG, "the object that was received is damaged");
+}
+
+static const void *take_meta(struct reader *reader, uint64_t size)
+{
+	size_t left = reader->message->meta_size - reader->offset;
+	const char *start = (const char *)reader->message->meta + reader->offset;
+
+	if (size > left || round_up(size, 8) > left)
+		return NULL;
+	reader->offset += round_up(size, 8);
+	return start;
+}
+
+/* Inline bytes stay in the meta, without a buffer. */
+static int read_region(struct reader *reader, const struct record *record)
+{
+	struct shmbuf_tensor *region = &reader->region;
+	uint64_t size = record->region_size;
+	const void *bytes = NULL;
+
+	shmbuf_tensor_release(region);
+	reader->region_size = size;
+	if (record->place == REGION_INLINE) {
+		bytes = take_meta(reader, size);
+	} else if (reader->tensors_used < reader->message->count) {
+		const struct shmbuf_tensor *sent =
+			&reader->message->entries[reader->tensors_used++].tensor;
+
+		if (sent->device != SHMBUF_CPU || !shmbuf_tensor_is_contiguous(sent) ||
+		    shmbuf_tensor_nbytes(sent) != size)
+			return fail_damaged();
+		bytes = sent->data;
+		region->buffer = reader->copy ? NULL : shmbuf_buffer_ref(sent->buffer);
+	}
+	if (!bytes)
+		return fail_damaged();
+	region->data = (void *)bytes;
+	if (region->buffer || (record->place == REGION_INLINE && !record->is_tensor))
+		return 0;
+
+	int err = tensor_attach_private(region, size);
+
+	if (!err)
+		PY_UNLOCKED_IF(size >= PY_SMALL_WORK, memcpy(region->data, bytes, size));
+	return err;
+}
+
+/* Leaves `out` borrowing the reader's region. */
+static int read_view(struct reader *reader, const struct record *record, struct shmbuf_tensor *out)
+{
+	const int64_t *axes = take_meta(reader, record->rank * sizeof(int64_t) * 2);
+
+	if (!axes || tensor_describe(out, record->dtype, record->rank, axes))
+		return fail_damaged();
+	memcpy(out->strides, axes + record->rank, record->rank * sizeof(*axes));
+
+	int err = record->place == REGION_PREVIOUS ? 0 : read_region(reader, record);
+
+	if (err)
+		return err;
+	if (record->offset > reader->region_size || (record->is_tensor && !reader->region.buffer))
+		return fail_damaged();
+	out->data = (char *)reader->region.data + record->offset;
+	if (shmbuf_tensor_check(out))
+		return fail_damaged();
+
+	struct byte_span span = tensor_span(out);
+
+	out->buffer = reader->region.buffer;
+	if (span.low < 0 || (uint64_t)span.high > reader->region_size - record->offset)
+		return fail_damaged();
+	return 0;
+}
+
+static int read_part(struct reader *reader, PyObject *parts)
+{
+	const struct record *record = take_meta(reader, sizeof(*record));
+	struct shmbuf_tensor view;
+	PyObject *part;
+	int err = record ? read_view(reader, record, &view) : fail_damaged();
+
+	if (err)
+		return err;
+	if (record->is_tensor) {
+		part = py_to_torch(&view, NULL);
+	} else if (view.buffer) {
+		shmbuf_buffer_ref(view.buffer);
+		part = py_tensor_new(&view);
+	} else {
+		part = PyByteArray_FromStringAndSize(view.data, tensor_span(&view).high);
+	}
+
+	PyObject *number = part ? PyLong_FromUnsignedLong(record->number) : NULL;
+
+	err = number && !PyDict_SetItem(parts, number, part) ? 0 : PY_RAISED;
+	Py_XDECREF(number);
+	Py_XDECREF(part);
+	return err;
+}
+
+static PyObject *read_parts(PyObject *batch, PyObject *copy)
+{
+	struct reader reader = { &((struct pickled_batch *)batch)->message,
+				 .copy = copy == Py_True };
+	PyObject *parts = PyDict_New();
+	int err = parts ? read_part(&reader, parts) : PY_RAISED;
+
+	while (!err && reader.offset < reader.message->meta_size)
+		err = read_part(&reader, parts);
+	shmbuf_tensor_release(&reader.region);
+	if (!err)
+		return parts;
+	Py_XDECREF(parts);
+	return py_raise(err);
+}
+
+struct shmbuf_message *pickled_batch_message(PyObject *batch)
+{
+	if (Py_TYPE(batch) == batch_type)
+		return &((struct pickled_batch *)batch)->message;
+	py_raise_type("batch", "a PickledBatch", batch);
+	return NULL;
+}
+
+static void batch_dealloc(PyObject *batch)
+{
+	struct pickled_batch *self = (struct pickled_batch *)batch;
+
+	shmbuf_message_release(&self->message);
+	for (size_t i = 0; i < self->part_count; i++) {
+		shmbuf_tensor_release(&self->parts[i]->view);
+		Py_DECREF(self->parts[i]->object);
+		Py_DECREF(self->parts[i]->owner);
+		free(self->parts[i]);
+	}
+	free(self->parts);
+	free(self->meta);
+	Py_XDECREF(self->numbers);
+	py_free(self);
+}
+
+PyObject *pickled_batch_new(void)
+{
+	return PyType_GenericAlloc(batch_type, 0);
+}
+
+static PyObject *batch_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
+			   PyObject *Py_UNUSED(keywords))
+{
+	int leave_shared;
+
+	if (!PyArg_ParseTuple(arguments, "p", &leave_shared) || load_torch())
+		return NULL;
+
+	struct pickled_batch *self = (struct pickled_batch *)pickled_batch_new();
+
+	if (!self)
+		return NULL;
+	self->leave_shared = leave_shared;
+	self->numbers = PyDict_New();
+	if (!self->numbers)
+		Py_CLEAR(self);
+	return (PyObject *)self;
+}
+
+int pickled_batch_init(PyObject *module)
+{
+	static PyMethodDef methods[] = {
+		{ "persistent_id", persistent_id, METH_O },
+		{ "finish", finish, METH_O },
+		{ "parts", read_parts, METH_O },
+		{ NULL },
+	};
+	static PyType_Slot slots[] = {
+		{ Py_tp_new, batch_new },
+		{ Py_tp_dealloc, batch_dealloc },
+		{ Py_tp_methods, methods },
+		{ 0 },
+	};
+	static PyType_Spec spec = { "shmbuf.torch._native.PickledBatch",
+				    sizeof(struct pickled_batch), 0, Py_TPFLAGS_DEFAULT, slots };
+
+	batch_type = py_add_type(module, &spec);
+	if (!batch_type)
+		return PY_RAISED;
+	return PyModule_AddIntConstant(module, "LARGEST_INLINE", LARGEST_INLINE);
+}

@@ -1,0 +1,33 @@
+/* What the files of the module shmbuf.torch._native share. */
+#ifndef PYTHON_TORCH_TORCH_H
+#define PYTHON_TORCH_TORCH_H
+
+#include "python/native/native.h"
+
+/* A receiver copies this much or less into its own memory, so that it keeps nothing else alive. */
+#define LARGEST_INLINE (32 * KIB)
+
+int pickled_batch_init(PyObject *module);
+int collate_init(PyObject *module);
+
+/* A new, empty PickledBatch to receive into. */
+PyObject *pickled_batch_new(void);
+
+/* The message of a PickledBatch, valid while that lives. NULL with an exception for any other. */
+struct shmbuf_message *pickled_batch_message(PyObject *batch);
+
+/*
+ * Describe a plain torch.Tensor on the host, whose memory holds its values.
+ * @return 1 with a new reference to what keeps that memory alive, 0 for anything else, or
+ * PY_RAISED.
+ */
+int plain_tensor_describe(PyObject *object, struct shmbuf_tensor *out, PyObject **owner);
+
+/* Give a described tensor `size` bytes of ordinary memory. */
+int tensor_attach_private(struct shmbuf_tensor *tensor, uint64_t size);
+
+/* The pool block that holds this range, of those stacked into since collate_end(); or NULL. */
+struct shmbuf_buffer *collate_find_block(const void *data, uint64_t size);
+void collate_end(void);
+
+#endif
