@@ -1,23 +1,23 @@
 /*
  * The status page: a memfd named STATUS_NAME in which a process describes what it holds, and which
- * the admin commands read through /proc/PID/fd. It is an array of records, the first of which is
+ * shmbuf_status_read() reads through /proc/PID/fd. It is an array of records, the first of which is
  * the header. Only its process writes it.
  *
  * A record's `state` is set after the rest is filled in, and cleared first. Figures that change
- * afterwards are single words. So a process that is stopped or killed at any point leaves a page
- * that reads right; a reader copies a record, and keeps it if `state` has not changed meanwhile.
+ * afterwards are single words. So a process that is stopped or killed at any point leaves a
+ * consistent page; a reader copies a record, and keeps it if `state` has not changed meanwhile.
  */
 #ifndef SHMBUF_STATUS_LAYOUT_H
 #define SHMBUF_STATUS_LAYOUT_H
 
-#include <shmbuf/tensor.h>
+#include <shmbuf/status.h>
 
 #include <stdatomic.h>
 
 #define STATUS_NAME "shmbuf-status"
 #define SEGMENT_NAME "shmbuf-segment"
 #define LINK_NAME "shmbuf-link"
-#define QUEUE_NAME "shmbuf-queue" /* has no owner and no record: see queue_describe() */
+#define QUEUE_NAME "shmbuf-queue"		  /* has no owner, and so no record */
 #define STATUS_MAGIC UINT64_C(0x5441545346554253) /* "SBUFSTAT" */
 #define STATUS_VERSION 1
 #define STATUS_RECORD_SIZE 256
@@ -76,9 +76,9 @@ struct status_segment {
 };
 
 enum status_role {
-	ROLE_HELD,     /* allocated here, and this process has a handle */
-	ROLE_LENT,     /* allocated here; only peers, their queues or queued GPU work have it */
-	ROLE_BORROWED, /* a peer's */
+	ROLE_HELD = SHMBUF_ROLE_HELD,
+	ROLE_LENT = SHMBUF_ROLE_LENT,
+	ROLE_BORROWED = SHMBUF_ROLE_BORROWED,
 };
 
 struct status_buffer {
@@ -98,10 +98,10 @@ struct status_buffer {
 #define STATUS_VIEW UINT64_MAX
 
 enum status_waiting {
-	WAITING_NOT,
-	WAITING_FOR_MESSAGE,
-	WAITING_FOR_ROOM,
-	WAITING_FOR_PEERS,
+	WAITING_NOT = SHMBUF_WAIT_NONE,
+	WAITING_FOR_MESSAGE = SHMBUF_WAIT_MESSAGE,
+	WAITING_FOR_ROOM = SHMBUF_WAIT_ROOM,
+	WAITING_FOR_PEERS = SHMBUF_WAIT_PEERS,
 };
 
 struct status_channel {
@@ -133,7 +133,7 @@ struct status_link {
 
 struct status_record {
 	_Atomic uint32_t state;
-	uint32_t next_unused; /* the writer's own */
+	uint32_t next_unused; /* the writer's free list */
 	union {
 		struct status_pool pool;
 		struct status_segment segment;

@@ -1,1 +1,1 @@
-lib_sources += files('status.c')
+lib_sources += files('probe.c', 'records.c', 'snapshot.c', 'status.c')

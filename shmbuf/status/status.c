@@ -1,3 +1,4 @@
+/* This process's status page, and the allocation of its records. */
 #include "shmbuf/status/status.h"
 
 #include "shmbuf/base/process.h"
@@ -6,7 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-
 #include <unistd.h>
 
 #define PAGE_BYTES ((size_t)STATUS_MAX_RECORDS * STATUS_RECORD_SIZE)
@@ -15,10 +15,10 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct status_record *_Atomic records;
 static uint32_t first_unused;
 
-/* Counts until there is a page, which a process that never shares anything does without. */
+/* Holds the counters until there is a page. A process that shares nothing never gets one. */
 static struct status_header early_header;
 
-/* Fork handlers run in no fixed order, so this stands apart from what they reset. */
+/* Not in `early_header`: another fork handler may set it before the one below clears that. */
 static bool maps_unrecorded;
 
 ON_FORK_CHILD(leave_parents_page)

@@ -4,13 +4,14 @@
 
 #include "shmbuf/status/layout.h"
 
-/* A zeroed, hidden record; a private one if the page is full. NULL only if memory is. */
+/* A zeroed, hidden record; a private one if the page is full. NULL if out of memory. */
 struct status_record *status_claim(void);
 void status_free(struct status_record *record);
 
 /* 0 for a private record. */
 uint32_t status_index(const struct status_record *record);
 
+/* The release pairs with read_stable_records(), and orders the fields before the state. */
 static inline void status_show(struct status_record *record, enum status_kind kind)
 {
 	uint32_t uses = atomic_load_explicit(&record->state, memory_order_relaxed) >> 8;
@@ -18,6 +19,7 @@ static inline void status_show(struct status_record *record, enum status_kind ki
 	atomic_store_explicit(&record->state, (uses + 1) << 8 | kind, memory_order_release);
 }
 
+/* The fence pairs with read_stable_records(), and orders the state before later changes. */
 static inline void status_hide(struct status_record *record)
 {
 	status_show(record, STATUS_UNUSED);

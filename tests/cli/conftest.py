@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-PATIENCE = 60
+TIMEOUT = 60
 
-PUPPET = """
+INTERPRETER = """
 import ast, os, sys, threading
 import shmbuf
 for line in sys.stdin:
@@ -42,13 +42,13 @@ class Command:
 
     def succeeds(self, process, data=None):
         """Waits for a started command, and gives its output as bytes."""
-        output, errors = process.communicate(data, timeout=PATIENCE)
+        output, errors = process.communicate(data, timeout=TIMEOUT)
         assert process.returncode == 0, errors
         return output
 
     def fails(self, process, status=1):
         """Waits for a started command, and gives its complaint."""
-        _, errors = process.communicate(timeout=PATIENCE)
+        _, errors = process.communicate(timeout=TIMEOUT)
         assert process.returncode == status, errors
         assert errors.startswith(b"shmbuf: ")
         return errors.decode()
@@ -77,7 +77,7 @@ class Command:
 
     @staticmethod
     def until(condition):
-        end = time.monotonic() + PATIENCE
+        end = time.monotonic() + TIMEOUT
         while not (result := condition()):
             assert time.monotonic() < end, "what the test waited for never happened"
             time.sleep(0.005)
@@ -101,7 +101,7 @@ def cli(tmp_path, monkeypatch, store):
             process.kill()
 
 
-class Puppet:
+class Interpreter:
     """A Python process that runs the statements it is given, and gives back `answer`."""
 
     def __init__(self, process):
@@ -123,9 +123,9 @@ class Puppet:
 
 
 @pytest.fixture
-def puppet(start_python):
+def interpreter(start_python):
     def start(source="", env=None):
-        started = Puppet(start_python(PUPPET, env=env))
+        started = Interpreter(start_python(INTERPRETER, env=env))
         started(source)
         return started
 
@@ -133,9 +133,9 @@ def puppet(start_python):
 
 
 @pytest.fixture
-def pair(puppet, name):
-    """Two puppets, each with `channel`: one that has connected, and the listener."""
-    listener = puppet(f"channel = shmbuf.listen({name!r}, depth=4)")
-    sender = puppet(f"channel = shmbuf.connect({name!r})")
+def pair(interpreter, name):
+    """Two interpreters, each with `channel`: one that has connected, and the listener."""
+    listener = interpreter(f"channel = shmbuf.listen({name!r}, depth=4)")
+    sender = interpreter(f"channel = shmbuf.connect({name!r})")
     listener("channel.wait_peers(1)")
     return sender, listener

@@ -50,8 +50,8 @@ def lent(pair):
 def test_ls_agrees_with_the_pool_and_names_the_holders(cli, lent, stopped):
     sender, listener = lent
     size, live, idle = sender("s = pool.stats(); answer = s.size, s.live, s.idle")
-    for puppet in lent if stopped else []:
-        cli.stop(puppet.pid)
+    for interpreter in lent if stopped else []:
+        cli.stop(interpreter.pid)
     report = cli.json("ls")
 
     [pool] = [row for row in rows(report, "pools", "owner", sender.pid) if row["live"]]
@@ -82,8 +82,8 @@ def test_a_dead_owners_segment_is_listed_with_its_keepers(cli, lent):
     assert orphans_kept_by(cli, listener.pid) == []
 
 
-def test_a_forked_child_that_only_inherited_a_segment_is_found(cli, puppet):
-    parent = puppet("tensor = shmbuf.zeros(3 << 20, 'uint8')")
+def test_a_forked_child_that_only_inherited_a_segment_is_found(cli, interpreter):
+    parent = interpreter("tensor = shmbuf.zeros(3 << 20, 'uint8')")
     child = parent("""
         import time
         answer = os.fork()
@@ -117,8 +117,8 @@ def test_a_block_whose_borrower_died_is_retired(cli, lent):
     assert [pools["tight"][key] for key in ("live", "idle", "retired")] == [256, 0, 2 * MIB - 256]
 
 
-def test_figures_hold_while_a_process_is_in_mid_update(cli, puppet):
-    busy = puppet("pool = shmbuf.Pool('busy'); kept = shmbuf.empty(1 << 18, pool=pool)")
+def test_figures_hold_while_a_process_is_in_mid_update(cli, interpreter):
+    busy = interpreter("pool = shmbuf.Pool('busy'); kept = shmbuf.empty(1 << 18, pool=pool)")
     busy.begin("while True: [shmbuf.empty((n, 64), pool=pool) for n in range(1, 9)]")
     for turn in range(20):
         if turn % 2:
@@ -210,8 +210,8 @@ def test_a_tensor_is_exported_from_a_stopped_process(cli, pair):
     assert os.listdir() == ["x.npy"]
 
 
-def test_a_result_in_another_order_is_not_exported_as_if_in_c_order(cli, puppet):
-    owner = puppet("result = shmbuf.ops.negative(shmbuf.zeros((2, 3)).T)")
+def test_a_result_in_another_order_is_not_exported_as_if_in_c_order(cli, interpreter):
+    owner = interpreter("result = shmbuf.ops.negative(shmbuf.zeros((2, 3)).T)")
     assert not owner("answer = result.is_contiguous")
     assert "view" in cli.error("inspect", owner.pid, "-o", "x.npy")
 
@@ -237,7 +237,7 @@ def test_statistics_of_a_file_agree_with_numpy(cli):
     assert (x["codec"], x["lossy"]) == ("zstd", False) and x["ratio"] > 1
 
 
-def test_a_removed_entry_is_listed_while_it_is_mapped(cli, puppet, store):
+def test_a_removed_entry_is_listed_while_it_is_mapped(cli, interpreter, store):
     def entries():
         found = cli.json("ls")["entries"]
         return sorted(
@@ -248,7 +248,7 @@ def test_a_removed_entry_is_listed_while_it_is_mapped(cli, puppet, store):
 
     np.save("x.npy", np.ones(MIB))
     cli("put", "weights", "x.npy")
-    reader = puppet("weights = shmbuf.open('weights')")
+    reader = interpreter("weights = shmbuf.open('weights')")
     assert entries() == [("weights", "stored", [reader.pid])]
     assert pids(cli.json("inspect", "weights")["mapped_by"]) == [reader.pid]
     cli("put", "weights", "x.npy")
@@ -257,8 +257,8 @@ def test_a_removed_entry_is_listed_while_it_is_mapped(cli, puppet, store):
     assert entries() == [("weights", "stored", [])]
 
 
-def test_gpu_memory_is_listed_without_starting_cuda(cli, puppet, gpu_env):
-    owner = puppet(
+def test_gpu_memory_is_listed_without_starting_cuda(cli, interpreter, gpu_env):
+    owner = interpreter(
         "on_gpu = shmbuf.empty(1024, device='cuda:0'); pinned = shmbuf.empty(8, pinned=True)",
         env=gpu_env,
     )
@@ -270,9 +270,9 @@ def test_gpu_memory_is_listed_without_starting_cuda(cli, puppet, gpu_env):
     assert "GPU" in report["tensors"][0]["stats_error"]
 
 
-def test_names_stay_text_in_every_output(cli, puppet, name):
+def test_names_stay_text_in_every_output(cli, interpreter, name):
     odd = name + ODD_NAME
-    owner = puppet(f"""
+    owner = interpreter(f"""
         pool = shmbuf.Pool({ODD_NAME!r})
         channel = shmbuf.listen({odd!r})
         sender = shmbuf.connect({odd!r})
@@ -299,8 +299,8 @@ def test_names_stay_text_in_every_output(cli, puppet, name):
     assert any(line.startswith("shmbuf_pool_live_bytes") and label in line for line in lines)
 
 
-def test_a_scribbled_status_page_does_no_harm(cli, puppet):
-    broken = puppet("""
+def test_a_scribbled_status_page_does_no_harm(cli, interpreter):
+    broken = interpreter("""
         import random
         channel = shmbuf.listen(f"scribbled-{os.getpid()}")
         sender = shmbuf.connect(channel.name)
@@ -323,14 +323,14 @@ def test_a_scribbled_status_page_does_no_harm(cli, puppet):
     assert "another version" in cli.error("inspect", broken.pid)
 
 
-def test_what_may_not_be_seen_is_counted(cli, puppet):
+def test_what_may_not_be_seen_is_counted(cli, interpreter):
     def drop_capabilities():
         import ctypes
 
         for capability in range(64):
             ctypes.CDLL(None).prctl(24, capability, 0, 0, 0)  # PR_CAPBSET_DROP
 
-    private = puppet("import ctypes; x = shmbuf.zeros(1); ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)")
+    private = interpreter("import ctypes; x = shmbuf.zeros(1); ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)")
     report = cli.json("ls", preexec_fn=drop_capabilities)
     assert private.pid not in pids(report["processes"])
     assert report["totals"]["denied_processes"] and "Not allowed" in report["not_seen"][0]
@@ -346,13 +346,13 @@ def test_an_unknown_or_ambiguous_target_is_explained(cli, name):
         assert cli.json("inspect", f"file:{name}")["format"] == "npy"
 
 
-def test_a_pytorch_queue_is_listed_until_its_last_tensor_goes(cli, puppet):
+def test_a_pytorch_queue_is_listed_until_its_last_tensor_goes(cli, interpreter):
     def queues():
         return [row for row in cli.json("ls")["queues"] if pids(row["kept_alive_by"]) == [user.pid]]
 
     if not importlib.util.find_spec("torch"):
         pytest.skip("PyTorch is not installed")
-    user = puppet("""
+    user = interpreter("""
         import torch
         from shmbuf.torch import Queue
         queue = Queue(5)
@@ -367,10 +367,10 @@ def test_a_pytorch_queue_is_listed_until_its_last_tensor_goes(cli, puppet):
     assert queues() == []
 
 
-def test_a_wait_for_someone_who_never_comes_is_a_stall(cli, puppet, name):
+def test_a_wait_for_someone_who_never_comes_is_a_stall(cli, interpreter, name):
     mistyped, unheard = (
-        puppet("kept = shmbuf.zeros(1)"),
-        puppet(f"channel = shmbuf.listen({name!r})"),
+        interpreter("kept = shmbuf.zeros(1)"),
+        interpreter(f"channel = shmbuf.listen({name!r})"),
     )
     mistyped.begin(f"shmbuf.connect('{name}x')")
     unheard.begin("channel.send(meta='anyone?')")

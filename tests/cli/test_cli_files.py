@@ -173,3 +173,73 @@ def test_the_timeout_covers_a_fifo_that_no_one_opens(cli, name):
         ["send", name, "fifo"],
     ):
         assert "nothing for 0.02 s" in cli.error(*arguments, "--timeout", 0.02)
+
+
+OPTIONS = [[], ["--dtype", "float16"], ["--dtype", "float32"], ["--format", "shmbuf"]]
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize(
+    ("first", "second", "tensors", "cause"),
+    [
+        ("a.safetensors", "b.safetensors", {"v": np.ones(4, "f4")}, "another tensor, 'v'"),
+        ("a.safetensors", "b.safetensors", {"w": np.zeros(4, "f4")}, "other values"),
+        ("a.safetensors", "b.shmbuf", {"v": np.ones(4, "f2")}, "another tensor, 'v'"),
+        ("a.npy", "b.npy", {"w": np.zeros(4, "f4")}, "other values"),
+        ("a.npy", "b.npy", {"w": np.zeros(3, "i8")}, "another shape"),
+    ],
+)
+def test_a_second_input_is_not_taken_for_the_output(cli, first, second, tensors, cause, options):
+    shmbuf.save(first, {"w": np.ones(4, "f4")})
+    shmbuf.save(second, tensors)
+    before = Path(second).read_bytes()
+    complaint = cli.error("convert", first, second, *options)
+    assert second in complaint and cause in complaint and "--force" in complaint
+    assert cause in cli.error("inspect", "-o", second, first)
+    assert Path(second).read_bytes() == before
+    cli("convert", first, second, *options, "--force")
+    assert [tensor.tolist() for tensor in shmbuf.load(second).values()] == [[1, 1, 1, 1]]
+
+
+def test_an_earlier_result_is_replaced_without_a_flag(cli):
+    os.symlink("w.safetensors", "link.safetensors")
+    Path("again.shmbuf").write_text("no tensors")
+    for arguments in [
+        "w.safetensors w.shmbuf",
+        "w.safetensors w.shmbuf --codec zstd",
+        "w.shmbuf again.shmbuf --codec bf16",
+        "w.shmbuf again.shmbuf --codec raw",
+        "w.safetensors copy.safetensors",
+        "w.safetensors copy.safetensors --dtype float32",
+        "w.safetensors copy.safetensors --dtype bfloat16",
+        "w.safetensors copy.safetensors --dtype float16",
+        "w.safetensors link.safetensors --dtype float16",
+    ]:
+        cli("convert", *arguments.split())
+        cli("convert", *arguments.split())
+    assert load_file("copy.safetensors")["scalar"].dtype == np.float16
+
+
+def test_put_does_not_take_the_first_of_two_files_for_the_name(cli):
+    save_file(TENSORS, "x.safetensors")
+    assert "NAME" in cli.error("put", "w.safetensors", "x.safetensors")
+    cli("put", "w.safetensors", "x.safetensors", "--force")
+    cli("put", "x.safetensors", "x.safetensors")
+
+
+def test_every_dtype_is_completed_listed_and_kept(cli, interpreter):
+    dtypes = cli("completion", "--", "convert", "--dtype", "").split()
+    assert {"float8_e8m0fnu", "float4_e2m1fn_x2", "int4", "clongdouble"} < set(dtypes)
+    owner = interpreter(f"""
+        tensors = {{dtype: shmbuf.zeros(8, dtype) for dtype in {dtypes}}}
+        shmbuf.save("all.shmbuf", tensors)
+    """)
+    cli("put", "all", "all.shmbuf")
+    cli("get", "all", "-o", "back.shmbuf")
+    assert Path("back.shmbuf").read_bytes() == Path("all.shmbuf").read_bytes()
+    for target in ("all.shmbuf", "all", owner.pid):
+        rows = {row["dtype"]: row for row in cli.json("inspect", target, "--stats")["tensors"]}
+        assert rows.keys() == set(dtypes)
+        assert all(row.get("max") == 0 or dtype in row["stats_error"] for dtype, row in rows.items())
+        assert "max" in rows["float8_e5m2"] and "max" not in rows["float8_e8m0fnu"]
+        assert "no statistics for complex32" in cli("inspect", target, "--stats")

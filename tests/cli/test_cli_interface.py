@@ -152,7 +152,7 @@ def test_top_draws_on_a_terminal_and_quits_on_q(cli, terminal, pair, name):
     before = termios.tcgetattr(inner)
     top = cli.start("top", name, stdin=inner, stdout=inner, env={"TERM": "xterm"})
     shown = read_until(cli, outer, b"q quits")
-    assert all(f"[{puppet.pid}]".encode() in shown for puppet in pair)
+    assert all(f"[{interpreter.pid}]".encode() in shown for interpreter in pair)
     os.write(outer, b"q")
     cli.succeeds(top)
     assert termios.tcgetattr(inner) == before

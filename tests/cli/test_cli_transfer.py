@@ -104,7 +104,7 @@ def test_the_result_does_not_depend_on_when_messages_come(cli, name, codec):
 
 
 def test_reduce_gives_memory_back_although_another_sender_is_silent(cli, name):
-    receiver = cli.start("recv", name, "--reduce", "sum", "-o", "sum.npy")
+    receiver = cli.start("recv", name, "--senders", 2, "--reduce", "sum", "-o", "sum.npy")
     pool = shmbuf.Pool(budget=4 << 20)
     with shmbuf.connect(name), shmbuf.connect(name, pool=pool) as channel:
         for _ in range(3):
@@ -115,7 +115,7 @@ def test_reduce_gives_memory_back_although_another_sender_is_silent(cli, name):
 
 
 def test_tensors_are_matched_by_name_and_may_be_views(cli, name):
-    receiver = cli.start("recv", name, "--reduce", "sum", "-o", "sum.safetensors")
+    receiver = cli.start("recv", name, "--senders", 1, "--reduce", "sum", "-o", "sum.safetensors")
     a, b = np.arange(600_000.0).reshape(1000, 600), np.ones(2)
     with shmbuf.connect(name) as channel:
         channel.send({"a": a, "b": b})
@@ -130,7 +130,7 @@ def test_tensors_are_matched_by_name_and_may_be_views(cli, name):
 )
 def test_dtype_widens_a_sum_before_it_can_overflow(cli, name, given, asked):
     np.save("x.npy", np.full(3, given))
-    receiver = cli.start("recv", name, "--reduce", "sum", "--dtype", asked, "-o", "sum.npy")
+    receiver = cli.start("recv", name, "--senders", 1, "--reduce", "sum", "--dtype", asked, "-o", "sum.npy")
     cli("send", name, "x.npy", "x.npy", "x.npy")
     cli.succeeds(receiver)
     assert np.load("sum.npy").dtype == asked and np.all(np.load("sum.npy") == 3 * float(given))
@@ -219,26 +219,26 @@ def test_a_sender_that_fails_halfway_does_not_pass_for_finished(cli, name):
     damaged = bytearray(Path("damaged.shmbuf").read_bytes())
     damaged[len(damaged) // 2] ^= 1
     Path("damaged.shmbuf").write_bytes(damaged)
-    receiver = cli.start("recv", name, "--reduce", "mean", "-o", "out.shmbuf")
+    receiver = cli.start("recv", name, "--senders", 1, "--reduce", "mean", "-o", "out.shmbuf")
     assert "damaged.shmbuf" in cli.error("send", name, files[0], "damaged.shmbuf")
-    assert "died" in cli.fails(receiver)
+    assert "aborted" in cli.fails(receiver)
     assert not Path("out.shmbuf").exists()
 
 
-def test_a_death_ends_the_wait_and_names_the_peer(cli, name, puppet):
+def test_a_death_ends_the_wait_and_names_the_peer(cli, name, interpreter):
     receiver = cli.start("recv", name, "--count", 2, "--reduce", "sum", "-o", "out.npy")
-    sender = puppet(f"channel = shmbuf.connect({name!r}); channel.send(shmbuf.zeros(3))")
+    sender = interpreter(f"channel = shmbuf.connect({name!r}); channel.send(shmbuf.zeros(3))")
     sender.kill()
     complaint = cli.fails(receiver)
     assert f"pid {sender.pid}" in complaint and "1 of 2 messages" in complaint
     assert os.listdir() == []
 
 
-def test_messages_of_killed_senders_still_count(cli, name, puppet):
+def test_messages_of_killed_senders_still_count(cli, name, interpreter):
     receiver = cli.listen(name, "--count", 3, "--reduce", "sum", "-o", "out.npy")
     cli.stop(receiver.pid)
     for _ in range(3):
-        puppet(f"""
+        interpreter(f"""
             channel = shmbuf.connect({name!r})
             ones = shmbuf.empty(3)
             ones[...] = 1
@@ -249,10 +249,10 @@ def test_messages_of_killed_senders_still_count(cli, name, puppet):
     assert np.load("out.npy").tolist() == [3, 3, 3]
 
 
-def test_keep_going_outlasts_a_death(cli, name, puppet):
+def test_keep_going_outlasts_a_death(cli, name, interpreter):
     np.save("x.npy", np.arange(3))
     receiver = cli.start("recv", name, "--keep-going", "--count", 1, "-o", "out.npy")
-    puppet(f"channel = shmbuf.connect({name!r})").kill()
+    interpreter(f"channel = shmbuf.connect({name!r})").kill()
     assert b"died; going on" in receiver.stderr.readline()
     cli("send", name, "x.npy")
     cli.succeeds(receiver)
@@ -290,6 +290,8 @@ def test_a_name_in_use_is_refused(cli, name):
         (["-o", "out.npy", "--codec", "bf16"], 1, "cannot hold the codec"),
         (["-o", "out.npy", "--count", 2], 2, "holds one message"),
         (["--dtype", "int8"], 2, "needs -o"),
+        (["--reduce", "mean", "-o", "out.npy"], 2, "--count N or --senders N"),
+        (["--reduce", "sum", "-n", 1, "--dtype", "int4", "-o", "out.shmbuf"], 2, "int4"),
     ],
 )
 def test_a_wrong_output_is_refused_before_listening(cli, name, options, status, cause):
@@ -332,7 +334,121 @@ def test_a_file_of_several_messages_is_sent_as_so_many(cli, name):
     with open("log.shmbuf", "wb") as log:
         for value in (1.0, 2.0, 6.0):
             shmbuf.save(log, np.full(3, value))
-    receiver = cli.start("recv", name, "--reduce", "mean", "-o", "mean.npy")
+    receiver = cli.start("recv", name, "--senders", 1, "--reduce", "mean", "-o", "mean.npy")
     cli("send", name, "log.shmbuf")
     cli.succeeds(receiver)
     assert np.load("mean.npy").tolist() == [3, 3, 3]
+
+
+def test_senders_waits_for_one_that_is_late(cli, name):
+    reducer = cli.start("recv", name, "--senders", 2, "--reduce", "mean", "-o", "mean.npy")
+    saver = cli.start("recv", name + "b", "--senders", 2, "--numbered", "-o", "out.npy")
+    for value in (1.0, 3.0):
+        np.save("x.npy", np.full(2, value))
+        cli("send", name, "x.npy", "--wait")
+        cli("send", name + "b", "x.npy", "--wait")
+    cli.succeeds(reducer)
+    cli.succeeds(saver)
+    assert np.load("mean.npy").tolist() == [2, 2] and np.load("out.1.npy").tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause", "written"),
+    [
+        ("--count 2 --reduce sum -o out.npy", "more than 2 messages", []),
+        ("--count 2 --senders 3 --reduce sum -o out.npy", "more than 2 messages", []),
+        ("--count 4 --senders 3 --reduce sum -o out.npy", "3 of 4 messages", []),
+        ("--senders 2 --reduce mean -o out.npy", "more than 2 senders", []),
+        ("--count 2", "more than 2 messages", []),
+        ("--count 1 -o out.npy", "more than 1 message", ["out.npy"]),
+        ("--count 2 -o out.shmbuf", "more than 2 messages", ["out.shmbuf"]),
+        ("--count 2 --numbered -o out.npy", "more than 2 messages", ["out.0.npy", "out.1.npy"]),
+    ],
+)
+def test_no_message_is_left_out_in_silence(cli, name, options, cause, written):
+    receiver = cli.listen(name, *options.split())
+    cli.stop(receiver.pid)
+    for _ in range(3):
+        with shmbuf.connect(name) as channel:
+            channel.send(np.ones(2))
+    receiver.send_signal(signal.SIGCONT)
+    assert cause in cli.fails(receiver)
+    assert sorted(os.listdir()) == written
+
+
+def test_an_interrupted_sender_aborts(cli, name):
+    np.save("x.npy", np.arange(3))
+    with shmbuf.listen(name) as channel:
+        sender = cli.start("send", name, "x.npy", "-", stdin=subprocess.PIPE)
+        channel.recv()
+        sender.terminate()
+        with pytest.raises(shmbuf.PeerDied, match="aborted"):
+            channel.recv()
+    assert sender.wait(60) == -signal.SIGTERM
+
+
+def reduce_rows(cli, name, rows, dtype, options):
+    """Starts `recv`, and sends each row. Nine or more take two passes, since eight are held."""
+    receiver = cli.start("recv", name, "-n", len(rows), "-o", "out.shmbuf", *options.split())
+    with shmbuf.connect(name) as channel:
+        for row in rows:
+            narrow = dtype in ("bfloat16", "float8_e4m3fn")  # which NumPy lacks
+            channel.send(shmbuf.cast(np.array(row), dtype) if narrow else np.array(row, dtype))
+    return receiver
+
+
+INTEGERS = [np.iinfo(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+INF, NAN, TOP = np.inf, np.nan, 2**63 - 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "options"),
+    [
+        *(([info.max, 1], info.dtype, "") for info in INTEGERS),
+        ([-128, -1], "i1", ""),
+        ([TOP] * 9, "i8", ""),
+        ([True, True], "?", ""),
+        ([1, 1], "i4", "--dtype bool"),
+        ([100, 100], "i4", "--dtype int8"),
+        ([1, -2], "i4", "--dtype uint32"),
+        ([40000, 40000], "i4", "--dtype float16"),
+        ([40000, 40000], "f2", ""),
+        ([[INF, 40000], [1, 40000]], "f2", ""),
+        ([[NAN, -40000], [1, -40000]], "f2", ""),
+        ([256, 256], "float8_e4m3fn", ""),
+        ([3e38, 3e38], "bfloat16", ""),
+        ([3e38, 3e38], "f4", ""),
+        ([3e38, 3e38, *[0] * 7, 1], "f4", ""),
+        ([1e308, 1e308], "f8", ""),
+        ([3e38, 3e38], "f8", "--dtype float32"),
+        ([200, 200], "f4", "--dtype uint8"),
+        ([NAN, 1], "f4", "--dtype int32"),
+    ],
+)
+def test_a_sum_that_does_not_fit_is_refused(cli, name, rows, dtype, options):
+    complaint = cli.fails(reduce_rows(cli, name, rows, dtype, f"--reduce sum {options}"))
+    assert "does not fit" in complaint and "--dtype" in complaint
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "options", "expected"),
+    [
+        ([200, 55], "u1", "sum", 255),
+        ([200, 200], "u1", "mean", 200),
+        ([[True, False], [False, False]], "?", "sum", [1, 0]),
+        ([True, True], "?", "sum --dtype int32", 2),
+        ([TOP] * 9, "i8", "mean", TOP),
+        ([*[TOP] * 8, *[-TOP] * 8, 5], "i8", "sum", 5),
+        ([2**62] * 9, "i8", "sum --dtype float64", 9 * 2.0**62),
+        ([65000, 504], "f2", "sum", 65504),
+        ([60000, 60000], "f2", "mean", 60000),
+        ([40000, 40000], "f2", "sum --dtype int32", 80000),
+        ([-100, -28], "f4", "sum --dtype int8", -128),
+        ([[INF, NAN, 1], *[[1, 1, 1]] * 9], "f2", "sum", [INF, NAN, 10]),
+    ],
+)
+def test_a_result_that_fits_is_exact(cli, name, rows, dtype, options, expected):
+    cli.succeeds(reduce_rows(cli, name, rows, dtype, f"--reduce {options}"))
+    [result] = shmbuf.load("out.shmbuf").values()
+    np.testing.assert_equal(result.numpy().tolist(), expected)

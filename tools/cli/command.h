@@ -2,7 +2,7 @@
 #ifndef CLI_COMMAND_H
 #define CLI_COMMAND_H
 
-#include "tools/cli/common.h"
+#include "cli/render/render.h"
 
 enum option_id {
 	OPTION_END,
@@ -11,6 +11,7 @@ enum option_id {
 	OPTION_COUNT,
 	OPTION_DEVICE,
 	OPTION_DTYPE,
+	OPTION_FORCE,
 	OPTION_FORMAT,
 	OPTION_INTERVAL,
 	OPTION_JSON,
@@ -22,6 +23,7 @@ enum option_id {
 	OPTION_PRODUCERS,
 	OPTION_PROMETHEUS,
 	OPTION_REDUCE,
+	OPTION_SENDERS,
 	OPTION_STATS,
 	OPTION_TENSOR,
 	OPTION_TIMEOUT,
@@ -45,7 +47,7 @@ struct request {
 	size_t operand_count;
 	bool has[OPTION_KINDS];
 	const char *codec, *output, *tensor;
-	uint64_t count, producers;
+	uint64_t count, producers, senders;
 	int device, node;
 	enum shmbuf_placement placement;
 	enum shmbuf_dtype dtype;
@@ -64,7 +66,7 @@ enum operand_kind {
 	OPERAND_COMMAND,
 };
 
-#define MAX_OPTIONS 12
+#define MAX_OPTIONS 14
 
 struct command {
 	const char *name, *operands, *summary;
@@ -96,13 +98,41 @@ const struct command *find_command(const char *name);
 
 #define misuse(...) (complain(__VA_ARGS__), EXIT_USAGE)
 
-/* `argv[0]` is the command's name. Returns 0, or EXIT_USAGE once it has said why. */
-int parse_request(const struct command *command, int argc, char **argv, struct request *out);
-
 /* A line on standard error about work that went well: with --verbose, or on a terminal. */
 FORMATS(2) void remark(const struct request *request, const char *format, ...);
 
 /* With NULL, the overview. */
 void print_help(FILE *out, const struct command *command);
+
+/* The fast paths that a transfer to `device` uses, a line for each. */
+void print_paths_in_use(int device);
+
+/* files.c: files as the command line names them, where "-" is standard input or output. */
+
+static inline bool is_standard_stream(const char *name)
+{
+	return !strcmp(name, "-");
+}
+
+/* Both refuse a terminal. */
+int input_end(const char *name, struct shmbuf_file_end *out);
+int output_end(const char *name, struct shmbuf_file_end *out);
+
+int open_input(const struct request *request, const char *name, struct shmbuf_reader **out);
+int open_output(const struct request *request, const char *name, struct shmbuf_writer **out);
+
+/* The request's codec, dtype and format, and a progress bar with this label. */
+struct shmbuf_save_options save_options(const struct request *request, const char *label);
+
+/* Without --force, refuses an `output` that looks like a second input, not an earlier result. */
+int check_replacement(const struct request *request, const char *input, const char *output);
+
+/* The one entry that --tensor names, or all of them: a view of `message`, not to be released. */
+int select_tensors(const struct request *request, const struct shmbuf_message *message,
+		   struct shmbuf_message *out);
+
+/* Writes `message` to the request's output, unless `verify`, which may be NULL, then fails. */
+int save_message(const struct request *request, const struct shmbuf_message *message,
+		 int (*verify)(const void *context), const void *context);
 
 #endif

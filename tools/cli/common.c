@@ -1,13 +1,10 @@
-#include "tools/cli/common.h"
-
-#include "tools/cli/render/progress.h"
-#include "tools/cli/render/text.h"
+/* Error messages, allocation, small files, the clock, and signals. */
+#include "cli/render/render.h"
 
 #include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
 #include <time.h>
-#include <unistd.h>
 
 static volatile sig_atomic_t stop_signal;
 

@@ -1,19 +1,22 @@
-/* What every command needs: complaints, memory that cannot fail, the clock, and signals. */
+/* What every command needs: error messages, allocation, lists, the clock, and signals. */
 #ifndef CLI_COMMON_H
 #define CLI_COMMON_H
 
-#include "shmbuf/base/util.h"
-
 #include <shmbuf/shmbuf.h>
+#include <shmbuf/status.h>
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h> /* MIN, MAX */
+#include <unistd.h>
 
 #define EXIT_USAGE 2
 
+#define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define FORMATS(index) __attribute__((format(printf, (index), (index) + 1)))
 
 /* A line on standard error, behind the program's name. */
@@ -39,14 +42,12 @@ static inline int device_pool(int device, struct shmbuf_pool **out)
 /* Exits if an allocation gave NULL. */
 __attribute__((returns_nonnull)) void *allocated(void *memory);
 
+#define NEW_ARRAY(type, count) ((type *)allocated(calloc((count) + 1, sizeof(type))))
+
 /* A new string, for free(). */
 FORMATS(1) char *format_text(const char *format, ...);
 
-#define LIST(type)                                                                                 \
-	struct {                                                                                   \
-		type *items;                                                                       \
-		size_t count;                                                                      \
-	}
+#define LIST(type) SHMBUF_STATUS_LIST(type)
 
 /* Appending may move the items. */
 #define APPEND(list, ...)                                                                          \

@@ -1,16 +1,11 @@
-#include "tools/cli/files.h"
+/* Opens the files that the command line names, and keeps inputs from being overwritten. */
+#include "cli/command.h"
 
-#include "tools/cli/render/progress.h"
+#include <sys/stat.h>
 
-#include <unistd.h>
-
-struct shmbuf_file_end input_end(const char *name)
+int input_end(const char *name, struct shmbuf_file_end *out)
 {
-	return (struct shmbuf_file_end){ is_standard_stream(name) ? NULL : name, STDIN_FILENO };
-}
-
-int check_input(const char *name)
-{
+	*out = (struct shmbuf_file_end){ is_standard_stream(name) ? NULL : name, STDIN_FILENO };
 	if (is_standard_stream(name) && isatty(STDIN_FILENO))
 		return refuse("standard input is a terminal; pipe a file into it, or name one");
 	return 0;
@@ -51,46 +46,120 @@ int open_output(const struct request *request, const char *name, struct shmbuf_w
 	return check(shmbuf_writer_open(end, &options, request->timeout, out));
 }
 
+int open_input(const struct request *request, const char *name, struct shmbuf_reader **out)
+{
+	struct shmbuf_file_end end;
+
+	return input_end(name, &end) ? -1 : check(shmbuf_reader_open(end, request->timeout, out));
+}
+
+static bool have_same_values(const char *first, const char *second)
+{
+	struct shmbuf_load_options options = { .mapping = SHMBUF_MAP_ALWAYS, .encoded = true };
+	struct shmbuf_message a = { 0 }, b = { 0 };
+	bool same =
+		!shmbuf_file_load(first, &options, &a) && !shmbuf_file_load(second, &options, &b);
+
+	for (size_t i = 0; i < b.count && same; i++) {
+		const struct shmbuf_tensor *x = shmbuf_message_find(&a, b.entries[i].name);
+		const struct shmbuf_tensor *y = &b.entries[i].tensor;
+		uint64_t size = shmbuf_tensor_nbytes(y);
+
+		same = x && x->dtype == y->dtype && shmbuf_tensor_nbytes(x) == size &&
+		       (!size || !memcmp(x->data, y->data, size));
+	}
+	shmbuf_message_release(&a);
+	shmbuf_message_release(&b);
+	return same;
+}
+
+/* What shows that `output` was not made from `input`, as a new string; NULL if nothing does. */
+static char *find_difference(const struct request *request, const char *input,
+			     const struct shmbuf_file_info *in, const char *output,
+			     const struct shmbuf_file_info *out)
+{
+	bool same_format = in->format == out->format, converted = false;
+	char *found = NULL;
+
+	if (!same_format && (out->format == SHMBUF_FORMAT_NPY || out->format == SHMBUF_FORMAT_ND4J))
+		return NULL; /* these store no name */
+
+	json_t *positions = index_by_name(&in->table);
+
+	for (size_t i = 0; i < out->table.count && !found; i++) {
+		const struct shmbuf_entry *old = &out->table.entries[i];
+		size_t at = amount_at(positions, old->name);
+
+		if (!json_object_get(positions, old->name))
+			found = format_text("another tensor, '%s'", old->name);
+		else if (same_format && !same_shape(&old->tensor, &in->table.entries[at].tensor))
+			found = format_text("'%s' in another shape", old->name);
+		else
+			converted |= old->tensor.dtype != in->table.entries[at].tensor.dtype ||
+				     strcmp(out->stored[i].codec, in->stored[at].codec) != 0;
+	}
+	json_decref(positions);
+	if (found || !same_format || (converted && (request->dtype || request->codec)))
+		return found;
+	return have_same_values(input, output) ? NULL : format_text("other values");
+}
+
+int check_replacement(const struct request *request, const char *input, const char *output)
+{
+	struct shmbuf_file_info in = { 0 }, out = { 0 };
+	struct stat from, to;
+	char *difference = NULL;
+
+	if (request->has[OPTION_FORCE] || is_standard_stream(input) || is_standard_stream(output) ||
+	    stat(input, &from) || stat(output, &to) || !S_ISREG(from.st_mode) ||
+	    !S_ISREG(to.st_mode) || (from.st_dev == to.st_dev && from.st_ino == to.st_ino))
+		return 0;
+
+	int err = check(shmbuf_file_describe(input, &in));
+	int unreadable = err ? 0 : shmbuf_file_describe(output, &out);
+
+	/* What is no tensor file is no input either, but one that may not be read could be. */
+	if (unreadable && unreadable != -EBADMSG)
+		err = refuse("%s; --force replaces it unseen", shmbuf_last_error());
+	if (!err && !unreadable)
+		difference = find_difference(request, input, &in, output, &out);
+	if (difference)
+		err = refuse("will not overwrite %s: it holds %s, so it looks like a second input, "
+			     "not an earlier result of %s; --force replaces it",
+			     output, difference, input);
+	free(difference);
+	shmbuf_file_info_release(&in);
+	shmbuf_file_info_release(&out);
+	return err;
+}
+
 int select_tensors(const struct request *request, const struct shmbuf_message *message,
 		   struct shmbuf_message *out)
 {
 	*out = *message;
 	if (!request->tensor)
 		return 0;
-
-	struct shmbuf_tensor *tensor = shmbuf_message_find(message, request->tensor);
-
-	if (!tensor)
-		return refuse("'%s' has no tensor '%s'", request->operands[0], request->tensor);
-	out->entries = container_of(tensor, struct shmbuf_entry, tensor);
 	out->count = 1;
-	return 0;
+	for (size_t i = 0; i < message->count; i++, out->entries++)
+		if (!strcmp(out->entries->name, request->tensor))
+			return 0;
+	return refuse("'%s' has no tensor '%s'", request->operands[0], request->tensor);
 }
 
-int save_message(const struct request *request, const struct shmbuf_message *message)
+int save_message(const struct request *request, const struct shmbuf_message *message,
+		 int (*verify)(const void *context), const void *context)
 {
-	struct shmbuf_message selected;
 	struct shmbuf_writer *writer;
 
-	if (select_tensors(request, message, &selected) ||
-	    open_output(request, request->output, &writer))
+	if (open_output(request, request->output, &writer))
 		return -1;
 
-	int err = check(shmbuf_writer_write(writer, &selected));
+	int err = check(shmbuf_writer_write(writer, message));
 
+	if (!err && verify)
+		err = verify(context);
 	if (!err)
 		err = check(shmbuf_writer_commit(writer));
-	shmbuf_writer_close(writer);
+	(err ? shmbuf_writer_abort : shmbuf_writer_close)(writer);
 	return err;
-}
-
-struct message_size measure_message(const struct shmbuf_message *message)
-{
-	struct message_size size = { 0 };
-
-	for (size_t i = 0; i < message->count; i++) {
-		size.stored += shmbuf_tensor_nbytes(&message->entries[i].tensor);
-		size.decoded += decoded_size(&message->entries[i].tensor);
-	}
-	return size;
 }

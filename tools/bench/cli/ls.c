@@ -12,7 +12,7 @@
 
 #define MAX_PROCESSES 200
 
-struct crowd {
+struct workers {
 	int processes, buffers_each;
 	int ready[2], finish[2];
 	pid_t pids[MAX_PROCESSES];
@@ -22,29 +22,29 @@ struct crowd {
 /* A worker as pipelines have them: a channel, a pool, and buffers in hand. */
 static void hold_buffers(void *context)
 {
-	struct crowd *crowd = context;
+	struct workers *workers = context;
 	struct shmbuf_channel *channel;
 	struct shmbuf_tensor tensor;
 	char name[64], byte = 0;
 
-	close(crowd->finish[1]);
+	close(workers->finish[1]);
 	snprintf(name, sizeof(name), "bench-ls-%d", getpid());
 	bench_check(shmbuf_channel_listen(name, NULL, &channel));
-	for (int i = 0; i < crowd->buffers_each; i++)
+	for (int i = 0; i < workers->buffers_each; i++)
 		bench_check(
 			shmbuf_tensor_alloc(&tensor, NULL, SHMBUF_FLOAT32, 1, &(int64_t){ 256 }));
-	if (write(crowd->ready[1], &byte, 1) != 1 || read(crowd->finish[0], &byte, 1))
+	if (write(workers->ready[1], &byte, 1) != 1 || read(workers->finish[0], &byte, 1))
 		abort();
 }
 
 static void scan_descriptors(void *context)
 {
-	const struct crowd *crowd = context;
+	const struct workers *workers = context;
 
-	for (int i = 0; i < crowd->processes; i++) {
+	for (int i = 0; i < workers->processes; i++) {
 		char text[PATH_MAX];
 
-		snprintf(text, sizeof(text), "/proc/%d/fd", crowd->pids[i]);
+		snprintf(text, sizeof(text), "/proc/%d/fd", workers->pids[i]);
 
 		DIR *folder = opendir(text);
 		int fd = folder ? dirfd(folder) : -1;
@@ -61,14 +61,14 @@ static void scan_descriptors(void *context)
 
 static void run_ls(void *context)
 {
-	struct crowd *crowd = context;
+	struct workers *workers = context;
 	posix_spawn_file_actions_t actions;
 	pid_t child;
 
 	posix_spawn_file_actions_init(&actions);
 	posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-	if (posix_spawn(&child, crowd->command, &actions, NULL, (char *[]){ "shmbuf", "ls", NULL },
-			environ))
+	if (posix_spawn(&child, workers->command, &actions, NULL,
+			(char *[]){ "shmbuf", "ls", NULL }, environ))
 		abort();
 	posix_spawn_file_actions_destroy(&actions);
 	bench_join(child);
@@ -90,29 +90,29 @@ static bool find_command(char command[PATH_MAX])
 
 static void compare_on(int processes, int buffers)
 {
-	struct crowd crowd = { processes, buffers / processes };
+	struct workers workers = { processes, buffers / processes };
 	char byte;
 
 	if (!bench_case("ls/%d-processes/%d-buffers", processes, buffers))
 		return;
-	if (!find_command(crowd.command)) {
+	if (!find_command(workers.command)) {
 		bench_skip("the command was not found; set SHMBUF_COMMAND");
 		return;
 	}
-	if (pipe2(crowd.ready, O_CLOEXEC) || pipe2(crowd.finish, O_CLOEXEC))
+	if (pipe2(workers.ready, O_CLOEXEC) || pipe2(workers.finish, O_CLOEXEC))
 		abort();
 	for (int i = 0; i < processes; i++)
-		crowd.pids[i] = bench_fork(hold_buffers, &crowd);
-	close(crowd.ready[1]);
+		workers.pids[i] = bench_fork(hold_buffers, &workers);
+	close(workers.ready[1]);
 	for (int i = 0; i < processes; i++)
-		if (read(crowd.ready[0], &byte, 1) != 1)
+		if (read(workers.ready[0], &byte, 1) != 1)
 			abort();
-	bench_compare(run_ls, "a bare scan of their fds", scan_descriptors, &crowd);
-	close(crowd.finish[1]);
+	bench_compare(run_ls, "a bare scan of their fds", scan_descriptors, &workers);
+	close(workers.finish[1]);
 	for (int i = 0; i < processes; i++)
-		bench_join(crowd.pids[i]);
-	close(crowd.finish[0]);
-	close(crowd.ready[0]);
+		bench_join(workers.pids[i]);
+	close(workers.finish[0]);
+	close(workers.ready[0]);
 }
 
 BENCH_GROUP(ls)

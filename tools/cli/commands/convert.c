@@ -1,17 +1,19 @@
-#include "tools/cli/files.h"
-#include "tools/cli/render/text.h"
+/* convert: changes a file's format, dtype or codec. */
+#include "cli/command.h"
 
 static int run_convert(const struct request *request)
 {
 	struct shmbuf_save_options options = save_options(request, "converting");
 	struct shmbuf_convert_stats stats;
-	struct shmbuf_file_end to;
+	struct shmbuf_file_end from, to;
 	double start = seconds_now();
 
 	catch_stop_signals();
-	if (check_input(request->operands[0]) || output_end(request->operands[1], &to) ||
-	    check(shmbuf_file_convert(input_end(request->operands[0]), to, &options,
-				      request->timeout, &stats)))
+	if (input_end(request->operands[0], &from) || output_end(request->operands[1], &to))
+		return -1;
+	if (check_replacement(request, request->operands[0], request->operands[1]))
+		return -1;
+	if (check(shmbuf_file_convert(from, to, &options, request->timeout, &stats)))
 		return -1;
 	remark(request, "converted %s: %s to %s in %.2f s", counted(stats.tensors, "tensor").text,
 	       size_text(stats.bytes_read).text, size_text(stats.bytes_written).text,
@@ -27,6 +29,9 @@ const struct command convert_command = {
 		"Streams IN into OUT, in bounded memory. IN's format is known by its content, and "
 		"OUT's by its extension: .shmbuf, .safetensors, .npy, or .bin for ND4J. OUT appears "
 		"whole or not at all, and may be IN.\n"
+		"Another file of tensors is replaced only if it could be an earlier result, so that "
+		"a glob destroys no input: it has no tensor that IN lacks, and in IN's own format "
+		"it differs only as --dtype or --codec would make it.\n"
 		"'-' is standard input or output, which is written as .shmbuf. Only that format "
 		"holds encoded tensors; for the others they are decoded.",
 	.examples = "shmbuf convert w.safetensors w.shmbuf --codec lossless\n"
@@ -40,6 +45,7 @@ const struct command convert_command = {
 		{ OPTION_CODEC, "encode with this; by default, what is encoded stays so" },
 		{ OPTION_DTYPE, "cast to this first, such as float16 or bfloat16; a float type "
 				"leaves integer tensors alone in a file that has both" },
+		{ OPTION_FORCE, "replace OUT whatever it holds" },
 		{ OPTION_FORMAT, "write shmbuf, safetensors, npy or nd4j, whatever OUT is called" },
 		{ OPTION_TIMEOUT, "give up when a pipe or socket stalls for S seconds" },
 		{ OPTION_VERBOSE, "report what was done, also when not on a terminal" },

@@ -1,15 +1,10 @@
-/* The main job on built-in data: producers send bf16 gradients, and this process averages them. */
-#include "tools/cli/command.h"
-#include "tools/cli/commands/fast_paths.h"
-#include "tools/cli/commands/inbox.h"
-#include "tools/cli/render/progress.h"
+/* demo: producers send made-up gradients as bf16, and this process averages them. */
+#include "cli/commands/receive.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #define DEFAULT_PRODUCERS 4
 #define DEFAULT_ROUNDS 16
@@ -62,13 +57,14 @@ static int make_gradients(uint64_t producer, struct shmbuf_message *out)
 			return err;
 		for (int64_t i = 0, count = shmbuf_tensor_count(&tensor); i < count; i++)
 			((float *)tensor.data)[i] = gradient(producer, layer, i);
-		if ((err = shmbuf_message_add(out, layers[layer].name, &tensor)))
+		err = shmbuf_message_add(out, layers[layer].name, &tensor);
+		if (err)
 			return err;
 	}
 	return 0;
 }
 
-/* Connects once its data is made, and then waits for the word to start. */
+/* Connects once its data is made, and then waits for the start message. */
 static int produce(const struct demo *demo, uint64_t producer)
 {
 	struct shmbuf_send_options options = { .codec = CODEC, .transfer = SHMBUF_KEEP };
@@ -141,7 +137,6 @@ static int consume(struct demo *demo, int device)
 {
 	struct reduction reduction = { .op = SHMBUF_MEAN };
 	struct shmbuf_channel *channel = demo->inbox.channel;
-	struct shmbuf_message result = { 0 };
 
 	if (check(device_pool(device, &reduction.pool)) ||
 	    check(shmbuf_channel_wait_peers(channel, demo->producers, TIMEOUT)))
@@ -150,29 +145,23 @@ static int consume(struct demo *demo, int device)
 	double start = seconds_now();
 	int err = check(shmbuf_channel_send(channel, &(struct shmbuf_message){ 0 }, NULL, TIMEOUT));
 
-	if (!err && !(err = inbox_reduce(&demo->inbox, &reduction)))
-		err = reduction_finish(&reduction, &result);
+	if (!err)
+		err = inbox_reduce(&demo->inbox, &reduction);
+	if (!err)
+		err = reduction_finish(&reduction, NULL);
 	if (!err && device != SHMBUF_CPU)
 		err = check(shmbuf_cuda_stream_synchronize(device, NULL));
 	demo->seconds = seconds_now() - start;
 	if (!err)
-		err = verify(demo, &result);
-	shmbuf_message_release(&result);
+		err = verify(demo, &reduction.table);
 	reduction_release(&reduction);
 	return err;
-}
-
-static void print_path(const char *title, json_t *path)
-{
-	printf("%-12s%s", title, json_is_true(json_object_get(path, "on")) ? "" : "off: ");
-	puts(text_at(path, "why"));
-	json_decref(path);
 }
 
 static void print_results(const struct demo *demo, int device)
 {
 	const struct inbox *inbox = &demo->inbox;
-	uint64_t saved = inbox->decoded_bytes - inbox->stored_bytes;
+	uint64_t saved = inbox->size.decoded - inbox->size.stored;
 
 	progress_clear();
 	printf("%s sent %s of float32 gradients as " CODEC ", averaged on %s.\n\n",
@@ -181,15 +170,11 @@ static void print_results(const struct demo *demo, int device)
 	printf("verified    %" PRIu64 " means, each within " CODEC " rounding of the float64 one\n",
 	       demo->elements);
 	printf("throughput  %.1f GB/s: %s encoded, handed over and added in %.0f ms\n",
-	       (double)inbox->decoded_bytes / demo->seconds / 1e9,
-	       size_text(inbox->decoded_bytes).text, demo->seconds * 1e3);
+	       (double)inbox->size.decoded / demo->seconds / 1e9,
+	       size_text(inbox->size.decoded).text, demo->seconds * 1e3);
 	printf("saved       %s (%.0f%%)\n\nPaths in use; 'shmbuf doctor' says more\n",
-	       size_text(saved).text, 100.0 * (double)saved / (double)inbox->decoded_bytes);
-	print_path("vectors", probe_vectors());
-	print_path("io_uring", probe_io_uring());
-	print_path("huge pages", probe_huge_pages());
-	if (device != SHMBUF_CPU)
-		print_path("cuda", probe_cuda());
+	       size_text(saved).text, 100.0 * (double)saved / (double)inbox->size.decoded);
+	print_paths_in_use(device);
 }
 
 static int run_demo(const struct request *request)
@@ -201,7 +186,7 @@ static int run_demo(const struct request *request)
 	};
 	LIST(pid_t) children = { 0 };
 
-	demo.inbox = (struct inbox){ name.text, demo.producers * demo.rounds, TIMEOUT };
+	demo.inbox = (struct inbox){ name.text, demo.producers * demo.rounds, .timeout = TIMEOUT };
 
 	int err = inbox_open(&demo.inbox);
 

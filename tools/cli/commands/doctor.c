@@ -1,22 +1,209 @@
-#include "shmbuf/memory/headroom.h"
-#include "tools/cli/command.h"
-#include "tools/cli/commands/fast_paths.h"
-#include "tools/cli/render/table.h"
+/* doctor: tries each fast path, and reports the limits and the GPUs. */
+#include "cli/command.h"
 
-#include <inttypes.h>
+#include <numa.h>
+#include <numaif.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/statvfs.h>
 
 #define TITLE_COLUMNS 13
 #define VERDICT_COLUMNS 5
+#define SHMEM_ENABLED "/sys/kernel/mm/transparent_hugepage/shmem_enabled"
 
-static json_t *describe_memory(void)
+/* A fast path's row. `fix` is NULL if it is on, or if nothing would help. */
+static json_t *verdict(const char *name, bool on, json_t *why, const char *fix)
 {
-	struct headroom room = headroom_read();
+	return allocated(
+		json_pack("{ss sb so ss?}", "name", name, "on", on, "why", why, "fix", fix));
+}
 
-	return json_pack("{so so ss}", "total", json_amount(room.total), "available",
-			 json_amount(room.available), "set_by",
-			 room.set_by_cgroup ? "cgroup" : "machine");
+static json_t *io_uring_is_off(const char *cause, const char *fix)
+{
+	return verdict("io_uring", false, json_format("%s, so waits use poll", cause), fix);
+}
+
+static json_t *probe_io_uring(int code)
+{
+	char disabled[8];
+
+	if (!code)
+		return verdict("io_uring", true, json_text("waits and streams use it"), NULL);
+	if (!strcmp(getenv("SHMBUF_WAIT") ?: "", "poll"))
+		return io_uring_is_off("SHMBUF_WAIT is set to poll", "unset SHMBUF_WAIT");
+	if (code == ENOTSUP)
+		return io_uring_is_off("this kernel's is too old", "use Linux 5.11 or later");
+	if (read_text(disabled, sizeof(disabled), "/proc/sys/kernel/io_uring_disabled") &&
+	    disabled[0] != '0')
+		return io_uring_is_off("the system has turned it off",
+				       "sysctl kernel.io_uring_disabled=0");
+	return io_uring_is_off(short_format("it is refused (%s)", strerror(code)).text,
+			       code == ENOMEM
+				       ? "raise ulimit -l"
+				       : "allow io_uring_setup, io_uring_enter and "
+					 "io_uring_register in the container's seccomp profile");
+}
+
+static json_t *huge_pages_are_off(const char *cause, const char *fix)
+{
+	return verdict("huge_pages", false, json_format("%s, so pools grow slowly", cause), fix);
+}
+
+static json_t *probe_huge_pages(int code)
+{
+	char setting[128];
+
+	if (!code)
+		return verdict("huge_pages", true, json_text("pools get 2 MiB pages"), NULL);
+	if (prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0) > 0)
+		return huge_pages_are_off(
+			"they are disabled for this process",
+			"start it from a parent that has not set PR_SET_THP_DISABLE");
+	if (read_text(setting, sizeof(setting), SHMEM_ENABLED) && strstr(setting, "[deny]"))
+		return huge_pages_are_off("the system denies them to shared memory",
+					  "echo advise > " SHMEM_ENABLED);
+	if (code == ENOMEM || code == EAGAIN || code == EBUSY)
+		return huge_pages_are_off("none is free", "sysctl vm.compact_memory=1");
+	return huge_pages_are_off(short_format("MADV_COLLAPSE fails (%s)", strerror(code)).text,
+				  "use Linux 6.1 or later, with transparent huge pages");
+}
+
+static json_t *probe_numa(void)
+{
+	struct short_text nodes = counted(MAX(numa_num_configured_nodes(), 1), "node");
+
+	if (!mbind(NULL, 0, MPOL_DEFAULT, NULL, 0, 0))
+		return verdict("numa", true,
+			       json_format("%s; memory is placed by mbind", nodes.text), NULL);
+	if (errno == ENOSYS)
+		return verdict("numa", false, json_text("this kernel has no NUMA support"),
+			       "use a kernel with CONFIG_NUMA, if the machine has several nodes");
+	return verdict("numa", false,
+		       json_format("%s; mbind is refused (%s), so memory is placed by first touch",
+				   nodes.text, strerror(errno)),
+		       "give the container CAP_SYS_NICE: docker run --cap-add SYS_NICE");
+}
+
+static json_t *probe_vectors(void)
+{
+	const char *used = shmbuf_get_isa();
+	struct short_text threads = counted(shmbuf_get_num_threads(), "thread");
+
+	if (shmbuf_set_isa("avx512") && shmbuf_set_isa("avx2"))
+		shmbuf_set_isa("portable");
+
+	const char *best = shmbuf_get_isa();
+
+	shmbuf_set_isa(used);
+	if (strcmp(used, best) != 0)
+		return verdict("vectors", false,
+			       json_format("%s on %s, as SHMBUF_ISA asks; this CPU has %s", used,
+					   threads.text, best),
+			       "unset SHMBUF_ISA");
+	return verdict("vectors", strcmp(used, "portable") != 0,
+		       json_format("%s on %s, the best that this CPU has", used, threads.text),
+		       NULL);
+}
+
+static json_t *probe_cuda(void)
+{
+	struct shmbuf_cuda_driver_info driver;
+
+	if (shmbuf_cuda_device_count() > 0 && !shmbuf_cuda_describe_driver(&driver))
+		return verdict("cuda", true,
+			       json_format("%s; the %sdriver is for CUDA %d.%d",
+					   counted(driver.devices, "GPU").text,
+					   driver.simulated ? "simulated " : "",
+					   driver.version / 1000, driver.version % 1000 / 10),
+			       NULL);
+	return verdict("cuda", false, json_text(shmbuf_last_error()),
+		       !shmbuf_cuda_is_built()		? "build with -Dcuda=enabled"
+		       : getenv("CUDA_VISIBLE_DEVICES") ? "check CUDA_VISIBLE_DEVICES, and that "
+							  "nvidia-smi lists a GPU"
+							: "install an NVIDIA driver for CUDA 12 or "
+							  "later; in Docker, add --gpus all");
+}
+
+static json_t *probe_pinning(void)
+{
+	struct shmbuf_tensor tensor;
+
+	if (shmbuf_cuda_device_count() < 0)
+		return verdict("pinning", false, json_text("it needs CUDA"), "turn cuda on");
+
+	int err = shmbuf_tensor_alloc(&tensor, NULL, SHMBUF_UINT8, 0, NULL);
+
+	if (!err) {
+		err = shmbuf_tensor_pin(&tensor, SHMBUF_CPU);
+		shmbuf_tensor_release(&tensor);
+	}
+	if (err)
+		return verdict("pinning", false, json_text(shmbuf_last_error()),
+			       "raise ulimit -l; in Docker, add --ulimit memlock=-1");
+	return verdict("pinning", true, json_text("GPUs read shared host memory directly"), NULL);
+}
+
+static json_t *probe_peer_access(void)
+{
+	int gpus = shmbuf_cuda_device_count(), pairs = gpus * (gpus - 1);
+	int found[SHMBUF_PEER_OFF + 1] = { 0 };
+
+	if (gpus < 2)
+		return verdict("peer_access", false, json_text("it needs two GPUs"),
+			       gpus < 0 ? "turn cuda on" : NULL);
+	for (int i = 0; i < gpus * gpus; i++) {
+		int access = shmbuf_cuda_peer_access(SHMBUF_CUDA(i / gpus), SHMBUF_CUDA(i % gpus));
+
+		if (access < 0)
+			return verdict("peer_access", false, json_text(shmbuf_last_error()), NULL);
+		found[access]++;
+	}
+	if (found[SHMBUF_PEER_DIRECT] == pairs)
+		return verdict("peer_access", true,
+			       json_text("every GPU reads every other, verified with real data"),
+			       NULL);
+	if (found[SHMBUF_PEER_OFF])
+		return verdict("peer_access", false, json_text("SHMBUF_PEER_ACCESS is set to 0"),
+			       "unset SHMBUF_PEER_ACCESS");
+	return verdict("peer_access", false,
+		       json_format("%d of %d paths go through host memory, since %s",
+				   pairs - found[SHMBUF_PEER_DIRECT], pairs,
+				   found[SHMBUF_PEER_BROKEN] ? "data sent directly did not arrive"
+							     : "the driver offers no direct one"),
+		       found[SHMBUF_PEER_BROKEN]
+			       ? "turn off PCIe ACS, or put the IOMMU in passthrough mode"
+			       : "choose GPUs that 'nvidia-smi topo -p2p r' shows as OK");
+}
+
+static json_t *describe_gpus(void)
+{
+	int count = shmbuf_cuda_device_count();
+	json_t *gpus = json_array();
+
+	for (int device = SHMBUF_CUDA(0); device < SHMBUF_CUDA(count); device++) {
+		struct shmbuf_cuda_device_info info;
+
+		if (shmbuf_cuda_describe_device(device, &info))
+			continue;
+
+		json_t *peers = json_array();
+
+		for (int peer = SHMBUF_CUDA(0); peer < SHMBUF_CUDA(count); peer++) {
+			int access = shmbuf_cuda_peer_access(device, peer);
+
+			json_array_append_new(
+				peers, json_string(access < 0 ? "error"
+							      : shmbuf_peer_access_name(access)));
+		}
+		json_array_append_new(
+			gpus,
+			json_pack("{ss so so so so? sb so}", "device", device_text(device).text,
+				  "name", json_text(info.name), "uuid", json_text(info.uuid),
+				  "memory", json_amount(info.memory), "node",
+				  info.numa_node < 0 ? NULL : json_integer(info.numa_node),
+				  "shareable", info.shareable, "peers", peers));
+	}
+	return gpus;
 }
 
 static json_t *describe_budget(void)
@@ -60,18 +247,40 @@ static json_t *describe_store(void)
 
 static json_t *examine(void)
 {
-	static json_t *(*const probes[])(
-		void) = { probe_io_uring, probe_huge_pages, probe_numa,	      probe_vectors,
-			  probe_cuda,	  probe_pinning,    probe_peer_access };
-	json_t *paths = json_array();
+	struct shmbuf_host_info host = shmbuf_probe_host();
+	json_t *paths =
+		json_pack("[oooo]", probe_io_uring(host.io_uring_error),
+			  probe_huge_pages(host.huge_page_error), probe_numa(), probe_vectors());
+	json_t *memory = json_pack("{so so ss}", "total", json_amount(host.memory), "available",
+				   json_amount(host.available_memory), "set_by",
+				   host.limited_by_cgroup ? "cgroup" : "machine");
 
-	for (size_t i = 0; i < ARRAY_SIZE(probes); i++)
-		json_array_append_new(paths, probes[i]());
+	json_array_append_new(paths, probe_cuda());
+	json_array_append_new(paths, probe_pinning());
+	json_array_append_new(paths, probe_peer_access());
 	return allocated(json_pack("{ss so s{so so so so so} so}", "version", shmbuf_version(),
-				   "paths", paths, "limits", "memory", describe_memory(),
-				   "pool_budget", describe_budget(), "open_files",
-				   describe_descriptors(), "dev_shm", describe_dev_shm(), "store",
-				   describe_store(), "gpus", describe_gpus()));
+				   "paths", paths, "limits", "memory", memory, "pool_budget",
+				   describe_budget(), "open_files", describe_descriptors(),
+				   "dev_shm", describe_dev_shm(), "store", describe_store(), "gpus",
+				   describe_gpus()));
+}
+
+static void print_path(const char *title, json_t *path)
+{
+	printf("%-12s%s", title, json_is_true(json_object_get(path, "on")) ? "" : "off: ");
+	puts(text_at(path, "why"));
+	json_decref(path);
+}
+
+void print_paths_in_use(int device)
+{
+	struct shmbuf_host_info host = shmbuf_probe_host();
+
+	print_path("vectors", probe_vectors());
+	print_path("io_uring", probe_io_uring(host.io_uring_error));
+	print_path("huge pages", probe_huge_pages(host.huge_page_error));
+	if (device != SHMBUF_CPU)
+		print_path("cuda", probe_cuda());
 }
 
 /* Frees `raw`. */
@@ -162,21 +371,12 @@ static void print_peer_matrix(const json_t *gpus)
 
 static void print_report(const json_t *report)
 {
-	static const struct column gpu_columns[] = {
-		{ "DEVICE", "device" },
-		{ "NAME", "name" },
-		{ "MEMORY", "memory", CELL_BYTES },
-		{ "NODE", "node", CELL_COUNT },
-		{ "SHAREABLE", "shareable" },
-		{ "UUID", "uuid" },
-		{ 0 },
-	};
 	const json_t *gpus = json_object_get(report, "gpus");
 
 	printf("shmbuf %s\n\n", text_at(report, "version"));
 	print_paths(json_object_get(report, "paths"));
 	print_limits(json_object_get(report, "limits"));
-	print_table(stdout, "GPUs", gpu_columns, gpus, 0);
+	print_sections(stdout, report, "gpus", 0);
 	if (json_array_size(gpus) > 1)
 		print_peer_matrix(gpus);
 }

@@ -1,20 +1,17 @@
-#include "tools/cli/commands/inbox.h"
+/* Takes a listener's messages, up to a count or to the end of the stream. */
+#include "cli/commands/receive.h"
 
-#include "tools/cli/files.h"
-#include "tools/cli/render/progress.h"
-
-#include <inttypes.h>
-
-/* Beyond this, one more input in a pass saves little, and keeps its sender waiting. */
+/* The most messages in one pass over the sums. More would save little, and stall their senders. */
 #define MOST_HELD 8
 
 #define PASS_BYTES_PER_SECOND 3e9
-#define SHORTEST_LINGER 1e-4
-#define LONGEST_LINGER 0.5
+#define SHORTEST_BATCH_WAIT 1e-4
+#define LONGEST_BATCH_WAIT 0.5
 
 int inbox_open(struct inbox *inbox)
 {
-	struct shmbuf_channel_options options = { .stay_open = inbox->wanted };
+	struct shmbuf_channel_options options = { .stay_open = inbox->count && !inbox->senders,
+						  .peers = inbox->senders };
 
 	progress_begin("receiving", PROGRESS_MESSAGES);
 	return check(shmbuf_channel_listen(inbox->name, &options, &inbox->channel));
@@ -24,126 +21,172 @@ void inbox_close(struct inbox *inbox)
 {
 	shmbuf_channel_close(inbox->channel);
 	free(inbox->death);
-	inbox->channel = NULL;
-	inbox->death = NULL;
+	free(inbox->heard.items);
 }
 
 static struct short_text tally(const struct inbox *inbox)
 {
-	if (!inbox->wanted)
+	if (!inbox->count)
 		return counted(inbox->taken, "message");
 	return short_format("%" PRIu64 " of %s", inbox->taken,
-			    counted(inbox->wanted, "message").text);
+			    counted(inbox->count, "message").text);
 }
 
-static enum arrival explain(const struct inbox *inbox, int err)
+/* After a death, what is queued can still meet a count, but nothing more is waited for. */
+static int receive(struct inbox *inbox, double timeout, struct shmbuf_message *out)
 {
-	if (inbox->death)
-		return refuse("%s, after %s had come", inbox->death, tally(inbox).text);
-	if (err == -ETIMEDOUT)
-		return refuse("timed out after %g s: %s came on '%s'", inbox->timeout,
-			      tally(inbox).text, inbox->name);
-	return check(err);
-}
+	for (;;) {
+		int err = shmbuf_channel_recv(inbox->channel, out, inbox->death ? 0 : timeout);
 
-/*
- * A `glance` that is not negative is a wait that may well bring nothing. After a death, a count can
- * still be met by what is queued, but nothing more is waited for.
- */
-static enum arrival take(struct inbox *inbox, double glance, struct shmbuf_message *out)
-{
-	bool may_wait = glance < 0;
-	double timeout = may_wait ? inbox->timeout : glance;
-	int err;
-
-	if (inbox->wanted && inbox->taken == inbox->wanted)
-		return ARRIVAL_END;
-	if (stop_was_requested())
-		return ARRIVAL_FAILED;
-	while ((err = shmbuf_channel_recv(inbox->channel, out, inbox->death ? 0 : timeout)) ==
-	       -EOWNERDEAD) {
-		if (inbox->outlives_peers)
+		if (err != -EOWNERDEAD)
+			return err;
+		if (inbox->keep_going)
 			complain("%s; going on", shmbuf_last_error());
 		else if (!inbox->death)
 			inbox->death = format_text("%s", shmbuf_last_error());
-		if (inbox->death && !inbox->wanted)
-			break;
+		if (inbox->death && !inbox->count)
+			return err;
 	}
-	if (!inbox->death && err == -EPIPE)
+}
+
+/*
+ * Looks for a message past the count, and shuts down at once: a sender that came later still, while
+ * the output is being written, would otherwise queue messages that no one takes.
+ */
+static enum arrival end_at_count(struct inbox *inbox)
+{
+	struct shmbuf_message extra;
+	int err = receive(inbox, inbox->senders ? inbox->timeout : 0, &extra);
+	bool waited = inbox->senders && !inbox->death;
+
+	if (err == -ETIMEDOUT && waited)
+		return refuse("timed out after %g s, waiting for the senders on '%s' to close",
+			      inbox->timeout, inbox->name);
+	if (err != -ETIMEDOUT && err != -EPIPE && check(err))
+		return ARRIVAL_FAILED;
+	inbox->left_out = !err;
+	(inbox->left_out ? shmbuf_channel_abort : shmbuf_channel_shutdown)(inbox->channel);
+	if (inbox->left_out)
+		shmbuf_message_release(&extra);
+	return ARRIVAL_END;
+}
+
+enum arrival inbox_next(struct inbox *inbox, double poll, struct shmbuf_message *out)
+{
+	if (stop_was_requested())
+		return ARRIVAL_FAILED;
+	if (inbox->count && inbox->taken == inbox->count)
+		return end_at_count(inbox);
+
+	int err = receive(inbox, poll < 0 ? inbox->timeout : poll, out);
+
+	if (err && inbox->death)
+		return refuse("%s, after %s had come", inbox->death, tally(inbox).text);
+	if (err == -EPIPE && inbox->count)
+		return refuse("every sender has closed, but only %s came", tally(inbox).text);
+	if (err == -EPIPE) {
+		shmbuf_channel_shutdown(inbox->channel);
 		return ARRIVAL_END;
-	if (!inbox->death && err == -ETIMEDOUT && !may_wait)
+	}
+	if (err == -ETIMEDOUT && poll >= 0)
 		return ARRIVAL_NOT_YET;
-	if (err)
-		return explain(inbox, err);
+	if (err == -ETIMEDOUT)
+		return refuse("timed out after %g s: %s came on '%s'%s", inbox->timeout,
+			      tally(inbox).text, inbox->name,
+			      inbox->senders ? ", and not every sender has come and closed" : "");
+	if (check(err))
+		return ARRIVAL_FAILED;
 
 	struct message_size size = measure_message(out);
 
-	inbox->stored_bytes += size.stored;
-	inbox->decoded_bytes += size.decoded;
-	progress_show(++inbox->taken, inbox->wanted);
+	inbox->size.stored += size.stored;
+	inbox->size.decoded += size.decoded;
+	progress_show(++inbox->taken, inbox->count);
 	return ARRIVAL_MESSAGE;
 }
 
-enum arrival inbox_next(struct inbox *inbox, struct shmbuf_message *out)
-{
-	return take(inbox, -1, out);
-}
+/* The messages that wait to be added in one pass. */
+struct batch {
+	uint64_t peers[MOST_HELD];
+	size_t count;
+	double deadline;
+};
 
-static bool holds_message_of(const struct reduction *reduction, uint64_t peer)
+static bool contains(const uint64_t *ids, size_t count, uint64_t id)
 {
-	FOR_EACH(message, reduction->held)
-		if (message->peer == peer)
+	for (size_t i = 0; i < count; i++)
+		if (ids[i] == id)
 			return true;
 	return false;
 }
 
 /*
- * Senders that work in step finish at nearly the same time. Waiting for those that are connected
- * saves a pass over the sums, and often the sums themselves, so it is worth as long as a pass
- * takes.
+ * Senders that work in step finish at nearly the same time. Waiting for a connected one that is not
+ * in the batch saves a pass over the sums, so it is worth as much time as a pass takes.
  */
-static double time_to_linger(struct inbox *inbox, const struct reduction *reduction, double since)
+static double time_to_wait(struct inbox *inbox, const struct batch *batch)
 {
 	struct shmbuf_peer peers[MOST_HELD + 1];
-	double pass =
-		(double)measure_message(reduction->held.items).decoded / PASS_BYTES_PER_SECOND;
-	double left = MIN(pass, LONGEST_LINGER) - (seconds_now() - since);
-	int count = left > SHORTEST_LINGER
+	double left = batch->deadline - seconds_now();
+	int count = left > SHORTEST_BATCH_WAIT
 			    ? shmbuf_channel_peers(inbox->channel, peers, ARRAY_SIZE(peers))
 			    : 0;
 
 	for (int i = 0; i < MIN(count, (int)ARRAY_SIZE(peers)); i++)
-		if (!holds_message_of(reduction, peers[i].id))
+		if (!contains(batch->peers, batch->count, peers[i].id))
 			return left;
+	return 0;
+}
+
+/* With more senders than were announced, the result would depend on which of them came in time. */
+static int check_sender(struct inbox *inbox, uint64_t peer)
+{
+	if (!inbox->senders || contains(inbox->heard.items, inbox->heard.count, peer))
+		return 0;
+	APPEND(inbox->heard, peer);
+	if (inbox->heard.count > inbox->senders)
+		return refuse("more than %s sent on '%s', so there is no result; check --senders",
+			      counted(inbox->senders, "sender").text, inbox->name);
 	return 0;
 }
 
 int inbox_reduce(struct inbox *inbox, struct reduction *reduction)
 {
-	double held_since = 0;
+	struct batch batch = { 0 };
 
 	for (;;) {
 		struct shmbuf_message message;
-		enum arrival arrival = take(
-			inbox,
-			reduction->held.count ? time_to_linger(inbox, reduction, held_since) : -1,
-			&message);
+		enum arrival arrival =
+			inbox_next(inbox, batch.count ? time_to_wait(inbox, &batch) : -1, &message);
 
 		if (arrival == ARRIVAL_FAILED)
 			return -1;
 		if (arrival == ARRIVAL_END)
-			return inbox->taken
-				       ? 0
-				       : refuse("there is nothing to reduce: every sender left "
-						"'%s' without a message",
-						inbox->name);
-		if (!reduction->held.count)
-			held_since = seconds_now();
-		if (arrival == ARRIVAL_MESSAGE && reduction_take(reduction, &message))
+			break;
+		if (arrival == ARRIVAL_MESSAGE) {
+			double pass =
+				(double)measure_message(&message).decoded / PASS_BYTES_PER_SECOND;
+			uint64_t peer = message.peer;
+
+			if (!batch.count)
+				batch.deadline = seconds_now() + MIN(pass, LONGEST_BATCH_WAIT);
+			batch.peers[batch.count++] = peer;
+			if (reduction_take(reduction, &message) || check_sender(inbox, peer))
+				return -1;
+			if (batch.count < MOST_HELD || inbox->taken == inbox->count)
+				continue;
+		}
+		if (reduction_add_held(reduction))
 			return -1;
-		if ((arrival == ARRIVAL_NOT_YET ||
-		     (reduction->held.count == MOST_HELD && inbox->taken != inbox->wanted)) &&
-		    reduction_fold(reduction))
-			return -1;
+		batch.count = 0;
 	}
+	if (inbox->left_out)
+		return refuse("more than %s came on '%s', so there is no result; raise --count, or "
+			      "give --senders",
+			      counted(inbox->count, "message").text, inbox->name);
+	if (!inbox->taken)
+		return refuse(
+			"there is nothing to reduce: every sender left '%s' without a message",
+			inbox->name);
+	return 0;
 }

@@ -1,16 +1,349 @@
-/* Works out what the operand names, and prints its report. */
-#include "tools/cli/commands/inspect.h"
+/* inspect: works out what its operand names, and reports on that and its tensors. */
+#include "cli/command.h"
+#include "cli/proc/survey.h"
 
-#include "tools/cli/files.h"
-#include "tools/cli/proc/blocks.h"
-#include "tools/cli/render/entries.h"
-#include "tools/cli/render/holdings.h"
-#include "tools/cli/render/links.h"
-#include "tools/cli/render/statistics.h"
-#include "tools/cli/render/tensors.h"
-
+#include <fcntl.h>
 #include <limits.h>
 #include <sys/stat.h>
+
+#define REUSED "it was released while it was being read"
+
+struct inspection {
+	const struct request *request;
+	struct survey survey;
+	struct blocks blocks;
+	const char *name; /* the operand, less any "kind:" before it */
+	uint64_t number;  /* the same, if it is one; else 0 */
+	json_t *report;
+
+	/* Of a file or an entry, when its headers were read. */
+	const char *path;
+	struct stat file;
+};
+
+typedef bool block_test(const struct inspection *inspection, const struct block *block);
+
+static void add_block_statistics(json_t *row, const struct block *block)
+{
+	struct shmbuf_tensor tensor = { 0 };
+	const char *obstacle = block_map_tensor(block, &tensor);
+	json_t *figures = json_object();
+
+	if (!obstacle)
+		add_statistics(figures, &tensor);
+	if (!obstacle && block_was_released(block))
+		obstacle = REUSED;
+	if (obstacle)
+		put(row, "stats_error", json_text(obstacle));
+	else
+		json_object_update(row, figures);
+	json_decref(figures);
+	shmbuf_tensor_release(&tensor);
+}
+
+static int check_block_held(const void *block)
+{
+	return block_was_released(block) ? refuse("cannot export the tensor: " REUSED) : 0;
+}
+
+static int export_block(const struct request *request, const struct block *block)
+{
+	struct shmbuf_entry entry = { *block->buffer->name ? block->buffer->name : SHMBUF_UNNAMED };
+	const char *obstacle = block_map_tensor(block, &entry.tensor);
+
+	if (obstacle)
+		return refuse("cannot export '%s': %s", entry.name, obstacle);
+
+	int err = save_message(request, &(struct shmbuf_message){ &entry, 1 }, check_block_held,
+			       block);
+
+	shmbuf_tensor_release(&entry.tensor);
+	return err;
+}
+
+static struct short_text address_of(const struct block *block)
+{
+	return short_format("@%" PRIu64 "+%" PRIu64, block->memory->id, block->buffer->offset);
+}
+
+static bool is_asked_for(const struct request *request, const struct block *block)
+{
+	return !request->tensor || !strcmp(request->tensor, block->buffer->name) ||
+	       !strcmp(request->tensor, address_of(block).text);
+}
+
+static int add_tensors(struct inspection *inspection, block_test *belongs)
+{
+	const struct request *request = inspection->request;
+	const struct block *last = NULL;
+	json_t *rows = json_array();
+
+	put(inspection->report, "tensors", rows);
+	FOR_EACH(block, inspection->blocks.all) {
+		if (!belongs(inspection, block) || !is_asked_for(request, block))
+			continue;
+
+		json_t *row = describe_block(&inspection->survey, block);
+
+		put(row, "id", json_string(address_of(block).text));
+		if (request->has[OPTION_STATS])
+			add_block_statistics(row, block);
+		json_array_append_new(rows, row);
+		last = block;
+	}
+	sort_by_figure(rows, "bytes");
+	if (!last && request->tensor)
+		return refuse("'%s' has no tensor '%s'", request->operands[0], request->tensor);
+	if (!request->output)
+		return 0;
+	if (!last)
+		return refuse("'%s' has no tensor to export", request->operands[0]);
+	if (json_array_size(rows) > 1)
+		return refuse("-o exports one tensor, but there are %zu; choose with --tensor, by "
+			      "name or by an ID such as %s",
+			      json_array_size(rows), address_of(last).text);
+	return export_block(request, last);
+}
+
+static void add_traffic(struct inspection *inspection, struct channel_filter filter)
+{
+	put(inspection->report, "channels", describe_channels(&inspection->survey, filter));
+	put(inspection->report, "links", describe_flows(&inspection->survey, filter));
+	put(inspection->report, "stalls", describe_stalls(&inspection->survey, filter));
+}
+
+static bool belongs_to_process(const struct inspection *inspection, const struct block *block)
+{
+	FOR_EACH(handle, block->handles)
+		if ((uint64_t)handle->process->pid == inspection->number)
+			return true;
+	return false;
+}
+
+static int inspect_process(struct inspection *inspection)
+{
+	const struct survey *survey = &inspection->survey;
+	const struct shmbuf_status *process = survey_find_process(survey, (int)inspection->number);
+	json_t *report = inspection->report, *segments = json_array();
+	json_t *own_row = describe_processes(survey, process);
+
+	json_object_update(report, json_array_get(own_row, 0));
+	json_decref(own_row);
+	FOR_EACH(memory, survey->memories)
+		if (memory->kind == SHMBUF_SHARED_SEGMENT && is_kept_by(memory, process))
+			json_array_append_new(
+				segments,
+				describe_segment_fully(survey, &inspection->blocks, memory));
+	sort_by_figure(segments, "size");
+	put(report, "pools", describe_pools(survey, process));
+	put(report, "segments", segments);
+	put(report, "queues", describe_queues(survey, process));
+	put(report, "entries", describe_mapped_entries(survey, process));
+	add_traffic(inspection, (struct channel_filter){ .process = process });
+	return add_tensors(inspection, belongs_to_process);
+}
+
+static bool belongs_to_segment(const struct inspection *inspection, const struct block *block)
+{
+	return block->memory->id == inspection->number;
+}
+
+static int inspect_segment(struct inspection *inspection)
+{
+	const struct survey *survey = &inspection->survey;
+
+	json_object_update_new(
+		inspection->report,
+		describe_segment_fully(
+			survey, &inspection->blocks,
+			survey_find_memory(survey, SHMBUF_SHARED_SEGMENT, inspection->number)));
+	return add_tensors(inspection, belongs_to_segment);
+}
+
+static int inspect_queue(struct inspection *inspection)
+{
+	const struct request *request = inspection->request;
+
+	if (request->output || request->tensor || request->has[OPTION_STATS])
+		return refuse("a queue's items are pickles, which only its own processes can read");
+	json_object_update_new(inspection->report, describe_queue(survey_find_memory(
+							   &inspection->survey, SHMBUF_SHARED_QUEUE,
+							   inspection->number)));
+	return 0;
+}
+
+/* A block does not record its channel: this takes all that its processes lent or borrowed. */
+static bool belongs_to_channel(const struct inspection *inspection, const struct block *block)
+{
+	const struct handle *last = &block->handles.items[block->handles.count - 1];
+
+	return last->buffer->role != SHMBUF_ROLE_HELD &&
+	       has_channel(last->process, inspection->name);
+}
+
+static int inspect_channel(struct inspection *inspection)
+{
+	put(inspection->report, "name", json_text(inspection->name));
+	add_traffic(inspection, (struct channel_filter){ .name = inspection->name });
+	return add_tensors(inspection, belongs_to_channel);
+}
+
+/* Counts the first message, which has been read, and those after it. */
+static int64_t count_messages(struct shmbuf_reader *reader)
+{
+	for (int64_t count = 1;; count++) {
+		struct shmbuf_file_info info;
+		int err = shmbuf_reader_describe(reader, &info);
+
+		if (err)
+			return err == -EPIPE ? count : check(err);
+		shmbuf_file_info_release(&info);
+	}
+}
+
+static int add_table(struct inspection *inspection, struct shmbuf_reader *reader)
+{
+	const char *only = inspection->request->tensor;
+	json_t *report = inspection->report, *rows;
+	struct shmbuf_file_info info;
+	uint64_t decoded = 0;
+
+	if (check(shmbuf_reader_describe(reader, &info)))
+		return -1;
+	rows = json_array();
+	put(report, "tensors", rows);
+	for (size_t i = 0; i < info.table.count; i++) {
+		const struct shmbuf_entry *entry = &info.table.entries[i];
+		const struct shmbuf_stored *stored = &info.stored[i];
+
+		decoded += stored->size;
+		if (only && strcmp(only, entry->name) != 0)
+			continue;
+
+		json_t *row = describe_tensor(entry->name, &entry->tensor, stored->codec,
+					      stored->stored_size);
+
+		put(row, "lossy", json_boolean(stored->lossy));
+		json_array_append_new(rows, row);
+	}
+	put(report, "format", json_string(shmbuf_format_name(info.format)));
+	put(report, "size", json_amount(info.file_size));
+	put(report, "decoded_bytes", json_amount(decoded));
+	put(report, "ratio", json_ratio(decoded, info.message_size));
+	put(report, "meta_bytes", json_amount(info.table.meta_size));
+	if (info.table.meta_size)
+		json_object_set_new(report, "meta",
+				    json_stringn(info.table.meta, info.table.meta_size));
+	shmbuf_file_info_release(&info);
+	if (only && !json_array_size(rows))
+		return refuse("'%s' has no tensor '%s'", inspection->request->operands[0], only);
+
+	int64_t messages = S_ISREG(inspection->file.st_mode) ? count_messages(reader) : 1;
+
+	if (messages > 1)
+		put(report, "messages", json_integer(messages));
+	return messages < 0 ? -1 : 0;
+}
+
+/* The file is mapped, so that it need not fit in memory. A writer then shows through. */
+static int check_file_unchanged(const void *context)
+{
+	const struct inspection *inspection = context;
+	const struct stat *before = &inspection->file;
+	struct stat now;
+
+	if (stat(inspection->path, &now) || now.st_ino != before->st_ino ||
+	    now.st_size != before->st_size ||
+	    memcmp(&now.st_mtim, &before->st_mtim, sizeof(now.st_mtim)) != 0)
+		return refuse("'%s' changed while it was being read", inspection->name);
+	return 0;
+}
+
+static int add_file_statistics(struct inspection *inspection, const struct shmbuf_message *message)
+{
+	const json_t *rows = json_object_get(inspection->report, "tensors");
+	uint64_t done = 0, total = measure_message(message).decoded;
+
+	progress_begin("reading", PROGRESS_BYTES);
+	for (size_t i = 0; i < MIN(message->count, json_array_size(rows)); i++) {
+		add_statistics(json_array_get(rows, i), &message->entries[i].tensor);
+		progress_show(done += decoded_size(&message->entries[i].tensor), total);
+	}
+	progress_clear();
+	return check_file_unchanged(inspection);
+}
+
+static int add_values(struct inspection *inspection, struct shmbuf_reader *reader)
+{
+	struct shmbuf_load_options options = { .mapping = SHMBUF_MAP_ALWAYS, .encoded = true };
+	const struct request *request = inspection->request;
+	struct shmbuf_message message, selected;
+
+	if (request->output && json_object_get(inspection->report, "messages"))
+		return refuse("-o exports one message, but '%s' holds several; convert it instead",
+			      inspection->name);
+	if (check(shmbuf_reader_read(reader, &options, &message)))
+		return -1;
+
+	int err = select_tensors(request, &message, &selected);
+
+	if (!err && request->has[OPTION_STATS])
+		err = add_file_statistics(inspection, &selected);
+	if (!err && request->output)
+		err = save_message(request, &selected, check_file_unchanged, inspection);
+	shmbuf_message_release(&message);
+	return err;
+}
+
+static int read_file(struct inspection *inspection,
+		     int (*add)(struct inspection *inspection, struct shmbuf_reader *reader))
+{
+	struct shmbuf_reader *reader = NULL;
+	int err = open_input(inspection->request, inspection->path, &reader);
+
+	if (!err)
+		err = add(inspection, reader);
+	shmbuf_reader_close(reader);
+	return err;
+}
+
+static int inspect_path(struct inspection *inspection, const char *path)
+{
+	bool wants_values = inspection->request->has[OPTION_STATS] || inspection->request->output;
+
+	inspection->path = path;
+	if (!stat(path, &inspection->file) && S_ISFIFO(inspection->file.st_mode) && wants_values)
+		return refuse(
+			"--stats and -o read their input twice, and so need a file, not a pipe");
+	if (read_file(inspection, add_table))
+		return -1;
+	return wants_values ? read_file(inspection, add_values) : 0;
+}
+
+static int inspect_file(struct inspection *inspection)
+{
+	const struct request *request = inspection->request;
+	struct shmbuf_file_end end;
+
+	put(inspection->report, "name", json_text(inspection->name));
+	if (input_end(inspection->name, &end))
+		return -1;
+	if (request->output && !request->tensor &&
+	    check_replacement(request, inspection->name, request->output))
+		return -1;
+	return inspect_path(inspection, end.path ?: "/dev/stdin");
+}
+
+static int inspect_entry(struct inspection *inspection)
+{
+	char path[SHMBUF_MAX_STORE_PATH];
+
+	if (check(shmbuf_store_path(inspection->name, path)))
+		return -1;
+	json_object_update_new(inspection->report, describe_entry_file(&inspection->survey, path));
+	observe_pages(inspection->report, open(path, O_RDONLY | O_CLOEXEC));
+	return inspect_path(inspection, path);
+}
 
 static bool is_process(const struct inspection *inspection)
 {
@@ -20,22 +353,19 @@ static bool is_process(const struct inspection *inspection)
 
 static bool is_segment(const struct inspection *inspection)
 {
-	return survey_find_memory(&inspection->survey, SEEN_SEGMENT, inspection->number);
+	return survey_find_memory(&inspection->survey, SHMBUF_SHARED_SEGMENT, inspection->number);
 }
 
 static bool is_queue(const struct inspection *inspection)
 {
-	return survey_find_memory(&inspection->survey, SEEN_QUEUE, inspection->number);
+	return survey_find_memory(&inspection->survey, SHMBUF_SHARED_QUEUE, inspection->number);
 }
 
 static bool is_channel(const struct inspection *inspection)
 {
-	FOR_EACH(process, inspection->survey.processes) {
-		FOR_EACH_RECORD(record, process, STATUS_CHANNEL) {
-			if (!strcmp(record->channel.name, inspection->name))
-				return true;
-		}
-	}
+	FOR_EACH(process, inspection->survey.all.processes)
+		if (has_channel(process, inspection->name))
+			return true;
 	return false;
 }
 
@@ -46,7 +376,7 @@ static bool is_entry(const struct inspection *inspection)
 	return !shmbuf_store_path(inspection->name, path);
 }
 
-/* One that may not be looked at counts, so that reading it says why. */
+/* A path that may not be examined counts as a file, so that the read reports the denial. */
 static bool is_file(const struct inspection *inspection)
 {
 	struct stat info;
@@ -61,7 +391,7 @@ static const struct kind {
 	const char *name, *prefix;
 	bool (*exists)(const struct inspection *inspection);
 	int (*inspect)(struct inspection *inspection);
-	bool yields; /* to a pid that happens to be the same number */
+	bool yields; /* a pid with the same number wins, and is no ambiguity */
 } kinds[] = {
 	{ "process", "pid:", is_process, inspect_process },
 	{ "channel", "channel:", is_channel, inspect_channel },
@@ -81,20 +411,17 @@ static bool names(struct inspection *inspection, const struct kind *kind, const 
 
 static void explain_absence(const struct inspection *inspection, const char *operand)
 {
-	struct process process = { (int)MIN(inspection->number, INT_MAX) };
+	struct shmbuf_status status = { 0 };
+	int err = shmbuf_status_read((pid_t)MIN(inspection->number, INT_MAX), 0, &status);
 
-	process_read(&process, WITHOUT_BUFFERS);
-	if (process.visibility == PROCESS_DENIED)
-		complain("not allowed to look into process %d; %s", process.pid,
-			 remedy_for_denial());
-	else if (process.visibility == PROCESS_OTHER_VERSION)
-		complain("process %d runs another version of shmbuf", process.pid);
-	else if (process_read_identity(&process))
-		complain("process %d (%s) holds nothing of shmbuf's", process.pid, process.name);
-	else
+	if (!err || err == -ESRCH)
 		complain("found no process, segment, channel, stored entry or file called '%s'",
 			 operand);
-	process_release(&process);
+	else if (err == -EACCES)
+		complain("%s; %s", shmbuf_last_error(), remedy_for_denial());
+	else
+		check(err);
+	shmbuf_status_release(&status);
 }
 
 static const struct kind *identify(struct inspection *inspection, const char *operand)
@@ -160,46 +487,17 @@ static const struct column fields[] = {
 	{ 0 },
 };
 
-static void print_segments(const json_t *rows)
-{
-	static const struct column placement[] = {
-		{ "SEGMENT", "id" },
-		{ "ON", "device" },
-		{ "SIZE", "size", CELL_BYTES },
-		{ "HUGE", "huge", CELL_BYTES },
-		{ "PINNED", "pinned", CELL_BYTES },
-		{ "ASKED", "placement" },
-		{ "OBSERVED", "nodes", CELL_NODES },
-		{ 0 },
-	};
-	static const struct column maps[] = {
-		{ "SEGMENT", "id" },
-		{ "OWNER", "owner", CELL_PROCESSES },
-		{ "MAP", "map" },
-		{ 0 },
-	};
-
-	print_table(stdout, "Segments", placement, rows, 0);
-	print_table(stdout, "Blocks (" BLOCK_MAP_LEGEND ")", maps, rows, 0);
-}
-
 static void print_report(const struct request *request, const json_t *report)
 {
 	print_fields(fields, report);
 	if (json_object_get(report, "map"))
 		printf("%-15s " BLOCK_MAP_LEGEND "\n", "");
-	print_pools(json_object_get(report, "pools"));
-	print_segments(json_object_get(report, "segments"));
-	print_queues(stdout, json_object_get(report, "queues"), 0);
-	print_entries(json_object_get(report, "entries"));
-	print_channels(json_object_get(report, "channels"));
-	print_flows(json_object_get(report, "links"));
+	print_sections(stdout, report, "pools segments blocks queues entries channels links", 0);
 	if (json_object_get(report, "messages"))
 		puts("\nOnly the first message is shown.");
-	print_tensors(json_object_get(report, "tensors"));
-	if (request->has[OPTION_STATS])
-		print_statistics(json_object_get(report, "tensors"));
-	print_notes(stdout, "Stalls", json_object_get(report, "stalls"));
+	print_sections(stdout, report,
+		       request->has[OPTION_STATS] ? "tensors statistics stalls" : "tensors stalls",
+		       0);
 }
 
 static int run_inspect(const struct request *request)
@@ -207,8 +505,9 @@ static int run_inspect(const struct request *request)
 	struct inspection inspection = { request };
 	bool exports_here = request->output && is_standard_stream(request->output);
 
-	if (survey_take(&inspection.survey, WITH_BUFFERS))
+	if (survey_take(&inspection.survey, SHMBUF_STATUS_BUFFERS))
 		return -1;
+	blocks_gather(&inspection.blocks, &inspection.survey);
 
 	const struct kind *kind = identify(&inspection, request->operands[0]);
 	int err = -1;
@@ -222,6 +521,8 @@ static int run_inspect(const struct request *request)
 	else if (!err && !exports_here)
 		print_report(request, inspection.report);
 	json_decref(inspection.report);
+	free(inspection.blocks.handles.items);
+	free(inspection.blocks.all.items);
 	survey_release(&inspection.survey);
 	return err;
 }
@@ -247,6 +548,7 @@ const struct command inspect_command = {
 				"and a histogram" },
 		{ OPTION_TENSOR, "only the tensor with this name or ID" },
 		{ OPTION_OUTPUT, "export a host tensor, or all those of a file or an entry" },
+		{ OPTION_FORCE, "replace the output whatever it holds; see 'shmbuf help convert'" },
 		{ OPTION_JSON, "print one JSON object" },
 	},
 	.run = run_inspect,

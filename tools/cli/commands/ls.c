@@ -1,9 +1,6 @@
-#include "tools/cli/command.h"
-#include "tools/cli/render/entries.h"
-#include "tools/cli/render/holdings.h"
-#include "tools/cli/render/links.h"
-#include "tools/cli/render/prometheus.h"
-#include "tools/cli/render/table.h"
+/* ls: who holds shared memory, and what has stalled. */
+#include "cli/command.h"
+#include "cli/proc/survey.h"
 
 static uint64_t sum_of(const json_t *rows, const char *key)
 {
@@ -23,7 +20,7 @@ static json_t *add_up(const struct survey *survey, const json_t *report)
 	json_t *totals = json_object();
 
 	FOR_EACH(memory, survey->memories)
-		if (memory->kind == SEEN_SEGMENT)
+		if (memory->kind == SHMBUF_SHARED_SEGMENT)
 			*(memory->segment && memory->segment->device ? &gpu : &host) +=
 				memory->size;
 	put(totals, "host", json_amount(host + queued));
@@ -34,7 +31,7 @@ static json_t *add_up(const struct survey *survey, const json_t *report)
 	put(totals, "retired", json_amount(sum_of(pools, "retired")));
 	put(totals, "orphaned", json_amount(sum_of(json_object_get(report, "orphans"), "size")));
 	put(totals, "queues", json_amount(queued));
-	put(totals, "denied_processes", json_amount(survey->denied));
+	put(totals, "denied_processes", json_amount(survey->all.denied));
 	return totals;
 }
 
@@ -63,25 +60,19 @@ static void print_report(const json_t *report)
 	       counted(processes, "process").text, processes == 1 ? "s" : "",
 	       size_text(amount_at(totals, "host")).text, size_text(amount_at(totals, "gpu")).text,
 	       size_text(amount_at(totals, "stored")).text);
-	print_processes(json_object_get(report, "processes"));
-	print_pools(json_object_get(report, "pools"));
-	print_orphans(json_object_get(report, "orphans"));
-	print_queues(stdout, json_object_get(report, "queues"), 0);
-	print_entries(json_object_get(report, "entries"));
-	print_channels(json_object_get(report, "channels"));
-	print_notes(stdout, "Stalls", json_object_get(report, "stalls"));
-	print_notes(stdout, "Not seen", json_object_get(report, "not_seen"));
+	print_sections(stdout, report,
+		       "processes pools orphans queues entries channels stalls not_seen", 0);
 }
 
 static int run_ls(const struct request *request)
 {
-	/* The exit frees these sooner than a walk over them would. */
+	/* Not freed, since exiting is faster. Static, so that leak checkers still find them. */
 	static struct survey survey;
 	static json_t *volatile report;
 
 	if (request->has[OPTION_JSON] && request->has[OPTION_PROMETHEUS])
 		return misuse("choose one of --json and --prometheus");
-	if (survey_take(&survey, WITHOUT_BUFFERS))
+	if (survey_take(&survey, 0))
 		return -1;
 	report = describe_all(&survey);
 	if (request->has[OPTION_JSON])

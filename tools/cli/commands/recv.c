@@ -1,9 +1,5 @@
-#include "tools/cli/commands/inbox.h"
-#include "tools/cli/files.h"
-#include "tools/cli/render/progress.h"
-#include "tools/cli/render/tensors.h"
-
-#include <inttypes.h>
+/* recv: listens on a channel, and saves, lists or adds up its messages. */
+#include "cli/commands/receive.h"
 
 struct receiver {
 	const struct request *request;
@@ -59,6 +55,13 @@ static int prepare_output(struct receiver *receiver)
 						  OPTION_NUMBERED };
 	const struct request *request = receiver->request;
 
+	if (request->has[OPTION_REDUCE] && !request->count && !request->senders)
+		return misuse("--reduce needs --count N or --senders N, to know when it has "
+			      "every message");
+	if (request->has[OPTION_REDUCE] && request->dtype &&
+	    !shmbuf_dtype_is_computable(request->dtype))
+		return misuse("--reduce cannot give the --dtype %s, which is not computed on",
+			      shmbuf_dtype_name(request->dtype));
 	for (size_t i = 0; i < ARRAY_SIZE(shaping); i++)
 		if (request->has[shaping[i]] && !request->output)
 			return misuse("--%s is about the output, and so needs -o FILE",
@@ -107,67 +110,74 @@ static int deliver(struct receiver *receiver, struct shmbuf_message *message)
 
 static int receive_each(struct receiver *receiver)
 {
-	struct shmbuf_message message;
-	enum arrival arrival;
+	struct inbox *inbox = &receiver->inbox;
 
-	while ((arrival = inbox_next(&receiver->inbox, &message)) == ARRIVAL_MESSAGE) {
+	for (;;) {
+		struct shmbuf_message message;
+		enum arrival arrival = inbox_next(inbox, -1, &message);
+
+		if (arrival == ARRIVAL_FAILED)
+			return -1;
+		if (arrival == ARRIVAL_END)
+			break;
+
 		int err = deliver(receiver, &message);
 
 		shmbuf_message_release(&message);
 		if (err)
 			return -1;
 	}
-	if (arrival == ARRIVAL_FAILED)
+	if (receiver->writer && !receiver->request->has[OPTION_NUMBERED] && commit(receiver))
 		return -1;
-	return receiver->writer && !receiver->request->has[OPTION_NUMBERED] ? commit(receiver) : 0;
+	if (inbox->left_out)
+		return refuse("more than %s came on '%s', and the rest are dropped; raise --count, "
+			      "or give --senders",
+			      counted(inbox->count, "message").text, inbox->name);
+	return 0;
 }
 
-static int print_result(struct reduction *reduction)
+static void print_result(const struct reduction *reduction)
 {
-	struct shmbuf_message result;
+	json_t *report = allocated(json_pack("{s[]}", "tensors"));
 
-	if (reduction_finish(reduction, &result))
-		return -1;
+	for (size_t i = 0; i < reduction->table.count; i++) {
+		const struct shmbuf_entry *entry = &reduction->table.entries[i];
 
-	json_t *rows = describe_tensors(&result);
-
+		json_array_append_new(json_object_get(report, "tensors"),
+				      describe_tensor(entry->name, &entry->tensor, "raw",
+						      decoded_size(&entry->tensor)));
+	}
 	progress_clear();
 	printf("The %s of %s; -o FILE would keep it.\n",
 	       reduction->op == SHMBUF_MEAN ? "mean" : "sum",
 	       counted(reduction->count, "message").text);
-	print_tensors(rows);
-	json_decref(rows);
-	shmbuf_message_release(&result);
-	return 0;
+	print_sections(stdout, report, "tensors", 0);
+	json_decref(report);
 }
 
 static int receive_reduced(struct receiver *receiver)
 {
-	struct reduction reduction = { .op = receiver->request->reduction,
-				       .dtype = receiver->request->dtype,
-				       .pool = receiver->pool };
+	struct reduction reduction = { receiver->request->reduction, receiver->request->dtype,
+				       receiver->pool };
 	int err = inbox_reduce(&receiver->inbox, &reduction);
 
-	/* Closing now frees the name, and tells late senders at once. */
-	inbox_close(&receiver->inbox);
 	progress_begin("writing", PROGRESS_BYTES);
-	if (!err && !receiver->writer)
-		err = print_result(&reduction);
-	else if (!err && !(err = reduction_write(&reduction, receiver->writer)))
+	if (!err)
+		err = reduction_finish(&reduction, receiver->writer);
+	if (!err && receiver->writer)
 		err = commit(receiver);
+	else if (!err)
+		print_result(&reduction);
 	reduction_release(&reduction);
 	return err;
 }
 
 static int run_recv(const struct request *request)
 {
-	struct receiver receiver = { .request = request,
-				     .inbox = { .name = request->operands[0],
-						.wanted = request->count,
-						.timeout = request->timeout,
-						.outlives_peers =
-							request->has[OPTION_KEEP_GOING] } };
-	const struct inbox *inbox = &receiver.inbox;
+	struct receiver receiver = { request,
+				     { request->operands[0], request->count, request->senders,
+				       request->timeout, request->has[OPTION_KEEP_GOING] } };
+	struct inbox *inbox = &receiver.inbox;
 
 	catch_stop_signals();
 
@@ -175,15 +185,16 @@ static int run_recv(const struct request *request)
 
 	if (!err && request->has[OPTION_DEVICE])
 		err = check(device_pool(request->device, &receiver.pool));
-	if (!err && !(err = inbox_open(&receiver.inbox)))
-		err = request->has[OPTION_REDUCE] ? receive_reduced(&receiver)
-						  : receive_each(&receiver);
-	inbox_close(&receiver.inbox);
-	shmbuf_writer_close(receiver.writer);
+	if (!err)
+		err = inbox_open(inbox);
+	if (!err)
+		err = (request->has[OPTION_REDUCE] ? receive_reduced : receive_each)(&receiver);
+	inbox_close(inbox);
+	shmbuf_writer_abort(receiver.writer); /* one that succeeded has been committed and closed */
 	if (!err)
 		remark(request, "received %s on '%s': %s, sent as %s",
 		       counted(inbox->taken, "message").text, inbox->name,
-		       size_text(inbox->decoded_bytes).text, size_text(inbox->stored_bytes).text);
+		       size_text(inbox->size.decoded).text, size_text(inbox->size.stored).text);
 	return err;
 }
 
@@ -192,19 +203,22 @@ const struct command recv_command = {
 	.operands = "NAME",
 	.summary = "listen on a channel, and save or add up its messages",
 	.description =
-		"Listens on the channel NAME until --count messages have come, or else until every "
-		"sender has closed. Without -o it only lists them.\n"
-		"--reduce adds the messages up as they come, tensor by tensor, and gives their "
-		"memory back. They must agree in names, shapes and dtypes. The result has the dtype "
-		"that they had before encoding.\n"
-		"Without --reduce or --numbered, only a .shmbuf file or '-' takes several messages. The file appears whole or not at all.",
+		"Listens on the channel NAME until --count messages have come, or --senders senders "
+		"have come and closed, or else until those that have connected so far have closed. "
+		"Without -o it only lists the messages. One past the count is an error.\n"
+		"--reduce adds the messages up as they come, tensor by tensor, and needs --count or "
+		"--senders. They must agree in names, shapes and dtypes. The result has the dtype "
+		"that they had before encoding, or --dtype, and must fit it.\n"
+		"Without --reduce or --numbered, only a .shmbuf file or '-' takes several messages. "
+		"The file appears whole or not at all.",
 	.examples = "shmbuf recv grads --count 4 --reduce mean -o mean.safetensors\n"
-		    "shmbuf recv batches --numbered -o batch.npy",
+		    "shmbuf recv batches --senders 2 --numbered -o batch.npy",
 	.fewest_operands = 1,
 	.most_operands = 1,
 	.first_operand = OPERAND_CHANNEL,
 	.options = {
 		{ OPTION_COUNT, "take N messages, from any number of senders" },
+		{ OPTION_SENDERS, "take every message of N senders" },
 		{ OPTION_REDUCE, "keep only their sum or mean" },
 		{ OPTION_OUTPUT, "write to FILE, or with '-' to standard output" },
 		{ OPTION_NUMBERED, "write a file for each message: x.0.npy, x.1.npy, ..." },

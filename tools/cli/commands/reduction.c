@@ -1,128 +1,96 @@
-#include "tools/cli/commands/reduction.h"
+/* Adds up messages, and checks that the result fits its dtype. */
+#include "cli/commands/receive.h"
 
-#include "codecs/files/writer.h"
-#include "shmbuf/tensor/tensor.h"
+#include <math.h>
 
-#include <inttypes.h>
+/* One tensor of the result. */
+struct total {
+	enum shmbuf_dtype input, result;
+	LIST(struct shmbuf_tensor) terms; /* what remains to be added */
+	size_t owned;	 /* the first so many terms are our own sums; the rest are the senders' */
+	uint64_t count;	 /* of the messages that had it */
+	bool *nonfinite; /* the elements in which an input was NaN or infinite; NULL if none */
+};
 
 #define disagree(reduction, format, ...)                                                           \
 	refuse("message %" PRIu64 " does not match the first: " format, (reduction)->count + 1,    \
 	       __VA_ARGS__)
 
-static int learn_table(struct reduction *reduction, const struct shmbuf_message *first)
+static int make_table(struct reduction *reduction, const struct shmbuf_message *first)
 {
-	reduction->positions = allocated(json_object());
-	reduction->sums = allocated(calloc(first->count + 1, sizeof(*reduction->sums)));
-	for (size_t i = 0; i < first->count; i++) {
-		const char *name = first->entries[i].name;
-		const struct shmbuf_tensor *tensor = &first->entries[i].tensor;
+	enum shmbuf_dtype *dtypes = NEW_ARRAY(enum shmbuf_dtype, first->count);
+	int err = check(shmbuf_file_cast_dtypes(first, reduction->dtype, dtypes));
+
+	reduction->positions = index_by_name(first);
+	reduction->totals = NEW_ARRAY(struct total, first->count);
+	for (size_t i = 0; i < first->count && !err; i++) {
+		const struct shmbuf_entry *entry = &first->entries[i];
 		struct shmbuf_tensor described;
 
-		if (!shmbuf_accumulator_dtype(tensor->dtype))
-			return refuse(
+		reduction->totals[i] = (struct total){ entry->tensor.dtype, dtypes[i] };
+		if (shmbuf_dtype_is_computable(entry->tensor.dtype))
+			err = check(shmbuf_tensor_wrap(&described, NULL, dtypes[i],
+						       entry->tensor.rank, entry->tensor.shape));
+		else
+			err = refuse(
 				"cannot reduce tensor '%s': %s is carried, but not computed on",
-				name, shmbuf_dtype_name(tensor->dtype));
-		if (check(tensor_describe(&described, tensor->dtype, tensor->rank,
-					  tensor->shape)) ||
-		    check(shmbuf_message_add(&reduction->table, name, &described)))
-			return -1;
-		json_object_set_new_nocheck(reduction->positions, name, json_amount(i));
+				entry->name, shmbuf_dtype_name(entry->tensor.dtype));
+		if (!err)
+			err = check(shmbuf_message_add(&reduction->table, entry->name, &described));
 	}
-	return check(cast_rule_make(&reduction->cast, reduction->dtype, first))
-		       ? -1
-		       : check(shmbuf_message_set_meta(&reduction->table, first->meta,
-						       first->meta_size));
+	free(dtypes);
+	return err ? err
+		   : check(shmbuf_message_set_meta(&reduction->table, first->meta,
+						   first->meta_size));
 }
 
-static int check_entry(const struct reduction *reduction, const struct shmbuf_entry *entry)
+static struct short_text shape_text(const struct shmbuf_tensor *tensor)
+{
+	struct short_text text = { "" };
+
+	for (int axis = 0; axis < tensor->rank; axis++)
+		text = short_format("%s%s%" PRId64, text.text, axis ? ", " : "",
+				    tensor->shape[axis]);
+	return text;
+}
+
+static int take_entry(struct reduction *reduction, struct shmbuf_entry *entry)
 {
 	if (!json_object_get(reduction->positions, entry->name))
 		return disagree(reduction, "it has an extra tensor '%s'", entry->name);
 
-	const struct shmbuf_tensor *first =
-		&reduction->table.entries[amount_at(reduction->positions, entry->name)].tensor;
+	size_t index = amount_at(reduction->positions, entry->name);
+	const struct shmbuf_tensor *first = &reduction->table.entries[index].tensor;
+	struct total *total = &reduction->totals[index];
 
-	if (entry->tensor.dtype != first->dtype)
+	if (entry->tensor.dtype != total->input)
 		return disagree(reduction, "the dtype of tensor '%s' is %s, not %s", entry->name,
 				shmbuf_dtype_name(entry->tensor.dtype),
-				shmbuf_dtype_name(first->dtype));
-	if (!tensor_same_shape(&entry->tensor, first))
-		return disagree(reduction, "the shape of tensor '%s' is %s, not %s", entry->name,
-				format_shape(&entry->tensor).text, format_shape(first).text);
+				shmbuf_dtype_name(total->input));
+	if (!same_shape(&entry->tensor, first))
+		return disagree(reduction, "the shape of tensor '%s' is (%s), not (%s)",
+				entry->name, shape_text(&entry->tensor).text,
+				shape_text(first).text);
+	if (total->count++ > reduction->count)
+		return disagree(reduction, "it has the tensor '%s' twice", entry->name);
+	APPEND(total->terms, entry->tensor);
+	entry->tensor = (struct shmbuf_tensor){ 0 };
 	return 0;
-}
-
-/* Puts the entries in the order of the first message's. */
-static int match_table(const struct reduction *reduction, struct shmbuf_message *message)
-{
-	const struct shmbuf_message *table = &reduction->table;
-	struct shmbuf_entry *ordered = allocated(calloc(table->count + 1, sizeof(*ordered)));
-	int err = 0;
-
-	for (size_t i = 0; i < message->count && !err; i++) {
-		const struct shmbuf_entry *entry = &message->entries[i];
-		struct shmbuf_entry *place = &ordered[amount_at(reduction->positions, entry->name)];
-
-		if (!(err = check_entry(reduction, entry)) && place->name)
-			err = disagree(reduction, "it has the tensor '%s' twice", entry->name);
-		*place = *entry;
-	}
-	for (size_t i = 0; i < table->count && !err; i++)
-		if (!ordered[i].name)
-			err = disagree(reduction, "it lacks the tensor '%s'",
-				       table->entries[i].name);
-	if (!err && table->count)
-		memcpy(message->entries, ordered, table->count * sizeof(*ordered));
-	free(ordered);
-	return err;
 }
 
 int reduction_take(struct reduction *reduction, struct shmbuf_message *message)
 {
-	if ((!reduction->count && learn_table(reduction, message)) ||
-	    match_table(reduction, message)) {
-		shmbuf_message_release(message);
-		return -1;
-	}
-	APPEND(reduction->held, *message);
+	int err = reduction->count ? 0 : make_table(reduction, message);
+
+	for (size_t i = 0; i < message->count && !err; i++)
+		err = take_entry(reduction, &message->entries[i]);
+	for (size_t i = 0; i < reduction->table.count && !err; i++)
+		if (reduction->totals[i].count == reduction->count)
+			err = disagree(reduction, "it lacks the tensor '%s'",
+				       reduction->table.entries[i].name);
+	shmbuf_message_release(message);
 	reduction->count++;
-	return 0;
-}
-
-/* `out` may be the sum so far. */
-static int add_up(const struct reduction *reduction, size_t index, struct shmbuf_tensor *out,
-		  struct shmbuf_accumulate_options options)
-{
-	struct shmbuf_tensor *inputs =
-		allocated(calloc(reduction->held.count + 1, sizeof(*inputs)));
-	size_t count = 0;
-
-	if (reduction->sums[index].dtype)
-		inputs[count++] = reduction->sums[index];
-	FOR_EACH(message, reduction->held)
-		inputs[count++] = message->entries[index].tensor;
-	options.pool = reduction->pool;
-
-	int err = shmbuf_accumulate(out, inputs, count, &options);
-
-	free(inputs);
-	if (err)
-		return refuse("tensor '%s': %s", reduction->table.entries[index].name,
-			      shmbuf_last_error());
-	return stop_was_requested() ? -1 : 0;
-}
-
-static void give_back(struct reduction *reduction, size_t index)
-{
-	FOR_EACH(message, reduction->held)
-		shmbuf_tensor_release(&message->entries[index].tensor);
-}
-
-static void release_held(struct reduction *reduction)
-{
-	FOR_EACH(message, reduction->held)
-		shmbuf_message_release(message);
-	reduction->held.count = 0;
+	return err;
 }
 
 static bool is_float(enum shmbuf_dtype dtype)
@@ -130,78 +98,216 @@ static bool is_float(enum shmbuf_dtype dtype)
 	return shmbuf_dtype_kind(dtype) == SHMBUF_KIND_FLOAT;
 }
 
-/* Floats cannot be added into integers, so that cast is left to whoever writes the result. */
-static enum shmbuf_dtype result_dtype(const struct reduction *reduction, size_t index)
-{
-	enum shmbuf_dtype own = reduction->table.entries[index].tensor.dtype;
-	enum shmbuf_dtype asked = cast_rule_apply(reduction->cast, own);
+/* The numbers that round to a finite value of a dtype lie strictly between `low` and `high`. */
+struct bounds {
+	double low, high;
+};
 
-	return is_float(own) && !is_float(asked) ? own : asked;
+static struct bounds bounds_of(enum shmbuf_dtype dtype)
+{
+	static const double limits[] = {
+		[SHMBUF_FLOAT16] = 65520,	   [SHMBUF_BFLOAT16] = 0x1.ffp127,
+		[SHMBUF_FLOAT32] = 0x1.ffffffp127, [SHMBUF_FLOAT64] = INFINITY,
+		[SHMBUF_FLOAT8_E4M3FN] = 464.001,  [SHMBUF_FLOAT8_E5M2] = 61440,
+	};
+	double values = dtype == SHMBUF_BOOL ? 2 : ldexp(1, 8 * (int)shmbuf_dtype_size(dtype));
+	double least = shmbuf_dtype_kind(dtype) == SHMBUF_KIND_INT ? -values / 2 : 0;
+
+	if (is_float(dtype))
+		return (struct bounds){ -limits[dtype], limits[dtype] };
+	return (struct bounds){ nextafter(least - 0.5, -INFINITY), least + values - 0.5 };
+}
+
+static int refuse_overflow(const struct reduction *reduction, size_t index, enum shmbuf_dtype dtype)
+{
+	const char *remedy = dtype == SHMBUF_FLOAT64 ? "no --dtype is wider"
+			     : is_float(dtype) || shmbuf_dtype_size(dtype) == 8
+				     ? "give a --dtype that holds it, such as float64"
+				     : "give a --dtype that holds it, such as int64";
+
+	return refuse("the sum of tensor '%s' does not fit %s; %s",
+		      reduction->table.entries[index].name, shmbuf_dtype_name(dtype), remedy);
+}
+
+/* Elements of one tensor in C order. A `count` of 0 means all. */
+struct range {
+	size_t index;
+	int64_t first, count;
+};
+
+/* Replaces `out` by the elements of `tensor` in `range`, as doubles on the host. */
+static int read_doubles(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
+			struct range range)
+{
+	struct shmbuf_accumulate_options options = { .dtype = SHMBUF_FLOAT64,
+						     .first = range.first,
+						     .count = range.count };
+
+	shmbuf_tensor_release(out);
+	if (check(device_pool(SHMBUF_CPU, &options.pool)))
+		return -1;
+	return check(shmbuf_accumulate(out, tensor, 1, &options));
+}
+
+/* The slow part of check_fit(). A NaN or an infinity that was in an input is no overflow. */
+static int check_each_element(struct reduction *reduction, struct range range,
+			      const struct shmbuf_tensor *sum, enum shmbuf_dtype dtype)
+{
+	struct total *total = &reduction->totals[range.index];
+	struct bounds bounds = bounds_of(dtype);
+	int64_t count = shmbuf_tensor_count(sum);
+	struct shmbuf_tensor values = { 0 };
+	int err = 0;
+
+	if (!total->nonfinite)
+		total->nonfinite = NEW_ARRAY(bool, shmbuf_tensor_count(total->terms.items));
+
+	bool *nonfinite = total->nonfinite + range.first;
+
+	for (size_t term = total->owned; term < total->terms.count && !err; term++) {
+		err = read_doubles(&values, &total->terms.items[term], range);
+		for (int64_t i = 0; i < count && !err; i++)
+			nonfinite[i] |= !isfinite(((double *)values.data)[i]);
+	}
+	if (!err)
+		err = read_doubles(&values, sum, (struct range){ 0 });
+	for (int64_t i = 0; i < count && !err; i++) {
+		double value = ((double *)values.data)[i];
+		bool storable = is_float(dtype) && (isnan(value) || dtype != SHMBUF_FLOAT8_E4M3FN);
+
+		if (!(value > bounds.low && value < bounds.high) && !(nonfinite[i] && storable))
+			err = refuse_overflow(reduction, range.index,
+					      isfinite(value) || nonfinite[i] ? dtype : sum->dtype);
+	}
+	shmbuf_tensor_release(&values);
+	return err;
+}
+
+/* Fails unless `sum`, which holds `range`, can be cast to `dtype` with no more than rounding. */
+static int check_fit(struct reduction *reduction, struct range range,
+		     const struct shmbuf_tensor *sum, enum shmbuf_dtype dtype)
+{
+	struct bounds bounds = bounds_of(dtype);
+	struct shmbuf_tensor largest;
+	double magnitude = 0;
+
+	if (!shmbuf_tensor_count(sum) || (!is_float(sum->dtype) && sum->dtype == dtype))
+		return 0; /* shmbuf_accumulate() has checked its own integer results */
+	shmbuf_tensor_wrap(&largest, &magnitude, SHMBUF_FLOAT64, 0, NULL);
+	if (check(shmbuf_op_run(
+		    &(struct shmbuf_op_call){ SHMBUF_OP_ABS_MAX, &largest, { { sum } } })))
+		return -1;
+	if (magnitude < MIN(-bounds.low, bounds.high))
+		return 0;
+	return check_each_element(reduction, range, sum, dtype);
+}
+
+/* Returns 0, -ERANGE with no message, or -1. */
+static int add_terms(struct reduction *reduction, struct range range, struct shmbuf_tensor *out,
+		     enum shmbuf_reduction op, enum shmbuf_dtype dtype)
+{
+	const struct total *total = &reduction->totals[range.index];
+	struct shmbuf_accumulate_options options = { .op = op,
+						     .mean_of = reduction->count,
+						     .dtype = dtype,
+						     .pool = reduction->pool,
+						     .first = range.first,
+						     .count = range.count };
+	int err = shmbuf_accumulate(out, total->terms.items, total->terms.count, &options);
+
+	if (err && err != -ERANGE)
+		return refuse("tensor '%s': %s", reduction->table.entries[range.index].name,
+			      shmbuf_last_error());
+	return stop_was_requested() ? -1 : err;
+}
+
+static void release_terms(struct total *total)
+{
+	FOR_EACH(term, total->terms)
+		shmbuf_tensor_release(term);
+	total->terms.count = total->owned = 0;
 }
 
 /* What one pass over all the messages would work in, so that their timing changes no bit. */
-static enum shmbuf_dtype sum_dtype(const struct reduction *reduction, size_t index)
+static enum shmbuf_dtype running_dtype(const struct total *total)
 {
-	enum shmbuf_dtype own = reduction->table.entries[index].tensor.dtype;
-
-	return is_float(own) && result_dtype(reduction, index) == SHMBUF_FLOAT64
-		       ? SHMBUF_FLOAT64
-		       : shmbuf_accumulator_dtype(own);
+	if (is_float(total->input) && total->result == SHMBUF_FLOAT64)
+		return SHMBUF_FLOAT64;
+	return shmbuf_accumulator_dtype(total->input);
 }
 
-int reduction_fold(struct reduction *reduction)
+/* The running sum has left 64 bits, but the result may still fit: keep copies of the terms. */
+static int copy_terms(const struct reduction *reduction, struct total *total)
 {
-	for (size_t i = 0; reduction->held.count && i < reduction->table.count; i++) {
-		if (add_up(reduction, i, &reduction->sums[i],
-			   (struct shmbuf_accumulate_options){ .dtype = sum_dtype(reduction, i) }))
+	for (; total->owned < total->terms.count; total->owned++) {
+		struct shmbuf_tensor *term = &total->terms.items[total->owned], copy = { 0 };
+
+		if (check(shmbuf_decode(&copy, term, reduction->pool, NULL)))
 			return -1;
-		give_back(reduction, i);
+		shmbuf_tensor_release(term);
+		*term = copy;
 	}
-	release_held(reduction);
 	return 0;
 }
 
-/* With a `count` of 0, all of it. */
-static int finish_range(const struct reduction *reduction, size_t index, int64_t first,
-			int64_t count, struct shmbuf_tensor *out)
+static int add_held_terms(struct reduction *reduction, size_t index)
 {
-	return add_up(reduction, index, out,
-		      (struct shmbuf_accumulate_options){
-			      .op = reduction->op,
-			      .mean_of = reduction->count,
-			      .dtype = reduction->table.entries[index].tensor.dtype,
-			      .first = first,
-			      .count = count,
-		      });
+	struct total *total = &reduction->totals[index];
+	struct shmbuf_tensor sum = { 0 };
+	struct range all = { index };
+
+	if (total->owned)
+		shmbuf_tensor_share(&sum, total->terms.items);
+
+	int err = add_terms(reduction, all, &sum, SHMBUF_SUM, running_dtype(total));
+
+	if (!err)
+		err = check_fit(reduction, all, &sum, sum.dtype);
+	if (err) {
+		shmbuf_tensor_release(&sum);
+		return err == -ERANGE ? copy_terms(reduction, total) : err;
+	}
+	release_terms(total);
+	APPEND(total->terms, sum);
+	total->owned = 1;
+	return 0;
 }
 
-static void settle_dtypes(struct reduction *reduction)
+int reduction_add_held(struct reduction *reduction)
 {
 	for (size_t i = 0; i < reduction->table.count; i++)
-		reduction->table.entries[i].tensor.dtype = result_dtype(reduction, i);
+		if (add_held_terms(reduction, i))
+			return -1;
+	return 0;
 }
 
-int reduction_finish(struct reduction *reduction, struct shmbuf_message *out)
+/* A cast saturates or gives infinity, so the result is first made in a dtype that shows that. */
+static enum shmbuf_dtype checked_dtype(const struct total *total)
 {
-	settle_dtypes(reduction);
-	for (size_t i = 0; i < reduction->table.count; i++) {
-		struct shmbuf_tensor *described = &reduction->table.entries[i].tensor,
-				     result = { 0 };
+	if (is_float(total->input))
+		return running_dtype(total);
+	if (is_float(total->result))
+		return SHMBUF_FLOAT64;
+	return total->result == SHMBUF_BOOL ? SHMBUF_INT64 : total->result;
+}
 
-		if (reduction->sums[i].dtype == described->dtype)
-			shmbuf_tensor_share(&result, &reduction->sums[i]);
+static int finish_range(struct reduction *reduction, struct range range, struct shmbuf_tensor *out)
+{
+	const struct total *total = &reduction->totals[range.index];
+	struct shmbuf_tensor sum = { 0 };
+	int err = add_terms(reduction, range, &sum, reduction->op, checked_dtype(total));
 
-		int err = finish_range(reduction, i, 0, 0, &result);
-
-		*described = result;
-		if (err)
-			return -1;
-		give_back(reduction, i);
-		shmbuf_tensor_release(&reduction->sums[i]);
-	}
-	*out = reduction->table;
-	reduction->table = (struct shmbuf_message){ 0 };
-	return 0;
+	*out = (struct shmbuf_tensor){ 0 };
+	if (err == -ERANGE)
+		err = refuse_overflow(reduction, range.index, total->result);
+	if (!err)
+		err = check_fit(reduction, range, &sum, total->result);
+	if (!err && sum.dtype == total->result)
+		shmbuf_tensor_share(out, &sum);
+	else if (!err)
+		err = check(shmbuf_cast(out, &sum, total->result, reduction->pool, NULL));
+	shmbuf_tensor_release(&sum);
+	return err;
 }
 
 static bool is_lossy(int codec)
@@ -209,63 +315,56 @@ static bool is_lossy(int codec)
 	return shmbuf_codec_info(codec) && shmbuf_codec_info(codec)->lossy;
 }
 
-/* Any other input would be expanded or moved whole for each range. */
-static bool reads_in_ranges(const struct reduction *reduction, size_t index)
+/* Any other term would be decoded or moved whole for each range. */
+static bool reads_in_ranges(const struct reduction *reduction, const struct total *total)
 {
-	FOR_EACH(message, reduction->held) {
-		const struct shmbuf_tensor *input = &message->entries[index].tensor;
-
-		if (input->device != SHMBUF_CPU || !shmbuf_tensor_is_contiguous(input) ||
-		    (input->codec != SHMBUF_RAW && !is_lossy(input->codec)))
+	FOR_EACH(term, total->terms)
+		if (term->device != SHMBUF_CPU || !shmbuf_tensor_is_contiguous(term) ||
+		    (term->codec != SHMBUF_RAW && !is_lossy(term->codec)))
 			return false;
+	return shmbuf_pool_device(reduction->pool) == SHMBUF_CPU;
+}
+
+/* Each piece is added while the one before it is being written. */
+static int write_tensor(struct reduction *reduction, size_t index, struct shmbuf_writer *writer)
+{
+	int64_t count = shmbuf_tensor_count(&reduction->table.entries[index].tensor);
+	bool whole = !reads_in_ranges(reduction, &reduction->totals[index]);
+	int64_t stride = whole ? count : SHMBUF_PIECE_ELEMENTS;
+
+	for (int64_t first = 0; first < count; first += stride) {
+		struct range range = { index, first, whole ? 0 : MIN(stride, count - first) };
+		struct shmbuf_tensor piece;
+
+		if (finish_range(reduction, range, &piece))
+			return -1;
+		if (check(shmbuf_writer_append(writer, &piece)))
+			return -1;
 	}
-	return shmbuf_pool_device(reduction->pool) == SHMBUF_CPU &&
-	       reduction->sums[index].device == SHMBUF_CPU;
+	return 0;
 }
 
-static int write_tensor(struct reduction *reduction, size_t index, struct writer *writer)
+int reduction_finish(struct reduction *reduction, struct shmbuf_writer *writer)
 {
-	const struct shmbuf_tensor *described = &reduction->table.entries[index].tensor;
-	int64_t count = shmbuf_tensor_count(described), first = 0;
-	int err;
+	int err = writer ? check(shmbuf_writer_begin(writer, &reduction->table)) : 0;
 
-	writer_start_tensor(writer, described);
-
-	bool whole = writer_needs_whole(writer) || !reads_in_ranges(reduction, index);
-	int64_t step = whole ? count : RUN_ELEMENTS;
-
-	do {
-		struct shmbuf_tensor part = { 0 };
-
-		err = finish_range(reduction, index, first, whole ? 0 : MIN(step, count - first),
-				   &part);
-		if (!err)
-			err = check(writer_add_part(writer, &part));
-		shmbuf_tensor_release(&part);
-		first += step;
-	} while (first < count && !err);
-	give_back(reduction, index);
+	for (size_t i = 0; i < reduction->table.count && !err; i++) {
+		err = writer ? write_tensor(reduction, i, writer)
+			     : finish_range(reduction, (struct range){ i },
+					    &reduction->table.entries[i].tensor);
+		release_terms(&reduction->totals[i]);
+	}
 	return err;
-}
-
-int reduction_write(struct reduction *reduction, struct shmbuf_writer *to)
-{
-	settle_dtypes(reduction);
-
-	int err = check(writer_begin(&to->writer, &reduction->table));
-
-	for (size_t i = 0; i < reduction->table.count && !err; i++)
-		err = write_tensor(reduction, i, &to->writer);
-	return err ? err : check(writer_end(&to->writer));
 }
 
 void reduction_release(struct reduction *reduction)
 {
-	release_held(reduction);
-	for (size_t i = 0; i < reduction->table.count; i++)
-		shmbuf_tensor_release(&reduction->sums[i]);
+	for (size_t i = 0; i < reduction->table.count; i++) {
+		release_terms(&reduction->totals[i]);
+		free(reduction->totals[i].terms.items);
+		free(reduction->totals[i].nonfinite);
+	}
 	shmbuf_message_release(&reduction->table);
 	json_decref(reduction->positions);
-	free(reduction->held.items);
-	free(reduction->sums);
+	free(reduction->totals);
 }

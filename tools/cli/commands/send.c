@@ -1,11 +1,10 @@
-#include "codecs/files/load.h"
-#include "tools/cli/files.h"
-#include "tools/cli/render/progress.h"
-#include "tools/cli/render/text.h"
+/* send: connects to a channel, and sends the messages of files. */
+#include "cli/command.h"
 
 #include <sys/stat.h>
 
-#define PATIENCE 1.0
+/* After so many seconds without a listener, the user is told what the wait is for. */
+#define QUIET_WAIT 1.0
 
 struct sender {
 	const struct request *request;
@@ -14,17 +13,18 @@ struct sender {
 	uint64_t messages;
 };
 
-/* Reads every header first, so that a mistake in the last file sends none. Pipes cannot be. */
+/* Reads every header first, so that a bad last file sends nothing. Pipes are left out. */
 static int check_files(const struct request *request)
 {
 	for (size_t i = 1; i < request->operand_count; i++) {
 		const char *name = request->operands[i];
 		struct shmbuf_file_info info;
+		struct shmbuf_file_end end;
 		struct stat file;
 
-		if (check_input(name))
+		if (input_end(name, &end))
 			return -1;
-		if (is_standard_stream(name) ||
+		if (!end.path ||
 		    (!stat(name, &file) && !S_ISREG(file.st_mode) && !S_ISDIR(file.st_mode)))
 			continue;
 		if (check(shmbuf_file_describe(name, &info)))
@@ -42,7 +42,7 @@ static int connect_once(struct sender *sender)
 	if (sender->channel)
 		return 0;
 	if (request->timeout < 0) {
-		int err = shmbuf_channel_connect(name, NULL, PATIENCE, &sender->channel);
+		int err = shmbuf_channel_connect(name, NULL, QUIET_WAIT, &sender->channel);
 
 		if (err != -ETIMEDOUT)
 			return check(err);
@@ -56,7 +56,7 @@ static int send_message(struct sender *sender, struct shmbuf_message *message)
 {
 	const struct request *request = sender->request;
 	struct shmbuf_send_options options = { .codec = request->codec };
-	int err = connect_once(sender);
+	int err = stop_was_requested() ? -1 : connect_once(sender);
 
 	if (!err)
 		err = check(
@@ -66,27 +66,20 @@ static int send_message(struct sender *sender, struct shmbuf_message *message)
 	return err;
 }
 
-static int send_each(struct sender *sender, struct reader *reader)
-{
-	for (bool first = true;; first = false) {
-		struct shmbuf_message message;
-		int err = load_next_message(reader, &sender->loading, &message);
-
-		if (err == -EPIPE)
-			return first ? refuse("%s is empty", reader->name) : 0;
-		if (check(err) || send_message(sender, &message))
-			return -1;
-	}
-}
-
 static int send_file(struct sender *sender, const char *name)
 {
-	struct reader reader;
-	int err = check(reader_open(&reader, input_end(name), sender->request->timeout));
+	struct shmbuf_reader *reader = NULL;
+	int err = open_input(sender->request, name, &reader);
 
-	if (!err)
-		err = send_each(sender, &reader);
-	reader_close(&reader);
+	while (!err) {
+		struct shmbuf_message message;
+		int result = shmbuf_reader_read(reader, &sender->loading, &message);
+
+		if (result == -EPIPE)
+			break;
+		err = check(result) ? -1 : send_message(sender, &message);
+	}
+	shmbuf_reader_close(reader);
 	return err;
 }
 
@@ -107,32 +100,32 @@ static int finish(const struct sender *sender)
 
 static int run_send(const struct request *request)
 {
-	/*
-	 * After a failure this stays open: the listener then sees a death, not a finished stream.
-	 */
-	static struct sender sender;
+	struct sender sender = { request, { .dtype = request->dtype, .encoded = !request->codec } };
 	size_t file_count = request->operand_count - 1;
 	double start = seconds_now();
 
-	sender.request = request;
-	sender.loading = (struct shmbuf_load_options){ .dtype = request->dtype,
-						       .mapping = SHMBUF_MAP_ALWAYS,
-						       .encoded = !request->codec };
-	if (check_files(request) || (request->device != SHMBUF_CPU &&
-				     check(device_pool(request->device, &sender.loading.pool))))
-		return -1;
+	catch_stop_signals();
+
+	int err = check_files(request);
+
+	/* What is loaded into a pool is sent without a copy. */
+	if (!err && (request->device != SHMBUF_CPU || !request->codec))
+		err = check(device_pool(request->device, &sender.loading.pool));
 	progress_begin("sending", PROGRESS_MESSAGES);
-	for (size_t i = 1; i <= file_count; i++) {
-		if (send_file(&sender, request->operands[i]))
-			return -1;
+	for (size_t i = 1; i <= file_count && !err; i++) {
+		err = send_file(&sender, request->operands[i]);
 		progress_show(i, file_count);
 	}
-	if (finish(&sender))
-		return -1;
+	if (!err)
+		err = finish(&sender);
+	if (err)
+		shmbuf_channel_abort(sender.channel);
+	else
+		remark(request, "sent %s to '%s' in %.2f s",
+		       counted(sender.messages, "message").text, request->operands[0],
+		       seconds_now() - start);
 	shmbuf_channel_close(sender.channel);
-	remark(request, "sent %s to '%s' in %.2f s", counted(sender.messages, "message").text,
-	       request->operands[0], seconds_now() - start);
-	return 0;
+	return err;
 }
 
 const struct command send_command = {
@@ -144,7 +137,7 @@ const struct command send_command = {
 		"FILE as a message, or as several if it holds several in a row. A NAME with a '/' "
 		"is a socket path, and '-' is standard input.\n"
 		"It ends once the messages are queued: they arrive even though the sender is gone. "
-		"If it fails halfway, the listener is told that it died.",
+		"If it fails or is interrupted, it aborts, and the listener gets an error.",
 	.examples = "shmbuf send grads g0.safetensors --codec bf16\n"
 		    "shmbuf send /run/job/grads *.npy --wait --timeout 60",
 	.fewest_operands = 2,

@@ -1,18 +1,21 @@
-/* put, get and rm. */
-#include "tools/cli/files.h"
-#include "tools/cli/render/text.h"
-
-#include <unistd.h>
+/* put, get and rm: the named store. */
+#include "cli/command.h"
 
 static int load_input(const struct request *request, struct shmbuf_message *out)
 {
-	struct shmbuf_load_options options = { .mapping = SHMBUF_MAP_ALWAYS, .encoded = true };
-	const char *name = request->operands[1];
+	struct shmbuf_load_options options = { .encoded = true };
+	const char *entry = request->operands[0];
+	struct shmbuf_file_end end;
 
-	if (check_input(name))
+	if (!request->has[OPTION_FORCE] && strcmp(entry, request->operands[1]) != 0 &&
+	    !shmbuf_format_of_path(entry, &(enum shmbuf_format){ 0 }) && !access(entry, F_OK))
+		return refuse("'%s' is a file, so the entry's NAME seems to be missing; --force "
+			      "takes it as the name",
+			      entry);
+	if (input_end(request->operands[1], &end))
 		return -1;
-	if (!is_standard_stream(name))
-		return check(shmbuf_file_load(name, &options, out));
+	if (end.path)
+		return check(shmbuf_file_load(end.path, &options, out));
 	if (check(shmbuf_file_read(STDIN_FILENO, &options, SHMBUF_FOREVER, out)))
 		return -1;
 	if (read(STDIN_FILENO, &(char){ 0 }, 1) <= 0)
@@ -47,7 +50,7 @@ static int run_put(const struct request *request)
 static int run_get(const struct request *request)
 {
 	struct shmbuf_open_options options = { .load.encoded = true, .verify = true };
-	struct shmbuf_message message;
+	struct shmbuf_message message, selected;
 
 	if (!request->output)
 		return misuse("get needs -o FILE, or -o - for standard output");
@@ -55,8 +58,10 @@ static int run_get(const struct request *request)
 	if (check(shmbuf_store_open(request->operands[0], &options, &message)))
 		return -1;
 
-	int err = save_message(request, &message);
+	int err = select_tensors(request, &message, &selected);
 
+	if (!err)
+		err = save_message(request, &selected, NULL, NULL);
 	shmbuf_message_release(&message);
 	return err;
 }
@@ -86,6 +91,7 @@ const struct command put_command = {
 	.options = {
 		{ OPTION_CODEC, "store it encoded; each reader then decodes a copy of its own" },
 		{ OPTION_DTYPE, "cast to this first" },
+		{ OPTION_FORCE, "accept a NAME that is also that of a tensor file here" },
 		{ OPTION_NODE, "place it on a NUMA node: a number, interleave, or cuda:N for the "
 			       "one nearest that GPU" },
 		{ OPTION_VERBOSE, "report what was done, also when not on a terminal" },

@@ -1,13 +1,14 @@
-#include "tools/cli/command.h"
-#include "tools/cli/render/holdings.h"
-#include "tools/cli/render/links.h"
-#include "tools/cli/render/screen.h"
-#include "tools/cli/render/table.h"
+/* top: samples the traffic on every link, and shows it on a terminal or as text. */
+#include "cli/command.h"
+#include "cli/proc/survey.h"
 
+#include <curses.h>
+#include <poll.h>
+#include <term.h>
 #include <time.h>
-#include <unistd.h>
 
 #define DEFAULT_INTERVAL 1.0
+#define LONGEST_WAIT_MS 1000
 
 /* Each counter, and the name of its rate. */
 static const char *const flow_rates[][2] = {
@@ -15,22 +16,23 @@ static const char *const flow_rates[][2] = {
 	{ "bytes", "bytes_per_second" },
 };
 
-static const char *const copy_rates[COPY_KINDS][2] = {
-	[COPY_HOST_TO_HOST] = { "host_to_host", "host_to_host_per_second" },
-	[COPY_HOST_TO_DEVICE] = { "host_to_device", "host_to_device_per_second" },
-	[COPY_DEVICE_TO_HOST] = { "device_to_host", "device_to_host_per_second" },
-	[COPY_DEVICE_TO_DEVICE] = { "device_to_device", "device_to_device_per_second" },
+static const char *const copy_rates[][2] = {
+	{ "host_to_host", "host_to_host_per_second" },
+	{ "host_to_device", "host_to_device_per_second" },
+	{ "device_to_host", "device_to_host_per_second" },
+	{ "device_to_device", "device_to_device_per_second" },
 };
 
 static json_t *describe_copies(const struct survey *survey)
 {
 	json_t *rows = json_array();
 
-	FOR_EACH(process, survey->processes) {
-		uint64_t total = 0;
+	FOR_EACH(process, survey->all.processes) {
+		const struct shmbuf_copy_counters *copied = &process->copied;
+		uint64_t bytes[] = { copied->host_to_host, copied->host_to_device,
+				     copied->device_to_host, copied->device_to_device };
+		uint64_t total = bytes[0] + bytes[1] + bytes[2] + bytes[3];
 
-		for (int kind = 0; kind < COPY_KINDS; kind++)
-			total += process->copied[kind];
 		if (!total)
 			continue;
 
@@ -39,8 +41,8 @@ static json_t *describe_copies(const struct survey *survey)
 		put(row, "id", json_format("%d", process->pid));
 		put(row, "process", describe_process(process, 0));
 		put(row, "total", json_amount(total));
-		for (int kind = 0; kind < COPY_KINDS; kind++)
-			put(row, copy_rates[kind][0], json_amount(process->copied[kind]));
+		for (size_t i = 0; i < ARRAY_SIZE(bytes); i++)
+			put(row, copy_rates[i][0], json_amount(bytes[i]));
 		json_array_append_new(rows, row);
 	}
 	return rows;
@@ -74,12 +76,13 @@ static int take_sample(json_t **sample, const char *channel)
 	struct channel_filter filter = { channel };
 	struct survey survey;
 
-	if (survey_take(&survey, WITHOUT_BUFFERS))
+	if (survey_take(&survey, 0))
 		return -1;
 
 	json_t *next = json_object(), *flows = describe_flows(&survey, filter);
 	json_t *copies = describe_copies(&survey);
-	double now = (double)survey.time_ns * 1e-9, seconds = now - figure_at(*sample, "uptime");
+	double now = (double)survey.all.time_ns * 1e-9,
+	       seconds = now - figure_at(*sample, "uptime");
 
 	if (*sample) {
 		add_rates(flows, json_object_get(*sample, "links"), seconds, flow_rates,
@@ -92,7 +95,7 @@ static int take_sample(json_t **sample, const char *channel)
 	}
 	put(next, "time", json_integer(time(NULL)));
 	put(next, "uptime", json_real(now));
-	put(next, "processes", json_amount(survey.processes.count));
+	put(next, "processes", json_amount(survey.all.processes.count));
 	put(next, "links", flows);
 	put(next, "queues", channel ? json_array() : describe_queues(&survey, NULL));
 	put(next, "copies", copies);
@@ -104,28 +107,8 @@ static int take_sample(json_t **sample, const char *channel)
 	return 0;
 }
 
-static void print_sample(FILE *out, size_t width, const void *sample)
+static void print_sample(FILE *out, size_t width, const json_t *sample)
 {
-	static const struct column flow_columns[] = {
-		{ "CHANNEL", "channel" },
-		{ "FROM", "from", CELL_PROCESSES },
-		{ "TO", "to", CELL_PROCESSES },
-		{ "MSG/S", "messages_per_second", CELL_FIGURE },
-		{ "BYTES/S", "bytes_per_second", CELL_BYTES },
-		{ "QUEUE", "queued", CELL_COUNT },
-		{ "RATIO", "ratio", CELL_FIGURE },
-		{ "WAITING", "waiting" },
-		{ 0 },
-	};
-	static const struct column copy_columns[] = {
-		{ "PROCESS", "process", CELL_PROCESSES },
-		{ "HOST>HOST", "host_to_host_per_second", CELL_BYTES },
-		{ "HOST>GPU", "host_to_device_per_second", CELL_BYTES },
-		{ "GPU>HOST", "device_to_host_per_second", CELL_BYTES },
-		{ "GPU>GPU", "device_to_device_per_second", CELL_BYTES },
-		{ "SO FAR", "total", CELL_BYTES },
-		{ 0 },
-	};
 	const json_t *flows = json_object_get(sample, "links");
 	time_t taken = (time_t)amount_at(sample, "time");
 	char clock[16];
@@ -134,12 +117,7 @@ static void print_sample(FILE *out, size_t width, const void *sample)
 	fprintf(out, "shmbuf top  %s  %s, %s\n", clock,
 		counted(amount_at(sample, "processes"), "process").text,
 		counted(json_array_size(flows), "link").text);
-	print_table(out, "Links", flow_columns, flows, width);
-	print_queues(out, json_object_get(sample, "queues"), width);
-	print_table(out, "Bytes copied each second", copy_columns,
-		    json_object_get(sample, "copies"), width);
-	print_notes(out, "Stalls", json_object_get(sample, "stalls"));
-	print_notes(out, "Not seen", json_object_get(sample, "not_seen"));
+	print_sections(out, sample, "rates queues copies stalls not_seen", width);
 }
 
 static void sleep_for(double seconds)
@@ -172,21 +150,111 @@ static int run_batch(const struct request *request, const char *channel, double 
 	return 0;
 }
 
+/* What follows a blank line is a heading. */
+static void draw_lines(int first_line, char *text, int room)
+{
+	bool heading = true;
+
+	for (int row = -first_line; text && row < room; row++) {
+		char *line = strsep(&text, "\n");
+
+		attrset(heading ? A_BOLD : A_NORMAL);
+		if (row >= 0)
+			mvaddnstr(row, 0, line, (int)text_fit(line, COLS));
+		heading = !*line;
+	}
+}
+
+static void draw(int *first_line, const json_t *sample)
+{
+	int count = 0, room = MAX(LINES - 1, 1);
+	char *text = NULL;
+	size_t size;
+	FILE *out = allocated(open_memstream(&text, &size));
+
+	print_sample(out, COLS, sample);
+	fclose(out);
+	for (size_t i = 0; i < size; i++)
+		count += text[i] == '\n';
+	*first_line = MAX(MIN(*first_line, count - room), 0);
+	erase();
+	draw_lines(*first_line, text, room);
+	attrset(A_REVERSE);
+	mvaddstr(room, 0, " q quits ");
+	if (count > room)
+		printw(" arrows scroll: lines %d to %d of %d ", *first_line + 1, *first_line + room,
+		       count);
+	attrset(A_NORMAL);
+	refresh();
+	free(text);
+}
+
+static int lines_moved_by(int key)
+{
+	switch (key) {
+	case KEY_UP:
+		return -1;
+	case KEY_DOWN:
+		return 1;
+	case KEY_PPAGE:
+		return 2 - LINES;
+	case KEY_NPAGE:
+	case ' ':
+		return LINES - 2;
+	default:
+		return 0;
+	}
+}
+
+static bool terminal_has_gone(void)
+{
+	struct pollfd input = { STDIN_FILENO };
+
+	return poll(&input, 1, 0) > 0;
+}
+
+/* Shows the sample for so long. False if the user has asked to stop. */
+static bool show_sample(int *first_line, const json_t *sample, double seconds)
+{
+	double end = seconds_now() + seconds;
+
+	for (double left = seconds; left > 0; left = end - seconds_now()) {
+		draw(first_line, sample);
+		timeout((int)MIN(left * 1e3 + 1, LONGEST_WAIT_MS));
+
+		int key = getch();
+
+		if (key == 'q' || key == 'Q' || stop_was_requested() || terminal_has_gone())
+			return false;
+		*first_line += lines_moved_by(key);
+	}
+	return true;
+}
+
 static int run_live(const struct request *request, const char *channel, double interval,
 		    json_t **sample)
 {
-	struct screen screen = { .print = print_sample };
-	int err = 0;
+	SCREEN *screen = NULL;
+	int first_line = 0, err = 0;
 
 	catch_stop_signals();
-	if (screen_open(&screen))
-		return -1;
+	/* setupterm() is tried first, since newterm() leaks when it fails. */
+	if (setupterm(NULL, STDOUT_FILENO, &(int){ 0 }) == OK && del_curterm(cur_term) == OK)
+		screen = newterm(NULL, stdout, stdin);
+	if (!screen)
+		return refuse("cannot drive a terminal of the type '%s'; set TERM, or use --batch",
+			      getenv("TERM") ?: "");
+	cbreak();
+	noecho();
+	curs_set(0);
+	keypad(stdscr, TRUE);
 	for (uint64_t done = 0; !err && (!request->count || done <= request->count); done++) {
-		if (!screen_show(&screen, *sample, interval))
+		if (!show_sample(&first_line, *sample, interval))
 			break;
 		err = take_sample(sample, channel);
 	}
-	screen_close(&screen);
+	endwin();
+	delscreen(screen);
 	return err;
 }
 

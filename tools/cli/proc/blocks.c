@@ -1,131 +1,84 @@
-#include "tools/cli/proc/blocks.h"
+/* Looks into segments: their blocks, the tensors in those, and where their pages lie. */
+#include "cli/proc/survey.h"
 
-#include "codecs/files/bytes.h"
-#include "shmbuf/tensor/tensor.h"
-#include "tools/cli/render/tensors.h"
-
-#include <inttypes.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
-#include <unistd.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <sys/vfs.h>
 
 #define MAP_CELLS 48
+#define HUGE_PAGE ((uint64_t)2 << 20)
 
 static int compare_handles(const void *left, const void *right)
 {
 	const struct handle *a = left, *b = right;
-	const struct status_buffer *x = &a->record->buffer, *y = &b->record->buffer;
+	const struct shmbuf_status_buffer *x = a->buffer, *y = b->buffer;
 
-	if (a->segment != b->segment)
-		return ORDER(a->segment, b->segment);
+	if (x->segment->id != y->segment->id)
+		return ORDER(x->segment->id, y->segment->id);
 	if (x->offset != y->offset)
 		return ORDER(x->offset, y->offset);
 	return x->role != y->role ? ORDER(x->role, y->role) : ORDER(a->process, b->process);
 }
 
-static void gather_handles(struct blocks *blocks, const struct process *process)
-{
-	FOR_EACH_RECORD(record, process, STATUS_BUFFER) {
-		const struct status_buffer *buffer = &record->buffer;
-		const struct status_segment *segment =
-			&process->records.items[buffer->segment].segment;
-
-		if (buffer->offset < segment->size &&
-		    buffer->size <= segment->size - buffer->offset)
-			APPEND(blocks->handles, (struct handle){ process, record, segment->id });
-	}
-}
-
-/* A borrower of a view has only a part of the owner's block. */
+/* A borrower of a view has only a part of the owner's block, at a later offset. */
 void blocks_gather(struct blocks *out, const struct survey *survey)
 {
-	struct block_seen *last = NULL;
+	struct block *last = NULL;
 
-	*out = (struct blocks){ 0 };
-	FOR_EACH(process, survey->processes)
-		gather_handles(out, process);
+	FOR_EACH(process, survey->all.processes)
+		FOR_EACH(buffer, process->buffers)
+			APPEND(out->handles, (struct handle){ process, buffer });
 	SORT(out->handles, compare_handles);
 	FOR_EACH(handle, out->handles) {
-		const struct status_buffer *buffer = &handle->record->buffer;
+		const struct shmbuf_status_buffer *buffer = handle->buffer;
+		const struct memory *memory =
+			survey_find_memory(survey, SHMBUF_SHARED_SEGMENT, buffer->segment->id);
 
-		if (!last || last->memory->id != handle->segment || buffer->role != ROLE_BORROWED ||
-		    buffer->offset >= last->offset + MAX(last->size, 1)) {
-			APPEND(out->all,
-			       (struct block_seen){
-				       survey_find_memory(survey, SEEN_SEGMENT, handle->segment),
-				       { handle },
-				       buffer->offset,
-				       buffer->size });
+		if (!last || last->memory != memory || buffer->role != SHMBUF_ROLE_BORROWED ||
+		    buffer->offset >= last->buffer->offset + MAX(last->buffer->size, 1)) {
+			APPEND(out->all, (struct block){ memory, buffer, { handle } });
 			last = &out->all.items[out->all.count - 1];
 		}
 		last->handles.count++;
 	}
 }
 
-void blocks_release(struct blocks *blocks)
+static const char *state_of(const struct block *block)
 {
-	free(blocks->handles.items);
-	free(blocks->all.items);
-}
+	enum shmbuf_buffer_role role = block->buffer->role;
 
-/* The owner's if there is one, which is also the first. */
-static const struct status_buffer *description_of(const struct block_seen *block)
-{
-	return &block->handles.items->record->buffer;
-}
-
-const char *block_name(const struct block_seen *block)
-{
-	return description_of(block)->name;
-}
-
-/* Plain bytes, and a record caught in mid-change, are described as uint8. */
-static bool describe_as_tensor(const struct status_buffer *buffer, struct shmbuf_tensor *out)
-{
-	if (!tensor_describe(out, buffer->dtype, buffer->rank, buffer->shape)) {
-		out->codec = buffer->codec;
-		if (buffer->codec != SHMBUF_RAW)
-			out->encoded_size = MIN(buffer->encoded_size, buffer->size);
-		return !shmbuf_tensor_nbytes(out) || (buffer->encoded_size != STATUS_VIEW &&
-						      shmbuf_tensor_nbytes(out) <= buffer->size);
-	}
-	return !tensor_describe(out, SHMBUF_UINT8, 1, &(int64_t){ (int64_t)buffer->size });
-}
-
-static const char *state_of(const struct block_seen *block)
-{
-	enum status_role role = description_of(block)->role;
-
-	if (role == ROLE_HELD)
+	if (role == SHMBUF_ROLE_HELD)
 		return block->handles.count > 1 ? "shared" : "own";
-	return role == ROLE_BORROWED || block->handles.count > 1 ? "borrowed" : "in transit";
+	return role == SHMBUF_ROLE_BORROWED || block->handles.count > 1 ? "borrowed" : "in transit";
 }
 
-json_t *describe_block(const struct survey *survey, const struct block_seen *block)
+json_t *describe_block(const struct survey *survey, const struct block *block)
 {
-	const struct status_buffer *buffer = description_of(block);
-	struct shmbuf_tensor tensor = { 0 };
+	const struct shmbuf_status_buffer *buffer = block->buffer;
+	const struct shmbuf_tensor *tensor = &buffer->tensor;
 	json_t *holders = json_array();
 
-	describe_as_tensor(buffer, &tensor);
 	FOR_EACH(handle, block->handles) {
-		if (handle->record->buffer.role == ROLE_LENT)
+		if (handle->buffer->role == SHMBUF_ROLE_LENT)
 			continue;
 
 		json_t *holder = describe_process(handle->process, 0);
 
 		put(holder, "seconds",
-		    json_real(survey_seconds_since(survey, handle->record->buffer.since_ns)));
+		    json_real(survey_seconds_since(survey, handle->buffer->since_ns)));
 		json_array_append_new(holders, holder);
 	}
 	sort_by_figure(holders, "seconds");
 
-	json_t *row = describe_tensor(buffer->name, &tensor, shmbuf_codec_name(tensor.codec),
-				      shmbuf_tensor_nbytes(&tensor));
+	json_t *row = describe_tensor(buffer->name, tensor, shmbuf_codec_name(tensor->codec),
+				      shmbuf_tensor_nbytes(tensor));
 
 	if (!*buffer->name)
 		put(row, "name", json_null());
 	put(row, "segment", json_format("segment:%" PRIu64, block->memory->id));
-	put(row, "offset", json_amount(block->offset));
+	put(row, "offset", json_amount(block->buffer->offset));
 	put(row, "state", json_string(state_of(block)));
 	put(row, "seconds",
 	    json_real(json_array_size(holders) ? figure_at(json_array_get(holders, 0), "seconds")
@@ -134,9 +87,10 @@ json_t *describe_block(const struct survey *survey, const struct block_seen *blo
 	return row;
 }
 
-json_t *draw_block_map(const struct blocks *blocks, const struct memory *memory)
+/* A character for each equal part of the segment. */
+static json_t *draw_block_map(const struct blocks *blocks, const struct memory *memory)
 {
-	uint64_t cell = MAX(div_round_up(memory->size, MAP_CELLS), 1);
+	uint64_t cell = MAX(howmany(memory->size, MAP_CELLS), 1);
 	char map[MAP_CELLS + 1] = "";
 
 	memset(map, memory->owner && !memory->owner->segment->retired ? '.' : 'x', MAP_CELLS);
@@ -144,45 +98,174 @@ json_t *draw_block_map(const struct blocks *blocks, const struct memory *memory)
 		if (block->memory != memory)
 			continue;
 
-		uint64_t last = (block->offset + MAX(block->size, 1) - 1) / cell;
+		uint64_t last = (block->buffer->offset + MAX(block->buffer->size, 1) - 1) / cell;
 
-		for (uint64_t i = block->offset / cell; i <= MIN(last, MAP_CELLS - 1); i++)
-			map[i] = description_of(block)->role == ROLE_HELD ? '#' : '+';
+		for (uint64_t i = block->buffer->offset / cell; i <= MIN(last, MAP_CELLS - 1); i++)
+			map[i] = block->buffer->role == SHMBUF_ROLE_HELD ? '#' : '+';
 	}
 	return json_string(map);
 }
 
-const char *block_map_tensor(const struct block_seen *block, struct shmbuf_tensor *out)
+static void unmap(void *context)
 {
-	struct bytes mapped;
-	int fd = -1;
+	struct iovec *space = context;
 
+	munmap(space->iov_base, space->iov_len);
+	free(space);
+}
+
+/* Addresses and offsets agree modulo a huge page, so that huge pages are mapped as such. */
+static struct shmbuf_buffer *map_file(int fd, uint64_t offset, uint64_t size)
+{
+	uint64_t lead = offset % HUGE_PAGE, length = lead + size + HUGE_PAGE;
+	char *start = mmap(NULL, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	struct shmbuf_buffer *buffer = NULL;
+
+	if (start == MAP_FAILED)
+		return NULL;
+
+	struct iovec *space = NEW_ARRAY(struct iovec, 1);
+	char *pages = mmap(start + -(uintptr_t)start % HUGE_PAGE, lead + size, PROT_READ,
+			   MAP_PRIVATE | MAP_FIXED, fd, (off_t)(offset - lead));
+
+	*space = (struct iovec){ start, length };
+	if (pages == MAP_FAILED ||
+	    shmbuf_buffer_wrap(pages + lead, size, SHMBUF_CPU, unmap, space, &buffer))
+		unmap(space);
+	return buffer;
+}
+
+const char *block_map_tensor(const struct block *block, struct shmbuf_tensor *out)
+{
+	*out = block->buffer->tensor;
 	if (block->memory->segment->device != SHMBUF_CPU)
 		return "it is on a GPU";
-	if (!describe_as_tensor(description_of(block), out))
+	if (block->buffer->is_view)
 		return "it is a view, whose strides only its process knows";
 	if (!shmbuf_tensor_nbytes(out))
 		return NULL;
-	FOR_EACH(hold, block->memory->holds)
-		if (fd < 0)
-			fd = hold_open(hold);
+
+	int fd = memory_open(block->memory);
+
 	if (fd < 0)
 		return "no process has a descriptor for its segment any more";
-
-	int err = bytes_map(&mapped, fd, block->offset, shmbuf_tensor_nbytes(out), MAP_PRIVATE);
-
+	out->buffer = map_file(fd, block->buffer->offset, shmbuf_tensor_nbytes(out));
 	close(fd);
-	if (err)
-		return shmbuf_last_error();
-	out->data = mapped.data;
-	out->buffer = mapped.buffer;
+	if (!out->buffer)
+		return "its segment cannot be mapped";
+	out->data = shmbuf_buffer_data(out->buffer);
+	out->flags = SHMBUF_READ_ONLY;
 	return NULL;
 }
 
-bool block_stands(const struct block_seen *block)
+bool block_was_released(const struct block *block)
 {
 	FOR_EACH(handle, block->handles)
-		if (process_record_stands(handle->process, handle->record))
-			return true;
-	return false;
+		if (shmbuf_status_still_has(handle->process, handle->buffer))
+			return false;
+	return true;
+}
+
+/* The first line, from the mapping's own on, that starts with `key`. For free(); NULL if none. */
+static char *find_line(const char *path, const void *address, const char *key)
+{
+	FILE *file = fopen(path, "re");
+	bool reached = false, found = false;
+	char *line = NULL;
+	size_t capacity;
+
+	if (!file)
+		return NULL;
+	while (!found && getline(&line, &capacity, file) > 0) {
+		reached |= strtoull(line, NULL, 16) == (uintptr_t)address;
+		found = reached && starts_with(line, key);
+	}
+	fclose(file);
+	if (found)
+		return line;
+	free(line);
+	return NULL;
+}
+
+/* "7f00 prefer:1 file=/x N0=3 N1=509 kernelpagesize_kB=4" */
+static void put_nodes(json_t *row, char *line)
+{
+	json_t *nodes = json_object();
+
+	for (int field = 0; line; field++) {
+		char *word = strsep(&line, " "), *equals = strchr(word, '=');
+
+		if (field == 1)
+			put(row, "policy", json_text(word));
+		if (word[0] != 'N' || !equals)
+			continue;
+		*equals = '\0';
+		put(nodes, word + 1, json_amount(strtoull(equals + 1, NULL, 10) * getpagesize()));
+	}
+	put(row, "nodes", nodes);
+}
+
+/* Examines a mapping of our own, since reading the owner's smaps would block the owner. */
+void observe_pages(json_t *row, int fd)
+{
+	static const char huge_key[] = "ShmemPmdMapped:";
+	struct shmbuf_buffer *mapped = NULL;
+	struct statfs system;
+	struct stat info;
+
+	if (fd < 0)
+		return;
+	/* Reading a hole would fill it. */
+	if (!fstatfs(fd, &system) && system.f_type == TMPFS_MAGIC && !fstat(fd, &info) &&
+	    info.st_size && info.st_blocks * S_BLKSIZE >= info.st_size)
+		mapped = map_file(fd, 0, info.st_size);
+	close(fd);
+	if (mapped && !madvise(shmbuf_buffer_data(mapped), info.st_size, MADV_POPULATE_READ)) {
+		char *nodes = find_line("/proc/self/numa_maps", shmbuf_buffer_data(mapped), "");
+		char *huge = find_line("/proc/self/smaps", shmbuf_buffer_data(mapped), huge_key);
+
+		if (nodes)
+			put_nodes(row, nodes);
+		if (huge)
+			put(row, "huge",
+			    json_amount(strtoull(huge + strlen(huge_key), NULL, 10) << 10));
+		free(nodes);
+		free(huge);
+	}
+	shmbuf_buffer_unref(mapped);
+}
+
+static json_t *placement_asked(const struct shmbuf_status_segment *segment)
+{
+	switch (segment->placement) {
+	case SHMBUF_PLACE_LOCAL:
+		return json_format("local (node %d)", segment->node);
+	case SHMBUF_PLACE_NODE:
+		return json_format("node %d", segment->node);
+	case SHMBUF_PLACE_INTERLEAVE:
+		return json_string("interleave");
+	default:
+		return segment->node < 0 ? json_string("near a GPU")
+					 : json_format("near a GPU (node %d)", segment->node);
+	}
+}
+
+json_t *describe_segment_fully(const struct survey *survey, const struct blocks *blocks,
+			       const struct memory *memory)
+{
+	json_t *row = describe_segment(survey, memory);
+	bool pinned = false;
+
+	put(row, "map", draw_block_map(blocks, memory));
+	if (memory->segment && memory->segment->device != SHMBUF_CPU)
+		return row;
+	if (memory->owner) {
+		put(row, "placement", placement_asked(memory->owner->segment));
+		put(row, "huge", json_amount(memory->owner->segment->huge));
+	}
+	FOR_EACH(hold, memory->holds)
+		pinned |= hold->segment && hold->segment->pinned;
+	put(row, "pinned", json_amount(pinned ? memory->size : 0));
+	observe_pages(row, memory_open(memory));
+	return row;
 }

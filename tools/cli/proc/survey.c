@@ -1,56 +1,5 @@
-#include "tools/cli/proc/survey.h"
-
-#include "shmbuf/base/deadline.h"
-#include "shmbuf/base/threads.h"
-
-#include <dirent.h>
-#include <malloc.h>
-#include <unistd.h>
-
-#define HEAP_STEP (4 << 20)
-
-static void read_one(void *context, size_t index)
-{
-	struct survey *survey = context;
-
-	process_read(&survey->processes.items[index], survey->detail);
-}
-
-static int compare_processes(const void *left, const void *right)
-{
-	return ORDER(((const struct process *)left)->pid, ((const struct process *)right)->pid);
-}
-
-static int read_processes(struct survey *survey)
-{
-	DIR *folder = opendir("/proc");
-	uint64_t pid, own = getpid();
-	size_t kept = 0;
-
-	if (!folder)
-		return refuse("cannot list /proc: %s", strerror(errno));
-	for (const struct dirent *entry; (entry = readdir(folder));)
-		if (parse_number(entry->d_name, &pid) && pid != own)
-			APPEND(survey->processes, (struct process){ (int)pid });
-	closedir(folder);
-
-	/* Otherwise each thread's own heap would grow by a system call for every process. */
-	mallopt(M_ARENA_MAX, 1);
-	mallopt(M_TOP_PAD, HEAP_STEP);
-	parallel_for(survey->processes.count, read_one, survey);
-
-	FOR_EACH(process, survey->processes) {
-		survey->denied += process->visibility == PROCESS_DENIED;
-		survey->other_versions += process->visibility == PROCESS_OTHER_VERSION;
-		if (process->visibility == PROCESS_SEEN)
-			survey->processes.items[kept++] = *process;
-		else
-			process_release(process);
-	}
-	survey->processes.count = kept;
-	SORT(survey->processes, compare_processes);
-	return 0;
-}
+/* Joins the snapshots of all processes by the memory and the links that they share. */
+#include "cli/proc/survey.h"
 
 static int compare_holds(const void *left, const void *right)
 {
@@ -75,11 +24,14 @@ static void join_holds(struct survey *survey)
 {
 	struct memory *last = NULL;
 
-	FOR_EACH(process, survey->processes) {
-		FOR_EACH(hold, process->holds) {
-			hold->process = process;
-			APPEND(survey->holds, *hold);
-		}
+	FOR_EACH(process, survey->all.processes) {
+		FOR_EACH(segment, process->segments)
+			APPEND(survey->holds,
+			       (struct hold){ SHMBUF_SHARED_SEGMENT, segment->id, segment->size,
+					      segment->fd, process, segment });
+		FOR_EACH(file, process->files)
+			APPEND(survey->holds, (struct hold){ file->kind, file->id, file->size,
+							     file->fd, process, .file = file });
 	}
 	SORT(survey->holds, compare_holds);
 	FOR_EACH(hold, survey->holds) {
@@ -102,15 +54,9 @@ static void join_links(struct survey *survey)
 {
 	LIST(struct link_end *) by_id = { 0 };
 
-	FOR_EACH(process, survey->processes) {
-		FOR_EACH_RECORD(record, process, STATUS_LINK) {
-			const struct status_record *channel =
-				&process->records.items[record->link.channel];
-
-			APPEND(survey->ends,
-			       (struct link_end){ process, &channel->channel, &record->link });
-		}
-	}
+	FOR_EACH(process, survey->all.processes)
+		FOR_EACH(link, process->links)
+			APPEND(survey->ends, (struct link_end){ process, link });
 	FOR_EACH(end, survey->ends)
 		APPEND(by_id, end);
 	SORT(by_id, compare_link_ids);
@@ -125,12 +71,11 @@ static void join_links(struct survey *survey)
 	free(by_id.items);
 }
 
-int survey_take(struct survey *out, enum detail detail)
+int survey_take(struct survey *out, unsigned flags)
 {
-	*out = (struct survey){ .detail = detail };
-	if (read_processes(out))
+	*out = (struct survey){ 0 };
+	if (check(shmbuf_survey_take(flags, &out->all)))
 		return -1;
-	out->time_ns = now_ns();
 	join_holds(out);
 	join_links(out);
 	return 0;
@@ -138,18 +83,21 @@ int survey_take(struct survey *out, enum detail detail)
 
 void survey_release(struct survey *survey)
 {
-	FOR_EACH(process, survey->processes)
-		process_release(process);
-	free(survey->processes.items);
+	shmbuf_survey_release(&survey->all);
 	free(survey->holds.items);
 	free(survey->memories.items);
 	free(survey->ends.items);
-	*survey = (struct survey){ 0 };
 }
 
-const struct process *survey_find_process(const struct survey *survey, int pid)
+static int compare_processes(const void *left, const void *right)
 {
-	return FIND(survey->processes, &(struct process){ pid }, compare_processes);
+	return ORDER(((const struct shmbuf_status *)left)->pid,
+		     ((const struct shmbuf_status *)right)->pid);
+}
+
+const struct shmbuf_status *survey_find_process(const struct survey *survey, int pid)
+{
+	return FIND(survey->all.processes, &(struct shmbuf_status){ pid }, compare_processes);
 }
 
 static int compare_memories(const void *left, const void *right)
@@ -159,7 +107,7 @@ static int compare_memories(const void *left, const void *right)
 	return a->kind != b->kind ? ORDER(a->kind, b->kind) : ORDER(a->id, b->id);
 }
 
-const struct memory *survey_find_memory(const struct survey *survey, enum memory_kind_seen kind,
+const struct memory *survey_find_memory(const struct survey *survey, enum shmbuf_shared_kind kind,
 					uint64_t id)
 {
 	struct memory key = { kind, id };
@@ -167,9 +115,40 @@ const struct memory *survey_find_memory(const struct survey *survey, enum memory
 	return FIND(survey->memories, &key, compare_memories);
 }
 
-static bool proc_hides_processes(void)
+bool is_kept_by(const struct memory *memory, const struct shmbuf_status *process)
 {
-	return access("/proc/1", F_OK) != 0;
+	FOR_EACH(hold, memory->holds)
+		if (hold->process == process)
+			return true;
+	return false;
+}
+
+bool has_channel(const struct shmbuf_status *process, const char *name)
+{
+	FOR_EACH(channel, process->channels)
+		if (!strcmp(channel->name, name))
+			return true;
+	return false;
+}
+
+int memory_open(const struct memory *memory)
+{
+	int fd = -1;
+
+	FOR_EACH(hold, memory->holds)
+		if (fd < 0 && hold->fd >= 0)
+			fd = shmbuf_status_open(hold->process, hold->fd, hold->id);
+	return MAX(fd, -1);
+}
+
+json_t *describe_process(const struct shmbuf_status *process, int pid)
+{
+	json_t *row = json_object();
+
+	pid = process ? process->pid : pid;
+	put(row, "pid", pid > 0 ? json_integer(pid) : json_null());
+	put(row, "name", process ? json_text(process->name) : json_null());
+	return row;
 }
 
 const char *remedy_for_denial(void)
@@ -181,17 +160,18 @@ json_t *describe_blind_spots(const struct survey *survey)
 {
 	json_t *notes = json_array();
 
-	if (survey->denied)
-		json_array_append_new(notes, json_format("Not allowed to look into %s; %s.",
-							 counted(survey->denied, "process").text,
-							 remedy_for_denial()));
-	if (proc_hides_processes())
-		json_array_append_new(notes, json_text("/proc hides other users' processes."));
-	if (survey->other_versions)
+	if (survey->all.denied)
 		json_array_append_new(notes,
-				      json_format("Left out %s with another version of shmbuf.",
-						  counted(survey->other_versions, "process").text));
-	FOR_EACH(process, survey->processes)
+				      json_format("Not allowed to look into %s; %s.",
+						  counted(survey->all.denied, "process").text,
+						  remedy_for_denial()));
+	if (access("/proc/1", F_OK))
+		json_array_append_new(notes, json_text("/proc hides other users' processes."));
+	if (survey->all.other_versions)
+		json_array_append_new(
+			notes, json_format("Left out %s with another version of shmbuf.",
+					   counted(survey->all.other_versions, "process").text));
+	FOR_EACH(process, survey->all.processes)
 		if (process->untracked)
 			json_array_append_new(
 				notes, json_format("%s[%d] has %s more than its status page holds.",

@@ -1,55 +1,156 @@
-/* Every process that the caller may see, and how they are joined by memory and by links. */
-#ifndef TOOLS_CLI_PROC_SURVEY_H
-#define TOOLS_CLI_PROC_SURVEY_H
+/* The snapshots of all processes, joined by the memory and links that they share, and as rows. */
+#ifndef CLI_SURVEY_H
+#define CLI_SURVEY_H
 
-#include "tools/cli/proc/process.h"
+#include "cli/render/render.h"
+
+/* survey.c */
+
+/* One process's descriptor or mapping, which keeps memory alive. */
+struct hold {
+	enum shmbuf_shared_kind kind;
+	uint64_t id, size;
+	int fd;
+	const struct shmbuf_status *process;
+	const struct shmbuf_status_segment *segment; /* one of these two is set */
+	const struct shmbuf_status_file *file;
+};
 
 /* One segment, queue or entry, however many processes hold it. */
 struct memory {
-	enum memory_kind_seen kind;
+	enum shmbuf_shared_kind kind;
 	uint64_t id, size;
-	const struct hold *owner;	      /* of a segment, if that is to be seen */
-	const struct status_segment *segment; /* anyone's record of it, or NULL */
-	struct {
-		const struct hold *items;
-		size_t count;
-	} holds; /* by pid; a process may stand several times */
+	const struct hold *owner;		     /* of a segment, if that is visible */
+	const struct shmbuf_status_segment *segment; /* any process's view of it, or NULL */
+	LIST(const struct hold) holds;		     /* by pid; a process may have several */
 };
 
 struct link_end {
-	const struct process *process;
-	const struct status_channel *channel;
-	const struct status_link *link;
-	const struct link_end *other; /* NULL if that is not to be seen */
+	const struct shmbuf_status *process;
+	const struct shmbuf_status_link *link;
+	const struct link_end *other; /* NULL if that is not visible */
 };
 
 struct survey {
-	LIST(struct process) processes; /* by pid; all are PROCESS_SEEN */
+	struct shmbuf_survey all;
 	LIST(struct hold) holds;
 	LIST(struct memory) memories; /* by kind and id */
 	LIST(struct link_end) ends;   /* by process */
-	size_t denied, other_versions;
-	int64_t time_ns;
-	enum detail detail;
 };
 
-int survey_take(struct survey *out, enum detail detail);
+/* `flags` are those of shmbuf_survey_take(). */
+int survey_take(struct survey *out, unsigned flags);
 void survey_release(struct survey *survey);
 
 /* NULL if there is none. */
-const struct process *survey_find_process(const struct survey *survey, int pid);
-const struct memory *survey_find_memory(const struct survey *survey, enum memory_kind_seen kind,
+const struct shmbuf_status *survey_find_process(const struct survey *survey, int pid);
+const struct memory *survey_find_memory(const struct survey *survey, enum shmbuf_shared_kind kind,
 					uint64_t id);
+
+bool is_kept_by(const struct memory *memory, const struct shmbuf_status *process);
+bool has_channel(const struct shmbuf_status *process, const char *name);
+
+/* A descriptor of our own for the memory, or -1 if no process has one. */
+int memory_open(const struct memory *memory);
 
 static inline double survey_seconds_since(const struct survey *survey, int64_t time_ns)
 {
-	return MAX((double)survey->time_ns - (double)time_ns, 0) * 1e-9;
+	return MAX((double)survey->all.time_ns - (double)time_ns, 0) * 1e-9;
 }
 
-/* What would let the caller look into a process that is PROCESS_DENIED. */
+/* What would let the caller look into every process. */
 const char *remedy_for_denial(void);
+
+/* "pid" and "name"; with NULL, a process of which at most `pid` is known. */
+json_t *describe_process(const struct shmbuf_status *process, int pid);
 
 /* Sentences on what the survey could not see. */
 json_t *describe_blind_spots(const struct survey *survey);
+
+/* memory.c. A NULL `only` stands for every process. */
+
+json_t *describe_processes(const struct survey *survey, const struct shmbuf_status *only);
+json_t *describe_pools(const struct survey *survey, const struct shmbuf_status *only);
+
+/* The segments that no visible pool owns any more. */
+json_t *describe_orphans(const struct survey *survey);
+
+json_t *describe_segment(const struct survey *survey, const struct memory *memory);
+json_t *describe_queue(const struct memory *memory);
+json_t *describe_queues(const struct survey *survey, const struct shmbuf_status *only);
+
+/* Each process that keeps it alive, once. */
+json_t *describe_keepers(const struct memory *memory);
+
+/* entries.c */
+
+/*
+ * The caller's store, other users' default ones where it may read them, and whatever else is still
+ * mapped. Adds to `notes` what it could not see.
+ */
+json_t *describe_entries(const struct survey *survey, json_t *notes);
+
+/* Those that one process maps. */
+json_t *describe_mapped_entries(const struct survey *survey, const struct shmbuf_status *process);
+
+/* NULL if there is no such file. */
+json_t *describe_entry_file(const struct survey *survey, const char *path);
+
+/* links.c */
+
+/* Zeroed, it lets every channel through. */
+struct channel_filter {
+	const char *name;
+	const struct shmbuf_status *process;
+};
+
+/* A row for each process's end of each channel. */
+json_t *describe_channels(const struct survey *survey, struct channel_filter filter);
+
+/* A row for each direction of a link that is in use, with an "id" that lasts as long as it does. */
+json_t *describe_flows(const struct survey *survey, struct channel_filter filter);
+
+/* Sentences on what holds a pipeline up. */
+json_t *describe_stalls(const struct survey *survey, struct channel_filter filter);
+
+/* blocks.c. These need a survey with SHMBUF_STATUS_BUFFERS. */
+
+struct handle {
+	const struct shmbuf_status *process;
+	const struct shmbuf_status_buffer *buffer;
+};
+
+/* A block of a segment, with the handles that processes have to it. */
+struct block {
+	const struct memory *memory;
+	const struct shmbuf_status_buffer *buffer; /* the first handle's */
+	LIST(const struct handle) handles;	   /* the owner's comes first, if it has one */
+};
+
+struct blocks {
+	LIST(struct handle) handles;
+	LIST(struct block) all; /* by segment and offset */
+};
+
+void blocks_gather(struct blocks *out, const struct survey *survey);
+
+/* A tensor's row, with "segment", "offset", "state", "seconds" and "holders". */
+json_t *describe_block(const struct survey *survey, const struct block *block);
+
+/* describe_segment(), with the map of its blocks and the placement of its pages. */
+json_t *describe_segment_fully(const struct survey *survey, const struct blocks *blocks,
+			       const struct memory *memory);
+
+/*
+ * Sets "nodes", the bytes on each NUMA node, "policy" and "huge" in `row`, unless the file is on
+ * disk or has holes. Closes `fd`, which may be -1.
+ */
+void observe_pages(json_t *row, int fd);
+
+/* Maps the block's tensor. Returns NULL, or why it cannot be mapped. */
+const char *block_map_tensor(const struct block *block, struct shmbuf_tensor *out);
+
+/* Whether every holder has let go since the survey, so that it may have been reused. */
+bool block_was_released(const struct block *block);
 
 #endif

@@ -1,9 +1,5 @@
-#include "tools/cli/render/progress.h"
-
-#include "tools/cli/render/text.h"
-
-#include <inttypes.h>
-#include <unistd.h>
+/* The progress bar. */
+#include "cli/render/render.h"
 
 #define FIRST_DELAY 0.25
 #define REDRAW_DELAY 0.1

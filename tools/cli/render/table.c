@@ -1,4 +1,5 @@
-#include "tools/cli/render/table.h"
+/* Prints JSON rows as aligned tables. */
+#include "cli/render/render.h"
 
 #include <math.h>
 
@@ -41,7 +42,7 @@ static void write_shape(FILE *out, const json_t *shape)
 			json_integer_value(length));
 }
 
-/* Any count at all shows, so that outliers do. */
+/* Rounds up, so that a bin with a single outlier is visible. */
 static void write_histogram(FILE *out, const json_t *counts)
 {
 	static const char ramp[] = " .:-=+*#";
@@ -90,7 +91,8 @@ static bool is_absent(const json_t *value)
 	return !value || json_is_null(value);
 }
 
-char *cell_text(const json_t *value, enum cell_kind kind)
+/* A new, printable string. An absent value is "-". */
+static char *cell_text(const json_t *value, enum cell_kind kind)
 {
 	double figure = json_number_value(value);
 
@@ -108,7 +110,7 @@ char *cell_text(const json_t *value, enum cell_kind kind)
 	case CELL_NODES:
 		return compound_text(value, write_nodes);
 	case CELL_PROCESSES:
-		/* A stream takes longer to open than one name does to write. */
+		/* The common case of one process skips the cost of open_memstream(). */
 		if (json_array_size(value) == 1)
 			value = json_array_get(value, 0);
 		return json_is_object(value) ? printable(process_text(value).text)
@@ -151,7 +153,7 @@ static void add_cell(struct layout *layout, size_t column, char *text)
 	APPEND(layout->cells, text);
 }
 
-/* Takes from the widest text, a column at a time. Figures are never cut. */
+/* Narrows the widest text column until the table fits. Figures are never cut. */
 static void squeeze(struct layout *layout, size_t width)
 {
 	size_t total = GAP * (layout->count - 1);
@@ -171,7 +173,7 @@ static void squeeze(struct layout *layout, size_t width)
 	}
 }
 
-/* A process that is cut keeps its pid. Gives the columns taken. */
+/* A process that is cut keeps its pid. Returns the width printed. */
 static size_t print_cut(FILE *out, const char *text, enum cell_kind kind, size_t width)
 {
 	const char *pid = kind == CELL_PROCESSES ? strrchr(text, '[') : NULL;

@@ -1,6 +1,35 @@
-#include "tools/cli/render/tensors.h"
+/* Measures tensors, and describes them as rows of a report. */
+#include "cli/render/render.h"
 
-#include "tools/cli/files.h"
+uint64_t decoded_size(const struct shmbuf_tensor *tensor)
+{
+	return shmbuf_tensor_count(tensor) * shmbuf_dtype_size(tensor->dtype);
+}
+
+bool same_shape(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
+{
+	return a->rank == b->rank && !memcmp(a->shape, b->shape, a->rank * sizeof(*a->shape));
+}
+
+json_t *index_by_name(const struct shmbuf_message *message)
+{
+	json_t *positions = allocated(json_object());
+
+	for (size_t i = 0; i < message->count; i++)
+		put(positions, message->entries[i].name, json_amount(i));
+	return positions;
+}
+
+struct message_size measure_message(const struct shmbuf_message *message)
+{
+	struct message_size size = { 0 };
+
+	for (size_t i = 0; i < message->count; i++) {
+		size.stored += shmbuf_tensor_nbytes(&message->entries[i].tensor);
+		size.decoded += decoded_size(&message->entries[i].tensor);
+	}
+	return size;
+}
 
 json_t *json_ratio(uint64_t decoded, uint64_t stored)
 {
@@ -21,35 +50,30 @@ json_t *describe_tensor(const char *name, const struct shmbuf_tensor *tensor, co
 				   json_ratio(decoded_size(tensor), stored_size)));
 }
 
-json_t *describe_tensors(const struct shmbuf_message *message)
+void add_statistics(json_t *row, const struct shmbuf_tensor *tensor)
 {
-	json_t *rows = json_array();
+	struct shmbuf_summary summary;
 
-	for (size_t i = 0; i < message->count; i++) {
-		const struct shmbuf_tensor *tensor = &message->entries[i].tensor;
-
-		json_array_append_new(rows, describe_tensor(message->entries[i].name, tensor,
-							    shmbuf_codec_name(tensor->codec),
-							    shmbuf_tensor_nbytes(tensor)));
+	if (!shmbuf_dtype_is_computable(tensor->dtype)) {
+		put(row, "stats_error",
+		    json_format("no statistics for %s", shmbuf_dtype_name(tensor->dtype)));
+		return;
 	}
-	return rows;
-}
+	if (shmbuf_tensor_summarize(&summary, tensor)) {
+		put(row, "stats_error", json_text(shmbuf_last_error()));
+		return;
+	}
+	put(row, "nan", json_amount(summary.nan));
+	put(row, "inf", json_amount(summary.infinite));
+	if (!summary.finite)
+		return;
 
-void print_tensors(const json_t *rows)
-{
-	static const struct column columns[] = {
-		{ "NAME", "name" },
-		{ "DTYPE", "dtype" },
-		{ "SHAPE", "shape", CELL_SHAPE },
-		{ "CODEC", "codec" },
-		{ "SIZE", "bytes", CELL_BYTES },
-		{ "RATIO", "ratio", CELL_FIGURE },
-		{ "HELD BY", "holders", CELL_PROCESSES },
-		{ "STATE", "state" },
-		{ "FOR", "seconds", CELL_SECONDS },
-		{ "ID", "id" },
-		{ 0 },
-	};
+	json_t *histogram = json_array();
 
-	print_table(stdout, "Tensors", columns, rows, 0);
+	for (int bin = 0; bin < SHMBUF_SUMMARY_BINS; bin++)
+		json_array_append_new(histogram, json_amount(summary.histogram[bin]));
+	put(row, "min", json_figure(summary.min));
+	put(row, "max", json_figure(summary.max));
+	put(row, "mean", json_figure(summary.mean));
+	put(row, "histogram", histogram);
 }

@@ -1,8 +1,7 @@
-#include "tools/cli/render/text.h"
+/* Formats figures and untrusted text, for a terminal and for JSON. */
+#include "cli/render/render.h"
 
-#include <inttypes.h>
 #include <math.h>
-#include <stdarg.h>
 #include <wchar.h>
 #include <wctype.h>
 
@@ -84,7 +83,7 @@ static bool reorders_text(wchar_t code)
 	return (code >= 0x202a && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
 }
 
-/* Nearly all text is, and then needs no look at the locale. */
+/* The length of the printable ASCII at the start, which needs no lookup in the locale. */
 static size_t plain_length(const char *text)
 {
 	size_t length = 0;
@@ -172,14 +171,14 @@ json_t *json_text(const char *text)
 	if (string)
 		return string;
 
-	char *mended = allocated(malloc(3 * strlen(text) + 1)), *end = mended;
+	char *repaired = allocated(malloc(3 * strlen(text) + 1)), *end = repaired;
 
 	for (struct character next; *text; text += next.length) {
 		next = next_character(text);
 		end = next.valid ? mempcpy(end, text, next.length) : stpcpy(end, "\xef\xbf\xbd");
 	}
-	string = json_stringn_nocheck(mended, end - mended);
-	free(mended);
+	string = json_stringn_nocheck(repaired, end - repaired);
+	free(repaired);
 	return string;
 }
 
@@ -229,11 +228,6 @@ const char *text_at(const json_t *object, const char *key)
 	const char *text = json_string_value(json_object_get(object, key));
 
 	return text ? text : "";
-}
-
-void add_amount(json_t *object, const char *key, uint64_t amount)
-{
-	put(object, key, json_amount(amount_at(object, key) + amount));
 }
 
 struct ranked {

@@ -1,6 +1,5 @@
-/* A command's description, set as terminal text or as a man page. */
-#include "tools/cli/command.h"
-#include "tools/cli/render/text.h"
+/* help: a command's description, set as terminal text or as a man page. */
+#include "cli/command.h"
 
 #define TERM_COLUMNS 22
 

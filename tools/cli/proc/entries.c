@@ -1,26 +1,23 @@
-#include "tools/cli/render/entries.h"
-
-#include "tools/cli/render/holdings.h"
-#include "tools/cli/render/table.h"
+/* Stored entries, and who maps them, as rows of a report. */
+#include "cli/proc/survey.h"
 
 #include <glob.h>
 #include <sys/stat.h>
 #include <time.h>
-#include <unistd.h>
 
 #define SUFFIX ".shmbuf"
 #define DEFAULT_STORES "{/dev/shm," P_tmpdir "}/shmbuf-[0-9]*"
 
-/* `stem` is the entry's path, less its suffix. */
-static json_t *describe_entry(const char *stem, int length, uint64_t inode, uint64_t size,
+static json_t *describe_entry(const char *path, uint64_t inode, uint64_t size,
 			      const struct memory *mapped)
 {
-	const char *slash = memrchr(stem, '/', length);
-	int folder = slash ? (int)(slash - stem) : -1;
+	int length = (int)(strlen(path) - strlen(SUFFIX));
+	const char *slash = memrchr(path, '/', length);
+	int folder = slash ? (int)(slash - path) : -1;
 	json_t *row = json_object();
 
-	put(row, "name", json_format("%.*s", length - folder - 1, stem + folder + 1));
-	put(row, "directory", json_format("%.*s", MAX(folder, 0), stem));
+	put(row, "name", json_format("%.*s", length - folder - 1, path + folder + 1));
+	put(row, "directory", json_format("%.*s", MAX(folder, 0), path));
 	put(row, "inode", json_amount(inode));
 	put(row, "size", json_amount(size));
 	put(row, "mapped_by", mapped ? describe_keepers(mapped) : json_array());
@@ -34,9 +31,8 @@ json_t *describe_entry_file(const struct survey *survey, const char *path)
 	if (lstat(path, &info) || !S_ISREG(info.st_mode))
 		return NULL;
 
-	json_t *row =
-		describe_entry(path, (int)(strlen(path) - strlen(SUFFIX)), info.st_ino,
-			       info.st_size, survey_find_memory(survey, SEEN_ENTRY, info.st_ino));
+	json_t *row = describe_entry(path, info.st_ino, info.st_size,
+				     survey_find_memory(survey, SHMBUF_SHARED_ENTRY, info.st_ino));
 
 	put(row, "state", json_string("stored"));
 	put(row, "uid", json_integer(info.st_uid));
@@ -46,11 +42,10 @@ json_t *describe_entry_file(const struct survey *survey, const char *path)
 
 static json_t *describe_mapping(const struct memory *memory)
 {
-	const struct hold *hold = memory->holds.items;
-	json_t *row = describe_entry(hold->path, (int)strlen(hold->path), memory->id, memory->size,
-				     memory);
+	const struct shmbuf_status_file *file = memory->holds.items->file;
+	json_t *row = describe_entry(file->path, memory->id, memory->size, memory);
 
-	put(row, "state", json_string(hold->removed ? "removed" : "mapped"));
+	put(row, "state", json_string(file->removed ? "removed" : "mapped"));
 	return row;
 }
 
@@ -113,7 +108,7 @@ static void add_other_stores(json_t *rows, const struct survey *survey, json_t *
 
 json_t *describe_entries(const struct survey *survey, json_t *notes)
 {
-	bool *listed = allocated(calloc(survey->memories.count + 1, sizeof(*listed)));
+	bool *listed = NEW_ARRAY(bool, survey->memories.count);
 	json_t *rows = json_array(), *row;
 	size_t index;
 
@@ -121,41 +116,25 @@ json_t *describe_entries(const struct survey *survey, json_t *notes)
 	add_other_stores(rows, survey, notes);
 	json_array_foreach(rows, index, row) {
 		const struct memory *memory =
-			survey_find_memory(survey, SEEN_ENTRY, amount_at(row, "inode"));
+			survey_find_memory(survey, SHMBUF_SHARED_ENTRY, amount_at(row, "inode"));
 
 		if (memory)
 			listed[memory - survey->memories.items] = true;
 	}
 	FOR_EACH(memory, survey->memories)
-		if (memory->kind == SEEN_ENTRY && !listed[memory - survey->memories.items])
+		if (memory->kind == SHMBUF_SHARED_ENTRY && !listed[memory - survey->memories.items])
 			json_array_append_new(rows, describe_mapping(memory));
 	free(listed);
 	sort_by_figure(rows, "size");
 	return rows;
 }
 
-json_t *describe_mapped_entries(const struct survey *survey, const struct process *process)
+json_t *describe_mapped_entries(const struct survey *survey, const struct shmbuf_status *process)
 {
 	json_t *rows = json_array();
 
 	FOR_EACH(memory, survey->memories)
-		if (memory->kind == SEEN_ENTRY && is_kept_by(memory, process))
+		if (memory->kind == SHMBUF_SHARED_ENTRY && is_kept_by(memory, process))
 			json_array_append_new(rows, describe_mapping(memory));
 	return rows;
-}
-
-void print_entries(const json_t *rows)
-{
-	static const struct column columns[] = {
-		{ "NAME", "name" },
-		{ "SIZE", "size", CELL_BYTES },
-		{ "AGE", "age_seconds", CELL_SECONDS },
-		{ "STATE", "state" },
-		{ "IN", "directory" },
-		{ "MAPPED BY", "mapped_by", CELL_PROCESSES },
-		{ 0 },
-	};
-
-	print_table(stdout, "Stored entries (freed once removed, and mapped by no one)", columns,
-		    rows, 0);
 }

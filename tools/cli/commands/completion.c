@@ -1,10 +1,9 @@
-/* The candidates for the last of some words, one to a line, for the shell's completion. */
-#include "tools/cli/command.h"
-#include "tools/cli/proc/survey.h"
+/* completion: the candidates for the last of some words, for the shell. */
+#include "cli/command.h"
 
 #define EXIT_OFFER_FILES 3
 
-/* A name that the terminal would obey is not offered. */
+/* A name with control characters is not offered. */
 static void offer(const char *typed, const char *candidate)
 {
 	char *shown = printable(candidate);
@@ -34,18 +33,17 @@ static void offer_entries(const char *typed)
 
 static void offer_live(const char *typed, bool pids)
 {
-	struct survey survey;
+	struct shmbuf_survey survey;
 
-	if (survey_take(&survey, WITHOUT_BUFFERS))
+	if (shmbuf_survey_take(0, &survey))
 		return;
 	FOR_EACH(process, survey.processes) {
 		if (pids)
 			offer(typed, short_format("%d", process->pid).text);
-		FOR_EACH_RECORD(record, process, STATUS_CHANNEL) {
-			offer(typed, record->channel.name);
-		}
+		FOR_EACH(channel, process->channels)
+			offer(typed, channel->name);
 	}
-	survey_release(&survey);
+	shmbuf_survey_release(&survey);
 }
 
 static int offer_operand(const char *typed, enum operand_kind kind)

@@ -1,22 +1,12 @@
-#include "tools/cli/render/holdings.h"
+/* Processes, pools, segments and queues, as rows of a report. */
+#include "cli/proc/survey.h"
 
-#include "ipc/queue/queue.h"
-#include "tools/cli/render/table.h"
+#include <shmbuf/queue.h>
 
-#include <inttypes.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define COMMANDS_SHOWN 20
 #define LONGEST_COMMAND 120
-
-bool is_kept_by(const struct memory *memory, const struct process *process)
-{
-	FOR_EACH(hold, memory->holds)
-		if (hold->process == process)
-			return true;
-	return false;
-}
 
 json_t *describe_keepers(const struct memory *memory)
 {
@@ -28,27 +18,17 @@ json_t *describe_keepers(const struct memory *memory)
 	return rows;
 }
 
-/* In `pool`, or with 0 in any. */
-static uint64_t bytes_with_handles(const struct process *process, uint32_t pool)
-{
-	uint64_t bytes = 0;
-
-	FOR_EACH(hold, process->holds)
-		if (hold->segment && (!pool || hold->segment->pool == pool))
-			bytes += hold->in_hand;
-	return bytes;
-}
-
 struct share {
-	uint64_t owned, borrowed, orphaned;
+	uint64_t owned, held, borrowed, orphaned;
 };
 
 static void add_shares(const struct survey *survey, const struct memory *memory,
 		       struct share *shares)
 {
 	FOR_EACH(hold, memory->holds) {
-		struct share *share = &shares[hold->process - survey->processes.items];
+		struct share *share = &shares[hold->process - survey->all.processes.items];
 
+		share->held += hold->segment ? hold->segment->held : 0;
 		if (hold == memory->owner)
 			share->owned += memory->size;
 		else if (memory->owner && hold->segment)
@@ -72,24 +52,23 @@ static void put_command_line(json_t *row)
 		put(row, "command", json_text(text));
 }
 
-json_t *describe_processes(const struct survey *survey, const struct process *only)
+json_t *describe_processes(const struct survey *survey, const struct shmbuf_status *only)
 {
-	struct share *shares = allocated(calloc(survey->processes.count + 1, sizeof(*shares)));
+	struct share *shares = NEW_ARRAY(struct share, survey->all.processes.count);
 	json_t *rows = json_array();
 
 	FOR_EACH(memory, survey->memories)
-		if (memory->kind == SEEN_SEGMENT)
+		if (memory->kind == SHMBUF_SHARED_SEGMENT)
 			add_shares(survey, memory, shares);
-	FOR_EACH(process, survey->processes) {
+	FOR_EACH(process, survey->all.processes) {
 		if (only && process != only)
 			continue;
 
-		const struct share *share = &shares[process - survey->processes.items];
-		uint64_t held = bytes_with_handles(process, 0) + share->borrowed;
+		const struct share *share = &shares[process - survey->all.processes.items];
 		json_t *row = describe_process(process, 0);
 
-		put(row, "stopped", json_boolean(process_is_stopped(process)));
-		put(row, "holds", json_amount(held + share->orphaned));
+		put(row, "stopped", json_boolean(process->stopped));
+		put(row, "holds", json_amount(share->held + share->borrowed + share->orphaned));
 		put(row, "owns", json_amount(share->owned));
 		put(row, "borrows", json_amount(share->borrowed));
 		put(row, "keeps_alive", json_amount(share->orphaned));
@@ -103,7 +82,7 @@ json_t *describe_processes(const struct survey *survey, const struct process *on
 	return rows;
 }
 
-static void add_holder(json_t *holders, const struct process *process, uint64_t bytes)
+static void add_holder(json_t *holders, const struct shmbuf_status *process, uint64_t bytes)
 {
 	size_t index;
 	json_t *row;
@@ -112,20 +91,13 @@ static void add_holder(json_t *holders, const struct process *process, uint64_t 
 		return;
 	json_array_foreach(holders, index, row) {
 		if (amount_at(row, "pid") == (uint64_t)process->pid) {
-			add_amount(row, "bytes", bytes);
+			put(row, "bytes", json_amount(amount_at(row, "bytes") + bytes));
 			return;
 		}
 	}
 	row = describe_process(process, 0);
 	put(row, "bytes", json_amount(bytes));
 	json_array_append_new(holders, row);
-}
-
-static void add_borrowers(json_t *holders, const struct memory *memory)
-{
-	FOR_EACH(hold, memory->holds)
-		if (hold->segment && !hold->segment->pool)
-			add_holder(holders, hold->process, hold->segment->live);
 }
 
 static json_t *json_uuid(const uint8_t uuid[16])
@@ -138,69 +110,69 @@ static json_t *json_uuid(const uint8_t uuid[16])
 	return json_string(text);
 }
 
-/* The number is the one that the record's process has for the GPU. The UUID is everyone's. */
-static void put_device(json_t *row, int device, const struct status_segment *segment)
+/* A GPU's number holds only within one process, so its UUID is given too. */
+static void put_device(json_t *row, int device, const struct shmbuf_status_segment *segment)
 {
 	put(row, "device", json_string(device_text(device).text));
 	if (segment && device != SHMBUF_CPU)
 		put(row, "device_uuid", json_uuid(segment->device_uuid));
 }
 
-static json_t *describe_pool(const struct survey *survey, const struct process *process,
-			     const struct status_record *pool)
+static json_t *describe_pool(const struct survey *survey, const struct shmbuf_status *process,
+			     const struct shmbuf_status_pool *pool)
 {
-	uint32_t index = pool - process->records.items;
 	struct shmbuf_pool_stats stats = { 0 };
-	const struct status_segment *last = NULL;
+	const struct shmbuf_status_segment *last = NULL;
 	json_t *row = json_object(), *holders = json_array();
 
-	add_holder(holders, process, bytes_with_handles(process, index));
-	FOR_EACH(hold, process->holds) {
-		if (!hold->segment || hold->segment->pool != index)
+	FOR_EACH(segment, process->segments) {
+		if (segment->pool != pool)
 			continue;
+		add_holder(holders, process, segment->held);
 
-		const struct memory *memory = survey_find_memory(survey, SEEN_SEGMENT, hold->id);
+		const struct memory *memory =
+			survey_find_memory(survey, SHMBUF_SHARED_SEGMENT, segment->id);
 
 		/* Between a vfork() and its exec, two processes show the same page. */
 		if (!memory || !memory->owner || memory->owner->process != process)
 			continue;
-		last = hold->segment;
+		last = segment;
 		stats.size += last->size;
 		stats.live += last->live;
 		*(last->retired ? &stats.retired : &stats.idle) += last->size - last->live;
 		stats.segments++;
-		add_borrowers(holders, memory);
+		FOR_EACH(hold, memory->holds)
+			if (hold->segment && !hold->segment->pool)
+				add_holder(holders, hold->process, hold->segment->live);
 	}
 	sort_by_figure(holders, "bytes");
 	put(row, "owner", describe_process(process, 0));
-	put(row, "index", json_integer(index));
-	put(row, "label", json_text(pool->pool.label));
-	put_device(row, pool->pool.device, last);
+	put(row, "index", json_integer(pool->index));
+	put(row, "label", json_text(pool->label));
+	put_device(row, pool->device, last);
 	put(row, "size", json_amount(stats.size));
 	put(row, "live", json_amount(stats.live));
 	put(row, "idle", json_amount(stats.idle));
 	put(row, "retired", json_amount(stats.retired));
-	put(row, "budget", json_amount(pool->pool.budget));
+	put(row, "budget", json_amount(pool->budget));
 	put(row, "segments", json_amount(stats.segments));
 	put(row, "holders", holders);
 	return row;
 }
 
-json_t *describe_pools(const struct survey *survey, const struct process *only)
+json_t *describe_pools(const struct survey *survey, const struct shmbuf_status *only)
 {
 	json_t *rows = json_array();
 
-	FOR_EACH(process, survey->processes) {
-		FOR_EACH_RECORD(record, process, STATUS_POOL) {
+	FOR_EACH(process, survey->all.processes)
+		FOR_EACH(pool, process->pools)
 			if (!only || process == only)
-				json_array_append_new(rows, describe_pool(survey, process, record));
-		}
-	}
+				json_array_append_new(rows, describe_pool(survey, process, pool));
 	sort_by_figure(rows, "size");
 	return rows;
 }
 
-static bool shares_our_pids(const struct process *process)
+static bool shares_our_pids(const struct shmbuf_status *process)
 {
 	struct stat ours, theirs;
 
@@ -211,14 +183,18 @@ static bool shares_our_pids(const struct process *process)
 
 static void put_lost_owner(json_t *row, const struct survey *survey, const struct memory *memory)
 {
-	struct process owner = { 0 };
+	struct shmbuf_status owner = { 0 };
 
 	FOR_EACH(hold, memory->holds)
 		if (hold->segment && !owner.pid && shares_our_pids(hold->process))
 			owner.pid = hold->segment->owner_pid;
 
-	bool alive = owner.pid > 0 && process_read_identity(&owner);
+	struct shmbuf_status now = { 0 };
+	bool alive = owner.pid > 0 && shmbuf_status_read(owner.pid, 0, &now) != -ESRCH;
 
+	shmbuf_status_release(&now);
+	if (alive && read_text(owner.name, sizeof(owner.name), "/proc/%d/comm", owner.pid))
+		*strchrnul(owner.name, '\n') = '\0';
 	put(row, "owner", describe_process(alive ? &owner : NULL, owner.pid));
 	put(row, "owner_state",
 	    json_string(owner.pid <= 0				 ? "unknown"
@@ -241,8 +217,7 @@ json_t *describe_segment(const struct survey *survey, const struct memory *memor
 	put(row, "live", json_amount(owner ? owner->segment->live : MIN(live, memory->size)));
 	if (owner) {
 		put(row, "owner", describe_process(owner->process, 0));
-		put(row, "pool",
-		    json_text(owner->process->records.items[owner->segment->pool].pool.label));
+		put(row, "pool", json_text(owner->segment->pool->label));
 		put(row, "retired", json_boolean(owner->segment->retired));
 	} else {
 		put_lost_owner(row, survey, memory);
@@ -256,35 +231,21 @@ json_t *describe_orphans(const struct survey *survey)
 	json_t *rows = json_array();
 
 	FOR_EACH(memory, survey->memories)
-		if (memory->kind == SEEN_SEGMENT && !memory->owner)
+		if (memory->kind == SHMBUF_SHARED_SEGMENT && !memory->owner)
 			json_array_append_new(rows, describe_segment(survey, memory));
 	sort_by_figure(rows, "size");
 	return rows;
 }
 
-static bool summarise_queue(const struct memory *memory, struct queue_summary *out)
-{
-	FOR_EACH(hold, memory->holds) {
-		int fd = hold_open(hold);
-
-		if (fd < 0)
-			continue;
-
-		int err = queue_describe(fd, out);
-
-		close(fd);
-		if (!err)
-			return true;
-	}
-	return false;
-}
-
 json_t *describe_queue(const struct memory *memory)
 {
 	json_t *row = json_object();
-	struct queue_summary summary;
-	bool known = summarise_queue(memory, &summary);
+	struct shmbuf_queue_info summary;
+	int fd = memory_open(memory);
+	bool known = fd >= 0 && !shmbuf_queue_describe(fd, &summary);
 
+	if (fd >= 0)
+		close(fd);
 	put(row, "id", json_format("queue:%" PRIu64, memory->id));
 	put(row, "size", json_amount(known ? summary.memory : memory->size));
 	if (known) {
@@ -297,80 +258,13 @@ json_t *describe_queue(const struct memory *memory)
 	return row;
 }
 
-json_t *describe_queues(const struct survey *survey, const struct process *only)
+json_t *describe_queues(const struct survey *survey, const struct shmbuf_status *only)
 {
 	json_t *rows = json_array();
 
 	FOR_EACH(memory, survey->memories)
-		if (memory->kind == SEEN_QUEUE && (!only || is_kept_by(memory, only)))
+		if (memory->kind == SHMBUF_SHARED_QUEUE && (!only || is_kept_by(memory, only)))
 			json_array_append_new(rows, describe_queue(memory));
 	sort_by_figure(rows, "size");
 	return rows;
-}
-
-void print_processes(const json_t *rows)
-{
-	static const struct column columns[] = {
-		{ "PID", "pid", CELL_COUNT },
-		{ "NAME", "name" },
-		{ "HOLDS", "holds", CELL_BYTES },
-		{ "OWNS", "owns", CELL_BYTES },
-		{ "BORROWS", "borrows", CELL_BYTES },
-		{ "KEEPS ALIVE", "keeps_alive", CELL_BYTES },
-		{ "STOPPED", "stopped" },
-		{ "COMMAND", "command" },
-		{ 0 },
-	};
-
-	print_table(stdout, "Processes (HOLDS: what each keeps from being reused or freed)",
-		    columns, rows, 0);
-}
-
-void print_pools(const json_t *rows)
-{
-	static const struct column columns[] = {
-		{ "OWNER", "owner", CELL_PROCESSES },
-		{ "LABEL", "label" },
-		{ "ON", "device" },
-		{ "LIVE", "live", CELL_BYTES },
-		{ "IDLE", "idle", CELL_BYTES },
-		{ "RETIRED", "retired", CELL_BYTES },
-		{ "HELD BY", "holders", CELL_PROCESSES },
-		{ 0 },
-	};
-
-	print_table(stdout,
-		    "Pools (IDLE: kept for reuse. RETIRED: freed once its segment is empty)",
-		    columns, rows, 0);
-}
-
-void print_orphans(const json_t *rows)
-{
-	static const struct column columns[] = {
-		{ "SEGMENT", "id" },
-		{ "ON", "device" },
-		{ "SIZE", "size", CELL_BYTES },
-		{ "OWNER", "owner", CELL_PROCESSES },
-		{ "IS", "owner_state" },
-		{ "KEPT ALIVE BY", "kept_alive_by", CELL_PROCESSES },
-		{ 0 },
-	};
-
-	print_table(stdout, "Segments without an owner (freed when the last keeper lets go)",
-		    columns, rows, 0);
-}
-
-void print_queues(FILE *out, const json_t *rows, size_t width)
-{
-	static const struct column columns[] = {
-		{ "QUEUE", "id" },
-		{ "SIZE", "size", CELL_BYTES },
-		{ "IDLE", "idle", CELL_BYTES },
-		{ "ITEMS", "items", CELL_COUNT },
-		{ "LIMIT", "max_items", CELL_COUNT },
-		{ "KEPT ALIVE BY", "kept_alive_by", CELL_PROCESSES },
-		{ 0 },
-	};
-
-	print_table(out, "PyTorch queues", columns, rows, width);
 }
