@@ -1,4 +1,4 @@
-/* A group's life, and how it ends: one rank says why on its board, and the others repeat it. */
+/* A group's lifetime, and how it fails: one rank publishes the cause, and the others repeat it. */
 #include "ipc/group/group_private.h"
 #include "shmbuf/memory/buffer.h"
 #include "shmbuf/memory/fence.h"
@@ -15,8 +15,8 @@ struct shmbuf_lost_rank shmbuf_last_lost_rank(void)
 	return last_lost_rank;
 }
 
-/* The board has a pool to itself, so that it starts zeroed, and is never reused under a peer. */
-static int make_board(struct shmbuf_group *group)
+/* It has a pool to itself, so that it starts zeroed, and is not reused while a peer maps it. */
+static int make_control_block(struct shmbuf_group *group)
 {
 	char label[sizeof(group->name) + 8];
 	struct shmbuf_pool *pool;
@@ -27,19 +27,19 @@ static int make_board(struct shmbuf_group *group)
 
 	if (err)
 		return err;
-	err = shmbuf_pool_alloc(pool, sizeof(struct board), &group->board_block);
+	err = shmbuf_pool_alloc(pool, sizeof(struct control_block), &group->control_buffer);
 	shmbuf_pool_destroy(pool);
 	if (err)
 		return err;
 
 	struct member *self = &group->members[group->rank];
 
-	self->identity = (struct identity){ BOARD_VERSION, group->rank, group->size, getpid() };
+	self->identity = (struct identity){ GROUP_VERSION, group->rank, group->size, getpid() };
 	/* That fails only where there are more CPUs than the set holds. */
 	if (sched_getaffinity(0, sizeof(cpu_set_t), &self->identity.cpus))
 		memset(&self->identity.cpus, 0xff, sizeof(cpu_set_t));
-	self->board = group->board = shmbuf_buffer_data(group->board_block);
-	group->board->identity = self->identity;
+	self->control = group->control = shmbuf_buffer_data(group->control_buffer);
+	group->control->identity = self->identity;
 	return 0;
 }
 
@@ -57,7 +57,7 @@ int group_new(const char *name, int rank, int size, struct shmbuf_group **out)
 		group->members[i].socket = -1;
 	group->views = calloc(2 * size, sizeof(*group->views));
 
-	int err = group->views ? make_board(group) : fail_alloc();
+	int err = group->views ? make_control_block(group) : fail_alloc();
 
 	if (err) {
 		free(group->views);
@@ -71,7 +71,7 @@ int group_new(const char *name, int rank, int size, struct shmbuf_group **out)
 void shmbuf_group_shutdown(struct shmbuf_group *group)
 {
 	if (group && !is_inherited(group->fork_stamp))
-		group->board->closed = true;
+		group->control->closed = true;
 }
 
 void shmbuf_group_close(struct shmbuf_group *group)
@@ -81,9 +81,8 @@ void shmbuf_group_close(struct shmbuf_group *group)
 	shmbuf_group_shutdown(group);
 	FOR_EACH_PEER(rank, group)
 		member_finish(&group->members[rank]);
-	group_free_residuals(group);
-	shmbuf_buffer_unref(group->board_block);
-	free(group->announced);
+	residuals_clear(&group->residuals);
+	shmbuf_buffer_unref(group->control_buffer);
 	free(group->views);
 	free(group);
 	fence_collect(false);
@@ -111,18 +110,20 @@ static struct rank_text {
 	return out;
 }
 
-static int publish_failure(struct shmbuf_group *group, int err, struct shmbuf_lost_rank lost)
+static int publish_failure(struct shmbuf_group *group, int err, int rank, pid_t pid)
 {
-	struct board *board = group->board;
+	struct control_block *control = group->control;
 
-	last_lost_rank = lost;
-	if (board->failed)
+	last_lost_rank = (struct shmbuf_lost_rank){ rank, pid };
+	if (control->failed)
 		return err;
-	board->failure.lost = lost;
-	snprintf(board->failure.sentence, SENTENCE_BYTES, "%s", shmbuf_last_error());
-	board->failed = -err;
+	control->failure.rank = rank;
+	control->failure.pid = pid;
+	snprintf(control->failure.sentence, SENTENCE_BYTES, "%s", shmbuf_last_error());
+	control->failed = -err;
 	/*
-	 * Pairs with the fence in group_step(): the caller may now change what peers were reading.
+	 * The caller may now change the tensor that peers are reading. Pairs with the first fence
+	 * in group_advance(): a peer that has read such a change also sees `failed`.
 	 */
 	atomic_thread_fence(memory_order_seq_cst);
 	return err;
@@ -130,16 +131,14 @@ static int publish_failure(struct shmbuf_group *group, int err, struct shmbuf_lo
 
 int group_fail(struct shmbuf_group *group, int err, int lost_rank)
 {
-	pid_t pid = group->members[lost_rank].identity.pid;
-
-	return publish_failure(group, err, (struct shmbuf_lost_rank){ lost_rank, pid });
+	return publish_failure(group, err, lost_rank, group->members[lost_rank].identity.pid);
 }
 
 void group_give_up(struct shmbuf_group *group, int err)
 {
 	char own_sentence[SENTENCE_BYTES];
 
-	if (group->board->failed)
+	if (group->control->failed)
 		return;
 	snprintf(own_sentence, sizeof(own_sentence), "%s", shmbuf_last_error());
 	error_prefix("%s of the group '%s' gave up", format_rank(group, group->rank).text,
@@ -150,19 +149,14 @@ void group_give_up(struct shmbuf_group *group, int err)
 
 int group_fail_as(struct shmbuf_group *group, int rank)
 {
-	const struct board *board = group->members[rank].board;
-	uint32_t code = board->failed;
-	struct failure failure = *(const volatile struct failure *)&board->failure;
+	const struct control_block *control = group->members[rank].control;
+	uint32_t code = control->failed;
+	struct failure failure = *(const volatile struct failure *)&control->failure;
 
 	if (code != ETIMEDOUT && code != EINVAL && code != EPROTO)
 		code = EOWNERDEAD;
 	error_record("%.*s", SENTENCE_BYTES - 1, failure.sentence);
-	return publish_failure(group, -(int)code, failure.lost);
-}
-
-int group_refuse_closed(const struct shmbuf_group *group)
-{
-	return fail(EBADF, "the group '%s' is closed", group->name);
+	return publish_failure(group, -(int)code, failure.rank, failure.pid);
 }
 
 int group_reject(struct shmbuf_group *group, int rank, const char *what)
@@ -172,19 +166,19 @@ int group_reject(struct shmbuf_group *group, int rank, const char *what)
 	return group_fail(group, -EOWNERDEAD, rank);
 }
 
-/* A rank that failed and then left is not the cause, so the boards are read first. */
+/* A rank that failed and then left is not the cause, so failures are looked for first. */
 int group_check_members(struct shmbuf_group *group)
 {
-	if (group->board->closed)
-		return group_refuse_closed(group);
+	if (group->control->closed)
+		return fail(EBADF, "the group '%s' is closed", group->name);
 	FOR_EACH_PEER(rank, group)
-		if (group->members[rank].board && group->members[rank].board->failed)
+		if (group->members[rank].control && group->members[rank].control->failed)
 			return group_fail_as(group, rank);
 	FOR_EACH_PEER(rank, group) {
 		const struct member *member = &group->members[rank];
-		bool closed = member->board && member->board->closed;
+		bool closed = member->control && member->control->closed;
 
-		if (!closed && !member->gone)
+		if (!closed && !member->hung_up)
 			continue;
 		error_record(closed ? "%s has closed the group '%s'" : "%s of the group '%s' died",
 			     format_rank(group, rank).text, group->name);

@@ -1,13 +1,13 @@
-/* What the files of groups share. board.h describes the protocol. */
+/* What the files of groups share. layout.h describes the protocol. */
 #ifndef IPC_GROUP_PRIVATE_H
 #define IPC_GROUP_PRIVATE_H
 
-#include "ipc/common/control.h"
-#include "ipc/group/board.h"
+#include "codecs/residuals.h"
+#include "ipc/common/segment_table.h"
+#include "ipc/common/spin.h"
+#include "ipc/group/layout.h"
 #include "shmbuf/base/deadline.h"
 #include "shmbuf/base/error.h"
-
-#include <shmbuf/codec.h>
 
 #include <poll.h>
 
@@ -17,48 +17,33 @@
 	for (int(rank_) = (group)->rank == 0; (rank_) < (group)->size;                             \
 	     (rank_) += 1 + ((rank_) + 1 == (group)->rank))
 
-/* A segment that a peer has sent. One on a GPU is mapped only when it is needed. */
-struct import {
-	uint32_t serial;
-	bool forgotten;
-	int fd;
-	struct segment_identity identity;
-	struct segment *segment;
-	struct import *next;
-};
-
 struct member {
-	const struct board *board; /* NULL until it has said hello */
-	struct segment *board_segment;
+	const struct control_block *control; /* NULL until its hello has come */
+	struct segment *control_segment;
 	struct identity identity;
-	struct import *imports;
-	uint16_t farewells;
-	int socket; /* -1 before it is known, and after it has hung up */
-	bool greeted, gone;
+	struct export_table exports;
+	struct import_table imports;
+	uint16_t generation; /* as last read from its header */
+	int socket;	     /* -1 until it is known */
+	bool hello_sent, hung_up;
 };
 
 struct shmbuf_group {
 	int rank, size;
-	struct board *board;
-	uint32_t step;
+	struct control_block *control;
+	uint32_t phase; /* the last that this rank posted */
 	uint32_t fork_stamp;
 	_Atomic bool busy;
 
-	bool crowded; /* there are more ranks than CPUs */
+	/* Every rank has the same values here, so that all take the same route. */
+	bool oversubscribed; /* there are more ranks than CPUs */
+	bool gpus_hidden;    /* a rank could not map another's GPU memory, so all use the host's */
 	unsigned cpus_per_rank;
-	int64_t spin_ns;
-	unsigned spins;
+	unsigned rotation; /* see host_reduce() */
 
-	uint32_t *announced; /* serials of the segments that the peers know */
-	size_t announced_count;
-	uint32_t drops_seen;
-	uint16_t farewells;
-	bool has_forgotten;
-	bool gpus_hidden; /* a rank could not map another's GPU memory, so all go through the host
-			   */
-
-	void *residuals;
-	struct shmbuf_buffer *board_block;
+	struct spin_history spins;
+	struct residuals residuals;
+	struct shmbuf_buffer *control_buffer;
 	struct shmbuf_tensor *views; /* two for each rank, for the call in progress */
 	char name[SHMBUF_MAX_GROUP_NAME + 1];
 	struct member members[];
@@ -68,11 +53,13 @@ struct shmbuf_group {
 struct call {
 	struct shmbuf_group *group;
 	double timeout;
-	struct terms terms;
-	uint64_t bytes; /* of each rank's tensor */
-	unsigned traits;
-	unsigned traits_of_any, traits_of_all;
-	bool agreed;
+	struct signature signature;
+	uint64_t bytes;	  /* of each rank's tensor */
+	uint64_t senders; /* a bit for each rank that has a source */
+	unsigned flags, flags_of_any, flags_of_all;
+	bool in_progress; /* the peers count on this rank, so an error of its own ends the group */
+	bool may_overflow;
+	_Atomic bool overflowed;
 
 	/* Contiguous, on `device`, and the same or apart. Either is NULL if this rank has none. */
 	const struct shmbuf_tensor *source;
@@ -80,173 +67,169 @@ struct call {
 	int device;
 	shmbuf_stream stream;
 
-	struct shmbuf_buffer *held[8]; /* until the call ends */
+	struct shmbuf_buffer *held[8]; /* temporaries, until the call ends */
 	size_t held_count;
 	bool gpu_reads_peers;
 };
+
+/* A row of the table in collectives.c. */
+extern const struct collective_info {
+	const char *name;
+	bool reduces, has_root;
+	bool stacks; /* the result has a row for each rank */
+} collectives[COLLECTIVE_END];
 
 static inline uint64_t all_ranks(const struct shmbuf_group *group)
 {
 	return UINT64_MAX >> (64 - group->size);
 }
 
-/* A rank takes no more than its share of the CPUs, since the others are at work too. */
-static inline unsigned group_threads(const struct shmbuf_group *group)
+/* A rank's header in the current phase, and this rank's in the next. */
+static inline const struct phase_header *header_of(const struct shmbuf_group *group, int rank)
 {
-	return MIN(group->cpus_per_rank, shmbuf_get_num_threads());
+	return &group->members[rank].control->headers[group->phase % 2];
 }
 
-/* A rank's note and slot of the step that was taken last, and this rank's of the next. */
-static inline const struct note *note_of(const struct shmbuf_group *group, int rank)
+static inline struct phase_header *next_header(const struct shmbuf_group *group)
 {
-	return &group->members[rank].board->notes[group->step % 2];
+	return &group->control->headers[(group->phase + 1) % 2];
 }
 
-static inline char *slot_of(const struct shmbuf_group *group, int rank)
+/*
+ * What `rank` fills for that phase. Two ranks swap buffers at every other phase, so that each
+ * writes the one that it has just read, and still has in its cache: a third of the time of a small
+ * call. A buffer has one writer at a time all the same, and no tensor ever lies in it.
+ */
+static inline char *inline_buffer(const struct shmbuf_group *group, int rank, uint32_t phase)
 {
-	return (char *)group->members[rank].board->slots[group->step % 2];
+	int owner = group->size == 2 ? rank ^ (int)(phase / 2 % 2) : rank;
+
+	return (char *)group->members[owner].control->inline_buffers[phase % 2];
 }
 
-static inline struct note *next_note(const struct shmbuf_group *group)
+static inline void call_hold(struct call *call, const struct shmbuf_tensor *temporary)
 {
-	return &group->board->notes[(group->step + 1) % 2];
+	call->held[call->held_count++] = temporary->buffer;
 }
 
-static inline char *next_slot(const struct shmbuf_group *group)
+/* Where the tensor of `sender` belongs in the target of a broadcast or a gather. */
+static inline char *call_destination(const struct call *call, int sender)
 {
-	return group->board->slots[(group->step + 1) % 2];
+	bool stacks = collectives[call->signature.collective].stacks;
+
+	return (char *)call->target->data + (stacks ? sender * call->bytes : 0);
 }
 
-static inline void call_hold(struct call *call, const struct shmbuf_tensor *made)
-{
-	call->held[call->held_count++] = made->buffer;
-}
-
-/* ---- Life and failure: group.c ---- */
+/* ---- group.c: lifetime and failure ---- */
 
 int group_new(const char *name, int rank, int size, struct shmbuf_group **out);
 
-/* End the group for everyone, with the recorded sentence. Returns `err`. */
+/* End the group for every rank, with the recorded sentence. Returns `err`. */
 int group_fail(struct shmbuf_group *group, int err, int lost_rank);
 
 /* End it because of this rank's own `err`, unless it has ended already. Keeps the sentence. */
 void group_give_up(struct shmbuf_group *group, int err);
 
-/* Fail as the board of `rank` says, which may be this one. */
+/* End it with the failure that `rank` has published, which may be this rank. */
 int group_fail_as(struct shmbuf_group *group, int rank);
 
-/* Fail if a peer has failed or gone, or the group has been shut down. */
+/* End it because `rank` broke the protocol, or because the `late_ranks` did not come in time. */
+int group_reject(struct shmbuf_group *group, int rank, const char *what);
+int group_time_out(struct shmbuf_group *group, double timeout, uint64_t late_ranks);
+
+/* Fail if a peer has failed, closed or died, or if the group has been shut down. */
 int group_check_members(struct shmbuf_group *group);
 
-int group_time_out(struct shmbuf_group *group, double timeout, uint64_t late_ranks);
-int group_refuse_closed(const struct shmbuf_group *group);
-int group_reject(struct shmbuf_group *group, int rank, const char *what);
+/* ---- sockets.c ---- */
 
-/* ---- Sockets: records.c ---- */
-
-/* Numbered apart from a link's, so that a channel and a group refuse each other. */
+/* Numbered apart from enum control_kind, so that a channel and a group refuse each other. */
 enum record_kind {
-	RECORD_HELLO = 64, /* with a board's segment; `value` is its offset there */
-	RECORD_MATE,	   /* from rank 0, with a socket to the rank `value` */
-	RECORD_SEGMENT,	   /* with its fd; `value` is its serial */
-	RECORD_FORGET,
+	RECORD_HELLO = 64, /* with the control block's segment; `value` is its offset there */
+	RECORD_PEER,	   /* from rank 0, with a socket to the rank `value` */
 };
 
 int group_send(struct shmbuf_group *group, int rank, struct control record, int fd, double timeout);
 struct control group_hello(const struct shmbuf_group *group, int *fd);
 
-/* Map the board that a hello brought. Takes `fd`. */
+/* Map the control block that a hello brought. Takes `fd`. */
 int member_take_hello(struct member *member, const struct control *hello, int fd);
 void member_finish(struct member *member);
 
-/* Act on the records that a peer has sent, and note if it has hung up. */
+/* Act on the records that a peer has sent, and notice if it has hung up. */
 int group_read_socket(struct shmbuf_group *group, int rank);
 
-/* Wait up to `ns` for news on a peer's socket or on `more`, and read the peers' sockets. */
+/* Wait up to `ns` for a peer's socket or one of `more`, and read the peers' sockets. */
 int group_read_sockets(struct shmbuf_group *group, const struct pollfd *more, size_t more_count,
 		       int64_t ns);
 
+/* The same, for a loop that waits: also fails if the group has ended or the wait is interrupted. */
+int group_poll(struct shmbuf_group *group, const struct pollfd *more, size_t more_count,
+	       int64_t ns);
+
 int group_announce(struct shmbuf_group *group, const struct segment *segment, double timeout);
+
+/* Tell the peers to forget the segments that are gone, and set the next header's generation. */
 int group_announce_drops(struct shmbuf_group *group, double timeout);
 
-/* The segment stays until group_drop_forgotten(). */
-int group_find_import(struct shmbuf_group *group, int rank, uint32_t serial, struct import **out);
-void group_drop_forgotten(struct shmbuf_group *group);
-
-/* ---- Waiting: step.c ---- */
+/* ---- phase.c ---- */
 
 /*
- * Post the next step, and wait until all have. A rank posts only if no peer had left the call when
- * it finished with their memory.
+ * Post the next phase, and wait until all have. Fails without posting if a peer has left the call,
+ * since what this rank has read from that peer's tensor may then be anything.
  */
-int group_step(struct shmbuf_group *group, double timeout);
+int group_advance(struct shmbuf_group *group, double timeout);
 
-/* ---- A call's frame: call.c ---- */
+/* ---- call.c: what every collective does ---- */
 
 int call_begin(struct call *call, struct shmbuf_group *group, enum collective collective,
 	       double timeout);
 
-/* The first step. With `err`, tell the peers why this rank declines, and return it. */
+/* The first phase. With `err`, tell the peers why this rank declines, and return it. */
 int call_agree(struct call *call, int err);
 
-/* A step that this rank's GPU has reached too. */
-int call_step(struct call *call);
+/* group_advance(), after the work on the call's stream. */
+int call_advance(struct call *call);
+
+/* A phase in which every rank learns whether any has `*raised` the flag. */
+int call_vote(struct call *call, enum rank_flag flag, bool *raised);
+
+/*
+ * shmbuf_accumulate() of one input for each rank, as the signature says. With a `count`, of a
+ * range. An overflow is no error here: it sets `overflowed`, and the call goes on to its end.
+ */
+int call_accumulate(struct call *call, struct shmbuf_tensor *out,
+		    const struct shmbuf_tensor *inputs, int64_t first, int64_t count);
+
 int call_end(struct call *call, int err);
 
-/* ---- Reading peers' tensors where they lie: exchange.c ---- */
+/* ---- host.c: raw host tensors, inline or in pieces ---- */
 
-bool tensor_is_lendable(const struct shmbuf_tensor *tensor);
+/* Before the ranks agree, this holds for one whose own tensor could travel inline. */
+static inline bool call_is_inline(const struct call *call)
+{
+	return call->signature.codec == SHMBUF_CODEC_RAW && !(call->flags_of_any & FLAG_ON_GPU) &&
+	       call->bytes * MAX(call->group->size - 1, 1) <= INLINE_BYTES;
+}
 
-/*
- * Show `own`, or with `snapshot` a copy, to the peers, and point `views` at what the ranks in
- * `senders` show. The caller has set the views' dtypes and shapes. They last as long as the call.
- */
-int call_exchange(struct call *call, const struct shmbuf_tensor *own, bool snapshot,
-		  uint64_t senders, struct shmbuf_tensor *views);
+void inline_stage(struct call *call);
+int inline_reduce(struct call *call);
+int inline_copy(struct call *call);
 
-/* The views for the first or second exchange of a call, each of the agreed dtype and shape. */
-struct shmbuf_tensor *call_views(struct call *call, int which);
+int host_reduce(struct call *call);
+int host_copy(struct call *call);
 
-/* ---- Adding: sum.c ---- */
+/* ---- whole.c: tensors that the peers read where they lie ---- */
 
-struct shmbuf_accumulate_options call_reduction(const struct call *call);
-
-/* How much to give call_sum() at a time, so that reading, adding and passing on overlap. */
-size_t call_run_bytes(const struct call *call);
-
-/* Inside parallel_for(): reduce a run of host memory from each rank. `out` may be one of them. */
-int call_sum(const struct call *call, void *out, const char *const *inputs, size_t bytes);
-
-/* ---- Raw host tensors: small.c, in_place.c and pieces.c ---- */
-
-/* What `rank` fills for the first step of a call. */
-char *group_pouch(const struct shmbuf_group *group, int rank, uint32_t step);
-
-bool call_is_small(const struct call *call);
-void stage_small(struct call *call);
-int reduce_small(struct call *call);
-void spread_small(struct call *call, uint64_t senders);
-
-int reduce_in_place(struct call *call);
-int reduce_in_pieces(struct call *call);
-int spread_in_pieces(struct call *call, uint64_t senders);
-
-/* ---- Encoded, GPU and pool tensors, whole: whole.c ---- */
-
-/* `encoded` may be NULL. */
-int reduce_whole(struct call *call, const struct shmbuf_tensor *encoded);
-int spread_whole(struct call *call, uint64_t senders);
-
-/* Where in the target the tensor of `sender` belongs. */
-char *spread_destination(const struct call *call, int sender);
-
-/* ---- What lossy codecs have not sent yet: residuals.c ---- */
+bool tensor_is_shareable(const struct shmbuf_tensor *tensor);
 
 /*
- * Check or make the residual for a call's source, and point `out` at it and at the codec's state.
+ * A phase that shows `own` to the peers, or with `snapshot` a copy of it. `call->group->views` then
+ * has the tensor of each sender, until the call ends.
  */
-int call_find_residual(struct call *call, const struct shmbuf_reduce_options *options,
-		       struct shmbuf_encode_options *out);
-void group_free_residuals(struct shmbuf_group *group);
+int call_exchange(struct call *call, const struct shmbuf_tensor *own, bool snapshot);
+
+/* `encoded` is this rank's payload, or NULL. */
+int whole_reduce(struct call *call, const struct shmbuf_tensor *encoded);
+int whole_copy(struct call *call);
 
 #endif

@@ -1,6 +1,6 @@
 /*
- * Forming a group. Rank 0 listens until all have come, and then gives each two ranks a socket.
- * Every socket starts with a hello each way, which brings the sender's board.
+ * Forming a group. Rank 0 listens until all have connected, and then gives each two ranks a socket.
+ * Every socket starts with a hello each way, which brings the sender's control block.
  */
 #include "ipc/common/rendezvous.h"
 #include "ipc/group/group_private.h"
@@ -13,34 +13,37 @@
 /* Keeps a group's plain name apart from a channel's. */
 #define NAME_PREFIX "group:"
 
-/* Rank 0's listener, and those who have connected but not said who they are. */
-struct door {
+/* On rank 0: the listener's descriptor, and then the connections that have sent no hello yet. */
+struct pending {
 	struct listener listener;
 	struct pollfd fds[1 + SHMBUF_MAX_GROUP_SIZE];
 	size_t count;
 };
 
-static bool is_same_user(int socket)
+/* @return 0, -EACCES, or the error of asking. */
+static int check_user(int socket)
 {
 	struct ucred peer;
 	socklen_t size = sizeof(peer);
 
-	return !getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) && peer.uid == geteuid();
+	if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size))
+		return fail_errno("cannot tell who a peer is");
+	return peer.uid == geteuid() ? 0 : fail(EACCES, "the peer belongs to another user");
 }
 
-static uint64_t ranks_with_boards(const struct shmbuf_group *group)
+static uint64_t missing_ranks(const struct shmbuf_group *group)
 {
 	uint64_t ranks = 0;
 
 	for (int rank = 0; rank < group->size; rank++)
-		ranks |= group->members[rank].board ? RANK_BIT(rank) : 0;
+		ranks |= group->members[rank].control ? 0 : RANK_BIT(rank);
 	return ranks;
 }
 
-static int check_newcomer(struct shmbuf_group *group, const struct identity *who)
+static int check_identity(struct shmbuf_group *group, const struct identity *who)
 {
-	/* What looks like a second claim may be a rank that has left, and is trying again. */
-	int err = group_check_members(group);
+	/* What seems a second claim to a rank may come from one that has left and tries again. */
+	int err = group_poll(group, NULL, 0, 0);
 
 	if (err)
 		return err;
@@ -48,7 +51,7 @@ static int check_newcomer(struct shmbuf_group *group, const struct identity *who
 		error_record("the ranks of the group '%s' disagree on its size: rank 0 says %d, "
 			     "and rank %d says %d",
 			     group->name, group->size, who->rank, who->size);
-	else if (who->rank < 0 || who->rank >= group->size || group->members[who->rank].board)
+	else if (who->rank < 0 || who->rank >= group->size || group->members[who->rank].control)
 		error_record("two processes joined the group '%s' as rank %d", group->name,
 			     who->rank);
 	else
@@ -56,208 +59,203 @@ static int check_newcomer(struct shmbuf_group *group, const struct identity *who
 	return group_fail(group, -EINVAL, 0);
 }
 
-/* The newcomer gets rank 0's board in any case, and reads there why it was refused. */
-static int admit(struct shmbuf_group *group, struct member *newcomer, double timeout)
+/* Returns -EAGAIN if its hello has not come yet. Otherwise the socket is a member's, or closed. */
+static int admit(struct shmbuf_group *group, int socket, double timeout)
 {
-	int fd, rank = newcomer->identity.rank, err = group_read_sockets(group, NULL, 0, 0);
-	struct control hello = group_hello(group, &fd);
-
-	if (err || (err = check_newcomer(group, &newcomer->identity))) {
-		control_send(newcomer->socket, hello, fd);
-		member_finish(newcomer);
-		return err;
-	}
-	group->members[rank] = *newcomer;
-	group->members[rank].greeted = true;
-	group->board->present = ranks_with_boards(group);
-	return group_send(group, rank, hello, fd, timeout);
-}
-
-/* Returns -EAGAIN if the stranger has not spoken yet. Otherwise its socket has been dealt with. */
-static int hear_stranger(struct shmbuf_group *group, int socket, double timeout)
-{
-	struct member stranger = { .socket = socket };
+	struct member peer = { .socket = socket };
 	struct control record;
 	int fd, err = control_peek(socket, &record, &fd);
 
 	if (err == -EAGAIN)
 		return err;
-	if (!err && !(err = member_take_hello(&stranger, &record, fd)) &&
-	    !(err = control_consume(socket)))
-		return admit(group, &stranger, timeout);
-	if (err == -EPROTO) {
-		record = group_hello(group, &fd);
-		control_send(socket, record, fd);
+	if (!err)
+		err = member_take_hello(&peer, &record, fd);
+	if (!err)
+		err = control_consume(socket);
+
+	/* Something that is no rank, or has gone already, does not keep the group from forming. */
+	bool ignored = err == -EPIPE || err == -EPROTO || err == -EBADMSG;
+
+	if (!err)
+		err = check_identity(group, &peer.identity);
+	record = group_hello(group, &fd);
+	if (err) {
+		/* The control block tells a peer of another version, or a refused one, the cause.
+		 */
+		if (ignored || group->control->failed)
+			control_send(socket, record, fd);
+		member_finish(&peer);
+		return ignored ? 0 : err;
 	}
-	member_finish(&stranger);
-	return err == -EPIPE || err == -EPROTO || err == -EBADMSG ? 0 : err;
+	peer.hello_sent = true;
+	group->members[peer.identity.rank] = peer;
+	group->control->present |= RANK_BIT(peer.identity.rank);
+	return group_send(group, peer.identity.rank, record, fd, timeout);
 }
 
-static int answer_door(struct shmbuf_group *group, struct door *door, double timeout)
+static int accept_pending(struct pending *pending)
 {
-	while (door->count < ARRAY_SIZE(door->fds)) {
-		int socket = listener_accept(&door->listener);
+	while (pending->count < ARRAY_SIZE(pending->fds)) {
+		int socket = listener_accept(&pending->listener);
 
-		if (socket == -EAGAIN)
-			break;
 		if (socket < 0)
-			return socket;
-		if (is_same_user(socket))
-			door->fds[door->count++] = (struct pollfd){ socket, POLLIN };
-		else
-			fd_close(socket);
-	}
-	for (size_t i = door->count; --i;) {
-		int err = hear_stranger(group, door->fds[i].fd, timeout);
+			return socket == -EAGAIN ? 0 : socket;
 
-		if (err == -EAGAIN)
+		int err = check_user(socket);
+
+		if (!err) {
+			pending->fds[pending->count++] = (struct pollfd){ socket, POLLIN };
 			continue;
-		door->fds[i] = door->fds[--door->count];
-		if (err)
+		}
+		fd_close(socket);
+		if (err != -EACCES)
 			return err;
 	}
-	door->fds[0].events = door->count < ARRAY_SIZE(door->fds) ? POLLIN : 0;
 	return 0;
 }
 
-static int wait_at_door(struct shmbuf_group *group, struct door *door, struct deadline *deadline)
+static int admit_pending(struct shmbuf_group *group, struct pending *pending, double timeout)
 {
-	for (;;) {
-		int err = answer_door(group, door, deadline->timeout);
-		uint64_t missing = all_ranks(group) & ~ranks_with_boards(group);
+	int err = accept_pending(pending);
 
-		if (err || !missing)
-			return err;
-
-		int64_t slice = deadline_slice_ns(deadline);
-
-		if (!slice)
-			return group_time_out(group, deadline->timeout, missing);
-		if ((err = group_read_sockets(group, door->fds, door->count, slice)) ||
-		    (err = group_check_members(group)) || (err = check_interrupt()))
-			return err;
+	for (size_t i = pending->count; !err && --i;) {
+		err = admit(group, pending->fds[i].fd, timeout);
+		if (err == -EAGAIN)
+			err = 0;
+		else
+			pending->fds[i] = pending->fds[--pending->count];
 	}
+	pending->fds[0].events = pending->count < ARRAY_SIZE(pending->fds) ? POLLIN : 0;
+	return err;
 }
 
-static int introduce(struct shmbuf_group *group, int a, int b, double timeout)
+/* One wait of at most a slice of the time. If none is left, the `late` ranks are to blame. */
+static int wait_for_ranks(struct shmbuf_group *group, const struct pollfd *more, size_t more_count,
+			  struct deadline *deadline, uint64_t late)
 {
-	int ends[2], ranks[] = { a, b }, err = 0;
+	int64_t slice = deadline_slice_ns(deadline);
+
+	return slice ? group_poll(group, more, more_count, slice)
+		     : group_time_out(group, deadline->timeout, late);
+}
+
+static int connect_pair(struct shmbuf_group *group, int a, int b, double timeout)
+{
+	int ends[2] = { -1, -1 }, ranks[] = { a, b }, err = 0;
 
 	fork_block();
-	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends)) {
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends))
 		err = fail_errno("cannot make a socket");
-		fork_unblock();
-		return err;
-	}
 	ends[0] = fd_own(ends[0]);
 	ends[1] = fd_own(ends[1]);
 	fork_unblock();
-	if (ends[0] < 0 || ends[1] < 0)
-		err = fail_alloc();
+	if (!err && (ends[0] < 0 || ends[1] < 0))
+		err = fail(EMFILE, "cannot make a socket: too many open files");
 	for (int i = 0; i < 2; i++) {
-		struct control mate = { .kind = RECORD_MATE, .value = ranks[1 - i] };
+		struct control record = { .kind = RECORD_PEER, .value = ranks[1 - i] };
 
 		if (!err)
-			err = group_send(group, ranks[i], mate, ends[i], timeout);
+			err = group_send(group, ranks[i], record, ends[i], timeout);
 		fd_close(ends[i]);
 	}
 	return err;
 }
 
-static int host(struct shmbuf_group *group, const char *address, struct deadline *deadline)
+static int join_as_rank_0(struct shmbuf_group *group, const char *address,
+			  struct deadline *deadline)
 {
-	struct door door = { .count = 1 };
-	int err = listener_open(&door.listener, address, false);
+	struct pending pending = { .count = 1 };
+	int err = listener_open(&pending.listener, address, false);
 
+	if (err == -EADDRINUSE)
+		return fail(EADDRINUSE, "another process is forming the group '%s' as rank 0",
+			    group->name);
 	if (err)
-		return err == -EADDRINUSE
-			       ? fail(EADDRINUSE,
-				      "another process is forming the group '%s' as rank 0",
-				      group->name)
-			       : err;
-	door.fds[0] = (struct pollfd){ door.listener.fd, POLLIN };
-	err = wait_at_door(group, &door, deadline);
-	listener_close(&door.listener, address);
-	while (--door.count)
-		fd_close(door.fds[door.count].fd);
+		return err;
+	pending.fds[0] = (struct pollfd){ pending.listener.fd, POLLIN };
+	while (!err && missing_ranks(group)) {
+		err = admit_pending(group, &pending, deadline->timeout);
+		if (!err && missing_ranks(group))
+			err = wait_for_ranks(group, pending.fds, pending.count, deadline,
+					     missing_ranks(group));
+	}
+	listener_close(&pending.listener, address);
+	while (--pending.count)
+		fd_close(pending.fds[pending.count].fd);
 	for (int a = 1; a < group->size && !err; a++)
 		for (int b = a + 1; b < group->size && !err; b++)
-			err = introduce(group, a, b, deadline->timeout);
+			err = connect_pair(group, a, b, deadline->timeout);
 	return err;
 }
 
-static int greet_new_mates(struct shmbuf_group *group, double timeout)
+static int send_hellos(struct shmbuf_group *group, double timeout)
 {
-	int fd, err;
+	int fd, err = 0;
 	struct control hello = group_hello(group, &fd);
 
-	FOR_EACH_PEER(rank, group) {
+	for (int rank = 0; rank < group->size && !err; rank++) {
 		struct member *member = &group->members[rank];
 
-		if (member->socket < 0 || member->greeted)
+		if (member->socket < 0 || member->hello_sent)
 			continue;
-		member->greeted = true;
-		if ((err = group_send(group, rank, hello, fd, timeout)))
-			return err;
+		member->hello_sent = true;
+		err = group_send(group, rank, hello, fd, timeout);
 	}
-	return 0;
+	return err;
 }
 
-/* A host that hangs up before it has answered was forming an earlier group of this name. */
-static int reach_host(struct shmbuf_group *group, const char *address, struct deadline *deadline)
+/* A rank 0 that hangs up before it has answered was forming an earlier group of this name. */
+static int connect_to_rank_0(struct shmbuf_group *group, const char *address,
+			     struct deadline *deadline)
 {
-	struct member *host = &group->members[0];
+	struct member *first = &group->members[0];
 
-	if (host->socket >= 0 || host->board)
+	if (first->control || (first->socket >= 0 && !first->hung_up))
 		return 0;
+	member_finish(first);
 
 	int socket = rendezvous_connect(address, deadline);
 
+	if (socket == -ETIMEDOUT)
+		return group_time_out(group, deadline->timeout, RANK_BIT(0));
 	if (socket < 0)
-		return socket == -ETIMEDOUT ? group_time_out(group, deadline->timeout, RANK_BIT(0))
-					    : socket;
-	*host = (struct member){ .socket = socket };
-	return is_same_user(socket) ? 0 : fail(EACCES, "its rank 0 belongs to another user");
+		return socket;
+	first->socket = socket;
+	return check_user(socket);
 }
 
-/* Those who have not come at all are to blame before those who wait for them too. */
-static uint64_t late_for_guest(const struct shmbuf_group *group, uint64_t missing)
-{
-	const struct board *host = group->members[0].board;
-	uint64_t absent = host ? missing & ~host->present : RANK_BIT(0);
-
-	return absent ? absent : missing;
-}
-
-static int visit(struct shmbuf_group *group, const char *address, struct deadline *deadline)
+static int join_as_other_rank(struct shmbuf_group *group, const char *address,
+			      struct deadline *deadline)
 {
 	for (;;) {
-		int err = reach_host(group, address, deadline);
-		uint64_t missing = all_ranks(group) & ~ranks_with_boards(group);
+		int err = connect_to_rank_0(group, address, deadline);
 
-		if (err || (err = greet_new_mates(group, deadline->timeout)) || !missing)
+		if (!err)
+			err = send_hellos(group, deadline->timeout);
+
+		const struct control_block *first = group->members[0].control;
+		uint64_t missing = missing_ranks(group);
+
+		if (err || !missing)
 			return err;
 
-		int64_t slice = deadline_slice_ns(deadline);
+		/* Ranks that have not come at all are to blame before those that wait for them. */
+		uint64_t absent = first ? missing & ~first->present : RANK_BIT(0);
 
-		if (!slice)
-			return group_time_out(group, deadline->timeout,
-					      late_for_guest(group, missing));
-		if ((err = group_read_sockets(group, NULL, 0, slice)) ||
-		    (group->members[0].board && (err = group_check_members(group))) ||
-		    (err = check_interrupt()))
+		err = wait_for_ranks(group, NULL, 0, deadline, absent ? absent : missing);
+		if (err)
 			return err;
 	}
 }
 
 /* Every rank works these out from the same figures, so all cut a tensor into the same pieces. */
-static void share_out_cpus(struct shmbuf_group *group)
+static void divide_cpus(struct shmbuf_group *group)
 {
 	cpu_set_t cpus = group->members[0].identity.cpus;
 
 	for (int rank = 1; rank < group->size; rank++)
 		CPU_OR(&cpus, &cpus, &group->members[rank].identity.cpus);
-	group->crowded = CPU_COUNT(&cpus) < group->size;
+	group->oversubscribed = CPU_COUNT(&cpus) < group->size;
 	group->cpus_per_rank = MAX(CPU_COUNT(&cpus) / group->size, 1);
 }
 
@@ -270,11 +268,12 @@ static int form(struct shmbuf_group *group, double timeout)
 	snprintf(address, sizeof(address), "%s%s", name_is_path(group->name) ? "" : NAME_PREFIX,
 		 group->name);
 	if (group->size > 1)
-		err = (group->rank ? visit : host)(group, address, &deadline);
+		err = (group->rank ? join_as_other_rank : join_as_rank_0)(group, address,
+									  &deadline);
 	if (err)
 		return err;
-	share_out_cpus(group);
-	return group_step(group, timeout);
+	divide_cpus(group);
+	return group_advance(group, timeout);
 }
 
 int shmbuf_group_join(const char *name, int rank, int size, double timeout,
@@ -297,11 +296,13 @@ int shmbuf_group_join(const char *name, int rank, int size, double timeout,
 
 	if (err)
 		return err;
-	if (!(err = form(group, timeout))) {
-		*out = group;
-		return 0;
-	}
-	if (!group->board->failed) {
+	err = form(group, timeout);
+	if (err)
+		goto close_group;
+	*out = group;
+	return 0;
+close_group:
+	if (!group->control->failed) {
 		error_prefix("cannot join the group '%s'", name);
 		group_give_up(group, err);
 	}

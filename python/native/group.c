@@ -1,4 +1,4 @@
-/* shmbuf.Group. */
+/* The type shmbuf.Group: its arguments and errors, over <shmbuf/group.h>. */
 #include "ipc/group/decline.h"
 #include "python/native/native.h"
 
@@ -14,21 +14,25 @@ struct py_group {
 };
 
 /* One collective call: what every one of them parses, and how it ends. */
-struct turn {
+struct py_collective {
 	struct py_group *self;
 	struct py_call call;
 	double timeout;
 };
 
-static PyObject *raise_naming_rank(int err)
+static void raise_group_error(int err)
 {
-	if ((err != -EOWNERDEAD && err != -ETIMEDOUT) || PyErr_Occurred())
-		return py_raise(err);
-
 	struct shmbuf_lost_rank lost = shmbuf_last_lost_rank();
 
-	return py_raise_with(err, Py_BuildValue("{sisisi}", "rank", lost.rank, "peer", lost.rank,
-						"pid", lost.pid));
+	if (PyErr_Occurred())
+		return;
+	if (err == -ERANGE)
+		PyErr_Format(PyExc_OverflowError, "%s", shmbuf_last_error());
+	else if (err == -EOWNERDEAD || err == -ETIMEDOUT)
+		py_raise_with(err, Py_BuildValue("{sisisi}", "rank", lost.rank, "peer", lost.rank,
+						 "pid", lost.pid));
+	else
+		py_raise(err);
 }
 
 static void free_if_unused(struct py_group *self)
@@ -41,26 +45,30 @@ static void free_if_unused(struct py_group *self)
 	PY_UNLOCKED(shmbuf_group_close(group));
 }
 
-/* Call turn_end() whether this fails or not. */
-static int turn_begin(struct turn *turn, PyObject *object, PyObject *stream, PyObject *timeout)
+/* Call end() whether this fails or not. `err` is what parsing the arguments gave. */
+static int begin(struct py_collective *collective, PyObject *object, int err,
+		 PyObject *const *stream, PyObject *const *timeout)
 {
-	struct py_group *self = turn->self = (struct py_group *)object;
-	int err = py_begin(&turn->call, stream);
+	struct py_group *self = (struct py_group *)object;
+	int stream_err = py_begin(&collective->call, err || !stream ? NULL : *stream);
 
+	collective->self = self;
+	collective->timeout = self->timeout;
 	self->users++;
-	turn->timeout = self->timeout;
-	if (!err && self->closed)
+	if (err || stream_err)
+		return err ? err : stream_err;
+	if (self->closed)
 		return py_fail(PyExc_ValueError, "the group %R is closed", self->name);
-	return err ? err : py_to_timeout(timeout, &turn->timeout);
+	return py_to_timeout(*timeout, &collective->timeout);
 }
 
 /* The peers are in this call too, and must hear that this rank's arguments were bad. */
-static int decline_if(struct turn *turn, int err)
+static void decline(struct py_collective *collective, int err)
 {
 	PyObject *type, *error, *traceback;
 
-	if (!err || turn->self->closed)
-		return err;
+	if (collective->self->closed)
+		return;
 	py_raise(err);
 	PyErr_Fetch(&type, &error, &traceback);
 
@@ -70,7 +78,7 @@ static int decline_if(struct turn *turn, int err)
 	PyErr_Clear();
 	error_record("%s", reason ? reason : "its arguments are bad");
 	Py_XDECREF(text);
-	PY_UNLOCKED(group_decline(turn->self->group, turn->timeout));
+	PY_UNLOCKED(group_decline(collective->self->group, collective->timeout));
 	if (PyErr_Occurred()) {
 		Py_XDECREF(type);
 		Py_XDECREF(error);
@@ -78,36 +86,25 @@ static int decline_if(struct turn *turn, int err)
 	} else {
 		PyErr_Restore(type, error, traceback);
 	}
-	return PY_RAISED;
 }
 
-static PyObject *turn_end(struct turn *turn, int err, PyObject *given, struct shmbuf_tensor *made)
+static PyObject *end(struct py_collective *collective, int err, PyObject *given,
+		     struct shmbuf_tensor *made)
 {
 	if (err)
-		raise_naming_rank(err);
+		raise_group_error(err);
 
-	PyObject *result = py_finish(&turn->call, err, given, made);
+	PyObject *result = py_finish(&collective->call, err, given, made);
 
-	turn->self->users--;
-	free_if_unused(turn->self);
+	collective->self->users--;
+	free_if_unused(collective->self);
 	return result;
 }
 
-/* For a call whose arguments do not even fit its signature. */
-static PyObject *decline_unparsed(PyObject *object)
-{
-	struct turn turn = { (struct py_group *)object };
-
-	py_begin(&turn.call, NULL);
-	turn.self->users++;
-	turn.timeout = turn.self->timeout;
-	return turn_end(&turn, decline_if(&turn, PY_RAISED), NULL, NULL);
-}
-
-static int parse_root(const struct turn *turn, PyObject *object, int *root)
+static int parse_root(const struct py_collective *collective, PyObject *object, int *root)
 {
 	int64_t value = 0;
-	int err = py_to_int(object, "root", 0, turn->self->size - 1, &value);
+	int err = py_to_int(object, "root", 0, collective->self->size - 1, &value);
 
 	*root = (int)value;
 	return err;
@@ -130,41 +127,47 @@ enum {
 
 #define REDUCTION_NAMES "tensor", "op", "scale", "codec", "key", "residual", "stream", "timeout"
 
-static int parse_reduction(struct turn *turn, PyObject **arg, struct shmbuf_reduce_options *options,
-			   struct shmbuf_tensor *residual)
+/* Call it last, when the operands have decided the stream. */
+static int parse_reduction(struct py_call *call, PyObject **arg,
+			   struct shmbuf_reduce_options *options, struct shmbuf_tensor *residual)
 {
 	int op = SHMBUF_SUM, err = py_to_choice(arg[OP], "op", PY_CHOICES("sum", "mean"), &op);
 
-	*options = (struct shmbuf_reduce_options){ .op = op, .has_scale = arg[SCALE] };
-	if (err || (err = py_to_double(arg[SCALE], &options->scale)) ||
-	    (err = py_to_text(arg[CODEC], "codec", &options->codec)) ||
-	    (err = py_to_text(arg[KEY], "key", &options->key)))
-		return err;
-	if (arg[RESIDUAL])
-		err = py_output(&turn->call, arg[RESIDUAL], options->residual = residual);
-	options->stream = turn->call.stream;
+	*options = (struct shmbuf_reduce_options){ .op = op,
+						   .has_scale = arg[SCALE],
+						   .residual = arg[RESIDUAL] ? residual : NULL };
+	if (!err)
+		err = py_to_double(arg[SCALE], &options->scale);
+	if (!err)
+		err = py_to_text(arg[CODEC], "codec", &options->codec);
+	if (!err)
+		err = py_to_text(arg[KEY], "key", &options->key);
+	if (!err && arg[RESIDUAL])
+		err = py_output(call, arg[RESIDUAL], residual);
+	options->stream = call->stream;
 	return err;
 }
 
 static PyObject *all_reduce(PyObject *object, PY_PARAMETERS)
 {
 	static struct py_signature signature = { "all_reduce", 1, 2, { REDUCTION_NAMES } };
+	PyObject *arg[REDUCE_PARAMETERS] = { 0 };
 	struct shmbuf_reduce_options options;
 	struct shmbuf_tensor tensor, residual;
-	PyObject *arg[REDUCE_PARAMETERS];
-	struct turn turn;
+	struct py_collective this;
+	int err = py_parse(&signature, PY_ARGUMENTS, arg);
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg))
-		return decline_unparsed(object);
-
-	int err = turn_begin(&turn, object, arg[STREAM], arg[TIMEOUT]);
-
-	if (!err && !(err = py_output(&turn.call, arg[TENSOR], &tensor)))
-		err = parse_reduction(&turn, arg, &options, &residual);
-	if (!(err = decline_if(&turn, err)))
-		PY_UNLOCKED(err = shmbuf_group_all_reduce(turn.self->group, &tensor, &options,
-							  turn.timeout));
-	return turn_end(&turn, err, arg[TENSOR], NULL);
+	err = begin(&this, object, err, &arg[STREAM], &arg[TIMEOUT]);
+	if (!err)
+		err = py_output(&this.call, arg[TENSOR], &tensor);
+	if (!err)
+		err = parse_reduction(&this.call, arg, &options, &residual);
+	if (err)
+		decline(&this, err);
+	else
+		PY_UNLOCKED(err = shmbuf_group_all_reduce(this.self->group, &tensor, &options,
+							  this.timeout));
+	return end(&this, err, arg[TENSOR], NULL);
 }
 
 static PyObject *reduce(PyObject *object, PY_PARAMETERS)
@@ -172,26 +175,29 @@ static PyObject *reduce(PyObject *object, PY_PARAMETERS)
 	static struct py_signature signature = {
 		"reduce", 1, 2, { REDUCTION_NAMES, "root", "out" }
 	};
+	PyObject *arg[REDUCE_PARAMETERS] = { 0 }, *result = Py_None;
 	struct shmbuf_tensor tensor, out, residual;
 	struct shmbuf_reduce_options options;
-	PyObject *arg[REDUCE_PARAMETERS];
-	struct turn turn;
-	int root = 0;
+	struct py_collective this;
+	int root = 0, err = py_parse(&signature, PY_ARGUMENTS, arg);
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg))
-		return decline_unparsed(object);
-
-	int err = turn_begin(&turn, object, arg[STREAM], arg[TIMEOUT]);
-	PyObject *result = Py_None;
-
-	if (!err && !(err = parse_root(&turn, arg[ROOT], &root)) && root == turn.self->rank)
-		err = py_output(&turn.call, result = arg[OUT] ? arg[OUT] : arg[TENSOR], &out);
-	if (!err && !(err = py_input(&turn.call, arg[TENSOR], &tensor)))
-		err = parse_reduction(&turn, arg, &options, &residual);
-	if (!(err = decline_if(&turn, err)))
-		PY_UNLOCKED(err = shmbuf_group_reduce(turn.self->group, &out, &tensor, root,
-						      &options, turn.timeout));
-	return turn_end(&turn, err, result, NULL);
+	err = begin(&this, object, err, &arg[STREAM], &arg[TIMEOUT]);
+	if (!err)
+		err = parse_root(&this, arg[ROOT], &root);
+	if (!err && root == this.self->rank) {
+		result = arg[OUT] ? arg[OUT] : arg[TENSOR];
+		err = py_output(&this.call, result, &out);
+	}
+	if (!err)
+		err = py_input(&this.call, arg[TENSOR], &tensor);
+	if (!err)
+		err = parse_reduction(&this.call, arg, &options, &residual);
+	if (err)
+		decline(&this, err);
+	else
+		PY_UNLOCKED(err = shmbuf_group_reduce(this.self->group, &out, &tensor, root,
+						      &options, this.timeout));
+	return end(&this, err, result, NULL);
 }
 
 static PyObject *broadcast(PyObject *object, PY_PARAMETERS)
@@ -199,22 +205,22 @@ static PyObject *broadcast(PyObject *object, PY_PARAMETERS)
 	static struct py_signature signature = {
 		"broadcast", 1, 2, { "tensor", "root", "stream", "timeout" }
 	};
+	struct py_collective this;
 	struct shmbuf_tensor tensor;
-	struct turn turn;
-	PyObject *arg[4];
-	int root = 0;
+	PyObject *arg[4] = { 0 };
+	int root = 0, err = py_parse(&signature, PY_ARGUMENTS, arg);
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg))
-		return decline_unparsed(object);
-
-	int err = turn_begin(&turn, object, arg[2], arg[3]);
-
-	if (!err && !(err = parse_root(&turn, arg[1], &root)))
-		err = (root == turn.self->rank ? py_input : py_output)(&turn.call, arg[0], &tensor);
-	if (!(err = decline_if(&turn, err)))
-		PY_UNLOCKED(err = shmbuf_group_broadcast(turn.self->group, &tensor, root,
-							 turn.call.stream, turn.timeout));
-	return turn_end(&turn, err, arg[0], NULL);
+	err = begin(&this, object, err, &arg[2], &arg[3]);
+	if (!err)
+		err = parse_root(&this, arg[1], &root);
+	if (!err)
+		err = (root == this.self->rank ? py_input : py_output)(&this.call, arg[0], &tensor);
+	if (err)
+		decline(&this, err);
+	else
+		PY_UNLOCKED(err = shmbuf_group_broadcast(this.self->group, &tensor, root,
+							 this.call.stream, this.timeout));
+	return end(&this, err, arg[0], NULL);
 }
 
 static PyObject *all_gather(PyObject *object, PY_PARAMETERS)
@@ -223,36 +229,36 @@ static PyObject *all_gather(PyObject *object, PY_PARAMETERS)
 		"all_gather", 1, 2, { "tensor", "out", "stream", "timeout" }
 	};
 	struct shmbuf_tensor tensor, out;
-	struct turn turn;
-	PyObject *arg[4];
+	struct py_collective this;
+	PyObject *arg[4] = { 0 };
+	int err = py_parse(&signature, PY_ARGUMENTS, arg);
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg))
-		return decline_unparsed(object);
-
-	int err = turn_begin(&turn, object, arg[2], arg[3]);
-
-	if (!err && !(err = py_input(&turn.call, arg[0], &tensor)))
-		err = py_output(&turn.call, arg[1], &out);
-	if (!(err = decline_if(&turn, err)))
-		PY_UNLOCKED(err = shmbuf_group_all_gather(turn.self->group, &out, &tensor,
-							  turn.call.stream, turn.timeout));
-	return turn_end(&turn, err, arg[1], &out);
+	err = begin(&this, object, err, &arg[2], &arg[3]);
+	if (!err)
+		err = py_input(&this.call, arg[0], &tensor);
+	if (!err)
+		err = py_output(&this.call, arg[1], &out);
+	if (err)
+		decline(&this, err);
+	else
+		PY_UNLOCKED(err = shmbuf_group_all_gather(this.self->group, &out, &tensor,
+							  this.call.stream, this.timeout));
+	return end(&this, err, arg[1], &out);
 }
 
 static PyObject *barrier(PyObject *object, PY_PARAMETERS)
 {
 	static struct py_signature signature = { "barrier", 0, 1, { "timeout" } };
+	struct py_collective this;
 	PyObject *timeout;
-	struct turn turn;
+	int err = py_parse(&signature, PY_ARGUMENTS, &timeout);
 
-	if (py_parse(&signature, PY_ARGUMENTS, &timeout))
-		return decline_unparsed(object);
-
-	int err = decline_if(&turn, turn_begin(&turn, object, NULL, timeout));
-
-	if (!err)
-		PY_UNLOCKED(err = shmbuf_group_barrier(turn.self->group, turn.timeout));
-	return turn_end(&turn, err, Py_None, NULL);
+	err = begin(&this, object, err, NULL, &timeout);
+	if (err)
+		decline(&this, err);
+	else
+		PY_UNLOCKED(err = shmbuf_group_barrier(this.self->group, this.timeout));
+	return end(&this, err, Py_None, NULL);
 }
 
 static PyObject *close_group(PyObject *object, PyObject *Py_UNUSED(ignored))
@@ -271,7 +277,9 @@ static int join(struct py_group *self, PyObject *name, PyObject *rank, PyObject 
 	PyObject *bytes;
 	int err = py_to_int(size, "size", 1, SHMBUF_MAX_GROUP_SIZE, &size_value);
 
-	if (err || (err = py_to_int(rank, "rank", 0, size_value - 1, &rank_value)))
+	if (!err)
+		err = py_to_int(rank, "rank", 0, size_value - 1, &rank_value);
+	if (err)
 		return err;
 	if (!PyUnicode_FSDecoder(name, &self->name) || !PyUnicode_FSConverter(self->name, &bytes))
 		return PY_RAISED;
@@ -307,7 +315,7 @@ static PyObject *new_group(PyTypeObject *type, PyObject *tuple, PyObject *keywor
 
 	if (!err)
 		return &self->ob_base;
-	raise_naming_rank(err);
+	raise_group_error(err);
 	Py_DECREF(&self->ob_base);
 	return NULL;
 }
@@ -339,7 +347,8 @@ static PyMethodDef methods[] = {
 	PY_METHOD(
 		"all_reduce", all_reduce,
 		"all_reduce($self, /, " REDUCTION_SIGNATURE ")\n--\n\n"
-		"Replace `tensor` by the sum or mean of every rank's, and return it.\n\n"
+		"Replace `tensor` by the sum or mean of every rank's, and return it. An integer\n"
+		"sum that does not fit raises OverflowError on every rank, and changes nothing.\n\n"
 		"With a lossy `codec`, what is not sent is added to the next tensor of the same "
 		"`key`,\nor kept in `residual`. With neither it is dropped, and sparse codecs are "
 		"refused."),

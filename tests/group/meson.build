@@ -1,5 +1,7 @@
 group_support = declare_dependency(
-  link_with: static_library('group_support', 'ranks.c', dependencies: test_support))
+  link_with: static_library('group_support', 'ranks.c', dependencies: test_support),
+  dependencies: faults_support,
+)
 
 foreach name : ['collectives', 'failures', 'storm']
   c_tests += {
@@ -8,6 +10,13 @@ foreach name : ['collectives', 'failures', 'storm']
     'deps': [group_support],
   }
 endforeach
+
+# `wrapped` has the linker's options for the calls in tests/faults/failing_calls.h.
+c_tests += {
+  'name': 'group_faults',
+  'sources': files('../faults/injection.c', 'test_faults.c'),
+  'deps': [group_support, declare_dependency(link_args: wrapped + '-Wl,--wrap=group_advance')],
+}
 
 if have_cuda
   c_tests += {

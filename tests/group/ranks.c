@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 char group_name[128];
@@ -61,44 +60,48 @@ void on_ranks(int size, void (*body)(struct shmbuf_group *group))
 		child_join(ranks[rank]);
 }
 
-void *shared_memory(size_t size)
-{
-	void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-
-	assert_true(memory != MAP_FAILED);
-	return memory;
-}
-
 static struct shmbuf_tensor new_vector(enum shmbuf_dtype dtype, int64_t count, enum memory memory)
 {
-	size_t size = 2 * count * shmbuf_dtype_size(dtype) + 1;
+	int64_t room = memory == STRIDED ? 2 * count : count + 1;
+	size_t size = room * shmbuf_dtype_size(dtype) + 1;
 	struct shmbuf_tensor tensor;
 
-	if (memory == IN_POOL) {
-		assert_ok(shmbuf_tensor_alloc(&tensor, NULL, dtype, 1, &count));
-		return tensor;
+	if (memory == IN_POOL || memory == MISALIGNED_IN_POOL) {
+		assert_ok(shmbuf_tensor_alloc(&tensor, NULL, dtype, 1, &room));
+	} else {
+		assert_ok(shmbuf_tensor_wrap(&tensor, malloc(size), dtype, 1, &room));
+		assert_ok(shmbuf_buffer_wrap(tensor.data, size, SHMBUF_CPU, free, tensor.data,
+					     &tensor.buffer));
 	}
-	assert_ok(shmbuf_tensor_wrap(&tensor, malloc(size), dtype, 1,
-				     &(int64_t){ memory == STRIDED ? 2 * count : count }));
-	assert_ok(shmbuf_buffer_wrap(tensor.data, size, SHMBUF_CPU, free, tensor.data,
-				     &tensor.buffer));
 	if (memory == STRIDED)
 		assert_ok(shmbuf_tensor_slice(&tensor, &tensor, 0, INT64_MAX, INT64_MIN, -2));
+	if (memory == MISALIGNED || memory == MISALIGNED_IN_POOL)
+		tensor.data = (char *)tensor.data + 1;
+	tensor.shape[0] = count;
 	return tensor;
 }
 
 struct shmbuf_tensor input_of(int rank, int seed, enum shmbuf_dtype dtype, int64_t count,
 			      enum memory memory)
 {
-	struct shmbuf_tensor values = new_vector(SHMBUF_FLOAT32, count, PRIVATE);
+	bool is_number = shmbuf_dtype_is_computable(dtype);
+	int64_t floats = is_number ? count : (int64_t)(count * shmbuf_dtype_size(dtype) / 4 + 1);
+	struct shmbuf_tensor values = new_vector(SHMBUF_FLOAT32, floats, PRIVATE);
 	struct shmbuf_tensor tensor = new_vector(dtype, count, memory);
 	uint32_t start = (uint32_t)(rank * 7919 + seed * 104729);
+	float unit = dtype == SHMBUF_INT8 ? 0x1p-26F : 0x1p-25F;
 
 	/* Fractions of mixed sizes, so that another order of adding gives other bits. */
-	for (int64_t i = 0; i < count; i++)
+	for (int64_t i = 0; i < floats; i++)
 		((float *)values.data)[i] = (float)(int32_t)((start + (uint32_t)i) * 2654435761U) *
-					    0x1p-25F / (float)(1 + rank % 5);
-	assert_ok(shmbuf_cast(&tensor, &values, dtype, NULL, NULL));
+					    unit / (float)(1 + rank % 5);
+	if (is_number) {
+		assert_ok(shmbuf_cast(&tensor, &values, dtype, NULL, NULL));
+	} else {
+		values.dtype = dtype;
+		values.shape[0] = count;
+		assert_ok(shmbuf_tensor_copy(&tensor, &values, NULL));
+	}
 	shmbuf_tensor_release(&values);
 	return tensor;
 }

@@ -4,7 +4,7 @@
 
 #include "tests/support/support.h"
 
-/* Long enough that only a hang runs into it. */
+/* Long enough that only a hang runs into it. Other support headers have their own. */
 #ifndef PATIENCE
 #define PATIENCE 60.0
 #endif
@@ -22,17 +22,16 @@ struct shmbuf_group *join(void);
 /* Run `body` in each rank of a new group, and wait for them. */
 void on_ranks(int size, void (*body)(struct shmbuf_group *group));
 
-/* Zeroed memory that children share. */
-void *shared_memory(size_t size);
-
 enum memory {
 	IN_POOL,
 	PRIVATE,
 	STRIDED, /* every other element, backwards */
+	MISALIGNED,
+	MISALIGNED_IN_POOL,
 	MEMORY_KINDS
 };
 
-/* A vector of finite values that depend on `rank` and `seed` alone. */
+/* A vector that depends on `rank` and `seed` alone. Floats are finite, and integers small. */
 struct shmbuf_tensor input_of(int rank, int seed, enum shmbuf_dtype dtype, int64_t count,
 			      enum memory memory);
 

@@ -1,10 +1,13 @@
+/* What the collectives give, on every route. */
 #include "ipc/group/group_private.h"
+#include "tests/faults/faults_support.h"
 #include "tests/group/ranks.h"
 
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -64,17 +67,18 @@ static void assert_stacked(const struct shmbuf_tensor *stack, int seed)
 	}
 }
 
-static void random_spread(struct shmbuf_group *group, int seed)
+static void random_copy(struct shmbuf_group *group, int seed, enum shmbuf_dtype dtype,
+			int64_t count)
 {
-	enum shmbuf_dtype dtype = 1 + random_below(SHMBUF_FLOAT8_E5M2);
-	int64_t count = random_count();
 	int root = (int)random_below(group_size);
 	struct shmbuf_tensor tensor = input_of(my_rank, seed, dtype, count, random_memory());
 	struct shmbuf_tensor stack = { 0 };
 
-	if (random_below(2))
-		assert_ok(shmbuf_tensor_alloc_ordered(
-			&stack, NULL, dtype, 2, (int64_t[]){ group_size, count }, my_rank % 2));
+	if (random_below(2)) {
+		stack = input_of(0, -1, dtype, group_size * count, random_memory());
+		assert_ok(shmbuf_tensor_reshape(&stack, &stack, 2, (int64_t[]){ group_size, count },
+						my_rank % 2));
+	}
 	assert_ok(shmbuf_group_all_gather(group, &stack, &tensor, NULL, PATIENCE));
 	assert_ok(shmbuf_group_broadcast(group, &tensor, root, NULL, PATIENCE));
 	assert_stacked(&stack, seed);
@@ -88,11 +92,11 @@ static void random_calls(struct shmbuf_group *group)
 {
 	shmbuf_set_num_threads(1 + my_rank);
 	for (int seed = 0; seed < 240 / (group_size * group_size + 2); seed++) {
-		group->crowded = random_below(2);
+		group->oversubscribed = random_below(2);
 		group->cpus_per_rank = 1 + random_below(2) * random_below(6);
 		random_reduction(group, seed, NULL);
 		random_reduction(group, seed, NULL);
-		random_spread(group, seed);
+		random_copy(group, seed, 1 + random_below(SHMBUF_FLOAT8_E5M2), random_count());
 	}
 }
 
@@ -102,6 +106,109 @@ TEST(every_rank_gets_the_bits_of_accumulate_and_of_the_senders)
 		random_u64();
 		on_ranks(size, random_calls);
 	}
+}
+
+static void copy_every_dtype(struct shmbuf_group *group)
+{
+	for (int dtype = 1; dtype < SHMBUF_DTYPE_END; dtype++) {
+		random_copy(group, dtype, dtype, 7);
+		random_copy(group, dtype, dtype, 150001 / (int64_t)shmbuf_dtype_size(dtype));
+	}
+}
+
+TEST(every_dtype_is_broadcast_and_gathered_bit_for_bit)
+{
+	on_ranks(2, copy_every_dtype);
+}
+
+/* Enough pieces that each slot is used more than once, in every kind of memory. */
+static void reduce_many_pieces(struct shmbuf_group *group)
+{
+	group->cpus_per_rank = 1;
+	for (int memory = 0; memory < MEMORY_KINDS; memory++)
+		check_all_reduce(group, 4 * LARGE, memory);
+}
+
+TEST(a_long_tensor_is_reduced_at_any_alignment)
+{
+	on_ranks(2, reduce_many_pieces);
+	on_ranks(3, reduce_many_pieces);
+}
+
+static void protect_peers_memory(struct shmbuf_group *group)
+{
+	check_all_reduce(group, LARGE, IN_POOL);
+	FOR_EACH_PEER(rank, group) {
+		struct member *member = &group->members[rank];
+		struct imported_segment *import;
+
+		assert_false(LIST_EMPTY(&member->imports.segments));
+		LIST_FOREACH(import, &member->imports.segments, entry)
+			assert_ok(
+				mprotect(import->segment->data, import->identity.size, PROT_READ));
+		assert_ok(mprotect(member->control_segment->data,
+				   member->control_segment->identity.size, PROT_READ));
+	}
+	check_all_reduce(group, LARGE, IN_POOL);
+	check_all_reduce(group, LARGE, PRIVATE);
+}
+
+TEST(a_large_reduction_only_reads_the_peers_memory)
+{
+	on_ranks(2, protect_peers_memory);
+	on_ranks(3, protect_peers_memory);
+}
+
+/* Zeros but for one element, so that only one rank's part of the sum is too large. */
+static struct shmbuf_tensor one_integer(enum shmbuf_dtype dtype, int64_t count, enum memory memory,
+					double value)
+{
+	struct shmbuf_tensor tensor = input_of(0, 0, dtype, count, memory), values;
+
+	assert_ok(shmbuf_tensor_zeros(&values, NULL, SHMBUF_FLOAT64, 1, &count));
+	((double *)values.data)[count - 1] = value;
+	((double *)values.data)[0] = 1;
+	assert_ok(shmbuf_cast(&tensor, &values, dtype, NULL, NULL));
+	shmbuf_tensor_release(&values);
+	return tensor;
+}
+
+static void check_overflow(struct shmbuf_group *group, enum shmbuf_dtype dtype, int64_t count,
+			   double value, const char *codec)
+{
+	enum memory memory = random_memory();
+	struct shmbuf_tensor tensor = one_integer(dtype, count, memory, value), made = { 0 };
+	struct shmbuf_reduce_options options = { .codec = codec };
+	const char *name = shmbuf_dtype_name(dtype);
+
+	assert_fails(shmbuf_group_all_reduce(group, &tensor, &options, PATIENCE), ERANGE, name);
+	assert_fails(shmbuf_group_reduce(group, &tensor, &tensor, 0, &options, PATIENCE), ERANGE,
+		     name);
+	assert_fails(shmbuf_group_reduce(group, &made, &tensor, 1, &options, PATIENCE), ERANGE,
+		     name);
+	assert_null(made.buffer);
+	assert_holds(&tensor, one_integer(dtype, count, PRIVATE, value));
+	options.op = SHMBUF_MEAN;
+	assert_ok(shmbuf_group_all_reduce(group, &tensor, &options, PATIENCE));
+	assert_holds(&tensor, one_integer(dtype, count, PRIVATE, value));
+	shmbuf_tensor_release(&tensor);
+}
+
+static void overflow(struct shmbuf_group *group)
+{
+	for (int64_t count = 2; count <= 200000; count *= 100000) {
+		check_overflow(group, SHMBUF_UINT8, count, 200, NULL);
+		check_overflow(group, SHMBUF_INT16, count, -20000, NULL);
+		check_overflow(group, SHMBUF_INT32, count, 0x1p30, "lossless");
+		check_overflow(group, SHMBUF_INT64, count, 0x1p62, NULL);
+		check_overflow(group, SHMBUF_UINT64, count, 0x1p63, "lossless");
+	}
+}
+
+TEST(an_integer_sum_that_overflows_fails_on_all_and_changes_nothing)
+{
+	on_ranks(2, overflow);
+	on_ranks(3, overflow);
 }
 
 static void encoded_calls(struct shmbuf_group *group)
@@ -154,6 +261,15 @@ static void keep_residuals(struct shmbuf_group *group)
 	assert_true(reduce_value(group, 0, 1, keyed) == -0.5F);
 	assert_false(isfinite(reduce_value(group, my_rank ? INFINITY : 0, 1, given)));
 	assert_true(isfinite(*(float *)own.data));
+
+	struct shmbuf_tensor strided = input_of(0, 0, F32, 3, STRIDED);
+
+	given = (struct shmbuf_reduce_options){ .codec = "int8", .residual = &strided };
+	assert_fails(shmbuf_group_all_reduce(group, &strided, &given, PATIENCE), EINVAL,
+		     "overlaps");
+	assert_fails(shmbuf_group_reduce(group, &strided, &longer, 0, &given, PATIENCE), EINVAL,
+		     "overlaps the output");
+	check_all_reduce(group, 3, PRIVATE);
 }
 
 TEST(residuals_are_kept_by_key_or_by_the_caller)
@@ -311,6 +427,10 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(every_rank_gets_the_bits_of_accumulate_and_of_the_senders),
+		cmocka_unit_test(every_dtype_is_broadcast_and_gathered_bit_for_bit),
+		cmocka_unit_test(a_long_tensor_is_reduced_at_any_alignment),
+		cmocka_unit_test(a_large_reduction_only_reads_the_peers_memory),
+		cmocka_unit_test(an_integer_sum_that_overflows_fails_on_all_and_changes_nothing),
 		cmocka_unit_test(encoded_reductions_add_what_the_payloads_decode_to),
 		cmocka_unit_test(residuals_are_kept_by_key_or_by_the_caller),
 		cmocka_unit_test(

@@ -1,5 +1,6 @@
+/* What each rank is told when another disagrees, leaves, stops or dies. */
 #include "ipc/group/group_private.h"
-#include "ipc/group/guarded_copy.h"
+#include "tests/faults/faults_support.h"
 #include "tests/group/ranks.h"
 
 #include <pthread.h>
@@ -50,6 +51,8 @@ static void assert_lost(int result, int code, int rank, pid_t pid)
 	assert_fails(result, code, who);
 	assert_int_equal(shmbuf_last_lost_rank().rank, rank);
 	assert_int_equal(shmbuf_last_lost_rank().pid, pid);
+	assert_int_equal(shmbuf_last_lost_rank().reserved[0] | shmbuf_last_lost_rank().reserved[1],
+			 0);
 }
 
 static void disagree(struct shmbuf_group *group)
@@ -117,6 +120,17 @@ static void decline(struct shmbuf_group *group)
 	assert_fails(shmbuf_group_broadcast(group, &good, 2, NULL, PATIENCE), EINVAL, "root is 2");
 	assert_fails(shmbuf_group_all_gather(group, &good, &good, NULL, PATIENCE), EINVAL,
 		     "must be float32 (2, 8)");
+
+	struct shmbuf_reduce_options later = { .reserved[3] = my_rank }, unknown = { .op = 7 };
+
+	assert_fails(shmbuf_group_all_reduce(group, &good, &later, PATIENCE),
+		     my_rank ? ENOTSUP : EINVAL, "reserved");
+	assert_fails(shmbuf_group_reduce(group, &good, &good, 0, &later, PATIENCE),
+		     my_rank ? ENOTSUP : EINVAL, "reserved");
+	assert_fails(shmbuf_group_all_reduce(group, &good, &unknown, PATIENCE), EINVAL,
+		     "unknown reduction 7");
+	assert_fails(shmbuf_group_reduce(group, NULL, &good, 0, NULL, PATIENCE), EINVAL, "NULL");
+	assert_fails(shmbuf_group_all_gather(group, NULL, &good, NULL, PATIENCE), EINVAL, "NULL");
 	check_all_reduce(group, 8, PRIVATE);
 }
 
@@ -236,24 +250,26 @@ TEST(a_rank_stopped_in_mid_sum_writes_nothing_when_it_resumes)
 }
 
 static struct shmbuf_group *own_group;
-static char *tripwire;
+static char *guard_page;
+static int sixths; /* where in rank 1's tensor that page is */
 
-/* Rank 1, in the middle of its share: stay until the others have done theirs and one has left. */
-static void dawdle(int signal_number)
+/* Rank 1, in mid-round: stay until the others have finished theirs and rank 0 has left. */
+static void stall(int signal_number)
 {
+	uint32_t next = own_group->phase + 1;
+
 	(void)signal_number;
 	FOR_EACH_PEER(rank, own_group)
-		while (own_group->members[rank].board->notes[(own_group->step + 1) % 2].step !=
-		       own_group->step + 1)
+		while (own_group->members[rank].control->headers[next % 2].phase != next)
 			usleep(200);
 	shared->ready = 1;
-	while (!own_group->members[0].board->failed)
+	while (!shared->done)
 		usleep(200);
-	mprotect(tripwire, getpagesize(), PROT_READ | PROT_WRITE);
+	mprotect(guard_page, getpagesize(), PROT_READ | PROT_WRITE);
 }
 
-/* Rank 2 looks away, then rank 0 leaves, and rank 2 looks again when rank 1 has returned. */
-static bool leave_or_look_away(void)
+/* Rank 2 pauses in its wait, then rank 0 leaves, and rank 2 goes on when rank 1 has returned. */
+static bool leave_or_pause(void)
 {
 	if (my_rank == 2 && shared->ready == 1) {
 		shared->ready = 2;
@@ -262,65 +278,34 @@ static bool leave_or_look_away(void)
 	return my_rank == 0 && shared->ready == 2;
 }
 
-static void cut_a_share_short(struct shmbuf_group *group)
+static void change_a_tensor_under_a_reader(struct shmbuf_group *group)
 {
 	struct shmbuf_tensor tensor = input_of(my_rank, 0, F32, LARGE, IN_POOL);
-	char *middle = (char *)tensor.data + shmbuf_tensor_nbytes(&tensor) / 2;
+	char *place = (char *)tensor.data + shmbuf_tensor_nbytes(&tensor) * sixths / 6;
 
 	shmbuf_set_num_threads(1);
-	shmbuf_set_interrupt_check(leave_or_look_away);
+	shmbuf_set_interrupt_check(leave_or_pause);
 	if (my_rank == 1) {
 		own_group = group;
-		tripwire = middle - (uintptr_t)middle % getpagesize();
-		sigaction(SIGSEGV, &(struct sigaction){ .sa_handler = dawdle }, NULL);
-		assert_int_equal(mprotect(tripwire, getpagesize(), PROT_NONE), 0);
+		guard_page = place - (uintptr_t)place % getpagesize();
+		sigaction(SIGSEGV, &(struct sigaction){ .sa_handler = stall }, NULL);
+		assert_int_equal(mprotect(guard_page, getpagesize(), PROT_NONE), 0);
 	}
 
 	int err = shmbuf_group_all_reduce(group, &tensor, NULL, PATIENCE);
 
+	memset(tensor.data, 0, shmbuf_tensor_nbytes(&tensor));
 	shared->done++;
 	assert_fails(err, my_rank ? EOWNERDEAD : EINTR, "interrupted");
 }
 
-TEST(a_share_that_is_cut_short_is_not_taken_for_done)
+/* The first third of rank 1's tensor is gathered from rank 0, and the second is its own sum. */
+TEST(what_was_read_from_a_rank_that_has_left_is_not_taken_for_a_result)
 {
-	if (!guarded_copy_works())
-		skip();
-	on_ranks(3, cut_a_share_short);
-}
-
-static struct copying {
-	_Atomic uint32_t stop;
-	_Atomic int copies;
-	char to[MIB + 5];
-} *copying;
-
-static void copy_until_called_off(void *unused)
-{
-	static char from[sizeof(copying->to)];
-
-	(void)unused;
-	memset(from, 1, sizeof(from));
-	while (guarded_copy(copying->to, from, sizeof(from), &copying->stop))
-		copying->copies++;
-}
-
-TEST(a_guarded_copy_can_be_called_off_while_it_is_stopped)
-{
-	if (!guarded_copy_works())
-		skip();
-	copying = shared_memory(sizeof(*copying));
-
-	pid_t writer = child_start(copy_until_called_off, NULL);
-
-	await_count(&copying->copies, 1);
-	stop(writer);
-	assert_null(memchr(copying->to, 0, sizeof(copying->to)));
-	copying->stop = true;
-	memset(copying->to, 0, sizeof(copying->to));
-	kill(writer, SIGCONT);
-	child_join(writer);
-	assert_null(memchr(copying->to, 1, sizeof(copying->to)));
+	for (sixths = 1; sixths <= 3; sixths += 2) {
+		begin(NULL);
+		on_ranks(3, change_a_tensor_under_a_reader);
+	}
 }
 
 static void close_early(struct shmbuf_group *group)
@@ -407,7 +392,7 @@ TEST(a_forked_child_has_no_part_in_the_group_and_hides_no_death)
 	on_ranks(2, die_leaving_a_child);
 }
 
-static void offer_too_much(struct shmbuf_group *group)
+static void point_outside_the_segment(struct shmbuf_group *group)
 {
 	struct shmbuf_tensor tensor = input_of(my_rank, 0, F32, LARGE, IN_POOL);
 	struct shmbuf_tensor stack = { 0 };
@@ -419,21 +404,21 @@ static void offer_too_much(struct shmbuf_group *group)
 		return;
 	}
 
-	struct offer offer = next_note(group)->offer;
-	struct note *note = next_note(group);
+	struct location location = next_header(group)->location;
+	struct phase_header *header = next_header(group);
 
-	note->traits = 0;
-	note->terms = (struct terms){ COLLECTIVE_ALL_GATHER, .dtype = F32, .rank = 1, .scale = 1,
-				      .shape = { LARGE } };
-	assert_ok(group_step(group, PATIENCE));
-	offer.offset = GIB;
-	next_note(group)->offer = offer;
-	group_step(group, PATIENCE);
+	header->flags = 0;
+	header->signature = (struct signature){ COLLECTIVE_ALL_GATHER, .dtype = F32, .rank = 1,
+						.scale = 1, .shape = { LARGE } };
+	assert_ok(group_advance(group, PATIENCE));
+	location.offset = GIB;
+	next_header(group)->location = location;
+	group_advance(group, PATIENCE);
 }
 
 TEST(a_peer_that_points_outside_its_segment_is_refused)
 {
-	on_ranks(2, offer_too_much);
+	on_ranks(2, point_outside_the_segment);
 }
 
 static int expected_code;
@@ -457,18 +442,18 @@ TEST(joining_names_who_is_missing)
 	expected_code = ETIMEDOUT;
 	expected_text = "rank 1 of the group";
 
-	pid_t host = start_rank(0, 3, fail_to_join);
+	pid_t first = start_rank(0, 3, fail_to_join);
 
 	/* If rank 0 is slow to answer, it is the one that is missing. */
 	for (;;) {
 		assert_int_equal(shmbuf_group_join(group_name, 1, 3, 0.3, &group), -ETIMEDOUT);
 		if (shmbuf_last_lost_rank().rank != 0)
 			break;
-		if (waitpid(host, NULL, WNOHANG))
-			host = start_rank(0, 3, fail_to_join);
+		if (waitpid(first, NULL, WNOHANG))
+			first = start_rank(0, 3, fail_to_join);
 	}
 	assert_int_equal(shmbuf_last_lost_rank().rank, 2);
-	child_join(host);
+	child_join(first);
 }
 
 TEST(ranks_that_disagree_on_the_size_or_a_number_fail_to_join)
@@ -514,8 +499,7 @@ int main(void)
 		FRESH(survivors_learn_who_died_and_form_a_new_group_of_that_name),
 		FRESH(a_timeout_names_the_stopped_rank_to_all_and_to_itself),
 		FRESH(a_rank_stopped_in_mid_sum_writes_nothing_when_it_resumes),
-		FRESH(a_share_that_is_cut_short_is_not_taken_for_done),
-		FRESH(a_guarded_copy_can_be_called_off_while_it_is_stopped),
+		FRESH(what_was_read_from_a_rank_that_has_left_is_not_taken_for_a_result),
 		FRESH(a_rank_that_closes_is_not_waited_for),
 		FRESH(an_interrupted_rank_ends_the_group),
 		FRESH(another_thread_cannot_call_but_can_shut_down),

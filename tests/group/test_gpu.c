@@ -1,3 +1,4 @@
+/* Collectives on GPU tensors. */
 #include "tests/cuda/fixtures.h"
 #include "tests/group/ranks.h"
 
@@ -54,6 +55,34 @@ static void check_others(struct shmbuf_group *group, int seed)
 	assert_holds(&tensor, input_of(1, seed, F32, SMALL, PRIVATE));
 }
 
+static void check_overflow(struct shmbuf_group *group, int64_t count)
+{
+	struct shmbuf_tensor host = input_of(my_rank, 0, SHMBUF_INT64, count, PRIVATE);
+
+	((int64_t *)host.data)[count - 1] = INT64_MAX;
+
+	struct shmbuf_tensor tensor = copy_on(device, &host);
+
+	assert_fails(shmbuf_group_all_reduce(group, &tensor, NULL, PATIENCE), ERANGE, "int64");
+	assert_holds(&tensor, host);
+	shmbuf_tensor_release(&tensor);
+}
+
+static void check_misaligned(struct shmbuf_group *group, int64_t count)
+{
+	struct shmbuf_tensor longer = input_of(0, 0, F32, count + 1, PRIVATE);
+	struct shmbuf_tensor tensor = copy_on(device, &longer);
+	struct shmbuf_tensor host = input_of(my_rank, 0, F32, count, PRIVATE);
+
+	tensor.data = (char *)tensor.data + 1;
+	tensor.shape[0] = count;
+	assert_ok(shmbuf_tensor_copy(&tensor, &host, NULL));
+	assert_ok(shmbuf_group_all_reduce(group, &tensor, NULL, PATIENCE));
+	assert_ok(shmbuf_group_broadcast(group, &tensor, 1, NULL, PATIENCE));
+	assert_holds(&tensor, reduction_of(0, F32, count, NULL));
+	shmbuf_tensor_release(&tensor);
+}
+
 static void every_call(struct shmbuf_group *group)
 {
 	for (int seed = 0; seed < 2; seed++) {
@@ -61,6 +90,10 @@ static void every_call(struct shmbuf_group *group)
 		check_reduction(group, seed, LARGE, NULL);
 		check_others(group, seed);
 	}
+	check_overflow(group, SMALL);
+	check_overflow(group, LARGE / 2);
+	check_misaligned(group, SMALL);
+	check_misaligned(group, LARGE);
 	check_reduction(group, 0, 0, NULL);
 	check_reduction(group, 0, SMALL, "int8");
 	check_reduction(group, 1, SMALL, "threshold:40");

@@ -1,10 +1,10 @@
 /* Ranks are killed, stopped and replaced at random moments. Whatever succeeds must be right. */
 #include "shmbuf/base/deadline.h"
+#include "tests/faults/faults_support.h"
 #include "tests/group/ranks.h"
 
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -75,7 +75,7 @@ static void await_progress(const pid_t *ranks)
 	}
 }
 
-static void storm(int blows)
+static void storm(int faults)
 {
 	pid_t ranks[RANKS];
 
@@ -83,10 +83,10 @@ static void storm(int blows)
 	calls_done = shared_memory(RANKS * sizeof(*calls_done));
 	for (int rank = 0; rank < RANKS; rank++)
 		ranks[rank] = start_rank(rank, RANKS, work_for_ever);
-	while (blows--) {
+	while (faults--) {
 		int rank = (int)random_below(RANKS);
 
-		/* Otherwise the blow lands while the group is still forming again. */
+		/* Otherwise the fault comes while the group is still forming again. */
 		if (random_below(2))
 			await_progress(ranks);
 		usleep(random_below(random_below(2) ? 2000 : 30000));
@@ -111,9 +111,7 @@ TEST(a_group_comes_back_from_a_short_storm)
 
 TEST(a_group_comes_back_from_a_long_storm)
 {
-	const char *slow = getenv("SHMBUF_TEST_SLOW");
-
-	if (!slow || strcmp(slow, "1") != 0)
+	if (effort(1, 0))
 		skip();
 	storm(1500);
 }

@@ -86,6 +86,26 @@ def test_the_group_keeps_a_residual_for_each_key(on_ranks):
     assert on_ranks(2, body) == [[0, 0, 2, -2]] * 2
 
 
+def test_without_a_key_one_tensors_rounding_error_does_not_reach_the_next(on_ranks):
+    def body(group):
+        group.all_reduce(100 * values(group.rank), codec="int8")
+        return group.all_reduce(np.zeros((3, 5), "float32"), codec="int8")
+
+    assert not np.any(on_ranks(2, body))
+
+
+@pytest.mark.parametrize("count", [1, 100_000])
+def test_an_integer_sum_that_overflows_fails_on_all_and_changes_nothing(on_ranks, count):
+    def body(group):
+        array = np.full(count, 200, "uint8")
+        for call in group.all_reduce, group.reduce:
+            with pytest.raises(OverflowError, match="uint8"):
+                call(array)
+        return group.all_reduce(array.astype("int16"))
+
+    np.testing.assert_array_equal(on_ranks(2, body), 400)
+
+
 @pytest.mark.parametrize(
     ("odd_call", "own_error", "text"),
     [
@@ -94,6 +114,7 @@ def test_the_group_keeps_a_residual_for_each_key(on_ranks):
         (lambda group: group.all_reduce(np.ones(2), "mean"), ValueError, "sum.*mean"),
         (lambda group: group.all_reduce(np.ones(2), "max"), ValueError, "max"),
         (lambda group: group.all_reduce(np.ones(2), codec="zip"), ValueError, "zip"),
+        (lambda group: group.all_reduce(np.ones(2), codec="adaptive"), ValueError, "key.*residual"),
         (lambda group: group.all_reduce(b"fixed"), (ValueError, BufferError), "read-only|writable"),
         (lambda group: group.all_reduce([1, 2]), TypeError, "list"),
         (lambda group: group.all_reduce(np.ones(2), average=True), TypeError, "average"),
@@ -122,15 +143,15 @@ JOIN_AND_WAIT = """
 
 
 @pytest.mark.parametrize(
-    ("blow", "error"), [(signal.SIGKILL, shmbuf.PeerDied), (signal.SIGSTOP, TimeoutError)]
+    ("signal_number", "error"), [(signal.SIGKILL, shmbuf.PeerDied), (signal.SIGSTOP, TimeoutError)]
 )
 def test_a_lost_rank_is_named_and_the_name_can_be_used_again(
-    name, start_python, on_ranks, blow, error
+    name, start_python, on_ranks, signal_number, error
 ):
     peer = start_python(JOIN_AND_WAIT, name, "idle")
     group = shmbuf.Group(name, 0, 2)
     peer.stdout.readline()
-    peer.send_signal(blow)
+    peer.send_signal(signal_number)
     for _ in range(2):
         with pytest.raises(error, match=rf"rank 1 \(pid {peer.pid}\)") as caught:
             group.all_reduce(np.ones(2), timeout=0.1 if error is TimeoutError else None)

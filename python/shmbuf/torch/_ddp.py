@@ -118,7 +118,7 @@ class HookState:
     def _start_step(self) -> None:
         if self._residuals_rank != dist.get_rank():
             self.load_state_dict({"rank": dist.get_rank(), "residuals": {}})
-        self._residuals.settle()
+        self._residuals.commit()
         self._unagreed_scale = loss_scale(self.scaler) if self._is_lossy else None
 
     def _agree_on_scale(self, machines: Machines) -> None:

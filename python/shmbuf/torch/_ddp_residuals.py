@@ -88,14 +88,14 @@ class Residuals:
         if not is_finite:
             self._overflowed = True
 
-    def settle(self) -> None:
+    def commit(self) -> None:
         """Between steps: keep the last one's drafts, unless any of its buckets overflowed."""
         for bucket in [] if self._overflowed else self._drafted:
             bucket.kept, bucket.draft = bucket.draft, bucket.kept
         self._drafted, self._overflowed = [], False
 
     def snapshot(self) -> dict[str, torch.Tensor]:
-        self.settle()
+        self.commit()
         placed = {key: place.view().to("cpu", copy=True) for key, place in self._places.items()}
         return self._unplaced | placed
 

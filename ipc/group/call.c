@@ -1,0 +1,248 @@
+/* What every collective call does: enter, agree with the other ranks, pass phases, and leave. */
+#include "ipc/group/decline.h"
+#include "ipc/group/group_private.h"
+#include "shmbuf/memory/fence.h"
+#include "shmbuf/tensor/tensor.h"
+
+#include <shmbuf/cuda.h>
+
+#include <stdio.h>
+#include <string.h>
+
+int call_begin(struct call *call, struct shmbuf_group *group, enum collective collective,
+	       double timeout)
+{
+	if (unlikely(is_inherited(group->fork_stamp)))
+		return fail(EBADF,
+			    "the group '%s' belongs to the parent process; join one after the fork",
+			    group->name);
+	if (unlikely(group->control->closed))
+		return group_check_members(group);
+	if (unlikely(group->control->failed))
+		return group_fail_as(group, group->rank);
+	/* Pairs with the release in call_end(), which another thread may have made. */
+	if (unlikely(atomic_exchange_explicit(&group->busy, true, memory_order_acquire)))
+		return fail(EBUSY, "another thread is in a call of the group '%s'", group->name);
+	fence_collect(false);
+	*call = (struct call){ .group = group,
+			       .timeout = timeout,
+			       .signature = { .collective = collective, .scale = 1 } };
+	return 0;
+}
+
+static size_t signature_size(const struct signature *signature)
+{
+	return offsetof(struct signature, shape) + signature->rank * sizeof(signature->shape[0]);
+}
+
+/* A copy that is safe to use, although a broken peer may have written anything. */
+static struct signature read_signature(const struct shmbuf_group *group, int rank)
+{
+	struct signature signature =
+		((const volatile struct phase_header *)header_of(group, rank))->signature;
+
+	signature.rank = MIN(signature.rank, SHMBUF_MAX_RANK);
+	signature.collective %= COLLECTIVE_END;
+	return signature;
+}
+
+/* As "all_reduce (mean, codec int8) of float32 (2, 3)". */
+static void print_signature(FILE *text, const struct signature *signature)
+{
+	const struct collective_info *info = &collectives[signature->collective];
+	struct shmbuf_tensor tensor = { .rank = signature->rank };
+
+	fputs(info->name, text);
+	if (info->reduces) {
+		fputs(signature->op == SHMBUF_MEAN ? " (mean" : " (sum", text);
+		if (signature->scale != 1)
+			fprintf(text, ", scale %.17g", signature->scale);
+		if (signature->codec != SHMBUF_CODEC_RAW)
+			fprintf(text,
+				signature->codec_parameter > 0 ? ", codec %s:%g" : ", codec %s",
+				shmbuf_codec_name(signature->codec), signature->codec_parameter);
+		fputs(")", text);
+	}
+	memcpy(tensor.shape, signature->shape, sizeof(tensor.shape));
+	if (signature->dtype)
+		fprintf(text, " of %s %s", shmbuf_dtype_name(signature->dtype),
+			format_shape(&tensor).text);
+	if (info->has_root)
+		fprintf(text, " with root %d", signature->root);
+}
+
+/* Every rank names the same two: rank 0, and the first that differs from it. */
+static int report_disagreement(const struct shmbuf_group *group)
+{
+	struct signature first = read_signature(group, 0), other;
+	char sentence[SENTENCE_BYTES] = "";
+	FILE *text = fmemopen(sentence, sizeof(sentence) - 1, "w");
+	int rank = 0;
+
+	if (!text)
+		return fail(EINVAL, "the ranks of the group '%s' disagree", group->name);
+	do
+		other = read_signature(group, ++rank);
+	while (rank + 1 < group->size && !memcmp(&first, &other, signature_size(&first)));
+	fputs("rank 0 called ", text);
+	print_signature(text, &first);
+	fprintf(text, ", but rank %d called ", rank);
+	print_signature(text, &other);
+	fclose(text);
+	return fail(EINVAL, "the ranks of the group '%s' disagree: %s", group->name, sentence);
+}
+
+static int report_decline(const struct shmbuf_group *group)
+{
+	char reason[SENTENCE_BYTES];
+	int rank = 0;
+
+	while (rank + 1 < group->size && !(header_of(group, rank)->flags & FLAG_DECLINES))
+		rank++;
+	memcpy(reason, inline_buffer(group, rank, group->phase), sizeof(reason));
+	return fail(EINVAL, "rank %d of the group '%s' cannot make this call: %.*s", rank,
+		    group->name, (int)sizeof(reason), reason);
+}
+
+/* Post the signature and the flags, and read the peers'. Sets `in_progress` if all agree. */
+static int exchange_headers(struct call *call)
+{
+	struct shmbuf_group *group = call->group;
+	struct phase_header *own = next_header(group);
+	size_t size = signature_size(&call->signature);
+	bool agreed = true;
+	int err = group_announce_drops(group, call->timeout);
+
+	if (err)
+		return err;
+	own->flags = call->flags;
+	memcpy(&own->signature, &call->signature, size);
+	err = group_advance(group, call->timeout);
+	if (err)
+		return err;
+	call->flags_of_any = call->flags_of_all = call->flags;
+	FOR_EACH_PEER(rank, group) {
+		const struct phase_header *header = header_of(group, rank);
+		unsigned flags = *(const volatile uint16_t *)&header->flags;
+
+		call->flags_of_any |= flags;
+		call->flags_of_all &= flags;
+		agreed &= !memcmp(&header->signature, &call->signature, size);
+		if (likely(header->generation == group->members[rank].generation))
+			continue;
+		group->members[rank].generation = header->generation;
+		err = group_read_socket(group, rank);
+		if (err)
+			return err;
+	}
+	call->in_progress = agreed && !(call->flags_of_any & FLAG_DECLINES);
+	return 0;
+}
+
+int call_agree(struct call *call, int own_err)
+{
+	struct shmbuf_group *group = call->group;
+	char *reason = inline_buffer(group, group->rank, group->phase + 1);
+
+	if (unlikely(own_err)) {
+		call->flags = FLAG_DECLINES;
+		snprintf(reason, SENTENCE_BYTES, "%s", shmbuf_last_error());
+	}
+
+	int err = exchange_headers(call);
+
+	if (likely(call->in_progress))
+		return 0;
+	if (err)
+		group_give_up(group, err);
+	if (own_err && err != -EINTR)
+		return fail(-own_err, "%.*s", SENTENCE_BYTES, reason);
+	if (err)
+		return err;
+	return call->flags_of_any & FLAG_DECLINES ? report_decline(group)
+						  : report_disagreement(group);
+}
+
+static int wait_for_gpu(struct call *call)
+{
+	struct shmbuf_cuda_event *event;
+	int err = shmbuf_cuda_event_record(call->device, call->stream, &event);
+
+	if (err)
+		return err;
+	err = shmbuf_cuda_event_wait(event, call->timeout);
+	shmbuf_cuda_event_release(event);
+	if (!err)
+		call->gpu_reads_peers = false;
+	return err;
+}
+
+int call_advance(struct call *call)
+{
+	int err = call->device == SHMBUF_CPU ? 0 : wait_for_gpu(call);
+
+	return err ? err : group_advance(call->group, call->timeout);
+}
+
+int call_vote(struct call *call, enum rank_flag flag, bool *raised)
+{
+	struct shmbuf_group *group = call->group;
+
+	next_header(group)->flags = *raised ? flag : 0;
+
+	int err = group_advance(group, call->timeout);
+
+	for (int rank = 0; rank < group->size && !err; rank++)
+		*raised |= (header_of(group, rank)->flags & flag) != 0;
+	return err;
+}
+
+int call_accumulate(struct call *call, struct shmbuf_tensor *out,
+		    const struct shmbuf_tensor *inputs, int64_t first, int64_t count)
+{
+	struct shmbuf_accumulate_options options = { .op = call->signature.op,
+						     .has_scale = true,
+						     .scale = call->signature.scale,
+						     .first = first,
+						     .count = count,
+						     .stream = call->stream };
+	int err = shmbuf_accumulate(out, inputs, call->group->size, &options);
+
+	if (err != -ERANGE || !call->may_overflow)
+		return err;
+	call->overflowed = true;
+	return 0;
+}
+
+int call_end(struct call *call, int err)
+{
+	struct shmbuf_group *group = call->group;
+
+	if (unlikely(err) && call->in_progress) {
+		group_give_up(group, err);
+		/* The peers' segments may be unmapped once this has returned. */
+		if (call->gpu_reads_peers)
+			shmbuf_cuda_stream_synchronize(call->device, call->stream);
+	}
+	while (call->held_count)
+		shmbuf_buffer_unref(call->held[--call->held_count]);
+	FOR_EACH_PEER(rank, group) {
+		struct import_table *imports = &group->members[rank].imports;
+
+		if (unlikely(imports->needs_sweep)) {
+			import_table_sweep(imports, imported_segment_free, NULL);
+			fence_collect(false);
+		}
+	}
+	/* Pairs with the acquire in call_begin(). */
+	atomic_store_explicit(&group->busy, false, memory_order_release);
+	return err;
+}
+
+void group_decline(struct shmbuf_group *group, double timeout)
+{
+	struct call call;
+
+	if (!call_begin(&call, group, COLLECTIVE_BARRIER, timeout))
+		call_end(&call, call_agree(&call, -EINVAL));
+}
