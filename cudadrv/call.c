@@ -1,4 +1,4 @@
-/* A call's life: its context and stream, its operands, and what is left to do at its end. */
+/* One call on a GPU: its context and stream, its operands, and what is left to do at its end. */
 #include "cudadrv/copy/transfer.h"
 #include "cudadrv/memory/mirror.h"
 #include "cudadrv/memory/peer.h"
@@ -11,11 +11,11 @@
 /* Scratch memory beyond this goes back to the driver when a stream is next waited for. */
 #define SCRATCH_KEPT (512 * MIB)
 
-/* Frees `scratch`, or else copies `staged` to `home`. */
+/* Frees `scratch`, or else copies `staged` to `original`. */
 struct gpu_cleanup {
 	struct gpu_cleanup *next;
 	CUdeviceptr scratch;
-	struct shmbuf_tensor staged, home;
+	struct shmbuf_tensor staged, original;
 };
 
 int gpu_begin(struct gpu_call *call, int device, shmbuf_stream stream)
@@ -23,7 +23,9 @@ int gpu_begin(struct gpu_call *call, int device, shmbuf_stream stream)
 	struct gpu *gpu;
 	int err = driver_health();
 
-	if (err || (err = device_enter(device, &gpu)))
+	if (!err)
+		err = device_enter(device, &gpu);
+	if (err)
 		return err;
 	*call = (struct gpu_call){ .device = device,
 				   .stream = stream,
@@ -63,19 +65,19 @@ int gpu_end(struct gpu_call *call, int err)
 {
 	for (struct gpu_cleanup *cleanup = call->cleanups; cleanup && !err; cleanup = cleanup->next)
 		if (!cleanup->scratch)
-			err = transfer(call, &cleanup->home, &cleanup->staged);
+			err = transfer(call, &cleanup->original, &cleanup->staged);
 	for (struct gpu_cleanup *cleanup = call->cleanups, *next; cleanup; cleanup = next) {
 		next = cleanup->next;
 		if (cleanup->scratch)
 			cu.MemFreeAsync(cleanup->scratch, call->stream);
 		free(cleanup);
 	}
-	if (!err && !(err = order_other_streams(call)) && call->must_wait)
+	if (!err)
+		err = order_other_streams(call);
+	if (!err && call->must_wait)
 		err = gpu_wait(call);
 
-	/*
-	 * After a failure the caller will free the operands, which part of the work may be using.
-	 */
+	/* After a failure the caller frees the operands, which queued work may still use. */
 	if (err && (call->must_wait || call->other_devices || call->caller_device != call->device))
 		cu.StreamSynchronize(call->stream);
 	device_leave();
@@ -96,11 +98,13 @@ static int make_scratch_pool(struct gpu *gpu)
 		.location = { .type = CU_MEM_LOCATION_TYPE_DEVICE,
 			      .id = SHMBUF_CUDA_ORDINAL(gpu->device) },
 	};
-	CUmemoryPool pool;
+	CUmemoryPool pool = NULL;
 	int err = 0;
 
 	pthread_mutex_lock(&gpu->lock);
-	if (!gpu->scratch_pool && !(err = CU(MemPoolCreate, &pool, &properties))) {
+	if (!gpu->scratch_pool)
+		err = CU(MemPoolCreate, &pool, &properties);
+	if (!err && pool) {
 		cu.MemPoolSetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
 				       &(cuuint64_t){ SCRATCH_KEPT });
 		gpu->scratch_pool = pool;
@@ -157,14 +161,16 @@ static int stage(struct gpu_call *call, const struct shmbuf_tensor *tensor, unsi
 {
 	int err = scratch_like(call, tensor, view);
 
-	if (err || (use & GPU_READ && (err = transfer(call, view, tensor))) || !(use & GPU_WRITE))
+	if (!err && use & GPU_READ)
+		err = transfer(call, view, tensor);
+	if (err || !(use & GPU_WRITE))
 		return err;
 
 	struct gpu_cleanup *cleanup = malloc(sizeof(*cleanup));
 
 	if (!cleanup)
 		return fail_alloc();
-	*cleanup = (struct gpu_cleanup){ .staged = *view, .home = *tensor };
+	*cleanup = (struct gpu_cleanup){ .staged = *view, .original = *tensor };
 	add_cleanup(call, cleanup);
 	return 0;
 }

@@ -1,3 +1,4 @@
+/* Completion words: a stream writes one to shared host memory when its earlier work is done. */
 #include "cudadrv/completion.h"
 
 #include "cudadrv/memory/pinning.h"
@@ -12,7 +13,7 @@ struct completion_area {
 	int device;
 	void *pages;
 
-	/* Behind each device's newest message: asking about one brings a fault to light. */
+	/* Recorded after each device's newest message. Querying one reveals a kernel's fault. */
 	struct shmbuf_cuda_event *_Atomic newest[SHMBUF_CUDA_MAX_DEVICES];
 };
 
@@ -49,7 +50,8 @@ static int mark_stream(struct gpu_call *call, struct completion_area *area,
 	return CU(EventRecord, event->handle, call->stream);
 }
 
-/* With nothing to wait for, the host writes the word: a GPU that processes share takes turns. */
+/* If the stream is idle the host writes the word, as the GPU may be in another process's time
+ * slice. */
 static int write_when_done(struct gpu_call *call, struct completion_area *area,
 			   _Atomic uint32_t *word, uint32_t value)
 {
@@ -66,7 +68,8 @@ static int write_when_done(struct gpu_call *call, struct completion_area *area,
 		*word = value;
 	if (result != CUDA_ERROR_NOT_READY)
 		return driver_check(result, "cuEventQuery");
-	if ((err = CU(MemHostGetDevicePointer, &address, (void *)word, 0)))
+	err = CU(MemHostGetDevicePointer, &address, (void *)word, 0);
+	if (err)
 		return err;
 	return CU(StreamWriteValue32, call->stream, address, value, CU_STREAM_WRITE_VALUE_DEFAULT);
 }

@@ -41,13 +41,16 @@ static int open_gpu(struct gpu *gpu, int device)
 {
 	int multiprocessors, err = device_handle(device, &gpu->handle);
 
-	if (err || (err = CU(DeviceTotalMem, &gpu->memory, gpu->handle)) ||
-	    (err = CU(DeviceGetAttribute, &multiprocessors,
-		      CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->handle)))
-		return err;
-	if (!gpu->context && (err = CU(DevicePrimaryCtxRetain, &gpu->context, gpu->handle)))
-		return err;
-	if ((err = CU(CtxPushCurrent, gpu->context)))
+	if (!err)
+		err = CU(DeviceTotalMem, &gpu->memory, gpu->handle);
+	if (!err)
+		err = CU(DeviceGetAttribute, &multiprocessors,
+			 CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->handle);
+	if (!err && !gpu->context)
+		err = CU(DevicePrimaryCtxRetain, &gpu->context, gpu->handle);
+	if (!err)
+		err = CU(CtxPushCurrent, gpu->context);
+	if (err)
 		return err;
 	err = CU(StreamCreate, &gpu->own_stream, CU_STREAM_NON_BLOCKING);
 	device_leave();
@@ -90,9 +93,10 @@ int device_in_use(int device, bool *in_use)
 {
 	CUdevice handle;
 	unsigned flags;
-	int active = device_gpu(device)->is_open, err = 0;
+	int active = device_gpu(device)->is_open;
+	int err = active ? 0 : device_handle(device, &handle);
 
-	if (!active && !(err = device_handle(device, &handle)))
+	if (!active && !err)
 		err = CU(DevicePrimaryCtxGetState, handle, &flags, &active);
 	*in_use = active;
 	return err;
@@ -171,10 +175,11 @@ int device_numa_node(int device, int *node)
 	char address[16];
 	int err = device_handle(device, &handle);
 
-	if (err || (err = read_pci_address(handle, address)))
-		return err;
-	*node = node_of_pci_address(address);
-	return 0;
+	if (!err)
+		err = read_pci_address(handle, address);
+	if (!err)
+		*node = node_of_pci_address(address);
+	return err;
 }
 
 int shmbuf_cuda_device_count(void)
@@ -205,9 +210,15 @@ int shmbuf_cuda_describe_device(int device, struct shmbuf_cuda_device_info *out)
 
 	for (size_t i = 0; !err && i < ARRAY_SIZE(attributes); i++)
 		err = CU(DeviceGetAttribute, attributes[i].value, attributes[i].name, handle);
-	if (err || (err = CU(DeviceGetName, info.name, sizeof(info.name), handle)) ||
-	    (err = CU(DeviceTotalMem, &memory, handle)) || (err = device_uuid(device, uuid)) ||
-	    (err = read_pci_address(handle, info.pci_address)))
+	if (!err)
+		err = CU(DeviceGetName, info.name, sizeof(info.name), handle);
+	if (!err)
+		err = CU(DeviceTotalMem, &memory, handle);
+	if (!err)
+		err = device_uuid(device, uuid);
+	if (!err)
+		err = read_pci_address(handle, info.pci_address);
+	if (err)
 		return err;
 	format_uuid(info.uuid, uuid);
 	info.memory = memory;

@@ -1,4 +1,4 @@
-/* What the core asks of a GPU. */
+/* The table through which pools and tensors reach the GPU; see gpu_hooks.h. */
 #include "cudadrv/copy/transfer.h"
 #include "cudadrv/memory/device_memory.h"
 #include "cudadrv/memory/mirror.h"
@@ -18,8 +18,10 @@ static int copy(struct shmbuf_tensor *to, const struct shmbuf_tensor *from, shmb
 
 	if (err)
 		return err;
-	if (!(err = mirror_prepare(&call, from, SHMBUF_ACCESS_READ)) &&
-	    !(err = mirror_prepare(&call, to, SHMBUF_ACCESS_WRITE)))
+	err = mirror_prepare(&call, from, SHMBUF_ACCESS_READ);
+	if (!err)
+		err = mirror_prepare(&call, to, SHMBUF_ACCESS_WRITE);
+	if (!err)
 		err = transfer(&call, to, from);
 	return gpu_end(&call, err);
 }

@@ -1,7 +1,8 @@
 /* The calls that need no driver. */
+#include "cudadrv/memory/mirror.h"
 #include "shmbuf/memory/buffer.h"
 
-#include <shmbuf/cuda.h>
+_Atomic size_t live_mirrors;
 
 bool shmbuf_tensor_is_pinned(const struct shmbuf_tensor *tensor)
 {

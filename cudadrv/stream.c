@@ -1,3 +1,4 @@
+/* Streams, events, and the release fence that is made of events. */
 #include "cudadrv/stream.h"
 
 #include "cudadrv/memory/mirror.h"
@@ -59,7 +60,7 @@ CUresult event_status(const struct shmbuf_cuda_event *event, bool wait)
 	if (result)
 		return result;
 
-	/* Otherwise the question would spoil a graph that any thread is capturing. */
+	/* Otherwise the query would invalidate a graph that any thread is capturing. */
 	bool relaxed = !cu.ThreadExchangeStreamCaptureMode(&mode);
 
 	result = wait ? cu.EventSynchronize(event->handle) : cu.EventQuery(event->handle);
@@ -85,14 +86,18 @@ int stream_device(int device, shmbuf_stream stream, int *out)
 
 	int err = CU(StreamGetCtx, stream, &context);
 
-	if (err || context == device_gpu(device)->context || (err = CU(CtxPushCurrent, context)))
+	if (err || context == device_gpu(device)->context)
+		return err;
+	err = CU(CtxPushCurrent, context);
+	if (err)
 		return err;
 	err = CU(CtxGetDevice, &handle);
 	device_leave();
 	for (int i = 0; !err && i < cu.device_count; i++) {
 		CUdevice candidate;
 
-		if (!(err = device_handle(SHMBUF_CUDA(i), &candidate)) && candidate == handle)
+		err = device_handle(SHMBUF_CUDA(i), &candidate);
+		if (!err && candidate == handle)
 			*out = SHMBUF_CUDA(i);
 	}
 	return err;
@@ -119,7 +124,8 @@ int shmbuf_cuda_event_record(int device, shmbuf_stream stream, struct shmbuf_cud
 
 	if (err)
 		return err;
-	if (!(err = event_take(device, &event)))
+	err = event_take(device, &event);
+	if (!err)
 		err = CU(EventRecord, event->handle, stream);
 	device_leave();
 	if (err)
@@ -148,9 +154,9 @@ int shmbuf_cuda_event_wait(struct shmbuf_cuda_event *event, double timeout)
 			return fail(ETIMEDOUT, "the work on cuda:%d was not done after %g s",
 				    SHMBUF_CUDA_ORDINAL(event->device), timeout);
 		if (waited > EVENT_SPIN_NS) {
-			struct timespec nap = timespec_from_ns(MIN(slice, waited / 16));
+			struct timespec backoff = timespec_from_ns(MIN(slice, waited / 16));
 
-			nanosleep(&nap, NULL);
+			nanosleep(&backoff, NULL);
 			err = check_interrupt();
 		}
 	}
@@ -229,9 +235,9 @@ static int fence_device(int device, struct shmbuf_cuda_event **fence)
 
 	if (err)
 		return err;
-	if (!cu.CtxRecordEvent) {
-		err = driver_check(cu.CtxSynchronize(), "cuCtxSynchronize");
-	} else if (!(err = event_take(device, &event))) {
+	err = cu.CtxRecordEvent ? event_take(device, &event)
+				: driver_check(cu.CtxSynchronize(), "cuCtxSynchronize");
+	if (!err && cu.CtxRecordEvent) {
 		event->next = *fence;
 		*fence = event;
 		err = CU(CtxRecordEvent, gpu->context, event->handle);
@@ -240,7 +246,8 @@ static int fence_device(int device, struct shmbuf_cuda_event **fence)
 	return err;
 }
 
-/* Whether nothing more will run there. A failure to record an event does not tell. */
+/* Whether the context is lost, so that no queued work will run. A failed record does not prove it.
+ */
 static bool device_is_lost(int device)
 {
 	if (!driver_health() || device_enter(device, NULL))
@@ -269,8 +276,11 @@ int gpu_fence_record(void **fence)
 		bool in_use;
 
 		err = device_in_use(SHMBUF_CUDA(i), &in_use);
-		if (!err && in_use && (err = fence_device(SHMBUF_CUDA(i), &events)))
-			err = device_is_lost(SHMBUF_CUDA(i)) ? 0 : err;
+		if (err || !in_use)
+			continue;
+		err = fence_device(SHMBUF_CUDA(i), &events);
+		if (err && device_is_lost(SHMBUF_CUDA(i)))
+			err = 0;
 	}
 	if (err)
 		release_events(events);

@@ -1,21 +1,20 @@
 /*
- * A batch keeps every call, and the steps of those that are small and need no staging. Neighbours
+ * A batch keeps every call, and the kernels of those that are small and need no staging. Neighbours
  * of that kind form a group, which is one loop on the CPU, and one launch on a GPU.
  */
+#include "cudadrv/memory/mirror.h"
 #include "ops/cpu/cpu.h"
-#include "ops/gpu/launch.h"
+#include "ops/gpu/gpu.h"
 #include "ops/job.h"
-#include "ops/profile.h"
-#include "ops/registry.h"
+#include "ops/run.h"
 #include "shmbuf/base/threads.h"
-#include "shmbuf/memory/buffer.h"
 
 #include <stdlib.h>
 
 /* Past this many elements, planning is a small part of a call, and one GPU block is too few. */
 #define SMALL_CALL 32768
 
-/* Each new call is compared with all others of its launch. */
+/* Bounds the cost of comparing each new call with all the others of its launch. */
 #define CALLS_IN_A_LAUNCH 2048
 
 struct held_call {
@@ -24,7 +23,7 @@ struct held_call {
 	struct shmbuf_tensor out, inputs[SHMBUF_OP_INPUTS];
 	int axes[SHMBUF_MAX_RANK];
 	struct shmbuf_window window;
-	size_t step_count;
+	size_t kernel_count;
 	int temporary_count;
 	struct shmbuf_buffer *temporaries[PLAN_TEMPORARIES];
 };
@@ -35,8 +34,9 @@ struct group {
 	size_t call_count;
 	bool is_planned;
 	int device;
-	struct step_list list;
-	struct shmbuf_tensor table; /* the steps on their GPU, and where each call's steps start */
+	struct kernel_list list;
+	struct shmbuf_tensor
+		table; /* the kernels on their GPU, and where each call's kernels start */
 	int err;
 };
 
@@ -67,7 +67,7 @@ static void free_group(struct group *group)
 		free_call(held);
 	}
 	shmbuf_tensor_release(&group->table);
-	free(group->list.steps);
+	free(group->list.kernels);
 	free(group);
 }
 
@@ -96,20 +96,19 @@ static void hold(struct held_call *held, const struct shmbuf_op_call *call)
 		held->call.window = memcpy(&held->window, call->window, sizeof(held->window));
 }
 
-/* A mirror's view must be brought up to date in each run. */
-static bool is_at_hand(const struct shmbuf_tensor *tensor, int device)
+/* Whether a kernel on `device` can use the tensor where it lies. */
+static bool is_resident(const struct shmbuf_tensor *tensor, int device)
 {
 	return !tensor || (tensor->codec == SHMBUF_RAW && tensor->device == device &&
-			   (!tensor->buffer || tensor->buffer->device == device) &&
 			   (uintptr_t)tensor->data % element_size(tensor->dtype) == 0);
 }
 
 static bool can_plan(const struct job *job)
 {
 	for (int i = 0; i < SHMBUF_OP_INPUTS; i++)
-		if (!is_at_hand(job->in[i].tensor, job->device))
+		if (!is_resident(job->in[i].tensor, job->device))
 			return false;
-	return is_at_hand(job->call->out, job->device) &&
+	return is_resident(job->call->out, job->device) &&
 	       shmbuf_tensor_count(&job->domain) <= SMALL_CALL;
 }
 
@@ -145,7 +144,7 @@ static int plan_call(struct group *group, struct held_call *held, struct job *jo
 		group->list.count = before;
 		return plan_end(&plan);
 	}
-	held->step_count = group->list.count - before;
+	held->kernel_count = group->list.count - before;
 	held->temporary_count = plan.buffer_count;
 	memcpy(held->temporaries, plan.buffers, plan.buffer_count * sizeof(plan.buffers[0]));
 	shmbuf_tensor_release(&group->table);
@@ -180,28 +179,26 @@ static int append(struct shmbuf_batch *batch, struct held_call *held, struct job
 	return 0;
 }
 
-static int check_registered(const struct shmbuf_op_call *call)
-{
-	int err = tensor_is_unset(call->out)
-			  ? fail(EINVAL, "in a batch, a registered operation needs its output")
-			  : tensor_check_writable(call->out);
-
-	for (int i = 0; !err && i < SHMBUF_OP_INPUTS; i++)
-		if (call->in[i].tensor)
-			err = shmbuf_tensor_check(call->in[i].tensor);
-	return err ? fail_within(err, "%s", shmbuf_op_name(call->op)) : 0;
-}
-
 int shmbuf_batch_add(struct shmbuf_batch *batch, const struct shmbuf_op_call *call)
 {
 	struct job job;
 	int err = op_check_call(call);
-	bool is_builtin = call->op < SHMBUF_OP_END, is_new = !err && tensor_is_unset(call->out);
 
-	if (!err && call->axes && (call->axis_count < 0 || call->axis_count > SHMBUF_MAX_RANK))
-		err = fail(EINVAL, "a call cannot have %d axes", call->axis_count);
-	if (err || (err = is_builtin ? job_describe(&job, call) : check_registered(call)) ||
-	    (is_builtin && is_new && (err = job_allocate_out(&job))))
+	if (err)
+		return err;
+
+	bool is_builtin = call->op < SHMBUF_OP_END, is_new = tensor_is_unset(call->out);
+
+	if (call->axes && (call->axis_count < 0 || call->axis_count > SHMBUF_MAX_RANK))
+		return fail(EINVAL, "a call cannot have %d axes", call->axis_count);
+	if (!is_builtin && is_new)
+		return fail(EINVAL, "%s: in a batch, a registered operation needs its output",
+			    shmbuf_op_name(call->op));
+	if (is_builtin)
+		err = job_describe(&job, call);
+	if (!err && is_new)
+		err = job_allocate_out(&job);
+	if (err)
 		return err;
 
 	struct held_call *held = calloc(1, sizeof(*held));
@@ -223,13 +220,13 @@ static void run_on_cpu(void *context, size_t index)
 	(void)index;
 	group->err = 0;
 	for (size_t i = 0; !group->err && i < group->list.count; i++)
-		group->err = cpu_run(&group->list.steps[i]);
+		group->err = cpu_run(&group->list.kernels[i]);
 }
 
-/* It waits, since a later run may be on another stream. */
+/* Waits for the upload, since a later run may be on another stream. */
 static int upload(struct group *group, struct gpu_call *gpu)
 {
-	size_t steps_size = group->list.count * sizeof(struct step),
+	size_t kernels_size = group->list.count * sizeof(struct kernel),
 	       size = (group->call_count + 1) * sizeof(uint32_t);
 	uint32_t *starts = calloc(1, size), *start = starts;
 	struct shmbuf_tensor *table = &group->table;
@@ -237,14 +234,17 @@ static int upload(struct group *group, struct gpu_call *gpu)
 	if (!starts)
 		return fail_alloc();
 	for (const struct held_call *held = group->first; held; held = held->next, start++)
-		start[1] = start[0] + held->step_count;
+		start[1] = start[0] + held->kernel_count;
 
-	int err =
-		tensor_describe(table, SHMBUF_UINT8, 1, &(int64_t){ (int64_t)(steps_size + size) });
+	int err = tensor_describe(table, SHMBUF_UINT8, 1,
+				  &(int64_t){ (int64_t)(kernels_size + size) });
 
-	if (!err && !(err = tensor_attach(table, NULL, group->device, steps_size + size)) &&
-	    !(err = gpu_copy(gpu, table->data, group->list.steps, steps_size)))
-		err = gpu_copy(gpu, (char *)table->data + steps_size, starts, size);
+	if (!err)
+		err = tensor_attach(table, NULL, group->device, kernels_size + size);
+	if (!err)
+		err = gpu_copy(gpu, table->data, group->list.kernels, kernels_size);
+	if (!err)
+		err = gpu_copy(gpu, (char *)table->data + kernels_size, starts, size);
 
 	int wait_err = gpu_wait(gpu);
 
@@ -264,19 +264,33 @@ static int run_on_gpu(struct group *group, shmbuf_stream stream)
 	if (tensor_is_unset(&group->table))
 		err = upload(group, &gpu);
 	if (!err) {
-		const struct step *steps = group->table.data;
+		const struct kernel *kernels = group->table.data;
 
-		err = gpu_run_calls(&gpu, steps, (const uint32_t *)(steps + group->list.count),
+		err = gpu_run_calls(&gpu, kernels, (const uint32_t *)(kernels + group->list.count),
 				    group->call_count);
 	}
 	return gpu_end(&gpu, err);
+}
+
+/* A tensor can get a mirror at any time, and must then be brought up to date before each call. */
+static bool has_mirrors(const struct group *group)
+{
+	bool found = false;
+
+	for (const struct held_call *held = live_mirrors ? group->first : NULL; held;
+	     held = held->next) {
+		found |= tensor_has_mirror(&held->out);
+		for (int i = 0; i < SHMBUF_OP_INPUTS; i++)
+			found |= tensor_has_mirror(&held->inputs[i]);
+	}
+	return found;
 }
 
 static int run_group(struct group *group, shmbuf_stream stream)
 {
 	int err = 0;
 
-	if (!group->is_planned || profile_is_on) {
+	if (!group->is_planned || profile_is_on || has_mirrors(group)) {
 		for (struct held_call *held = group->first; !err && held; held = held->next) {
 			held->call.stream = stream;
 			err = shmbuf_op_run(&held->call);

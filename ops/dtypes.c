@@ -1,3 +1,4 @@
+/* Promotion of dtypes, and the values that each can hold. */
 #include "ops/dtypes.h"
 
 static bool is_signed(enum shmbuf_dtype dtype)

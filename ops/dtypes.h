@@ -18,7 +18,7 @@ static inline double number_value(const struct shmbuf_operand *number)
 						  : (double)number->integer;
 }
 
-/* Bools, integers and floats count 0, 1 and 2. A value is never cast downward unasked. */
+/* 0 for bool, 1 for integers and 2 for floats. No value is cast to a lower class implicitly. */
 static inline int dtype_class(enum shmbuf_dtype dtype)
 {
 	return dtype == SHMBUF_BOOL ? 0 : is_integer(dtype) ? 1 : 2;

@@ -1,3 +1,6 @@
+/*
+ * Checking a call of a built-in operation, and what all the families use to describe and plan one.
+ */
 #include "ops/job.h"
 
 #include "shmbuf/base/util.h"
@@ -25,10 +28,9 @@ static int take_input(struct job *job, int index)
 		return operand_is_given(operand) ? fail(EINVAL, "it takes only %d inputs", index)
 						 : 0;
 	if (operand->tensor) {
-		if (operand->tensor->dtype >= SHMBUF_COMPLEX64 &&
-		    operand->tensor->dtype < SHMBUF_DTYPE_END)
-			return fail(EINVAL, "complex tensors are carried, but not computed on");
-		return shmbuf_tensor_check(operand->tensor);
+		int err = shmbuf_tensor_check(operand->tensor);
+
+		return err ? err : check_computable(operand->tensor->dtype);
 	}
 	if (operand->kind == SHMBUF_KIND_BOOL)
 		operand->integer = operand->integer != 0;
@@ -47,7 +49,7 @@ static int take_input(struct job *job, int index)
 	return 0;
 }
 
-static int check_out(const struct job *job, const struct shmbuf_tensor *out)
+int check_output(const struct shmbuf_tensor *out, const struct shmbuf_tensor *result)
 {
 	int err = tensor_check_writable(out);
 
@@ -55,21 +57,29 @@ static int check_out(const struct job *job, const struct shmbuf_tensor *out)
 		return err;
 	if (out->codec != SHMBUF_RAW)
 		return fail(EINVAL, "the output cannot be an encoded tensor");
-	if (!tensor_same_shape(out, &job->result))
+	if (!tensor_same_shape(out, result))
 		return fail(EINVAL, "the output's shape is %s, but the result's is %s",
-			    format_shape(out).text, format_shape(&job->result).text);
-	if (out->dtype >= SHMBUF_COMPLEX64 ||
-	    dtype_class(out->dtype) < dtype_class(job->result.dtype))
-		return fail(EINVAL, "the output is %s, but the result is %s",
-			    shmbuf_dtype_name(out->dtype), shmbuf_dtype_name(job->result.dtype));
+			    format_shape(out).text, format_shape(result).text);
 	return tensor_check_distinct(out);
 }
 
-/* A formula reads each element before it writes it, and after all that gathers from it. */
+static int check_out(const struct job *job, const struct shmbuf_tensor *out)
+{
+	int err = check_output(out, &job->result);
+
+	if (!err)
+		err = check_computable(out->dtype);
+	if (!err && dtype_class(out->dtype) < dtype_class(job->result.dtype))
+		return fail(EINVAL, "the output is %s, but the result is %s",
+			    shmbuf_dtype_name(out->dtype), shmbuf_dtype_name(job->result.dtype));
+	return err;
+}
+
+/* In place is safe where an element is written only after every read of it, as in a map. */
 static bool overlaps_an_input(const struct job *job, const struct shmbuf_tensor *out)
 {
 	const struct op *op = job->op;
-	bool works_in_place = !op->fold && op->family != &window_family;
+	bool works_in_place = !op->reduce && op->family != &window_family;
 
 	for (int i = 0; i < SHMBUF_OP_INPUTS; i++) {
 		const struct shmbuf_tensor *in = job->in[i].tensor;
@@ -104,8 +114,11 @@ int job_describe(struct job *job, const struct shmbuf_op_call *call)
 	job->axes = 0;
 	for (int i = 0; !err && i < SHMBUF_OP_INPUTS; i++)
 		err = take_input(job, i);
-	if (err || (err = job->op->family->describe(job)) ||
-	    (!is_new && (err = check_out(job, call->out))))
+	if (!err)
+		err = job->op->family->describe(job);
+	if (!err && !is_new)
+		err = check_out(job, call->out);
+	if (err)
 		return fail_within(err, "%s", job->op->name);
 	job->device = working_device(job, is_new);
 	job->overlaps = !is_new && overlaps_an_input(job, call->out);
@@ -117,11 +130,10 @@ int job_allocate_out(const struct job *job)
 	struct shmbuf_tensor *out = job->call->out;
 
 	assign(out, &job->result);
-	return tensor_attach(out, job->call->pool, job->device, shmbuf_tensor_nbytes(out));
+	return tensor_attach(out, job->call->pool, job->device, job->result_size);
 }
 
-/* Inputs are converted to the work type as they are read, which may be wider than what was asked.
- */
+/* With `dtype`, cast the inputs first: a kernel would only convert them to its wider work type. */
 static void narrow_inputs(struct job *job, struct plan *plan, struct shmbuf_tensor *narrowed)
 {
 	enum shmbuf_dtype dtype = job->call->dtype;
@@ -142,7 +154,7 @@ void job_lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *o
 	struct shmbuf_tensor narrowed[SHMBUF_OP_INPUTS], staged;
 	enum shmbuf_dtype dtype = job->result.dtype;
 
-	if (!shmbuf_tensor_count(out))
+	if (!job->result_size)
 		return;
 	if (job->call->dtype)
 		narrow_inputs(job, plan, narrowed);
@@ -162,7 +174,7 @@ int job_promote(struct job *job, int first, int count, enum dtype_rule rule)
 	enum shmbuf_dtype dtype = operands_dtype(job->in + first, count), asked = job->call->dtype;
 
 	if (asked &&
-	    ((unsigned)asked >= SHMBUF_COMPLEX64 || dtype_class(asked) < dtype_class(dtype)))
+	    (!shmbuf_dtype_is_computable(asked) || dtype_class(asked) < dtype_class(dtype)))
 		return fail(EINVAL, "%s cannot be computed on as %s", shmbuf_dtype_name(dtype),
 			    shmbuf_dtype_name(asked));
 	job->dtype = dtype = asked ? asked : dtype;
@@ -196,13 +208,20 @@ int job_broadcast(struct job *job, const struct shmbuf_operand *operands, int co
 {
 	struct shmbuf_tensor *domain = &job->domain;
 	const struct shmbuf_tensor *leader = NULL;
+	bool alike = true;
 
-	for (int i = 0; i < count; i++)
-		if (operands[i].tensor && (!leader || operands[i].tensor->rank > leader->rank))
-			leader = operands[i].tensor;
+	for (int i = 0; i < count; i++) {
+		const struct shmbuf_tensor *tensor = operands[i].tensor;
+
+		alike &= !tensor || !leader || tensor_same_shape(tensor, leader);
+		if (tensor && (!leader || tensor->rank > leader->rank))
+			leader = tensor;
+	}
 	if (!leader)
 		return tensor_describe(domain, SHMBUF_BOOL, 0, NULL);
 	assign(domain, leader);
+	if (alike && leader->codec == SHMBUF_RAW)
+		return 0;
 	for (int i = 0; i < count; i++)
 		if (operands[i].tensor && operands[i].tensor != leader &&
 		    !widen_domain(domain, operands[i].tensor))
@@ -215,31 +234,40 @@ int job_broadcast(struct job *job, const struct shmbuf_operand *operands, int co
 		const struct shmbuf_tensor *tensor = operands[i].tensor;
 
 		if (tensor && tensor->codec == SHMBUF_RAW && tensor_same_shape(tensor, domain)) {
-			if (tensor != leader)
-				assign(domain, tensor);
+			assign(domain, tensor);
 			return 0;
 		}
 	}
 	return tensor_describe(domain, SHMBUF_BOOL, domain->rank, domain->shape);
 }
 
+int job_describe_axes(struct job *job, int count)
+{
+	int err = job_expect_tensors(job, count);
+
+	if (!err)
+		err = job_promote(job, 0, count, job->op->rule);
+	if (!err)
+		err = job_broadcast(job, job->in, count);
+
+	int axes =
+		err ? err : axes_resolve(job->call->axis_count, job->call->axes, job->domain.rank);
+
+	job->axes = axes;
+	return MIN(axes, 0);
+}
+
 int job_set_result(struct job *job, enum shmbuf_dtype dtype, unsigned axes, bool keepdims)
 {
 	struct shmbuf_tensor *result = &job->result;
-	int64_t shape[SHMBUF_MAX_RANK];
+	int64_t bytes = describe_like(result, dtype, &job->domain, axes);
 	int rank = 0;
 
-	for (int axis = 0; axis < job->domain.rank; axis++)
-		shape[axis] = axes >> axis & 1 ? 1 : job->domain.shape[axis];
-
-	int err = tensor_describe(result, dtype, job->domain.rank, shape);
-
-	if (err)
-		return err;
-	if (result->rank > 1)
-		order_like(result, &job->domain);
+	job->result_size = bytes;
+	if (bytes < 0 || keepdims)
+		return (int)MIN(bytes, 0);
 	for (int axis = 0; axis < result->rank; axis++) {
-		if (keepdims || !(axes >> axis & 1)) {
+		if (!(axes >> axis & 1)) {
 			result->shape[rank] = result->shape[axis];
 			result->strides[rank++] = result->strides[axis];
 		}
@@ -273,6 +301,23 @@ enum shmbuf_dtype comparison_dtype(enum shmbuf_dtype dtype, struct shmbuf_operan
 			*number = (struct shmbuf_operand)SHMBUF_REAL(nextafter(0x1p63, INFINITY));
 	}
 	return dtype;
+}
+
+enum formula exact_comparison(struct job *job, enum formula test, const struct shmbuf_operand *in)
+{
+	if (job->dtype != SHMBUF_FLOAT64 || job->call->dtype || test < F_EQUAL ||
+	    test > F_LESS_EQUAL || !in[0].tensor || !in[1].tensor ||
+	    !is_integer(in[0].tensor->dtype) || !is_integer(in[1].tensor->dtype))
+		return test;
+
+	bool x_is_signed = in[0].tensor->dtype != SHMBUF_UINT64;
+
+	job->dtype = SHMBUF_UINT64;
+	if (test == F_LESS)
+		return x_is_signed ? F_SIGNED_LESS : F_LESS_SIGNED;
+	if (test == F_LESS_EQUAL)
+		return x_is_signed ? F_SIGNED_LESS_EQUAL : F_LESS_EQUAL_SIGNED;
+	return test == F_EQUAL ? F_MIXED_EQUAL : F_MIXED_NOT_EQUAL;
 }
 
 const struct shmbuf_tensor *with_reduced_axes(struct shmbuf_tensor *view, const struct job *job,

@@ -12,7 +12,7 @@ struct job {
 	const struct op *op;
 	struct shmbuf_operand in[SHMBUF_OP_INPUTS]; /* with the defaults filled in */
 	int device;				    /* where the work is done */
-	bool overlaps;				    /* so the result goes through a temporary */
+	bool overlaps; /* `out` overlaps an input, and needs a temporary */
 
 	/* For describe() to set. */
 	enum shmbuf_dtype dtype; /* that the inputs are promoted to */
@@ -20,13 +20,14 @@ struct job {
 	struct shmbuf_tensor
 		domain; /* the shape that the inputs are broadcast to, in their order */
 	struct shmbuf_tensor result; /* as a zeroed `out` is allocated */
+	uint64_t result_size;
 };
 
 struct family {
 	/* Looks only at the shapes, strides and dtypes of the tensors. */
 	int (*describe)(struct job *job);
 
-	/* The tensors are now raw, and within reach of the plan's device. */
+	/* Emits the kernels. The tensors are raw by now, and addressable by the plan's device. */
 	void (*lower)(struct job *job, struct plan *plan, const struct shmbuf_tensor *out);
 };
 
@@ -48,7 +49,7 @@ struct op {
 	const char *name;
 	const struct family *family;
 	uint8_t rule;
-	uint8_t formula, fold;
+	uint8_t formula, reduce;
 	uint8_t required; /* inputs that have no default */
 	const char *inputs[SHMBUF_OP_INPUTS];
 	const char *summary;
@@ -64,8 +65,19 @@ int job_describe(struct job *job, const struct shmbuf_op_call *call);
 /* Allocate the call's zeroed `out`. */
 int job_allocate_out(const struct job *job);
 
-/* Once: it leaves the inputs pointing at temporaries. */
+/* Emit the kernels. Call it only once, as it leaves the inputs pointing at temporaries. */
 void job_lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *out);
+
+static inline int check_computable(enum shmbuf_dtype dtype)
+{
+	if (shmbuf_dtype_is_computable(dtype))
+		return 0;
+	return fail(EINVAL, "%s tensors are carried, but not computed on",
+		    shmbuf_dtype_name(dtype));
+}
+
+/* Refuse an output that cannot be written element by element, or lacks the shape of `result`. */
+int check_output(const struct shmbuf_tensor *out, const struct shmbuf_tensor *result);
 
 /* For the families. */
 
@@ -75,6 +87,9 @@ int job_promote(struct job *job, int first, int count, enum dtype_rule rule);
 /* Set `domain` from the tensors among the operands. */
 int job_broadcast(struct job *job, const struct shmbuf_operand *operands, int count);
 
+/* For `count` tensors, and then numbers: set `dtype`, `domain`, and `axes` from the call. */
+int job_describe_axes(struct job *job, int count);
+
 /* Describe `result` as the domain without `axes`, or with `keepdims` with those of size 1. */
 int job_set_result(struct job *job, enum shmbuf_dtype dtype, unsigned axes, bool keepdims);
 
@@ -83,6 +98,9 @@ int job_expect_tensors(const struct job *job, int count);
 
 /* The dtype in which two operands compare exactly. A number is rounded as a tensor's would be. */
 enum shmbuf_dtype comparison_dtype(enum shmbuf_dtype dtype, struct shmbuf_operand *operands);
+
+/* For a uint64 tensor and a signed one, which float64 would round: a test on uint64 `dtype`. */
+enum formula exact_comparison(struct job *job, enum formula test, const struct shmbuf_operand *in);
 
 /* out = (sum of |x|^p) ^ (1 / p), or the limit of that. */
 void plan_norm(struct plan *plan, enum shmbuf_dtype dtype, double p,
@@ -101,8 +119,8 @@ static inline enum shmbuf_dtype float_work(enum shmbuf_dtype dtype)
 	return is_integer(dtype) || dtype == SHMBUF_FLOAT64 ? SHMBUF_FLOAT64 : SHMBUF_FLOAT32;
 }
 
-/* The dtype of a float result that gathers many values. No float8 has the range for one. */
-static inline enum shmbuf_dtype gathered_dtype(enum shmbuf_dtype dtype)
+/* The dtype of a float result that reduces many values. No float8 has the range for one. */
+static inline enum shmbuf_dtype reduced_dtype(enum shmbuf_dtype dtype)
 {
 	return is_integer(dtype) || element_size(dtype) == 1 ? float_work(dtype) : dtype;
 }
@@ -110,7 +128,7 @@ static inline enum shmbuf_dtype gathered_dtype(enum shmbuf_dtype dtype)
 static inline enum shmbuf_dtype total_dtype(enum shmbuf_dtype dtype)
 {
 	if (!is_integer(dtype))
-		return gathered_dtype(dtype);
+		return reduced_dtype(dtype);
 	return dtype >= SHMBUF_UINT8 ? SHMBUF_UINT64 : SHMBUF_INT64;
 }
 

@@ -1,31 +1,29 @@
 lib_sources += files(
-  'along.c',
   'batch.c',
-  'builtin.c',
-  'distances.c',
   'dtypes.c',
-  'elementwise.c',
   'job.c',
   'plan.c',
   'profile.c',
-  'reductions.c',
-  'registry.c',
-  'repeat.c',
   'run.c',
   'summary.c',
-  'windows.c',
   'cpu/flat.c',
-  'cpu/fold.c',
   'cpu/map.c',
   'cpu/pairs.c',
+  'cpu/reduce.c',
   'cpu/softmax.c',
-  'cpu/taps.c',
   'cpu/tile.c',
+  'cpu/window.c',
+  'families/along.c',
+  'families/builtin.c',
+  'families/distances.c',
+  'families/elementwise.c',
+  'families/reductions.c',
+  'families/windows.c',
   'gpu/launch.c',
   'sparse/add.c',
   'sparse/coo.c',
   'sparse/rows.c',
 )
 
-isa_sources += files('cpu/fold_kernels.c', 'cpu/map_kernels.c')
-cuda_sources += files('gpu/sparse.cu', 'gpu/steps.cu')
+isa_sources += files('cpu/map_loops.c', 'cpu/reduce_loops.c')
+cuda_sources += files('gpu/kernels.cu', 'gpu/sparse.cu')

@@ -1,8 +1,9 @@
+/* Turning a formula and its operands into a kernel, and running or recording that. */
 #include "ops/plan.h"
 
 #include "ops/cpu/cpu.h"
 #include "ops/dtypes.h"
-#include "ops/gpu/launch.h"
+#include "ops/gpu/gpu.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/threads.h"
 #include "shmbuf/base/util.h"
@@ -10,13 +11,13 @@
 
 #include <stdlib.h>
 
-void plan_begin(struct plan *plan, int device, struct gpu_call *gpu, struct step_list *kept)
+void plan_begin(struct plan *plan, int device, struct gpu_call *gpu, struct kernel_list *recorded)
 {
 	memset(plan, 0, offsetof(struct plan, buffers));
 	plan->device = device;
 	plan->gpu = gpu;
-	plan->kept = kept;
-	plan->room_used = 0;
+	plan->recorded = recorded;
+	plan->small_space_used = 0;
 }
 
 int plan_end(struct plan *plan)
@@ -45,15 +46,34 @@ void order_like(struct shmbuf_tensor *tensor, const struct shmbuf_tensor *like)
 	}
 }
 
-static int attach_temporary(struct plan *plan, struct shmbuf_tensor *out)
+int64_t describe_like(struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
+		      const struct shmbuf_tensor *like, unsigned axes)
 {
-	uint64_t size = shmbuf_tensor_nbytes(out), cells = div_round_up(size, sizeof(union cell));
+	int64_t shape[SHMBUF_MAX_RANK];
+	bool descends = true;
+
+	shape[0] = 0; /* unused at rank 0, which GCC cannot tell */
+	for (int axis = 0; axis < like->rank; axis++) {
+		shape[axis] = axes >> axis & 1 ? 1 : like->shape[axis];
+		descends &= !axis || llabs(like->strides[axis - 1]) >= llabs(like->strides[axis]);
+	}
+
+	int64_t bytes = tensor_describe_sized(out, dtype, like->rank, shape);
+
+	if (bytes >= 0 && !descends)
+		order_like(out, like);
+	return bytes;
+}
+
+static int attach_temporary(struct plan *plan, struct shmbuf_tensor *out, uint64_t size)
+{
+	uint64_t words = div_round_up(size, sizeof(union scalar));
 
 	if (plan->gpu)
 		return gpu_scratch(plan->gpu, size, &out->data);
-	if (!plan->kept && cells <= ARRAY_SIZE(plan->room) - plan->room_used) {
-		out->data = plan->room + plan->room_used;
-		plan->room_used += cells;
+	if (!plan->recorded && words <= ARRAY_SIZE(plan->small_space) - plan->small_space_used) {
+		out->data = plan->small_space + plan->small_space_used;
+		plan->small_space_used += words;
 		return 0;
 	}
 
@@ -68,84 +88,79 @@ static int attach_temporary(struct plan *plan, struct shmbuf_tensor *out)
 void plan_temporary(struct plan *plan, struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
 		    const struct shmbuf_tensor *like, unsigned axes)
 {
-	int64_t shape[SHMBUF_MAX_RANK];
+	int64_t size = plan->err ? plan->err : describe_like(out, dtype, like, axes);
 
-	for (int axis = 0; axis < like->rank; axis++)
-		shape[axis] = axes >> axis & 1 ? 1 : like->shape[axis];
-	if (!plan->err && !(plan->err = tensor_describe(out, dtype, like->rank, shape))) {
-		order_like(out, like);
-		out->device = plan->device;
-		plan->err = attach_temporary(plan, out);
-	}
+	out->device = plan->device;
+	plan->err = size < 0 ? (int)size : attach_temporary(plan, out, size);
 	if (plan->err)
 		*out = *like;
 }
 
-static union cell constant_as(enum shmbuf_dtype work, const struct shmbuf_operand *number)
+static union scalar constant_as(enum shmbuf_dtype work, const struct shmbuf_operand *number)
 {
 	if (work == SHMBUF_FLOAT32)
-		return (union cell){ .single = (float)number_value(number) };
+		return (union scalar){ .single = (float)number_value(number) };
 	if (work == SHMBUF_FLOAT64)
-		return (union cell){ .real = number_value(number) };
-	return (union cell){ .integer = number->integer };
+		return (union scalar){ .real = number_value(number) };
+	return (union scalar){ .integer = number->integer };
 }
 
 /* Sets all but the walks. Returns the input with the most elements. */
-static int start_step(struct step *step, const struct plan *plan, struct recipe recipe,
-		      const struct shmbuf_tensor **operands, const struct shmbuf_operand *inputs)
+static int start_kernel(struct kernel *kernel, const struct plan *plan, struct kernel_args args,
+			const struct shmbuf_tensor **operands, const struct shmbuf_operand *inputs)
 {
 	int largest = 0, count = 0;
 	int64_t most = -1;
 
-	recipe.work = work_dtype(recipe.work, plan->device);
-	memset(step, 0, offsetof(struct step, kept));
-	step->recipe = recipe;
-	for (; count < STEP_INPUTS && operand_is_given(&inputs[count]); count++) {
+	args.work = work_dtype(args.work, plan->device);
+	memset(kernel, 0, offsetof(struct kernel, kept));
+	kernel->args = args;
+	for (; count < KERNEL_INPUTS && operand_is_given(&inputs[count]); count++) {
 		const struct shmbuf_tensor *tensor = operands[count] = inputs[count].tensor;
 
 		if (!tensor) {
-			step->constants[count] = constant_as(recipe.work, &inputs[count]);
+			kernel->constants[count] = constant_as(args.work, &inputs[count]);
 			continue;
 		}
-		step->data[count] = tensor->data;
-		step->dtypes[count] = tensor->dtype;
-		if (recipe.fold && shmbuf_tensor_count(tensor) > most) {
+		kernel->data[count] = tensor->data;
+		kernel->dtypes[count] = tensor->dtype;
+		if (args.reduce && inputs[1].tensor && shmbuf_tensor_count(tensor) > most) {
 			most = shmbuf_tensor_count(tensor);
 			largest = count;
 		}
 	}
-	step->inputs = count;
-	step->data[STEP_OUT] = operands[STEP_OUT]->data;
-	step->dtypes[STEP_OUT] = operands[STEP_OUT]->dtype;
+	kernel->inputs = count;
+	kernel->data[KERNEL_OUT] = operands[KERNEL_OUT]->data;
+	kernel->dtypes[KERNEL_OUT] = operands[KERNEL_OUT]->dtype;
 	return largest;
 }
 
-static int64_t finest_step(const struct walk *walk, int operand)
+static int64_t finest_stride(const struct walk *walk, int operand)
 {
-	int64_t step = llabs(walk->axes[walk_finest_axis(walk, operand)].strides[operand]);
+	int64_t stride = llabs(walk->axes[walk_finest_axis(walk, operand)].strides[operand]);
 
-	return step ? step : INT64_MAX;
+	return stride ? stride : INT64_MAX;
 }
 
-static unsigned causes_of(const struct step *step)
+static unsigned causes_of(const struct kernel *kernel)
 {
-	const struct walk *kept = &step->kept, *reduced = &step->reduced;
-	bool folds = step->recipe.fold;
-	unsigned causes = folds && reduced->rank > 1 ? SHMBUF_SLOW_SCATTERED : 0, finest_axes = 0;
+	const struct walk *kept = &kernel->kept, *reduced = &kernel->reduced;
+	bool reduces = kernel->args.reduce;
+	unsigned causes = reduces && reduced->rank > 1 ? SHMBUF_SLOW_SCATTERED : 0, finest_axes = 0;
 
-	for (int i = 0; i < WALK_OPERANDS - folds; i++) {
-		int64_t across = finest_step(kept, i),
-			along = folds ? finest_step(reduced, i) : INT64_MAX;
+	for (int i = 0; i < WALK_OPERANDS - reduces; i++) {
+		int64_t across = finest_stride(kept, i),
+			along = reduces ? finest_stride(reduced, i) : INT64_MAX;
 		const struct walk *walk = along < across ? reduced : kept;
 		bool is_broadcast = false;
 
 		if (MIN(across, along) == INT64_MAX)
 			continue;
-		if (MIN(across, along) > element_size(step->dtypes[i]))
+		if (MIN(across, along) > element_size(kernel->dtypes[i]))
 			causes |= SHMBUF_SLOW_STRIDED;
 		for (int axis = 0; axis < kept->rank; axis++)
 			is_broadcast |= !kept->axes[axis].strides[i] && kept->axes[axis].size > 1;
-		for (int axis = 0; folds && axis < reduced->rank; axis++)
+		for (int axis = 0; reduces && axis < reduced->rank; axis++)
 			is_broadcast |=
 				!reduced->axes[axis].strides[i] && reduced->axes[axis].size > 1;
 		if (!is_broadcast)
@@ -155,71 +170,66 @@ static unsigned causes_of(const struct step *step)
 	return finest_axes & (finest_axes - 1) ? causes | SHMBUF_SLOW_MIXED_ORDERS : causes;
 }
 
-static int keep(struct step_list *list, const struct step *step)
+static int record(struct kernel_list *list, const struct kernel *kernel)
 {
 	if (list->count == list->capacity) {
 		size_t capacity = MAX(2 * list->capacity, 16);
-		struct step *steps = reallocarray(list->steps, capacity, sizeof(*steps));
+		struct kernel *kernels = reallocarray(list->kernels, capacity, sizeof(*kernels));
 
-		if (!steps)
+		if (!kernels)
 			return fail_alloc();
-		list->steps = steps;
+		list->kernels = kernels;
 		list->capacity = capacity;
 	}
-	list->steps[list->count++] = *step;
+	list->kernels[list->count++] = *kernel;
 	return 0;
 }
 
 struct running {
-	const struct step *step;
+	const struct kernel *kernel;
 	int err;
 };
 
-static void run_step(void *context, size_t index)
+static void run_kernel(void *context, size_t index)
 {
 	struct running *running = context;
 
 	(void)index;
-	running->err = cpu_run(running->step);
+	running->err = cpu_run(running->kernel);
 }
 
-static void emit(struct plan *plan, struct step *step)
+static void emit(struct plan *plan, struct kernel *kernel)
 {
-	if (!step->kept.count)
+	if (!kernel->kept.count)
 		return;
-	if (plan->explains)
-		plan->causes |= causes_of(step);
-	step->is_flat = plan->device == SHMBUF_CPU && cpu_step_is_flat(step);
-	if (plan->has_steps || !step->is_flat)
-		plan->only_step = NULL;
-	else if (plan->only_step)
-		flat_step_assign(plan->only_step, step);
-	plan->has_steps = true;
-	if (plan->kept) {
-		plan->err = keep(plan->kept, step);
+	if (plan->finds_causes)
+		plan->causes |= causes_of(kernel);
+	kernel->is_flat = plan->device == SHMBUF_CPU && cpu_kernel_is_flat(kernel);
+	if (plan->recorded) {
+		plan->err = record(plan->recorded, kernel);
 	} else if (plan->gpu) {
-		plan->err = gpu_run_step(plan->gpu, step);
+		plan->err = gpu_run_kernel(plan->gpu, kernel);
 	} else {
-		struct running running = { step };
+		struct running running = { kernel };
 
-		parallel_for(1, run_step, &running);
+		parallel_for(1, run_kernel, &running);
 		plan->err = running.err;
 	}
 }
 
 void plan_map(struct plan *plan, enum formula formula, enum shmbuf_dtype dtype,
-	      const struct shmbuf_tensor *out, const step_inputs inputs)
+	      const struct shmbuf_tensor *out, const kernel_inputs inputs)
 {
-	const struct shmbuf_tensor *operands[WALK_OPERANDS] = { [STEP_OUT] = out };
-	struct step step;
+	const struct shmbuf_tensor *operands[WALK_OPERANDS] = { [KERNEL_OUT] = out };
+	struct kernel kernel;
 
 	if (plan->err)
 		return;
-	start_step(&step, plan, (struct recipe){ formula, dtype }, operands, inputs);
-	walk_plan(&step.kept, out, ~0U, operands, WALK_OPERANDS, STEP_OUT);
-	step.reduced.count = 1;
-	step.reduced.rank = 0;
-	emit(plan, &step);
+	start_kernel(&kernel, plan, (struct kernel_args){ formula, dtype }, operands, inputs);
+	walk_plan(&kernel.kept, out, ~0U, operands, WALK_OPERANDS, KERNEL_OUT);
+	kernel.reduced.count = 1;
+	kernel.reduced.rank = 0;
+	emit(plan, &kernel);
 }
 
 void plan_copy(struct plan *plan, const struct shmbuf_tensor *out, const struct shmbuf_tensor *in)
@@ -232,19 +242,19 @@ void plan_fill(struct plan *plan, const struct shmbuf_tensor *out, struct shmbuf
 	plan_map(plan, F_COPY, out->dtype, out, INPUTS(value));
 }
 
-void plan_fold(struct plan *plan, struct recipe recipe, const struct shmbuf_tensor *out,
-	       const struct shmbuf_tensor *domain, unsigned axes, const step_inputs inputs)
+void plan_reduce(struct plan *plan, struct kernel_args args, const struct shmbuf_tensor *out,
+		 const struct shmbuf_tensor *domain, unsigned axes, const kernel_inputs inputs)
 {
-	const struct shmbuf_tensor *operands[WALK_OPERANDS] = { [STEP_OUT] = out };
-	struct step step;
+	const struct shmbuf_tensor *operands[WALK_OPERANDS] = { [KERNEL_OUT] = out };
+	struct kernel kernel;
 
 	if (plan->err)
 		return;
 
-	int key = start_step(&step, plan, recipe, operands, inputs);
+	int key = start_kernel(&kernel, plan, args, operands, inputs);
 
-	walk_plan(&step.kept, domain, ~axes, operands, WALK_OPERANDS, key);
-	walk_plan(&step.reduced, domain, axes, operands, WALK_OPERANDS,
-		  fold_is_index(recipe.fold) ? WALK_IN_ORDER : key);
-	emit(plan, &step);
+	walk_plan(&kernel.kept, domain, ~axes, operands, WALK_OPERANDS, key);
+	walk_plan(&kernel.reduced, domain, axes, operands, WALK_OPERANDS,
+		  reduce_is_index(args.reduce) ? WALK_IN_ORDER : key);
+	emit(plan, &kernel);
 }

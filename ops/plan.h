@@ -1,64 +1,66 @@
 /*
- * Where an operation puts its steps: they run at once on a CPU or a GPU, or are kept for a batch.
+ * Where an operation puts its kernels: they run at once on a CPU or a GPU, or are kept for a batch.
  * The first failure is remembered and what follows does nothing, so an operation is a plain list.
  */
 #ifndef OPS_PLAN_H
 #define OPS_PLAN_H
 
 #include "cudadrv/gpu.h"
-#include "ops/step.h"
+#include "ops/kernel/kernel.h"
 
 #include <shmbuf/ops.h>
 
 #define PLAN_TEMPORARIES 12
 
-struct step_list {
-	struct step *steps;
+struct kernel_list {
+	struct kernel *kernels;
 	size_t count, capacity;
 };
 
 struct plan {
 	int err;
 	int device;
-	struct gpu_call *gpu;	/* if the steps are launched now */
-	struct step_list *kept; /* if they are not run */
-	unsigned causes;	/* of slowness; found only if `explains` */
-	bool explains;
-	struct step *only_step; /* receives the first step; NULL unless that is flat and alone */
-	bool has_steps;
+	struct gpu_call *gpu;	      /* if the kernels are launched now */
+	struct kernel_list *recorded; /* if they are recorded for later */
+	unsigned causes;	      /* of slowness, if `finds_causes` */
+	bool finds_causes;
 
 	int buffer_count;
 	struct shmbuf_buffer *buffers[PLAN_TEMPORARIES];
-	size_t room_used;
-	union cell room[128]; /* for small temporaries */
+	size_t small_space_used;
+	union scalar small_space[128]; /* for small temporaries */
 };
 
-void plan_begin(struct plan *plan, int device, struct gpu_call *gpu, struct step_list *kept);
+void plan_begin(struct plan *plan, int device, struct gpu_call *gpu, struct kernel_list *recorded);
 
 /* Releases the temporaries. Returns the first failure. */
 int plan_end(struct plan *plan);
 
-/* A tensor for the plan's life, with the shape and order of `like` but for `axes`, of size 1. */
+/* A tensor as describe_like() gives, with memory that lasts until plan_end(). */
 void plan_temporary(struct plan *plan, struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
 		    const struct shmbuf_tensor *like, unsigned axes);
 
-/* The operands of a step; those that are zeroed come last. */
-typedef struct shmbuf_operand step_inputs[STEP_INPUTS];
+/* The operands of a kernel; those that are zeroed come last. */
+typedef struct shmbuf_operand kernel_inputs[KERNEL_INPUTS];
 
-#define INPUTS(...) ((step_inputs){ __VA_ARGS__ })
+#define INPUTS(...) ((kernel_inputs){ __VA_ARGS__ })
 
 /* `out = formula(inputs)`, which are broadcast to it. `dtype` gives the work type. */
 void plan_map(struct plan *plan, enum formula formula, enum shmbuf_dtype dtype,
-	      const struct shmbuf_tensor *out, const step_inputs inputs);
+	      const struct shmbuf_tensor *out, const kernel_inputs inputs);
 
 void plan_copy(struct plan *plan, const struct shmbuf_tensor *out, const struct shmbuf_tensor *in);
 void plan_fill(struct plan *plan, const struct shmbuf_tensor *out, struct shmbuf_operand value);
 
-/* A step over `axes` of the shape `domain`. `recipe.work` may be any dtype, as for plan_map(). */
-void plan_fold(struct plan *plan, struct recipe recipe, const struct shmbuf_tensor *out,
-	       const struct shmbuf_tensor *domain, unsigned axes, const step_inputs inputs);
+/* A kernel over `axes` of the shape `domain`. `args.work` may be any dtype, as for plan_map(). */
+void plan_reduce(struct plan *plan, struct kernel_args args, const struct shmbuf_tensor *out,
+		 const struct shmbuf_tensor *domain, unsigned axes, const kernel_inputs inputs);
 
 /* Strides without gaps for a tensor, its axes in the order of those of `like`, of the same rank. */
 void order_like(struct shmbuf_tensor *tensor, const struct shmbuf_tensor *like);
+
+/* tensor_describe_sized() with the shape and order of `like`, but with `axes` of size 1. */
+int64_t describe_like(struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
+		      const struct shmbuf_tensor *like, unsigned axes);
 
 #endif

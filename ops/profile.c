@@ -1,4 +1,5 @@
-#include "ops/profile.h"
+/* The profiler: calls, bytes and time, by operation and by cause of slowness. */
+#include "ops/run.h"
 
 #include "shmbuf/base/deadline.h"
 
@@ -27,7 +28,7 @@ void shmbuf_profile_enable(bool on)
 	profile_is_on = on;
 }
 
-/* Rows that were never written are left so, and take no memory. */
+/* Rows that were never counted in stay untouched, so that their pages take no memory. */
 void shmbuf_profile_reset(void)
 {
 	for (int op = 1; shmbuf_op_name(op); op++)

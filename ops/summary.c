@@ -1,20 +1,19 @@
-#include "ops/cpu/tile.h"
+/* The extremes, mean and histogram of a tensor, on the CPU. */
+#include "ops/cpu/cpu.h"
 #include "ops/job.h"
-#include "shmbuf/base/threads.h"
-
-#include <shmbuf/codec.h>
-
-#include <stdatomic.h>
+#include "ops/run.h"
 
 struct histogram {
-	struct step step;
+	struct kernel kernel;
 	struct tiling tiling;
-	int64_t tiles_per_task;
 	double min, max;
 	_Atomic uint64_t bins[SHMBUF_SUMMARY_BINS];
 };
 
-/* Halves keep the range finite. What is not finite goes to a last bin, which is dropped. */
+/*
+ * Values are halved, so that max - min is finite. Non-finite ones go to an extra bin, which is
+ * dropped.
+ */
 static void count_values(const struct histogram *histogram, const char *values, int64_t count,
 			 uint32_t (*bins)[SHMBUF_SUMMARY_BINS + 1])
 {
@@ -33,7 +32,7 @@ static void count_values(const struct histogram *histogram, const char *values, 
 		places[i] = (int32_t)(fabs(value) < INFINITY ? place : SHMBUF_SUMMARY_BINS);
 	}
 
-	/* Neighbours mostly share a bin, so they count in separate sets. */
+	/* Neighbours mostly share a bin, so four sets of bins keep their increments independent. */
 	for (int64_t i = 0; i < count; i++)
 		bins[i % 4][places[i]]++;
 }
@@ -41,23 +40,19 @@ static void count_values(const struct histogram *histogram, const char *values, 
 static void count_tiles(void *context, size_t task)
 {
 	struct histogram *histogram = context;
-	const struct step *step = &histogram->step;
-	const struct walk_axis *axes = step->kept.axes;
-	int64_t first = (int64_t)task * histogram->tiles_per_task;
+	const struct kernel *kernel = &histogram->kernel;
+	const struct walk_axis *axes = kernel->kept.axes;
 	uint32_t bins[4][SHMBUF_SUMMARY_BINS + 1] = { 0 };
 	struct tile_cursor at;
 	struct stage stage;
 
-	stage_begin(&stage, step);
-	tile_seek(&at, &step->kept, &histogram->tiling, first);
-	for (int64_t left = MIN(histogram->tiles_per_task, histogram->tiling.count - first); left;
-	     left--) {
-		struct grid tile = { step->data[0] + at.offsets[0], axes[0].strides[0],
+	stage_begin(&stage, kernel);
+	for (tile_begin(&at, &histogram->tiling, task); at.left; tile_next(&at)) {
+		struct grid tile = { kernel->data[0] + at.offsets[0], axes[0].strides[0],
 				     axes[1].strides[0] };
 
 		count_values(histogram, stage_input(&stage, 0, tile, at.width, at.height),
 			     at.width * at.height, bins);
-		tile_next(&at, &step->kept, &histogram->tiling);
 	}
 	for (int bin = 0; bin < SHMBUF_SUMMARY_BINS; bin++)
 		histogram->bins[bin] += bins[0][bin] + bins[1][bin] + bins[2][bin] + bins[3][bin];
@@ -66,19 +61,17 @@ static void count_tiles(void *context, size_t task)
 static void fill_histogram(struct shmbuf_summary *out, const struct shmbuf_tensor *x)
 {
 	struct histogram histogram = {
-		.step = { .recipe.work = SHMBUF_FLOAT64,
-			  .dtypes = { x->dtype },
-			  .data = { x->data } },
+		.kernel = { .args.work = SHMBUF_FLOAT64,
+			    .dtypes = { x->dtype },
+			    .data = { x->data } },
 		.min = out->min,
 		.max = out->max,
 	};
-	struct walk *walk = &histogram.step.kept;
+	struct walk *walk = &histogram.kernel.kept;
 
 	walk_plan(walk, x, ~0U, &x, 1, 0);
 	histogram.tiling = walk_tiling(walk, TILE, TILE / walk->axes[0].size);
-	histogram.tiles_per_task = TASK / (histogram.tiling.width * histogram.tiling.height);
-	parallel_for(div_round_up(histogram.tiling.count, histogram.tiles_per_task), count_tiles,
-		     &histogram);
+	tiling_run(&histogram.tiling, TASK, count_tiles, &histogram);
 	for (int bin = 0; bin < SHMBUF_SUMMARY_BINS; bin++)
 		out->histogram[bin] = histogram.bins[bin];
 }
@@ -88,21 +81,23 @@ static uint64_t count_where(struct plan *plan, enum formula test, const struct s
 	uint64_t count = 0;
 	struct shmbuf_tensor out = { .data = &count, .dtype = SHMBUF_INT64 };
 
-	plan_fold(plan, (struct recipe){ test, x->dtype, FOLD_SUM }, &out, x, ~0U, INPUTS({ x }));
+	plan_reduce(plan, (struct kernel_args){ test, x->dtype, REDUCE_SUM }, &out, x, ~0U,
+		    INPUTS({ x }));
 	return count;
 }
 
-/* Values that are not finite are replaced by one that changes nothing. */
-static double fold_finite(struct plan *plan, struct recipe recipe, const struct shmbuf_tensor *x,
-			  bool all_finite)
+/* Values that are not finite are replaced by the reduction's identity. */
+static double reduce_finite(struct plan *plan, struct kernel_args args,
+			    const struct shmbuf_tensor *x, bool all_finite)
 {
 	double result = NAN;
 	struct shmbuf_tensor out = { .data = &result, .dtype = SHMBUF_FLOAT64 };
-	struct shmbuf_operand other = SHMBUF_REAL(cell_identity(recipe.fold, SHMBUF_FLOAT64).real);
+	struct shmbuf_operand other =
+		SHMBUF_REAL(reduce_identity(args.reduce, SHMBUF_FLOAT64).real);
 
-	recipe.formula = all_finite ? F_COPY : F_NAN_TO_NUM;
-	plan_fold(plan, recipe, &out, x, ~0U,
-		  all_finite ? INPUTS({ x }) : INPUTS({ x }, other, other, other));
+	args.formula = all_finite ? F_COPY : F_NAN_TO_NUM;
+	plan_reduce(plan, args, &out, x, ~0U,
+		    all_finite ? INPUTS({ x }) : INPUTS({ x }, other, other, other));
 	return result;
 }
 
@@ -120,17 +115,19 @@ static int summarize(struct shmbuf_summary *out, const struct shmbuf_tensor *x)
 		out->infinite = count - out->finite - out->nan;
 	}
 	if (out->finite) {
-		struct recipe mean = { .work = SHMBUF_FLOAT64,
-				       .fold = FOLD_SUM,
-				       .divides = true,
-				       .divisor = (double)out->finite };
+		struct kernel_args mean = { .work = SHMBUF_FLOAT64,
+					    .reduce = REDUCE_SUM,
+					    .divides = true,
+					    .divisor = (double)out->finite };
 		bool all_finite = out->finite == count;
 
-		out->min = fold_finite(&plan, (struct recipe){ .work = x->dtype, .fold = FOLD_MIN },
-				       x, all_finite);
-		out->max = fold_finite(&plan, (struct recipe){ .work = x->dtype, .fold = FOLD_MAX },
-				       x, all_finite);
-		out->mean = fold_finite(&plan, mean, x, all_finite);
+		out->min = reduce_finite(
+			&plan, (struct kernel_args){ .work = x->dtype, .reduce = REDUCE_MIN }, x,
+			all_finite);
+		out->max = reduce_finite(
+			&plan, (struct kernel_args){ .work = x->dtype, .reduce = REDUCE_MAX }, x,
+			all_finite);
+		out->mean = reduce_finite(&plan, mean, x, all_finite);
 		fill_histogram(out, x);
 	}
 	return plan_end(&plan);
@@ -138,18 +135,17 @@ static int summarize(struct shmbuf_summary *out, const struct shmbuf_tensor *x)
 
 int shmbuf_tensor_summarize(struct shmbuf_summary *out, const struct shmbuf_tensor *tensor)
 {
-	struct shmbuf_tensor decoded = { 0 };
-	struct shmbuf_pool *host;
+	struct shmbuf_tensor decoded;
 	int err = shmbuf_tensor_check(tensor);
 
+	if (!err)
+		err = check_computable(tensor->dtype);
 	if (err)
 		return err;
-	if (tensor->dtype >= SHMBUF_COMPLEX64)
-		return fail(EINVAL, "complex tensors are carried, but not computed on");
 	if (tensor->codec == SHMBUF_RAW && tensor->device == SHMBUF_CPU)
 		return summarize(out, tensor);
-	if (!(err = shmbuf_pool_default(&(struct shmbuf_pool_options){ 0 }, &host)) &&
-	    !(err = shmbuf_decode(&decoded, tensor, host, NULL)))
+	err = decode_on(SHMBUF_CPU, &decoded, tensor, NULL);
+	if (!err)
 		err = summarize(out, &decoded);
 	shmbuf_tensor_release(&decoded);
 	return err;

@@ -1,3 +1,4 @@
+/* Copies through a few pinned slots, for memory that a GPU cannot address. */
 #include "cudadrv/copy/bounce.h"
 
 #include "cudadrv/stream.h"
@@ -88,13 +89,18 @@ static int use_slot(struct gpu_call *call, struct slot *slot, int device, void *
 		return err;
 	if (slot->idle)
 		err = CU(StreamWaitEvent, stream, slot->idle->handle, CU_EVENT_WAIT_DEFAULT);
-	if (!err && !(err = event_take(device, &done)))
+	if (!err)
+		err = event_take(device, &done);
+	if (!err)
 		err = fill_slot ? CU(MemcpyDtoHAsync, slot->pages, device_address(memory), size,
 				     stream)
 				: CU(MemcpyHtoDAsync, device_address(memory), slot->pages, size,
 				     stream);
-	if (!err && (err = CU(EventRecord, done->handle, stream)))
-		cu.StreamSynchronize(stream);
+	if (!err) {
+		err = CU(EventRecord, done->handle, stream);
+		if (err)
+			cu.StreamSynchronize(stream);
+	}
 	device_leave();
 	shmbuf_cuda_event_release(err ? done : slot->idle);
 	if (!err)
@@ -139,7 +145,8 @@ int bounce_between(struct gpu_call *call, void *to, int to_device, const void *f
 		char *source = (char *)from + offset;
 		struct slot *slot;
 
-		if ((err = take_slot(call, &slot)))
+		err = take_slot(call, &slot);
+		if (err)
 			break;
 		err = from_device == SHMBUF_CPU
 			      ? fill_from_host(slot, source, piece)

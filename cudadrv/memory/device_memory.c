@@ -1,3 +1,4 @@
+/* Device segments: creating, exporting, importing and mapping GPU memory. */
 #include "cudadrv/memory/device_memory.h"
 
 #include "cudadrv/driver.h"
@@ -8,7 +9,8 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-/* A device segment's `gpu_state`. Listed, since a view from another library names no segment. */
+/* A device segment's `gpu_state`. It is listed, to be found by address for tensors without a
+ * buffer. */
 struct mapping {
 	CUdeviceptr address;
 	size_t size;
@@ -116,7 +118,7 @@ void device_memory_destroy(struct segment *segment)
 	free(mapping);
 }
 
-/* One forgotten descriptor would hold the memory, so no child may get this one. */
+/* A forked child must not inherit the descriptor, which would keep the memory allocated. */
 static int export_fd(CUmemGenericAllocationHandle handle, int *out)
 {
 	int fd = -1;
@@ -166,20 +168,30 @@ int device_memory_create(struct segment *segment, const struct shmbuf_pool_optio
 	int err = device_uuid(segment->device, identity->device_uuid);
 
 	(void)options;
-	if (err || (err = driver_health()))
+	if (!err)
+		err = driver_health();
+	if (err)
 		return err;
 	if (getrandom(&identity->id, sizeof(identity->id), 0) < 0)
 		return fail_errno("cannot draw a segment's id");
 
 	/* Within the 53 bits that any reader of JSON keeps. */
 	identity->id >>= 11;
-	if ((err = device_enter(segment->device, NULL)))
+	err = device_enter(segment->device, NULL);
+	if (err)
 		return err;
-	if (!(err = allocate(segment, &handle))) {
-		if (!(err = export_fd(handle, &segment->fd)) && (err = map(segment, handle)))
-			fd_close(segment->fd);
-		cu.MemRelease(handle);
-	}
+	err = allocate(segment, &handle);
+	if (err)
+		goto leave;
+	err = export_fd(handle, &segment->fd);
+	if (err)
+		goto release;
+	err = map(segment, handle);
+	if (err)
+		fd_close(segment->fd);
+release:
+	cu.MemRelease(handle);
+leave:
 	device_leave();
 	return err;
 }
@@ -189,7 +201,9 @@ int device_memory_import(struct segment *segment)
 	CUmemGenericAllocationHandle handle;
 	int err = device_by_uuid(segment->identity.device_uuid, &segment->device);
 
-	if (err || (err = device_enter(segment->device, NULL)))
+	if (!err)
+		err = device_enter(segment->device, NULL);
+	if (err)
 		return err;
 	err = CU(MemImportFromShareableHandle, &handle, (void *)(uintptr_t)segment->fd,
 		 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);

@@ -14,8 +14,8 @@ struct side {
 };
 
 /*
- * A buffer's `mirror`. The work that follows an acquire is queued after it, so all that can be kept
- * is its stream. Each stream waits for the one before it, so the last one stands for them all.
+ * A buffer's `mirror`. The caller queues its work after acquire returns, so no event can mark that
+ * work, and its stream is kept instead. Each stream waits for the last, which thus covers them all.
  */
 struct mirror {
 	pthread_mutex_t lock;
@@ -29,6 +29,7 @@ struct mirror {
 static pthread_mutex_t mirrors_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, mirror) mirrors;
 
+/* Pairs with the release in attach_mirror(), so that the mirror is seen initialised. */
 static struct mirror *mirror_of(const struct shmbuf_buffer *buffer)
 {
 	return buffer ? __atomic_load_n(&buffer->mirror, __ATOMIC_ACQUIRE) : NULL;
@@ -39,13 +40,15 @@ static int attach_mirror(struct shmbuf_buffer *buffer)
 	pthread_mutex_lock(&mirrors_lock);
 	struct mirror *mirror = buffer->mirror;
 
-	if (!mirror &&
-	    (mirror = calloc(1, sizeof(*mirror) + (cu.device_count + 1) * sizeof(struct side)))) {
+	if (!mirror)
+		mirror = calloc(1, sizeof(*mirror) + (cu.device_count + 1) * sizeof(struct side));
+	if (mirror && !buffer->mirror) {
 		pthread_mutex_init(&mirror->lock, NULL);
 		mirror->sides[buffer->device] = (struct side){ buffer, true };
 		mirror->last_device = buffer->device;
 		LIST_INSERT_HEAD(&mirrors, mirror, all);
-		__atomic_store_n(&buffer->mirror, mirror, __ATOMIC_RELEASE);
+		live_mirrors++;
+		__atomic_store_n(&buffer->mirror, mirror, __ATOMIC_RELEASE); /* to mirror_of() */
 	}
 	pthread_mutex_unlock(&mirrors_lock);
 	return mirror ? 0 : fail_alloc();
@@ -57,6 +60,7 @@ void mirror_drop(struct shmbuf_buffer *buffer)
 
 	pthread_mutex_lock(&mirrors_lock);
 	LIST_REMOVE(mirror, all);
+	live_mirrors--;
 	pthread_mutex_unlock(&mirrors_lock);
 	for (int device = 0; device <= cu.device_count; device++)
 		if (device != buffer->device)
@@ -81,7 +85,9 @@ static int add_side(struct shmbuf_buffer *buffer, int device)
 
 	int err = shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = device }, &pool);
 
-	if (err || (err = shmbuf_pool_alloc(pool, buffer->size, &memory)))
+	if (!err)
+		err = shmbuf_pool_alloc(pool, buffer->size, &memory);
+	if (err)
 		return err;
 	pthread_mutex_lock(&mirror->lock);
 	exists = side->memory;
@@ -104,7 +110,7 @@ static int move_to_stream(struct mirror *mirror, int device, shmbuf_stream strea
 		return err;
 	mirror->last_device = device;
 
-	/* That handle means another stream in each thread, and the default one follows them all. */
+	/* Another thread cannot name this stream, but the default stream waits for it. */
 	mirror->last_stream = stream == SHMBUF_STREAM_PER_THREAD ? NULL : stream;
 	return 0;
 }
@@ -147,10 +153,13 @@ static int refresh(struct mirror *mirror, int device)
 	int runner = device == SHMBUF_CPU ? source : device;
 	int err = runner == mirror->last_device ? 0 : move_to_stream(mirror, runner, NULL);
 
-	if (err || !to.shape[0] || (err = gpu_begin(&call, runner, mirror->last_stream)))
+	if (err || !to.shape[0])
+		return err;
+	err = gpu_begin(&call, runner, mirror->last_stream);
+	if (err)
 		return err;
 
-	/* The host is not written again before an acquire has waited for this. */
+	/* No need to wait for an upload: acquiring the host for writing will. */
 	from.flags = SHMBUF_READ_ONLY;
 	return gpu_end(&call, transfer(&call, &to, &from));
 }
@@ -164,11 +173,14 @@ static int acquire_locked(struct mirror *mirror, int device, enum shmbuf_access 
 
 	if (!err && !side->fresh && access & SHMBUF_ACCESS_READ)
 		err = refresh(mirror, device);
-	if (!err && device == SHMBUF_CPU && writes && mirror->last_device != SHMBUF_CPU &&
-	    !(err = shmbuf_cuda_stream_synchronize(mirror->last_device, mirror->last_stream)))
-		mirror->last_device = SHMBUF_CPU;
 	if (err)
 		return err;
+	if (device == SHMBUF_CPU && writes && mirror->last_device != SHMBUF_CPU) {
+		err = shmbuf_cuda_stream_synchronize(mirror->last_device, mirror->last_stream);
+		if (err)
+			return err;
+		mirror->last_device = SHMBUF_CPU;
+	}
 	for (int other = 0; writes && other <= cu.device_count; other++)
 		mirror->sides[other].fresh = false;
 	side->fresh = true;
@@ -223,7 +235,7 @@ int mirror_prepare(struct gpu_call *call, const struct shmbuf_tensor *tensor,
 	if (!mirror_of(tensor->buffer))
 		return 0;
 
-	/* Another GPU's side is used on, or in step with, that GPU's default stream. */
+	/* Another GPU's side is used on, or ordered with, that GPU's default stream. */
 	return acquire(tensor, tensor->device, access | SHMBUF_ACCESS_READ,
 		       tensor->device == call->device ? call->stream : NULL);
 }
@@ -263,8 +275,12 @@ int shmbuf_tensor_acquire(struct shmbuf_tensor *out, const struct shmbuf_tensor 
 	if (err)
 		return err;
 	if (device != SHMBUF_CPU || mirror_of(buffer)) {
-		if ((err = attach_mirror(buffer)) || (err = add_side(buffer, device)) ||
-		    (err = acquire(tensor, device, access, stream)))
+		err = attach_mirror(buffer);
+		if (!err)
+			err = add_side(buffer, device);
+		if (!err)
+			err = acquire(tensor, device, access, stream);
+		if (err)
 			return err;
 
 		const struct side *sides = mirror_of(buffer)->sides;

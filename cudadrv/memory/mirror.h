@@ -4,6 +4,9 @@
 
 #include "cudadrv/gpu.h"
 
+/* How many buffers of this process have a mirror. */
+extern _Atomic size_t live_mirrors;
+
 /* If the tensor's buffer has ever been acquired, acquire the tensor's own side for this call. */
 int mirror_prepare(struct gpu_call *call, const struct shmbuf_tensor *tensor,
 		   enum shmbuf_access access);

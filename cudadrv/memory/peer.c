@@ -1,6 +1,4 @@
-/*
- * Direct access from one GPU to another's memory: found, enabled and tried out once for each pair.
- */
+/* Direct access from one GPU to another's memory, enabled and verified once for each pair. */
 #include "cudadrv/memory/peer.h"
 
 #include "cudadrv/copy/transfer.h"
@@ -69,11 +67,15 @@ static int verify(struct gpu *reader, struct gpu *owner, bool *works)
 
 	if (err)
 		goto free_words;
-	if ((err = CU(MemAlloc, &memory, 2 * PROBE_SIZE)))
+	err = CU(MemAlloc, &memory, 2 * PROBE_SIZE);
+	if (err)
 		goto end;
-	if (!(err = CU(MemcpyHtoDAsync, memory, words, 2 * PROBE_SIZE, call.stream)) &&
-	    !(err = gpu_wait(&call)) &&
-	    !(err = copy_first_half_to_second(reader, device_pointer(memory))))
+	err = CU(MemcpyHtoDAsync, memory, words, 2 * PROBE_SIZE, call.stream);
+	if (!err)
+		err = gpu_wait(&call);
+	if (!err)
+		err = copy_first_half_to_second(reader, device_pointer(memory));
+	if (!err)
 		err = gpu_read(&call, words + count, device_pointer(memory + PROBE_SIZE),
 			       PROBE_SIZE);
 	*works = !memcmp(words, words + count, PROBE_SIZE);
@@ -93,7 +95,8 @@ static int enable(int device, int peer, bool *enabled)
 	if (err)
 		return err;
 	device_leave();
-	if ((err = device_enter(device, NULL)))
+	err = device_enter(device, NULL);
+	if (err)
 		return err;
 
 	CUresult result = cu.CtxEnablePeerAccess(owner->context, 0);
@@ -106,29 +109,28 @@ static int enable(int device, int peer, bool *enabled)
 	return driver_check(result, "cuCtxEnablePeerAccess");
 }
 
-static int probe(int device, int peer)
+static int probe(int device, CUdevice reader, int peer, CUdevice owner)
 {
-	CUdevice reader, owner;
 	bool enabled = false, works = false;
-	int offered, err;
+	int offered, err = CU(DeviceCanAccessPeer, &offered, reader, owner);
 
-	if ((err = device_handle(device, &reader)) || (err = device_handle(peer, &owner)) ||
-	    (err = CU(DeviceCanAccessPeer, &offered, reader, owner)) ||
-	    (offered && (err = enable(device, peer, &enabled))))
+	if (!err && offered)
+		err = enable(device, peer, &enabled);
+	if (!err && enabled)
+		err = verify(device_gpu(device), device_gpu(peer), &works);
+	if (err)
 		return err;
-	if (!enabled)
-		return SHMBUF_PEER_UNSUPPORTED;
-	if ((err = verify(device_gpu(device), device_gpu(peer), &works)))
-		return err;
-	return works ? SHMBUF_PEER_DIRECT : SHMBUF_PEER_BROKEN;
+	return works ? SHMBUF_PEER_DIRECT : enabled ? SHMBUF_PEER_BROKEN : SHMBUF_PEER_UNSUPPORTED;
 }
 
 int shmbuf_cuda_peer_access(int device, int peer)
 {
-	CUdevice handle;
-	int err = device_handle(device, &handle);
+	CUdevice reader, owner;
+	int err = device_handle(device, &reader);
 
-	if (err || (err = device_handle(peer, &handle)))
+	if (!err)
+		err = device_handle(peer, &owner);
+	if (err)
 		return err;
 	if (device == peer)
 		return SHMBUF_PEER_SELF;
@@ -141,7 +143,7 @@ int shmbuf_cuda_peer_access(int device, int peer)
 	if (access)
 		return access;
 	pthread_mutex_lock(&probe_lock);
-	access = *pair ? *pair : probe(device, peer);
+	access = *pair ? *pair : probe(device, reader, peer, owner);
 	if (access > 0)
 		*pair = access;
 	pthread_mutex_unlock(&probe_lock);

@@ -1,3 +1,4 @@
+/* Using another GPU's memory in a call. */
 #ifndef CUDADRV_MEMORY_PEER_H
 #define CUDADRV_MEMORY_PEER_H
 

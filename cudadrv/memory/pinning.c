@@ -1,3 +1,4 @@
+/* Registering host memory with CUDA, so that GPUs can address it. */
 #include "cudadrv/memory/pinning.h"
 
 #include "cudadrv/driver.h"
@@ -25,9 +26,7 @@ void pages_unregister(int device, void *pages)
 {
 	bool entered = !device_enter(device, NULL);
 
-	/*
-	 * Try twice: a registration that outlived its mapping would serve the next with old pages.
-	 */
+	/* Retry: a registration that outlived this mapping would give the next one old pages. */
 	entered = entered || !device_enter(device, NULL);
 	cu.MemHostUnregister(pages);
 	if (entered)
@@ -40,8 +39,10 @@ static int pick_device(int *device)
 	bool in_use = false;
 	int err = 0;
 
-	for (int i = 0; !err && !in_use && i < cu.device_count; i++)
-		err = device_in_use(*device = SHMBUF_CUDA(i), &in_use);
+	for (int i = 0; !err && !in_use && i < cu.device_count; i++) {
+		*device = SHMBUF_CUDA(i);
+		err = device_in_use(*device, &in_use);
+	}
 	if (!in_use)
 		*device = SHMBUF_CUDA(0);
 	return err;
@@ -51,14 +52,14 @@ int segment_pin(struct segment *segment, int device)
 {
 	int err = driver_start();
 
-	if (err || segment->pinned || (device == SHMBUF_CPU && (err = pick_device(&device))))
+	if (err || segment->pinned)
 		return err;
+	err = device == SHMBUF_CPU ? pick_device(&device) : 0;
 	pthread_mutex_lock(&pin_lock);
-	if (!segment->pinned &&
-	    !(err = pages_register(device, segment->data, segment->identity.size))) {
-		/*
-		 * A driver may keep pinned pages from children, but these are shared, not copied.
-		 */
+	if (!err && !segment->pinned)
+		err = pages_register(device, segment->data, segment->identity.size);
+	if (!err && !segment->pinned) {
+		/* A driver may mark pinned pages DONTFORK, but children may read shared ones. */
 		madvise(segment->data, segment->identity.size, MADV_DOFORK);
 		segment->gpu_state = device_gpu(device);
 		segment->record->segment.pinned = true;

@@ -1,39 +1,107 @@
-/* Running steps on the CPU. All of it happens inside parallel_for(). */
+/* Running kernels on the CPU. All of it happens inside parallel_for(). */
 #ifndef OPS_CPU_CPU_H
 #define OPS_CPU_CPU_H
 
-#include "ops/cpu/kernels.h"
+#include "ops/cpu/loops.h"
+#include "shmbuf/tensor/block.h"
 
-/* Whether the step is so simple that cpu_run_flat() can do it. */
-bool cpu_step_is_flat(const struct step *step);
-void cpu_run_flat(const struct step *step);
+/* Whether the kernel is so simple that cpu_run_flat() can do it. */
+bool cpu_kernel_is_flat(const struct kernel *kernel);
+void cpu_run_flat(const struct kernel *kernel);
 
-/* Copies only the part of such a step that is in use. */
-void flat_step_assign(struct step *to, const struct step *from);
+void cpu_map(const struct kernel *kernel);
+void cpu_softmax_rows(const struct kernel *kernel);
+int cpu_reduce(const struct kernel *kernel);
 
-void cpu_map(const struct step *step);
-void cpu_softmax_rows(const struct step *step);
-int cpu_fold(const struct step *step);
+/* Quicker ways for some reductions. Each returns false if the kernel is not of its kind. */
+bool cpu_reduce_windows(const struct kernel *kernel, const struct reduce_loops *loops);
+bool cpu_reduce_pairs(const struct kernel *kernel, const struct reduce_loops *loops);
 
-/* Quicker ways for some folds. Each returns false if the step is not of its kind. */
-bool cpu_fold_taps(const struct step *step, const struct fold_loops *loops);
-bool cpu_fold_pairs(const struct step *step, const struct fold_loops *loops);
-
-/* Any step, where the caller is a task of parallel_for(). */
-static inline int cpu_run(const struct step *step)
+/* Run any kernel. The caller must be a task of parallel_for(). */
+static inline int cpu_run(const struct kernel *kernel)
 {
-	if (step->is_flat)
-		cpu_run_flat(step);
-	else if (step->recipe.fold)
-		return cpu_fold(step);
-	else if (step->recipe.along_rows)
-		cpu_softmax_rows(step);
+	if (kernel->is_flat)
+		cpu_run_flat(kernel);
+	else if (kernel->args.reduce)
+		return cpu_reduce(kernel);
+	else if (kernel->args.along_rows)
+		cpu_softmax_rows(kernel);
 	else
-		cpu_map(step);
+		cpu_map(kernel);
 	return 0;
 }
 
-/* The fold loop that takes the step's inputs as they are, or 0 if its formula must come first. */
-int fused_fold(const struct recipe *recipe);
+/* The reduction loop that also computes the formula, or 0 if that needs a pass of its own. */
+int fused_loop(const struct kernel_args *args);
+
+#define TILE 2048		/* the most elements that are staged at a time */
+#define TASK ((int64_t)1 << 15) /* elements in one task of parallel_for() */
+
+/* The extra strip keeps the buffers of a stage from falling in the same cache sets. */
+struct tile_buffer {
+	_Alignas(CACHE_LINE) char bytes[(TILE + STRIP) * sizeof(union scalar)];
+};
+
+/* One thread's staging buffers. They keep a broadcast input that repeats from tile to tile. */
+struct stage {
+	const struct kernel *kernel;
+	const struct map_loops *loops;
+	struct staged {
+		const char *source;
+		int64_t width, height;
+	} staged[KERNEL_INPUTS];
+	struct tile_buffer inputs[KERNEL_INPUTS], results;
+};
+
+void stage_begin(struct stage *stage, const struct kernel *kernel);
+
+static inline bool is_stored_as(enum shmbuf_dtype dtype, enum shmbuf_dtype work)
+{
+	return dtype == work || (dtype == SHMBUF_BOOL && work == SHMBUF_UINT8);
+}
+
+static inline bool is_half(enum shmbuf_dtype dtype)
+{
+	return dtype == SHMBUF_FLOAT16 || dtype == SHMBUF_BFLOAT16;
+}
+
+/* The dtype of the values that the kernel's formula gives. */
+static inline enum shmbuf_dtype term_dtype(const struct kernel_args *args)
+{
+	return formula_is_test(args->formula) ? SHMBUF_UINT8 : args->work;
+}
+
+/* Whether each row of an input is a run of the work type, or one such element repeated. */
+static inline bool has_plain_rows(const struct kernel *kernel, int input, int64_t stride_along_row)
+{
+	return is_stored_as(kernel->dtypes[input], kernel->args.work) &&
+	       (!stride_along_row || stride_along_row == element_size(kernel->args.work));
+}
+
+static inline bool grid_is_run(struct grid grid, int64_t width, int64_t height, int64_t size)
+{
+	return (width == 1 || grid.stride == size) &&
+	       (height == 1 || grid.row_stride == width * size);
+}
+
+/* An input's elements as one run of the work type. At most TILE, unless they are that already. */
+const char *stage_input(struct stage *stage, int input, struct grid from, int64_t width,
+			int64_t height);
+
+/* The kernel's formula over a tile of each input, into one run. */
+void stage_evaluate(struct stage *stage, void *out, const struct grid *inputs, int64_t width,
+		    int64_t height);
+
+/* The same, row by row, for an output with contiguous rows. Such inputs then need no packing. */
+void stage_evaluate_rows(struct stage *stage, struct grid out, const struct grid *inputs,
+			 int64_t width, int64_t height);
+
+/* Convert a run of at most TILE values, and put them in their places. Integers wrap around. */
+void tile_store(enum shmbuf_dtype dtype, struct grid to, enum shmbuf_dtype values_dtype,
+		const void *values, int64_t width, int64_t height, bool streamed);
+
+/* A loop over any count of elements, which take `size` bytes going in and `out_size` coming out. */
+void map_with_tail(map_loop *loop, char *out, size_t out_size, const struct loop_input *in,
+		   int inputs, size_t size, size_t count);
 
 #endif

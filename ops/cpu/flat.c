@@ -1,101 +1,92 @@
-/* Small steps on contiguous operands go straight to their loop, with no tiles and no threads. */
+/* Small kernels on contiguous operands go straight to their loop, with no tiles and no threads. */
 #include "ops/cpu/cpu.h"
-#include "ops/cpu/tile.h"
 
-#define MOST_ROWS STRIP /* of a fold */
+#define MOST_ROWS STRIP /* of a reduction */
 
-static bool is_run_of(const struct step *step, const struct walk *walk, int operand,
+static bool is_run_of(const struct kernel *kernel, const struct walk *walk, int operand,
 		      enum shmbuf_dtype dtype)
 {
-	return is_stored_as(step->dtypes[operand], dtype) &&
+	return is_stored_as(kernel->dtypes[operand], dtype) &&
 	       (walk->count == 1 || walk->axes[0].strides[operand] == element_size(dtype));
 }
 
-bool cpu_step_is_flat(const struct step *step)
+bool cpu_kernel_is_flat(const struct kernel *kernel)
 {
-	const struct recipe *recipe = &step->recipe;
-	const struct walk *walk = recipe->fold ? &step->reduced : &step->kept;
+	const struct kernel_args *args = &kernel->args;
+	const struct walk *walk = args->reduce ? &kernel->reduced : &kernel->kept;
 
-	if (recipe->along_rows || walk->rank > 1 || !walk->count || walk->count > TASK)
+	if (args->along_rows || walk->rank > 1 || !walk->count || walk->count > TASK)
 		return false;
-	for (int i = 0; i < step->inputs; i++)
-		if (step->data[i] ? !is_run_of(step, walk, i, recipe->work) : recipe->fold)
+	for (int i = 0; i < kernel->inputs; i++)
+		if (kernel->data[i] ? !is_run_of(kernel, walk, i, args->work) : args->reduce)
 			return false;
-	if (!recipe->fold)
-		return is_run_of(step, walk, STEP_OUT, term_dtype(recipe));
-	return step->kept.rank == 1 && step->kept.count <= MOST_ROWS &&
-	       step->kept.count * walk->count <= TASK && fused_fold(recipe) && !recipe->marks &&
-	       recipe->work >= SHMBUF_FLOAT32 &&
-	       step->dtypes[STEP_OUT] ==
-		       (fold_is_index(recipe->fold) ? SHMBUF_INT64 : recipe->work);
+	if (!args->reduce)
+		return is_run_of(kernel, walk, KERNEL_OUT, term_dtype(args));
+	return kernel->kept.rank == 1 && kernel->kept.count <= MOST_ROWS &&
+	       kernel->kept.count * walk->count <= TASK && fused_loop(args) && !args->sets_flag &&
+	       args->work >= SHMBUF_FLOAT32 &&
+	       kernel->dtypes[KERNEL_OUT] ==
+		       (reduce_is_index(args->reduce) ? SHMBUF_INT64 : args->work);
 }
 
-void flat_step_assign(struct step *to, const struct step *from)
+static void reduce_flat(const struct kernel *kernel)
 {
-	const size_t one_axis = offsetof(struct walk, axes) + sizeof(struct walk_axis);
-
-	memcpy(to, from, offsetof(struct step, kept) + one_axis);
-	if (from->recipe.fold)
-		memcpy(&to->reduced, &from->reduced, one_axis);
-}
-
-static void fold_flat(const struct step *step)
-{
-	const struct recipe *recipe = &step->recipe;
-	const int64_t *strides = step->kept.axes[0].strides;
-	union cell cells[MOST_ROWS];
-	int64_t places[MOST_ROWS];
-	struct fold_block rows = { .cells = cells,
-				   .places = places,
-				   .width = step->reduced.count,
-				   .height = step->kept.count,
-				   .x = step->data[0],
-				   .y = step->data[step->inputs - 1],
-				   .x_row_stride = strides[0],
-				   .y_row_stride = strides[step->inputs - 1] };
+	const struct kernel_args *args = &kernel->args;
+	const int64_t *strides = kernel->kept.axes[0].strides;
+	union scalar accs[MOST_ROWS];
+	int64_t indices[MOST_ROWS];
+	struct reduce_block rows = { .accs = accs,
+				     .indices = indices,
+				     .width = kernel->reduced.count,
+				     .height = kernel->kept.count,
+				     .x = kernel->data[0],
+				     .y = kernel->data[kernel->inputs - 1],
+				     .x_row_stride = strides[0],
+				     .y_row_stride = strides[kernel->inputs - 1] };
 
 	for (int64_t i = 0; i < rows.height; i++) {
-		cells[i] = cell_identity(recipe->fold, SHMBUF_FLOAT64);
-		places[i] = 0;
+		accs[i] = reduce_identity(args->reduce, SHMBUF_FLOAT64);
+		indices[i] = 0;
 	}
-	(*ISA_SELECT(fold_loops))[recipe->work]->rows[fused_fold(recipe)](&rows);
+	(*ISA_SELECT(reduce_loops))[args->work]->rows[fused_loop(args)](&rows);
 	for (int64_t i = 0; i < rows.height; i++) {
-		char *out = step->data[STEP_OUT] + i * strides[STEP_OUT];
-		double result = fold_finish(recipe, cells[i].real);
+		char *out = kernel->data[KERNEL_OUT] + i * strides[KERNEL_OUT];
+		double result = reduce_finish(args, accs[i].real);
 
-		if (fold_is_index(recipe->fold))
-			memcpy(out, &places[i], sizeof(places[i]));
-		else if (recipe->work == SHMBUF_FLOAT32)
+		if (reduce_is_index(args->reduce))
+			memcpy(out, &indices[i], sizeof(indices[i]));
+		else if (args->work == SHMBUF_FLOAT32)
 			memcpy(out, &(float){ (float)result }, sizeof(float));
 		else
 			memcpy(out, &result, sizeof(result));
 	}
 }
 
-void cpu_run_flat(const struct step *step)
+void cpu_run_flat(const struct kernel *kernel)
 {
-	const struct recipe *recipe = &step->recipe;
+	const struct kernel_args *args = &kernel->args;
 
-	if (recipe->fold) {
-		fold_flat(step);
+	if (args->reduce) {
+		reduce_flat(kernel);
 		return;
 	}
 
-	const struct map_loops *loops = (*ISA_SELECT(map_loops))[recipe->work];
-	union cell strips[STEP_INPUTS][STRIP];
-	struct feed feeds[STEP_INPUTS];
+	const struct map_loops *loops = (*ISA_SELECT(map_loops))[args->work];
+	union scalar strips[KERNEL_INPUTS][STRIP];
+	struct loop_input loop_inputs[KERNEL_INPUTS];
 
-	for (int i = 0; i < step->inputs; i++) {
-		feeds[i] = (struct feed){ step->data[i], FEED_RUN };
-		if (!step->data[i]) {
-			loops->spread(strips[i], &step->constants[i]);
-			feeds[i] = (struct feed){ (const char *)strips[i], 0 };
+	for (int i = 0; i < kernel->inputs; i++) {
+		loop_inputs[i] = (struct loop_input){ kernel->data[i], INPUT_IS_RUN };
+		if (!kernel->data[i]) {
+			loops->splat(strips[i], &kernel->constants[i]);
+			loop_inputs[i] = (struct loop_input){ (const char *)strips[i], 0 };
 		}
 	}
-	if (step->kept.count % STRIP == 0)
-		loops->formulas[recipe->formula](step->data[STEP_OUT], feeds, step->kept.count);
+	if (kernel->kept.count % STRIP == 0)
+		loops->formulas[args->formula](kernel->data[KERNEL_OUT], loop_inputs,
+					       kernel->kept.count);
 	else
-		map_with_tail(loops->formulas[recipe->formula], step->data[STEP_OUT],
-			      element_size(term_dtype(recipe)), feeds, step->inputs,
-			      element_size(recipe->work), step->kept.count);
+		map_with_tail(loops->formulas[args->formula], kernel->data[KERNEL_OUT],
+			      element_size(term_dtype(args)), loop_inputs, kernel->inputs,
+			      element_size(args->work), kernel->kept.count);
 }

@@ -1,15 +1,18 @@
-#include "ops/cpu/tile.h"
+/* Bringing a rectangle of a kernel's operands to the vector loops, and its results back. */
+#include "ops/cpu/cpu.h"
 
 #include "codecs/cast/cast.h"
 
-/* Repeated, it is a number that no function is slow on. */
+/*
+ * Pads a short strip. In any dtype these bytes make a normal number, which no function is slow on.
+ */
 #define HARMLESS_BYTE 0x3f
 
-void stage_begin(struct stage *stage, const struct step *step)
+void stage_begin(struct stage *stage, const struct kernel *kernel)
 {
-	stage->step = step;
-	stage->loops = (*ISA_SELECT(map_loops))[step->recipe.work];
-	for (int i = 0; i < STEP_INPUTS; i++)
+	stage->kernel = kernel;
+	stage->loops = (*ISA_SELECT(map_loops))[kernel->args.work];
+	for (int i = 0; i < KERNEL_INPUTS; i++)
 		stage->staged[i].source = NULL;
 }
 
@@ -32,7 +35,7 @@ static void convert(enum shmbuf_dtype to_dtype, void *to, enum shmbuf_dtype from
 const char *stage_input(struct stage *stage, int input, struct grid from, int64_t width,
 			int64_t height)
 {
-	enum shmbuf_dtype dtype = stage->step->dtypes[input], work = stage->step->recipe.work;
+	enum shmbuf_dtype dtype = stage->kernel->dtypes[input], work = stage->kernel->args.work;
 	struct staged *staged = &stage->staged[input];
 	char *values = stage->inputs[input].bytes;
 	int64_t size = element_size(dtype);
@@ -55,11 +58,11 @@ const char *stage_input(struct stage *stage, int input, struct grid from, int64_
 }
 
 /* The last strip overlaps the one before it, so it is computed first if `out` is an input. */
-void map_with_tail(map_loop *loop, char *out, size_t out_size, const struct feed *in, int inputs,
-		   size_t size, size_t count)
+void map_with_tail(map_loop *loop, char *out, size_t out_size, const struct loop_input *in,
+		   int inputs, size_t size, size_t count)
 {
-	union cell padded[STEP_INPUTS][STRIP], last[STRIP];
-	struct feed tail[STEP_INPUTS] = { 0 };
+	union scalar padded[KERNEL_INPUTS][STRIP], last[STRIP];
+	struct loop_input tail[KERNEL_INPUTS] = { 0 };
 	size_t whole = count - count % STRIP, some = MIN(count, STRIP);
 	bool in_place = false;
 
@@ -68,7 +71,7 @@ void map_with_tail(map_loop *loop, char *out, size_t out_size, const struct feed
 		return;
 	}
 	for (int i = 0; i < inputs; i++) {
-		tail[i] = (struct feed){ in[i].data + ((count - some) & in[i].mask) * size };
+		tail[i] = (struct loop_input){ in[i].data + ((count - some) & in[i].mask) * size };
 		in_place |= in[i].data == out;
 		if (!whole && in[i].mask) {
 			memset(padded[i], HARMLESS_BYTE, STRIP * size);
@@ -89,63 +92,64 @@ void map_with_tail(map_loop *loop, char *out, size_t out_size, const struct feed
 void stage_evaluate(struct stage *stage, void *out, const struct grid *inputs, int64_t width,
 		    int64_t height)
 {
-	const struct step *step = stage->step;
-	union cell strips[STEP_INPUTS][STRIP];
-	struct feed feeds[STEP_INPUTS];
+	const struct kernel *kernel = stage->kernel;
+	union scalar strips[KERNEL_INPUTS][STRIP];
+	struct loop_input loop_inputs[KERNEL_INPUTS];
 
-	for (int i = 0; i < step->inputs; i++) {
+	for (int i = 0; i < kernel->inputs; i++) {
 		struct grid from = inputs[i];
 
-		if (step->data[i] &&
+		if (kernel->data[i] &&
 		    ((from.stride && width > 1) || (from.row_stride && height > 1))) {
-			feeds[i].data = stage_input(stage, i, from, width, height);
-			feeds[i].mask = FEED_RUN;
+			loop_inputs[i].data = stage_input(stage, i, from, width, height);
+			loop_inputs[i].mask = INPUT_IS_RUN;
 			continue;
 		}
-		stage->loops->spread(strips[i], step->data[i] ? stage_input(stage, i, from, 1, 1)
-							      : (const char *)&step->constants[i]);
-		feeds[i] = (struct feed){ (const char *)strips[i], 0 };
+		stage->loops->splat(strips[i], kernel->data[i]
+						       ? stage_input(stage, i, from, 1, 1)
+						       : (const char *)&kernel->constants[i]);
+		loop_inputs[i] = (struct loop_input){ (const char *)strips[i], 0 };
 	}
-	map_with_tail(stage->loops->formulas[step->recipe.formula], out,
-		      element_size(term_dtype(&step->recipe)), feeds, step->inputs,
-		      element_size(step->recipe.work), width * height);
+	map_with_tail(stage->loops->formulas[kernel->args.formula], out,
+		      element_size(term_dtype(&kernel->args)), loop_inputs, kernel->inputs,
+		      element_size(kernel->args.work), width * height);
 }
 
 void stage_evaluate_rows(struct stage *stage, struct grid out, const struct grid *inputs,
 			 int64_t width, int64_t height)
 {
-	const struct step *step = stage->step;
-	map_loop *loop = stage->loops->formulas[step->recipe.formula];
-	int count = step->inputs;
-	int64_t size = element_size(step->recipe.work);
-	union cell strips[STEP_INPUTS][STRIP];
-	struct grid rows[STEP_INPUTS];
-	struct feed feeds[STEP_INPUTS];
+	const struct kernel *kernel = stage->kernel;
+	map_loop *loop = stage->loops->formulas[kernel->args.formula];
+	int count = kernel->inputs;
+	int64_t size = element_size(kernel->args.work);
+	union scalar strips[KERNEL_INPUTS][STRIP];
+	struct grid rows[KERNEL_INPUTS];
+	struct loop_input loop_inputs[KERNEL_INPUTS];
 
 	for (int i = 0; i < count; i++) {
 		int64_t across = inputs[i].stride ? width : 1,
 			down = inputs[i].row_stride ? height : 1;
 
 		rows[i] = inputs[i];
-		if (!step->data[i])
-			rows[i].data = (char *)&step->constants[i];
-		else if (!has_plain_rows(step, i, inputs[i].stride))
+		if (!kernel->data[i])
+			rows[i].data = (char *)&kernel->constants[i];
+		else if (!has_plain_rows(kernel, i, inputs[i].stride))
 			rows[i] = (struct grid){ (char *)stage_input(stage, i, inputs[i], across,
 								     down),
 						 inputs[i].stride, down > 1 ? across * size : 0 };
-		feeds[i] =
-			(struct feed){ (const char *)strips[i], inputs[i].stride ? FEED_RUN : 0 };
+		loop_inputs[i] = (struct loop_input){ (const char *)strips[i],
+						      inputs[i].stride ? INPUT_IS_RUN : 0 };
 	}
 	for (int64_t y = 0; y < height; y++) {
 		for (int i = 0; i < count; i++) {
-			if (feeds[i].mask)
-				feeds[i].data = rows[i].data + y * rows[i].row_stride;
+			if (loop_inputs[i].mask)
+				loop_inputs[i].data = rows[i].data + y * rows[i].row_stride;
 			else if (!y || rows[i].row_stride)
-				stage->loops->spread(strips[i],
-						     rows[i].data + y * rows[i].row_stride);
+				stage->loops->splat(strips[i],
+						    rows[i].data + y * rows[i].row_stride);
 		}
-		map_with_tail(loop, out.data + y * out.row_stride, out.stride, feeds, count, size,
-			      width);
+		map_with_tail(loop, out.data + y * out.row_stride, out.stride, loop_inputs, count,
+			      size, width);
 	}
 }
 

@@ -1,94 +1,96 @@
-#include "ops/gpu/launch.h"
-
-#include "ops/gpu/args.h"
+/* Choosing the CUDA kernel and the grid that run a struct kernel. */
+#include "cudadrv/gpu.h"
+#include "ops/gpu/gpu.h"
 #include "shmbuf/base/util.h"
 
-/* Several times what a multiprocessor holds at once, so that none runs dry at the end. */
+/* Several times what a multiprocessor holds at once, so that none idles near the end. */
 #define BLOCKS_PER_MULTIPROCESSOR 16
 
 /* A thread takes at least this many quads before the reduced axes are shared among blocks. */
 #define FEWEST_QUADS 8
 
-static bool input_is_dense(const struct step *step, const struct walk *row, int input)
+static bool input_is_dense(const struct kernel *kernel, const struct walk *row, int input)
 {
-	enum shmbuf_dtype dtype = step->dtypes[input];
+	enum shmbuf_dtype dtype = kernel->dtypes[input];
 	int64_t size = element_size(dtype);
-	uint64_t starts = (uintptr_t)step->data[input];
+	uint64_t starts = (uintptr_t)kernel->data[input];
 
-	for (int axis = 0; step->recipe.fold && axis < step->kept.rank; axis++)
-		starts |= step->kept.axes[axis].size > 1 ? step->kept.axes[axis].strides[input] : 0;
+	for (int axis = 0; kernel->args.reduce && axis < kernel->kept.rank; axis++)
+		starts |= kernel->kept.axes[axis].size > 1 ? kernel->kept.axes[axis].strides[input]
+							   : 0;
 	return (dtype == SHMBUF_FLOAT32 || dtype == SHMBUF_FLOAT16 || dtype == SHMBUF_BFLOAT16) &&
 	       row->axes[0].strides[input] == size && starts % (QUAD * size) == 0;
 }
 
-/* Whether a map, or each output of a fold, reads one run of whole, aligned quads of floats. */
-static bool is_dense(const struct step *step)
+/* Whether a map, or each output of a reduction, reads one run of whole, aligned quads of floats. */
+static bool is_dense(const struct kernel *kernel)
 {
-	const struct walk *row = step->recipe.fold ? &step->reduced : &step->kept;
+	const struct walk *row = kernel->args.reduce ? &kernel->reduced : &kernel->kept;
 
-	if (step->recipe.work != SHMBUF_FLOAT32 || row->rank != 1 || row->axes[0].size % QUAD)
+	if (kernel->args.work != SHMBUF_FLOAT32 || row->rank != 1 || row->axes[0].size % QUAD)
 		return false;
-	for (int i = 0; i < step->inputs; i++)
-		if (step->data[i] && (i >= DENSE_INPUTS || !input_is_dense(step, row, i)))
+	for (int i = 0; i < kernel->inputs; i++)
+		if (kernel->data[i] && (i >= DENSE_INPUTS || !input_is_dense(kernel, row, i)))
 			return false;
 	return true;
 }
 
-static int launch(struct gpu_call *call, const struct step_args *args, uint64_t items,
+static int launch(struct gpu_call *call, const struct launch_args *args, uint64_t items,
 		  uint64_t per_block)
 {
 	unsigned blocks = gpu_grid(call, items, per_block);
-	bool reduces = args->step.recipe.fold;
+	bool reduces = args->kernel.args.reduce;
 
-	if (is_dense(&args->step))
-		return (reduces ? launch_dense_fold : launch_dense_map)(call, blocks, 0, *args);
-	if (args->step.recipe.work == SHMBUF_FLOAT32)
-		return (reduces ? launch_fold_floats : launch_map_floats)(call, blocks, 0, *args);
-	return launch_any_steps(call, blocks, 0, *args);
+	if (is_dense(&args->kernel))
+		return (reduces ? launch_dense_reduce : launch_dense_map)(call, blocks, 0, *args);
+	if (args->kernel.args.work == SHMBUF_FLOAT32)
+		return (reduces ? launch_reduce_floats : launch_map_floats)(call, blocks, 0, *args);
+	return launch_map_or_reduce(call, blocks, 0, *args);
 }
 
-static int launch_fold(struct gpu_call *call, struct step_args *args)
+static int launch_reduce(struct gpu_call *call, struct launch_args *args)
 {
-	const struct step *step = &args->step;
-	struct sharing *sharing = &args->sharing;
-	uint64_t outputs = step->kept.count,
-		 blocks = div_round_up(outputs, STEP_THREADS / sharing->lanes);
+	const struct kernel *kernel = &args->kernel;
+	struct partition *partition = &args->partition;
+	uint64_t outputs = kernel->kept.count,
+		 blocks = div_round_up(outputs, KERNEL_THREADS / partition->lanes);
 	uint64_t parts = MIN(call->multiprocessors * BLOCKS_PER_MULTIPROCESSOR / blocks,
-			     quads_in(&step->reduced) / (sharing->lanes * FEWEST_QUADS));
+			     quads_in(&kernel->reduced) / (partition->lanes * FEWEST_QUADS));
 	void *partials;
 
 	if (parts <= 1)
 		return launch(call, args, blocks, 1);
 
-	int err = gpu_scratch(call, outputs * parts * sizeof(struct gathered), &partials);
+	int err = gpu_scratch(call, outputs * parts * sizeof(struct partial), &partials);
 
 	if (err)
 		return err;
-	sharing->parts = parts;
-	sharing->partials = partials;
-	if ((err = launch(call, args, blocks * parts, 1)))
+	partition->parts = parts;
+	partition->partials = partials;
+	err = launch(call, args, blocks * parts, 1);
+	if (err)
 		return err;
-	sharing->joins = true;
-	sharing->by_columns = false;
-	sharing->lanes = power_of_two_for(parts, STEP_THREADS);
-	return launch(call, args, outputs, STEP_THREADS / sharing->lanes);
+	partition->joins = true;
+	partition->by_columns = false;
+	partition->lanes = power_of_two_for(parts, KERNEL_THREADS);
+	return launch(call, args, outputs, KERNEL_THREADS / partition->lanes);
 }
 
-int gpu_run_step(struct gpu_call *call, const struct step *step)
+int gpu_run_kernel(struct gpu_call *call, const struct kernel *kernel)
 {
-	struct step_args args = { *step };
+	struct launch_args args = { *kernel };
 
-	if (!step->recipe.fold)
-		return launch(call, &args, quads_in(&step->kept),
-			      STEP_THREADS * (is_dense(step) ? DENSE_QUADS : FLOAT_QUADS));
-	args.sharing = share_fold(step);
-	return launch_fold(call, &args);
+	if (!kernel->args.reduce)
+		return launch(call, &args, quads_in(&kernel->kept),
+			      KERNEL_THREADS * (is_dense(kernel) ? DENSE_QUADS : FLOAT_QUADS));
+	args.partition = partition_reduction(kernel);
+	return launch_reduce(call, &args);
 }
 
-int gpu_run_calls(struct gpu_call *call, const struct step *steps, const uint32_t *starts,
+int gpu_run_calls(struct gpu_call *call, const struct kernel *kernels, const uint32_t *starts,
 		  size_t count)
 {
-	struct step_args args = { .steps = steps, .starts = starts };
+	struct launch_args args = { .kernels = kernels, .starts = starts };
 
-	return launch_any_steps(call, count, 0, args);
+	return launch_map_or_reduce(call, count, 0, args);
 }

@@ -1,21 +1,21 @@
-#include "ops/gpu/elements.cuh"
-#include "ops/gpu/sparse_args.h"
+/* The CUDA kernel that adds the rows of a COO tensor to a dense one. */
+#include "ops/gpu/operands.cuh"
 
-template <typename T> DEVICE void add_element(const step &row, char *dense, const char *value)
+template <typename T> DEVICE void add_element(const kernel &row, char *dense, const char *value)
 {
 	shmbuf_dtype dtype = (shmbuf_dtype)row.dtypes[ROW_DENSE];
 	T scale;
 
 	memcpy(&scale, &row.constants[ROW_SCALE], sizeof(T));
 	store(dtype, dense, wide_dtype<T>,
-	      cell_of(scale * load<T>((shmbuf_dtype)row.dtypes[ROW_VALUE], value) +
-		      load<T>(dtype, dense)));
+	      scalar_of(scale * load<T>((shmbuf_dtype)row.dtypes[ROW_VALUE], value) +
+			load<T>(dtype, dense)));
 }
 
 /* The thread that has the first of some duplicates adds them all, so the order is the CPU's. */
 DEFINE_KERNEL(add_sparse_rows)
 {
-	const step &row = args.row;
+	const kernel &row = args.row;
 
 	for (uint64_t i = grid_thread(); i < (uint64_t)args.count * row.kept.count;
 	     i += grid_threads()) {
@@ -34,9 +34,9 @@ DEFINE_KERNEL(add_sparse_rows)
 		     next++) {
 			const char *value = values + args.offsets[next].value;
 
-			if (row.recipe.work == SHMBUF_FLOAT32)
+			if (row.args.work == SHMBUF_FLOAT32)
 				add_element<float>(row, dense, value);
-			else if (row.recipe.work == SHMBUF_FLOAT64)
+			else if (row.args.work == SHMBUF_FLOAT64)
 				add_element<double>(row, dense, value);
 			else
 				add_element<uint64_t>(row, dense, value);

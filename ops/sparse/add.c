@@ -1,8 +1,7 @@
-/* Adding the rows of a COO tensor to a dense one: one step is planned, and moved from row to row.
- */
+/* Adding the rows of a COO tensor to a dense one, with one kernel that is planned for all rows. */
 #include "ops/cpu/cpu.h"
 #include "ops/dtypes.h"
-#include "ops/gpu/sparse_args.h"
+#include "ops/gpu/gpu.h"
 #include "ops/plan.h"
 #include "ops/sparse/rows.h"
 #include "shmbuf/base/error.h"
@@ -11,13 +10,13 @@
 
 #include <stdlib.h>
 
-/* Rows ahead whose place in the dense tensor is asked for. */
+/* How many rows ahead the dense tensor is prefetched. */
 #define PREFETCH_ROWS 16
 
 struct adding {
-	struct step step;
+	struct kernel kernel;
 	const struct rows *rows;
-	int64_t value_step, dense_steps[SHMBUF_MAX_RANK];
+	int64_t value_stride, dense_strides[SHMBUF_MAX_RANK];
 };
 
 static struct shmbuf_tensor first_row(const struct shmbuf_tensor *tensor, int leading_axes)
@@ -38,77 +37,77 @@ static int plan_rows(struct adding *adding, const struct shmbuf_tensor *dense,
 	struct shmbuf_tensor place = first_row(dense, adding->rows->columns),
 			     value = first_row(values, 1);
 	struct shmbuf_operand factor = SHMBUF_REAL(scale);
-	struct step_list list = { &adding->step, 0, 1 };
+	struct kernel_list list = { &adding->kernel, 0, 1 };
 	struct plan plan;
 
 	if (is_integer(dtype))
 		factor = (struct shmbuf_operand)SHMBUF_INTEGER((int64_t)scale);
 	plan_begin(&plan, dense->device, NULL, &list);
 	plan_map(&plan, F_AXPY, dtype, &place, INPUTS(factor, { &value }, { &place }));
-	adding->value_step = values->strides[0] * element_size(values->dtype);
+	adding->value_stride = values->strides[0] * element_size(values->dtype);
 	for (int axis = 0; axis < adding->rows->columns; axis++)
-		adding->dense_steps[axis] = dense->strides[axis] * element_size(dense->dtype);
+		adding->dense_strides[axis] = dense->strides[axis] * element_size(dense->dtype);
 	return plan_end(&plan);
 }
 
 static inline struct row_offsets offsets_of(const struct adding *adding, int64_t row)
 {
 	const int64_t *index = rows_at(adding->rows, row);
-	struct row_offsets offsets = { row * adding->value_step, 0 };
+	struct row_offsets offsets = { row * adding->value_stride, 0 };
 
 	for (int axis = 0; axis < adding->rows->columns; axis++)
-		offsets.dense += index[axis] * adding->dense_steps[axis];
+		offsets.dense += index[axis] * adding->dense_strides[axis];
 	return offsets;
 }
 
-/* Rows of one float are too short for a step each. */
+/* Rows of one float are too short for a kernel each. */
 SCALAR void add_singles(const struct adding *adding, int columns, enum shmbuf_dtype dtype)
 {
-	typedef float loose_float __attribute__((aligned(1)));
-	typedef double loose_double __attribute__((aligned(1)));
-	const struct step *step = &adding->step;
-	const union cell scale = step->constants[ROW_SCALE];
+	typedef float unaligned_float __attribute__((aligned(1)));
+	typedef double unaligned_double __attribute__((aligned(1)));
+	const struct kernel *kernel = &adding->kernel;
+	const union scalar scale = kernel->constants[ROW_SCALE];
 	const int64_t *index = rows_at(adding->rows, 0);
-	const int64_t count = adding->rows->count, value_step = adding->value_step;
-	const char *value = step->data[ROW_VALUE];
-	char *dense = step->data[ROW_DENSE];
+	const int64_t count = adding->rows->count, value_stride = adding->value_stride;
+	const char *value = kernel->data[ROW_VALUE];
+	char *dense = kernel->data[ROW_DENSE];
 
 #pragma GCC unroll 4
-	for (int64_t row = 0; row < count; row++, value += value_step) {
+	for (int64_t row = 0; row < count; row++, value += value_stride) {
 		char *place = dense;
 
 		for (int axis = 0; axis < columns; axis++)
-			place += *index++ * adding->dense_steps[axis];
+			place += *index++ * adding->dense_strides[axis];
 		if (dtype == SHMBUF_FLOAT32)
-			*(loose_float *)place += scale.single * *(const loose_float *)value;
+			*(unaligned_float *)place += scale.single * *(const unaligned_float *)value;
 		else
-			*(loose_double *)place += scale.real * *(const loose_double *)value;
+			*(unaligned_double *)place += scale.real * *(const unaligned_double *)value;
 	}
 }
 
 static void add_on_cpu(void *context, size_t index)
 {
 	const struct adding *adding = context;
-	struct step step = adding->step;
-	char *dense = step.data[ROW_DENSE], *values = step.data[ROW_VALUE];
+	struct kernel kernel = adding->kernel;
+	char *dense = kernel.data[ROW_DENSE], *values = kernel.data[ROW_VALUE];
 	int64_t count = adding->rows->count;
-	bool is_single = step.is_flat && step.kept.count == 1 && !is_integer(step.recipe.work);
+	bool is_single = kernel.is_flat && kernel.kept.count == 1 && !is_integer(kernel.args.work);
 
 	(void)index;
-	if (is_single && adding->rows->columns == 1 && step.recipe.work == SHMBUF_FLOAT32)
+	if (is_single && adding->rows->columns == 1 && kernel.args.work == SHMBUF_FLOAT32)
 		add_singles(adding, 1, SHMBUF_FLOAT32);
 	else if (is_single && adding->rows->columns == 1)
 		add_singles(adding, 1, SHMBUF_FLOAT64);
 	else if (is_single)
-		add_singles(adding, adding->rows->columns, step.recipe.work);
+		add_singles(adding, adding->rows->columns, kernel.args.work);
 	for (int64_t row = 0; !is_single && row < count; row++) {
 		struct row_offsets at = offsets_of(adding, row);
 
 		__builtin_prefetch(dense +
 				   offsets_of(adding, MIN(row + PREFETCH_ROWS, count - 1)).dense);
-		step.data[ROW_VALUE] = values + at.value;
-		step.data[ROW_DENSE] = step.data[STEP_OUT] = dense + at.dense;
-		cpu_run(&step);
+		kernel.data[ROW_VALUE] = values + at.value;
+		kernel.data[ROW_DENSE] = kernel.data[KERNEL_OUT] = dense + at.dense;
+		cpu_run(&kernel);
 	}
 }
 
@@ -123,35 +122,42 @@ static int launch(struct gpu_call *gpu, struct adding *adding, struct row_offset
 
 	int err = gpu_scratch(gpu, size, &uploaded);
 
-	if (err || (err = gpu_copy(gpu, uploaded, offsets, size)))
+	if (!err)
+		err = gpu_copy(gpu, uploaded, offsets, size);
+	if (err)
 		return err;
 
-	struct sparse_args args = { adding->step, uploaded, rows->count };
+	struct add_rows_args args = { adding->kernel, uploaded, rows->count };
 
 	err = launch_add_sparse_rows(
-		gpu, gpu_grid(gpu, rows->count * adding->step.kept.count, SPARSE_THREADS), 0, args);
+		gpu, gpu_grid(gpu, rows->count * adding->kernel.kept.count, SPARSE_THREADS), 0,
+		args);
 
 	int wait_err = gpu_wait(gpu);
 
 	return err ? err : wait_err;
 }
 
-static int add_on_gpu(struct adding *adding, const struct shmbuf_tensor *dense,
+static int add_on_gpu(struct adding *adding, struct rows *rows, const struct shmbuf_tensor *dense,
 		      const struct shmbuf_tensor *values, double scale, shmbuf_stream stream)
 {
 	struct shmbuf_tensor dense_view, values_view;
 	struct gpu_call gpu;
-	int err = gpu_begin(&gpu, dense->device, stream);
+	int err = rows_sort(rows);
 
+	if (!err)
+		err = gpu_begin(&gpu, dense->device, stream);
 	if (err)
 		return err;
 
 	struct row_offsets *offsets = calloc(adding->rows->count, sizeof(*offsets));
 
-	if (!(err = offsets ? gpu_operand(&gpu, dense, GPU_READ | GPU_WRITE, &dense_view)
-			    : fail_alloc()) &&
-	    !(err = gpu_operand(&gpu, values, GPU_READ, &values_view)) &&
-	    !(err = plan_rows(adding, &dense_view, &values_view, scale)))
+	err = offsets ? gpu_operand(&gpu, dense, GPU_READ | GPU_WRITE, &dense_view) : fail_alloc();
+	if (!err)
+		err = gpu_operand(&gpu, values, GPU_READ, &values_view);
+	if (!err)
+		err = plan_rows(adding, &dense_view, &values_view, scale);
+	if (!err)
 		err = launch(&gpu, adding, offsets);
 	free(offsets);
 	return gpu_end(&gpu, err);
@@ -161,14 +167,15 @@ int rows_add(struct shmbuf_tensor *dense, struct rows *rows, const struct shmbuf
 	     double scale, shmbuf_stream stream)
 {
 	struct adding adding = { .rows = rows };
-	int err;
 
 	if (!shmbuf_tensor_count(values))
 		return 0;
 	if (dense->device != SHMBUF_CPU)
-		return (err = rows_sort(rows)) ? err
-					       : add_on_gpu(&adding, dense, values, scale, stream);
-	if (!(err = plan_rows(&adding, dense, values, scale)))
+		return add_on_gpu(&adding, rows, dense, values, scale, stream);
+
+	int err = plan_rows(&adding, dense, values, scale);
+
+	if (!err)
 		parallel_for(1, add_on_cpu, &adding);
 	return err;
 }

@@ -1,8 +1,7 @@
-#include "ops/dtypes.h"
+/* COO tensors: checking, sorting, coalescing, accumulating, and carrying them in messages. */
+#include "ops/job.h"
+#include "ops/run.h"
 #include "ops/sparse/rows.h"
-#include "shmbuf/base/error.h"
-#include "shmbuf/base/util.h"
-#include "shmbuf/tensor/layout.h"
 
 #include <shmbuf/codec.h>
 
@@ -31,7 +30,9 @@ int shmbuf_coo_check(const struct shmbuf_coo *coo)
 	const struct shmbuf_tensor *indices = &coo->indices, *values = &coo->values;
 	int err = shmbuf_tensor_check(indices);
 
-	if (err || (err = shmbuf_tensor_check(values)))
+	if (!err)
+		err = shmbuf_tensor_check(values);
+	if (err)
 		return err;
 	if (coo->rank < 1 || coo->rank > SHMBUF_MAX_RANK)
 		return fail(EINVAL, "a sparse tensor has 1 to %d axes, not %d", SHMBUF_MAX_RANK,
@@ -95,11 +96,9 @@ static int gather(struct shmbuf_tensor *out, const struct shmbuf_tensor *from, c
 
 static int check_sortable(const struct shmbuf_tensor *tensor)
 {
-	int err = tensor_check_writable(tensor);
-
-	if (!err && tensor->codec != SHMBUF_RAW)
+	if (tensor->codec != SHMBUF_RAW)
 		return fail(EINVAL, "an encoded tensor cannot be sorted in place");
-	return err ? err : tensor_check_distinct(tensor);
+	return check_output(tensor, tensor);
 }
 
 int shmbuf_coo_sort(struct shmbuf_coo *coo, shmbuf_stream stream)
@@ -108,12 +107,21 @@ int shmbuf_coo_sort(struct shmbuf_coo *coo, shmbuf_stream stream)
 	struct rows rows;
 	int err = rows_read(&rows, coo, stream);
 
-	if (!err && !(err = check_sortable(&coo->indices)) &&
-	    !(err = check_sortable(&coo->values)) && !(err = rows_sort(&rows)) &&
-	    !(err = fetch_to_host(&values, &coo->values, coo->values.dtype, stream)) &&
-	    !(err = gather(&sorted_indices, &rows.indices, rows.order, rows.count)) &&
-	    !(err = gather(&sorted_values, &values, rows.order, rows.count)) &&
-	    !(err = shmbuf_decode(&coo->indices, &sorted_indices, NULL, stream)))
+	if (!err)
+		err = check_sortable(&coo->indices);
+	if (!err)
+		err = check_sortable(&coo->values);
+	if (!err)
+		err = rows_sort(&rows);
+	if (!err)
+		err = fetch_to_host(&values, &coo->values, coo->values.dtype, stream);
+	if (!err)
+		err = gather(&sorted_indices, &rows.indices, rows.order, rows.count);
+	if (!err)
+		err = gather(&sorted_values, &values, rows.order, rows.count);
+	if (!err)
+		err = shmbuf_decode(&coo->indices, &sorted_indices, NULL, stream);
+	if (!err)
 		err = shmbuf_tensor_copy(&coo->values, &sorted_values, stream);
 	shmbuf_tensor_release(&sorted_values);
 	shmbuf_tensor_release(&sorted_indices);
@@ -124,8 +132,8 @@ int shmbuf_coo_sort(struct shmbuf_coo *coo, shmbuf_stream stream)
 
 static int check_addable(enum shmbuf_dtype to, enum shmbuf_dtype from, double scale)
 {
-	if (to == SHMBUF_BOOL || to >= SHMBUF_COMPLEX64 || from >= SHMBUF_COMPLEX64 ||
-	    dtype_class(to) < dtype_class(from))
+	if (to == SHMBUF_BOOL || !shmbuf_dtype_is_computable(to) ||
+	    !shmbuf_dtype_is_computable(from) || dtype_class(to) < dtype_class(from))
 		return fail(EINVAL, "%s values cannot be added up in %s", shmbuf_dtype_name(from),
 			    shmbuf_dtype_name(to));
 	if (is_integer(to) && (scale != rint(scale) || fabs(scale) >= 0x1p63))
@@ -146,47 +154,36 @@ static int allocate_zeros(struct shmbuf_tensor *out, struct shmbuf_pool *pool,
 static int add_values(struct shmbuf_tensor *dense, struct rows *rows,
 		      const struct shmbuf_tensor *values, double scale, shmbuf_stream stream)
 {
-	struct shmbuf_tensor copy = { 0 };
-	struct shmbuf_pool *pool;
-	int err;
+	struct shmbuf_tensor copy;
 
 	if (values->codec == SHMBUF_RAW && values->device == dense->device &&
 	    !tensors_may_overlap(dense, values))
 		return rows_add(dense, rows, values, scale, stream);
-	if (!(err = shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = dense->device },
-					&pool)) &&
-	    !(err = shmbuf_decode(&copy, values, pool, stream)))
+
+	int err = decode_on(dense->device, &copy, values, stream);
+
+	if (!err)
 		err = rows_add(dense, rows, &copy, scale, stream);
 	shmbuf_tensor_release(&copy);
 	return err;
-}
-
-static int check_dense(const struct shmbuf_tensor *dense, const struct shmbuf_coo *coo)
-{
-	struct shmbuf_tensor expected = dense_shape(coo);
-	int err = tensor_check_writable(dense);
-
-	if (err)
-		return err;
-	if (dense->codec != SHMBUF_RAW)
-		return fail(EINVAL, "the output cannot be an encoded tensor");
-	if (!tensor_same_shape(dense, &expected))
-		return fail(EINVAL, "the dense tensor's shape is %s, but the sparse one's is %s",
-			    format_shape(dense).text, format_shape(&expected).text);
-	return tensor_check_distinct(dense);
 }
 
 int shmbuf_coo_accumulate(struct shmbuf_tensor *dense, const struct shmbuf_coo *coo, double scale,
 			  shmbuf_stream stream)
 {
 	bool is_new = tensor_is_unset(dense);
+	struct shmbuf_tensor expected;
 	struct rows rows;
 	int err = rows_read(&rows, coo, stream);
 
-	if (!err)
+	if (!err) {
+		expected = dense_shape(coo);
 		err = is_new ? allocate_zeros(dense, NULL, &coo->values, coo->rank, coo->shape)
-			     : check_dense(dense, coo);
-	if (!err && !(err = check_addable(dense->dtype, coo->values.dtype, scale)))
+			     : check_output(dense, &expected);
+	}
+	if (!err)
+		err = check_addable(dense->dtype, coo->values.dtype, scale);
+	if (!err)
 		err = add_values(dense, &rows, &coo->values, scale, stream);
 	if (err && is_new)
 		shmbuf_tensor_release(dense);
@@ -219,10 +216,14 @@ static int coalesce(struct shmbuf_coo *out, const struct shmbuf_coo *coo, struct
 
 	int err = number_runs(&runs, rows, &like.shape[0]);
 
-	if (!err && !(err = allocate_zeros(&out->values, pool, &like, like.rank, like.shape)) &&
-	    !(err = gather(&indices, &rows->indices, rows->order, like.shape[0])) &&
-	    !(err = shmbuf_cast(&out->indices, &indices, coo->indices.dtype,
-				shmbuf_buffer_pool(out->values.buffer), stream)))
+	if (!err)
+		err = allocate_zeros(&out->values, pool, &like, like.rank, like.shape);
+	if (!err)
+		err = gather(&indices, &rows->indices, rows->order, like.shape[0]);
+	if (!err)
+		err = shmbuf_cast(&out->indices, &indices, coo->indices.dtype,
+				  shmbuf_buffer_pool(out->values.buffer), stream);
+	if (!err)
 		err = add_values(&out->values, &runs, &coo->values, 1, stream);
 	shmbuf_tensor_release(&indices);
 	rows_release(&runs);
@@ -237,8 +238,11 @@ int shmbuf_coo_coalesce(struct shmbuf_coo *out, const struct shmbuf_coo *coo,
 	int err = rows_read(&rows, coo, stream);
 
 	memcpy(merged.shape, coo->shape, sizeof(merged.shape));
-	if (!err && !(err = check_addable(coo->values.dtype, coo->values.dtype, 1)) &&
-	    !(err = rows_sort(&rows)))
+	if (!err)
+		err = check_addable(coo->values.dtype, coo->values.dtype, 1);
+	if (!err)
+		err = rows_sort(&rows);
+	if (!err)
 		err = coalesce(&merged, coo, &rows, pool, stream);
 	rows_release(&rows);
 	if (err)
@@ -256,7 +260,7 @@ enum part {
 };
 
 struct part_name {
-	char text[SHMBUF_MAX_NAME + 16]; /* so that one that is too long stays too long */
+	char text[SHMBUF_MAX_NAME + 16]; /* room for a name past the limit, which is then refused */
 };
 
 static struct part_name part_name(const char *name, enum part part)
@@ -274,16 +278,20 @@ int shmbuf_message_add_coo(struct shmbuf_message *message, const char *name, str
 	size_t before = message->count;
 	int err = shmbuf_coo_check(coo);
 
-	if (err || (err = shmbuf_tensor_alloc(&parts[SHAPE], NULL, SHMBUF_INT64, 1,
-					      &(int64_t){ coo->rank })))
+	if (!err)
+		err = shmbuf_tensor_alloc(&parts[SHAPE], NULL, SHMBUF_INT64, 1,
+					  &(int64_t){ coo->rank });
+	if (err)
 		return err;
 	memcpy(parts[SHAPE].data, coo->shape, coo->rank * sizeof(coo->shape[0]));
 	shmbuf_tensor_share(&parts[INDICES], &coo->indices);
 	shmbuf_tensor_share(&parts[VALUES], &coo->values);
-	for (enum part part = 0; part < PARTS; part++)
-		if (err ||
-		    (err = shmbuf_message_add(message, part_name(name, part).text, &parts[part])))
+	for (enum part part = 0; part < PARTS; part++) {
+		if (!err)
+			err = shmbuf_message_add(message, part_name(name, part).text, &parts[part]);
+		if (err)
 			shmbuf_tensor_release(&parts[part]);
+	}
 	while (err && message->count > before)
 		shmbuf_tensor_release(&message->entries[--message->count].tensor);
 	if (!err)
@@ -298,10 +306,12 @@ int shmbuf_message_find_coo(struct shmbuf_coo *out, const struct shmbuf_message 
 	struct shmbuf_tensor shape;
 	struct shmbuf_coo coo = { 0 };
 
-	for (enum part part = 0; part < PARTS; part++)
-		if (!(parts[part] = shmbuf_message_find(message, part_name(name, part).text)))
+	for (enum part part = 0; part < PARTS; part++) {
+		parts[part] = shmbuf_message_find(message, part_name(name, part).text);
+		if (!parts[part])
 			return fail(ENOENT, "the message has no tensor '%.256s'",
 				    part_name(name, part).text);
+	}
 	if (parts[SHAPE]->dtype != SHMBUF_INT64 || parts[SHAPE]->rank != 1 ||
 	    parts[SHAPE]->shape[0] > SHMBUF_MAX_RANK)
 		return fail(EINVAL, "'%.256s' is not a shape", part_name(name, SHAPE).text);
@@ -311,8 +321,11 @@ int shmbuf_message_find_coo(struct shmbuf_coo *out, const struct shmbuf_message 
 
 	int err = shmbuf_tensor_wrap(&shape, coo.shape, SHMBUF_INT64, 1, parts[SHAPE]->shape);
 
-	if (err || (err = shmbuf_decode(&shape, parts[SHAPE], NULL, NULL)) ||
-	    (err = shmbuf_coo_check(&coo)))
+	if (!err)
+		err = shmbuf_decode(&shape, parts[SHAPE], NULL, NULL);
+	if (!err)
+		err = shmbuf_coo_check(&coo);
+	if (err)
 		return err;
 	shmbuf_buffer_ref(coo.indices.buffer);
 	shmbuf_buffer_ref(coo.values.buffer);

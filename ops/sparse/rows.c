@@ -1,3 +1,4 @@
+/* Fetching, checking and sorting the indices of a COO tensor. */
 #include "ops/sparse/rows.h"
 
 #include "shmbuf/base/error.h"
@@ -21,7 +22,7 @@ int fetch_to_host(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 	return err ? err : shmbuf_decode(out, tensor, NULL, stream);
 }
 
-/* The top bit is set in a negative index, and in the distance from one too large to the last. */
+/* The top bit of the result is set if any index is negative or past its `lasts`. */
 static uint64_t signs_of(const uint64_t *indices, const uint64_t *lasts, int64_t count)
 {
 	uint64_t signs = 0;
@@ -32,7 +33,7 @@ static uint64_t signs_of(const uint64_t *indices, const uint64_t *lasts, int64_t
 	return signs;
 }
 
-/* With the bounds repeated for many rows, the indices are one run, which vectors can take. */
+/* The bounds are repeated for many rows, so that the check is one vectorised loop. */
 static bool are_in_bounds(const struct rows *rows)
 {
 	const uint64_t *indices = rows->indices.data;
@@ -69,7 +70,9 @@ int rows_read(struct rows *rows, const struct shmbuf_coo *coo, shmbuf_stream str
 	int err = shmbuf_coo_check(coo);
 
 	*rows = (struct rows){ .shape = coo->shape };
-	if (err || (err = fetch_to_host(&rows->indices, &coo->indices, SHMBUF_INT64, stream)))
+	if (!err)
+		err = fetch_to_host(&rows->indices, &coo->indices, SHMBUF_INT64, stream);
+	if (err)
 		return err;
 	rows->count = coo->indices.shape[0];
 	rows->columns = (int)coo->indices.shape[1];
@@ -79,7 +82,7 @@ int rows_read(struct rows *rows, const struct shmbuf_coo *coo, shmbuf_stream str
 void rows_release(struct rows *rows)
 {
 	shmbuf_tensor_release(&rows->indices);
-	shmbuf_tensor_release(&rows->room);
+	shmbuf_tensor_release(&rows->sort_space);
 }
 
 static int bits_below(int64_t size)
@@ -91,7 +94,9 @@ struct field {
 	int column, down, up;
 };
 
-/* For rows in their first order, with a field for each column. The compiler makes vectors of it. */
+/*
+ * load_keys() for rows in their original order whose key fits a word. The compiler vectorises it.
+ */
 static inline __attribute__((always_inline)) void join_columns(uint64_t *restrict words,
 							       const struct rows *rows,
 							       const struct field *fields,
@@ -167,12 +172,13 @@ int rows_sort(struct rows *rows)
 	int64_t count = rows->count;
 	int row_bits = bits_below(count), key_bits = 0;
 	int widest_digit = MIN(MAX(row_bits, 4), DIGIT_BITS);
-	int err = shmbuf_tensor_alloc(&rows->room, NULL, SHMBUF_UINT64, 2, (int64_t[]){ 2, count });
+	int err = shmbuf_tensor_alloc(&rows->sort_space, NULL, SHMBUF_UINT64, 2,
+				      (int64_t[]){ 2, count });
 
 	if (err)
 		return err;
 
-	uint64_t *words = rows->room.data, *spare = words + count;
+	uint64_t *words = rows->sort_space.data, *spare = words + count;
 
 	for (int column = 0; column < rows->columns; column++)
 		key_bits += bits_below(rows->shape[column]);

@@ -8,16 +8,16 @@ struct rows {
 	int64_t count;
 	int columns;
 	const int64_t *shape;
-	struct shmbuf_tensor indices; /* int64, [count, columns] */
-	struct shmbuf_tensor room;    /* for sorting */
-	int64_t *order;		      /* the rows' numbers, ascending by index; NULL until sorted */
+	struct shmbuf_tensor indices;	 /* int64, [count, columns] */
+	struct shmbuf_tensor sort_space; /* for sorting */
+	int64_t *order; /* the rows' numbers, ascending by index; NULL until sorted */
 };
 
 /* Checks the whole tensor. Release `rows` whether this fails or not. */
 int rows_read(struct rows *rows, const struct shmbuf_coo *coo, shmbuf_stream stream);
 void rows_release(struct rows *rows);
 
-/* Stably. */
+/* A stable sort, which sets `order`. */
 int rows_sort(struct rows *rows);
 
 static inline const int64_t *rows_at(const struct rows *rows, int64_t row)

@@ -1,7 +1,6 @@
 /* Copies between any two layouts, and private versions of a tensor: clones and copy-on-write maps.
  */
 #include "shmbuf/base/error.h"
-#include "shmbuf/base/threads.h"
 #include "shmbuf/memory/gpu_hooks.h"
 #include "shmbuf/tensor/block.h"
 #include "shmbuf/tensor/layout.h"
@@ -32,7 +31,6 @@ struct copy {
 	int64_t size; /* of an element */
 	bool streamed;
 	struct tiling tiling;
-	int64_t tiles_per_task;
 	struct walk walk;
 };
 
@@ -58,11 +56,9 @@ static void copy_tiles(void *context, size_t task)
 {
 	const struct copy *copy = context;
 	const struct walk_axis *axes = copy->walk.axes;
-	int64_t first = (int64_t)task * copy->tiles_per_task;
 	struct tile_cursor at;
 
-	tile_seek(&at, &copy->walk, &copy->tiling, first);
-	for (int64_t left = MIN(copy->tiles_per_task, copy->tiling.count - first); left; left--) {
+	for (tile_begin(&at, &copy->tiling, task); at.left; tile_next(&at)) {
 		struct grid to = { copy->to + at.offsets[TO], axes[0].strides[TO],
 				   axes[1].strides[TO] };
 		struct grid from = { copy->from + at.offsets[FROM], axes[0].strides[FROM],
@@ -72,7 +68,6 @@ static void copy_tiles(void *context, size_t task)
 			stream_tile(copy, to, from, at.width, at.height);
 		else
 			copy->kernels->copy(to, from, at.width, at.height, copy->size);
-		tile_next(&at, &copy->walk, &copy->tiling);
 	}
 	if (copy->streamed)
 		copy->kernels->stream_end();
@@ -102,11 +97,10 @@ static void run_copy(struct copy *copy)
 	width = MIN(width, axes[0].size);
 	copy->kernels = ISA_SELECT(block_kernels);
 	copy->tiling = walk_tiling(&copy->walk, width, TILE_BYTES / (width * size));
-	copy->tiles_per_task = TASK_BYTES / (width * copy->tiling.height * size);
 	copy->streamed = copy->walk.count * size >= (int64_t)SMALLEST_STREAMED &&
 			 axes[0].strides[TO] == size &&
 			 width * size >= (writes_whole_lines(copy) ? CACHE_LINE : TILE_BYTES / 8);
-	parallel_for(div_round_up(copy->tiling.count, copy->tiles_per_task), copy_tiles, copy);
+	tiling_run(&copy->tiling, TASK_BYTES / size, copy_tiles, copy);
 }
 
 static void copy_bytes(void *to, void *from, int64_t size)

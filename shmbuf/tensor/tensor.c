@@ -283,7 +283,11 @@ bool shmbuf_tensor_is_contiguous(const struct shmbuf_tensor *tensor)
 
 bool tensor_same_shape(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
 {
-	return a->rank == b->rank && !memcmp(a->shape, b->shape, a->rank * sizeof(a->shape[0]));
+	bool same = a->rank == b->rank;
+
+	for (int axis = 0; same && axis < a->rank; axis++)
+		same = a->shape[axis] == b->shape[axis];
+	return same;
 }
 
 struct byte_span tensor_span(const struct shmbuf_tensor *tensor)

@@ -1,19 +1,11 @@
 /* Sorting and merging axes, and visiting the tiles of the result. */
 #include "shmbuf/tensor/walk.h"
 
+#include "shmbuf/base/threads.h"
 #include "shmbuf/base/util.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-static int64_t stride_on(const struct shmbuf_tensor *operand, int axis_from_end)
-{
-	int axis = operand ? operand->rank - axis_from_end : -1;
-
-	if (axis < 0 || operand->shape[axis] == 1)
-		return 0;
-	return operand->strides[axis] * (int64_t)shmbuf_dtype_size(operand->dtype);
-}
 
 /* The sort key of an axis. A stride of 0 wraps around, and so sorts last. */
 static uint64_t coarseness(const struct walk_axis *axis, int operand)
@@ -42,30 +34,78 @@ static void merge_axes(struct walk *walk)
 	walk->rank = last + 1;
 }
 
+/* Add an axis behind the others, or with a `key`, behind those with smaller strides. */
+static void insert_axis(struct walk *walk, const struct walk_axis *axis, int key)
+{
+	int at = walk->rank++;
+
+	for (; key != WALK_IN_ORDER && at &&
+	       coarseness(&walk->axes[at - 1], key) > coarseness(axis, key);
+	     at--)
+		walk->axes[at] = walk->axes[at - 1];
+	walk->axes[at] = *axis;
+}
+
+/* In bytes, on the axis that is that far from the end. 0 where the operand is broadcast. */
+static int64_t stride_on(const struct shmbuf_tensor *operand, int axis_from_end)
+{
+	int axis = operand ? operand->rank - axis_from_end : -1;
+
+	if (axis < 0 || operand->shape[axis] == 1)
+		return 0;
+	return operand->strides[axis] * (int64_t)shmbuf_dtype_size(operand->dtype);
+}
+
+/* Sets `count`, and finishes the usual plan, in which all axes merge in C order into one. */
+static bool plan_one_axis(struct walk *walk, const struct shmbuf_tensor *shape, unsigned axes,
+			  const struct shmbuf_tensor *const *operands, int count)
+{
+	int64_t elements = 1;
+
+	for (int axis = 0; axis < shape->rank; axis++)
+		elements *= axes >> axis & 1 ? shape->shape[axis] : 1;
+	walk->count = elements;
+	walk->rank = 1;
+	walk->axes[0] = (struct walk_axis){ .size = elements };
+	walk->axes[1] = (struct walk_axis){ .size = 1 };
+	for (int i = 0; elements != 1 && i < count; i++) {
+		const struct shmbuf_tensor *operand = operands[i];
+		int64_t run = 1, stride = 0;
+
+		if (!operand)
+			continue;
+		for (int own = operand->rank, axis = shape->rank; own-- && axis--;) {
+			if (!(axes >> axis & 1) || operand->shape[own] == 1)
+				continue;
+			if (run == 1)
+				stride = operand->strides[own];
+			if (operand->strides[own] != stride * run)
+				return false;
+			run *= operand->shape[own];
+		}
+		if (run == elements)
+			walk->axes[0].strides[i] =
+				stride * (int64_t)shmbuf_dtype_size(operand->dtype);
+		else if (run != 1)
+			return false;
+	}
+	return true;
+}
+
 void walk_plan(struct walk *walk, const struct shmbuf_tensor *shape, unsigned axes,
 	       const struct shmbuf_tensor *const *operands, int count, int key)
 {
-	walk->count = 1;
+	if (plan_one_axis(walk, shape, axes, operands, count))
+		return;
 	walk->rank = 0;
-	walk->axes[0] = (struct walk_axis){ .size = 1 };
 	for (int axis = shape->rank - 1; axis >= 0; axis--) {
-		if (!(axes >> axis & 1) || shape->shape[axis] == 1)
+		struct walk_axis next = { .size = shape->shape[axis] };
+
+		if (!(axes >> axis & 1) || next.size == 1)
 			continue;
-
-		struct walk_axis *next = &walk->axes[walk->rank++];
-
-		*next = (struct walk_axis){ .size = shape->shape[axis] };
-		walk->count *= next->size;
 		for (int i = 0; i < count; i++)
-			next->strides[i] = stride_on(operands[i], shape->rank - axis);
-		for (; key != WALK_IN_ORDER && next > walk->axes &&
-		       coarseness(next - 1, key) > coarseness(next, key);
-		     next--) {
-			struct walk_axis coarser = next[-1];
-
-			next[-1] = *next;
-			*next = coarser;
-		}
+			next.strides[i] = stride_on(operands[i], shape->rank - axis);
+		insert_axis(walk, &next, key);
 	}
 	merge_axes(walk);
 	if (walk->rank == 1)
@@ -100,7 +140,8 @@ void walk_raise_axis(struct walk *walk, int axis)
 struct tiling walk_tiling(const struct walk *walk, int64_t width, int64_t height)
 {
 	const struct walk_axis *axes = walk->axes;
-	struct tiling tiling = { MIN(width, axes[0].size), MIN(MAX(height, 1), axes[1].size), 1 };
+	struct tiling tiling = { walk, MIN(width, axes[0].size), MIN(MAX(height, 1), axes[1].size),
+				 1 };
 
 	if (tiling.width < axes[0].size)
 		tiling.count *= (int64_t)div_round_up(axes[0].size, tiling.width);
@@ -109,6 +150,13 @@ struct tiling walk_tiling(const struct walk *walk, int64_t width, int64_t height
 	for (int axis = 2; axis < walk->rank; axis++)
 		tiling.count *= axes[axis].size;
 	return tiling;
+}
+
+void tiling_run(struct tiling *tiling, int64_t elements, void (*task)(void *context, size_t index),
+		void *context)
+{
+	tiling->per_task = MAX(elements / (tiling->width * tiling->height), 1);
+	parallel_for(div_round_up(tiling->count, tiling->per_task), task, context);
 }
 
 static int64_t extent_on(const struct tiling *tiling, int axis)
@@ -130,9 +178,14 @@ static void measure(struct tile_cursor *cursor, const struct walk *walk,
 	cursor->height = MIN(tiling->height, walk->axes[1].size - cursor->index[1]);
 }
 
-void tile_seek(struct tile_cursor *cursor, const struct walk *walk, const struct tiling *tiling,
-	       int64_t tile)
+void tile_seek(struct tile_cursor *cursor, const struct tiling *tiling, int64_t first,
+	       int64_t count)
 {
+	const struct walk *walk = tiling->walk;
+	int64_t tile = first;
+
+	cursor->tiling = tiling;
+	cursor->left = count;
 	for (int i = 0; i < WALK_OPERANDS; i++)
 		cursor->offsets[i] = 0;
 	cursor->index[0] = cursor->index[1] = 0;
@@ -148,8 +201,20 @@ void tile_seek(struct tile_cursor *cursor, const struct walk *walk, const struct
 	measure(cursor, walk, tiling);
 }
 
-void tile_next(struct tile_cursor *cursor, const struct walk *walk, const struct tiling *tiling)
+void tile_begin(struct tile_cursor *cursor, const struct tiling *tiling, size_t task)
 {
+	int64_t first = (int64_t)task * tiling->per_task;
+
+	tile_seek(cursor, tiling, first, MIN(tiling->per_task, tiling->count - first));
+}
+
+void tile_next(struct tile_cursor *cursor)
+{
+	const struct tiling *tiling = cursor->tiling;
+	const struct walk *walk = tiling->walk;
+
+	if (!--cursor->left)
+		return;
 	for (int axis = 0; axis < walk->rank; axis++) {
 		int64_t extent = extent_on(tiling, axis);
 

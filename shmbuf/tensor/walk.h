@@ -1,6 +1,6 @@
 /*
  * The one iteration plan: axes that several operands move along together, fastest first. Copies
- * and operations, on the CPU and on a GPU, all follow one. It holds no pointer, and goes by value.
+ * and operations, on the CPU and on a GPU, all follow one. It holds no pointer, so kernels take it.
  */
 #ifndef SHMBUF_TENSOR_WALK_H
 #define SHMBUF_TENSOR_WALK_H
@@ -40,22 +40,33 @@ int walk_finest_axis(const struct walk *walk, int operand);
 /* Make `axis` the second one, so that tiles span it. */
 void walk_raise_axis(struct walk *walk, int axis);
 
-/* A place in a walk, cut into tiles over its first two axes. */
+/* A walk, cut into tiles over its first two axes. */
+struct tiling {
+	const struct walk *walk;
+	int64_t width, height; /* of a whole tile */
+	int64_t count;
+	int64_t per_task; /* set by tiling_run() */
+};
+
+/* The walk must not be empty. Sizes are cut down to those of the axes. */
+struct tiling walk_tiling(const struct walk *walk, int64_t width, int64_t height);
+
+/* parallel_for() with one task for about that many elements, but for one tile at least. */
+void tiling_run(struct tiling *tiling, int64_t elements, void (*task)(void *context, size_t index),
+		void *context);
+
+/* A position in a run of tiles: `for (tile_begin(&at, tiling, task); at.left; tile_next(&at))` */
 struct tile_cursor {
+	const struct tiling *tiling;
+	int64_t left;	       /* tiles in the run, this one included */
 	int64_t width, height; /* of this tile */
 	int64_t offsets[WALK_OPERANDS];
 	int64_t index[SHMBUF_MAX_RANK];
 };
 
-struct tiling {
-	int64_t width, height; /* of a whole tile */
-	int64_t count;
-};
-
-/* The walk must not be empty. Sizes are cut down to those of the axes. */
-struct tiling walk_tiling(const struct walk *walk, int64_t width, int64_t height);
-void tile_seek(struct tile_cursor *cursor, const struct walk *walk, const struct tiling *tiling,
-	       int64_t tile);
-void tile_next(struct tile_cursor *cursor, const struct walk *walk, const struct tiling *tiling);
+void tile_seek(struct tile_cursor *cursor, const struct tiling *tiling, int64_t first,
+	       int64_t count);
+void tile_begin(struct tile_cursor *cursor, const struct tiling *tiling, size_t task);
+void tile_next(struct tile_cursor *cursor);
 
 #endif

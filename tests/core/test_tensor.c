@@ -127,10 +127,30 @@ TEST(a_message_keeps_its_names_and_refuses_one_that_stands_twice)
 	shmbuf_message_release(&message);
 }
 
+TEST(fields_of_a_later_release_are_refused)
+{
+	struct shmbuf_tensor tensor, view;
+	struct shmbuf_message message = { .reserved = { 0, 1 } };
+
+	assert_ok(shmbuf_tensor_alloc(&tensor, NULL, SHMBUF_UINT8, 0, NULL));
+	assert_fails(shmbuf_message_check(&message), ENOTSUP, "reserved");
+	assert_fails(shmbuf_message_add(&message, "x", &tensor), ENOTSUP, "reserved");
+	assert_fails(shmbuf_message_set_meta(&message, "x", 1), ENOTSUP, "reserved");
+	assert_fails(shmbuf_tensor_reshape(&view, &tensor, 0, NULL, 2), EINVAL, "not an order");
+	assert_fails(shmbuf_tensor_alloc_ordered(&view, NULL, SHMBUF_UINT8, 0, NULL, 2), EINVAL,
+		     "not an order");
+	for (int bit = 2; bit < 8; bit++) {
+		tensor.flags = 1 << bit;
+		assert_fails(shmbuf_tensor_check(&tensor), EINVAL, "flags");
+	}
+	shmbuf_tensor_release(&tensor);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(every_dtype_has_a_name_that_parses),
+		cmocka_unit_test(fields_of_a_later_release_are_refused),
 		cmocka_unit_test(a_new_tensor_is_in_c_order),
 		cmocka_unit_test(rank_0_has_one_element_and_an_empty_tensor_none),
 		cmocka_unit_test(a_shape_that_makes_no_sense_is_named),

@@ -53,7 +53,7 @@ static bool random_view(struct shmbuf_tensor *view, const struct arena *arena)
 		stride *= view->shape[axis];
 	}
 	view->data = (char *)arena->memory.data + first * size + size * random_below(4) +
-		     !random_below(8);
+		     (random_below(4) ? 0 : random_below(size));
 	view->device = arena->memory.device;
 	view->buffer = arena->memory.buffer;
 	return (stride + 5) * size <= ARENA;
@@ -71,8 +71,9 @@ static char *expected_element(struct arena *arena, const struct shmbuf_tensor *v
 
 static void copy_random_views(struct arena *target, struct arena *source)
 {
-	static const enum shmbuf_dtype dtypes[] = { SHMBUF_UINT8, SHMBUF_BFLOAT16, SHMBUF_FLOAT32,
-						    SHMBUF_INT64, SHMBUF_COMPLEX128 };
+	static const enum shmbuf_dtype dtypes[] = { SHMBUF_UINT8,      SHMBUF_BFLOAT16,
+						    SHMBUF_FLOAT32,    SHMBUF_INT64,
+						    SHMBUF_COMPLEX128, SHMBUF_CLONGDOUBLE };
 	static char between[ARENA];
 	struct shmbuf_tensor to, from;
 

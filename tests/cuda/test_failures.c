@@ -51,11 +51,11 @@ static int average_across_devices(void)
 
 	for (int device = SHMBUF_CPU; device < 4 && !err; device++)
 		err = place_ramp(&tensors[device], device);
-	if (err || (err = shmbuf_accumulate(&tensors[1], tensors, 4,
-					    &(struct shmbuf_accumulate_options){
-						    .op = SHMBUF_MEAN, .stream = held.stream })))
-		return err;
-	return fetch_result(&tensors[1]);
+	if (!err)
+		err = shmbuf_accumulate(&tensors[1], tensors, 4,
+					&(struct shmbuf_accumulate_options){
+						.op = SHMBUF_MEAN, .stream = held.stream });
+	return err ? err : fetch_result(&tensors[1]);
 }
 
 static int write_through_a_mirror(void)
@@ -63,14 +63,17 @@ static int write_through_a_mirror(void)
 	struct shmbuf_tensor *tensors = held.tensors, source = wrapped(ramp);
 	int err = shmbuf_cuda_stream_create(GPU0, &held.stream);
 
-	if (err || (err = shmbuf_tensor_zeros(tensors, NULL, SHMBUF_FLOAT32, 1, source.shape)) ||
-	    (err = shmbuf_tensor_acquire(&tensors[1], tensors, GPU0, SHMBUF_ACCESS_READ_WRITE,
-					 held.stream)) ||
-	    (err = shmbuf_tensor_copy(&tensors[1], &source, held.stream)) ||
-	    (err = shmbuf_tensor_acquire(&tensors[2], tensors, SHMBUF_CPU, SHMBUF_ACCESS_READ,
-					 NULL)))
-		return err;
-	return fetch_result(&tensors[2]);
+	if (!err)
+		err = shmbuf_tensor_zeros(tensors, NULL, SHMBUF_FLOAT32, 1, source.shape);
+	if (!err)
+		err = shmbuf_tensor_acquire(&tensors[1], tensors, GPU0, SHMBUF_ACCESS_READ_WRITE,
+					    held.stream);
+	if (!err)
+		err = shmbuf_tensor_copy(&tensors[1], &source, held.stream);
+	if (!err)
+		err = shmbuf_tensor_acquire(&tensors[2], tensors, SHMBUF_CPU, SHMBUF_ACCESS_READ,
+					    NULL);
+	return err ? err : fetch_result(&tensors[2]);
 }
 
 /* A process is its own peer here, so that the receiver's calls fail in their turn too. */
@@ -81,10 +84,11 @@ static int send_through_a_channel(void)
 
 	int err = place_ramp(&held.tensors[0], GPU0);
 
-	if (err || (err = send_tensor(held.sender, &held.tensors[0], NULL)) ||
-	    (err = receive_tensor(held.listener, &held.tensors[1], PATIENCE)))
-		return err;
-	return fetch_result(&held.tensors[1]);
+	if (!err)
+		err = send_tensor(held.sender, &held.tensors[0], NULL);
+	if (!err)
+		err = receive_tensor(held.listener, &held.tensors[1], PATIENCE);
+	return err ? err : fetch_result(&held.tensors[1]);
 }
 
 static void release_all(void)

@@ -97,6 +97,108 @@ static void a_call_orders_the_streams_of_its_operands(void)
 	assert_true(holds_ramp(&target, 3, reader));
 }
 
+/* A host tensor whose ramp from 2 is only in its mirror, and not even there yet. */
+static struct shmbuf_tensor written_on_a_gpu(struct shmbuf_tensor *view)
+{
+	struct shmbuf_tensor host = ramp_on(SHMBUF_CPU, COUNT, 1);
+	shmbuf_stream stream = new_stream(GPU0);
+
+	*view = acquire(&host, GPU0, SHMBUF_ACCESS_WRITE, stream, 0, 0);
+	stream_delay(GPU0, stream);
+	write_ramp(view, 2, stream);
+	return host;
+}
+
+static void calls_on_the_host_see_a_write_on_a_gpu(void)
+{
+	struct shmbuf_tensor view, host = written_on_a_gpu(&view), out = { 0 };
+	struct shmbuf_summary summary;
+
+	assert_ok(shmbuf_tensor_clone(&out, &host, NULL, NULL));
+	assert_true(holds_ramp(&out, 2, NULL));
+
+	host = written_on_a_gpu(&view);
+	assert_ok(shmbuf_op_run(
+		&(struct shmbuf_op_call){ SHMBUF_OP_ADD, &out, { { &host }, SHMBUF_REAL(1) } }));
+	assert_true(holds_ramp(&out, 3, NULL));
+
+	host = written_on_a_gpu(&view);
+	assert_ok(shmbuf_tensor_summarize(&summary, &host));
+	assert_true(summary.min == 2);
+
+	host = written_on_a_gpu(&view);
+	assert_ok(shmbuf_cast(&out, &host, SHMBUF_FLOAT32, NULL, NULL));
+	assert_true(holds_ramp(&out, 2, NULL));
+}
+
+static void a_send_and_a_save_carry_a_write_on_a_gpu(void)
+{
+	struct shmbuf_channel *receiver = listen_here(0), *sender = connect_here();
+	struct shmbuf_tensor view, received;
+	struct shmbuf_entry entry = { "x", written_on_a_gpu(&view) };
+	struct shmbuf_message loaded;
+
+	assert_ok(shmbuf_file_save(scratch_path("x.npy"), &(struct shmbuf_message){ &entry, 1 },
+				   NULL));
+	assert_ok(shmbuf_file_load(scratch_path("x.npy"), NULL, &loaded));
+	assert_true(holds_ramp(&loaded.entries[0].tensor, 2, NULL));
+
+	entry.tensor = written_on_a_gpu(&view);
+	assert_ok(send_tensor(sender, &entry.tensor, NULL));
+	assert_ok(receive_tensor(receiver, &received, PATIENCE));
+	assert_true(holds_ramp(&received, 2, NULL));
+}
+
+static void a_call_that_writes_on_the_host_makes_the_mirror_stale(void)
+{
+	struct shmbuf_tensor host = ramp_on(SHMBUF_CPU, COUNT, 1);
+	struct shmbuf_op_call add_one = { SHMBUF_OP_ADD, &host, { { &host }, SHMBUF_REAL(1) } };
+	struct shmbuf_batch *batch;
+
+	/* Planned before there is a mirror. */
+	assert_ok(shmbuf_batch_create(&batch));
+	assert_ok(shmbuf_batch_add(batch, &add_one));
+
+	struct shmbuf_tensor view = acquire(&host, GPU0, SHMBUF_ACCESS_WRITE, NULL, 0, 0);
+
+	write_ramp(&view, 5, NULL);
+	assert_ok(shmbuf_batch_run(batch, NULL));
+	view = acquire(&host, GPU0, SHMBUF_ACCESS_READ, NULL, 1, 0);
+	assert_true(holds_ramp(&view, 6, NULL));
+	assert_ok(shmbuf_op_run(&add_one));
+	assert_true(holds_ramp(&view, 7, NULL));
+	shmbuf_batch_destroy(batch);
+}
+
+/* As a program's own kernel does, this writes through the pointer, unseen by the mirror. */
+static void a_read_on_the_host_does_not_end_a_write_on_a_gpu(void)
+{
+	struct shmbuf_tensor host = ramp_on(SHMBUF_CPU, COUNT, 1), part;
+	struct shmbuf_tensor view = acquire(&host, GPU0, SHMBUF_ACCESS_WRITE, NULL, 0, 0),
+			     raw = view;
+
+	raw.buffer = NULL;
+	write_ramp(&raw, 2, NULL);
+	assert_ok(shmbuf_tensor_slice(&part, &host, 0, 0, 1, 1));
+	assert_int_equal(shmbuf_get_copy_counters().device_to_host, 0);
+	assert_true(holds_ramp(&host, 2, NULL));
+	write_ramp(&raw, 3, NULL);
+	acquire(&host, SHMBUF_CPU, SHMBUF_ACCESS_READ, NULL, 0, 1);
+	assert_true(((float *)host.data)[0] == 3);
+}
+
+static void read_in_a_child(void *tensor)
+{
+	assert_fails(shmbuf_tensor_check(tensor), EBADF, "before forking");
+}
+
+static void a_forked_child_is_refused_stale_values(void)
+{
+	struct shmbuf_tensor view, host = written_on_a_gpu(&view);
+
+	child_join(child_start(read_in_a_child, &host));
+}
+
 static void a_mirror_outlives_its_stream(void)
 {
 	struct shmbuf_tensor host = ramp_on(SHMBUF_CPU, COUNT, 1);
@@ -161,6 +263,11 @@ int main(void)
 		ON_MACHINE(overwriting_all_copies_nothing_but_a_part_keeps_the_rest, .gpus = 1),
 		ON_MACHINE(acquiring_orders_the_streams, .gpus = 1),
 		ON_MACHINE(a_call_orders_the_streams_of_its_operands, .gpus = 1),
+		ON_MACHINE(calls_on_the_host_see_a_write_on_a_gpu, .gpus = 1),
+		ON_MACHINE(a_send_and_a_save_carry_a_write_on_a_gpu, .gpus = 1),
+		ON_MACHINE(a_call_that_writes_on_the_host_makes_the_mirror_stale, .gpus = 1),
+		ON_MACHINE(a_read_on_the_host_does_not_end_a_write_on_a_gpu, .gpus = 1),
+		ON_MACHINE(a_forked_child_is_refused_stale_values, .gpus = 1),
 		ON_MACHINE(a_mirror_outlives_its_stream, .gpus = 1),
 		ON_MACHINE(any_order_of_acquires_sees_the_last_write, .gpus = 2),
 		ON_MACHINE(any_order_of_acquires_sees_the_last_write, .gpus = 2, .peers = "absent"),

@@ -64,6 +64,18 @@ def check_binary(cases):
         cases.call(name, getattr(np, name)(x, y), given_x, given_y, scale=0)
 
 
+def check_mixed_signs(cases):
+    """No dtype holds both, and float64 would make neighbours past 2 ** 53 equal."""
+    unsigned = np.array([0, 1, 2**53, 2**53 + 1, 2**63 - 2, 2**63 - 1, 2**63, 2**64 - 1], "uint64")
+    wide = np.array([-(2**63), -1, 0, 2**53, 2**53 + 1, 2**63 - 1], "int64")
+    for signed in wide[:, None], np.array([[-128], [-1], [1]], "int8"):
+        for x, y in (unsigned, signed), (signed, unsigned):
+            exact, placed = (x.astype(object), y.astype(object)), (cases.place(x), cases.place(y))
+            for name in "equal", "not_equal", "less", "less_equal", "greater", "greater_equal":
+                cases.call(name, getattr(np, name)(*exact), *placed)
+            cases.call("hamming", np.not_equal(*exact).mean(1), *placed, axis=1)
+
+
 def check_other_elementwise(cases):
     for _ in range(3 * cases.rounds):
         shape, dtype = cases.shape(), cases.pick(FLOATS * 2 + INTEGERS)

@@ -38,32 +38,232 @@ TEST(a_gradient_is_normalised_in_place)
 	shmbuf_tensor_release(&norm);
 }
 
-/* Each tensor ends where its allocation does, so the sanitizers see any access past it. */
-static void run_on_sizes(int op, enum shmbuf_dtype dtype, int64_t rows, int64_t columns, int axis)
+/*
+ * A copy on `device` that starts `offset` bytes into a block. A host block ends with the tensor, so
+ * that the sanitizers see any access past it.
+ */
+static struct shmbuf_tensor shifted(const struct shmbuf_tensor *tensor, int device, size_t offset)
 {
-	size_t size = rows * columns * shmbuf_dtype_size(dtype);
-	char *bytes = calloc(1, size + 1);
-	struct shmbuf_tensor x = wrap(bytes + 1, dtype, rows, columns), out = { 0 };
-	struct shmbuf_op_call call = { op, &out, { { &x } }, .axes = &axis, .axis_count = 1 };
-	int err;
+	size_t size = shmbuf_tensor_nbytes(tensor) + offset;
+	char *bytes = calloc(1, size);
+	struct shmbuf_tensor block = wrap(bytes, SHMBUF_UINT8, (int64_t)size, 0), copy;
 
-	for (int i = 1;
-	     (err = shmbuf_op_run(&call)) && strstr(shmbuf_last_error(), "missing") && i < 3; i++)
+	if (device == SHMBUF_CPU) {
+		assert_ok(shmbuf_buffer_wrap(bytes, size, SHMBUF_CPU, free, bytes, &block.buffer));
+	} else {
+		block = copy_on(device, &block);
+		free(bytes);
+	}
+	assert_ok(shmbuf_tensor_wrap(&copy, (char *)block.data + offset, tensor->dtype,
+				     tensor->rank, tensor->shape));
+	copy.device = device;
+	copy.buffer = block.buffer;
+	assert_ok(shmbuf_tensor_copy(&copy, tensor, NULL));
+	return copy;
+}
+
+/* Whole numbers from 1 to `most`, on the host. */
+static struct shmbuf_tensor random_tensor(enum shmbuf_dtype dtype, int rank, const int64_t *shape,
+					  int most)
+{
+	struct shmbuf_tensor numbers, tensor = { 0 };
+
+	assert_ok(shmbuf_tensor_alloc(&numbers, NULL, SHMBUF_UINT8, rank, shape));
+	for (int64_t i = 0; i < shmbuf_tensor_count(&numbers); i++)
+		((uint8_t *)numbers.data)[i] = 1 + random_below(most);
+	assert_ok(shmbuf_cast(&tensor, &numbers, dtype, NULL, NULL));
+	shmbuf_tensor_release(&numbers);
+	return tensor;
+}
+
+/* Releases both. */
+static void assert_same_bits(struct shmbuf_tensor *a, struct shmbuf_tensor *b, const char *about)
+{
+	struct shmbuf_tensor first = copy_on(SHMBUF_CPU, a), second = copy_on(SHMBUF_CPU, b);
+
+	if (memcmp(first.data, second.data, shmbuf_tensor_nbytes(a)) != 0)
+		fail_msg("%s gives other %s values on misaligned memory", about,
+			 shmbuf_dtype_name(a->dtype));
+	shmbuf_tensor_release(&first);
+	shmbuf_tensor_release(&second);
+	shmbuf_tensor_release(a);
+	shmbuf_tensor_release(b);
+}
+
+/* On aligned operands, and then on misaligned ones, which must give the same bits. */
+static void run_misaligned(int op, enum shmbuf_dtype dtype, int device)
+{
+	static const int64_t sizes[] = { 1, 3, 31, 32, 33, 70, 300 };
+	int64_t shape[] = {
+		sizes[random_below(device ? 3 : 6)], sizes[random_below(7)], 3, 3, 4, 17
+	};
+	int rank = op < SHMBUF_OP_IM2COL    ? 2
+		   : op == SHMBUF_OP_COL2IM ? 6
+					    : 4,
+	    axis = (int)random_below(2);
+	struct shmbuf_window window = { .kernel = { 2, 2 },
+					.padding = { 1, 1 },
+					.image = { 4, 17 } };
+
+	shape[0] = rank == 2 ? shape[0] : 1;
+	shape[1] = rank == 6 ? 2 : shape[1];
+
+	struct shmbuf_tensor values = random_tensor(dtype, rank, shape, 5);
+	struct shmbuf_tensor x = copy_on(device, &values), expected = { 0 };
+	struct shmbuf_op_call call = { op,
+				       &expected,
+				       { { &x } },
+				       .axes = &axis,
+				       .axis_count = 1,
+				       .all_pairs = random_below(2),
+				       .window = &window };
+
+	call.all_pairs &= axis && !device;
+	for (int i = 1; i < 3 && shmbuf_op_run(&call); i++)
 		call.in[i].tensor = &x;
-	assert_ok(err);
-	shmbuf_tensor_release(&out);
-	free(bytes);
+	assert_ok(shmbuf_op_run(&call));
+	shmbuf_tensor_release(&x);
+	x = shifted(&values, device, 1 + random_below(7));
+
+	struct shmbuf_tensor out = shifted(&expected, device, 1 + random_below(7));
+	struct shmbuf_tensor zeros;
+	struct shmbuf_batch *batch;
+
+	assert_ok(shmbuf_tensor_zeros(&zeros, NULL, out.dtype, out.rank, out.shape));
+	assert_ok(shmbuf_tensor_copy(&out, &zeros, NULL));
+	call.out = &out;
+	assert_ok(shmbuf_batch_create(&batch));
+	assert_ok(random_below(2) ? shmbuf_batch_add(batch, &call) : shmbuf_op_run(&call));
+	assert_ok(shmbuf_batch_run(batch, NULL));
+	shmbuf_batch_destroy(batch);
+	assert_same_bits(&expected, &out, shmbuf_op_name(op));
+	shmbuf_tensor_release(&zeros);
+	shmbuf_tensor_release(&values);
+	shmbuf_tensor_release(&x);
 }
 
 TEST(every_operation_takes_every_dtype_at_any_alignment)
 {
-	static const int64_t sizes[] = { 1, 3, 31, 32, 33, 70 };
+	for (int op = 1; op < SHMBUF_OP_END; op++)
+		for (enum shmbuf_dtype dtype = SHMBUF_INT8; shmbuf_dtype_is_computable(dtype);
+		     dtype++)
+			for (int round = 0; round < 3; round++)
+				run_misaligned(op, dtype, SHMBUF_CPU);
+}
 
-	for (int op = 1; op < SHMBUF_OP_IM2COL; op++)
-		for (enum shmbuf_dtype dtype = SHMBUF_INT8; dtype < SHMBUF_COMPLEX64; dtype++)
-			for (int axis = 0; axis < 2; axis++)
-				run_on_sizes(op, dtype, sizes[random_below(6)],
-					     sizes[random_below(6)], axis);
+TEST(every_operation_on_a_gpu_takes_any_alignment)
+{
+	static const enum shmbuf_dtype dtypes[] = { SHMBUF_INT16, SHMBUF_INT64, SHMBUF_BFLOAT16,
+						    SHMBUF_FLOAT32, SHMBUF_FLOAT64 };
+
+	require_gpus(1);
+	for (int op = 1; op < SHMBUF_OP_END; op++)
+		run_misaligned(op, dtypes[random_below(5)], SHMBUF_CUDA(0));
+}
+
+/* Sorts, coalesces and accumulates, with each tensor `offset` bytes into its block. */
+static struct shmbuf_tensor through_sparse_calls(const struct shmbuf_coo *model, int device,
+						 size_t offset)
+{
+	struct shmbuf_coo coo = *model, merged;
+	struct shmbuf_tensor zeros;
+
+	coo.indices = shifted(&model->indices, device, offset);
+	coo.values = shifted(&model->values, device, offset);
+	assert_ok(shmbuf_tensor_zeros(&zeros, NULL, coo.values.dtype, coo.rank, coo.shape));
+
+	struct shmbuf_tensor dense = shifted(&zeros, device, offset);
+
+	assert_ok(shmbuf_coo_accumulate(&dense, &coo, 2, NULL));
+	assert_ok(shmbuf_coo_sort(&coo, NULL));
+	assert_ok(shmbuf_coo_coalesce(&merged, &coo, NULL, NULL));
+	assert_ok(shmbuf_coo_accumulate(&dense, &merged, 1, NULL));
+	shmbuf_coo_release(&merged);
+	shmbuf_coo_release(&coo);
+	shmbuf_tensor_release(&zeros);
+	return dense;
+}
+
+static void run_sparse_and_summaries_misaligned(int device)
+{
+	for (enum shmbuf_dtype dtype = SHMBUF_INT8; shmbuf_dtype_is_computable(dtype); dtype++) {
+		for (int64_t width = 1; width < 50; width += 40) {
+			struct shmbuf_coo coo = {
+				random_tensor(width > 1 ? SHMBUF_INT32 : SHMBUF_INT64, 2,
+					      (int64_t[]){ 20, 1 }, 9),
+				random_tensor(dtype, 2, (int64_t[]){ 20, width }, 3),
+				2,
+				{ 10, width }
+			};
+			struct shmbuf_tensor expected = through_sparse_calls(&coo, device, 0);
+			struct shmbuf_tensor got =
+				through_sparse_calls(&coo, device, 1 + random_below(7));
+			struct shmbuf_summary summaries[2];
+
+			assert_ok(shmbuf_tensor_summarize(&summaries[0], &expected));
+			assert_ok(shmbuf_tensor_summarize(&summaries[1], &got));
+			assert_true(summaries[0].max > 0);
+			assert_memory_equal(&summaries[0], &summaries[1], sizeof(summaries[0]));
+			assert_same_bits(&expected, &got, "a sparse tensor");
+			shmbuf_coo_release(&coo);
+		}
+	}
+}
+
+TEST(sparse_tensors_and_summaries_take_any_alignment)
+{
+	run_sparse_and_summaries_misaligned(SHMBUF_CPU);
+}
+
+TEST(sparse_tensors_and_summaries_on_a_gpu_take_any_alignment)
+{
+	require_gpus(1);
+	run_sparse_and_summaries_misaligned(SHMBUF_CUDA(0));
+}
+
+TEST(a_dtype_that_is_only_carried_is_refused_by_name)
+{
+	char bytes[32] = { 0 };
+	int64_t index = 0;
+	struct shmbuf_tensor real = wrap(bytes, SHMBUF_FLOAT32, 1, 0), out = { 0 };
+	struct shmbuf_summary summary;
+
+	for (enum shmbuf_dtype dtype = SHMBUF_COMPLEX64; dtype < SHMBUF_DTYPE_END; dtype++) {
+		struct shmbuf_tensor x = wrap(bytes, dtype, 1, 0);
+		struct shmbuf_coo coo = { wrap(&index, SHMBUF_INT64, 1, 1), x, 1, { 1 } }, merged;
+		const char *name = shmbuf_dtype_name(dtype);
+
+		assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_ABS, &out, { { &x } })), EINVAL, name);
+		assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_ABS, &x, { { &real } })), EINVAL, name);
+		assert_fails(
+			shmbuf_op_run(CALL(SHMBUF_OP_ABS, &out, { { &real } }, .dtype = dtype)),
+			EINVAL, name);
+		assert_fails(shmbuf_tensor_summarize(&summary, &x), EINVAL, name);
+		assert_fails(shmbuf_coo_accumulate(&out, &coo, 1, NULL), EINVAL, name);
+		assert_fails(shmbuf_coo_coalesce(&merged, &coo, NULL, NULL), EINVAL, name);
+		assert_ok(shmbuf_coo_sort(&coo, NULL));
+	}
+}
+
+TEST(options_of_a_later_release_are_refused)
+{
+	float value = 1;
+	struct shmbuf_tensor x = wrap(&value, SHMBUF_FLOAT32, 1, 0);
+	struct shmbuf_window window = { .reserved = { 1 } };
+	struct shmbuf_batch *batch;
+
+	assert_ok(shmbuf_batch_create(&batch));
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_EXP, &x, { { &x } }, .reserved = { 0, 1 })),
+		     ENOTSUP, "reserved");
+	assert_fails(
+		shmbuf_batch_add(batch, CALL(SHMBUF_OP_EXP, &x, { { &x } }, .reserved = { 1 })),
+		ENOTSUP, "reserved");
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_IM2COL, &x, { { &x } }, .window = &window)),
+		     ENOTSUP, "reserved");
+	assert_fails(shmbuf_op_run(CALL(SHMBUF_OP_EXP, &x, { { &x } }, .condition = 50)), EINVAL,
+		     "condition");
+	assert_true(value == 1);
+	shmbuf_batch_destroy(batch);
 }
 
 TEST(windows_and_all_pairs_stay_within_their_operands)
@@ -274,6 +474,11 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_gradient_is_normalised_in_place),
 		cmocka_unit_test(every_operation_takes_every_dtype_at_any_alignment),
+		cmocka_unit_test(every_operation_on_a_gpu_takes_any_alignment),
+		cmocka_unit_test(sparse_tensors_and_summaries_take_any_alignment),
+		cmocka_unit_test(sparse_tensors_and_summaries_on_a_gpu_take_any_alignment),
+		cmocka_unit_test(a_dtype_that_is_only_carried_is_refused_by_name),
+		cmocka_unit_test(options_of_a_later_release_are_refused),
 		cmocka_unit_test(windows_and_all_pairs_stay_within_their_operands),
 		cmocka_unit_test(the_callers_rounding_mode_changes_nothing),
 		cmocka_unit_test(malformed_calls_are_refused),

@@ -1,3 +1,4 @@
+/* Views, and copies between any two layouts on the host, at any alignment. */
 #include "shmbuf/base/util.h"
 #include "tests/support/support.h"
 
@@ -24,7 +25,20 @@ static void fill_randomly(const struct shmbuf_tensor *tensor)
 		words[i] = random_u64();
 }
 
-/* A tensor of that shape with its axes in a random order in memory, some stepped or reversed. */
+/* A tensor in C order that starts `offset` bytes into its buffer, with random contents. */
+static struct shmbuf_tensor at_offset(enum shmbuf_dtype dtype, int rank, const int64_t *shape,
+				      size_t offset)
+{
+	struct shmbuf_tensor tensor;
+
+	assert_ok(shmbuf_tensor_wrap(&tensor, NULL, dtype, rank, shape));
+	assert_ok(shmbuf_pool_alloc(NULL, shmbuf_tensor_nbytes(&tensor) + offset, &tensor.buffer));
+	tensor.data = (char *)shmbuf_buffer_data(tensor.buffer) + offset;
+	fill_randomly(&tensor);
+	return tensor;
+}
+
+/* A view of that shape at any alignment, its axes in a random order, some stepped or reversed. */
 static struct shmbuf_tensor random_layout(enum shmbuf_dtype dtype, int rank, const int64_t *shape)
 {
 	static const int64_t choices[] = { 1, 1, 1, 1, 1, 1, -1, 2 };
@@ -42,8 +56,7 @@ static struct shmbuf_tensor random_layout(enum shmbuf_dtype dtype, int rank, con
 		steps[axis] = choices[random_below(ARRAY_SIZE(choices))];
 		sizes[order[axis]] = shape[axis] * llabs(steps[axis]);
 	}
-	assert_ok(shmbuf_tensor_alloc(&tensor, NULL, dtype, rank, sizes));
-	fill_randomly(&tensor);
+	tensor = at_offset(dtype, rank, sizes, random_below(2) ? random_below(64) : 0);
 	assert_ok(shmbuf_tensor_permute(&tensor, &tensor, order));
 	for (int axis = 0; axis < rank; axis++)
 		assert_ok(shmbuf_tensor_slice(&tensor, &tensor, axis, steps[axis] < 0 ? -1 : 0,
@@ -70,8 +83,9 @@ static void check_copy(struct shmbuf_tensor *to, const struct shmbuf_tensor *fro
 
 TEST(copy_handles_any_two_layouts_on_every_tier)
 {
-	static const enum shmbuf_dtype dtypes[] = { SHMBUF_UINT8, SHMBUF_FLOAT16, SHMBUF_FLOAT32,
-						    SHMBUF_INT64, SHMBUF_COMPLEX128 };
+	static const enum shmbuf_dtype dtypes[] = { SHMBUF_UINT8,      SHMBUF_FLOAT16,
+						    SHMBUF_FLOAT32,    SHMBUF_INT64,
+						    SHMBUF_COMPLEX128, SHMBUF_CLONGDOUBLE };
 	static const int64_t sizes[] = { 1, 2, 3, 3, 3, 5, 8, 16, 17, 33, 64, 70, 131, 300 };
 	static const char *const tiers[] = { "portable", "avx2", "avx512" };
 
@@ -113,6 +127,24 @@ TEST(large_copies_are_streamed_whole)
 	assert_ok(shmbuf_tensor_slice(&to, &to, 1, 1, INT64_MAX, 1));
 	assert_ok(shmbuf_tensor_slice(&from, &from, 1, 0, -1, 1));
 	check_copy(&to, &from);
+	shmbuf_tensor_release(&to);
+	shmbuf_tensor_release(&from);
+}
+
+TEST(large_misaligned_tensors_of_wide_elements_are_copied_and_made_writable)
+{
+	struct shmbuf_tensor to = at_offset(SHMBUF_CLONGDOUBLE, 2, (int64_t[]){ 728, 728 }, 3);
+	struct shmbuf_tensor from = at_offset(SHMBUF_CLONGDOUBLE, 2, to.shape, 5), own;
+
+	assert_ok(shmbuf_tensor_permute(&from, &from, NULL));
+	check_copy(&to, &from);
+	assert_ok(shmbuf_tensor_clone(&own, &from, NULL, NULL));
+	assert_int_equal(memcmp(own.data, to.data, shmbuf_tensor_nbytes(&to)), 0);
+	shmbuf_tensor_release(&own);
+	to.flags = SHMBUF_READ_ONLY;
+	assert_ok(shmbuf_tensor_writable(&own, &to, NULL));
+	assert_int_equal(memcmp(own.data, to.data, shmbuf_tensor_nbytes(&to)), 0);
+	shmbuf_tensor_release(&own);
 	shmbuf_tensor_release(&to);
 	shmbuf_tensor_release(&from);
 }
@@ -240,6 +272,8 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(copy_handles_any_two_layouts_on_every_tier),
 		cmocka_unit_test(large_copies_are_streamed_whole),
+		cmocka_unit_test(
+			large_misaligned_tensors_of_wide_elements_are_copied_and_made_writable),
 		cmocka_unit_test(overlapping_copy_reads_the_old_values),
 		cmocka_unit_test(reshape_keeps_the_order_of_elements_or_refuses),
 		cmocka_unit_test(views_follow_python_and_name_what_is_wrong),

@@ -1,3 +1,4 @@
+/* The kernel of faulty_kernels.cu, and its argument. */
 #ifndef TESTS_CUDA_FAULTY_KERNELS_H
 #define TESTS_CUDA_FAULTY_KERNELS_H
 

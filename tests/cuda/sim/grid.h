@@ -1,3 +1,4 @@
+/* A kernel launch, as the simulator queues and runs it. */
 #ifndef TESTS_CUDA_GRID_H
 #define TESTS_CUDA_GRID_H
 

@@ -141,7 +141,8 @@ CUresult cuMemFreeAsync(CUdeviceptr dptr, CUstream hStream)
 CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags)
 {
 	API(NEEDS_CONTEXT);
-	if (!(*pp = map_anonymous(bytesize, PROT_READ | PROT_WRITE)))
+	*pp = map_anonymous(bytesize, PROT_READ | PROT_WRITE);
+	if (!*pp)
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	region_add((struct region){ .start = *pp,
 				    .host = *pp,
@@ -334,7 +335,8 @@ CUresult cuMemAddressReserve(CUdeviceptr *ptr, size_t size, size_t alignment, CU
 	API(NEEDS_INIT);
 	if (alignment || addr || flags || !size || size % GRANULARITY)
 		return CUDA_ERROR_INVALID_VALUE;
-	if (!(*ptr = (uintptr_t)map_anonymous(size, PROT_NONE)))
+	*ptr = (uintptr_t)map_anonymous(size, PROT_NONE);
+	if (!*ptr)
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	sim.live_objects++;
 	return CUDA_SUCCESS;

@@ -229,7 +229,8 @@ static CUstream use(CUstream handle)
 
 CUresult stream_queue(CUstream stream, struct work work)
 {
-	if (!(stream = use(stream)))
+	stream = use(stream);
+	if (!stream)
 		return CUDA_ERROR_INVALID_HANDLE;
 
 	struct operation *operation = append(stream, work.size);
@@ -241,7 +242,8 @@ CUresult stream_queue(CUstream stream, struct work work)
 
 CUresult stream_finish(CUstream stream)
 {
-	if (!(stream = use(stream)))
+	stream = use(stream);
+	if (!stream)
 		return CUDA_ERROR_INVALID_HANDLE;
 	run_until(mark_of(stream));
 	return sim.sticky;

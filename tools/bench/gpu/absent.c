@@ -1,3 +1,4 @@
+/* Stands in for the GPU benchmarks in a build without CUDA. */
 #include "tools/bench/bench.h"
 
 BENCH_GROUP(gpu)

@@ -1,3 +1,4 @@
+/* Setting up and timing the GPU benchmarks. */
 #include "tools/bench/gpu/rig.h"
 
 #include "tools/bench/core/ping_pong.h"

@@ -31,7 +31,7 @@ def times_of(*runs):
     return times
 
 
-def race(case, arrays, ours, numpy=None, pytorch=None):
+def compare(case, arrays, ours, numpy=None, pytorch=None):
     if not harness.wanted("ops/" + case):
         return
     arrays = arrays()
@@ -108,39 +108,41 @@ def along(axis):
 def by_size(size, shape):
     wide = (shape[0], 2 * shape[1])
     for name, functions in UNARY.items():
-        race(f"{size}/{name}", lambda: [uniform(shape)], *functions)
+        compare(f"{size}/{name}", lambda: [uniform(shape)], *functions)
     for name, functions in BINARY.items():
-        race(f"{size}/{name}", lambda: two(shape), *functions)
+        compare(f"{size}/{name}", lambda: two(shape), *functions)
     for axis in (0, 1):
         for name, functions in along(axis).items():
-            race(f"{size}/{name}-axis{axis}", lambda: [uniform(shape)], *functions)
-    race(
+            compare(f"{size}/{name}-axis{axis}", lambda: [uniform(shape)], *functions)
+    compare(
         f"{size}/log_softmax",
         lambda: [uniform(shape)],
         lambda x: ops.log_softmax(x, 1),
         None,
         lambda x: x.log_softmax(1),
     )
-    race(
+    compare(
         f"{size}/logsumexp",
         lambda: [uniform(shape)],
         lambda x: ops.logsumexp(x, 1),
         None,
         lambda x: x.logsumexp(1),
     )
-    race(
+    compare(
         f"{size}/cosine",
         lambda: two(shape),
         lambda x, y: ops.cosine_similarity(x, y, 1),
         None,
         functional.cosine_similarity,
     )
-    race(f"{size}/add-row", lambda: [uniform(shape), uniform(shape)[0]], *BINARY["add"])
-    race(
+    compare(f"{size}/add-row", lambda: [uniform(shape), uniform(shape)[0]], *BINARY["add"])
+    compare(
         f"{size}/add-column", lambda: [uniform(shape), uniform(shape)[:, :1].copy()], *BINARY["add"]
     )
-    race(f"{size}/add-transposed", lambda: [uniform(shape), uniform(shape[::-1]).T], *BINARY["add"])
-    race(
+    compare(
+        f"{size}/add-transposed", lambda: [uniform(shape), uniform(shape[::-1]).T], *BINARY["add"]
+    )
+    compare(
         f"{size}/add-out",
         lambda: [*two(shape), np.empty(shape, np.float32)],
         lambda x, y, z: ops.add(x, y, out=z),
@@ -148,12 +150,12 @@ def by_size(size, shape):
         lambda x, y, z: torch.add(x, y, out=z),
     )
     for name in ("scale", "exp", "sum"):
-        race(f"{size}/{name}-strided", lambda: [uniform(wide)[:, ::2]], *UNARY[name])
-        race(f"{size}/{name}-sliced", lambda: [uniform(wide)[:, : shape[1]]], *UNARY[name])
+        compare(f"{size}/{name}-strided", lambda: [uniform(wide)[:, ::2]], *UNARY[name])
+        compare(f"{size}/{name}-sliced", lambda: [uniform(wide)[:, : shape[1]]], *UNARY[name])
     for dtype in ("float64", "float16", "int32", "uint8"):
-        race(f"{size}/add-{dtype}", lambda dtype=dtype: two(shape, dtype), *BINARY["add"])
+        compare(f"{size}/add-{dtype}", lambda dtype=dtype: two(shape, dtype), *BINARY["add"])
         for name in ("sum", "max", "exp")[: 3 if dtype == "float64" else 2]:
-            race(
+            compare(
                 f"{size}/{name}-{dtype}", lambda dtype=dtype: [uniform(shape, dtype)], *UNARY[name]
             )
 
@@ -162,12 +164,12 @@ def odd_shapes():
     for shape in [(100_000, 3), (30_000, 10), (5_000, 100), (3, 100_000)]:
         for axis in (0, 1):
             for name, functions in along(axis).items():
-                race(
+                compare(
                     f"{shape[0]}x{shape[1]}/{name}-axis{axis}",
                     lambda shape=shape: [uniform(shape)],
                     *functions,
                 )
-        race(
+        compare(
             f"{shape[0]}x{shape[1]}/add-row",
             lambda shape=shape: [uniform(shape), uniform(shape)[0]],
             *BINARY["add"],
@@ -188,17 +190,17 @@ def windows():
                     lambda x, m=module, n=name, w=window: getattr(m, n)(x, *w)
                     for module in (ops, functional)
                 )
-                race(
+                compare(
                     f"windows/{name}-{layout}-k{window[0]}s{window[1]}", arrays, ours, None, theirs
                 )
-    race(
+    compare(
         "windows/im2col",
         images,
         lambda x: ops.im2col(x, 3, padding=1),
         None,
         lambda x: functional.unfold(x, 3, padding=1),
     )
-    race(
+    compare(
         "windows/col2im",
         lambda: [uniform((8, 64, 3, 3, 56, 56))],
         lambda x: ops.col2im(x, 56, padding=1),
@@ -215,14 +217,14 @@ def pairs():
             ("manhattan", None, lambda x, y: torch.cdist(x, y, 1)),
         ]:
             ours = functools.partial(getattr(ops, name), all_pairs=True)
-            race(
+            compare(
                 f"pairs/{name}-{rows}x{length}",
                 lambda shape=(rows, length): two(shape),
                 ours,
                 numpy,
                 pytorch,
             )
-    race(
+    compare(
         "pairs/dot-against-one",
         lambda: [uniform((4000, 256)), uniform((256,))],
         lambda x, y: ops.dot(x, y, 1),
@@ -273,7 +275,7 @@ def sparse():
             lambda keys=keys: np.lexsort(keys),
         )
     for name, row in [("values", ()), ("rows", (64,))]:
-        race(
+        compare(
             f"coo/add-{name}",
             lambda row=row: [
                 np.zeros((50_000, *row), np.float32),

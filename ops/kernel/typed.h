@@ -73,7 +73,7 @@ SCALAR T TYPED(exp)(T a)
 #endif
 }
 
-/* Of nested conditions, the compiler makes twice the instructions. */
+/* A select without branches. For nested `?:` the compiler emits twice the instructions. */
 SCALAR T TYPED(select)(bool condition, T yes, T no)
 {
 	return TYPED_FROM_BITS(TYPED_BITS(no) ^
@@ -182,9 +182,21 @@ SCALAR bool TYPED(beats)(T a, T b, bool is_max)
 	return (!TYPED(is_nan)(b)) & !(is_max ? a <= b : a >= b);
 }
 
+/* Calls X for each formula of this type that gives a T, and TEST for each that gives a bool. */
+#if defined(MATH)
+#define EACH_FORMULA(X, TEST)                                                                      \
+	COMMON_FORMULAS(X) FLOAT_FORMULAS(X) COMMON_TESTS(TEST) FLOAT_TESTS(TEST)
+#elif defined(T_IS_UINT64)
+#define EACH_FORMULA(X, TEST) COMMON_FORMULAS(X) COMMON_TESTS(TEST) MIXED_SIGN_TESTS(TEST)
+#else
+#define EACH_FORMULA(X, TEST) COMMON_FORMULAS(X) COMMON_TESTS(TEST)
+#endif
+
 #include TYPED_CODE
 
 #undef T
+#undef EACH_FORMULA
+#undef T_IS_UINT64
 #undef T_BITS
 #undef WRAPPING_T
 #undef BITS_T
@@ -192,4 +204,4 @@ SCALAR bool TYPED(beats)(T a, T b, bool is_max)
 #undef MATH
 #undef LOWEST
 #undef HIGHEST
-#undef CELL
+#undef ACC

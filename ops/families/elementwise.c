@@ -1,3 +1,4 @@
+/* Elementwise operations, with broadcasting. */
 #include "ops/job.h"
 
 static int check_number(const struct job *job, int index)
@@ -10,8 +11,8 @@ static int check_number(const struct job *job, int index)
 		    shmbuf_dtype_name(job->dtype));
 }
 
-/* A bound that is absent, or that no value of the dtype passes, is the dtype's own. */
-static void settle_bound(struct job *job, int index, bool is_upper, bool finite)
+/* A bound that is absent, or beyond the range of the dtype, becomes the limit of that range. */
+static void default_bound(struct job *job, int index, bool is_upper, bool finite)
 {
 	struct shmbuf_operand *bound = &job->in[index];
 
@@ -39,18 +40,20 @@ static int describe(struct job *job)
 {
 	int op = job->call->op, err = promote(job);
 
-	if (err || (err = job_broadcast(job, job->in, SHMBUF_OP_INPUTS)))
+	if (!err)
+		err = job_broadcast(job, job->in, SHMBUF_OP_INPUTS);
+	if (err)
 		return err;
 	if (formula_is_test(job->op->formula)) {
 		job->dtype = comparison_dtype(job->dtype, job->in);
 		return job_set_result(job, SHMBUF_BOOL, 0, true);
 	}
 	if (op == SHMBUF_OP_CLIP) {
-		settle_bound(job, 1, false, false);
-		settle_bound(job, 2, true, false);
+		default_bound(job, 1, false, false);
+		default_bound(job, 2, true, false);
 	} else if (op == SHMBUF_OP_NAN_TO_NUM) {
-		settle_bound(job, 2, true, true);
-		settle_bound(job, 3, false, true);
+		default_bound(job, 2, true, true);
+		default_bound(job, 3, false, true);
 	}
 	if (is_integer(job->dtype) && job->op->rule != WHOLE) {
 		for (int i = op == SHMBUF_OP_WHERE; !err && i < SHMBUF_OP_INPUTS; i++)
@@ -94,15 +97,14 @@ static void lower_where(struct job *job, struct plan *plan, const struct shmbuf_
 
 static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
 {
-	const struct shmbuf_operand *in = job->in;
-	enum formula formula = job->op->formula;
-	enum shmbuf_dtype dtype = job->dtype;
 	int op = job->call->op;
+	bool swaps = op == SHMBUF_OP_GREATER || op == SHMBUF_OP_GREATER_EQUAL;
+	const struct shmbuf_operand *in = swaps ? INPUTS(job->in[1], job->in[0]) : job->in;
+	enum formula formula = exact_comparison(job, job->op->formula, in);
+	enum shmbuf_dtype dtype = job->dtype;
 
 	if (op == SHMBUF_OP_WHERE)
 		lower_where(job, plan, out);
-	else if (op == SHMBUF_OP_GREATER || op == SHMBUF_OP_GREATER_EQUAL)
-		plan_map(plan, formula, dtype, out, INPUTS(in[1], in[0]));
 	else if (op == SHMBUF_OP_LOGICAL_NOT)
 		plan_map(plan, formula, dtype, out, INPUTS(in[0], SHMBUF_INTEGER(0)));
 	else if (op == SHMBUF_OP_POWER && plain_power(job) != F_POWER)

@@ -3,8 +3,8 @@
  * expression in a, b, c and d). A test gives a bool; the others give their inputs' type, T.
  * typed.h defines what the expressions call.
  */
-#ifndef OPS_FORMULAS_H
-#define OPS_FORMULAS_H
+#ifndef OPS_KERNEL_FORMULAS_H
+#define OPS_KERNEL_FORMULAS_H
 
 #include "shmbuf/simd/scalar.h"
 
@@ -37,6 +37,15 @@
 	X(LOGICAL_AND, 2, (a != 0) & (b != 0))                                                     \
 	X(LOGICAL_OR, 2, (a != 0) | (b != 0))                                                      \
 	X(LOGICAL_XOR, 2, (a != 0) != (b != 0))
+
+/* Only for uint64. One input holds the bits of an int64: the name says which, if that matters. */
+#define MIXED_SIGN_TESTS(X)                                                                        \
+	X(MIXED_EQUAL, 2, (a == b) & (a <= INT64_MAX))                                             \
+	X(MIXED_NOT_EQUAL, 2, (a != b) | (a > INT64_MAX))                                          \
+	X(SIGNED_LESS, 2, (a < b) | (a > INT64_MAX))                                               \
+	X(SIGNED_LESS_EQUAL, 2, (a <= b) | (a > INT64_MAX))                                        \
+	X(LESS_SIGNED, 2, (a < b) & (b <= INT64_MAX))                                              \
+	X(LESS_EQUAL_SIGNED, 2, (a <= b) & (b <= INT64_MAX))
 
 #define FLOAT_FORMULAS(X)                                                                          \
 	X(DIVIDE, 2, a / b)                                                                        \
@@ -87,6 +96,7 @@ enum formula {
 	COMMON_FORMULAS(FORMULA_NAME)
 	FLOAT_FORMULAS(FORMULA_NAME)
 	COMMON_TESTS(FORMULA_NAME)
+	MIXED_SIGN_TESTS(FORMULA_NAME)
 	FLOAT_TESTS(FORMULA_NAME)
 	FORMULA_END
 };
@@ -100,7 +110,7 @@ SCALAR bool formula_is_test(int formula)
 #define PASTE_(a, b) a##b
 #define PASTE(a, b) PASTE_(a, b)
 
-/* Who includes typed.h defines T, WRAPPING_T, SUFFIX, and for a float MATH(). */
+/* each_type.h defines T, WRAPPING_T, SUFFIX, and for a float MATH(). */
 #define TYPED(name) PASTE(name##_, SUFFIX)
 #define WRAPPING(value) ((WRAPPING_T)(value))
 

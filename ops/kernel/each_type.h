@@ -1,8 +1,8 @@
 /*
- * Includes typed.h, and through it the file that TYPED_CODE names, once for each type that steps
- * work in. CELL is the member of `union cell` in which a fold of that type gathers.
+ * Includes typed.h, and through it the file that TYPED_CODE names, once for each type that kernels
+ * work in. ACC is the member of `union scalar` in which a reduction of that type accumulates.
  */
-#include "ops/formulas.h"
+#include "ops/kernel/formulas.h"
 
 #define TYPED_BITS(value) PASTE(SUFFIX, _bits)(value)
 #define TYPED_FROM_BITS(bits) PASTE(SUFFIX, _from_bits)(bits)
@@ -15,8 +15,8 @@
 #define MATH(name) name##f
 #define LOWEST (-INFINITY)
 #define HIGHEST INFINITY
-#define CELL real
-#include "ops/typed.h"
+#define ACC real
+#include "ops/kernel/typed.h"
 
 #define T double
 #define T_BITS 64
@@ -26,8 +26,8 @@
 #define MATH(name) name
 #define LOWEST (-INFINITY)
 #define HIGHEST INFINITY
-#define CELL real
-#include "ops/typed.h" /* NOLINT(readability-duplicate-include) */
+#define ACC real
+#include "ops/kernel/typed.h" /* NOLINT(readability-duplicate-include) */
 
 #define T int64_t
 #define T_BITS 64
@@ -35,22 +35,23 @@
 #define SUFFIX i64
 #define LOWEST INT64_MIN
 #define HIGHEST INT64_MAX
-#define CELL integer
-#include "ops/typed.h" /* NOLINT(readability-duplicate-include) */
+#define ACC integer
+#include "ops/kernel/typed.h" /* NOLINT(readability-duplicate-include) */
 
-/* It is too rare to be compiled for every tier. */
+/* uint64 is too rare to be compiled for every instruction set. */
 #if !defined(BUILD_AVX2) && !defined(BUILD_AVX512)
 #define T uint64_t
 #define T_BITS 64
 #define WRAPPING_T uint64_t
 #define SUFFIX u64
+#define T_IS_UINT64
 #define LOWEST 0
 #define HIGHEST UINT64_MAX
-#define CELL natural
-#include "ops/typed.h" /* NOLINT(readability-duplicate-include) */
+#define ACC natural
+#include "ops/kernel/typed.h" /* NOLINT(readability-duplicate-include) */
 #endif
 
-/* A GPU waits for its memory however wide the arithmetic is, so it works on 64-bit integers. */
+/* A GPU is bound by memory at any width of arithmetic, so it has only the 64-bit integer types. */
 #ifndef __cplusplus
 #define T int32_t
 #define T_BITS 32
@@ -58,8 +59,8 @@
 #define SUFFIX i32
 #define LOWEST INT32_MIN
 #define HIGHEST INT32_MAX
-#define CELL integer
-#include "ops/typed.h" /* NOLINT(readability-duplicate-include) */
+#define ACC integer
+#include "ops/kernel/typed.h" /* NOLINT(readability-duplicate-include) */
 
 #define T uint8_t
 #define T_BITS 8
@@ -67,6 +68,6 @@
 #define SUFFIX u8
 #define LOWEST 0
 #define HIGHEST UINT8_MAX
-#define CELL integer
-#include "ops/typed.h" /* NOLINT(readability-duplicate-include) */
+#define ACC integer
+#include "ops/kernel/typed.h" /* NOLINT(readability-duplicate-include) */
 #endif

@@ -1,3 +1,4 @@
+/* Distances between the sub-tensors of two operands: with broadcasting, or between all pairs. */
 #include "ops/job.h"
 
 #include "shmbuf/base/util.h"
@@ -82,13 +83,18 @@ static int describe(struct job *job)
 	struct pair pair;
 	int err = job_expect_tensors(job, 2);
 
-	if (err || (err = job_promote(job, 0, 2, job->op->rule)) || (err = make_pair(&pair, job)) ||
-	    (err = job_broadcast(
-		     job, job->call->all_pairs ? INPUTS({ &pair.x }, { &pair.y }) : job->in, 2)))
+	if (!err)
+		err = job_promote(job, 0, 2, job->op->rule);
+	if (!err)
+		err = make_pair(&pair, job);
+	if (!err)
+		err = job_broadcast(
+			job, job->call->all_pairs ? INPUTS({ &pair.x }, { &pair.y }) : job->in, 2);
+	if (err)
 		return err;
 	job->axes = pair.axes;
 	return job_set_result(
-		job, job->op->rule == TOTALS ? total_dtype(job->dtype) : gathered_dtype(job->dtype),
+		job, job->op->rule == TOTALS ? total_dtype(job->dtype) : reduced_dtype(job->dtype),
 		job->axes, job->call->keepdims);
 }
 
@@ -96,8 +102,8 @@ static void sum_of(struct job *job, struct plan *plan, struct shmbuf_tensor *sum
 		   enum formula formula, const struct pair *pair)
 {
 	plan_temporary(plan, sums, float_work(job->dtype), &job->domain, job->axes);
-	plan_fold(plan, (struct recipe){ formula, job->dtype, FOLD_SUM }, sums, &job->domain,
-		  job->axes, INPUTS({ &pair->x }, { &pair->y }));
+	plan_reduce(plan, (struct kernel_args){ formula, job->dtype, REDUCE_SUM }, sums,
+		    &job->domain, job->axes, INPUTS({ &pair->x }, { &pair->y }));
 }
 
 /* Each sub-tensor's norm is taken once, however many others it meets. */
@@ -116,33 +122,35 @@ static void norms_of(struct job *job, struct plan *plan, struct shmbuf_tensor *n
 
 static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
 {
-	struct recipe recipe = { job->op->formula, job->dtype, FOLD_SUM };
+	enum formula formula = exact_comparison(job, job->op->formula, job->in);
+	struct kernel_args args = { formula, job->dtype, REDUCE_SUM };
 	struct shmbuf_tensor view, parts[3];
 	struct pair pair;
 	int op = job->call->op;
 
-	if (plan->err || (plan->err = make_pair(&pair, job)))
+	if (!plan->err)
+		plan->err = make_pair(&pair, job);
+	if (plan->err)
 		return;
 	out = with_reduced_axes(&view, job, out);
 	if (op == SHMBUF_OP_COSINE_SIMILARITY || op == SHMBUF_OP_COSINE_DISTANCE) {
 		sum_of(job, plan, &parts[0], F_MULTIPLY, &pair);
 		norms_of(job, plan, &parts[1], pair.x);
 		norms_of(job, plan, &parts[2], pair.y);
-		plan_map(plan, recipe.formula, job->dtype, out,
+		plan_map(plan, args.formula, job->dtype, out,
 			 INPUTS({ &parts[0] }, { &parts[1] }, { &parts[2] }));
 	} else if (op == SHMBUF_OP_JACCARD) {
 		sum_of(job, plan, &parts[0], F_MINIMUM, &pair);
 		sum_of(job, plan, &parts[1], F_MAXIMUM, &pair);
-		plan_map(plan, recipe.formula, job->dtype, out,
-			 INPUTS({ &parts[0] }, { &parts[1] }));
+		plan_map(plan, args.formula, job->dtype, out, INPUTS({ &parts[0] }, { &parts[1] }));
 	} else {
 		if (op == SHMBUF_OP_DOT)
-			recipe.work = total_dtype(job->dtype);
-		recipe.roots = op == SHMBUF_OP_EUCLIDEAN;
-		recipe.divides = op == SHMBUF_OP_HAMMING;
-		recipe.divisor = (double)count_on(&job->domain, job->axes);
-		plan_fold(plan, recipe, out, &job->domain, job->axes,
-			  INPUTS({ &pair.x }, { &pair.y }));
+			args.work = total_dtype(job->dtype);
+		args.roots = op == SHMBUF_OP_EUCLIDEAN;
+		args.divides = op == SHMBUF_OP_HAMMING;
+		args.divisor = (double)count_on(&job->domain, job->axes);
+		plan_reduce(plan, args, out, &job->domain, job->axes,
+			    INPUTS({ &pair.x }, { &pair.y }));
 	}
 }
 

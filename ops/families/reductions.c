@@ -1,10 +1,11 @@
+/* Reductions of one tensor over some axes. */
 #include "ops/job.h"
 
 static bool needs_an_element(const struct job *job)
 {
 	if (job->call->op == SHMBUF_OP_NORM)
 		return number_value(&job->in[1]) == -INFINITY;
-	return job->op->fold >= FOLD_MIN && !formula_is_test(job->op->formula);
+	return job->op->reduce >= REDUCE_MIN && !formula_is_test(job->op->formula);
 }
 
 static enum shmbuf_dtype result_dtype(const struct job *job)
@@ -12,8 +13,8 @@ static enum shmbuf_dtype result_dtype(const struct job *job)
 	const struct op *op = job->op;
 
 	if (formula_is_test(op->formula))
-		return op->fold == FOLD_SUM ? SHMBUF_INT64 : SHMBUF_BOOL;
-	if (fold_is_index(op->fold))
+		return op->reduce == REDUCE_SUM ? SHMBUF_INT64 : SHMBUF_BOOL;
+	if (reduce_is_index(op->reduce))
 		return SHMBUF_INT64;
 	if (op->rule == KEEPS || job->call->dtype)
 		return job->dtype;
@@ -25,8 +26,6 @@ static int check_condition(const struct job *job)
 	enum shmbuf_condition condition = job->call->condition;
 	double tolerance = number_value(&job->in[2]);
 
-	if ((unsigned)condition >= SHMBUF_CONDITION_END)
-		return fail(EINVAL, "%d is not a condition", condition);
 	if (!(tolerance >= 0))
 		return fail(EINVAL, "the tolerance must be 0 or more, not %g", tolerance);
 	if (tolerance > 0 && condition > SHMBUF_IF_NOT_EQUAL)
@@ -37,42 +36,39 @@ static int check_condition(const struct job *job)
 static int describe(struct job *job)
 {
 	const struct shmbuf_op_call *call = job->call;
-	int axes, err = job_expect_tensors(job, 1);
+	int err = job_describe_axes(job, 1);
 
-	if (err || (err = job_promote(job, 0, 1, job->op->rule)) ||
-	    (err = job_broadcast(job, job->in, 1)) ||
-	    (call->op == SHMBUF_OP_COUNT && (err = check_condition(job))))
+	if (!err && call->op == SHMBUF_OP_COUNT)
+		err = check_condition(job);
+	if (err)
 		return err;
-	if ((axes = axes_resolve(call->axis_count, call->axes, job->domain.rank)) < 0)
-		return axes;
-	job->axes = axes;
-	if (needs_an_element(job) && !count_on(&job->domain, axes))
+	if (needs_an_element(job) && !count_on(&job->domain, job->axes))
 		return fail(EINVAL, "there is no element along those axes of the shape %s",
 			    format_shape(&job->domain).text);
 	if (call->dtype == SHMBUF_BOOL && job->op->rule == TOTALS)
 		return fail(EINVAL, "it is not defined for bool");
 	if (call->op == SHMBUF_OP_NORM && isnan(number_value(&job->in[1])))
 		return fail(EINVAL, "the order cannot be NaN");
-	return job_set_result(job, result_dtype(job), axes, call->keepdims);
+	return job_set_result(job, result_dtype(job), job->axes, call->keepdims);
 }
 
 void plan_norm(struct plan *plan, enum shmbuf_dtype dtype, double p,
 	       const struct shmbuf_tensor *out, const struct shmbuf_tensor *x, unsigned axes)
 {
-	struct recipe recipe = { p == 2 ? F_SQUARE : F_ABS, dtype, FOLD_SUM, .roots = p == 2 };
+	struct kernel_args args = { p == 2 ? F_SQUARE : F_ABS, dtype, REDUCE_SUM, .roots = p == 2 };
 	struct shmbuf_tensor sums;
 
 	if (isinf(p) && count_on(x, axes))
-		recipe.fold = p > 0 ? FOLD_MAX : FOLD_MIN;
+		args.reduce = p > 0 ? REDUCE_MAX : REDUCE_MIN;
 	if (p == 1 || p == 2 || isinf(p)) {
-		plan_fold(plan, recipe, out, x, axes, INPUTS({ x }));
+		plan_reduce(plan, args, out, x, axes, INPUTS({ x }));
 	} else if (p == 0) {
-		recipe.formula = F_NOT_EQUAL;
-		plan_fold(plan, recipe, out, x, axes, INPUTS({ x }, SHMBUF_REAL(0)));
+		args.formula = F_NOT_EQUAL;
+		plan_reduce(plan, args, out, x, axes, INPUTS({ x }, SHMBUF_REAL(0)));
 	} else {
-		recipe.formula = F_ABS_POWER;
+		args.formula = F_ABS_POWER;
 		plan_temporary(plan, &sums, SHMBUF_FLOAT64, out, 0);
-		plan_fold(plan, recipe, &sums, x, axes, INPUTS({ x }, SHMBUF_REAL(p)));
+		plan_reduce(plan, args, &sums, x, axes, INPUTS({ x }, SHMBUF_REAL(p)));
 		plan_map(plan, F_POWER, SHMBUF_FLOAT64, out, INPUTS({ &sums }, SHMBUF_REAL(1 / p)));
 	}
 }
@@ -81,16 +77,16 @@ void plan_norm(struct plan *plan, enum shmbuf_dtype dtype, double p,
 static void lower_variance(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
 {
 	const struct shmbuf_tensor *x = job->in[0].tensor;
-	struct recipe recipe = { F_COPY, job->dtype, FOLD_SUM, .divides = true,
-				 .divisor = (double)count_on(x, job->axes) };
+	struct kernel_args args = { F_COPY, job->dtype, REDUCE_SUM, .divides = true,
+				    .divisor = (double)count_on(x, job->axes) };
 	struct shmbuf_tensor means;
 
 	plan_temporary(plan, &means, float_work(job->dtype), x, job->axes);
-	plan_fold(plan, recipe, &means, x, job->axes, INPUTS({ x }));
-	recipe.formula = F_SQUARED_DIFFERENCE;
-	recipe.divisor = fmax(recipe.divisor - number_value(&job->in[1]), 0);
-	recipe.roots = job->call->op == SHMBUF_OP_STD;
-	plan_fold(plan, recipe, out, x, job->axes, INPUTS({ x }, { &means }));
+	plan_reduce(plan, args, &means, x, job->axes, INPUTS({ x }));
+	args.formula = F_SQUARED_DIFFERENCE;
+	args.divisor = fmax(args.divisor - number_value(&job->in[1]), 0);
+	args.roots = job->call->op == SHMBUF_OP_STD;
+	plan_reduce(plan, args, out, x, job->axes, INPUTS({ x }, { &means }));
 }
 
 static void lower_logsumexp(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
@@ -102,11 +98,11 @@ static void lower_logsumexp(struct job *job, struct plan *plan, const struct shm
 
 	plan_temporary(plan, &shifts, work, x, job->axes);
 	plan_temporary(plan, &sums, work, x, job->axes);
-	plan_fold(plan, (struct recipe){ F_COPY, work, FOLD_MAX }, &shifts, x, job->axes,
-		  INPUTS({ x }));
+	plan_reduce(plan, (struct kernel_args){ F_COPY, work, REDUCE_MAX }, &shifts, x, job->axes,
+		    INPUTS({ x }));
 	plan_map(plan, F_NAN_TO_NUM, work, &shifts, INPUTS({ &shifts }, zero, zero, zero));
-	plan_fold(plan, (struct recipe){ F_SHIFTED_EXP, work, FOLD_SUM }, &sums, x, job->axes,
-		  INPUTS({ x }, { &shifts }));
+	plan_reduce(plan, (struct kernel_args){ F_SHIFTED_EXP, work, REDUCE_SUM }, &sums, x,
+		    job->axes, INPUTS({ x }, { &shifts }));
 	plan_map(plan, F_SHIFTED_LOG, work, out, INPUTS({ &sums }, { &shifts }));
 }
 
@@ -118,11 +114,12 @@ static void lower_count(struct job *job, struct plan *plan, const struct shmbuf_
 		F_ISNAN,      F_ISINF,	   F_ISFINITE,
 	};
 	enum shmbuf_condition condition = job->call->condition;
-	step_inputs in = { job->in[0], job->in[1] };
-	struct recipe recipe = { tests[condition], comparison_dtype(job->dtype, in), FOLD_SUM };
+	kernel_inputs in = { job->in[0], job->in[1] };
+	struct kernel_args args = { tests[condition], comparison_dtype(job->dtype, in),
+				    REDUCE_SUM };
 
 	if (number_value(&job->in[2]) > 0) {
-		recipe.formula = condition == SHMBUF_IF_EQUAL ? F_ISCLOSE : F_NOT_CLOSE;
+		args.formula = condition == SHMBUF_IF_EQUAL ? F_ISCLOSE : F_NOT_CLOSE;
 		in[2] = (struct shmbuf_operand)SHMBUF_REAL(0);
 		in[3] = job->in[2];
 	} else if (condition == SHMBUF_IF_GREATER || condition == SHMBUF_IF_GREATER_EQUAL) {
@@ -131,36 +128,36 @@ static void lower_count(struct job *job, struct plan *plan, const struct shmbuf_
 	} else if (condition >= SHMBUF_IF_NAN) {
 		in[1] = (struct shmbuf_operand){ 0 };
 	}
-	if (recipe.formula >= F_ISNAN)
-		recipe.work = dtype_promote(recipe.work, SHMBUF_FLOAT16);
-	plan_fold(plan, recipe, out, job->in[0].tensor, job->axes, in);
+	if (args.formula >= F_ISNAN)
+		args.work = dtype_promote(args.work, SHMBUF_FLOAT16);
+	plan_reduce(plan, args, out, job->in[0].tensor, job->axes, in);
 }
 
-static void lower_one_fold(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
+static void lower_one_reduction(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
 {
 	const struct shmbuf_tensor *x = job->in[0].tensor;
-	struct recipe recipe = { job->op->formula, job->dtype, job->op->fold };
+	struct kernel_args args = { job->op->formula, job->dtype, job->op->reduce };
 	int op = job->call->op;
 	int64_t count = count_on(x, job->axes);
-	step_inputs in = { { x } };
+	kernel_inputs in = { { x } };
 
 	if (op == SHMBUF_OP_MEAN || op == SHMBUF_OP_ABS_MEAN) {
-		recipe.divides = true;
-		recipe.divisor = (double)count;
+		args.divides = true;
+		args.divisor = (double)count;
 		if (is_integer(x->dtype) && element_size(x->dtype) <= 2)
-			recipe.work = x->dtype; /* exact, and quicker */
+			args.work = x->dtype; /* exact, and quicker */
 	}
-	if (recipe.formula == F_ABS && recipe.work == SHMBUF_INT32)
-		recipe.work = SHMBUF_INT64; /* for the magnitude of the lowest */
-	if (recipe.formula == F_NOT_EQUAL && !count) {
+	if (args.formula == F_ABS && args.work == SHMBUF_INT32)
+		args.work = SHMBUF_INT64; /* for the magnitude of the lowest */
+	if (args.formula == F_NOT_EQUAL && !count) {
 		plan_fill(plan, out, (struct shmbuf_operand)SHMBUF_INTEGER(op == SHMBUF_OP_ALL));
 		return;
 	}
-	if (recipe.formula == F_NOT_EQUAL && job->dtype == SHMBUF_BOOL)
-		recipe.formula = F_COPY;
-	else if (recipe.formula == F_NOT_EQUAL)
+	if (args.formula == F_NOT_EQUAL && job->dtype == SHMBUF_BOOL)
+		args.formula = F_COPY;
+	else if (args.formula == F_NOT_EQUAL)
 		in[1] = (struct shmbuf_operand)SHMBUF_INTEGER(0);
-	plan_fold(plan, recipe, out, x, job->axes, in);
+	plan_reduce(plan, args, out, x, job->axes, in);
 }
 
 static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
@@ -184,7 +181,7 @@ static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor
 		lower_count(job, plan, out);
 		break;
 	default:
-		lower_one_fold(job, plan, out);
+		lower_one_reduction(job, plan, out);
 	}
 }
 

@@ -1,7 +1,30 @@
-#include "ops/cpu/kernels.h"
-#include "ops/cpu/libmvec.h"
-
+/* The vector loop of each formula, compiled for each instruction set. */
+#include "ops/cpu/loops.h"
 #include "shmbuf/simd/vec.h"
+
+/*
+ * Lets the compiler call glibc's vector functions, which <math.h> declares only under -ffast-math.
+ * Elsewhere the same loops call the scalar ones.
+ */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+
+#define VECTOR_FUNCTION(name)                                                                      \
+	__attribute__((simd("notinbranch"))) __typeof__(name) name;                                \
+	__attribute__((simd("notinbranch"))) __typeof__(name##f) name##f
+
+VECTOR_FUNCTION(exp);
+VECTOR_FUNCTION(log);
+VECTOR_FUNCTION(sin);
+VECTOR_FUNCTION(cos);
+VECTOR_FUNCTION(pow);
+
+#if __GLIBC_PREREQ(2, 35)
+VECTOR_FUNCTION(expm1);
+VECTOR_FUNCTION(log1p);
+VECTOR_FUNCTION(tanh);
+#endif
+
+#endif
 
 /* With AVX2, the compiler's own narrowing of a test takes three times the instructions. */
 #ifdef BUILD_AVX2
@@ -23,17 +46,18 @@ VEC void pack_truths(uint8_t *to, const int32_t *masks)
 
 #define INPUT(k, inputs) ((inputs) > (k) ? strip##k[lane] : 0)
 #define STRIP_OF(k, inputs)                                                                        \
-	strip##k = (inputs) > (k) ? (const TYPED(loose) *)feed##k.data + (i & feed##k.mask) : NULL
+	strip##k = (inputs) > (k) ? (const TYPED(unaligned) *)input##k.data + (i & input##k.mask)  \
+				  : NULL
 
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define DEFINE_LOOP(name, inputs, is_test, expression)                                             \
-	static void TYPED(map_##name)(void *out, const struct feed *in, size_t count)              \
+	static void TYPED(map_##name)(void *out, const struct loop_input *in, size_t count)        \
 	{                                                                                          \
-		struct feed feed0 = in[0], feed1 = in[1 % (inputs)], feed2 = in[2 % (inputs)],     \
-			    feed3 = in[3 % (inputs)];                                              \
+		struct loop_input input0 = in[0], input1 = in[1 % (inputs)],                       \
+				  input2 = in[2 % (inputs)], input3 = in[3 % (inputs)];            \
                                                                                                    \
 		for (size_t i = 0; i < count; i += STRIP) {                                        \
-			const TYPED(loose) * STRIP_OF(0, inputs), *STRIP_OF(1, inputs),            \
+			const TYPED(unaligned) * STRIP_OF(0, inputs), *STRIP_OF(1, inputs),        \
 				*STRIP_OF(2, inputs), *STRIP_OF(3, inputs);                        \
 			int32_t truths[STRIP];                                                     \
                                                                                                    \
@@ -44,7 +68,7 @@ VEC void pack_truths(uint8_t *to, const int32_t *masks)
 							  d = INPUT(3, inputs);                    \
                                                                                                    \
 				if (!(is_test))                                                    \
-					((TYPED(loose) *)out)[i + lane] = expression;              \
+					((TYPED(unaligned) *)out)[i + lane] = expression;          \
 				else if (PACKS_TRUTHS)                                             \
 					truths[lane] = -(int32_t)(expression);                     \
 				else                                                               \
@@ -60,13 +84,13 @@ VEC void pack_truths(uint8_t *to, const int32_t *masks)
 #define DEFINE_TEST(name, inputs, expression) DEFINE_LOOP(name, inputs, true, expression)
 #define LIST_LOOP(name, inputs, expression) [F_##name] = TYPED(map_##name),
 
-#define TYPED_CODE "ops/cpu/map_loops.h"
-#include "ops/each_type.h"
+#define TYPED_CODE "ops/cpu/map_typed.h"
+#include "ops/kernel/each_type.h"
 
 map_loop_table ISA(map_loops) = LOOP_TABLE(map_loops);
 
 /* The float32 loop is inlined between the conversions, so that its strips stay in registers. */
-VEC void map_halves(map_loop *loop, enum shmbuf_dtype dtype, char *out, const struct feed *in,
+VEC void map_halves(map_loop *loop, enum shmbuf_dtype dtype, char *out, const struct loop_input *in,
 		    size_t count)
 {
 	const char *x = in[0].data, *y = in[1].data;
@@ -78,7 +102,8 @@ VEC void map_halves(map_loop *loop, enum shmbuf_dtype dtype, char *out, const st
 			a[k] = vf32_load_as(dtype, x + at + k * VEC_BYTES / 2);
 			b[k] = vf32_load_as(dtype, y + at + k * VEC_BYTES / 2);
 		}
-		loop(results, (struct feed[]){ { (const char *)a }, { (const char *)b } }, STRIP);
+		loop(results, (struct loop_input[]){ { (const char *)a }, { (const char *)b } },
+		     STRIP);
 		for (size_t k = 0; k < STRIP / LANES; k += 2)
 			VEC_AT(vi32, out + at + k * VEC_BYTES / 2) =
 				vf32_pack_as(dtype, results + k);
@@ -87,7 +112,7 @@ VEC void map_halves(map_loop *loop, enum shmbuf_dtype dtype, char *out, const st
 
 #define DEFINE_HALF_LOOP(name, dtype)                                                              \
 	__attribute__((flatten)) static void map_##name##_##dtype(                                 \
-		void *out, const struct feed *in, size_t count)                                    \
+		void *out, const struct loop_input *in, size_t count)                              \
 	{                                                                                          \
 		map_halves(map_##name##_f32, SHMBUF_##dtype, out, in, count);                      \
 	}

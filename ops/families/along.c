@@ -7,17 +7,10 @@
 
 static int describe(struct job *job)
 {
-	const struct shmbuf_op_call *call = job->call;
-	int count = job->op->required, axes, err = job_expect_tensors(job, count);
+	bool gives_bool = job->call->op == SHMBUF_OP_IS_MAX;
+	int err = job_describe_axes(job, job->op->required);
 
-	if (err || (err = job_promote(job, 0, count, job->op->rule)) ||
-	    (err = job_broadcast(job, job->in, count)))
-		return err;
-	if ((axes = axes_resolve(call->axis_count, call->axes, job->domain.rank)) < 0)
-		return axes;
-	job->axes = axes;
-	return job_set_result(job, call->op == SHMBUF_OP_IS_MAX ? SHMBUF_BOOL : job->dtype, 0,
-			      true);
+	return err ? err : job_set_result(job, gives_bool ? SHMBUF_BOOL : job->dtype, 0, true);
 }
 
 static bool has_cached_rows(const struct job *job, const struct shmbuf_tensor *out)
@@ -42,16 +35,16 @@ static void lower_softmax(struct job *job, struct plan *plan, const struct shmbu
 	struct shmbuf_tensor shifts, sums;
 
 	if (plan->device == SHMBUF_CPU && has_cached_rows(job, out)) {
-		plan_fold(plan, (struct recipe){ formula, work, .along_rows = true }, out, x,
-			  job->axes, INPUTS({ x }));
+		plan_reduce(plan, (struct kernel_args){ formula, work, .along_rows = true }, out, x,
+			    job->axes, INPUTS({ x }));
 		return;
 	}
 	plan_temporary(plan, &shifts, work, x, job->axes);
 	plan_temporary(plan, &sums, work, x, job->axes);
-	plan_fold(plan, (struct recipe){ F_COPY, work, FOLD_MAX }, &shifts, x, job->axes,
-		  INPUTS({ x }));
-	plan_fold(plan, (struct recipe){ F_SHIFTED_EXP, work, FOLD_SUM }, &sums, x, job->axes,
-		  INPUTS({ x }, { &shifts }));
+	plan_reduce(plan, (struct kernel_args){ F_COPY, work, REDUCE_MAX }, &shifts, x, job->axes,
+		    INPUTS({ x }));
+	plan_reduce(plan, (struct kernel_args){ F_SHIFTED_EXP, work, REDUCE_SUM }, &sums, x,
+		    job->axes, INPUTS({ x }, { &shifts }));
 	if (formula == F_LOG_SOFTMAX)
 		plan_map(plan, F_LOG, work, &sums, INPUTS({ &sums }));
 	plan_map(plan, formula, work, out, INPUTS({ x }, { &shifts }, { &sums }));
@@ -63,12 +56,14 @@ static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor
 
 	if (job->call->op == SHMBUF_OP_IS_MAX) {
 		plan_fill(plan, out, (struct shmbuf_operand)SHMBUF_INTEGER(0));
-		plan_fold(plan, (struct recipe){ F_COPY, job->dtype, FOLD_ARGMAX, .marks = true },
-			  out, out, job->axes, job->in);
+		plan_reduce(plan,
+			    (struct kernel_args){ F_COPY, job->dtype, REDUCE_ARGMAX,
+						  .sets_flag = true },
+			    out, out, job->axes, job->in);
 	} else if (job->call->op == SHMBUF_OP_SOFTMAX_BACKWARD) {
 		plan_temporary(plan, &dots, float_work(job->dtype), out, job->axes);
-		plan_fold(plan, (struct recipe){ F_MULTIPLY, job->dtype, FOLD_SUM }, &dots, out,
-			  job->axes, job->in);
+		plan_reduce(plan, (struct kernel_args){ F_MULTIPLY, job->dtype, REDUCE_SUM }, &dots,
+			    out, job->axes, job->in);
 		plan_map(plan, F_SOFTMAX_BACKWARD, job->dtype, out,
 			 INPUTS(job->in[0], job->in[1], { &dots }));
 	} else {

@@ -44,14 +44,6 @@ static struct shmbuf_tensor channels_first(const struct job *job,
 	return job->call->window->channels_last ? permuted(images, (int[]){ 0, 3, 1, 2 }) : *images;
 }
 
-static int check_setting(const char *name, int64_t value, int64_t least)
-{
-	if (value < least || value > INT32_MAX)
-		return fail(EINVAL, "the %s must be from %" PRId64 " to %d, not %" PRId64, name,
-			    least, INT32_MAX, value);
-	return 0;
-}
-
 static int measure(struct extent *extent, const struct job *job, int side)
 {
 	const struct shmbuf_window *window = job->call->window;
@@ -60,17 +52,23 @@ static int measure(struct extent *extent, const struct job *job, int side)
 	int64_t kernel = from_columns ? in->shape[KERNEL + side] : window->kernel[side];
 	int64_t size = from_columns ? window->image[side]
 				    : in->shape[IMAGE + side - window->channels_last];
-	int64_t stride = window->stride[side] ? window->stride[side] : job->op->fold ? kernel : 1;
+	int64_t stride = window->stride[side] ? window->stride[side] : job->op->reduce ? kernel : 1;
 	int64_t dilation = window->dilation[side] ? window->dilation[side] : 1,
 		before = window->padding[side];
-	int err;
+	const struct {
+		const char *name;
+		int64_t value, least;
+	} settings[] = { { "kernel's size", kernel, 1 },
+			 { "stride", stride, 1 },
+			 { "dilation", dilation, 1 },
+			 { "padding", before, 0 },
+			 { "image's size", size, 1 } };
 
-	if ((err = check_setting("kernel's size", kernel, 1)) ||
-	    (err = check_setting("stride", stride, 1)) ||
-	    (err = check_setting("dilation", dilation, 1)) ||
-	    (err = check_setting("padding", before, 0)) ||
-	    (err = check_setting("image's size", size, 1)))
-		return err;
+	for (size_t i = 0; i < ARRAY_SIZE(settings); i++)
+		if (settings[i].value < settings[i].least || settings[i].value > INT32_MAX)
+			return fail(EINVAL, "the %s must be from %" PRId64 " to %d, not %" PRId64,
+				    settings[i].name, settings[i].least, INT32_MAX,
+				    settings[i].value);
 
 	int64_t reach = (kernel - 1) * dilation + 1,
 		places = (size + 2 * before - reach) / stride + 1;
@@ -110,7 +108,9 @@ static int check_call(struct job *job)
 	int op = job->call->op, rank = op == SHMBUF_OP_COL2IM ? COLUMNS_RANK : IMAGE_RANK;
 	int err = job_expect_tensors(job, 1);
 
-	if (err || (err = job_promote(job, 0, 1, job->op->rule)))
+	if (!err)
+		err = job_promote(job, 0, 1, job->op->rule);
+	if (err)
 		return err;
 	if (!job->call->window)
 		return fail(EINVAL, "the window is missing");
@@ -133,7 +133,9 @@ static int describe(struct job *job)
 	struct extent e[2];
 	int err = check_call(job);
 
-	if (err || (err = measure_both(e, job)))
+	if (!err)
+		err = measure_both(e, job);
+	if (err)
 		return err;
 
 	const struct shmbuf_tensor *in = job->in[0].tensor;
@@ -147,16 +149,17 @@ static int describe(struct job *job)
 	err = tensor_describe(
 		&job->domain, job->dtype, COLUMNS_RANK,
 		(int64_t[]){ batch, channels, e[0].kernel, e[1].kernel, e[0].places, e[1].places });
-	if (err || job->call->op == SHMBUF_OP_IM2COL) {
-		job->result = job->domain;
-		return err;
-	}
+	if (err || job->call->op == SHMBUF_OP_IM2COL)
+		return err ? err : job_set_result(job, job->dtype, 0, true);
 	err = tensor_describe(&job->result, job->dtype, IMAGE_RANK,
 			      last ? (int64_t[]){ batch, height, width, channels }
 				   : (int64_t[]){ batch, channels, height, width });
-	if (!err && !from_columns)
+	if (err)
+		return err;
+	if (!from_columns)
 		order_like(&job->result, in);
-	return err;
+	job->result_size = shmbuf_tensor_nbytes(&job->result);
+	return 0;
 }
 
 static struct shmbuf_tensor cut(struct shmbuf_tensor view, int axis, int64_t first, int64_t count)
@@ -233,7 +236,7 @@ static struct shmbuf_tensor as_columns(struct shmbuf_tensor pooled)
 	return pooled;
 }
 
-/* At any one cell of the kernel, no two windows meet. */
+/* One addition for each cell of the window, within which no two windows write the same pixel. */
 static void lower_col2im(struct job *job, struct plan *plan, const struct shmbuf_tensor *images,
 			 const struct extent e[2])
 {
@@ -296,11 +299,11 @@ static void pool_spans(const struct job *job, struct plan *plan, struct shmbuf_t
 		       const struct span spans[2])
 {
 	int64_t cells = spans[0].cells * spans[1].cells;
-	struct recipe recipe = { F_COPY, job->dtype, job->op->fold,
-				 .divides = job->op->fold == FOLD_SUM,
-				 .divisor = (double)(job->call->window->exclude_padding
-							     ? cells
-							     : e[0].kernel * e[1].kernel) };
+	struct kernel_args args = { F_COPY, job->dtype, job->op->reduce,
+				    .divides = job->op->reduce == REDUCE_SUM,
+				    .divisor = (double)(job->call->window->exclude_padding
+								? cells
+								: e[0].kernel * e[1].kernel) };
 	struct extent inner[2] = { e[0], e[1] };
 
 	for (int side = 0; side < 2; side++) {
@@ -315,8 +318,8 @@ static void pool_spans(const struct job *job, struct plan *plan, struct shmbuf_t
 		inner[side].places = span->count;
 	}
 	images = windows_of(images, inner);
-	if (cells || recipe.divides)
-		plan_fold(plan, recipe, &out, &images, KERNEL_AXES, INPUTS({ &images }));
+	if (cells || args.divides)
+		plan_reduce(plan, args, &out, &images, KERNEL_AXES, INPUTS({ &images }));
 	else
 		plan_fill(plan, &out, dtype_limit(job->dtype, false, false));
 }
@@ -344,7 +347,9 @@ static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor
 			     view;
 	struct extent e[2];
 
-	if (plan->err || (plan->err = measure_both(e, job)))
+	if (!plan->err)
+		plan->err = measure_both(e, job);
+	if (plan->err)
 		return;
 	if (op == SHMBUF_OP_COL2IM) {
 		lower_col2im(job, plan, &images, e);

@@ -1,10 +1,10 @@
-/* Reading and writing elements of any dtype in a kernel, singly and in quads. */
-#ifndef OPS_GPU_ELEMENTS_CUH
-#define OPS_GPU_ELEMENTS_CUH
+/* Reading and writing a kernel's operands, a quad at a time, with any stride and dtype. */
+#ifndef OPS_GPU_OPERANDS_CUH
+#define OPS_GPU_OPERANDS_CUH
 
 #include "cudadrv/elements.cuh"
 
-#include "ops/gpu/args.h"
+#include "ops/gpu/gpu.h"
 
 template <typename T> struct quad {
 	T at[QUAD];
@@ -12,7 +12,7 @@ template <typename T> struct quad {
 
 template <typename T> constexpr bool is_float = (T)0.5 != 0;
 
-/* The dtype of a work type, and that of the cells of its folds. */
+/* The dtype of a work type, and that of the accumulators of its reductions. */
 template <typename T>
 constexpr shmbuf_dtype wide_dtype = is_float<T> ? SHMBUF_FLOAT64
 				    : (T)-1 < 0 ? SHMBUF_INT64
@@ -25,8 +25,11 @@ template <typename T> DEVICE T load(shmbuf_dtype dtype, const char *from)
 	return is_float<T> ? (T)load_real(dtype, from) : (T)load_integer(dtype, from);
 }
 
-/* `held` is the dtype of the cell. A float never goes to an integer, and integers wrap around. */
-DEVICE_CALL void store(shmbuf_dtype dtype, char *to, shmbuf_dtype held, cell value)
+/*
+ * `held` is the dtype of the accumulator. A float never goes to an integer, and integers wrap
+ * around.
+ */
+DEVICE_CALL void store(shmbuf_dtype dtype, char *to, shmbuf_dtype held, scalar value)
 {
 	if (is_integer(dtype))
 		store_bits(to, element_size(dtype),
@@ -38,9 +41,9 @@ DEVICE_CALL void store(shmbuf_dtype dtype, char *to, shmbuf_dtype held, cell val
 						  : (double)value.natural);
 }
 
-template <typename T> DEVICE cell cell_of(T value)
+template <typename T> DEVICE scalar scalar_of(T value)
 {
-	cell result;
+	scalar result;
 
 	if (is_float<T>)
 		result.real = (double)value;
@@ -53,13 +56,13 @@ template <typename T> DEVICE cell cell_of(T value)
 struct quad_place {
 	shmbuf_dtype dtype;
 	char *data;
-	int64_t step;
+	int64_t stride;
 	int count;
 };
 
 DEVICE bool is_whole(const quad_place &place, int size)
 {
-	return place.count == QUAD && place.step == size &&
+	return place.count == QUAD && place.stride == size &&
 	       (uintptr_t)place.data % (QUAD * size) == 0;
 }
 
@@ -84,7 +87,8 @@ template <typename T> DEVICE_CALL quad<T> load_any_quad(quad_place from)
 	quad<T> values;
 
 	EACH(i, QUAD)
-		values.at[i] = load<T>(from.dtype, from.data + min(i, from.count - 1) * from.step);
+		values.at[i] =
+			load<T>(from.dtype, from.data + min(i, from.count - 1) * from.stride);
 	return values;
 }
 
@@ -110,7 +114,10 @@ DEVICE void widen_halves(shmbuf_dtype dtype, quad<float> &values)
 	floats_from_words<HALVES, QUAD>(dtype, words, values.at);
 }
 
-/* Start the loads, and use none, so that those of several quads overlap. A short one repeats. */
+/*
+ * Issue the loads without using the values, so that several quads' overlap. A short quad repeats
+ * its last element.
+ */
 template <typename T> DEVICE quad<T> fetch(const quad_place &from)
 {
 	quad<T> values = {};
@@ -124,7 +131,7 @@ template <typename T> DEVICE quad<T> fetch(const quad_place &from)
 	if (from.dtype != own_dtype<T>)
 		return load_any_quad<T>(from);
 	EACH(i, QUAD)
-		values.at[i] = *(const T *)(from.data + min(i, from.count - 1) * from.step);
+		values.at[i] = *(const T *)(from.data + min(i, from.count - 1) * from.stride);
 	return values;
 }
 
@@ -163,10 +170,10 @@ template <typename T> DEVICE void put(const quad_place &to, const quad<T> &value
 	}
 	EACH(i, QUAD) {
 		if (i < to.count && to.dtype == own_dtype<T>)
-			*(T *)(to.data + i * to.step) = values.at[i];
+			*(T *)(to.data + i * to.stride) = values.at[i];
 		else if (i < to.count)
-			store(to.dtype, to.data + i * to.step, wide_dtype<T>,
-			      cell_of(values.at[i]));
+			store(to.dtype, to.data + i * to.stride, wide_dtype<T>,
+			      scalar_of(values.at[i]));
 	}
 }
 

@@ -6,11 +6,11 @@
 #define X_Y { "x", "y" }
 
 /* Each goes on with the count of required inputs, their names, a summary, and the defaults. */
-#define ROW(OP, name, family, rule, formula, fold, ...)                                            \
-	[SHMBUF_OP_##OP] = { #name, &family##_family, rule, F_##formula, FOLD_##fold, __VA_ARGS__ }
+#define ROW(OP, name, family, rule, formula, reduce, ...)                                            \
+	[SHMBUF_OP_##OP] = { #name, &family##_family, rule, F_##formula, REDUCE_##reduce, __VA_ARGS__ }
 #define MAP(OP, name, rule, ...) ROW(OP, name, elementwise, rule, OP, NONE, __VA_ARGS__)
-#define REDUCE(OP, name, rule, formula, fold, ...)                                                 \
-	ROW(OP, name, reduction, rule, formula, fold, 1, __VA_ARGS__)
+#define REDUCE(OP, name, rule, formula, reduce, ...)                                                 \
+	ROW(OP, name, reduction, rule, formula, reduce, 1, __VA_ARGS__)
 #define DISTANCE(OP, name, rule, formula, summary)                                                 \
 	ROW(OP, name, distance, rule, formula, SUM, 2, X_Y, summary)
 #define SOFTMAX(OP, name, ...) ROW(OP, name, along, TO_DOUBLE, OP, NONE, __VA_ARGS__)

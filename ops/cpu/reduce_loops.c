@@ -1,19 +1,22 @@
-#include "ops/cpu/kernels.h"
+/* The vector loops of the reductions, compiled for each instruction set. */
+#include "ops/cpu/loops.h"
 
 #include "codecs/cast/vec_put.h"
 
 #include <stdlib.h>
 
-/* As in NumPy, few values are added in a row, and then few of their sums. */
+/*
+ * To bound the rounding error, at most this many values are added in a row, at each of two levels.
+ */
 #define SHORT_SUM 8
 
-/* Vectors that gather side by side, to hide the latency of an addition. */
+/* Independent vector accumulators, which hide the latency of an addition. */
 #define CHAINS 4
 
 /* One core reads memory faster in several places at once, so a row this long has one per chain. */
 #define SHORTEST_SPLIT_ROW ((int64_t)(32 * KIB))
 
-#define RACES_AT_ONCE 8
+#define SCANS_AT_ONCE 8
 
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -41,18 +44,18 @@
 #define vf64_from_half(v, half) ((vf64){ (v)[2 * (half)], (v)[2 * (half) + 1] })
 #endif
 
-#define DEFINE_FOLD(name, fold, rows, columns)                                                     \
-	static void TYPED(rows_##name)(const struct fold_block *block)                             \
+#define DEFINE_REDUCE(name, reduce, rows, columns)                                                 \
+	static void TYPED(rows_##name)(const struct reduce_block *block)                           \
 	{                                                                                          \
-		TYPED(rows)(fold, block);                                                          \
+		TYPED(rows)(reduce, block);                                                        \
 	}                                                                                          \
-	static void TYPED(columns_##name)(const struct fold_block *block)                          \
+	static void TYPED(columns_##name)(const struct reduce_block *block)                        \
 	{                                                                                          \
-		TYPED(columns)(fold, block);                                                       \
+		TYPED(columns)(reduce, block);                                                     \
 	}
 
-#define LIST_FOLD(name, fold)                                                                      \
-	.rows[fold] = TYPED(rows_##name), .columns[fold] = TYPED(columns_##name)
+#define LIST_REDUCE(name, reduce)                                                                  \
+	.rows[reduce] = TYPED(rows_##name), .columns[reduce] = TYPED(columns_##name)
 
 /* Sets `left` to each strip's first column, and `taken` to its lanes that an earlier one had. */
 #define EACH_STRIP(left, taken, width)                                                             \
@@ -60,7 +63,7 @@
 	     (left) = MIN(next, (width) - STRIP), (taken) = next - (left), next < (width);         \
 	     next += STRIP)
 
-#define TYPED_CODE "ops/cpu/fold_loops.h"
-#include "ops/each_type.h"
+#define TYPED_CODE "ops/cpu/reduce_typed.h"
+#include "ops/kernel/each_type.h"
 
-fold_loop_table ISA(fold_loops) = LOOP_TABLE(fold_loops);
+reduce_loop_table ISA(reduce_loops) = LOOP_TABLE(reduce_loops);

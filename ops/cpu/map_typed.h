@@ -1,0 +1,18 @@
+/* The part of map_loops.c that is compiled for each type. */
+
+typedef T TYPED(unaligned) __attribute__((aligned(1), may_alias));
+
+static void TYPED(splat)(void *strip, const void *element)
+{
+	T value = *(const TYPED(unaligned) *)element;
+
+	EACH_LANE(lane)
+		((TYPED(unaligned) *)strip)[lane] = value;
+}
+
+EACH_FORMULA(DEFINE_FORMULA, DEFINE_TEST)
+
+const struct map_loops LOOPS_OF(map_loops, SUFFIX) = {
+	.formulas = { EACH_FORMULA(LIST_LOOP, LIST_LOOP) },
+	.splat = TYPED(splat),
+};

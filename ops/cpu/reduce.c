@@ -1,0 +1,433 @@
+/*
+ * A reducing kernel. A task holds the accumulators of one tile of outputs, and passes over the
+ * reduced axes. Where there are few such tiles, those axes are cut into parts as well, whose
+ * accumulators are joined in order. None of the cuts depends on the number of threads.
+ */
+#include "ops/cpu/cpu.h"
+#include "shmbuf/base/threads.h"
+
+#include <shmbuf/pool.h>
+
+#include <stdatomic.h>
+
+#define ENOUGH_TASKS 64
+
+/* A part takes at least this many elements for each accumulator, so that joining costs little. */
+#define SHORTEST_PART 256
+
+/* The hardware prefetcher does not follow more rows than this at once. */
+#define STREAMED_ROWS 8
+
+struct reduction {
+	const struct kernel *kernel;
+	const struct reduce_loops *loops; /* for the dtype that the formula gives */
+	int loop;			  /* an index into them */
+	bool fused; /* the loop takes the inputs, and not the formula's values */
+	bool by_columns;
+	bool in_place;	   /* no input needs staging */
+	bool unstaged;	   /* they are read by unstaged_rows() */
+	int64_t narrowest; /* least width for a column loop */
+	enum shmbuf_dtype acc_dtype;
+
+	struct walk *kept, *reduced; /* copies, whose axes may change places */
+	struct tiling outputs, runs;
+	int64_t piece; /* outputs in one call of a loop */
+	int64_t parts;
+	union scalar *partials;
+
+	/* An any() or all() with one output stops when it has reached this value. */
+	int64_t decisive;
+	_Atomic bool decided;
+};
+
+struct partial {
+	union scalar *accs;
+	int64_t *indices;
+};
+
+int fused_loop(const struct kernel_args *args)
+{
+	if (args->formula == F_COPY)
+		return args->reduce;
+	if (args->reduce != REDUCE_SUM || args->work < SHMBUF_FLOAT32)
+		return 0;
+	switch (args->formula) {
+	case F_SQUARE:
+		return REDUCE_SQUARES;
+	case F_MULTIPLY:
+		return REDUCE_DOT;
+	case F_SQUARED_DIFFERENCE:
+		return REDUCE_SQUARED_DIFFERENCES;
+	case F_ABS_DIFFERENCE:
+		return REDUCE_DIFFERENCES;
+	default:
+		return 0;
+	}
+}
+
+static bool is_usable(const struct kernel *kernel, int input, int64_t stride_along_row,
+		      bool may_repeat)
+{
+	return has_plain_rows(kernel, input, stride_along_row) && (stride_along_row || may_repeat);
+}
+
+/* Reduce `count` runs of `length` elements from `sources`: one for each output, or all for one. */
+static void reduce_block(const struct reduction *reduction, struct stage *stage,
+			 char *const *sources, int64_t count, int64_t length,
+			 struct reduce_block *block)
+{
+	const struct kernel *kernel = reduction->kernel;
+	bool by_columns = reduction->by_columns && count >= reduction->narrowest;
+	const struct walk *across = by_columns ? reduction->kept : reduction->reduced;
+	const struct walk_axis *down =
+		block->one_acc ? &reduction->reduced->axes[1]
+			       : (by_columns ? reduction->reduced : reduction->kept)->axes;
+	int64_t width = by_columns ? count : length, height = by_columns ? length : count;
+	int64_t packed_stride = width * element_size(term_dtype(&kernel->args));
+	struct grid in[KERNEL_INPUTS] = { 0 };
+	bool unstaged = reduction->unstaged && width >= reduction->narrowest;
+
+	for (int i = 0; i < kernel->inputs; i++)
+		in[i] = (struct grid){ sources[i], across->axes[0].strides[i], down->strides[i] };
+	if (!reduction->fused) {
+		stage_evaluate(stage, stage->results.bytes, in, width, height);
+		in[0] = (struct grid){ stage->results.bytes, 1, packed_stride };
+	}
+	for (int i = 0; reduction->fused && !unstaged && i < kernel->inputs; i++)
+		if (!is_usable(kernel, i, in[i].stride, i && !by_columns))
+			in[i] = (struct grid){ (char *)stage_input(stage, i, in[i], width, height),
+					       1, packed_stride };
+	block->width = width;
+	block->height = height;
+	block->x = in[0].data;
+	block->x_row_stride = in[0].row_stride;
+	block->y = in[kernel->inputs > 1].data;
+	block->y_row_stride = in[kernel->inputs > 1].row_stride;
+	block->y_repeats = !in[kernel->inputs > 1].stride;
+	if (unstaged)
+		reduction->loops->unstaged_rows(reduction->loop, kernel->dtypes[0], block);
+	else
+		(by_columns ? reduction->loops->columns
+			    : reduction->loops->rows)[reduction->loop](block);
+}
+
+static void reduce_run(const struct reduction *reduction, struct stage *stage,
+		       const struct tile_cursor *at, const struct tile_cursor *run, int64_t index,
+		       struct partial into)
+{
+	const struct kernel *kernel = reduction->kernel;
+	const struct walk_axis *axes = reduction->kept->axes;
+	char *sources[KERNEL_INPUTS] = { 0 };
+	struct reduce_block block;
+
+	block.first_index = index;
+	block.one_acc = run->height > 1;
+	for (int64_t y = 0; y < at->height; y++) {
+		for (int64_t x = 0; x < at->width; x += reduction->piece) {
+			for (int i = 0; i < kernel->inputs; i++)
+				if (kernel->data[i])
+					sources[i] = kernel->data[i] + at->offsets[i] +
+						     run->offsets[i] + x * axes[0].strides[i] +
+						     y * axes[1].strides[i];
+			block.accs = into.accs + y * at->width + x;
+			block.indices = into.indices + y * at->width + x;
+			reduce_block(reduction, stage, sources,
+				     block.one_acc ? run->height
+						   : MIN(reduction->piece, at->width - x),
+				     run->width, &block);
+		}
+	}
+}
+
+static void accumulate(struct reduction *reduction, struct stage *stage,
+		       const struct tile_cursor *at, int64_t part, struct partial into)
+{
+	const struct tiling *runs = &reduction->runs;
+	int reduce = reduction->kernel->args.reduce;
+	int64_t share = runs->count / reduction->parts, longer = runs->count % reduction->parts;
+	int64_t first = part * share + MIN(part, longer), count = at->width * at->height;
+	union scalar identity = reduce_identity(reduce, reduction->acc_dtype);
+	struct tile_cursor run;
+
+	for (int64_t i = 0; i < count; i++)
+		into.accs[i] = identity;
+	if (reduce_is_index(reduce))
+		memset(into.indices, 0, count * sizeof(int64_t));
+	if (!runs->count)
+		return;
+	tile_seek(&run, runs, first, share + (part < longer));
+
+	int64_t row = reduction->reduced->axes[0].size;
+	int64_t index =
+		first ? first / (int64_t)div_round_up(row, runs->width) * row + run.index[0] : 0;
+
+	for (; run.left && !reduction->decided; tile_next(&run)) {
+		reduce_run(reduction, stage, at, &run, index, into);
+		if (reduction->decisive >= 0 && into.accs[0].integer == reduction->decisive)
+			reduction->decided = true;
+		index += run.width;
+	}
+}
+
+static void mark(const struct reduction *reduction, struct grid out, const struct tile_cursor *at,
+		 const int64_t *indices)
+{
+	for (int64_t y = 0; y < at->height; y++)
+		for (int64_t x = 0; x < at->width; x++)
+			out.data[x * out.stride + y * out.row_stride +
+				 walk_offset(reduction->reduced, KERNEL_OUT, *indices++)] = 1;
+}
+
+static void finish(const struct reduction *reduction, const struct tile_cursor *at,
+		   struct partial from)
+{
+	const struct kernel *kernel = reduction->kernel;
+	const struct kernel_args *args = &kernel->args;
+	const struct walk_axis *axes = reduction->kept->axes;
+	struct grid out = { kernel->data[KERNEL_OUT] + at->offsets[KERNEL_OUT],
+			    axes[0].strides[KERNEL_OUT], axes[1].strides[KERNEL_OUT] };
+	enum shmbuf_dtype dtype = reduction->acc_dtype;
+	int64_t count = at->width * at->height;
+
+	if (args->sets_flag) {
+		mark(reduction, out, at, from.indices);
+		return;
+	}
+	if (reduce_is_index(args->reduce)) {
+		tile_store(kernel->dtypes[KERNEL_OUT], out, SHMBUF_INT64, from.indices, at->width,
+			   at->height, false);
+		return;
+	}
+	if (args->divides && dtype != SHMBUF_FLOAT64) {
+		for (int64_t i = 0; i < count; i++)
+			from.accs[i].real = (double)from.accs[i].integer;
+		dtype = SHMBUF_FLOAT64;
+	}
+	if (args->divides || args->roots) {
+		struct kernel_args own = *args;
+
+		for (int64_t i = 0; i < count; i++)
+			from.accs[i].real = reduce_finish(&own, from.accs[i].real);
+	}
+	tile_store(kernel->dtypes[KERNEL_OUT], out, dtype, from.accs, at->width, at->height, false);
+}
+
+static void reduce_tiles(void *context, size_t task)
+{
+	struct reduction *reduction = context;
+	_Alignas(CACHE_LINE) union scalar accs[TILE];
+	_Alignas(CACHE_LINE) int64_t indices[TILE];
+	struct tile_cursor at;
+	struct stage stage;
+
+	stage_begin(&stage, reduction->kernel);
+	for (tile_begin(&at, &reduction->outputs, task); at.left; tile_next(&at)) {
+		accumulate(reduction, &stage, &at, 0, (struct partial){ accs, indices });
+		finish(reduction, &at, (struct partial){ accs, indices });
+	}
+}
+
+/* Each part has its accumulators and then its indices, in cache lines of its own. */
+static int64_t part_size(const struct reduction *reduction)
+{
+	return (int64_t)round_up(reduction->outputs.width * reduction->outputs.height,
+				 CACHE_LINE / sizeof(union scalar));
+}
+
+static struct partial part_at(const struct reduction *reduction, int64_t index)
+{
+	union scalar *accs = reduction->partials + 2 * index * part_size(reduction);
+
+	return (struct partial){ accs, &accs[part_size(reduction)].integer };
+}
+
+static void reduce_part(void *context, size_t task)
+{
+	struct reduction *reduction = context;
+	struct tile_cursor at;
+	struct stage stage;
+
+	stage_begin(&stage, reduction->kernel);
+	tile_seek(&at, &reduction->outputs, (int64_t)task / reduction->parts, 1);
+	accumulate(reduction, &stage, &at, (int64_t)task % reduction->parts,
+		   part_at(reduction, (int64_t)task));
+}
+
+static void join_parts(const struct reduction *reduction, int64_t tile)
+{
+	struct partial all = part_at(reduction, tile * reduction->parts);
+	int reduce = reduction->kernel->args.reduce;
+	struct tile_cursor at;
+
+	tile_seek(&at, &reduction->outputs, tile, 1);
+	for (int64_t part = 1; part < reduction->parts; part++) {
+		struct partial next = part_at(reduction, tile * reduction->parts + part);
+
+		for (int64_t i = 0; i < at.width * at.height; i++)
+			if (reduce_join(reduce, reduction->acc_dtype, &all.accs[i], next.accs[i]) &&
+			    reduce_is_index(reduce))
+				all.indices[i] = next.indices[i];
+	}
+	finish(reduction, &at, all);
+}
+
+static int reduce_in_parts(struct reduction *reduction)
+{
+	int64_t tasks = reduction->outputs.count * reduction->parts;
+	struct shmbuf_buffer *buffer;
+	int err = shmbuf_pool_alloc(NULL, 2 * tasks * part_size(reduction) * sizeof(union scalar),
+				    &buffer);
+
+	if (err)
+		return err;
+	reduction->partials = shmbuf_buffer_data(buffer);
+	parallel_for(tasks, reduce_part, reduction);
+	for (int64_t tile = 0; tile < reduction->outputs.count; tile++)
+		join_parts(reduction, tile);
+	shmbuf_buffer_unref(buffer);
+	return 0;
+}
+
+/* The loops want a long axis first, even if a short one lies closer in memory. */
+static void lead_with_long_axis(struct walk *walk)
+{
+	int longest = 0;
+
+	for (int axis = 1; axis < walk->rank; axis++)
+		if (walk->axes[longest].size < STRIP &&
+		    walk->axes[axis].size > walk->axes[longest].size)
+			longest = axis;
+	if (!longest)
+		return;
+	walk_raise_axis(walk, longest);
+
+	struct walk_axis shorter = walk->axes[0];
+
+	walk->axes[0] = walk->axes[1];
+	walk->axes[1] = shorter;
+}
+
+static bool has_unstaged_rows(const struct reduction *reduction)
+{
+	const struct walk_axis *row = reduction->reduced->axes;
+	enum shmbuf_dtype dtype = reduction->kernel->dtypes[0], work = reduction->kernel->args.work;
+
+	if (!reduction->fused || !reduction->loops->unstaged_rows || row->size < STRIP ||
+	    (reduction->loop != REDUCE_SUM && reduction->loop != REDUCE_SQUARES))
+		return false;
+	if (dtype == work)
+		return row->strides[0] == 2 * (int64_t)element_size(work);
+	return work == SHMBUF_FLOAT32 && is_half(dtype) && row->strides[0] == sizeof(uint16_t);
+}
+
+static void choose_shape(struct reduction *reduction)
+{
+	const struct kernel *kernel = reduction->kernel;
+	const struct walk_axis *kept = reduction->kept->axes, *reduced = reduction->reduced->axes;
+
+	if (reduced->size < STRIP)
+		lead_with_long_axis(reduction->kept);
+	if (kept->size < reduction->narrowest && !reduce_is_index(kernel->args.reduce))
+		lead_with_long_axis(reduction->reduced);
+
+	bool outputs_are_closer =
+		widest_stride(kernel, reduction->kept) < widest_stride(kernel, reduction->reduced);
+	int64_t length, outputs, lines = 1;
+
+	reduction->by_columns = kept->size >= reduction->narrowest &&
+				(outputs_are_closer || reduced->size < reduction->narrowest);
+	reduction->in_place = reduction->fused;
+	for (int i = 0; i < kernel->inputs; i++)
+		reduction->in_place &=
+			is_usable(kernel, i, (reduction->by_columns ? kept : reduced)->strides[i],
+				  i && !reduction->by_columns);
+
+	reduction->unstaged = !reduction->by_columns && has_unstaged_rows(reduction);
+	reduction->in_place |= reduction->unstaged;
+
+	if (reduction->by_columns) {
+		int64_t rows = kept->size > TILE / 2
+				       ? STREAMED_ROWS
+				       : MAX(TILE / kept->size & -COLUMN_ROWS, COLUMN_ROWS);
+
+		length = MIN(reduced->size, rows);
+		reduction->piece = reduction->in_place || kept->size * length <= TILE
+					   ? TILE
+					   : TILE / length & -STRIP;
+		outputs = TILE;
+	} else if (outputs_are_closer) {
+		reduction->piece = outputs = kept->size;
+		length = TILE / outputs & -STRIP;
+	} else {
+		bool reads_twice = reduce_is_index(kernel->args.reduce) &&
+				   reduction->acc_dtype != SHMBUF_FLOAT64;
+		int64_t most = !reduction->in_place			 ? TILE
+			       : reads_twice || reduction->decisive >= 0 ? 2 * TILE
+									 : TASK;
+
+		/* With one-byte elements a task of the usual size is too short to pay. */
+		if (most == TASK && kernel->args.work == SHMBUF_UINT8 && reduced->size > 4 * TASK)
+			most = 4 * TASK;
+		length = MIN(reduced->size, most);
+		reduction->piece = most / length;
+		outputs = length < reduced->size ? 1 : MIN(TILE, TASK / length);
+		if (!reduce_is_index(kernel->args.reduce) &&
+		    MIN(reduction->piece, reduced[1].size) > kept->size) {
+			lines = reduction->piece;
+			reduction->piece = outputs = 1;
+		}
+	}
+	reduction->runs = walk_tiling(reduction->reduced, length, lines);
+	reduction->outputs =
+		walk_tiling(reduction->kept, outputs, outputs / MIN(outputs, kept->size));
+}
+
+int cpu_reduce(const struct kernel *kernel)
+{
+	const struct kernel_args *args = &kernel->args;
+	bool on_bools = formula_is_test(args->formula) ||
+			(args->formula == F_COPY && kernel->dtypes[0] == SHMBUF_BOOL);
+	const struct reduce_loops *loops = (*ISA_SELECT(reduce_loops))[term_dtype(args)];
+
+	if (cpu_reduce_windows(kernel, loops) || cpu_reduce_pairs(kernel, loops))
+		return 0;
+
+	struct walk kept, reduced;
+	struct reduction reduction = {
+		.kernel = kernel,
+		.loops = loops,
+		.loop = fused_loop(args) ? fused_loop(args) : args->reduce,
+		.fused = fused_loop(args),
+		.narrowest = reduce_is_index(args->reduce) ? STRIP : loops->narrowest,
+		.acc_dtype = acc_dtype(args),
+		.kept = &kept,
+		.reduced = &reduced,
+		.parts = 1,
+		.decisive = -1,
+	};
+
+	walk_assign(&kept, &kernel->kept);
+	walk_assign(&reduced, &kernel->reduced);
+	if (on_bools && kernel->kept.count == 1 && reduction.acc_dtype == SHMBUF_INT64 &&
+	    (args->reduce == REDUCE_MIN || args->reduce == REDUCE_MAX))
+		reduction.decisive = args->reduce == REDUCE_MAX;
+	if (kernel->reduced.count)
+		choose_shape(&reduction);
+	else
+		reduction.outputs = walk_tiling(reduction.kept, TILE, 1);
+
+	int64_t work =
+		reduction.outputs.width * reduction.outputs.height * MAX(kernel->reduced.count, 1);
+
+	if (work >= 2 * TASK && reduction.outputs.count < ENOUGH_TASKS) {
+		reduction.parts =
+			MIN(MIN(work / TASK, kernel->reduced.count / SHORTEST_PART),
+			    MIN(reduction.runs.count, ENOUGH_TASKS / reduction.outputs.count));
+		if (reduction.parts > 1)
+			return reduce_in_parts(&reduction);
+		reduction.parts = 1;
+	}
+	tiling_run(&reduction.outputs, TASK / MAX(kernel->reduced.count, 1), reduce_tiles,
+		   &reduction);
+	return 0;
+}
