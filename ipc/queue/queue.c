@@ -24,8 +24,13 @@
 
 struct end {
 	_Alignas(CACHE_LINE) _Atomic uint64_t link;
-	_Atomic uint32_t has_waiters; /* a futex, set by those who sleep until this end moves */
-	_Atomic pid_t last_pid;	      /* of the last process to move it */
+	_Atomic pid_t last_pid; /* of the last process to move it */
+
+	/*
+	 * A futex, odd while someone may be asleep until this end moves. It counts, as a flag could be
+	 * cleared and set again between one sleeper's last check and its sleep.
+	 */
+	_Atomic uint32_t wake_sequence;
 };
 
 struct root {
@@ -81,14 +86,17 @@ static struct node *node_in(const struct arena_block *block)
 	return (struct node *)block->data;
 }
 
-/* The link was stored before this reads `has_waiters`; await_move() does the reverse. */
+/* The link was stored before this reads `wake_sequence`; await_move() does the reverse. */
 static void wake_waiters(struct end *end)
 {
 	if (!own_pid)
 		own_pid = getpid();
 	atomic_store_explicit(&end->last_pid, own_pid, memory_order_relaxed);
-	if (end->has_waiters && atomic_exchange(&end->has_waiters, 0))
-		futex_wake_all(&end->has_waiters);
+
+	uint32_t sequence = end->wake_sequence;
+
+	if (sequence & 1 && atomic_compare_exchange_strong(&end->wake_sequence, &sequence, sequence + 1))
+		futex_wake_all(&end->wake_sequence);
 }
 
 static bool moves_soon(struct shmbuf_queue *queue, const struct end *end, uint64_t seen)
@@ -111,9 +119,11 @@ static int await_move(struct shmbuf_queue *queue, struct end *end, uint64_t seen
 			    end == &queue->root->tail ? "empty" : "full");
 	if (moves_soon(queue, end, seen))
 		return 0;
-	end->has_waiters = 1;
+
+	uint32_t sequence = atomic_fetch_or(&end->wake_sequence, 1) | 1;
+
 	if (end->link == seen)
-		futex_wait(&end->has_waiters, 1, deadline_slice_ns(deadline));
+		futex_wait(&end->wake_sequence, sequence, deadline_slice_ns(deadline));
 	return end->link == seen ? check_interrupt() : 0;
 }
 
@@ -424,7 +434,11 @@ static int start_list(struct shmbuf_queue *queue, uint32_t max_items)
 int shmbuf_queue_attach(int fd, struct shmbuf_queue **out)
 {
 	struct shmbuf_queue *queue = calloc(1, sizeof(*queue));
-	int err = queue ? arena_attach(fd, &queue->arena) : fail_alloc();
+
+	if (!queue)
+		return fail_alloc();
+
+	int err = arena_attach(fd, &queue->arena);
 
 	if (err) {
 		free(queue);

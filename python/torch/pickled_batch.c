@@ -573,7 +573,11 @@ static int read_part(struct reader *reader, PyObject *parts)
 	const struct record *record = take_meta(reader, sizeof(*record));
 	struct shmbuf_tensor view;
 	PyObject *part;
-	int err = record ? read_view(reader, record, &view) : fail_damaged();
+
+	if (!record)
+		return fail_damaged();
+
+	int err = read_view(reader, record, &view);
 
 	if (err)
 		return err;

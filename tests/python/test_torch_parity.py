@@ -26,30 +26,8 @@ ALL_DTYPES = sorted({v for v in vars(torch).values() if isinstance(v, torch.dtyp
 DTYPES = [dtype for dtype in ALL_DTYPES if not str(dtype).startswith("torch.q")]
 USUAL_DTYPES = [torch.float32, torch.complex64, torch.int64, torch.uint8, torch.bfloat16]
 ARRAY_DTYPES = [
-    *[
-        "?",
-        "u1",
-        "i2",
-        "i8",
-        "f2",
-        "f4",
-        "f8",
-        "g",
-        "c8",
-        "c16",
-        "G",
-        ">f4",
-        ">i8",
-        ">c8",
-        "M8[ns]",
-        "m8[s]",
-        "S3",
-        "U2",
-        ">U2",
-        "V5",
-        "u1,f8",
-        ">i2,<f4",
-    ],
+    *("?", "u1", "i2", "i8", "f2", "f4", "f8", "g", "c8", "c16", "G", ">f4", ">i8", ">c8"),
+    *("M8[ns]", "m8[s]", "S3", "U2", ">U2", "V5", "u1,f8", ">i2,<f4"),
     np.dtype([("a", "u1"), ("b", "f4", (2,))], align=True),
     np.dtype("f4", metadata={"unit": "m"}),
 ]
@@ -164,13 +142,12 @@ def observe(value):
         flags = value.flags
         plain = np.asarray(value)
         fields = [plain[name] for name in plain.dtype.names or ()] or [plain]
+        content = plain.flat if plain.dtype == object else map(np.ndarray.tobytes, fields)
         return {
             "type": (type(value), value.dtype, value.dtype.str, value.dtype.metadata),
             "layout": (value.shape, value.strides),
             "flags": (flags.writeable, flags.aligned, flags.c_contiguous, flags.f_contiguous),
-            "values": hash(
-                tuple(plain.flat if plain.dtype == object else map(np.ndarray.tobytes, fields))
-            ),
+            "values": hash(tuple(content)),
             "mask": hash(np.ma.getmask(value).tobytes()),
         }
     formats = [torch.contiguous_format, torch.channels_last, torch.channels_last_3d]

@@ -64,7 +64,7 @@ def signal_once(step, result):
 
 
 class Signalling:
-    """Arrives as its value. It raises the signal as it is pickled or unpickled, if that is pending."""
+    """Arrives as its value. Its pickling and its unpickling raise the signal, if pending."""
 
     def __init__(self, value):
         self.value = value
@@ -165,7 +165,7 @@ def test_an_interrupted_consumer_that_leaves_gives_its_item_back(closes):
         pending.add("unpickle")
         with interrupted_by(KeyboardInterrupt):
             items.get()
-        join(start(lambda: pytest.raises(queue.Empty, items.get_nowait)))
+        join(start(lambda: os._exit(items.qsize())))
         items.put("fills it")
         if closes:
             items.close()

@@ -166,7 +166,7 @@ class _Pickler(pickle.Pickler):
             if is_subclass or tensor.is_quantized or tensor.is_mkldnn or tensor.is_nested:
                 return tensor.__reduce_ex__(_PROTOCOL)
 
-            # Unpickling a sparse tensor in that way would keep it for ever, for torch.load to check.
+            # That way, the receiver would keep a sparse tensor for ever, for torch.load to check.
             rebuild, arguments = _REDUCERS[kind](tensor.detach())
             return _finish_tensor, (_Call(rebuild, *arguments), kind, tensor.requires_grad)
         torch.utils.hooks.warn_if_has_hooks(tensor)  # type: ignore[no-untyped-call]
