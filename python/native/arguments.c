@@ -7,15 +7,22 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+/* An entry of `names` is one name, or from PY_SIGNATURE() a list of them with commas. */
 static int intern_names(struct py_signature *signature)
 {
 	int count = 0;
 
-	for (; count < PY_MAX_PARAMETERS && signature->names[count]; count++) {
-		signature->interned[count] = PyUnicode_InternFromString(signature->names[count]);
-		if (!signature->interned[count])
-			return PY_RAISED;
-	}
+	for (int i = 0; i < PY_MAX_PARAMETERS && signature->names[i]; i++)
+		for (const char *at = signature->names[i]; *at; at += strspn(at, ", ")) {
+			size_t length = strcspn(at, ",");
+			PyObject *name = PyUnicode_FromStringAndSize(at, length);
+
+			if (!name)
+				return PY_RAISED;
+			PyUnicode_InternInPlace(&name);
+			signature->interned[count++] = name;
+			at += length;
+		}
 	signature->count = count;
 	return 0;
 }
@@ -38,7 +45,7 @@ static int find_parameter(const struct py_signature *signature, PyObject *name)
 		if (signature->interned[i] == name)
 			return i;
 	for (int i = 0; i < signature->count; i++)
-		if (!PyUnicode_CompareWithASCIIString(name, signature->names[i]))
+		if (PyUnicode_Check(name) && !PyUnicode_Compare(name, signature->interned[i]))
 			return i;
 	return -1;
 }
@@ -62,8 +69,8 @@ static int end_parse(const struct py_signature *signature, PyObject **out)
 {
 	for (int i = 0; i < signature->required; i++)
 		if (!out[i])
-			return py_fail(PyExc_TypeError, "%s() is missing the argument '%s'",
-				       signature->function, signature->names[i]);
+			return py_fail(PyExc_TypeError, "%s() is missing the argument %R",
+				       signature->function, signature->interned[i]);
 	for (int i = signature->required; i < signature->count; i++)
 		if (out[i] == Py_None)
 			out[i] = NULL;
@@ -137,7 +144,7 @@ int py_to_int(PyObject *object, const char *what, int64_t least, int64_t most, i
 	return 0;
 }
 
-/* A negative one is a deadline that has passed, as in `end - time.monotonic()`. */
+/* A negative timeout is a deadline that has passed, as in `end - time.monotonic()`. */
 int py_to_timeout(PyObject *object, double *out)
 {
 	if (!object)
@@ -192,10 +199,10 @@ int py_to_choice(PyObject *object, const char *what, const char *const *choices,
 	return py_fail(PyExc_ValueError, "%s must be %s, not %R", what, listed, object);
 }
 
-static PyObject *dtype_names[SHMBUF_DTYPE_END];
-
 PyObject *py_from_dtype(enum shmbuf_dtype dtype)
 {
+	static PyObject *dtype_names[SHMBUF_DTYPE_END];
+
 	if (!dtype_names[dtype])
 		dtype_names[dtype] = PyUnicode_InternFromString(shmbuf_dtype_name(dtype));
 	return Py_XNewRef(dtype_names[dtype]);
@@ -204,17 +211,17 @@ PyObject *py_from_dtype(enum shmbuf_dtype dtype)
 static int parse_dtype(PyObject *object, enum shmbuf_dtype *out)
 {
 	PyObject *name = PyUnicode_Check(object) ? Py_NewRef(object)
-						 : py_support("dtype_name", "(O)", object);
+						 : py_interop("dtype_name", "(O)", object);
 	const char *text = NULL;
 	int err = name ? py_to_text(name, "dtype", &text) : PY_RAISED;
 
 	if (!err)
-		err = shmbuf_dtype_parse(text, out);
+		err = py_check(shmbuf_dtype_parse(text, out));
 	Py_XDECREF(name);
 	return err;
 }
 
-/* Literals and other libraries' dtypes are the same few objects, time after time. */
+/* Cached by identity, since string literals and other libraries' dtypes are long-lived objects. */
 int py_to_dtype(PyObject *object, enum shmbuf_dtype *out)
 {
 	static struct {
@@ -232,11 +239,11 @@ int py_to_dtype(PyObject *object, enum shmbuf_dtype *out)
 		return 0;
 	}
 
-	int err = parse_dtype(object, out);
+	if (parse_dtype(object, out))
+		return PY_RAISED;
+
 	PyObject *evicted = seen[slot].object;
 
-	if (err)
-		return err;
 	seen[slot].object = Py_NewRef(object);
 	seen[slot].dtype = *out;
 	Py_XDECREF(evicted);

@@ -7,50 +7,28 @@
 
 static PyObject *encode(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "encode",
-						 2,
-						 2,
-						 { "x", "spec", "residual", "clip", "limit",
-						   "device", "pool", "stream" } };
-	enum {
-		X,
-		SPEC,
-		RESIDUAL,
-		CLIP,
-		LIMIT,
-		DEVICE,
-		POOL,
-		STREAM,
-		COUNT
-	};
+	PY_SIGNATURE("encode", 2, 2, x, spec, residual, clip, limit, device, pool, stream);
 	struct shmbuf_codec_state state = { 0 };
 	struct shmbuf_encode_options options = { .state = &state };
 	struct shmbuf_tensor tensor, residual, out;
 	const char *spec = NULL;
 	struct py_call call;
-	PyObject *arg[COUNT];
 	int64_t limit = 0;
-	int err = py_parse(&signature, PY_ARGUMENTS, arg);
+	int err;
 
-	if (err || (err = py_to_text(arg[SPEC], "spec", &spec)) ||
-	    (err = py_to_double(arg[CLIP], &options.clip)) ||
-	    (err = py_to_int(arg[LIMIT], "limit", 1, INT64_MAX, &limit)) ||
-	    (err = py_to_pool(arg[POOL], arg[DEVICE], &options.pool)))
-		return py_raise(err);
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || py_to_text(arg.spec, "spec", &spec) ||
+	    py_to_double(arg.clip, &options.clip) ||
+	    py_to_int(arg.limit, "limit", 1, INT64_MAX, &limit) ||
+	    py_to_pool(arg.pool, arg.device, &options.pool))
+		return NULL;
+	if (py_begin(&call, arg.stream) || py_input(&call, arg.x, &tensor) ||
+	    py_output(&call, arg.residual, &residual) || py_use_pool(&call, options.pool))
+		return py_abort(&call);
 	options.limit = limit;
-	options.residual = arg[RESIDUAL] ? &residual : NULL;
-	if (!(err = py_begin(&call, arg[STREAM])) && !(err = py_input(&call, arg[X], &tensor)) &&
-	    !(err = py_output(&call, arg[RESIDUAL], &residual)) &&
-	    !(err = py_use_pool(&call, options.pool))) {
-		options.stream = call.stream;
-		PY_RUN(&call, err = shmbuf_encode(&out, &tensor, spec, &options));
-	}
-
-	PyObject *result = py_finish(&call, err, NULL, &out);
-
-	if (result)
-		py_as_tensor(result)->sent = state.sent;
-	return result;
+	options.residual = arg.residual ? &residual : NULL;
+	options.stream = call.stream;
+	PY_RUN(&call, err = shmbuf_encode(&out, &tensor, spec, &options));
+	return py_finish_encoded(&call, err, &out, state.sent);
 }
 
 /* Arguments that describe a new result must not contradict a given one. */
@@ -60,10 +38,10 @@ static int check_out(const struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
 	if (tensor_is_unset(out))
 		return 0;
 	if (dtype && dtype != out->dtype)
-		return fail(EINVAL, "dtype is %s, but that of out is %s", shmbuf_dtype_name(dtype),
-			    shmbuf_dtype_name(out->dtype));
+		return py_fail(PyExc_ValueError, "dtype is %s, but that of out is %s",
+			       shmbuf_dtype_name(dtype), shmbuf_dtype_name(out->dtype));
 	if (pool && shmbuf_pool_device(pool) != out->device)
-		return fail(EINVAL, "out is not on the device that was asked for");
+		return py_fail(PyExc_ValueError, "out is not on the device that was asked for");
 	return 0;
 }
 
@@ -73,39 +51,37 @@ PyObject *py_cast(const struct py_cast *cast)
 	struct shmbuf_pool *pool = NULL;
 	struct shmbuf_tensor tensor, out;
 	struct py_call call;
-	int err = py_begin(&call, cast->stream);
+	int err;
 
-	if (!err && !(err = py_to_dtype(cast->dtype, &dtype)) &&
-	    !(err = py_to_pool(cast->pool, cast->device, &pool)) &&
-	    !(err = py_use_pool(&call, pool)) && !(err = py_output(&call, cast->out, &out)) &&
-	    !(err = check_out(&out, dtype, pool)) && !(err = py_input(&call, cast->x, &tensor)))
-		PY_RUN(&call, err = shmbuf_cast(&out, &tensor, dtype ? dtype : tensor.dtype, pool,
-						call.stream));
+	if (py_to_dtype(cast->dtype, &dtype) || py_to_pool(cast->pool, cast->device, &pool))
+		return NULL;
+	if (py_begin(&call, cast->stream) || py_use_pool(&call, pool) ||
+	    py_output(&call, cast->out, &out) || check_out(&out, dtype, pool) ||
+	    py_input(&call, cast->x, &tensor))
+		return py_abort(&call);
+	PY_RUN(&call,
+	       err = shmbuf_cast(&out, &tensor, dtype ? dtype : tensor.dtype, pool, call.stream));
 	return py_finish(&call, err, cast->out, &out);
 }
 
 static PyObject *decode(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = {
-		"decode", 1, 2, { "x", "out", "dtype", "device", "pool", "stream" }
-	};
-	PyObject *arg[6];
+	PY_SIGNATURE("decode", 1, 2, x, out, dtype, device, pool, stream);
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg))
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all))
 		return NULL;
-	return py_cast(&(struct py_cast){ arg[0], arg[2], arg[1], arg[3], arg[4], arg[5] });
+	return py_cast(
+		&(struct py_cast){ arg.x, arg.dtype, arg.out, arg.device, arg.pool, arg.stream });
 }
 
 static PyObject *cast(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = {
-		"cast", 2, 2, { "x", "dtype", "out", "device", "pool", "stream" }
-	};
-	PyObject *arg[6];
+	PY_SIGNATURE("cast", 2, 2, x, dtype, out, device, pool, stream);
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg))
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all))
 		return NULL;
-	return py_cast(&(struct py_cast){ arg[0], arg[1], arg[2], arg[3], arg[4], arg[5] });
+	return py_cast(
+		&(struct py_cast){ arg.x, arg.dtype, arg.out, arg.device, arg.pool, arg.stream });
 }
 
 #define INLINE_INPUTS 8
@@ -119,72 +95,51 @@ struct inputs {
 static int gather_inputs(struct py_call *call, PyObject *given, bool written, struct inputs *out)
 {
 	PyObject *arrays = PySequence_Tuple(given);
-	int err = py_hold(call, arrays);
 
-	if (err)
-		return err;
+	if (py_hold(call, arrays))
+		return PY_RAISED;
 	out->count = Py_SIZE(arrays);
 	out->tensors = out->count <= INLINE_INPUTS
 			       ? out->few
 			       : py_scratch(call, out->count * sizeof(*out->tensors));
 	if (!out->tensors)
 		return PY_RAISED;
-	for (size_t i = 0; !err && i < out->count; i++)
-		err = (written ? py_output : py_input)(call, PyTuple_GetItem(arrays, i),
-						       &out->tensors[i]);
-	return err;
+	for (size_t i = 0; i < out->count; i++)
+		if ((written ? py_output : py_input)(call, PyTuple_GetItem(arrays, i),
+						     &out->tensors[i]))
+			return PY_RAISED;
+	return 0;
 }
 
 static PyObject *accumulate(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "accumulate",
-						 1,
-						 3,
-						 { "inputs", "out", "op", "scale", "add", "mean_of",
-						   "write_back", "dtype", "device", "pool",
-						   "stream" } };
-	enum {
-		INPUTS,
-		OUT,
-		OP,
-		SCALE,
-		ADD,
-		MEAN_OF,
-		WRITE_BACK,
-		DTYPE,
-		DEVICE,
-		POOL,
-		STREAM,
-		COUNT
-	};
+	PY_SIGNATURE("accumulate", 1, 3, inputs, out, op, scale, add, mean_of, write_back, dtype,
+		     device, pool, stream);
 	struct shmbuf_accumulate_options options = { 0 };
 	struct shmbuf_tensor out;
+	int op = SHMBUF_SUM, err;
 	struct inputs inputs;
 	struct py_call call;
-	PyObject *arg[COUNT];
 	int64_t mean_of = 0;
-	int op = SHMBUF_SUM, err = py_parse(&signature, PY_ARGUMENTS, arg);
 
-	if (err || (err = py_to_choice(arg[OP], "op", PY_CHOICES("sum", "mean"), &op)) ||
-	    (err = py_to_double(arg[SCALE], &options.scale)) ||
-	    (err = py_to_bool(arg[ADD], &options.add)) ||
-	    (err = py_to_int(arg[MEAN_OF], "mean_of", 1, INT64_MAX, &mean_of)) ||
-	    (err = py_to_bool(arg[WRITE_BACK], &options.write_back)) ||
-	    (err = py_to_dtype(arg[DTYPE], &options.dtype)) ||
-	    (err = py_to_pool(arg[POOL], arg[DEVICE], &options.pool)))
-		return py_raise(err);
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) ||
+	    py_to_choice(arg.op, "op", PY_CHOICES("sum", "mean"), &op) ||
+	    py_to_double(arg.scale, &options.scale) || py_to_bool(arg.add, &options.add) ||
+	    py_to_int(arg.mean_of, "mean_of", 1, INT64_MAX, &mean_of) ||
+	    py_to_bool(arg.write_back, &options.write_back) ||
+	    py_to_dtype(arg.dtype, &options.dtype) ||
+	    py_to_pool(arg.pool, arg.device, &options.pool))
+		return NULL;
+	if (py_begin(&call, arg.stream) || py_use_pool(&call, options.pool) ||
+	    py_output(&call, arg.out, &out) || check_out(&out, options.dtype, options.pool) ||
+	    gather_inputs(&call, arg.inputs, options.write_back, &inputs))
+		return py_abort(&call);
 	options.op = op;
-	options.has_scale = arg[SCALE];
+	options.has_scale = arg.scale;
 	options.mean_of = mean_of;
-	if (!(err = py_begin(&call, arg[STREAM])) && !(err = py_use_pool(&call, options.pool)) &&
-	    !(err = py_output(&call, arg[OUT], &out)) &&
-	    !(err = check_out(&out, options.dtype, options.pool)) &&
-	    !(err = gather_inputs(&call, arg[INPUTS], options.write_back, &inputs))) {
-		options.stream = call.stream;
-		PY_RUN(&call,
-		       err = shmbuf_accumulate(&out, inputs.tensors, inputs.count, &options));
-	}
-	return py_finish(&call, err, arg[OUT], &out);
+	options.stream = call.stream;
+	PY_RUN(&call, err = shmbuf_accumulate(&out, inputs.tensors, inputs.count, &options));
+	return py_finish(&call, err, arg.out, &out);
 }
 
 static PyObject *list_codecs(PY_UNUSED, PyObject *Py_UNUSED(none))
@@ -203,11 +158,11 @@ static PyObject *list_codecs(PY_UNUSED, PyObject *Py_UNUSED(none))
 
 static int input_bytes(struct py_call *call, PyObject *object, struct shmbuf_tensor *out)
 {
-	int err = py_input(call, object, out);
-
-	if (!err && (out->codec != SHMBUF_RAW || !shmbuf_tensor_is_contiguous(out)))
-		return fail(EINVAL, "the bytes must be one plain, contiguous run");
-	return err;
+	if (py_input(call, object, out))
+		return PY_RAISED;
+	if (out->codec != SHMBUF_RAW || !shmbuf_tensor_is_contiguous(out))
+		return py_fail(PyExc_ValueError, "the bytes must be one plain, contiguous run");
+	return 0;
 }
 
 static int find_codec(const char *name, uint8_t *out)
@@ -217,7 +172,7 @@ static int find_codec(const char *name, uint8_t *out)
 			*out = codec;
 			return 0;
 		}
-	return fail(EINVAL, "'%.100s' is not the name of a codec", name);
+	return py_fail(PyExc_ValueError, "'%.100s' is not the name of a codec", name);
 }
 
 /* Copy `bytes` into the described tensor `out`. They need no alignment. */
@@ -225,7 +180,9 @@ static int fill_from_bytes(struct shmbuf_tensor *out, const struct shmbuf_tensor
 			   shmbuf_stream stream)
 {
 	int64_t size = shmbuf_tensor_nbytes(bytes);
-	struct shmbuf_tensor view, copy;
+	struct shmbuf_tensor view = { bytes->data, .device = bytes->device, .dtype = SHMBUF_UINT8,
+				      .rank = 1,   .shape = { size },	    .strides = { 1 } },
+			     copy;
 
 	if (out->codec != SHMBUF_RAW)
 		out->encoded_size = size;
@@ -234,10 +191,9 @@ static int fill_from_bytes(struct shmbuf_tensor *out, const struct shmbuf_tensor
 			    shmbuf_dtype_name(out->dtype), format_shape(out).text,
 			    shmbuf_tensor_nbytes(out), size);
 
-	int err = shmbuf_tensor_wrap(&view, bytes->data, SHMBUF_UINT8, 1, &size);
+	int err = shmbuf_tensor_clone(&copy, &view, NULL, stream);
 
-	view.device = bytes->device;
-	if (err || (err = shmbuf_tensor_clone(&copy, &view, NULL, stream)))
+	if (err)
 		return err;
 	out->data = copy.data;
 	out->buffer = copy.buffer;
@@ -247,32 +203,21 @@ static int fill_from_bytes(struct shmbuf_tensor *out, const struct shmbuf_tensor
 
 static PyObject *from_payload(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = {
-		"from_payload", 4, 4, { "payload", "codec", "dtype", "shape" }
-	};
-	enum {
-		PAYLOAD,
-		CODEC,
-		DTYPE,
-		SHAPE,
-		COUNT
-	};
+	PY_SIGNATURE("from_payload", 4, 4, payload, codec, dtype, shape);
 	enum shmbuf_dtype dtype = SHMBUF_NO_DTYPE;
 	struct shmbuf_tensor bytes, out;
 	int64_t shape[SHMBUF_MAX_RANK];
 	const char *codec = "";
 	struct py_call call;
-	PyObject *arg[COUNT];
-	int rank, err = py_parse(&signature, PY_ARGUMENTS, arg);
+	int rank, err;
 
-	if (err || (err = py_to_text(arg[CODEC], "codec", &codec)) ||
-	    (err = py_to_dtype(arg[DTYPE], &dtype)) ||
-	    (err = py_to_shape(arg[SHAPE], &rank, shape)) ||
-	    (err = tensor_describe(&out, dtype, rank, shape)) ||
-	    (err = find_codec(codec, &out.codec)))
-		return py_raise(err);
-	if (!(err = py_begin(&call, NULL)) && !(err = input_bytes(&call, arg[PAYLOAD], &bytes)))
-		PY_RUN(&call, err = fill_from_bytes(&out, &bytes, call.stream));
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || py_to_text(arg.codec, "codec", &codec) ||
+	    py_to_dtype(arg.dtype, &dtype) || py_to_shape(arg.shape, &rank, shape) ||
+	    py_check(tensor_describe(&out, dtype, rank, shape)) || find_codec(codec, &out.codec))
+		return NULL;
+	if (py_begin(&call, NULL) || input_bytes(&call, arg.payload, &bytes))
+		return py_abort(&call);
+	PY_RUN(&call, err = fill_from_bytes(&out, &bytes, call.stream));
 	return py_finish(&call, err, NULL, &out);
 }
 
@@ -280,13 +225,15 @@ static int give_shape(struct shmbuf_tensor *tensor, PyObject *given)
 {
 	int64_t shape[SHMBUF_MAX_RANK];
 	struct shmbuf_tensor shaped;
-	int rank, err = py_to_shape(given, &rank, shape);
+	int rank;
 
-	if (err || (err = tensor_describe(&shaped, tensor->dtype, rank, shape)))
-		return err;
+	if (py_to_shape(given, &rank, shape) ||
+	    py_check(tensor_describe(&shaped, tensor->dtype, rank, shape)))
+		return PY_RAISED;
 	if (shmbuf_tensor_count(&shaped) != shmbuf_tensor_count(tensor))
-		return fail(EINVAL, "the message has %ld elements, which the shape %s has not",
-			    shmbuf_tensor_count(tensor), format_shape(&shaped).text);
+		return py_fail(PyExc_ValueError,
+			       "the message has %ld elements, which the shape %s has not",
+			       shmbuf_tensor_count(tensor), format_shape(&shaped).text);
 	tensor->rank = rank;
 	memcpy(tensor->shape, shaped.shape, rank * sizeof(*shape));
 	memcpy(tensor->strides, shaped.strides, rank * sizeof(*shape));
@@ -295,36 +242,38 @@ static int give_shape(struct shmbuf_tensor *tensor, PyObject *given)
 
 static PyObject *nd4j_import(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = {
-		"nd4j_import", 1, 3, { "words", "dtype", "shape" }
-	};
+	PY_SIGNATURE("nd4j_import", 1, 3, words, dtype, shape);
 	enum shmbuf_dtype dtype = SHMBUF_FLOAT32;
 	struct shmbuf_tensor words, out;
 	struct py_call call;
-	PyObject *arg[3];
-	int err = py_parse(&signature, PY_ARGUMENTS, arg);
+	int err;
 
-	if (err || (err = py_to_dtype(arg[1], &dtype)))
-		return py_raise(err);
-	if (!(err = py_begin(&call, NULL)) && !(err = input_bytes(&call, arg[0], &words)) &&
-	    words.device != SHMBUF_CPU)
-		err = fail(EINVAL, "an ND4J message must be on the host");
-	if (!err)
-		PY_RUN(&call, err = shmbuf_nd4j_import(&out, words.data,
-						       shmbuf_tensor_nbytes(&words), dtype, NULL));
-	if (!err && arg[2] && (err = give_shape(&out, arg[2])))
-		shmbuf_tensor_release(&out);
-	return py_finish(&call, err, NULL, &out);
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || py_to_dtype(arg.dtype, &dtype))
+		return NULL;
+	if (py_begin(&call, NULL) || input_bytes(&call, arg.words, &words))
+		return py_abort(&call);
+	if (words.device != SHMBUF_CPU)
+		return py_return(&call, PyErr_Format(PyExc_ValueError,
+						     "an ND4J message must be on the host"));
+	PY_RUN(&call, err = shmbuf_nd4j_import(&out, words.data, shmbuf_tensor_nbytes(&words),
+					       dtype, NULL));
+
+	PyObject *result = py_finish(&call, err, NULL, &out);
+
+	if (result && arg.shape && give_shape(&py_as_tensor(result)->tensor, arg.shape))
+		Py_CLEAR(result);
+	return result;
 }
 
 static PyObject *nd4j_export(PY_UNUSED, PyObject *object)
 {
 	struct shmbuf_tensor tensor, out;
 	struct py_call call;
-	int err = py_begin(&call, NULL);
+	int err;
 
-	if (!err && !(err = py_input(&call, object, &tensor)))
-		PY_RUN(&call, err = shmbuf_nd4j_export(&out, &tensor, call.stream));
+	if (py_begin(&call, NULL) || py_input(&call, object, &tensor))
+		return py_abort(&call);
+	PY_RUN(&call, err = shmbuf_nd4j_export(&out, &tensor, call.stream));
 	return py_finish(&call, err, NULL, &out);
 }
 

@@ -24,12 +24,11 @@ static int to_gpu(PyObject *object, int *out)
 
 static PyObject *stream_new(PyTypeObject *type, PyObject *tuple, PyObject *keywords)
 {
-	static struct py_signature signature = { "Stream", 0, 1, { "device" } };
+	PY_SIGNATURE("Stream", 0, 1, device);
 	int device = SHMBUF_CPU, err;
 	shmbuf_stream stream;
-	PyObject *arg[1];
 
-	if (py_parse_tuple(&signature, tuple, keywords, arg) || to_gpu(arg[0], &device))
+	if (py_parse_tuple(&signature, tuple, keywords, arg.all) || to_gpu(arg.device, &device))
 		return NULL;
 	PY_UNLOCKED(err = shmbuf_cuda_stream_create(device, &stream));
 	if (err)
@@ -59,7 +58,7 @@ static PyObject *wait_for_stream(int device, shmbuf_stream stream)
 	struct shmbuf_cuda_event *event;
 	int err;
 
-	/* Unlike the driver's own waits, that for an event answers Ctrl-C. */
+	/* Waiting for an event answers Ctrl-C, which the driver's own waits do not. */
 	PY_UNLOCKED(err = shmbuf_cuda_event_record(device, stream, &event));
 	if (!err) {
 		PY_UNLOCKED(err = shmbuf_cuda_event_wait(event, SHMBUF_FOREVER));
@@ -137,12 +136,11 @@ static PyObject *driver_info(PY_UNUSED, PyObject *Py_UNUSED(none))
 
 static PyObject *device_info(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "device_info", 0, 1, { "device" } };
+	PY_SIGNATURE("device_info", 0, 1, device);
 	struct shmbuf_cuda_device_info info;
 	int device = SHMBUF_CPU, err;
-	PyObject *arg[1];
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg) || to_gpu(arg[0], &device))
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || to_gpu(arg.device, &device))
 		return NULL;
 	PY_UNLOCKED(err = shmbuf_cuda_describe_device(device, &info));
 	if (err)
@@ -155,15 +153,14 @@ static PyObject *device_info(PY_UNUSED, PY_PARAMETERS)
 
 static PyObject *synchronize(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "synchronize", 0, 2, { "device", "stream" } };
+	PY_SIGNATURE("synchronize", 0, 2, device, stream);
 	int device = SHMBUF_CPU;
 	struct py_call call;
-	PyObject *arg[2];
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg) || to_gpu(arg[0], &device))
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || to_gpu(arg.device, &device))
 		return NULL;
 
-	int err = py_begin(&call, arg[1]);
+	int err = py_begin(&call, arg.stream);
 
 	if (py_end(&call, err ? err : py_use_device(&call, device)))
 		return NULL;
@@ -172,12 +169,11 @@ static PyObject *synchronize(PY_UNUSED, PY_PARAMETERS)
 
 static PyObject *peer_access(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "peer_access", 2, 2, { "device", "peer" } };
+	PY_SIGNATURE("peer_access", 2, 2, device, peer);
 	int device = SHMBUF_CPU, peer = SHMBUF_CPU, access;
-	PyObject *arg[2];
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg) || to_gpu(arg[0], &device) ||
-	    to_gpu(arg[1], &peer))
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || to_gpu(arg.device, &device) ||
+	    to_gpu(arg.peer, &peer))
 		return NULL;
 	PY_UNLOCKED(access = shmbuf_cuda_peer_access(device, peer));
 	return access < 0 ? py_raise(access)

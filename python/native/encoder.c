@@ -17,13 +17,11 @@ static int check_idle(const struct py_encoder *self)
 
 int py_encoder_begin(struct py_encoder *self, struct py_call *call)
 {
-	int err = py_use_device(call, self->event_device);
-
-	if (err || (err = check_idle(self)))
-		return err;
+	if (py_use_device(call, self->event_device) || check_idle(self))
+		return PY_RAISED;
 	if (self->event &&
-	    (err = shmbuf_cuda_stream_wait_event(call->device, call->stream, self->event)))
-		return err;
+	    py_check(shmbuf_cuda_stream_wait_event(call->device, call->stream, self->event)))
+		return PY_RAISED;
 	self->busy = true;
 	return 0;
 }
@@ -50,43 +48,28 @@ int py_encoder_end(struct py_encoder *self, const struct py_call *call, int err)
 
 static PyObject *encoder_new(PyTypeObject *type, PyObject *tuple, PyObject *keywords)
 {
-	static struct py_signature signature = {
-		"Encoder", 1, 1, { "spec", "residual", "clip", "clip_every", "limit" }
-	};
-	enum {
-		SPEC,
-		RESIDUAL,
-		CLIP,
-		CLIP_EVERY,
-		LIMIT,
-		COUNT
-	};
+	PY_SIGNATURE("Encoder", 1, 1, spec, residual, clip, clip_every, limit);
 	int64_t clip_every = 0, limit = 0;
 	const char *spec = NULL;
 	bool residual = true;
-	PyObject *arg[COUNT];
 	double clip = 0;
 
-	if (py_parse_tuple(&signature, tuple, keywords, arg) ||
-	    py_to_text(arg[SPEC], "spec", &spec) || py_to_bool(arg[RESIDUAL], &residual) ||
-	    py_to_double(arg[CLIP], &clip) ||
-	    py_to_int(arg[CLIP_EVERY], "clip_every", 1, UINT32_MAX, &clip_every) ||
-	    py_to_int(arg[LIMIT], "limit", 1, INT64_MAX, &limit))
+	if (py_parse_tuple(&signature, tuple, keywords, arg.all) ||
+	    py_to_text(arg.spec, "spec", &spec) || py_to_bool(arg.residual, &residual) ||
+	    py_to_double(arg.clip, &clip) ||
+	    py_to_int(arg.clip_every, "clip_every", 1, UINT32_MAX, &clip_every) ||
+	    py_to_int(arg.limit, "limit", 1, INT64_MAX, &limit))
 		return NULL;
 
 	struct py_encoder *self = (struct py_encoder *)PyType_GenericAlloc(type, 0);
 
 	if (!self)
 		return NULL;
-	self->spec = Py_NewRef(arg[SPEC]);
+	self->spec = Py_NewRef(arg.spec);
 	self->options = (struct shmbuf_encoder_options){ !residual, clip, clip_every, limit };
-
-	int err = shmbuf_encoder_create(spec, &self->options, &self->encoder);
-
-	if (!err)
-		return &self->ob_base;
-	Py_DECREF(&self->ob_base);
-	return py_raise(err);
+	if (py_check(shmbuf_encoder_create(spec, &self->options, &self->encoder)))
+		Py_CLEAR(self);
+	return (PyObject *)self;
 }
 
 static void encoder_dealloc(PyObject *object)
@@ -104,24 +87,20 @@ static PyObject *encode_one(struct py_encoder *self, struct py_call *call, PyObj
 {
 	const char *name = SHMBUF_UNNAMED;
 	struct shmbuf_tensor tensor, out;
-	int64_t sent = -1;
-	int err = py_input_name(call, given_name, &name);
+	int err;
 
-	if (!err && !(err = py_input(call, array, &tensor)) && !(err = py_use_pool(call, pool)) &&
-	    !(err = py_encoder_begin(self, call))) {
-		PY_RUN(call, err = shmbuf_encoder_encode(self->encoder, &out, name, &tensor, pool,
-							 call->stream));
-		if (!err)
-			sent = shmbuf_encoder_state(self->encoder, name)->sent;
-		if ((err = py_encoder_end(self, call, err)) && sent >= 0)
-			shmbuf_tensor_release(&out);
-	}
+	if (py_input_name(call, given_name, &name) || py_input(call, array, &tensor) ||
+	    py_use_pool(call, pool) || py_encoder_begin(self, call))
+		return py_abort(call);
+	PY_RUN(call,
+	       err = shmbuf_encoder_encode(self->encoder, &out, name, &tensor, pool, call->stream));
 
-	PyObject *result = py_finish(call, err, NULL, &out);
+	int64_t sent = err ? -1 : (int64_t)shmbuf_encoder_state(self->encoder, name)->sent;
+	int end_err = py_encoder_end(self, call, err);
 
-	if (result)
-		py_as_tensor(result)->sent = sent;
-	return result;
+	if (end_err && !err)
+		shmbuf_tensor_release(&out);
+	return py_finish_encoded(call, end_err, &out, sent);
 }
 
 static PyObject *encode_mapping(struct py_encoder *self, struct py_call *call, PyObject *tensors,
@@ -129,15 +108,16 @@ static PyObject *encode_mapping(struct py_encoder *self, struct py_call *call, P
 {
 	struct shmbuf_message encoded = { 0 };
 	struct py_outgoing outgoing;
-	int err = py_input_message(call, tensors, NULL, &outgoing);
+	int err;
 
-	if (!err && !(err = py_use_pool(call, pool)) && !(err = py_encoder_begin(self, call))) {
-		PY_RUN(call,
-		       err = shmbuf_encoder_encode_message(self->encoder, &encoded,
-							   &outgoing.message, pool, call->stream));
-		err = py_encoder_end(self, call, err);
-	}
-	/* What passed through is copied, as py_result() does with a tensor that has no buffer. */
+	if (py_input_message(call, tensors, NULL, &outgoing) || py_use_pool(call, pool) ||
+	    py_encoder_begin(self, call))
+		return py_abort(call);
+	PY_RUN(call, err = shmbuf_encoder_encode_message(self->encoder, &encoded, &outgoing.message,
+							 pool, call->stream));
+	err = py_encoder_end(self, call, err);
+
+	/* Drop the buffer of each tensor that was not encoded, so that py_result() copies it. */
 	for (size_t i = 0; !err && i < encoded.count; i++) {
 		struct shmbuf_tensor *tensor = &encoded.entries[i].tensor;
 
@@ -153,86 +133,65 @@ static PyObject *encode_mapping(struct py_encoder *self, struct py_call *call, P
 
 static PyObject *encoder_encode(PyObject *object, PY_PARAMETERS)
 {
-	static struct py_signature signature = {
-		"encode", 1, 2, { "tensors", "name", "pool", "stream" }
-	};
-	enum {
-		TENSORS,
-		NAME,
-		POOL,
-		STREAM,
-		COUNT
-	};
+	PY_SIGNATURE("encode", 1, 2, tensors, name, pool, stream);
 	struct py_encoder *self = (struct py_encoder *)object;
 	struct shmbuf_pool *pool = NULL;
 	struct py_call call;
-	PyObject *arg[COUNT];
-	int is_mapping;
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg) || py_to_pool(arg[POOL], NULL, &pool) ||
-	    (is_mapping = py_is_mapping(arg[TENSORS])) < 0)
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || py_to_pool(arg.pool, NULL, &pool))
 		return NULL;
-	if (is_mapping && arg[NAME])
+
+	int is_mapping = py_is_mapping(arg.tensors);
+
+	if (is_mapping < 0)
+		return NULL;
+	if (is_mapping && arg.name)
 		return PyErr_Format(PyExc_TypeError,
 				    "a mapping has its own names; leave out `name`");
-
-	int err = py_begin(&call, arg[STREAM]);
-
-	if (err)
-		return py_finish(&call, err, NULL, NULL);
-	return is_mapping ? encode_mapping(self, &call, arg[TENSORS], pool)
-			  : encode_one(self, &call, arg[TENSORS], arg[NAME], pool);
+	if (py_begin(&call, arg.stream))
+		return py_abort(&call);
+	return is_mapping ? encode_mapping(self, &call, arg.tensors, pool)
+			  : encode_one(self, &call, arg.tensors, arg.name, pool);
 }
 
 static PyObject *encoder_residual(PyObject *object, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "residual", 0, 1, { "name" } };
+	PY_SIGNATURE("residual", 0, 1, name);
 	struct py_encoder *self = (struct py_encoder *)object;
 	const char *name = SHMBUF_UNNAMED;
 	struct shmbuf_tensor shared;
 	struct py_call call;
-	PyObject *arg[1];
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg))
-		return NULL;
-
-	int err = py_begin(&call, NULL);
-
-	if (err || (err = py_input_name(&call, arg[0], &name)) ||
-	    (err = py_encoder_begin(self, &call)))
-		return py_finish(&call, err, NULL, NULL);
+	if (py_begin(&call, NULL) || py_parse(&signature, PY_ARGUMENTS, arg.all) ||
+	    py_input_name(&call, arg.name, &name) || py_encoder_begin(self, &call))
+		return py_abort(&call);
 	self->busy = false;
 
 	const struct shmbuf_tensor *residual = shmbuf_encoder_residual(self->encoder, name);
 
 	if (!residual)
-		return py_finish(&call, 0, Py_None, NULL);
+		return py_return(&call, Py_NewRef(Py_None));
 	shmbuf_tensor_share(&shared, residual);
 	return py_finish_alias(&call, 0, &shared);
 }
 
 static PyObject *encoder_state(PyObject *object, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "state", 0, 1, { "name" } };
+	PY_SIGNATURE("state", 0, 1, name);
 	struct py_encoder *self = (struct py_encoder *)object;
 	const char *name = SHMBUF_UNNAMED;
 	struct py_call call;
-	PyObject *arg[1];
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg))
-		return NULL;
-
-	int err = py_begin(&call, NULL);
-
-	if (err || (err = py_input_name(&call, arg[0], &name)) || (err = check_idle(self)))
-		return py_finish(&call, err, NULL, NULL);
+	if (py_begin(&call, NULL) || py_parse(&signature, PY_ARGUMENTS, arg.all) ||
+	    py_input_name(&call, arg.name, &name) || check_idle(self))
+		return py_abort(&call);
 
 	const struct shmbuf_codec_state *state = shmbuf_encoder_state(self->encoder, name);
 
-	py_end(&call, 0);
 	if (!state)
-		Py_RETURN_NONE;
-	return py_record("EncoderState", "(dkk)", state->threshold, state->steps, state->sent);
+		return py_return(&call, Py_NewRef(Py_None));
+	return py_return(&call, py_record("EncoderState", "(dkk)", state->threshold, state->steps,
+					  state->sent));
 }
 
 static PyObject *encoder_reset(PyObject *object, PY_UNUSED)
@@ -250,12 +209,12 @@ static PyObject *encoder_state_dict(PyObject *object, PY_UNUSED)
 	struct py_encoder *self = (struct py_encoder *)object;
 	struct shmbuf_message saved;
 	struct py_call call;
-	int err = py_begin(&call, NULL);
+	int err;
 
-	if (!err && !(err = py_encoder_begin(self, &call))) {
-		PY_UNLOCKED(err = shmbuf_encoder_save(self->encoder, &saved, call.stream));
-		self->busy = false;
-	}
+	if (py_begin(&call, NULL) || py_encoder_begin(self, &call))
+		return py_abort(&call);
+	PY_UNLOCKED(err = shmbuf_encoder_save(self->encoder, &saved, call.stream));
+	self->busy = false;
 
 	PyObject *message = py_finish_message(&call, err, &saved);
 
@@ -267,15 +226,13 @@ static PyObject *encoder_load_state_dict(PyObject *object, PyObject *state)
 	struct py_encoder *self = (struct py_encoder *)object;
 	struct py_outgoing saved;
 	struct py_call call;
-	int err = py_begin(&call, NULL);
+	int err;
 
-	if (!err && !(err = py_input_message(&call, state, NULL, &saved)) &&
-	    !(err = py_encoder_begin(self, &call))) {
-		PY_RUN(&call,
-		       err = shmbuf_encoder_load(self->encoder, &saved.message, call.stream));
-		err = py_encoder_end(self, &call, err);
-	}
-	return py_finish(&call, err, Py_None, NULL);
+	if (py_begin(&call, NULL) || py_input_message(&call, state, NULL, &saved) ||
+	    py_encoder_begin(self, &call))
+		return py_abort(&call);
+	PY_RUN(&call, err = shmbuf_encoder_load(self->encoder, &saved.message, call.stream));
+	return py_finish(&call, py_encoder_end(self, &call, err), Py_None, NULL);
 }
 
 static PyObject *number_or_none(uint64_t number)
@@ -309,7 +266,7 @@ static PyMethodDef methods[] = {
 		"What has not been sent of that tensor, to read or change; None if none is kept."),
 	PY_METHOD("state", encoder_state,
 		  "state($self, /, name=None)\n--\n\n"
-		  "The threshold and counts of that tensor; None if it has not met it."),
+		  "The threshold and counts of that tensor; None before its first encode."),
 	{ "reset", encoder_reset, METH_NOARGS, "reset($self, /)\n--\n\nForget every tensor." },
 	{ "state_dict", encoder_state_dict, METH_NOARGS,
 	  "state_dict($self, /)\n--\n\nA snapshot on the host, which save() can store." },

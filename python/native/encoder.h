@@ -1,4 +1,4 @@
-/* For the calls that take an Encoder as their codec. */
+/* The Encoder type, for the calls that take one as their codec. */
 #ifndef PYTHON_ENCODER_H
 #define PYTHON_ENCODER_H
 
@@ -22,10 +22,10 @@ struct py_encoder {
 /* The Encoder that `object` is, or NULL. */
 struct py_encoder *py_as_encoder(PyObject *object);
 
-/* Claim it for a call whose operands are known, and order that after its last. */
+/* Claim it for a call whose operands are known, and order that call after its last GPU work. */
 int py_encoder_begin(struct py_encoder *self, struct py_call *call);
 
-/* After a claim that succeeded. Returns `err`, or else its own. */
+/* End a claim that succeeded. Returns `err`, or else its own error. */
 int py_encoder_end(struct py_encoder *self, const struct py_call *call, int err);
 
 #endif

@@ -11,7 +11,7 @@ static PyObject *plain_exception_for(int code)
 	case EBADF:
 		return PyExc_ValueError;
 	case ERANGE:
-		return PyExc_IndexError;
+		return PyExc_OverflowError;
 	case EBADMSG:
 		return format_error;
 	case ENOMEM:
@@ -29,8 +29,8 @@ static PyObject *plain_exception_for(int code)
 /* With no `type`, the OSError for `err`. */
 static PyObject *make_exception(PyObject *type, int err)
 {
-	const char *sentence = shmbuf_last_error();
-	PyObject *text = PyUnicode_DecodeUTF8(sentence, strlen(sentence), "backslashreplace");
+	const char *message = shmbuf_last_error();
+	PyObject *text = PyUnicode_DecodeUTF8(message, strlen(message), "backslashreplace");
 
 	if (!text)
 		return NULL;
@@ -69,6 +69,13 @@ void py_raise_os_error(int err)
 PyObject *py_raise(int err)
 {
 	return py_raise_with(err, NULL);
+}
+
+int py_check_as(int err, int code, PyObject *type)
+{
+	if (err == -code)
+		raise_as(type, err, NULL);
+	return py_check(err);
 }
 
 void py_add_note(const char *format, ...)

@@ -5,7 +5,7 @@
 
 struct py_message {
 	PyObject ob_base;
-	/* A dict, or until that is needed the only name and tensor. None of them once released. */
+	/* A message of one tensor has `name` and `tensor`, and makes its dict only on demand. */
 	PyObject *tensors, *name, *tensor;
 	PyObject *meta;
 	uint64_t peer, seq;
@@ -30,7 +30,7 @@ static PyObject *tensors_of(PyObject *object)
 	return self->tensors = Py_BuildValue("{OO}", self->name, self->tensor);
 }
 
-/* The same few names come time after time, and a str remembers its hash. */
+/* Short names are cached, since most messages repeat them, and a str caches its hash. */
 static PyObject *name_object(const char *text)
 {
 	static struct {
@@ -64,7 +64,7 @@ static int add_tensor(struct py_call *call, struct py_message *self, struct shmb
 			  ? PY_RAISED
 			  : 0;
 
-	/* Whether it was decoded into a pool here is not the receiver's concern. */
+	/* A received tensor is never handed on, even if decoding put it in a local pool. */
 	if (tensor)
 		py_as_tensor(tensor)->sent_as_copy = self->peer;
 	if (self->tensors) {
@@ -100,11 +100,7 @@ PyObject *py_message_new(struct py_call *call, struct shmbuf_message *message)
 
 PyObject *py_finish_message(struct py_call *call, int err, struct shmbuf_message *message)
 {
-	PyObject *result = err ? NULL : py_message_new(call, message);
-
-	if (py_end(call, err || result ? err : PY_RAISED))
-		Py_CLEAR(result);
-	return result;
+	return py_return(call, err ? py_raise(err) : py_message_new(call, message));
 }
 
 static int input_meta(struct py_call *call, PyObject *meta, struct shmbuf_message *out)
@@ -144,8 +140,9 @@ static int make_room(struct py_call *call, struct py_outgoing *out, Py_ssize_t c
 	if (count <= PY_INLINE_ENTRIES)
 		return 0;
 	if (count > SHMBUF_MAX_TENSORS)
-		return fail(E2BIG, "%zd tensors in one message is past the limit of %d", count,
-			    SHMBUF_MAX_TENSORS);
+		return py_fail(PyExc_ValueError,
+			       "%zd tensors in one message is past the limit of %d", count,
+			       SHMBUF_MAX_TENSORS);
 	out->message.entries = py_scratch(call, count * sizeof(*out->message.entries));
 	out->sources =
 		out->message.entries ? py_scratch(call, count * sizeof(*out->sources)) : NULL;
@@ -160,14 +157,15 @@ static int input_entry(struct py_call *call, struct py_outgoing *out, PyObject *
 	entry->name = SHMBUF_UNNAMED;
 	out->sources[out->message.count++] = py_as_tensor(array);
 
-	/* Describing it may run Python code, which may take it out of its dict. */
+	/* Describing it may run Python code, which may remove it from its dict. */
 	Py_INCREF(array);
 
 	int err = py_input_name(call, name, &entry->name);
 
-	if (!err && (err = py_input(call, array, &entry->tensor)) && name) {
-		py_raise(err);
-		py_add_note("It is the tensor called %R.", name);
+	if (!err) {
+		err = py_input(call, array, &entry->tensor);
+		if (err && name)
+			py_add_note("It is the tensor called %R.", name);
 	}
 	Py_DECREF(array);
 	return err;
@@ -223,20 +221,15 @@ int py_input_message(struct py_call *call, PyObject *tensors, PyObject *meta,
 
 	if (is_mapping <= 0)
 		return is_mapping ? PY_RAISED : input_entry(call, out, NULL, tensors);
-
-	PyObject *dict;
-
 	if (PyDict_CheckExact(tensors))
 		return input_dict(call, out, tensors);
-	if (as_message(tensors))
-		dict = Py_XNewRef(tensors_of(tensors));
-	else
-		dict = PyObject_CallFunctionObjArgs((PyObject *)&PyDict_Type, tensors, NULL);
 
-	int err = dict ? input_dict(call, out, dict) : PY_RAISED;
+	PyObject *dict =
+		as_message(tensors)
+			? Py_XNewRef(tensors_of(tensors))
+			: PyObject_CallFunctionObjArgs((PyObject *)&PyDict_Type, tensors, NULL);
 
-	Py_XDECREF(dict);
-	return err;
+	return py_hold(call, dict) ? PY_RAISED : input_dict(call, out, dict);
 }
 
 static void drop_tensors(struct py_message *self)
@@ -320,7 +313,7 @@ static PyObject *message_get(PyObject *object, PY_PARAMETERS)
 
 	if (!tensors || py_parse(&signature, PY_ARGUMENTS, arg))
 		return NULL;
-	return PyObject_CallMethod(tensors, "get", "OO", arg[0], arg[1] ? arg[1] : Py_None);
+	return PyObject_CallMethod(tensors, "get", "OO", arg[0], py_or_none(arg[1]));
 }
 
 static PyObject *message_numpy(PyObject *object, PY_UNUSED)
@@ -368,7 +361,7 @@ static PyMethodDef methods[] = {
 	{ "torch", message_torch, METH_NOARGS,
 	  "torch($self, /)\n--\n\nA dict of PyTorch tensors that share the tensors' memory." },
 	{ "release", message_release, METH_NOARGS,
-	  "release($self, /)\n--\n\nLet go of the tensors now. Any that you hold stay valid." },
+	  "release($self, /)\n--\n\nRelease the tensors now. Any that you hold stay valid." },
 	{ "__enter__", py_enter, METH_NOARGS },
 	{ "__exit__", message_release, METH_VARARGS },
 	{ NULL },

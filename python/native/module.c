@@ -3,7 +3,7 @@
 
 #include <unistd.h>
 
-PyObject *py_support_module, *py_records_module;
+PyObject *py_support_module, *py_interop_module, *py_records_module;
 
 PyTypeObject *py_add_type(PyObject *module, PyType_Spec *spec)
 {
@@ -55,7 +55,7 @@ PyObject *py_call_python(const char *module_name, PyObject **module, const char 
 	return result;
 }
 
-/* Python runs signal handlers in the main thread only, so the others leave the GIL alone. */
+/* Python runs signal handlers in the main thread only, so other threads need not take the GIL. */
 static bool signal_handler_raised(void)
 {
 	if (gettid() != getpid())

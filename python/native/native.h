@@ -1,8 +1,8 @@
 /*
  * What the files of the extension module share. Everything here needs the GIL.
  *
- * A function that returns int gives 0 on success. After a failure either a Python exception is set
- * or the library has recorded its sentence; py_raise() turns both into an exception.
+ * A function that returns int gives 0, or PY_RAISED with a Python exception set. A parameter called
+ * `err` also takes a negative errno from the library, and raises the exception for it.
  */
 #ifndef PYTHON_NATIVE_H
 #define PYTHON_NATIVE_H
@@ -44,7 +44,8 @@ void py_free(void *object);
 PyObject *py_call_python(const char *module_name, PyObject **module, const char *function,
 			 const char *format, ...);
 
-extern PyObject *py_support_module, *py_records_module;
+extern PyObject *py_support_module, *py_interop_module, *py_records_module;
+#define py_interop(...) py_call_python("shmbuf._interop", &py_interop_module, __VA_ARGS__)
 #define py_support(...) py_call_python("shmbuf._support", &py_support_module, __VA_ARGS__)
 #define py_record(...) py_call_python("shmbuf._records", &py_records_module, __VA_ARGS__)
 
@@ -76,7 +77,19 @@ __attribute__((cold)) PyObject *py_raise(int err);
 /* The same, with a dict of attributes for the exception, which it takes over. */
 __attribute__((cold)) PyObject *py_raise_with(int err, PyObject *attributes);
 
-/* As py_raise(), where `err` means what it does to the system, and not to the library. */
+/* Raise the exception for `err`, if it is not 0. */
+static inline int py_check(int err)
+{
+	if (likely(!err))
+		return 0;
+	py_raise(err);
+	return PY_RAISED;
+}
+
+/* As py_check(), but the library's `-code` raises `type`. */
+int py_check_as(int err, int code, PyObject *type);
+
+/* Raise OSError with this errno, even for a code that py_raise() maps to another type. */
 __attribute__((cold)) void py_raise_os_error(int err);
 
 /* Add a line to the exception that is set, with PyErr_Format()'s conversions. */
@@ -107,6 +120,25 @@ struct py_signature {
 	PyObject *interned[PY_MAX_PARAMETERS];
 	int count;
 };
+
+/*
+ * Declare `signature`, and `arg` with a field for each parameter:
+ *
+ *     PY_SIGNATURE("sum", 1, 2, x, axis, out);
+ *
+ *     if (py_parse(&signature, PY_ARGUMENTS, arg.all) || py_to_int(arg.axis, ...))
+ */
+typedef PyObject *py_argument;
+#define PY_SIGNATURE(function, required, positional, ...)                                          \
+	static struct py_signature signature = {                                                   \
+		function, required, positional, { #__VA_ARGS__ }                                   \
+	};                                                                                         \
+	union {                                                                                    \
+		struct {                                                                           \
+			py_argument __VA_ARGS__;                                                   \
+		};                                                                                 \
+		py_argument all[PY_MAX_PARAMETERS];                                                \
+	} arg
 
 /* The parameters of a function listed with PY_METHOD(), and how to hand them to py_parse(). */
 #define PY_PARAMETERS PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames
@@ -159,22 +191,23 @@ struct shmbuf_channel *py_to_channel(PyObject *object);
 
 /* Tensors. */
 
-/* Where a GPU tensor's last work was queued. Its views share it. */
-struct py_order {
-	unsigned refs;
-	bool pending;
-	PyObject *event; /* a capsule; NULL if that was the default stream */
-};
-
 struct py_tensor {
 	PyObject ob_base;
 	struct shmbuf_tensor tensor;
-	struct py_order *order; /* NULL on the host */
-	PyObject *weak_references;
+	struct py_tensor *base; /* a reference to the Tensor that this is a view of, or NULL */
+
+	/* A view uses these three of its base. */
+	PyObject *source; /* the torch.Tensor whose memory this is, or NULL */
+	PyObject *event; /* a capsule, recorded after its last GPU work; NULL for the default stream
+			  */
+	bool pending;	 /* GPU work has been queued on it */
+
+	bool exposed;	    /* a consumer may hold its address, and keep only this object alive */
+	bool sent_as_copy;  /* other handles use its memory, so a send must not hand that over */
+	bool is_snapshot;   /* asarray() could not share the array's memory, and copied it */
 	unsigned borrowers; /* calls in progress */
-	bool exposed;	    /* someone may hold its address and this object, and nothing else */
-	bool sent_as_copy;  /* its memory is not its alone to hand over */
 	int64_t sent;	    /* elements that the encoder sent, or -1 */
+	PyObject *weak_references;
 	Py_ssize_t byte_strides[SHMBUF_MAX_RANK];
 };
 
@@ -189,13 +222,10 @@ static inline struct py_tensor *py_as_tensor(PyObject *object)
 /* Move `tensor`, on which no GPU work is pending, into a new Tensor. A failure releases it. */
 PyObject *py_tensor_new(struct shmbuf_tensor *tensor);
 
-/* The same for another handle to the memory of `base`. */
-PyObject *py_tensor_new_view(struct py_tensor *base, struct shmbuf_tensor *view);
-
 /* A Tensor that shares the memory of any array and keeps it alive. */
 PyObject *py_tensor_adopt(PyObject *object);
 
-/* Mark it as handed over. It lets go of its memory as soon as that is safe. */
+/* Mark it as handed over. It releases its memory as soon as that is safe. */
 void py_tensor_spend(struct py_tensor *self);
 
 /* A torch.Tensor with its own reference to `tensor`, private if that is read-only. */
@@ -204,10 +234,9 @@ PyObject *py_to_torch(const struct shmbuf_tensor *tensor, shmbuf_stream stream);
 /*
  * A call keeps its operands alive, and orders their streams with its own:
  *
- *     int err = py_begin(&call, stream);
- *
- *     if (!err && !(err = py_output(&call, given, &out)) && !(err = py_input(&call, x, &in)))
- *             PY_RUN(&call, err = shmbuf_decode(&out, &in, NULL, call.stream));
+ *     if (py_begin(&call, stream) || py_output(&call, given, &out) || py_input(&call, x, &in))
+ *             return py_abort(&call);
+ *     PY_RUN(&call, err = shmbuf_decode(&out, &in, NULL, call.stream));
  *     return py_finish(&call, err, given, &out);
  *
  * Without a stream argument it takes the current stream of the first GPU that it meets, so name
@@ -219,12 +248,13 @@ struct py_call {
 	shmbuf_stream stream;
 	int device; /* of `stream`; SHMBUF_CPU until it meets a GPU */
 	bool has_stream;
-	uint64_t bytes; /* of its operands so far */
+	uint64_t bytes;		  /* of its operands so far */
+	struct staging *stagings; /* copies of operands whose layout the library cannot address */
 	size_t hold_count, hold_capacity;
 	struct py_hold {
 		PyObject *owner;
 		int device;
-		shmbuf_stream home; /* on which the owner's library goes on using it */
+		shmbuf_stream home; /* the stream on which the owner's library uses it */
 	} *holds, inline_holds[PY_INLINE_HOLDS];
 };
 
@@ -237,13 +267,13 @@ int py_use_device(struct py_call *call, int device);
 /* The same for the device of a pool, which may be NULL. */
 int py_use_pool(struct py_call *call, const struct shmbuf_pool *pool);
 
-/* Take over a reference to anything but a Tensor, until the end. NULL is a failure. */
+/* Take over a reference, until the end. NULL is a failure. */
 int py_hold(struct py_call *call, PyObject *object);
 
 /* Memory that lasts until the end, or NULL with an exception. */
 void *py_scratch(struct py_call *call, size_t size);
 
-/* Describe a Tensor, or any DLPack or buffer object. `out` is borrowed: do not release it. */
+/* Describe a Tensor or any other array. `out` is borrowed: do not release it. */
 int py_input(struct py_call *call, PyObject *object, struct shmbuf_tensor *out);
 
 /* The same for one that is written. With NULL, `out` is zeroed, for the library to allocate. */
@@ -252,14 +282,23 @@ int py_output(struct py_call *call, PyObject *object, struct shmbuf_tensor *out)
 /* Move a tensor that the call made into a new Tensor, before the end. A failure releases it. */
 PyObject *py_result(struct py_call *call, struct shmbuf_tensor *tensor);
 
-/* Let go of the operands. Returns 0, or PY_RAISED with the exception for `err` or its own set. */
+/* Complete the writes to the operands, and release them. Fails if `err` is not 0. */
 int py_end(struct py_call *call, int err);
+
+/* End the call, and return `result`, whose reference it takes. NULL is a failure. */
+PyObject *py_return(struct py_call *call, PyObject *result);
+
+/* End a call that has raised. */
+#define py_abort(call) py_return(call, NULL)
 
 /* End the call, and return `given`, or with NULL a Tensor of `out`, which is unread after `err`. */
 PyObject *py_finish(struct py_call *call, int err, PyObject *given, struct shmbuf_tensor *out);
 
 /* The same for a new handle to memory that others use, which a send therefore copies. */
 PyObject *py_finish_alias(struct py_call *call, int err, struct shmbuf_tensor *out);
+
+/* The same for a new Tensor, whose `sent` it sets. */
+PyObject *py_finish_encoded(struct py_call *call, int err, struct shmbuf_tensor *out, int64_t sent);
 
 /* Run a statement that touches no Python object without the GIL. Waits in it answer Ctrl-C. */
 #define PY_UNLOCKED(...) PY_UNLOCKED_IF(true, __VA_ARGS__)

@@ -1,7 +1,6 @@
 /* A call's operands: keeping them alive, and ordering their streams with the call's own. */
-#include "python/native/interop/interop.h"
+#include "python/native/tensor/methods.h"
 #include "shmbuf/memory/buffer.h"
-#include "shmbuf/tensor/tensor.h"
 
 #include <shmbuf/cuda.h>
 
@@ -13,6 +12,7 @@ int py_begin(struct py_call *call, PyObject *stream)
 	call->device = SHMBUF_CPU;
 	call->has_stream = stream;
 	call->bytes = 0;
+	call->stagings = NULL;
 	call->hold_count = 0;
 	call->hold_capacity = PY_INLINE_HOLDS;
 	call->holds = call->inline_holds;
@@ -41,46 +41,21 @@ int py_use_pool(struct py_call *call, const struct shmbuf_pool *pool)
 	return pool ? py_use_device(call, shmbuf_pool_device(pool)) : 0;
 }
 
-/* Room for one more hold, which counts once the caller has filled it. */
-static struct py_hold *next_hold(struct py_call *call)
+static int grow_holds(struct py_call *call)
 {
-	if (unlikely(call->hold_count == call->hold_capacity)) {
-		struct py_hold *holds = PyMem_Malloc(4 * call->hold_count * sizeof(*holds));
+	struct py_hold *holds = PyMem_Malloc(4 * call->hold_count * sizeof(*holds));
 
-		if (!holds) {
-			PyErr_NoMemory();
-			return NULL;
-		}
-		memcpy(holds, call->holds, call->hold_count * sizeof(*holds));
-		if (call->holds != call->inline_holds)
-			PyMem_Free(call->holds);
-		call->holds = holds;
-		call->hold_capacity *= 4;
-	}
-	return &call->holds[call->hold_count];
-}
-
-int py_hold(struct py_call *call, PyObject *object)
-{
-	struct py_hold *hold = object ? next_hold(call) : NULL;
-
-	if (!hold) {
-		Py_XDECREF(object);
-		return PY_RAISED;
-	}
-	*hold = (struct py_hold){ object, SHMBUF_CPU };
-	call->hold_count++;
+	if (!holds)
+		return py_discard(PyErr_NoMemory());
+	memcpy(holds, call->holds, call->hold_count * sizeof(*holds));
+	if (call->holds != call->inline_holds)
+		PyMem_Free(call->holds);
+	call->holds = holds;
+	call->hold_capacity *= 4;
 	return 0;
 }
 
-void *py_scratch(struct py_call *call, size_t size)
-{
-	PyObject *memory = PyByteArray_FromStringAndSize(NULL, size);
-
-	return py_hold(call, memory) ? NULL : PyByteArray_AsString(memory);
-}
-
-/* Many operands share one stream, which is ordered with the call's just once. */
+/* Order the hold's stream before the call's, but only once for all operands that share it. */
 static int order_home_before(struct py_call *call, struct py_hold *hold)
 {
 	shmbuf_stream used = call_stream_on(call, hold->device);
@@ -92,127 +67,127 @@ static int order_home_before(struct py_call *call, struct py_hold *hold)
 			hold->home = used;
 			return 0;
 		}
-	return shmbuf_cuda_stream_wait(hold->device, used, hold->device, hold->home);
+	return py_check(shmbuf_cuda_stream_wait(hold->device, used, hold->device, hold->home));
 }
 
-int tensor_order_before(const struct py_tensor *self, shmbuf_stream stream)
+int call_hold_memory(struct py_call *call, PyObject *owner, int device, shmbuf_stream home)
 {
-	const struct py_order *order = self->order;
-	int device = self->tensor.device;
+	if (!owner || (unlikely(call->hold_count == call->hold_capacity) && grow_holds(call))) {
+		Py_XDECREF(owner);
+		return PY_RAISED;
+	}
 
-	if (!order || !order->pending)
-		return 0;
-	if (order->event)
-		return shmbuf_cuda_stream_wait_event(
-			device, stream, PyCapsule_GetPointer(order->event, EVENT_CAPSULE));
-	return stream ? shmbuf_cuda_stream_wait(device, stream, device, NULL) : 0;
+	struct py_hold *hold = &call->holds[call->hold_count++];
+
+	*hold = (struct py_hold){ owner, device, home };
+	if (py_as_tensor(owner))
+		py_as_tensor(owner)->borrowers++;
+	return device == SHMBUF_CPU ? 0 : order_home_before(call, hold);
 }
 
-static struct py_hold *hold_tensor(struct py_call *call, struct py_tensor *self)
+int py_hold(struct py_call *call, PyObject *object)
 {
-	struct py_hold *hold = next_hold(call);
+	return call_hold_memory(call, object, SHMBUF_CPU, NULL);
+}
+
+void *py_scratch(struct py_call *call, size_t size)
+{
+	PyObject *memory = PyByteArray_FromStringAndSize(NULL, size);
+
+	return py_hold(call, memory) ? NULL : PyByteArray_AsString(memory);
+}
+
+int tensor_order_before(struct py_tensor *self, shmbuf_stream stream)
+{
+	const struct py_tensor *base = tensor_base(self);
 	int device = self->tensor.device;
 
-	if (!hold)
-		return NULL;
-	*hold = (struct py_hold){ Py_NewRef(&self->ob_base), device, call_stream_on(call, device) };
-	self->borrowers++;
-	call->hold_count++;
-	return hold;
+	if (base->event)
+		return py_check(shmbuf_cuda_stream_wait_event(
+			device, stream, PyCapsule_GetPointer(base->event, EVENT_CAPSULE)));
+	return base->pending && stream
+		       ? py_check(shmbuf_cuda_stream_wait(device, stream, device, NULL))
+		       : 0;
 }
 
 static int borrow_tensor(struct py_call *call, struct py_tensor *self, struct shmbuf_tensor *out)
 {
 	int device = self->tensor.device;
-	int err = py_use_device(call, device);
 
-	if (err)
-		return err;
-	if (self->tensor.flags & SHMBUF_SPENT)
-		return shmbuf_tensor_check(&self->tensor);
-
-	struct py_hold *hold = hold_tensor(call, self);
-
-	if (!hold)
+	if (py_use_device(call, device))
 		return PY_RAISED;
-	copy_tensor_fields(out, &self->tensor);
-	if (device == SHMBUF_CPU)
-		return 0;
-	if (device != call->device &&
-	    ((err = current_stream(device, &hold->home)) || (err = order_home_before(call, hold))))
-		return err;
-	return tensor_order_before(self, call_stream_on(call, device));
+
+	shmbuf_stream used = call_stream_on(call, device), home = used;
+
+	if (device != SHMBUF_CPU && device != call->device && current_stream(device, &home))
+		return PY_RAISED;
+	if (self->tensor.flags & SHMBUF_SPENT)
+		return py_check(shmbuf_tensor_check(&self->tensor));
+	if (call_hold_memory(call, Py_NewRef(&self->ob_base), device, home))
+		return PY_RAISED;
+	copy_tensor_fields(out, tensor_of(&self->ob_base));
+	return device == SHMBUF_CPU ? 0 : tensor_order_before(self, used);
 }
 
-PyObject *call_borrow_foreign(struct py_call *call, PyObject *object, enum foreign_use use,
-			      struct shmbuf_tensor *out)
-{
-	struct py_hold *hold = next_hold(call);
-	int err = hold ? foreign_describe(call, object, use, out, hold) : PY_RAISED;
-
-	if (err)
-		return py_raise(err);
-	call->hold_count++;
-	if (hold->device != SHMBUF_CPU && (err = order_home_before(call, hold)))
-		return py_raise(err);
-	return hold->owner;
-}
-
-static int borrow(struct py_call *call, PyObject *object, enum foreign_use use,
-		  struct shmbuf_tensor *out)
+static int borrow(struct foreign *operand, PyObject *object)
 {
 	struct py_tensor *self = py_as_tensor(object);
-	int err = self						? borrow_tensor(call, self, out)
-		  : call_borrow_foreign(call, object, use, out) ? 0
-								: PY_RAISED;
 
-	if (!err)
-		call->bytes += shmbuf_tensor_count(out) * shmbuf_dtype_size(out->dtype);
-	return err;
+	if (self ? borrow_tensor(operand->call, self, operand->tensor)
+		 : foreign_describe(operand, object))
+		return PY_RAISED;
+	if (self)
+		operand->source = tensor_base(self)->source;
+	operand->call->bytes +=
+		shmbuf_tensor_count(operand->tensor) * shmbuf_dtype_size(operand->tensor->dtype);
+	return 0;
 }
 
 int py_input(struct py_call *call, PyObject *object, struct shmbuf_tensor *out)
 {
-	int err = borrow(call, object, FOREIGN_READ, out);
+	if (borrow(&(struct foreign){ call, FOREIGN_READ, out }, object))
+		return PY_RAISED;
 
-	/* An upload of read-only memory may outlast the call, which only a segment's survives. */
-	if (!err && !(out->buffer && out->buffer->segment))
+	/* The library may go on uploading read-only memory after the call. Only a segment outlives
+	 * it. */
+	if (!(out->buffer && out->buffer->segment))
 		out->flags &= ~SHMBUF_READ_ONLY;
-	return err;
+	return 0;
 }
 
 int py_output(struct py_call *call, PyObject *object, struct shmbuf_tensor *out)
 {
+	struct foreign operand = { call, FOREIGN_WRITE, out };
+
 	if (!object) {
 		memset(out, 0, offsetof(struct shmbuf_tensor, shape));
 		return 0;
 	}
-
-	int err = borrow(call, object, FOREIGN_WRITE, out);
-
-	if (!err && out->flags & SHMBUF_READ_ONLY)
-		return fail(EINVAL, "the tensor to be written is read-only");
-	return err;
+	if (borrow(&operand, object))
+		return PY_RAISED;
+	if (likely(!(out->flags & SHMBUF_READ_ONLY)))
+		return operand.source ? increment_version(operand.source) : 0;
+	if (py_as_tensor(object) && tensor_base(py_as_tensor(object))->tensor.flags & SHMBUF_SPENT)
+		return py_fail(PyExc_ValueError,
+			       "the view is read-only, since a send handed its tensor over");
+	return py_fail(PyExc_ValueError, "the tensor to be written is read-only or immutable");
 }
 
 PyObject *py_result(struct py_call *call, struct shmbuf_tensor *tensor)
 {
 	/* The library passed an operand through, whose memory is only borrowed. */
-	if (unlikely(!tensor->buffer)) {
-		int err = shmbuf_tensor_clone(tensor, tensor, NULL, call->stream);
+	if (unlikely(!tensor->buffer) &&
+	    py_check(shmbuf_tensor_clone(tensor, tensor, NULL, call->stream)))
+		return NULL;
 
-		if (err)
-			return py_raise(err);
-	}
-
+	int device = tensor->device;
 	PyObject *object = py_tensor_new(tensor);
-	struct py_tensor *self = (struct py_tensor *)object;
 
-	if (!self || !self->order)
+	if (!object || device == SHMBUF_CPU)
 		return object;
 	if (call->device == SHMBUF_CPU)
-		call->device = self->tensor.device;
-	if (!hold_tensor(call, self))
+		call->device = device;
+	if (call_hold_memory(call, Py_NewRef(object), device, call_stream_on(call, device)))
 		Py_CLEAR(object);
 	return object;
 }
@@ -225,33 +200,33 @@ static void release_event(PyObject *capsule)
 static int record_event(const struct py_call *call, PyObject **out)
 {
 	struct shmbuf_cuda_event *event;
-	int err = shmbuf_cuda_event_record(call->device, call->stream, &event);
 
-	if (err)
-		return err;
+	if (py_check(shmbuf_cuda_event_record(call->device, call->stream, &event)))
+		return PY_RAISED;
 	*out = PyCapsule_New(event, EVENT_CAPSULE, release_event);
 	if (!*out)
 		shmbuf_cuda_event_release(event);
 	return *out ? 0 : PY_RAISED;
 }
 
-/* A Tensor remembers an event and not the stream, which its owner may destroy. */
+/* A Tensor keeps an event, and not the stream, which its owner may destroy. */
 static int order_after(const struct py_call *call, const struct py_hold *hold, PyObject **event)
 {
 	struct py_tensor *self = py_as_tensor(hold->owner);
 	shmbuf_stream used = call_stream_on(call, hold->device);
-	int err = 0;
 
-	if (hold->home != used)
-		err = shmbuf_cuda_stream_wait(hold->device, hold->home, hold->device, used);
-	if (!err && self && used && !*event)
-		err = record_event(call, event);
-	if (!err && self) {
-		Py_XDECREF(self->order->event);
-		self->order->event = used ? Py_NewRef(*event) : NULL;
-		self->order->pending = true;
-	}
-	return err;
+	if (hold->home != used &&
+	    py_check(shmbuf_cuda_stream_wait(hold->device, hold->home, hold->device, used)))
+		return PY_RAISED;
+	if (!self)
+		return 0;
+	if (used && !*event && record_event(call, event))
+		return PY_RAISED;
+	self = tensor_base(self);
+	Py_XDECREF(self->event);
+	self->event = used ? Py_NewRef(*event) : NULL;
+	self->pending = true;
+	return 0;
 }
 
 static int order_all_after(const struct py_call *call)
@@ -268,14 +243,13 @@ static int order_all_after(const struct py_call *call)
 
 int py_end(struct py_call *call, int err)
 {
-	if (err)
-		py_raise(err);
+	err = py_check(err);
 
-	/* A call that failed may still have queued work. */
-	int order_err = call->device == SHMBUF_CPU ? 0 : order_all_after(call);
-
-	if (order_err)
-		py_raise(order_err);
+	/* A call that failed may still have written its outputs, and queued work. */
+	if (unlikely(call->stagings) && py_check(finish_staging(call)))
+		err = PY_RAISED;
+	if (call->device != SHMBUF_CPU && order_all_after(call))
+		err = PY_RAISED;
 	for (size_t i = 0; i < call->hold_count; i++) {
 		PyObject *owner = call->holds[i].owner;
 
@@ -285,16 +259,21 @@ int py_end(struct py_call *call, int err)
 	}
 	if (call->holds != call->inline_holds)
 		PyMem_Free(call->holds);
-	return err || order_err ? PY_RAISED : 0;
+	return err;
+}
+
+PyObject *py_return(struct py_call *call, PyObject *result)
+{
+	if (py_end(call, result ? 0 : PY_RAISED))
+		Py_CLEAR(result);
+	return result;
 }
 
 PyObject *py_finish(struct py_call *call, int err, PyObject *given, struct shmbuf_tensor *out)
 {
-	PyObject *result = err ? NULL : given ? Py_NewRef(given) : py_result(call, out);
-
-	if (py_end(call, err || result ? err : PY_RAISED))
-		Py_CLEAR(result);
-	return result;
+	return py_return(call, err     ? py_raise(err)
+			       : given ? Py_NewRef(given)
+				       : py_result(call, out));
 }
 
 PyObject *py_finish_alias(struct py_call *call, int err, struct shmbuf_tensor *out)
@@ -303,5 +282,14 @@ PyObject *py_finish_alias(struct py_call *call, int err, struct shmbuf_tensor *o
 
 	if (result)
 		py_as_tensor(result)->sent_as_copy = true;
+	return result;
+}
+
+PyObject *py_finish_encoded(struct py_call *call, int err, struct shmbuf_tensor *out, int64_t sent)
+{
+	PyObject *result = py_finish(call, err, NULL, out);
+
+	if (result)
+		py_as_tensor(result)->sent = sent;
 	return result;
 }

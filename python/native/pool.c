@@ -29,7 +29,7 @@ int py_to_pool(PyObject *pool, PyObject *device, struct shmbuf_pool **out)
 	if (py_to_device(device, &options.device))
 		return PY_RAISED;
 	if (!pool)
-		return device ? shmbuf_pool_default(&options, out) : 0;
+		return device ? py_check(shmbuf_pool_default(&options, out)) : 0;
 	if (Py_TYPE(pool) != pool_type)
 		return py_fail_type("pool", "a shmbuf.Pool", pool);
 	*out = ((struct py_pool *)pool)->pool;
@@ -50,44 +50,30 @@ static int find_default(PyObject *device, PyObject *node, PyObject *pinned,
 			struct shmbuf_pool **out)
 {
 	struct shmbuf_pool_options options = { .device = SHMBUF_CPU };
-	int err = parse_location(device, node, pinned, &options);
 
-	return err ? err : shmbuf_pool_default(&options, out);
+	if (parse_location(device, node, pinned, &options))
+		return PY_RAISED;
+	return py_check(shmbuf_pool_default(&options, out));
 }
 
 static PyObject *pool_new(PyTypeObject *Py_UNUSED(type), PyObject *tuple, PyObject *keywords)
 {
-	static struct py_signature signature = {
-		"Pool", 0, 1, { "label", "device", "node", "pinned", "budget", "cache_limit" }
-	};
-	enum {
-		LABEL,
-		DEVICE,
-		NODE,
-		PINNED,
-		BUDGET,
-		CACHE_LIMIT,
-		COUNT
-	};
+	PY_SIGNATURE("Pool", 0, 1, label, device, node, pinned, budget, cache_limit);
 	struct shmbuf_pool_options options = { .device = SHMBUF_CPU };
 	int64_t budget = 0, cache_limit = 0;
 	struct shmbuf_pool *pool;
-	PyObject *arg[COUNT];
 
-	if (py_parse_tuple(&signature, tuple, keywords, arg) ||
-	    py_to_text(arg[LABEL], "label", &options.label) ||
-	    parse_location(arg[DEVICE], arg[NODE], arg[PINNED], &options) ||
-	    py_to_int(arg[BUDGET], "budget", 1, INT64_MAX, &budget) ||
-	    py_to_int(arg[CACHE_LIMIT], "cache_limit", 0, INT64_MAX, &cache_limit))
+	if (py_parse_tuple(&signature, tuple, keywords, arg.all) ||
+	    py_to_text(arg.label, "label", &options.label) ||
+	    parse_location(arg.device, arg.node, arg.pinned, &options) ||
+	    py_to_int(arg.budget, "budget", 1, INT64_MAX, &budget) ||
+	    py_to_int(arg.cache_limit, "cache_limit", 0, INT64_MAX, &cache_limit))
 		return NULL;
 	options.budget = budget;
-	/* To the library 0 means the default, and no segment fits in one byte. */
-	options.cache_limit = arg[CACHE_LIMIT] ? MAX(cache_limit, 1) : 0;
-
-	int err = shmbuf_pool_create(&options, &pool);
-
-	if (err)
-		return py_raise(err);
+	/* To the library 0 means the default. A limit of one byte caches nothing. */
+	options.cache_limit = arg.cache_limit ? MAX(cache_limit, 1) : 0;
+	if (py_check(shmbuf_pool_create(&options, &pool)))
+		return NULL;
 
 	PyObject *object = py_from_pool(pool, NULL);
 
@@ -111,10 +97,9 @@ static void pool_dealloc(PyObject *object)
 static PyObject *pool_stats(PyObject *object, PY_UNUSED)
 {
 	struct shmbuf_pool_stats stats;
-	int err = shmbuf_pool_get_stats(((struct py_pool *)object)->pool, &stats);
 
-	if (err)
-		return py_raise(err);
+	if (py_check(shmbuf_pool_get_stats(((struct py_pool *)object)->pool, &stats)))
+		return NULL;
 	return py_record("PoolStats", "(kkkkkkkk)", stats.size, stats.live, stats.idle,
 			 stats.retired, stats.peak_live, stats.segments, stats.largest_segment,
 			 stats.budget);
@@ -142,71 +127,58 @@ static PyObject *pool_repr(PyObject *object)
 
 static PyObject *default_pool(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = {
-		"default_pool", 0, 1, { "device", "node", "pinned" }
-	};
+	PY_SIGNATURE("default_pool", 0, 1, device, node, pinned);
 	struct shmbuf_pool *pool;
-	PyObject *arg[3];
-	int err = py_parse(&signature, PY_ARGUMENTS, arg);
 
-	if (err || (err = find_default(arg[0], arg[1], arg[2], &pool)))
-		return py_raise(err);
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) ||
+	    find_default(arg.device, arg.node, arg.pinned, &pool))
+		return NULL;
 	return py_from_pool(pool, NULL);
 }
 
-#define ALLOCATION_PARAMETERS "shape", "dtype", "device", "node", "pinned", "pool"
-
-static PyObject *allocate(struct py_signature *signature, PY_PARAMETERS, bool zeroed)
+static PyObject *allocate(PY_PARAMETERS, bool zeroed)
 {
-	enum {
-		SHAPE,
-		DTYPE,
-		DEVICE,
-		NODE,
-		PINNED,
-		POOL,
-		COUNT
+	PY_SIGNATURE("empty", 1, 2, shape, dtype, device, node, pinned, pool);
+	static struct py_signature zeros_signature = {
+		"zeros", 1, 2, { "shape, dtype, device, node, pinned, pool" }
 	};
 	enum shmbuf_dtype dtype = SHMBUF_FLOAT32;
 	struct shmbuf_pool *pool = NULL;
 	int64_t shape[SHMBUF_MAX_RANK];
 	struct shmbuf_tensor tensor;
-	PyObject *arg[COUNT];
-	int rank, err = py_parse(signature, PY_ARGUMENTS, arg);
+	int rank, err;
 
-	if (err || (err = py_to_shape(arg[SHAPE], &rank, shape)) ||
-	    (err = py_to_dtype(arg[DTYPE], &dtype)) ||
-	    (err = tensor_describe(&tensor, dtype, rank, shape)))
-		return py_raise(err);
-	if (!arg[NODE] && (!arg[PINNED] || arg[PINNED] == Py_False))
-		err = py_to_pool(arg[POOL], arg[DEVICE], &pool);
-	else if (arg[POOL])
-		err = fail(EINVAL, "a pool has its own node and pinning; give those to Pool()");
-	else
-		err = find_default(arg[DEVICE], arg[NODE], arg[PINNED], &pool);
-	if (!err)
-		PY_UNLOCKED_IF(shmbuf_tensor_nbytes(&tensor) >= PY_SMALL_WORK,
-			       err = (zeroed ? shmbuf_tensor_zeros : shmbuf_tensor_alloc)(
-				       &tensor, pool, dtype, rank, shape));
+	if (py_parse(zeroed ? &zeros_signature : &signature, PY_ARGUMENTS, arg.all) ||
+	    py_to_shape(arg.shape, &rank, shape) || py_to_dtype(arg.dtype, &dtype) ||
+	    py_check(tensor_describe(&tensor, dtype, rank, shape)))
+		return NULL;
+
+	bool placed = arg.node || (arg.pinned && arg.pinned != Py_False);
+
+	if (placed && arg.pool)
+		return PyErr_Format(PyExc_ValueError,
+				    "a pool has its own node and pinning; give those to Pool()");
+	if (placed ? find_default(arg.device, arg.node, arg.pinned, &pool)
+		   : py_to_pool(arg.pool, arg.device, &pool))
+		return NULL;
+	PY_UNLOCKED_IF(shmbuf_tensor_nbytes(&tensor) >= PY_SMALL_WORK,
+		       err = (zeroed ? shmbuf_tensor_zeros
+				     : shmbuf_tensor_alloc)(&tensor, pool, dtype, rank, shape));
 	if (err)
 		return py_raise(err);
-	/* The block's last reader may have been another core. */
+	/* The block's first cache line may still belong to the core of its last reader. */
 	prefetch_to_write(tensor.data);
 	return py_tensor_new(&tensor);
 }
 
 static PyObject *empty(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "empty", 1, 2, { ALLOCATION_PARAMETERS } };
-
-	return allocate(&signature, PY_ARGUMENTS, false);
+	return allocate(PY_ARGUMENTS, false);
 }
 
 static PyObject *zeros(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "zeros", 1, 2, { ALLOCATION_PARAMETERS } };
-
-	return allocate(&signature, PY_ARGUMENTS, true);
+	return allocate(PY_ARGUMENTS, true);
 }
 
 static PyObject *asarray(PY_UNUSED, PyObject *object)
@@ -224,7 +196,7 @@ static PyMethodDef functions[] = {
 	PY_METHOD("zeros", zeros, "zeros" ALLOCATION_SIGNATURE "As empty(), filled with zeros."),
 	{ "asarray", asarray, METH_O,
 	  "asarray(array, /)\n--\n\n"
-	  "A Tensor that shares the memory of any DLPack or buffer object. It is in no pool." },
+	  "A Tensor that shares the memory of another library's array. It is in no pool." },
 	PY_METHOD("default_pool", default_pool,
 		  "default_pool(device=None, *, node=None, pinned=False)\n--\n\n"
 		  "The pool that empty() uses for these arguments."),

@@ -1,12 +1,13 @@
 /* The Batch type. */
+#include "python/native/tensor/methods.h"
 #include "python/ops/ops.h"
 
 struct py_batch {
 	PyObject ob_base;
 	struct shmbuf_batch *batch;
 
-	/* The Tensors that a run must look at: those on a GPU, and those that a send may take. */
-	PyObject *watched;
+	/* Lists of the Tensors that each run checks: those of a GPU, of a pool, or of PyTorch. */
+	PyObject *inputs, *outputs;
 	Py_ssize_t length;
 	uint64_t bytes;
 	bool busy;
@@ -18,13 +19,14 @@ static PyObject *batch_new(PyTypeObject *type, PyObject *tuple, PyObject *keywor
 		return NULL;
 
 	struct py_batch *self = (struct py_batch *)PyType_GenericAlloc(type, 0);
-	int err = self && (self->watched = PyList_New(0)) ? shmbuf_batch_create(&self->batch)
-							  : PY_RAISED;
 
-	if (!err)
-		return &self->ob_base;
-	Py_XDECREF((PyObject *)self);
-	return py_raise(err);
+	if (!self)
+		return NULL;
+	self->inputs = PyList_New(0);
+	self->outputs = PyList_New(0);
+	if (!self->inputs || !self->outputs || py_check(shmbuf_batch_create(&self->batch)))
+		Py_CLEAR(self);
+	return (PyObject *)self;
 }
 
 static void batch_dealloc(PyObject *object)
@@ -32,7 +34,8 @@ static void batch_dealloc(PyObject *object)
 	struct py_batch *self = (struct py_batch *)object;
 
 	shmbuf_batch_destroy(self->batch);
-	Py_XDECREF(self->watched);
+	Py_XDECREF(self->inputs);
+	Py_XDECREF(self->outputs);
 	py_free(self);
 }
 
@@ -44,38 +47,35 @@ static int enter(struct py_batch *self)
 	return 0;
 }
 
-static int watch(struct py_batch *self, PyObject *tensor)
+static int watch(PyObject *list, PyObject *object)
 {
-	const struct shmbuf_tensor *described = &py_as_tensor(tensor)->tensor;
+	const struct shmbuf_tensor *tensor = tensor_of(object);
+	bool in_pool = tensor->buffer && shmbuf_buffer_pool(tensor->buffer);
 
-	if (described->device == SHMBUF_CPU &&
-	    !(described->buffer && shmbuf_buffer_pool(described->buffer)))
+	if (tensor->device == SHMBUF_CPU && !in_pool && !tensor_base(py_as_tensor(object))->source)
 		return 0;
-	return PyList_Append(self->watched, tensor) ? PY_RAISED : 0;
+	return PyList_Append(list, object) ? PY_RAISED : 0;
 }
 
 static PyObject *append_parsed(struct py_batch *self, struct op_arguments *arguments)
 {
-	PyObject *out = arguments->given[ROLE_OUT], *adopted = PyList_New(0);
+	PyObject *out = arguments->given[ROLE_OUT];
 	struct py_call call;
 
-	py_begin(&call, NULL);
+	if (py_begin(&call, NULL) || op_adopt(arguments, &call, true) ||
+	    op_borrow(arguments, &call) ||
+	    py_check(shmbuf_batch_add(self->batch, &arguments->call)))
+		return py_abort(&call);
+	self->length++;
+	self->bytes += call.bytes;
+	for (int role = 0; role <= ROLE_OUT; role++)
+		if (op_is_array(arguments, role) &&
+		    watch(role == ROLE_OUT ? self->outputs : self->inputs, arguments->given[role]))
+			return py_abort(&call);
 
-	int err = py_hold(&call, adopted);
+	PyObject *result = py_finish(&call, 0, out, &arguments->out);
 
-	if (!err && !(err = op_adopt(arguments, adopted)) && !(err = op_borrow(arguments, &call)))
-		err = shmbuf_batch_add(self->batch, &arguments->call);
-	if (!err) {
-		self->length++;
-		self->bytes += call.bytes;
-	}
-	for (Py_ssize_t i = 0; !err && i < PyList_Size(adopted); i++)
-		err = watch(self, PyList_GetItem(adopted, i));
-
-	PyObject *result = py_finish(&call, op_raise_as(err, ERANGE, PyExc_OverflowError), out,
-				     &arguments->out);
-
-	if (result && !out && watch(self, result))
+	if (result && !out && watch(self->outputs, result))
 		Py_CLEAR(result);
 	return result;
 }
@@ -99,37 +99,41 @@ static PyObject *batch_append(PyObject *object, PY_PARAMETERS)
 	return result;
 }
 
-static int borrow_watched(struct py_batch *self, struct py_call *call)
+/* Order GPU work, refuse what a send has handed over, and tell autograd of the writes. */
+static int borrow_watched(struct py_call *call, PyObject *list, bool written)
 {
 	struct shmbuf_tensor unused;
-	int err = 0;
 
-	for (Py_ssize_t i = 0; !err && i < Py_SIZE(self->watched); i++) {
-		struct py_tensor *tensor = (struct py_tensor *)PyList_GetItem(self->watched, i);
+	for (Py_ssize_t i = 0; i < Py_SIZE(list); i++) {
+		PyObject *object = PyList_GetItem(list, i);
+		const struct py_tensor *base = tensor_base((struct py_tensor *)object);
 
-		if (tensor->order || tensor->tensor.flags & SHMBUF_SPENT)
-			err = py_input(call, &tensor->ob_base, &unused);
+		if (base->tensor.device == SHMBUF_CPU && !(base->tensor.flags & SHMBUF_SPENT) &&
+		    !(written && base->source))
+			continue;
+		if ((written ? py_output : py_input)(call, object, &unused))
+			return PY_RAISED;
 	}
-	return err;
+	return 0;
 }
 
 static PyObject *batch_run(PyObject *object, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "run", 0, 0, { "stream" } };
+	PY_SIGNATURE("run", 0, 0, stream);
 	struct py_batch *self = (struct py_batch *)object;
 	struct py_call call;
-	PyObject *stream;
+	int err = PY_RAISED;
 
-	if (py_parse(&signature, PY_ARGUMENTS, &stream) || enter(self))
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || enter(self))
 		return NULL;
-
-	int err = py_begin(&call, stream);
-
+	if (py_begin(&call, arg.stream) || borrow_watched(&call, self->outputs, true) ||
+	    borrow_watched(&call, self->inputs, false))
+		goto end;
 	call.bytes = self->bytes;
-	if (!err && !(err = borrow_watched(self, &call)))
-		PY_RUN(&call, err = shmbuf_batch_run(self->batch, call.stream));
+	PY_RUN(&call, err = shmbuf_batch_run(self->batch, call.stream));
+end:
 	self->busy = false;
-	return py_none_or_raise(py_end(&call, err));
+	return py_finish(&call, err, Py_None, NULL);
 }
 
 static Py_ssize_t batch_length(PyObject *object)

@@ -3,11 +3,6 @@
 
 #include "shmbuf/tensor/tensor.h"
 
-int op_raise_as(int err, int code, PyObject *type)
-{
-	return err == -code && !PyErr_Occurred() ? py_fail(type, "%s", shmbuf_last_error()) : err;
-}
-
 static int to_real(PyObject *object, struct shmbuf_operand *out)
 {
 	out->kind = SHMBUF_KIND_FLOAT;
@@ -163,24 +158,26 @@ int op_parse(struct op_arguments *arguments, int op, PY_PARAMETERS)
 	return to_window(arguments->given, &arguments->window);
 }
 
-bool op_input_is_array(const struct op_arguments *arguments, int input)
+bool op_is_array(const struct op_arguments *arguments, int role)
 {
-	return arguments->given[input] && !arguments->call.in[input].kind;
+	return arguments->given[role] && (role == ROLE_OUT || !arguments->call.in[role].kind);
 }
 
-int op_adopt(struct op_arguments *arguments, PyObject *list)
+int op_adopt(struct op_arguments *arguments, struct py_call *call, bool repeated)
 {
 	for (int role = 0; role <= ROLE_OUT; role++) {
-		if (role == ROLE_OUT ? !arguments->given[role]
-				     : !op_input_is_array(arguments, role))
+		if (!op_is_array(arguments, role))
 			continue;
 
 		PyObject *tensor = py_tensor_adopt(arguments->given[role]);
-		int err = !tensor || PyList_Append(list, tensor) ? PY_RAISED : 0;
 
-		Py_XDECREF(tensor);
-		if (err)
-			return err;
+		if (py_hold(call, tensor))
+			return PY_RAISED;
+		if ((repeated || role == ROLE_OUT) && tensor != arguments->given[role] &&
+		    py_as_tensor(tensor)->is_snapshot)
+			return py_fail(PyExc_ValueError,
+				       "this call must share the array's memory, which its byte "
+				       "order, strides or lazy view do not allow");
 		arguments->given[role] = tensor;
 	}
 	return 0;
@@ -188,18 +185,19 @@ int op_adopt(struct op_arguments *arguments, PyObject *list)
 
 int op_borrow(struct op_arguments *arguments, struct py_call *call)
 {
-	int err = py_output(call, arguments->given[ROLE_OUT], &arguments->out);
-
-	if (!err && !arguments->given[ROLE_OUT])
-		err = py_use_pool(call, arguments->call.pool);
-	for (int i = 0; !err && i < SHMBUF_OP_INPUTS; i++) {
-		if (op_input_is_array(arguments, i)) {
-			err = py_input(call, arguments->given[i], &arguments->inputs[i]);
-			arguments->call.in[i].tensor = &arguments->inputs[i];
-		}
+	if (py_output(call, arguments->given[ROLE_OUT], &arguments->out))
+		return PY_RAISED;
+	if (!arguments->given[ROLE_OUT] && py_use_pool(call, arguments->call.pool))
+		return PY_RAISED;
+	for (int i = 0; i < SHMBUF_OP_INPUTS; i++) {
+		if (!op_is_array(arguments, i))
+			continue;
+		if (py_input(call, arguments->given[i], &arguments->inputs[i]))
+			return PY_RAISED;
+		arguments->call.in[i].tensor = &arguments->inputs[i];
 	}
 	arguments->call.stream = call->stream;
-	return err;
+	return 0;
 }
 
 /* Small operands that broadcast against each other may still be much work. */
@@ -218,21 +216,19 @@ PyObject *op_call(int op, PY_PARAMETERS)
 {
 	struct op_arguments arguments;
 	struct py_call call;
+	int err;
 
 	if (op_parse(&arguments, op, PY_ARGUMENTS))
 		return NULL;
 
 	PyObject *out = arguments.given[ROLE_OUT];
-	int err = py_begin(&call, arguments.given[ROLE_STREAM]);
 
-	/* A registered function may keep the Tensors that it is shown. */
-	if (!err && op >= SHMBUF_OP_END) {
-		PyObject *adopted = PyList_New(0);
-
-		if (!(err = py_hold(&call, adopted)))
-			err = op_adopt(&arguments, adopted);
-	}
-	if (!err && !(err = op_borrow(&arguments, &call)))
-		PY_UNLOCKED_IF(is_long(&arguments, &call), err = shmbuf_op_run(&arguments.call));
-	return py_finish(&call, op_raise_as(err, ERANGE, PyExc_OverflowError), out, &arguments.out);
+	/* A registered function may keep the Tensors that it is given, so they must own their
+	 * arrays. */
+	if (py_begin(&call, arguments.given[ROLE_STREAM]) ||
+	    (op >= SHMBUF_OP_END && op_adopt(&arguments, &call, false)) ||
+	    op_borrow(&arguments, &call))
+		return py_abort(&call);
+	PY_UNLOCKED_IF(is_long(&arguments, &call), err = shmbuf_op_run(&arguments.call));
+	return py_finish(&call, err, out, &arguments.out);
 }

@@ -3,7 +3,8 @@
 
 #define MODULE_NAME "shmbuf._ops"
 
-/* A function's `self` is a module that holds its number, so that it looks like any other. */
+/* A function's `self` is a module that holds its number, so it prints and pickles as a plain
+ * function. */
 static PyModuleDef holder = { PyModuleDef_HEAD_INIT, .m_name = MODULE_NAME, .m_size = sizeof(int) };
 
 static PyObject *call_builtin(PyObject *self, PY_PARAMETERS)
@@ -22,7 +23,10 @@ int op_of(PyObject *object)
 		return py_fail_type("an operation", "a name or a function of shmbuf.ops", object);
 	if (py_to_text(object, "an operation", &name))
 		return PY_RAISED;
-	return op_raise_as(shmbuf_op_find(name), ENOENT, PyExc_ValueError);
+
+	int op = shmbuf_op_find(name);
+
+	return op < 0 ? py_check_as(op, ENOENT, PyExc_ValueError) : op;
 }
 
 static int add_builtin(PyObject *module, PyObject *module_name, int op)
@@ -109,7 +113,7 @@ static PyMethodDef functions[] = {
 	{ NULL },
 };
 
-int py_init_ops(PyObject *module)
+int py_init_ops(PyObject *Py_UNUSED(module))
 {
 	static PyModuleDef definition = { PyModuleDef_HEAD_INIT, .m_name = MODULE_NAME,
 					  .m_size = -1, .m_methods = functions };
@@ -118,7 +122,6 @@ int py_init_ops(PyObject *module)
 		  op_init_sparse(ops) ||
 		  PyDict_SetItemString(PyImport_GetModuleDict(), MODULE_NAME, ops);
 
-	(void)module;
 	op_bindings_init();
 	for (int op = 1; !err && op < SHMBUF_OP_END; op++)
 		err = add_builtin(ops, name, op);

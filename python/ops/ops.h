@@ -49,14 +49,17 @@ struct op_arguments {
 	struct shmbuf_window window;
 };
 
-/* Fill in `given`, and of the call all but the tensors. */
+/* Fill in `given`, and all of the call but its tensors. */
 int op_parse(struct op_arguments *arguments, int op, PY_PARAMETERS);
 
-/* Whether an input is given, and is no plain number. */
-bool op_input_is_array(const struct op_arguments *arguments, int input);
+/* Whether an input or ROLE_OUT is given, and is not a plain number. */
+bool op_is_array(const struct op_arguments *arguments, int role);
 
-/* Replace the arrays in `given` by Tensors that keep them alive, and append those to `list`. */
-int op_adopt(struct op_arguments *arguments, PyObject *list);
+/*
+ * Replace the arrays in `given` by Tensors that keep them alive, and that `call` holds. The output
+ * must share its array's memory, and so must the inputs of a call that is `repeated`.
+ */
+int op_adopt(struct op_arguments *arguments, struct py_call *call, bool repeated);
 
 /* Describe the tensors, within a call that has begun. */
 int op_borrow(struct op_arguments *arguments, struct py_call *call);
@@ -65,9 +68,6 @@ PyObject *op_call(int op, PY_PARAMETERS);
 
 /* The operation that a name or one of the module's functions stands for, or PY_RAISED. */
 int op_of(PyObject *object);
-
-/* Raise `type` for the library's `-code`, which py_raise() would make an OSError. */
-int op_raise_as(int err, int code, PyObject *type);
 
 int op_init_batch(PyObject *module);
 int op_init_registered(PyObject *module);

@@ -7,7 +7,7 @@
 #include <shmbuf/cuda.h>
 
 /* The function's own calls are on the current stream, so the call's is waited for first. */
-static PyObject *show(const struct shmbuf_tensor *tensor, shmbuf_stream stream)
+static PyObject *wrap_operand(const struct shmbuf_tensor *tensor, shmbuf_stream stream)
 {
 	struct shmbuf_tensor shared;
 	int err = tensor->device == SHMBUF_CPU
@@ -28,7 +28,7 @@ static PyObject *show(const struct shmbuf_tensor *tensor, shmbuf_stream stream)
 static PyObject *from_operand(const struct shmbuf_operand *operand, shmbuf_stream stream)
 {
 	if (operand->tensor)
-		return show(operand->tensor, stream);
+		return wrap_operand(operand->tensor, stream);
 	switch (operand->kind) {
 	case SHMBUF_KIND_BOOL:
 		return PyBool_FromLong(operand->integer);
@@ -53,26 +53,29 @@ static int take_result(const struct shmbuf_op_call *op, PyObject *result, PyObje
 	if (result == Py_None && out == Py_None)
 		return py_fail(PyExc_TypeError, "%s() was given no output, and returned none",
 			       shmbuf_op_name(op->op));
-	if (result == Py_None && !py_as_tensor(result = out)->order)
+	if (result == Py_None && op->out->device == SHMBUF_CPU)
 		return 0;
+	if (result == Py_None)
+		result = out;
 
 	PyObject *stream = PyLong_FromVoidPtr(op->stream);
 
 	if (!stream)
 		return PY_RAISED;
 
-	int err = py_begin(&call, stream);
 	bool is_fresh = own && Py_REFCNT(result) == 1 && !own->sent_as_copy &&
 			own->tensor.codec == SHMBUF_RAW;
+	int err = py_begin(&call, stream) ? PY_RAISED : py_input(&call, result, &tensor);
 
-	if (!err && !(err = py_input(&call, result, &tensor)) && result != out) {
-		if (is_fresh && out == Py_None && !op->pool && !op->dtype && tensor.buffer &&
-		    shmbuf_buffer_pool(tensor.buffer))
-			shmbuf_tensor_share(op->out, &tensor);
-		else
-			err = shmbuf_cast(op->out, &tensor, op->dtype ? op->dtype : tensor.dtype,
-					  op->pool, op->stream);
-	}
+	if (err || result == out)
+		goto end;
+	if (is_fresh && out == Py_None && !op->pool && !op->dtype && tensor.buffer &&
+	    shmbuf_buffer_pool(tensor.buffer))
+		shmbuf_tensor_share(op->out, &tensor);
+	else
+		err = shmbuf_cast(op->out, &tensor, op->dtype ? op->dtype : tensor.dtype, op->pool,
+				  op->stream);
+end:
 	Py_DECREF(stream);
 	return py_end(&call, err);
 }
@@ -95,7 +98,7 @@ static int call_function(const struct shmbuf_op_call *op, PyObject *function)
 
 	PyObject *out = !inputs			   ? NULL
 			: tensor_is_unset(op->out) ? Py_NewRef(Py_None)
-						   : show(op->out, op->stream);
+						   : wrap_operand(op->out, op->stream);
 	PyObject *keywords = out ? Py_BuildValue("{sO}", "out", out) : NULL;
 	PyObject *result = keywords ? PyObject_Call(function, inputs, keywords) : NULL;
 	int err = result ? take_result(op, result, out) : PY_RAISED;
@@ -118,20 +121,19 @@ static int run_function(const struct shmbuf_op_call *op, void *function)
 
 static PyObject *register_function(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "register", 2, 2, { "name", "function" } };
-	PyObject *arg[2];
+	PY_SIGNATURE("register", 2, 2, name, function);
 	const char *name;
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg) || py_to_text(arg[0], "the name", &name))
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || py_to_text(arg.name, "the name", &name))
 		return NULL;
-	if (!PyCallable_Check(arg[1]))
-		return py_raise(py_fail_type("the function", "callable", arg[1]));
+	if (!PyCallable_Check(arg.function))
+		return py_raise(py_fail_type("the function", "callable", arg.function));
 
-	int op = shmbuf_op_register(name, run_function, arg[1]);
+	int op = shmbuf_op_register(name, run_function, arg.function);
 
 	if (op < 0)
-		return py_raise(op_raise_as(op, EEXIST, PyExc_ValueError));
-	Py_INCREF(arg[1]);
+		return py_raise(py_check_as(op, EEXIST, PyExc_ValueError));
+	Py_INCREF(arg.function);
 	Py_RETURN_NONE;
 }
 
@@ -140,7 +142,7 @@ int op_init_registered(PyObject *module)
 	static PyMethodDef functions[] = {
 		PY_METHOD("register", register_function,
 			  "register(name, function)\n--\n\n"
-			  "Add an operation for run() and batches, for good. It is called as "
+			  "Add an operation for run() and batches, permanently. It is called as "
 			  "function(*inputs, out=out), and either returns its result or fills "
 			  "`out`."),
 		{ NULL },

@@ -1,7 +1,8 @@
-"""What the extension module leaves to Python: other libraries' conventions."""
+"""What the extension module leaves to Python: devices, streams, files, pickles and reprs."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import io
 import operator
@@ -14,18 +15,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._native import Message, Tensor
 
-_DLPACK_VERSION = (1, 3)
 _MOST_SHOWN = 8
-_PYTHON_DTYPES: dict[object, str] = {int: "int64", float: "float64", complex: "complex128"}
-
-
-def dtype_name(dtype: Any) -> str:
-    if isinstance(dtype, type):
-        numpy = sys.modules.get("numpy")
-        if numpy and issubclass(dtype, numpy.generic):
-            return str(numpy.dtype(dtype))
-        return _PYTHON_DTYPES.get(dtype, dtype.__name__)
-    return str(dtype).removeprefix("torch.")
 
 
 def _torch_with_cuda() -> Any:
@@ -80,69 +70,10 @@ def _is_from(array: object, library: str, kind: str) -> bool:
 
 
 def home_stream(array: object, ordinal: int) -> int | None:
-    """The stream on which its own library goes on using a GPU array, if that is known."""
+    """The stream on which a GPU array's own library uses it, if that is known."""
     if _is_from(array, "torch", "Tensor"):
         return torch_stream(ordinal)
     return _cupy_stream(ordinal) if _is_from(array, "cupy", "ndarray") else None
-
-
-def is_numpy_array_type(kind: type) -> bool:
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and issubclass(kind, numpy.ndarray)
-
-
-def resolved(array: Any, for_writing: bool) -> Any:
-    """`array`, or a copy if it is a PyTorch view whose memory does not hold its values."""
-    if not hasattr(array, "is_neg") or not (array.is_neg() or array.is_conj()):
-        return array
-    if for_writing:
-        raise ValueError("a conjugate or negated view cannot be written")
-    return array.resolve_conj().resolve_neg()
-
-
-def dlpack_capsule(array: Any, stream: int, for_writing: bool) -> object:
-    if _is_from(array, "torch", "Tensor") and array.is_cuda:
-        with sys.modules["torch"].cuda.device(array.device):  # it exports from no other
-            return _export(array, stream, for_writing)
-    return _export(array, stream, for_writing)
-
-
-def _export(array: Any, stream: int, for_writing: bool) -> object:
-    if hasattr(array, "requires_grad"):
-        array = resolved(array.detach(), for_writing)
-    options = {"stream": stream} if stream else {}
-    try:
-        never_copy = {"copy": False} if for_writing else {}
-        return array.__dlpack__(**options, **never_copy, max_version=_DLPACK_VERSION)
-    except TypeError:  # a producer from before DLPack 1.0
-        return array.__dlpack__(**options)
-
-
-def torch_tensor_type() -> object:
-    return importlib.import_module("torch").Tensor
-
-
-def torch_from_capsule(capsule: object) -> object:
-    return importlib.import_module("torch").from_dlpack(capsule)
-
-
-def to_numpy(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> object:
-    numpy = sys.modules.get("numpy") or importlib.import_module("numpy")
-    array = numpy.asarray(memoryview(tensor))
-    if array.dtype.names:
-        try:
-            array = array.view(getattr(importlib.import_module("ml_dtypes"), tensor.dtype))
-        except ImportError:
-            raise TypeError(
-                f"NumPy has no {tensor.dtype}; use astype('float32'), or install ml_dtypes"
-            ) from None
-    if copy is False and dtype is not None and array.dtype != dtype:
-        raise ValueError(f"a tensor of {tensor.dtype} cannot become {dtype} without a copy")
-    return (
-        array
-        if dtype is None and not copy
-        else array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
-    )
 
 
 def converted(message: Message, method: str) -> dict[str, object]:
@@ -153,12 +84,17 @@ def rows(tensor: Tensor) -> Iterator[Tensor]:
     return map(tensor.__getitem__, range(len(tensor)))
 
 
+def tensor_bytes(tensor: Tensor) -> bytes:
+    """Its elements in C order, or its payload if it is encoded."""
+    packed = tensor if tensor.is_contiguous else tensor.copy()
+    return memoryview(packed.to("cpu").payload).tobytes()
+
+
 def reduce_tensor(tensor: Tensor) -> tuple[object, ...]:
     """A pickle holds the values, and loads on the host."""
     from ._native import from_payload
 
-    packed = tensor.to("cpu") if tensor.is_contiguous else tensor.copy().to("cpu")
-    return from_payload, (bytes(packed.payload), tensor.codec, tensor.dtype, tensor.shape)
+    return from_payload, (tensor_bytes(tensor), tensor.codec, tensor.dtype, tensor.shape)
 
 
 def meta_bytes(meta: Any) -> bytes:
@@ -173,7 +109,7 @@ def meta_bytes(meta: Any) -> bytes:
 
 
 def descriptor(file: Any) -> int:
-    """Others have a fileno() too, but compress or encrypt on the way to it."""
+    """Refuses files that have a fileno(), but compress or encrypt on the way to it."""
     if isinstance(file, int):
         return file
     socket = importlib.import_module("socket")
@@ -200,7 +136,7 @@ def file_name(file: Any) -> str | bytes:
 
 
 def channel_name(name: Any) -> str:
-    """A Path is a socket's, although Path("./x") forgets the "/" that says so."""
+    """A Path always names a socket, although Path("./x") drops the "/" that marks one."""
     text = os.fsdecode(name)
     return (
         os.path.join(os.curdir, text) if isinstance(name, os.PathLike) and "/" not in text else text
@@ -227,7 +163,8 @@ def tensor_repr(tensor: Tensor) -> str:
     text = _summary(tensor)
     readable = tensor.device == "cpu" and tensor.codec == "raw" and not tensor.spent
     if readable and 0 < tensor.size <= _MOST_SHOWN:
-        text += f": {tensor.tolist()}"
+        with contextlib.suppress(TypeError):  # an opaque dtype
+            text += f": {tensor.tolist()}"
     return f"<shmbuf.Tensor {text}>"
 
 

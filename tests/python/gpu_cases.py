@@ -109,6 +109,23 @@ def case_dlpack_orders_the_consumers_stream():
     assert holds(shmbuf.decode(Foreign(tensor), stream=shmbuf.cuda.Stream()), 4)
 
 
+def case_a_misaligned_gpu_array_is_read_and_written():
+    class Misaligned(Foreign):
+        def __dlpack__(self, **options):
+            capsule = super().__dlpack__(**options)
+            prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+            get_pointer = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+            byte_offset = get_pointer(capsule, b"dltensor_versioned") + 72
+            ctypes.c_uint64.from_address(byte_offset).value = 1
+            return capsule
+
+    memory = shmbuf.zeros(COUNT + 1, device="cuda:0")
+    array = Misaligned(memory[:COUNT])
+    shmbuf.decode(host(3), array)
+    assert holds(shmbuf.accumulate([array, array]), 6)
+    assert bytes(memory)[1:-3] == bytes(host(3))
+
+
 def case_cupys_own_stream_is_ordered_before_and_after_a_call():
     class Array:
         """CuPy knows nothing of the work that shmbuf queues."""

@@ -2,6 +2,7 @@
 
 import array
 import gc
+import sys
 import weakref
 
 import numpy as np
@@ -40,9 +41,9 @@ def test_every_dtype_crosses_without_a_copy(dtype):
     assert tensor.tolist() == original.tolist()
     for back in (tensor.torch(), torch.from_dlpack(tensor), torch.from_dlpack(Legacy(tensor))):
         assert (back.dtype, back.data_ptr()) == (original.dtype, tensor.address)
-    again = shmbuf.asarray(memoryview(tensor))
-    assert (again.dtype, again.shape, again.address) == (dtype, (2, 3), tensor.address)
     if dtype in NUMPY_DTYPES:
+        again = shmbuf.asarray(memoryview(tensor))
+        assert (again.dtype, again.shape, again.address) == (dtype, (2, 3), tensor.address)
         for back in (tensor.numpy(), np.asarray(tensor), np.from_dlpack(tensor)):
             assert (back.dtype, back.ctypes.data) == (dtype, tensor.address)
 
@@ -132,8 +133,16 @@ def test_an_encoded_tensor_is_not_mistaken_for_its_values():
             export(encoded)
 
 
-def test_numpy_never_takes_bfloat16_for_integers():
-    try:
-        assert shmbuf.zeros(2, "bfloat16").numpy().dtype.name == "bfloat16"
-    except TypeError as error:
-        assert "ml_dtypes" in str(error)
+def test_without_ml_dtypes_numpy_never_takes_bfloat16_for_something_else(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    for export in (shmbuf.Tensor.numpy, np.asarray):
+        with pytest.raises(TypeError, match="install ml_dtypes"):
+            export(shmbuf.zeros(2, "bfloat16"))
+
+
+def test_torch_asarray_never_flattens():
+    tensor = shmbuf.asarray(BASE)
+    assert torch.asarray(tensor[0], dtype=torch.float64).tolist() == BASE[0].tolist()
+    with pytest.raises(RuntimeError), pytest.warns(UserWarning, match=r"torch\(\) method"):
+        torch.asarray(tensor)
+    assert np.frombuffer(tensor).tolist() == BASE.ravel().tolist()

@@ -2,7 +2,7 @@
 #ifndef PYTHON_NATIVE_INTEROP_DLPACK_H
 #define PYTHON_NATIVE_INTEROP_DLPACK_H
 
-#include <shmbuf/dtype.h>
+#include <stdint.h>
 
 #define DL_MAJOR 1
 #define DL_MINOR 3
@@ -21,6 +21,7 @@ enum {
 enum {
 	DL_READ_ONLY = 1 << 0,
 	DL_IS_COPIED = 1 << 1,
+	DL_IS_PADDED = 1 << 2, /* each value of fewer than 8 bits has a byte of its own */
 };
 
 struct dl_version {
@@ -62,24 +63,5 @@ struct dl_exchange {
 	int (*describe_object)(void *object, struct dl_tensor *out); /* may be NULL */
 	int (*current_stream)(int32_t device_type, int32_t device_id, void **out);
 };
-
-static inline uint8_t dl_code_of(enum shmbuf_dtype dtype)
-{
-	static const uint8_t codes[SHMBUF_DTYPE_END] = {
-		[SHMBUF_INT8... SHMBUF_INT64] = 0,
-		[SHMBUF_UINT8... SHMBUF_UINT64] = 1,
-		[SHMBUF_FLOAT16] = 2,
-		[SHMBUF_FLOAT32] = 2,
-		[SHMBUF_FLOAT64] = 2,
-		[SHMBUF_BFLOAT16] = 4,
-		[SHMBUF_COMPLEX64] = 5,
-		[SHMBUF_COMPLEX128] = 5,
-		[SHMBUF_BOOL] = 6,
-		[SHMBUF_FLOAT8_E4M3FN] = 10,
-		[SHMBUF_FLOAT8_E5M2] = 12,
-	};
-
-	return codes[dtype];
-}
 
 #endif

@@ -4,7 +4,7 @@
  * A DLPack export holds a reference to the buffer and none to any Python object, so its deleter may
  * run in any thread, without the GIL, after the interpreter has ended, or in a forked child.
  */
-#include "python/native/interop/interop.h"
+#include "python/native/tensor/methods.h"
 
 #include <shmbuf/cuda.h>
 
@@ -43,6 +43,11 @@ static void delete_unconsumed(PyObject *capsule)
 		delete_export(PyCapsule_GetPointer(capsule, name));
 }
 
+static bool is_padded(enum shmbuf_dtype dtype)
+{
+	return dtype_codes[dtype].bits * dtype_lanes(dtype) < 8;
+}
+
 /* Takes over `tensor`, also on failure. */
 static struct dl_export *make_export(struct shmbuf_tensor *tensor, bool versioned, bool copied)
 {
@@ -61,14 +66,15 @@ static struct dl_export *make_export(struct shmbuf_tensor *tensor, bool versione
 		.device_type = on_host ? DL_CPU : DL_CUDA,
 		.device_id = on_host ? 0 : SHMBUF_CUDA_ORDINAL(tensor->device),
 		.rank = tensor->rank,
-		.code = dl_code_of(tensor->dtype),
-		.bits = shmbuf_dtype_size(tensor->dtype) * 8,
-		.lanes = 1,
+		.code = dtype_codes[tensor->dtype].code,
+		.bits = dtype_codes[tensor->dtype].bits,
+		.lanes = dtype_lanes(tensor->dtype),
 		.shape = export->tensor.shape,
 		.strides = export->tensor.strides,
 	};
-	uint64_t flags =
-		(tensor->flags & SHMBUF_READ_ONLY ? DL_READ_ONLY : 0) | (copied ? DL_IS_COPIED : 0);
+	uint64_t flags = (tensor->flags & SHMBUF_READ_ONLY ? DL_READ_ONLY : 0) |
+			 (copied ? DL_IS_COPIED : 0) |
+			 (is_padded(tensor->dtype) ? DL_IS_PADDED : 0);
 
 	if (versioned)
 		export->versioned = (struct dl_versioned){
@@ -104,31 +110,31 @@ enum copying {
 	COPY_NEVER,
 };
 
-/*
- * PyTorch ignores the read-only flag and cannot take a negative stride, and any consumer may be it.
- */
+/* Any consumer may be PyTorch, which ignores the read-only flag, and rejects negative strides. */
 static int handle_for_export(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 			     int device, enum copying copying, shmbuf_stream stream)
 {
 	bool clone = copying == COPY_ALWAYS || device != tensor->device ||
 		     (copying == COPY_IF_NEEDED && has_negative_stride(tensor));
+	struct shmbuf_pool *pool = NULL;
 	struct shmbuf_tensor shared;
-	struct shmbuf_pool *pool;
-	int err = 0;
+	int err;
 
-	shmbuf_tensor_share(&shared, tensor);
 	if (!clone && (copying == COPY_NEVER || !(tensor->flags & SHMBUF_READ_ONLY))) {
-		*out = shared;
+		shmbuf_tensor_share(out, tensor);
 		return 0;
 	}
-	if (!clone)
-		PY_UNLOCKED_IF(shmbuf_tensor_nbytes(tensor) >= PY_SMALL_WORK,
-			       err = shmbuf_tensor_writable(out, &shared, stream));
-	else if (!(err = shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = device },
-					     &pool)))
-		PY_UNLOCKED(err = shmbuf_tensor_clone(out, &shared, pool, stream));
+	if (clone &&
+	    py_check(shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = device }, &pool)))
+		return PY_RAISED;
+
+	/* Another thread may spend the Tensor while the GIL is released. */
+	shmbuf_tensor_share(&shared, tensor);
+	PY_UNLOCKED_IF(clone || shmbuf_tensor_nbytes(&shared) >= PY_SMALL_WORK,
+		       err = clone ? shmbuf_tensor_clone(out, &shared, pool, stream)
+				   : shmbuf_tensor_writable(out, &shared, stream));
 	shmbuf_tensor_release(&shared);
-	return err;
+	return py_check(err);
 }
 
 struct export_request {
@@ -141,68 +147,61 @@ struct export_request {
 
 static int parse_request(PY_PARAMETERS, int own_device, struct export_request *out)
 {
-	static struct py_signature signature = {
-		"__dlpack__", 0, 1, { "stream", "max_version", "dl_device", "copy" }
-	};
-	enum {
-		STREAM,
-		MAX_VERSION,
-		DL_DEVICE,
-		COPY,
-		COUNT
-	};
-	PyObject *arg[COUNT];
+	PY_SIGNATURE("__dlpack__", 0, 1, stream, max_version, dl_device, copy);
 	int major = 0, minor, type = 0, id = 0;
 	int64_t stream = 0;
 	bool copy = false;
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg) || py_to_bool(arg[COPY], &copy) ||
-	    py_to_int(arg[STREAM], "stream", -1, INT64_MAX, &stream) ||
-	    (arg[MAX_VERSION] && !PyArg_Parse(arg[MAX_VERSION], "(ii)", &major, &minor)) ||
-	    (arg[DL_DEVICE] && !PyArg_Parse(arg[DL_DEVICE], "(ii)", &type, &id)))
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || py_to_bool(arg.copy, &copy) ||
+	    py_to_int(arg.stream, "stream", -1, INT64_MAX, &stream) ||
+	    (arg.max_version && !PyArg_Parse(arg.max_version, "(ii)", &major, &minor)) ||
+	    (arg.dl_device && !PyArg_Parse(arg.dl_device, "(ii)", &type, &id)))
 		return PY_RAISED;
-	if (arg[DL_DEVICE] && type != DL_CPU &&
+	if (arg.dl_device && type != DL_CPU &&
 	    (type != DL_CUDA || id < 0 || id >= SHMBUF_CUDA_MAX_DEVICES))
-		return py_fail(PyExc_BufferError, "cannot export to the device %R", arg[DL_DEVICE]);
+		return py_fail(PyExc_BufferError, "cannot export to the device %R", arg.dl_device);
 	*out = (struct export_request){
 		.versioned = major >= DL_MAJOR,
 		.unordered = stream == -1,
 		.device = own_device,
-		.copying = arg[COPY] ? (copy ? COPY_ALWAYS : COPY_NEVER) : COPY_IF_NEEDED,
+		.copying = arg.copy ? (copy ? COPY_ALWAYS : COPY_NEVER) : COPY_IF_NEEDED,
 		.stream = stream > 1 ? (shmbuf_stream)stream : NULL,
 	};
-	if (arg[DL_DEVICE])
+	if (arg.dl_device)
 		out->device = type == DL_CPU ? SHMBUF_CPU : SHMBUF_CUDA(id);
 	return 0;
 }
 
 PyObject *tensor_dlpack(PyObject *object, PY_PARAMETERS)
 {
-	const struct py_tensor *self = (struct py_tensor *)object;
-	const struct shmbuf_tensor *tensor = &self->tensor;
+	struct py_tensor *self = (struct py_tensor *)object;
 	struct export_request request;
 	struct shmbuf_tensor handle;
-	int err = parse_request(PY_ARGUMENTS, tensor->device, &request);
+	int err = 0;
 
-	if (err || (err = tensor_check_raw(tensor)))
-		return py_raise(err);
+	if (parse_request(PY_ARGUMENTS, self->tensor.device, &request) ||
+	    tensor_check_raw(&self->tensor))
+		return NULL;
 
+	const struct shmbuf_tensor *tensor = tensor_of(object);
 	bool read_only = tensor->flags & SHMBUF_READ_ONLY, moves = request.device != tensor->device;
 
+	if (!dtype_codes[tensor->dtype].bits || (is_padded(tensor->dtype) && !request.versioned))
+		return PyErr_Format(PyExc_BufferError,
+				    "this version of DLPack has no %s; use torch() or numpy(), or "
+				    "view('uint8') for its bytes",
+				    shmbuf_dtype_name(tensor->dtype));
 	if (request.copying == COPY_NEVER && (moves || (read_only && !request.versioned)))
 		return PyErr_Format(PyExc_BufferError, "a tensor that %s needs a copy",
 				    moves ? "changes device" : "is read-only");
-
-	/*
-	 * With stream=-1 the consumer orders the tensor's work itself, but cannot know of a copy.
-	 */
-	err = tensor_order_before(self, moves && request.device ? NULL : request.stream);
-	if (err || (err = handle_for_export(&handle, tensor, request.device, request.copying,
-					    request.stream)))
-		return py_raise(err);
+	if (tensor_order_before(self, moves && request.device ? NULL : request.stream) ||
+	    handle_for_export(&handle, tensor, request.device, request.copying, request.stream))
+		return NULL;
 
 	bool copied = handle.data != tensor->data || request.copying == COPY_ALWAYS;
 
+	/* With stream=-1 the consumer orders the tensor's own work, but cannot know of this copy.
+	 */
 	if (copied && request.unordered && handle.device != SHMBUF_CPU)
 		PY_UNLOCKED(err = shmbuf_cuda_stream_synchronize(handle.device, NULL));
 	if (err) {
@@ -220,91 +219,99 @@ PyObject *tensor_dlpack_device(PyObject *object, PY_UNUSED)
 				    : Py_BuildValue("ii", DL_CUDA, SHMBUF_CUDA_ORDINAL(device));
 }
 
-static int find_torch_exchange(const struct dl_exchange **out)
+/* Takes over `handle`. */
+static PyObject *make_torch_tensor(struct shmbuf_tensor *handle)
 {
 	static const struct dl_exchange *exchange;
-	static bool looked;
-
-	if (!looked) {
-		PyObject *type = py_support("torch_tensor_type", "()");
-
-		if (!type)
-			return PY_RAISED;
-		exchange = exchange_of(type);
-		looked = true;
-		Py_DECREF(type);
-	}
-	*out = exchange;
-	return 0;
-}
-
-PyObject *py_to_torch(const struct shmbuf_tensor *tensor, shmbuf_stream stream)
-{
-	const struct dl_exchange *exchange;
-	struct shmbuf_tensor handle;
+	static PyObject *type, *from_dlpack;
 	void *result;
-	int err = find_torch_exchange(&exchange);
 
-	if (err || (err = tensor_check_raw(tensor)) ||
-	    (err = handle_for_export(&handle, tensor, tensor->device, COPY_IF_NEEDED, stream)))
-		return py_raise(err);
+	if (unlikely(!from_dlpack)) {
+		type = py_interop("torch_attribute", "(s)", "Tensor");
+		exchange = type ? exchange_of(type) : NULL;
+		from_dlpack = type ? py_interop("torch_attribute", "(s)", "from_dlpack") : NULL;
+	}
+	if (!from_dlpack) {
+		shmbuf_tensor_release(handle);
+		return NULL;
+	}
 
-	/* Only the way through Python starts PyTorch's own CUDA state. */
-	if (!exchange || handle.device != SHMBUF_CPU)
-		return py_support("torch_from_capsule", "(N)", make_capsule(&handle, false, false));
+	/* The C table does not initialise PyTorch's CUDA state; from_dlpack() does. */
+	if (!exchange || handle->device != SHMBUF_CPU)
+		return PyObject_CallFunction(from_dlpack, "N", make_capsule(handle, false, false));
 
-	struct dl_export *export = make_export(&handle, true, false);
+	struct dl_export *export = make_export(handle, true, false);
 
 	return export && !exchange->object_from_managed(&export->versioned, &result) ? result
 										     : NULL;
 }
 
+PyObject *py_to_torch(const struct shmbuf_tensor *tensor, shmbuf_stream stream)
+{
+	struct shmbuf_tensor handle;
+
+	if (tensor_check_raw(tensor) ||
+	    handle_for_export(&handle, tensor, tensor->device, COPY_IF_NEEDED, stream))
+		return NULL;
+	if (likely(handle.dtype <= SHMBUF_COMPLEX128))
+		return make_torch_tensor(&handle);
+
+	/* PyTorch's DLPack import lacks most of the later dtypes, so they cross as integers. */
+	PyObject *dtype = py_interop("torch_attribute", "(s)", shmbuf_dtype_name(handle.dtype));
+
+	if (!dtype) {
+		shmbuf_tensor_release(&handle);
+		return NULL;
+	}
+	handle.dtype = dtype_from_format("i", shmbuf_dtype_size(handle.dtype));
+
+	PyObject *integers = make_torch_tensor(&handle);
+	PyObject *result = integers ? PyObject_CallMethod(integers, "view", "O", dtype) : NULL;
+
+	Py_XDECREF(integers);
+	Py_DECREF(dtype);
+	return result;
+}
+
 PyObject *tensor_torch(PyObject *object, PY_UNUSED)
 {
-	const struct py_tensor *self = (struct py_tensor *)object;
+	struct py_tensor *self = (struct py_tensor *)object;
 	int device = self->tensor.device;
 
 	if (device == SHMBUF_CPU)
-		return py_to_torch(&self->tensor, NULL);
+		return py_to_torch(tensor_of(object), NULL);
 
 	PyObject *handle = py_support("torch_stream", "(i)", SHMBUF_CUDA_ORDINAL(device));
 	shmbuf_stream stream = NULL;
-	int err = handle ? py_to_stream(handle, &stream) : PY_RAISED;
+	bool failed = !handle || py_to_stream(handle, &stream) || tensor_order_before(self, stream);
 
 	Py_XDECREF(handle);
-	if (err || (err = tensor_order_before(self, stream)))
-		return py_raise(err);
-	return py_to_torch(&self->tensor, stream);
+	return failed ? NULL : py_to_torch(tensor_of(object), stream);
 }
 
 static PyObject *array_typestr(enum shmbuf_dtype dtype)
 {
 	size_t size = shmbuf_dtype_size(dtype);
-	bool unknown_to_numpy = dtype == SHMBUF_BFLOAT16 || dtype == SHMBUF_FLOAT8_E4M3FN ||
-				dtype == SHMBUF_FLOAT8_E5M2;
+	int kind = dtype_codes[dtype].format ? "VbiufcV"[shmbuf_dtype_kind(dtype)] : 'V';
 
-	return PyUnicode_FromFormat("%c%c%zu", size == 1 ? '|' : '<',
-				    unknown_to_numpy ? 'V' : "Vbiufc"[shmbuf_dtype_kind(dtype)],
-				    size);
+	return PyUnicode_FromFormat("%c%c%zu", size == 1 ? '|' : '<', kind, size);
 }
 
-/* Some consumers ignore the interface's stream, so the tensor's work is waited for here. */
+/* Some consumers ignore the interface's stream, so this waits for the tensor's work. */
 PyObject *tensor_cuda_array_interface(PyObject *object, void *Py_UNUSED(closure))
 {
 	struct py_tensor *self = (struct py_tensor *)object;
-	const struct shmbuf_tensor *tensor = &self->tensor;
+	const struct shmbuf_tensor *tensor = tensor_of(object);
 	int64_t strides[SHMBUF_MAX_RANK];
+	int err = 0;
 
 	if (tensor->device == SHMBUF_CPU)
 		return PyErr_Format(PyExc_AttributeError,
 				    "a tensor on the host has no __cuda_array_interface__");
-
-	int err = tensor_check_raw(tensor);
-
-	if (err || (err = tensor_order_before(self, NULL)))
-		return py_raise(err);
+	if (tensor_check_raw(tensor) || tensor_order_before(self, NULL))
+		return NULL;
 	self->exposed = true;
-	if (self->order->pending)
+	if (tensor_base(self)->pending)
 		PY_UNLOCKED(err = shmbuf_cuda_stream_synchronize(tensor->device, NULL));
 	if (err)
 		return py_raise(err);

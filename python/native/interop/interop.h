@@ -5,34 +5,72 @@
 #include "python/native/interop/dlpack.h"
 #include "python/native/native.h"
 
+/* A dtype in DLPack, where `bits` is 0 if it has none, and in the buffer protocol, else NULL. */
+extern const struct dtype_codes {
+	uint8_t code, bits;
+	const char *format;
+} dtype_codes[SHMBUF_DTYPE_END];
+
+/* The number of values in an element, which is DLPack's `lanes`. */
+static inline int dtype_lanes(enum shmbuf_dtype dtype)
+{
+	return dtype == SHMBUF_FLOAT4_E2M1FN_X2 ? 2 : 1;
+}
+
+/* These give SHMBUF_NO_DTYPE if there is none. Only a dtype of several values uses `lanes`. */
+enum shmbuf_dtype dtype_from_dlpack(int code, int bits, int lanes);
+enum shmbuf_dtype dtype_from_format(const char *format, size_t size);
+
+/* Whether its address is a multiple of its dtype's alignment. */
+bool tensor_is_aligned(const struct shmbuf_tensor *tensor);
+
+/* Set its strides from strides in bytes, unless one is not a whole number of elements. */
+bool set_byte_strides(struct shmbuf_tensor *tensor, const Py_ssize_t *strides);
+
 enum foreign_use {
-	FOREIGN_READ,  /* within a call; an awkward layout is copied */
+	FOREIGN_READ,  /* within a call */
 	FOREIGN_WRITE, /* within a call */
-	FOREIGN_KEEP,  /* for longer, whatever becomes of the object */
+	FOREIGN_KEEP,  /* beyond the call, whatever becomes of the object */
 };
 
-/*
- * Describe another library's array, and choose the call's stream if it is the first on a GPU.
- * `hold->owner` becomes a new reference to what keeps the memory alive.
- */
-int foreign_describe(struct py_call *call, PyObject *object, enum foreign_use use,
-		     struct shmbuf_tensor *out, struct py_hold *hold);
+/* Another library's array, as an operand of `call`, which holds the references. */
+struct foreign {
+	struct py_call *call;
+	enum foreign_use use;
+	struct shmbuf_tensor *tensor;
 
-/* The same through the buffer protocol alone. Returns the owner. */
-PyObject *buffer_describe(PyObject *object, enum foreign_use use, struct shmbuf_tensor *out);
+	/* These, and `*tensor`, are the results of foreign_describe(). */
+	PyObject *owner;  /* keeps the memory alive */
+	PyObject *source; /* the torch.Tensor whose version a write must increment, or NULL */
+	bool copied;	  /* `*tensor` is not the array's own memory */
+};
 
-/* The same for an unused DLPack capsule, which keeps the memory alive. */
+/* Describe the array, and order its stream with the call's. */
+int foreign_describe(struct foreign *foreign, PyObject *object);
+
+/* The same through the buffer protocol alone. */
+int describe_buffer(struct foreign *foreign, PyObject *object);
+
+/* Describe an unused DLPack capsule whose elements need no unpacking. */
 int describe_capsule(PyObject *capsule, struct shmbuf_tensor *out);
 
-/* Whether its address and its strides in bytes suit its dtype. If so, sets its strides. */
-bool take_byte_strides(struct shmbuf_tensor *tensor, const Py_ssize_t *strides);
+/* Tell autograd that a torch.Tensor is being written. */
+int increment_version(PyObject *source);
 
 /* NULL, with no exception, for a type that has none. */
 const struct dl_exchange *exchange_of(PyObject *type);
 
-/* Describe `object` for as long as the returned owner lives, with its stream ordered. */
-PyObject *call_borrow_foreign(struct py_call *call, PyObject *object, enum foreign_use use,
-			      struct shmbuf_tensor *out);
+/* Point the tensor at an aligned copy of its elements, which lie `strides` bytes apart. */
+int stage_bytes(struct foreign *foreign, const Py_ssize_t *strides, bool swapped);
+
+/* The same for values of `bits` bits each, packed from the low bit up. */
+int stage_bits(struct foreign *foreign, int bits);
+
+/* Write the call's staged outputs back, and release every copy. Returns a negative errno or 0. */
+int finish_staging(struct py_call *call);
+
+/* As py_hold(), for the owner of memory on `device` that its library uses on the stream `home`. */
+int call_hold_memory(struct py_call *call, PyObject *owner, int device, shmbuf_stream home);
 
 /* The stream on which `call` touches memory of `device`. */
 static inline shmbuf_stream call_stream_on(const struct py_call *call, int device)
@@ -40,60 +78,7 @@ static inline shmbuf_stream call_stream_on(const struct py_call *call, int devic
 	return device == call->device ? call->stream : NULL;
 }
 
-/* Make `stream` wait for the last work that this module queued on the tensor. */
-int tensor_order_before(const struct py_tensor *self, shmbuf_stream stream);
-
-/* Called at the end of each call that borrowed it. */
-void tensor_end_borrow(struct py_tensor *self);
-
-/* Drop the references that deleters, which may lack the GIL, have left. */
-void release_orphans(void);
-
-/* Make `view` the part of itself that `index` names. */
-int apply_index(struct shmbuf_tensor *view, PyObject *index);
-
-/* Slots and methods of Tensor. */
-PyObject *tensor_dlpack(PyObject *object, PY_PARAMETERS);
-PyObject *tensor_dlpack_device(PyObject *object, PyObject *unused);
-PyObject *tensor_torch(PyObject *object, PyObject *unused);
-PyObject *tensor_cuda_array_interface(PyObject *object, void *closure);
-PyObject *tensor_subscript(PyObject *object, PyObject *index);
-int tensor_assign(PyObject *object, PyObject *index, PyObject *value);
-Py_ssize_t tensor_length(PyObject *object);
-PyObject *tensor_reshape(PyObject *object, PyObject *arguments);
-PyObject *tensor_transpose(PyObject *object, PyObject *arguments);
-PyObject *tensor_transposed(PyObject *object, void *closure);
-PyObject *tensor_view(PyObject *object, PyObject *given);
-PyObject *tensor_payload(PyObject *object, void *closure);
-PyObject *tensor_copy(PyObject *object, PY_PARAMETERS);
-PyObject *tensor_deep_copy(PyObject *object, PyObject *unused);
-PyObject *tensor_to(PyObject *object, PY_PARAMETERS);
-PyObject *tensor_astype(PyObject *object, PY_PARAMETERS);
-PyObject *tensor_writable(PyObject *object, PyObject *unused);
-PyObject *tensor_pin(PyObject *object, PY_PARAMETERS);
-PyObject *tensor_acquire(PyObject *object, PY_PARAMETERS);
-PyObject *tensor_tolist(PyObject *object, PyObject *unused);
-PyObject *tensor_item(PyObject *object, PY_PARAMETERS);
-PyObject *tensor_int(PyObject *object);
-PyObject *tensor_float(PyObject *object);
-PyObject *tensor_compare(PyObject *object, PyObject *other, int op);
-int tensor_truth(PyObject *object);
-int tensor_get_buffer(PyObject *object, Py_buffer *view, int flags);
-
-/* An assignment, without the unused axes: starting a copy of them all takes 30 ns. */
-static inline void copy_tensor_fields(struct shmbuf_tensor *to, const struct shmbuf_tensor *from)
-{
-	const int few = 4;
-
-	if (unlikely(from->rank > few)) {
-		*to = *from;
-		return;
-	}
-	memcpy(to, from, offsetof(struct shmbuf_tensor, shape) + few * sizeof(*to->shape));
-	memcpy(to->strides, from->strides, few * sizeof(*to->strides));
-}
-
-/* shmbuf_tensor_check(), and that it is not encoded. */
-int tensor_check_raw(const struct shmbuf_tensor *tensor);
+/* Drop the references that deleters have queued, since they may run without the GIL. */
+void release_deferred(void);
 
 #endif

@@ -1,8 +1,6 @@
 /* A Tensor's elements, to and from Python's numbers. */
-#include "python/native/interop/interop.h"
-
 #include "codecs/cast/cast.h"
-#include "shmbuf/tensor/tensor.h"
+#include "python/native/tensor/methods.h"
 
 #include <shmbuf/codec.h>
 #include <shmbuf/view.h>
@@ -14,6 +12,21 @@ union scalar {
 	float narrow_parts[2];
 };
 
+static bool is_python_complex(enum shmbuf_dtype dtype)
+{
+	return dtype == SHMBUF_COMPLEX64 || dtype == SHMBUF_COMPLEX128;
+}
+
+static int check_has_numbers(enum shmbuf_dtype dtype)
+{
+	if (shmbuf_dtype_is_computable(dtype) || is_python_complex(dtype))
+		return 0;
+	return py_fail(PyExc_TypeError,
+		       "shmbuf carries %s, but does not convert it to or from numbers; use "
+		       "numpy(), torch() or view('uint8')",
+		       shmbuf_dtype_name(dtype));
+}
+
 static bool is_number(PyObject *object)
 {
 	return PyLong_Check(object) || PyFloat_Check(object) || PyComplex_Check(object);
@@ -22,16 +35,14 @@ static bool is_number(PyObject *object)
 /* The dtype that holds `number`, on its way into a tensor of `target`. */
 static enum shmbuf_dtype store_scalar(PyObject *number, enum shmbuf_dtype target, union scalar *out)
 {
-	enum shmbuf_dtype_kind kind = shmbuf_dtype_kind(target);
-
-	if (kind == SHMBUF_KIND_COMPLEX) {
+	if (is_python_complex(target)) {
 		double real = PyComplex_RealAsDouble(number), imag = PyComplex_ImagAsDouble(number);
 
 		*out = target == SHMBUF_COMPLEX64 ? (union scalar){ .narrow_parts = { real, imag } }
 						  : (union scalar){ .parts = { real, imag } };
 		return target;
 	}
-	if (!PyLong_Check(number) || kind == SHMBUF_KIND_FLOAT) {
+	if (!PyLong_Check(number) || shmbuf_dtype_kind(target) == SHMBUF_KIND_FLOAT) {
 		out->parts[0] = PyFloat_AsDouble(number);
 		return SHMBUF_FLOAT64;
 	}
@@ -43,13 +54,13 @@ static enum shmbuf_dtype store_scalar(PyObject *number, enum shmbuf_dtype target
 	return SHMBUF_INT64;
 }
 
-/* The value is cast before it is repeated, which leaves a plain copy. */
+/* The value is cast before it is repeated, so that repeating it is a plain copy. */
 static int assign(struct shmbuf_tensor *to, const struct shmbuf_tensor *value, shmbuf_stream stream)
 {
 	bool one_element = !to->rank && !value->rank && value->codec == SHMBUF_RAW;
 
 	if (one_element && to->device == SHMBUF_CPU && value->device == SHMBUF_CPU &&
-	    MAX(to->dtype, value->dtype) < SHMBUF_COMPLEX64) {
+	    shmbuf_dtype_is_computable(to->dtype) && shmbuf_dtype_is_computable(value->dtype)) {
 		convert_run(to->dtype, to->data, value->dtype, value->data, 1);
 		return 0;
 	}
@@ -59,7 +70,10 @@ static int assign(struct shmbuf_tensor *to, const struct shmbuf_tensor *value, s
 	struct shmbuf_tensor cast = { 0 };
 	int err = shmbuf_cast(&cast, value, to->dtype, NULL, stream);
 
-	if (!err && !(err = shmbuf_tensor_broadcast(&cast, &cast, to->rank, to->shape)))
+	if (err)
+		return err;
+	err = shmbuf_tensor_broadcast(&cast, &cast, to->rank, to->shape);
+	if (!err)
 		err = shmbuf_tensor_copy(to, &cast, stream);
 	shmbuf_tensor_release(&cast);
 	return err;
@@ -72,10 +86,13 @@ static int input_value(struct py_call *call, PyObject *value, enum shmbuf_dtype 
 		return py_fail(PyExc_TypeError, "a tensor's elements cannot be deleted");
 	if (!is_number(value))
 		return py_input(call, value, out);
+	if (check_has_numbers(target))
+		return PY_RAISED;
 
 	enum shmbuf_dtype dtype = store_scalar(value, target, scalar);
 
-	return PyErr_Occurred() ? PY_RAISED : shmbuf_tensor_wrap(out, scalar, dtype, 0, NULL);
+	return PyErr_Occurred() ? PY_RAISED
+				: py_check(shmbuf_tensor_wrap(out, scalar, dtype, 0, NULL));
 }
 
 int tensor_assign(PyObject *object, PyObject *index, PyObject *value)
@@ -83,13 +100,15 @@ int tensor_assign(PyObject *object, PyObject *index, PyObject *value)
 	struct shmbuf_tensor to, from;
 	union scalar scalar;
 	struct py_call call;
-	int err = py_begin(&call, NULL);
+	int err = PY_RAISED;
 
-	if (!err && !(err = py_output(&call, object, &to)) && !(err = apply_index(&to, index))) {
-		call.bytes = shmbuf_tensor_nbytes(&to);
-		if (!(err = input_value(&call, value, to.dtype, &scalar, &from)))
-			PY_RUN(&call, err = assign(&to, &from, call.stream));
-	}
+	if (py_begin(&call, NULL) || py_output(&call, object, &to) || apply_index(&to, index))
+		goto end;
+	call.bytes = shmbuf_tensor_nbytes(&to);
+	if (input_value(&call, value, to.dtype, &scalar, &from))
+		goto end;
+	PY_RUN(&call, err = assign(&to, &from, call.stream));
+end:
 	return py_end(&call, err) ? -1 : 0;
 }
 
@@ -145,14 +164,16 @@ static PyObject *nest(const struct shmbuf_tensor *wide, int axis, int64_t at)
 	return list;
 }
 
-static PyObject *to_python(struct py_call *call, int err, const struct shmbuf_tensor *tensor)
+/* Ends the call. */
+static PyObject *to_python(struct py_call *call, const struct shmbuf_tensor *tensor)
 {
 	struct shmbuf_tensor wide = { 0 };
 	struct shmbuf_pool *host;
+	int err;
 
-	if (!err && !(err = shmbuf_pool_default(NULL, &host)))
-		PY_RUN(call,
-		       err = shmbuf_cast(&wide, tensor, widest(tensor->dtype), host, call->stream));
+	if (check_has_numbers(tensor->dtype) || py_check(shmbuf_pool_default(NULL, &host)))
+		return py_abort(call);
+	PY_RUN(call, err = shmbuf_cast(&wide, tensor, widest(tensor->dtype), host, call->stream));
 
 	PyObject *result = py_end(call, err) ? NULL : nest(&wide, 0, 0);
 
@@ -165,8 +186,9 @@ PyObject *tensor_tolist(PyObject *object, PY_UNUSED)
 	struct shmbuf_tensor tensor;
 	struct py_call call;
 
-	py_begin(&call, NULL);
-	return to_python(&call, py_input(&call, object, &tensor), &tensor);
+	if (py_begin(&call, NULL) || py_input(&call, object, &tensor))
+		return py_abort(&call);
+	return to_python(&call, &tensor);
 }
 
 /* Make `view` its one element at `index` in C order. */
@@ -175,7 +197,7 @@ static int select_flat(struct shmbuf_tensor *view, int64_t index)
 	int64_t count = shmbuf_tensor_count(view), offset = 0;
 
 	if (index < -count || index >= count)
-		return fail(ERANGE, "%ld is no index into %ld elements", index, count);
+		return py_fail(PyExc_IndexError, "%ld is no index into %ld elements", index, count);
 	index += index < 0 ? count : 0;
 	for (int axis = view->rank - 1; index; axis--) {
 		offset += index % view->shape[axis] * view->strides[axis];
@@ -191,27 +213,27 @@ static PyObject *element(PyObject *object, int64_t index)
 	struct shmbuf_tensor view;
 	union scalar scalar;
 	struct py_call call;
-	int err = py_begin(&call, NULL);
 
-	if (!err && !(err = py_input(&call, object, &view)) && !(err = tensor_check_raw(&view)))
-		err = select_flat(&view, index);
-	if (err || view.device != SHMBUF_CPU)
-		return to_python(&call, err, &view);
-	if (widest(view.dtype) != view.dtype) {
-		convert_run(widest(view.dtype), &scalar, view.dtype, view.data, 1);
-		view.dtype = widest(view.dtype);
-		view.data = &scalar;
-	}
+	if (py_begin(&call, NULL) || py_input(&call, object, &view) || tensor_check_raw(&view) ||
+	    select_flat(&view, index))
+		return py_abort(&call);
+	if (view.device != SHMBUF_CPU || !shmbuf_dtype_is_computable(view.dtype))
+		return to_python(&call, &view);
 
-	PyObject *number = number_at(&view, 0);
+	enum shmbuf_dtype wide = widest(view.dtype);
 
-	py_end(&call, 0);
-	return number;
+	if (wide == view.dtype)
+		memcpy(&scalar, view.data, shmbuf_dtype_size(wide));
+	else
+		convert_run(wide, &scalar, view.dtype, view.data, 1);
+	view.dtype = wide;
+	view.data = &scalar;
+	return py_return(&call, number_at(&view, 0));
 }
 
 static PyObject *only_element(PyObject *object)
 {
-	long long count = shmbuf_tensor_count(&((struct py_tensor *)object)->tensor);
+	long long count = shmbuf_tensor_count(tensor_of(object));
 
 	if (count != 1)
 		return PyErr_Format(
@@ -224,14 +246,13 @@ static PyObject *only_element(PyObject *object)
 
 PyObject *tensor_item(PyObject *object, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "item", 0, 1, { "index" } };
+	PY_SIGNATURE("item", 0, 1, index);
 	int64_t index = 0;
-	PyObject *arg[1];
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg) ||
-	    py_to_int(arg[0], "index", INT64_MIN, INT64_MAX, &index))
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) ||
+	    py_to_int(arg.index, "index", INT64_MIN, INT64_MAX, &index))
 		return NULL;
-	return arg[0] ? element(object, index) : only_element(object);
+	return arg.index ? element(object, index) : only_element(object);
 }
 
 static PyObject *item_as(PyObject *object, PyObject *(*convert)(PyObject *))

@@ -1,50 +1,25 @@
-/* The Tensor type: its lifetime and its attributes. */
-#include "shmbuf/tensor/tensor.h"
-#include "python/native/interop/interop.h"
+/* The Tensor type: its lifetime, attributes and copies. */
+#include "python/native/tensor/methods.h"
 
 #include <shmbuf/codec.h>
 #include <shmbuf/cuda.h>
 
 PyTypeObject *py_tensor_type;
 
-static PyObject *make_tensor(struct shmbuf_tensor *tensor, struct py_order *order)
+PyObject *py_tensor_new(struct shmbuf_tensor *tensor)
 {
 	struct py_tensor *self = PyObject_Malloc(sizeof(*self));
-	bool on_gpu = tensor->device != SHMBUF_CPU;
 
-	if (self && on_gpu && !order)
-		order = PyMem_Calloc(1, sizeof(*order));
-	if (!self || (on_gpu && !order)) {
-		PyObject_Free(self);
+	if (!self) {
 		shmbuf_tensor_release(tensor);
 		return PyErr_NoMemory();
 	}
-	if (order)
-		order->refs++;
 	copy_tensor_fields(&self->tensor, tensor);
-	self->order = order;
-	self->weak_references = NULL;
-	self->borrowers = 0;
-	self->exposed = false;
-	self->sent_as_copy = false;
+	memset(&self->base, 0,
+	       offsetof(struct py_tensor, byte_strides) - offsetof(struct py_tensor, base));
 	self->sent = -1;
 	memset(tensor, 0, offsetof(struct shmbuf_tensor, shape));
 	return PyObject_Init(&self->ob_base, py_tensor_type);
-}
-
-PyObject *py_tensor_new(struct shmbuf_tensor *tensor)
-{
-	return make_tensor(tensor, NULL);
-}
-
-PyObject *py_tensor_new_view(struct py_tensor *base, struct shmbuf_tensor *view)
-{
-	PyObject *self =
-		make_tensor(view, view->device == base->tensor.device ? base->order : NULL);
-
-	if (self)
-		py_as_tensor(self)->sent_as_copy = true;
-	return self;
 }
 
 static void tensor_dealloc(PyObject *object)
@@ -53,16 +28,15 @@ static void tensor_dealloc(PyObject *object)
 
 	if (self->weak_references)
 		PyObject_ClearWeakRefs(object);
-	if (self->order && !--self->order->refs) {
-		Py_XDECREF(self->order->event);
-		PyMem_Free(self->order);
-	}
 	shmbuf_buffer_unref(self->tensor.buffer);
+	Py_XDECREF((PyObject *)self->base);
+	Py_XDECREF(self->source);
+	Py_XDECREF(self->event);
 	py_free(self);
-	release_orphans();
+	release_deferred();
 }
 
-static void let_go_if_spent(struct py_tensor *self)
+static void release_if_spent(struct py_tensor *self)
 {
 	if (!(self->tensor.flags & SHMBUF_SPENT) || self->borrowers || self->exposed)
 		return;
@@ -74,19 +48,19 @@ static void let_go_if_spent(struct py_tensor *self)
 void py_tensor_spend(struct py_tensor *self)
 {
 	self->tensor.flags |= SHMBUF_SPENT;
-	let_go_if_spent(self);
+	release_if_spent(self);
 }
 
 void tensor_end_borrow(struct py_tensor *self)
 {
 	self->borrowers--;
-	let_go_if_spent(self);
+	release_if_spent(self);
 }
 
 int tensor_check_raw(const struct shmbuf_tensor *tensor)
 {
 	if (tensor->flags & SHMBUF_SPENT)
-		return shmbuf_tensor_check(tensor);
+		return py_check(shmbuf_tensor_check(tensor));
 	if (tensor->codec != SHMBUF_RAW)
 		return py_fail(PyExc_BufferError,
 			       "the tensor is encoded; shmbuf.decode() gives its values");
@@ -114,8 +88,7 @@ enum attribute {
 static PyObject *get_attribute(PyObject *object, void *closure)
 {
 	const struct py_tensor *self = (struct py_tensor *)object;
-	const struct shmbuf_tensor *tensor = &self->tensor;
-	int err;
+	const struct shmbuf_tensor *tensor = tensor_of(object);
 
 	switch ((enum attribute)(uintptr_t)closure) {
 	case SHAPE:
@@ -147,8 +120,8 @@ static PyObject *get_attribute(PyObject *object, void *closure)
 	case SENT:
 		return self->sent < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(self->sent);
 	case ADDRESS:
-		err = shmbuf_tensor_check(tensor);
-		return err ? py_raise(err) : PyLong_FromVoidPtr(tensor->data);
+		return py_check(shmbuf_tensor_check(tensor)) ? NULL
+							     : PyLong_FromVoidPtr(tensor->data);
 	}
 	Py_UNREACHABLE();
 }
@@ -157,7 +130,7 @@ static PyObject *get_attribute(PyObject *object, void *closure)
 
 static PyGetSetDef attributes[] = {
 	ATTRIBUTE("shape", SHAPE, "The size of each axis."),
-	ATTRIBUTE("strides", STRIDES, "The step along each axis, in elements."),
+	ATTRIBUTE("strides", STRIDES, "The stride of each axis, in elements."),
 	ATTRIBUTE("ndim", NDIM, "The number of axes."),
 	ATTRIBUTE("size", SIZE, "The number of elements."),
 	ATTRIBUTE("dtype", DTYPE, "The name of the elements' type, such as 'float32'."),
@@ -199,20 +172,142 @@ static PyObject *tensor_reduce(PyObject *object, PY_UNUSED)
 	return py_support("reduce_tensor", "(O)", object);
 }
 
-static PyObject *tensor_numpy(PyObject *object, PY_UNUSED)
+static PyObject *tensor_bytes(PyObject *object, PY_UNUSED)
 {
-	return py_support("to_numpy", "(O)", object);
+	return tensor_check_raw(tensor_of(object)) ? NULL
+						   : py_support("tensor_bytes", "(O)", object);
 }
 
-/* NumPy calls this when the buffer protocol refuses, and so the reason reaches the user. */
+static PyObject *tensor_numpy(PyObject *object, PY_UNUSED)
+{
+	return py_interop("to_numpy", "(Oi)", object,
+			  !!dtype_codes[tensor_of(object)->dtype].format);
+}
+
+/* NumPy calls this when the buffer protocol refuses: for a dtype of ml_dtypes, or for the error. */
 static PyObject *tensor_array(PyObject *object, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "__array__", 0, 1, { "dtype", "copy" } };
-	PyObject *arg[2];
+	PY_SIGNATURE("__array__", 0, 1, dtype, copy);
 
-	if (py_parse(&signature, PY_ARGUMENTS, arg))
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all))
 		return NULL;
-	return py_support("to_numpy", "(OOO)", object, py_or_none(arg[0]), py_or_none(arg[1]));
+	return py_interop("to_numpy", "(OiOO)", object,
+			  !!dtype_codes[tensor_of(object)->dtype].format, py_or_none(arg.dtype),
+			  py_or_none(arg.copy));
+}
+
+static PyObject *tensor_jax_array(PyObject *object, PY_UNUSED)
+{
+	return py_interop("to_jax", "(O)", object);
+}
+
+static Py_ssize_t tensor_length(PyObject *object)
+{
+	if (tensor_of(object)->rank)
+		return tensor_of(object)->shape[0];
+	PyErr_SetString(PyExc_TypeError, "a tensor of no axes has no length");
+	return -1;
+}
+
+static PyObject *clone(PyObject *object, struct shmbuf_pool *pool, PyObject *stream)
+{
+	struct shmbuf_tensor tensor, out;
+	struct py_call call;
+	int err;
+
+	if (py_begin(&call, stream) || py_use_pool(&call, pool) || py_input(&call, object, &tensor))
+		return py_abort(&call);
+	PY_RUN(&call, err = shmbuf_tensor_clone(&out, &tensor, pool, call.stream));
+	return py_finish_encoded(&call, err, &out, ((struct py_tensor *)object)->sent);
+}
+
+static PyObject *tensor_copy(PyObject *object, PY_PARAMETERS)
+{
+	PY_SIGNATURE("copy", 0, 0, pool, stream);
+	struct shmbuf_pool *pool = NULL;
+
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || py_to_pool(arg.pool, NULL, &pool))
+		return NULL;
+	return clone(object, pool, arg.stream);
+}
+
+static PyObject *tensor_deep_copy(PyObject *object, PY_UNUSED)
+{
+	return clone(object, NULL, NULL);
+}
+
+static PyObject *tensor_to(PyObject *object, PY_PARAMETERS)
+{
+	PY_SIGNATURE("to", 0, 1, device, pool, stream);
+	const struct shmbuf_tensor *tensor = tensor_of(object);
+	struct shmbuf_pool *pool = NULL;
+
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) ||
+	    py_to_pool(arg.pool, arg.device, &pool) || py_check(shmbuf_tensor_check(tensor)))
+		return NULL;
+	if (!pool || (arg.pool ? shmbuf_buffer_pool(tensor->buffer) == pool
+			       : shmbuf_pool_device(pool) == tensor->device))
+		return Py_NewRef(object);
+	return clone(object, pool, arg.stream);
+}
+
+static PyObject *tensor_astype(PyObject *object, PY_PARAMETERS)
+{
+	PY_SIGNATURE("astype", 1, 1, dtype, pool, stream);
+
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all))
+		return NULL;
+	return py_cast(
+		&(struct py_cast){ object, arg.dtype, .pool = arg.pool, .stream = arg.stream });
+}
+
+static PyObject *tensor_writable(PyObject *object, PY_UNUSED)
+{
+	struct shmbuf_tensor tensor, out;
+	struct py_call call;
+	int err;
+
+	if (py_begin(&call, NULL) || py_input(&call, object, &tensor))
+		return py_abort(&call);
+	if (!(tensor_of(object)->flags & SHMBUF_READ_ONLY))
+		return py_return(&call, Py_NewRef(object));
+	tensor.flags |= SHMBUF_READ_ONLY;
+	PY_RUN(&call, err = shmbuf_tensor_writable(&out, &tensor, call.stream));
+	return py_finish_alias(&call, err, &out);
+}
+
+static PyObject *tensor_pin(PyObject *object, PY_PARAMETERS)
+{
+	PY_SIGNATURE("pin", 0, 1, device);
+	struct shmbuf_tensor tensor;
+	int device = SHMBUF_CPU, err;
+	struct py_call call;
+
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || py_to_device(arg.device, &device))
+		return NULL;
+	if (py_begin(&call, NULL) || py_input(&call, object, &tensor))
+		return py_abort(&call);
+	PY_UNLOCKED(err = shmbuf_tensor_pin(&tensor, device));
+	return py_finish(&call, err, object, NULL);
+}
+
+static PyObject *tensor_acquire(PyObject *object, PY_PARAMETERS)
+{
+	PY_SIGNATURE("acquire", 1, 2, device, access, stream);
+	int device = SHMBUF_CPU, access = 0, err;
+	struct shmbuf_tensor tensor, out;
+	struct py_call call;
+
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || py_to_device(arg.device, &device) ||
+	    py_to_choice(arg.access, "access", PY_CHOICES("r", "w", "rw"), &access))
+		return NULL;
+	if (py_begin(&call, arg.stream) || py_use_device(&call, device) ||
+	    py_input(&call, object, &tensor))
+		return py_abort(&call);
+	tensor.flags = tensor_of(object)->flags;
+	PY_UNLOCKED(err = shmbuf_tensor_acquire(&out, &tensor, device, SHMBUF_ACCESS_READ + access,
+						call.stream));
+	return py_finish_alias(&call, err, &out);
 }
 
 static PyMethodDef methods[] = {
@@ -222,10 +317,12 @@ static PyMethodDef methods[] = {
 	{ "__dlpack_device__", tensor_dlpack_device, METH_NOARGS },
 	PY_METHOD("__array__", tensor_array,
 		  "__array__($self, /, dtype=None, *, copy=None)\n--\n\nA NumPy array of it."),
+	{ "__jax_array__", tensor_jax_array, METH_NOARGS },
+	{ "__bytes__", tensor_bytes, METH_NOARGS },
 	{ "numpy", tensor_numpy, METH_NOARGS,
 	  "numpy($self, /)\n--\n\nA NumPy array that shares its memory." },
 	{ "torch", tensor_torch, METH_NOARGS,
-	  "torch($self, /)\n--\n\nThe same as torch.from_dlpack(self), and quicker." },
+	  "torch($self, /)\n--\n\nA PyTorch tensor that shares its memory." },
 	{ "tolist", tensor_tolist, METH_NOARGS,
 	  "tolist($self, /)\n--\n\nIts values as nested lists." },
 	PY_METHOD("item", tensor_item,

@@ -1,5 +1,6 @@
 /* Indexing a Tensor, and the other ways to see the same memory. */
-#include "python/native/interop/interop.h"
+#include "python/native/tensor/methods.h"
+#include "shmbuf/memory/buffer.h"
 
 #include <shmbuf/view.h>
 
@@ -9,13 +10,21 @@ static PyObject *new_view(PyObject *object, int err, struct shmbuf_tensor *view)
 	if (err)
 		return py_raise(err);
 	shmbuf_buffer_ref(view->buffer);
-	return py_tensor_new_view((struct py_tensor *)object, view);
+
+	struct py_tensor *self = (struct py_tensor *)py_tensor_new(view);
+
+	if (self) {
+		self->base = tensor_base((struct py_tensor *)object);
+		self->sent_as_copy = true;
+		Py_INCREF(&self->base->ob_base);
+	}
+	return (PyObject *)self;
 }
 
-/* Take this after any Python code has run, since another thread may spend the Tensor. */
+/* Call this after any Python code has run, since another thread may spend the Tensor. */
 static int borrow_raw(PyObject *object, struct shmbuf_tensor *out)
 {
-	*out = ((struct py_tensor *)object)->tensor;
+	*out = *tensor_of(object);
 	return tensor_check_raw(out);
 }
 
@@ -46,7 +55,8 @@ static int index_axis(struct shmbuf_tensor *view, int *axis, PyObject *part)
 	start = PyNumber_AsSsize_t(part, PyExc_IndexError);
 	if (start == -1 && PyErr_Occurred())
 		return PY_RAISED;
-	return shmbuf_tensor_select(view, view, *axis, start);
+	return py_check_as(shmbuf_tensor_select(view, view, *axis, start), ERANGE,
+			   PyExc_IndexError);
 }
 
 static int index_axes(struct shmbuf_tensor *view, PyObject *parts)
@@ -78,14 +88,16 @@ static int index_axes(struct shmbuf_tensor *view, PyObject *parts)
 
 int apply_index(struct shmbuf_tensor *view, PyObject *index)
 {
-	int axis = 0, err = tensor_check_raw(view);
+	int axis = 0;
 
-	if (err || (PyLong_CheckExact(index) && view->rank))
-		return err ? err : index_axis(view, &axis, index);
+	if (tensor_check_raw(view))
+		return PY_RAISED;
+	if (PyLong_CheckExact(index) && view->rank)
+		return py_check(index_axis(view, &axis, index));
 
 	PyObject *parts = PyTuple_Check(index) ? Py_NewRef(index) : PyTuple_Pack(1, index);
+	int err = parts ? py_check(index_axes(view, parts)) : PY_RAISED;
 
-	err = parts ? index_axes(view, parts) : PY_RAISED;
 	Py_XDECREF(parts);
 	return err;
 }
@@ -95,24 +107,14 @@ PyObject *tensor_subscript(PyObject *object, PyObject *index)
 	struct py_tensor *self = (struct py_tensor *)object;
 	struct shmbuf_tensor view;
 
-	copy_tensor_fields(&view, &self->tensor);
-	/* An index may run Python code. */
+	copy_tensor_fields(&view, tensor_of(object));
+	/* An index may run Python code, which may spend the Tensor. */
 	self->borrowers++;
 
 	PyObject *result = new_view(object, apply_index(&view, index), &view);
 
 	tensor_end_borrow(self);
 	return result;
-}
-
-Py_ssize_t tensor_length(PyObject *object)
-{
-	const struct shmbuf_tensor *tensor = &((struct py_tensor *)object)->tensor;
-
-	if (tensor->rank)
-		return tensor->shape[0];
-	PyErr_SetString(PyExc_TypeError, "a tensor of no axes has no length");
-	return -1;
 }
 
 /* f(2, 3) and f((2, 3)) are the same. */
@@ -126,20 +128,21 @@ PyObject *tensor_reshape(PyObject *object, PyObject *arguments)
 {
 	int64_t shape[SHMBUF_MAX_RANK];
 	struct shmbuf_tensor view;
-	int rank, err = parse_numbers(arguments, &rank, shape);
+	int rank;
 
-	if (!err && !(err = borrow_raw(object, &view)))
-		err = shmbuf_tensor_reshape(&view, &view, rank, shape, SHMBUF_C_ORDER);
+	if (parse_numbers(arguments, &rank, shape) || borrow_raw(object, &view))
+		return NULL;
+
+	int err = shmbuf_tensor_reshape(&view, &view, rank, shape, SHMBUF_C_ORDER);
+
 	if (err != -EXDEV)
 		return new_view(object, err, &view);
 
 	PyObject *copy = py_cast(&(struct py_cast){ .x = object });
-	struct shmbuf_tensor *tensor = copy ? &py_as_tensor(copy)->tensor : NULL;
 
-	if (copy && (err = shmbuf_tensor_reshape(tensor, tensor, rank, shape, SHMBUF_C_ORDER))) {
-		Py_DECREF(copy);
-		return py_raise(err);
-	}
+	if (copy && py_check(shmbuf_tensor_reshape(tensor_of(copy), tensor_of(copy), rank, shape,
+						   SHMBUF_C_ORDER)))
+		Py_CLEAR(copy);
 	return copy;
 }
 
@@ -159,11 +162,8 @@ PyObject *tensor_transpose(PyObject *object, PyObject *arguments)
 
 	if (!Py_SIZE(arguments))
 		return tensor_transposed(object, NULL);
-
-	int err = parse_numbers(arguments, &count, numbers);
-
-	if (err || (err = borrow_raw(object, &view)))
-		return py_raise(err);
+	if (parse_numbers(arguments, &count, numbers) || borrow_raw(object, &view))
+		return NULL;
 	if (count != view.rank)
 		return PyErr_Format(PyExc_ValueError, "name all %d axes, not %d", view.rank, count);
 	for (int i = 0; i < count; i++)
@@ -171,7 +171,7 @@ PyObject *tensor_transpose(PyObject *object, PyObject *arguments)
 	return new_view(object, shmbuf_tensor_permute(&view, &view, axes), &view);
 }
 
-/* As in NumPy, the last axis takes up a change of size. */
+/* As in NumPy, the last axis absorbs a change of element size. */
 static int reinterpret(struct shmbuf_tensor *view, enum shmbuf_dtype dtype)
 {
 	int64_t from = shmbuf_dtype_size(view->dtype), to = shmbuf_dtype_size(dtype);
@@ -189,7 +189,13 @@ static int reinterpret(struct shmbuf_tensor *view, enum shmbuf_dtype dtype)
 		strides[last] = to;
 	}
 	view->dtype = dtype;
-	if (!take_byte_strides(view, strides))
+
+	/* Peers and GPU kernels rely on aligned addresses. Other host memory needs none. */
+	bool needs_alignment =
+		view->device != SHMBUF_CPU || (view->buffer && view->buffer->segment);
+
+	if (!set_byte_strides(view, strides) ||
+	    (needs_alignment && to > from && !tensor_is_aligned(view)))
 		return fail(EINVAL, "the tensor is not aligned for %s", shmbuf_dtype_name(dtype));
 	return 0;
 }
@@ -198,16 +204,15 @@ PyObject *tensor_view(PyObject *object, PyObject *given)
 {
 	enum shmbuf_dtype dtype = SHMBUF_NO_DTYPE;
 	struct shmbuf_tensor view;
-	int err = py_to_dtype(given, &dtype);
 
-	if (!err && !(err = borrow_raw(object, &view)))
-		err = reinterpret(&view, dtype);
-	return new_view(object, err, &view);
+	if (py_to_dtype(given, &dtype) || borrow_raw(object, &view))
+		return NULL;
+	return new_view(object, reinterpret(&view, dtype), &view);
 }
 
 PyObject *tensor_payload(PyObject *object, void *Py_UNUSED(closure))
 {
-	struct shmbuf_tensor view = ((struct py_tensor *)object)->tensor;
+	struct shmbuf_tensor view = *tensor_of(object);
 	int err = shmbuf_tensor_check(&view);
 
 	if (!err && !shmbuf_tensor_is_contiguous(&view))
