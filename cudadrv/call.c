@@ -1,9 +1,7 @@
 /* One call on a GPU: its context and stream, its operands, and what is left to do at its end. */
 #include "cudadrv/copy/transfer.h"
-#include "cudadrv/memory/mirror.h"
-#include "cudadrv/memory/peer.h"
-#include "cudadrv/memory/pinning.h"
-#include "cudadrv/stream.h"
+#include "cudadrv/driver.h"
+#include "cudadrv/memory/memory.h"
 #include "shmbuf/base/util.h"
 
 #include <stdlib.h>

@@ -1,8 +1,7 @@
 /* Completion words: a stream writes one to shared host memory when its earlier work is done. */
 #include "cudadrv/completion.h"
-
-#include "cudadrv/memory/pinning.h"
-#include "cudadrv/stream.h"
+#include "cudadrv/driver.h"
+#include "cudadrv/memory/memory.h"
 
 #include <stdlib.h>
 

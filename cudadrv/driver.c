@@ -1,6 +1,5 @@
 /* Loading the driver, and turning its errors into ours. */
 #include "cudadrv/driver.h"
-
 #include "shmbuf/base/process.h"
 #include "shmbuf/base/util.h"
 

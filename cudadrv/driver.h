@@ -1,4 +1,4 @@
-/* The CUDA driver, opened at run time, and its devices. Private to this folder and its tests. */
+/* The CUDA driver, opened at run time, and its devices and events. Private to this folder. */
 #ifndef CUDADRV_DRIVER_H
 #define CUDADRV_DRIVER_H
 
@@ -156,5 +156,25 @@ void device_leave(void);
 
 /* One that has been entered before. */
 struct gpu *device_gpu(int device);
+
+/* Events are recycled, and never destroyed. */
+struct shmbuf_cuda_event {
+	CUevent handle;
+	int device;
+	struct shmbuf_cuda_event *next; /* among the spare ones, or in a fence */
+};
+
+/* An event of `device`, whose context is current. */
+int event_take(int device, struct shmbuf_cuda_event **out);
+
+/* Block until the event has passed, or only ask. Returns the driver's answer. */
+CUresult event_status(const struct shmbuf_cuda_event *event, bool wait);
+
+/* The GPU that a stream belongs to; `device`, whose context is current, for a default stream. */
+int stream_device(int device, shmbuf_stream stream, int *out);
+
+/* See gpu_hooks.h. */
+int gpu_fence_record(void **fence);
+bool gpu_fence_passed(void *fence, bool wait);
 
 #endif

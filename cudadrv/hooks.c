@@ -1,9 +1,7 @@
 /* The table through which pools and tensors reach the GPU; see gpu_hooks.h. */
 #include "cudadrv/copy/transfer.h"
-#include "cudadrv/memory/device_memory.h"
-#include "cudadrv/memory/mirror.h"
-#include "cudadrv/memory/pinning.h"
-#include "cudadrv/stream.h"
+#include "cudadrv/driver.h"
+#include "cudadrv/memory/memory.h"
 #include "shmbuf/memory/gpu_hooks.h"
 
 static int pin(struct segment *segment)

@@ -1,6 +1,5 @@
 /* The calls that need no driver. */
-#include "cudadrv/memory/mirror.h"
-#include "shmbuf/memory/buffer.h"
+#include "cudadrv/memory/memory.h"
 
 _Atomic size_t live_mirrors;
 

@@ -1,7 +1,6 @@
 /* Streams, events, and the release fence that is made of events. */
-#include "cudadrv/stream.h"
-
-#include "cudadrv/memory/mirror.h"
+#include "cudadrv/driver.h"
+#include "cudadrv/memory/memory.h"
 #include "shmbuf/base/deadline.h"
 #include "shmbuf/base/util.h"
 

@@ -2,12 +2,11 @@
  * A batch keeps every call, and the kernels of those that are small and need no staging. Neighbours
  * of that kind form a group, which is one loop on the CPU, and one launch on a GPU.
  */
-#include "cudadrv/memory/mirror.h"
+#include "cudadrv/memory/memory.h"
 #include "ops/cpu/cpu.h"
 #include "ops/gpu/gpu.h"
 #include "ops/job.h"
 #include "ops/run.h"
-#include "shmbuf/base/threads.h"
 
 #include <stdlib.h>
 
@@ -35,9 +34,7 @@ struct group {
 	bool is_planned;
 	int device;
 	struct kernel_list list;
-	struct shmbuf_tensor
-		table; /* the kernels on their GPU, and where each call's kernels start */
-	int err;
+	struct shmbuf_tensor table; /* on the GPU: the kernels, and each call's first one */
 };
 
 struct shmbuf_batch {
@@ -213,16 +210,6 @@ int shmbuf_batch_add(struct shmbuf_batch *batch, const struct shmbuf_op_call *ca
 	return err;
 }
 
-static void run_on_cpu(void *context, size_t index)
-{
-	struct group *group = context;
-
-	(void)index;
-	group->err = 0;
-	for (size_t i = 0; !group->err && i < group->list.count; i++)
-		group->err = cpu_run(&group->list.kernels[i]);
-}
-
 /* Waits for the upload, since a later run may be on another stream. */
 static int upload(struct group *group, struct gpu_call *gpu)
 {
@@ -299,8 +286,7 @@ static int run_group(struct group *group, shmbuf_stream stream)
 	}
 	if (group->device != SHMBUF_CPU)
 		return run_on_gpu(group, stream);
-	parallel_for(1, run_on_cpu, group);
-	return group->err;
+	return cpu_run_all(group->list.kernels, group->list.count);
 }
 
 int shmbuf_batch_run(struct shmbuf_batch *batch, shmbuf_stream stream)

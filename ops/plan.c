@@ -5,7 +5,6 @@
 #include "ops/dtypes.h"
 #include "ops/gpu/gpu.h"
 #include "shmbuf/base/error.h"
-#include "shmbuf/base/threads.h"
 #include "shmbuf/base/util.h"
 #include "shmbuf/tensor/layout.h"
 
@@ -185,19 +184,6 @@ static int record(struct kernel_list *list, const struct kernel *kernel)
 	return 0;
 }
 
-struct running {
-	const struct kernel *kernel;
-	int err;
-};
-
-static void run_kernel(void *context, size_t index)
-{
-	struct running *running = context;
-
-	(void)index;
-	running->err = cpu_run(running->kernel);
-}
-
 static void emit(struct plan *plan, struct kernel *kernel)
 {
 	if (!kernel->kept.count)
@@ -205,16 +191,10 @@ static void emit(struct plan *plan, struct kernel *kernel)
 	if (plan->finds_causes)
 		plan->causes |= causes_of(kernel);
 	kernel->is_flat = plan->device == SHMBUF_CPU && cpu_kernel_is_flat(kernel);
-	if (plan->recorded) {
+	if (plan->recorded)
 		plan->err = record(plan->recorded, kernel);
-	} else if (plan->gpu) {
-		plan->err = gpu_run_kernel(plan->gpu, kernel);
-	} else {
-		struct running running = { kernel };
-
-		parallel_for(1, run_kernel, &running);
-		plan->err = running.err;
-	}
+	else
+		plan->err = plan->gpu ? gpu_run_kernel(plan->gpu, kernel) : cpu_run_all(kernel, 1);
 }
 
 void plan_map(struct plan *plan, enum formula formula, enum shmbuf_dtype dtype,

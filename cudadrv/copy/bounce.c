@@ -1,17 +1,14 @@
-/* Copies through a few pinned slots, for memory that a GPU cannot address. */
-#include "cudadrv/copy/bounce.h"
-
-#include "cudadrv/stream.h"
-#include "shmbuf/base/threads.h"
+/* Copies through a few pinned slots, of which one fills while another drains. */
+#include "cudadrv/copy/transfer.h"
+#include "cudadrv/driver.h"
 #include "shmbuf/base/util.h"
+#include "shmbuf/tensor/walk.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 /* Long enough to hide the ten or so driver calls that each filling costs. */
 #define SLOT_SIZE (4 * MIB)
 #define SLOTS_PER_GPU 8
-#define FILL_CHUNK (256 * KIB)
 
 struct slot {
 	void *pages;
@@ -108,21 +105,6 @@ static int use_slot(struct gpu_call *call, struct slot *slot, int device, void *
 	return err;
 }
 
-struct filling {
-	char *to;
-	const char *from;
-	uint64_t size;
-};
-
-static void fill_chunk(void *context, size_t index)
-{
-	const struct filling *filling = context;
-	uint64_t offset = index * FILL_CHUNK;
-
-	memcpy(filling->to + offset, filling->from + offset,
-	       MIN(FILL_CHUNK, filling->size - offset));
-}
-
 /* One core cannot keep up with the link, so all of them copy. */
 static int fill_from_host(struct slot *slot, const char *from, uint64_t size)
 {
@@ -130,13 +112,12 @@ static int fill_from_host(struct slot *slot, const char *from, uint64_t size)
 		slot->idle ? driver_check(event_status(slot->idle, true), "cuEventSynchronize") : 0;
 
 	if (!err)
-		parallel_for(div_round_up(size, FILL_CHUNK), fill_chunk,
-			     &(struct filling){ slot->pages, from, size });
+		parallel_memcpy(slot->pages, from, (int64_t)size);
 	return err;
 }
 
-int bounce_between(struct gpu_call *call, void *to, int to_device, const void *from,
-		   int from_device, uint64_t size)
+int bounce(struct gpu_call *call, void *to, int to_device, const void *from, int from_device,
+	   uint64_t size)
 {
 	int err = 0;
 
@@ -156,9 +137,4 @@ int bounce_between(struct gpu_call *call, void *to, int to_device, const void *f
 		return_slot(call, slot);
 	}
 	return err;
-}
-
-int bounce_from_host(struct gpu_call *call, void *to, const void *from, uint64_t size)
-{
-	return bounce_between(call, to, call->device, from, SHMBUF_CPU, size);
 }

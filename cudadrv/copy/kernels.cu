@@ -1,5 +1,5 @@
 /* Kernels that copy between any two layouts. */
-#include "cudadrv/kernel.cuh"
+#include "cudadrv/elements.cuh"
 
 #include "cudadrv/copy/kernels.h"
 
@@ -29,14 +29,8 @@ DEFINE_KERNEL(copy_words)
 
 		if (args.word_size == 16)
 			*(uint4 *)at.to = *(const uint4 *)at.from;
-		else if (args.word_size == 8)
-			*(uint64_t *)at.to = *(const uint64_t *)at.from;
-		else if (args.word_size == 4)
-			*(uint32_t *)at.to = *(const uint32_t *)at.from;
-		else if (args.word_size == 2)
-			*(uint16_t *)at.to = *(const uint16_t *)at.from;
 		else
-			*at.to = *at.from;
+			store_bits(at.to, args.word_size, load_bits(at.from, args.word_size));
 	}
 }
 

@@ -1,11 +1,8 @@
 /* Picks the route of a copy: the copy engine, a kernel, or the bounce slots. */
 #include "cudadrv/copy/transfer.h"
-
-#include "cudadrv/copy/bounce.h"
 #include "cudadrv/copy/kernels.h"
 #include "cudadrv/driver.h"
-#include "cudadrv/memory/peer.h"
-#include "cudadrv/memory/pinning.h"
+#include "cudadrv/memory/memory.h"
 #include "shmbuf/base/util.h"
 #include "shmbuf/tensor/tensor.h"
 #include "shmbuf/tensor/walk.h"
@@ -48,7 +45,7 @@ int gpu_write(struct gpu_call *call, void *to, const void *host, uint64_t size)
 	struct write_args args;
 
 	if (size > sizeof(args.bytes))
-		return bounce_from_host(call, to, host, size);
+		return bounce(call, to, call->device, host, SHMBUF_CPU, size);
 	if (!size)
 		return 0;
 	args = (struct write_args){ .to = to, .size = size };
@@ -77,7 +74,7 @@ static int upload(struct gpu_call *call, void *to, const struct shmbuf_tensor *f
 	else if (is_pinned_by_others(from->data, size))
 		call->must_wait = true;
 	else
-		return bounce_from_host(call, to, from->data, size);
+		return bounce(call, to, call->device, from->data, SHMBUF_CPU, size);
 	return CU(MemcpyHtoDAsync, device_address(to), from->data, size, call->stream);
 }
 
@@ -102,7 +99,7 @@ static int cross_packed_on_host(struct gpu_call *call, const struct shmbuf_tenso
 	if (from->device == SHMBUF_CPU) {
 		err = shmbuf_tensor_copy(&packed, from, NULL);
 		if (!err)
-			err = bounce_from_host(call, to->data, packed.data, size);
+			err = bounce(call, to->data, call->device, packed.data, SHMBUF_CPU, size);
 	} else {
 		err = gpu_read(call, packed.data, from->data, size);
 		if (!err)
@@ -227,8 +224,8 @@ static int cross(struct gpu_call *call, const struct shmbuf_tensor *to,
 	if (far->device == SHMBUF_CPU)
 		return inward ? upload(call, to->data, from) : download(call, to, from->data);
 	if (shmbuf_tensor_is_contiguous(far))
-		return bounce_between(call, to->data, to->device, from->data, from->device,
-				      shmbuf_tensor_nbytes(from));
+		return bounce(call, to->data, to->device, from->data, from->device,
+			      shmbuf_tensor_nbytes(from));
 
 	int err = gpu_begin(&packer, far->device, NULL);
 

@@ -1,7 +1,6 @@
 /* Device segments: creating, exporting, importing and mapping GPU memory. */
-#include "cudadrv/memory/device_memory.h"
-
 #include "cudadrv/driver.h"
+#include "cudadrv/memory/memory.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/base/util.h"
 

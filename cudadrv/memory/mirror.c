@@ -1,9 +1,7 @@
 /* Coherence between a host buffer and its copies on GPUs. */
-#include "cudadrv/memory/mirror.h"
-
 #include "cudadrv/copy/transfer.h"
 #include "cudadrv/driver.h"
-#include "shmbuf/memory/buffer.h"
+#include "cudadrv/memory/memory.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>

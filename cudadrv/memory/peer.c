@@ -1,9 +1,7 @@
 /* Direct access from one GPU to another's memory, enabled and verified once for each pair. */
-#include "cudadrv/memory/peer.h"
-
 #include "cudadrv/copy/transfer.h"
 #include "cudadrv/driver.h"
-#include "cudadrv/memory/device_memory.h"
+#include "cudadrv/memory/memory.h"
 #include "shmbuf/base/util.h"
 
 #include <stdlib.h>

@@ -1,8 +1,6 @@
 /* Registering host memory with CUDA, so that GPUs can address it. */
-#include "cudadrv/memory/pinning.h"
-
 #include "cudadrv/driver.h"
-#include "shmbuf/memory/buffer.h"
+#include "cudadrv/memory/memory.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <sys/mman.h>

@@ -5,9 +5,14 @@
 #include "ops/cpu/loops.h"
 #include "shmbuf/tensor/block.h"
 
-/* Whether the kernel is so simple that cpu_run_flat() can do it. */
+/* Run kernels in order, and stop at the first failure. */
+int cpu_run_all(const struct kernel *kernels, size_t count);
+
+/* Run one kernel. The caller must be a task of parallel_for(). */
+int cpu_run(const struct kernel *kernel);
+
+/* Whether the kernel is small and contiguous, so that it needs no tiles and no threads. */
 bool cpu_kernel_is_flat(const struct kernel *kernel);
-void cpu_run_flat(const struct kernel *kernel);
 
 void cpu_map(const struct kernel *kernel);
 void cpu_softmax_rows(const struct kernel *kernel);
@@ -16,20 +21,6 @@ int cpu_reduce(const struct kernel *kernel);
 /* Quicker ways for some reductions. Each returns false if the kernel is not of its kind. */
 bool cpu_reduce_windows(const struct kernel *kernel, const struct reduce_loops *loops);
 bool cpu_reduce_pairs(const struct kernel *kernel, const struct reduce_loops *loops);
-
-/* Run any kernel. The caller must be a task of parallel_for(). */
-static inline int cpu_run(const struct kernel *kernel)
-{
-	if (kernel->is_flat)
-		cpu_run_flat(kernel);
-	else if (kernel->args.reduce)
-		return cpu_reduce(kernel);
-	else if (kernel->args.along_rows)
-		cpu_softmax_rows(kernel);
-	else
-		cpu_map(kernel);
-	return 0;
-}
 
 /* The reduction loop that also computes the formula, or 0 if that needs a pass of its own. */
 int fused_loop(const struct kernel_args *args);

@@ -1,6 +1,4 @@
-/*
- * A reduction of a few rows of floats, as in pooling, goes from registers straight to its output.
- */
+/* A reduction over a small window of floats, as in pooling, which stays in registers. */
 #include "ops/cpu/cpu.h"
 
 #define MOST_OFFSETS 32

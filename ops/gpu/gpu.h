@@ -85,8 +85,6 @@ SCALAR struct partition partition_reduction(const struct kernel *kernel)
 	return partition;
 }
 
-#define SPARSE_THREADS 256
-
 /* The inputs of the kernel that adds one row. */
 enum {
 	ROW_SCALE,
@@ -105,7 +103,7 @@ struct add_rows_args {
 	int64_t count;
 };
 
-DECLARE_KERNEL(add_sparse_rows, struct add_rows_args, SPARSE_THREADS)
+DECLARE_KERNEL(add_sparse_rows, struct add_rows_args, KERNEL_THREADS)
 
 #ifndef __cplusplus
 int gpu_run_kernel(struct gpu_call *call, const struct kernel *kernel);

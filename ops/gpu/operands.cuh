@@ -25,10 +25,7 @@ template <typename T> DEVICE T load(shmbuf_dtype dtype, const char *from)
 	return is_float<T> ? (T)load_real(dtype, from) : (T)load_integer(dtype, from);
 }
 
-/*
- * `held` is the dtype of the accumulator. A float never goes to an integer, and integers wrap
- * around.
- */
+/* `held` is the dtype of `value`. A float never goes to an integer, and integers wrap around. */
 DEVICE_CALL void store(shmbuf_dtype dtype, char *to, shmbuf_dtype held, scalar value)
 {
 	if (is_integer(dtype))

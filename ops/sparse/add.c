@@ -130,7 +130,7 @@ static int launch(struct gpu_call *gpu, struct adding *adding, struct row_offset
 	struct add_rows_args args = { adding->kernel, uploaded, rows->count };
 
 	err = launch_add_sparse_rows(
-		gpu, gpu_grid(gpu, rows->count * adding->kernel.kept.count, SPARSE_THREADS), 0,
+		gpu, gpu_grid(gpu, rows->count * adding->kernel.kept.count, KERNEL_THREADS), 0,
 		args);
 
 	int wait_err = gpu_wait(gpu);

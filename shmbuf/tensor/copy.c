@@ -103,9 +103,9 @@ static void run_copy(struct copy *copy)
 	tiling_run(&copy->tiling, TASK_BYTES / size, copy_tiles, copy);
 }
 
-static void copy_bytes(void *to, void *from, int64_t size)
+void parallel_memcpy(void *to, const void *from, int64_t size)
 {
-	struct copy copy = { .to = to, .from = from, .size = 1 };
+	struct copy copy = { .to = to, .from = (char *)from, .size = 1 };
 
 	copy.walk = (struct walk){ size, 1, { { size, { 1, 1 } }, { 1 } } };
 	run_copy(&copy);
@@ -179,7 +179,7 @@ int shmbuf_tensor_copy(struct shmbuf_tensor *to, const struct shmbuf_tensor *fro
 		return gpu_hooks.copy(to, from, stream);
 	status_count_copy(COPY_HOST_TO_HOST, size);
 	if (flat)
-		copy_bytes(to->data, from->data, size);
+		parallel_memcpy(to->data, from->data, size);
 	else
 		copy_strided(to, from);
 	return 0;

@@ -69,4 +69,7 @@ void tile_seek(struct tile_cursor *cursor, const struct tiling *tiling, int64_t 
 void tile_begin(struct tile_cursor *cursor, const struct tiling *tiling, size_t task);
 void tile_next(struct tile_cursor *cursor);
 
+/* memcpy() of one byte or more, on all threads. */
+void parallel_memcpy(void *to, const void *from, int64_t size);
+
 #endif

@@ -2,7 +2,7 @@
  * Allocate GPU memory, queue a write to it, send it, and have another process receive and release
  * it. The limit is the same write, followed by a word that the other process spins on.
  */
-#include "cudadrv/memory/pinning.h"
+#include "cudadrv/memory/memory.h"
 #include "tools/bench/core/ping_pong.h"
 #include "tools/bench/gpu/rig.h"
 

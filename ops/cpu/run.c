@@ -1,5 +1,6 @@
-/* Small kernels on contiguous operands go straight to their loop, with no tiles and no threads. */
+/* Running a kernel on the CPU: a small, contiguous one straight in its loop, and others by kind. */
 #include "ops/cpu/cpu.h"
+#include "shmbuf/base/threads.h"
 
 #define MOST_ROWS STRIP /* of a reduction */
 
@@ -62,15 +63,9 @@ static void reduce_flat(const struct kernel *kernel)
 	}
 }
 
-void cpu_run_flat(const struct kernel *kernel)
+static void map_flat(const struct kernel *kernel)
 {
 	const struct kernel_args *args = &kernel->args;
-
-	if (args->reduce) {
-		reduce_flat(kernel);
-		return;
-	}
-
 	const struct map_loops *loops = (*ISA_SELECT(map_loops))[args->work];
 	union scalar strips[KERNEL_INPUTS][STRIP];
 	struct loop_input loop_inputs[KERNEL_INPUTS];
@@ -89,4 +84,42 @@ void cpu_run_flat(const struct kernel *kernel)
 		map_with_tail(loops->formulas[args->formula], kernel->data[KERNEL_OUT],
 			      element_size(term_dtype(args)), loop_inputs, kernel->inputs,
 			      element_size(args->work), kernel->kept.count);
+}
+
+int cpu_run(const struct kernel *kernel)
+{
+	if (kernel->is_flat && kernel->args.reduce)
+		reduce_flat(kernel);
+	else if (kernel->is_flat)
+		map_flat(kernel);
+	else if (kernel->args.reduce)
+		return cpu_reduce(kernel);
+	else if (kernel->args.along_rows)
+		cpu_softmax_rows(kernel);
+	else
+		cpu_map(kernel);
+	return 0;
+}
+
+struct sequence {
+	const struct kernel *kernels;
+	size_t count;
+	int err;
+};
+
+static void run_sequence(void *context, size_t task)
+{
+	struct sequence *sequence = context;
+
+	(void)task;
+	for (size_t i = 0; !sequence->err && i < sequence->count; i++)
+		sequence->err = cpu_run(&sequence->kernels[i]);
+}
+
+int cpu_run_all(const struct kernel *kernels, size_t count)
+{
+	struct sequence sequence = { kernels, count };
+
+	parallel_for(1, run_sequence, &sequence);
+	return sequence.err;
 }
