@@ -9,29 +9,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define CODECS(ROW)                                                                                \
-	ROW(SHMBUF_CODEC_FP16, fp16_codec)                                                         \
-	ROW(SHMBUF_CODEC_BF16, bf16_codec)                                                         \
-	ROW(SHMBUF_CODEC_FP8E4M3, fp8e4m3_codec)                                                   \
-	ROW(SHMBUF_CODEC_FP8E5M2, fp8e5m2_codec)                                                   \
-	ROW(SHMBUF_CODEC_INT8, int8_codec)                                                         \
-	ROW(SHMBUF_CODEC_UINT8, uint8_codec)                                                       \
-	ROW(SHMBUF_CODEC_INT16, int16_codec)                                                       \
-	ROW(SHMBUF_CODEC_THRESHOLD, threshold_codec)                                               \
-	ROW(SHMBUF_CODEC_BITMAP, bitmap_codec)                                                     \
-	ROW(SHMBUF_CODEC_FLEXIBLE, flexible_codec)                                                 \
-	ROW(SHMBUF_CODEC_ADAPTIVE, adaptive_codec)                                                 \
-	ROW(SHMBUF_CODEC_LOSSLESS, lossless_codec)                                                 \
-	ROW(SHMBUF_CODEC_ZSTD, zstd_codec)                                                         \
-	ROW(SHMBUF_CODEC_GZIP, gzip_codec)
-
-#define DECLARE(id, codec_name) extern const struct codec codec_name;
-#define ENTRY(id, codec_name) [id] = &(codec_name),
-
-CODECS(DECLARE)
+extern const struct codec fp16_codec, bf16_codec, fp8e4m3_codec, fp8e5m2_codec, int8_codec,
+	uint8_codec, int16_codec, threshold_codec, bitmap_codec, flexible_codec, adaptive_codec,
+	lossless_codec, zstd_codec, gzip_codec;
 
 static const struct codec raw_codec = { .info = { "raw", "raw", "as it is" }, .on_gpu = true };
-static const struct codec *const codecs[SHMBUF_CODEC_END] = { &raw_codec, CODECS(ENTRY) };
+
+/* In the order of their numbers. */
+static const struct codec *const codecs[SHMBUF_CODEC_END] = {
+	&raw_codec,	 &fp16_codec,	  &bf16_codec,	   &fp8e4m3_codec,   &fp8e5m2_codec,
+	&int8_codec,	 &uint8_codec,	  &int16_codec,	   &threshold_codec, &bitmap_codec,
+	&flexible_codec, &adaptive_codec, &lossless_codec, &zstd_codec,	     &gzip_codec,
+};
 
 const struct codec *codec_find(int id)
 {
@@ -54,9 +43,8 @@ static int unknown_codec(const char *text)
 	size_t length = 0;
 
 	for (int id = 0; id < SHMBUF_CODEC_END; id++)
-		if (codecs[id])
-			length += snprintf(known + length, sizeof(known) - length, "%s%.20s",
-					   id ? ", " : "", codecs[id]->info.usage);
+		length += snprintf(known + length, sizeof(known) - length, "%s%.20s",
+				   id ? ", " : "", codecs[id]->info.usage);
 	return fail(EINVAL, "unknown codec '%.64s'; there are %s", text, known);
 }
 
@@ -95,9 +83,9 @@ int shmbuf_codec_parse(const char *text, struct shmbuf_codec_spec *out)
 	size_t length = strcspn(spec, ":");
 
 	for (int id = 0; id < SHMBUF_CODEC_END; id++) {
-		const char *name = codecs[id] ? codecs[id]->info.name : NULL;
+		const char *name = codecs[id]->info.name;
 
-		if (name && name[0] == spec[0] && !strncmp(name, spec, length) && !name[length]) {
+		if (name[0] == spec[0] && !strncmp(name, spec, length) && !name[length]) {
 			int err = parse_parameter(codecs[id], spec, &out->parameter);
 
 			if (!err)

@@ -1,6 +1,6 @@
 /*
  * What a codec implements, and what the rest of the library may ask of one. To add a codec, define
- * its `struct codec`, and give it a number in <shmbuf/codec.h> and a row in table.c.
+ * its `struct codec`, and give it a number in <shmbuf/codec.h> and a row in codec.c.
  *
  * A payload may come from a broken peer and change while it is read. Whatever decides an address is
  * therefore read once, into private memory, and checked there. Payloads have any alignment.
@@ -22,6 +22,11 @@
 /* Elements in one thread's task. */
 #define CODEC_CHUNK (16 * CODEC_TILE)
 
+/* What the marks of a threshold or bitmap payload decode to, rounded to the tensor's dtype. */
+struct mark_values {
+	float step, half_step, none;
+};
+
 /* A payload that is being read. */
 struct payload {
 	const struct codec *codec;
@@ -29,19 +34,25 @@ struct payload {
 	uint64_t size;
 	int device;
 	enum shmbuf_dtype dtype;
-	int64_t count;	     /* of the whole tensor */
-	int64_t first, end;  /* the elements that will be read */
-	uint64_t checked[4]; /* open() keeps here what it has read and checked */
+	int64_t count;	    /* of the whole tensor */
+	int64_t first, end; /* the elements that will be read */
 
-	/* For open() to change: what read_values() gives, and whether `dtype` must yet round it. */
-	enum shmbuf_dtype values;
-	bool unrounded;
+	/* Of threshold and bitmap: what open() has read from the header, and checked. */
+	const char *body; /* the marks, or the entries */
+	uint32_t entries;
+	float threshold;
+	struct mark_values by;
+	bool has_side_map;
+
+	/* open() may change these. */
+	enum shmbuf_dtype values; /* the dtype that read_values() gives */
+	bool unrounded;		  /* the caller must still round those values to `dtype` */
 
 	/*
 	 * Set by open() if read_values() can add it together with others of its codec and dtype.
 	 * Unless the codec is plain, it can then also store `values` of the tensor's 16-bit dtype.
 	 */
-	bool groups;
+	bool groupable;
 };
 
 struct encode_job {
@@ -77,7 +88,7 @@ struct codec {
 		bool integer;
 	} parameter;
 
-	/* Without GPU kernels, a codec is only ever shown host memory. */
+	/* Without GPU kernels, a codec is only given host memory. */
 	bool on_gpu;
 
 	bool takes_clip, takes_limit;
@@ -94,8 +105,10 @@ struct codec {
 	/* Set if the count fixes the size. Payloads of whole tiles can then be joined. */
 	uint64_t (*size)(const struct codec *codec, enum shmbuf_dtype dtype, int64_t count);
 
+	uint32_t chunk_size; /* exact codecs: the raw bytes that are compressed together */
+
 	/* Optional: see codec_settle(). Gives the spec for the pieces of this job's input. */
-	int (*settle)(struct encode_job *job, struct shmbuf_codec_spec *spec);
+	int (*resolve)(struct encode_job *job, struct shmbuf_codec_spec *spec);
 
 	int (*encode)(struct encode_job *job);
 
@@ -109,8 +122,8 @@ struct codec {
 	int (*decode)(const struct payload *payload, void *elements, shmbuf_stream stream);
 
 	/*
-	 * Exact codecs that accumulate need not expand: the host payload's tile that starts at
-	 * element `first`, which is short if it is the last. Runs on worker threads, so it records
+	 * Optional for exact codecs: decode the host payload's tile that starts at
+	 * element `first`. The last tile may be short. Runs on worker threads, so it records
 	 * no error, and returns false if the payload is malformed.
 	 */
 	bool (*read_tile)(const struct payload *payload, int64_t first, void *elements);
@@ -118,7 +131,7 @@ struct codec {
 	/*
 	 * Lossy codecs: put `count` values of a host payload, from a multiple of CODEC_BLOCK on.
 	 * `*cursor` is 0 at first, and is kept for the values that follow. Of up to GROUP_SIZE
-	 * payloads that are marked `groups`, it puts the first and adds the others in order.
+	 * payloads that are `groupable`, it puts the first and adds the others in order.
 	 */
 	void (*read_values)(const struct payload *payloads, size_t payload_count, int64_t first,
 			    size_t count, void *values, enum put put, uint64_t *cursor);
@@ -149,9 +162,9 @@ int codec_encode(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 		 const struct shmbuf_codec_spec *spec, const struct shmbuf_encode_options *options);
 
 /*
- * To encode a large tensor in bounded memory, settle the spec on the whole of it, then encode
- * pieces of a multiple of CODEC_TILE elements as tensors of their own. Settling turns flexible and
- * adaptive, which depend on all the data, into threshold or bitmap, and leaves the others alone.
+ * To encode a large tensor in bounded memory, call this on the whole of it, then encode pieces of a
+ * multiple of CODEC_TILE elements as tensors of their own. It turns flexible and adaptive, which
+ * depend on all the data, into threshold or bitmap, and leaves the other specs alone.
  */
 int codec_settle(struct shmbuf_codec_spec *spec, const struct shmbuf_tensor *whole,
 		 shmbuf_stream stream);

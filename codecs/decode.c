@@ -1,35 +1,41 @@
 /* Decoding and casts, which are sums of one input unless a copy or the codec itself will do. */
 #include "codecs/accumulate/sum.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/util.h"
 #include "shmbuf/tensor/tensor.h"
 
-static int check_castable(enum shmbuf_dtype to, enum shmbuf_dtype from)
+/* `out` may be zeroed, and will then have `dtype`. */
+static int check_cast(const struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
+		      enum shmbuf_dtype dtype)
 {
-	if (to != from && (!shmbuf_dtype_is_computable(to) || !shmbuf_dtype_is_computable(from)))
-		return fail(EINVAL, "cannot cast %s to %s", shmbuf_dtype_name(from),
-			    shmbuf_dtype_name(to));
-	return 0;
+	int err = sum_check_input(tensor);
+
+	if (err)
+		return err;
+	if (dtype != tensor->dtype &&
+	    (!shmbuf_dtype_is_computable(dtype) || !shmbuf_dtype_is_computable(tensor->dtype)))
+		return fail(EINVAL, "cannot cast %s to %s", shmbuf_dtype_name(tensor->dtype),
+			    shmbuf_dtype_name(dtype));
+	return tensor_is_unset(out) ? 0 : sum_check_out(out);
 }
 
-/* The payload goes to where it is decoded, and the elements on to `out` if they cannot go there. */
+/* An exact codec. The payload moves to the device that decodes it, and the elements on to `out`. */
 static int expand(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 		  shmbuf_stream stream)
 {
 	const struct codec *codec = codec_find(tensor->codec);
-	int device = codec->on_gpu ? out->device : SHMBUF_CPU, err = 0;
+	int device = codec->on_gpu ? out->device : SHMBUF_CPU;
 	bool moves =
 		tensor->device != device || (device != SHMBUF_CPU && (uintptr_t)tensor->data % 16);
 	bool direct = out->device == device && shmbuf_tensor_is_contiguous(out) &&
-		      !tensors_overlap(out, tensor);
+		      !tensors_may_overlap(out, tensor);
 	struct shmbuf_tensor moved = { 0 }, packed = { 0 };
 	struct payload payload;
+	int err = moves ? tensor_clone_to(&moved, tensor, device, stream) : 0;
 
-	/* A payload is checked on the host: before it leaves, or after it arrives. */
-	if (moves && !(err = payload_open(&payload, tensor, 0, shmbuf_tensor_count(tensor))))
-		err = tensor_clone_to(&moved, tensor, device, stream);
-	if (!err)
-		err = payload_open(&payload, moves ? &moved : tensor, 0,
-				   shmbuf_tensor_count(tensor));
+	if (err)
+		return err;
+	err = payload_open(&payload, moves ? &moved : tensor, 0, shmbuf_tensor_count(tensor));
 	if (!err && !direct)
 		err = sum_allocate_out(&packed, out->dtype, out->rank, out->shape, NULL, device);
 	if (!err)
@@ -50,46 +56,68 @@ static int cast_range(struct shmbuf_tensor *out, const struct shmbuf_tensor *ten
 		.input_count = 1,
 		.first = first,
 		.count = shmbuf_tensor_count(out),
-		.rule = { .divisor = 1,
-			  .scale = 1,
-			  .work = cast_work_type(out->dtype, tensor->dtype),
-			  .is_cast = true },
+		.rule = { 1, 1, cast_work_type(out->dtype, tensor->dtype), .is_cast = true },
 		.stream = stream,
 	};
 
 	return sum_run(&sum);
 }
 
-/* Complex elements are never computed on, so a range of them is a copy from a view. */
+/* The whole tiles of a host payload that hold `count` elements from `first` on. */
+static int decode_tiles(struct shmbuf_tensor *tiles, const struct shmbuf_tensor *tensor,
+			int64_t first, int64_t count)
+{
+	struct payload payload;
+	int err = payload_open(&payload, tensor, first, first + count);
+
+	if (err)
+		return err;
+	count = (int64_t)round_up(count, CODEC_TILE);
+	err = shmbuf_tensor_alloc(tiles, NULL, tensor->dtype, 1, &count);
+	for (int64_t done = 0; done < count && !err; done += CODEC_TILE)
+		if (!payload.codec->read_tile(&payload, first + done,
+					      (char *)tiles->data +
+						      done * shmbuf_dtype_size(tensor->dtype)))
+			err = sum_fail(NULL, SUM_MALFORMED(tensor->codec));
+	return err;
+}
+
+/* A sum cannot take complex and opaque elements, so a range of them is a copy from a view. */
 static int copy_range(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor, int64_t first,
 		      shmbuf_stream stream)
 {
-	struct shmbuf_tensor whole = { 0 }, view;
-	int err = 0;
+	bool by_tiles = codec_find(tensor->codec)->read_tile && tensor->device == SHMBUF_CPU;
+	struct shmbuf_tensor source = { 0 }, view;
+	int err = tensor_describe(&view, out->dtype, out->rank, out->shape);
 
-	if (tensor->codec == SHMBUF_RAW && shmbuf_tensor_is_contiguous(tensor))
-		shmbuf_tensor_share(&whole, tensor);
+	if (err)
+		return err;
+	if (by_tiles)
+		err = decode_tiles(&source, tensor, first, shmbuf_tensor_count(out));
+	else if (tensor->codec == SHMBUF_RAW && shmbuf_tensor_is_contiguous(tensor))
+		shmbuf_tensor_share(&source, tensor);
 	else
-		err = shmbuf_decode(&whole, tensor, NULL, stream);
-	if (!err && !(err = tensor_describe(&view, out->dtype, out->rank, out->shape))) {
-		view.data = (char *)whole.data + first * shmbuf_dtype_size(out->dtype);
-		view.buffer = whole.buffer;
-		view.device = whole.device;
+		err = shmbuf_decode(&source, tensor, NULL, stream);
+	if (!err) {
+		view.data = (char *)source.data +
+			    (by_tiles ? 0 : first) * shmbuf_dtype_size(out->dtype);
+		view.buffer = source.buffer;
+		view.device = source.device;
 		err = shmbuf_tensor_copy(out, &view, stream);
 	}
-	shmbuf_tensor_release(&whole);
+	shmbuf_tensor_release(&source);
 	return err;
 }
 
 int codec_decode_range(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor, int64_t first,
 		       shmbuf_stream stream)
 {
-	int err = sum_check_input(tensor);
+	int err = check_cast(out, tensor, out->dtype);
 
-	if (err || (err = sum_check_out(out)) ||
-	    (err = check_castable(out->dtype, tensor->dtype)) ||
-	    (err = sum_check_range(tensor, first, shmbuf_tensor_count(out))) ||
-	    !shmbuf_tensor_count(out))
+	if (err)
+		return err;
+	err = sum_check_range(tensor, first, shmbuf_tensor_count(out));
+	if (err || !shmbuf_tensor_count(out))
 		return err;
 	if (!shmbuf_dtype_is_computable(out->dtype))
 		return copy_range(out, tensor, first, stream);
@@ -110,16 +138,16 @@ int shmbuf_cast(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 		enum shmbuf_dtype dtype, struct shmbuf_pool *pool, shmbuf_stream stream)
 {
 	bool is_new = tensor_is_unset(out);
-	int err = sum_check_input(tensor);
+	int err = check_cast(out, tensor, is_new ? dtype : out->dtype);
 
-	if (err || (!is_new && (err = sum_check_out(out))) ||
-	    (err = check_castable(is_new ? dtype : out->dtype, tensor->dtype)))
+	if (err)
 		return err;
-	if (!is_new && !tensor_same_shape(out, tensor))
-		return fail(EINVAL, "the output's shape is %s, but the input's is %s",
-			    format_shape(out).text, format_shape(tensor).text);
-	if (is_new &&
-	    (err = sum_allocate_out(out, dtype, tensor->rank, tensor->shape, pool, tensor->device)))
+	if (is_new)
+		err = sum_allocate_out(out, dtype, tensor->rank, tensor->shape, pool,
+				       tensor->device);
+	else
+		err = sum_check_shape(out, tensor);
+	if (err)
 		return err;
 	err = cast_whole(out, tensor, stream);
 	if (err && is_new)
@@ -145,11 +173,13 @@ int shmbuf_message_decode(struct shmbuf_message *message, int device, shmbuf_str
 
 		if (entry->tensor.codec == SHMBUF_RAW && !moves)
 			continue;
-		if (moves && !pool &&
-		    (err = shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = device },
-					       &pool)))
+		if (moves && !pool)
+			err = shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = device },
+						  &pool);
+		if (err)
 			return err;
-		if ((err = shmbuf_decode(&decoded, &entry->tensor, moves ? pool : NULL, stream)))
+		err = shmbuf_decode(&decoded, &entry->tensor, moves ? pool : NULL, stream);
+		if (err)
 			return fail_within(err, "tensor '%.256s'", entry->name);
 		shmbuf_tensor_release(&entry->tensor);
 		entry->tensor = decoded;

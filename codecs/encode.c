@@ -1,10 +1,8 @@
-/* What encoding does for every codec: checks, staging, the residual, messages and pieces. */
+/* What encoding does for every codec: checks, staging and the residual. */
 #include "codecs/encode.h"
 #include "codecs/accumulate/sum.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/tensor.h"
-
-#include <stdlib.h>
 
 int encode_job_allocate(struct encode_job *job, uint64_t size)
 {
@@ -18,14 +16,12 @@ int encode_job_allocate(struct encode_job *job, uint64_t size)
 	return tensor_attach(&job->out, job->pool, input->device, size);
 }
 
-static int check_input(const struct shmbuf_tensor *tensor, const struct shmbuf_codec_spec *spec)
+static int check_input(const struct shmbuf_tensor *tensor)
 {
 	int err = shmbuf_tensor_check(tensor);
 
 	if (err)
 		return err;
-	if (!codec_find(spec->codec))
-		return fail(EINVAL, "%d is not a codec", spec->codec);
 	if (tensor->codec != SHMBUF_RAW)
 		return fail(EINVAL, "the tensor is already encoded, with %s",
 			    shmbuf_codec_name(tensor->codec));
@@ -55,20 +51,20 @@ static int make_residual(struct shmbuf_tensor *residual, const struct shmbuf_ten
 					 tensor->rank, tensor->shape);
 }
 
-/* Point `*tensor` at a contiguous one on `device`: itself, or a copy that `stand_in` holds. */
-static int stage(const struct shmbuf_tensor **tensor, struct shmbuf_tensor *stand_in, int device,
+/* Point `*tensor` at a contiguous one on `device`: itself, or a copy that `copy` holds. */
+static int stage(const struct shmbuf_tensor **tensor, struct shmbuf_tensor *copy, int device,
 		 shmbuf_stream stream)
 {
 	const struct shmbuf_tensor *given = *tensor;
 
-	stand_in->buffer = NULL;
+	copy->buffer = NULL;
 	if (!given || (given->device == device && shmbuf_tensor_is_contiguous(given)))
 		return 0;
-	*tensor = stand_in;
-	return tensor_clone_to(stand_in, given, device, stream);
+	*tensor = copy;
+	return tensor_clone_to(copy, given, device, stream);
 }
 
-/* The payload is made where the input is. Only then, being smaller, does it go to `pool`. */
+/* The payload is made on the input's device and then moved, since it is the smaller of the two. */
 static int move_payload(struct encode_job *job, struct shmbuf_pool *pool, int device)
 {
 	struct shmbuf_tensor made = job->out;
@@ -83,23 +79,22 @@ static int move_payload(struct encode_job *job, struct shmbuf_pool *pool, int de
 static int run_job(struct encode_job *job, struct shmbuf_tensor *residual)
 {
 	struct shmbuf_pool *pool = job->pool;
-	int home = pool ? shmbuf_pool_device(pool) : job->input->device;
+	int target = pool ? shmbuf_pool_device(pool) : job->input->device;
 	int device = job->codec->on_gpu ? job->input->device : SHMBUF_CPU;
 	struct shmbuf_tensor packed_input, packed_residual;
+
+	job->residual = residual;
+	job->pool = target == device ? pool : NULL;
+
 	int err = stage(&job->input, &packed_input, device, job->stream);
 
-	/* Where moving the payload may yet fail, the residual is changed only afterwards. */
-	packed_residual.buffer = NULL;
-	job->residual = residual;
-	if (!err && residual && (home != device || !shmbuf_tensor_is_contiguous(residual))) {
-		err = tensor_clone_to(&packed_residual, residual, device, job->stream);
-		job->residual = &packed_residual;
-	}
-	job->pool = home == device ? pool : NULL;
+	if (err)
+		return err;
+	err = stage(&job->residual, &packed_residual, device, job->stream);
 	if (!err)
 		err = job->codec->encode(job);
-	if (!err && home != device)
-		err = move_payload(job, pool, home);
+	if (!err && target != device)
+		err = move_payload(job, pool, target);
 	if (!err && job->residual != residual)
 		err = shmbuf_tensor_copy(residual, &packed_residual, job->stream);
 	shmbuf_buffer_unref(packed_residual.buffer);
@@ -108,14 +103,35 @@ static int run_job(struct encode_job *job, struct shmbuf_tensor *residual)
 	return err;
 }
 
+static int run_with_residual(struct encode_job *job, struct shmbuf_tensor *residual,
+			     struct shmbuf_tensor *backup)
+{
+	bool is_new = tensor_is_unset(residual);
+	int device = job->input->device;
+	int err =
+		is_new ? make_residual(residual, job->input) : residual_check(residual, job->input);
+
+	if (err)
+		return err;
+	/* A codec undoes its own failures, but neither clipping nor a failed move of the payload.
+	 */
+	if (job->clip || (job->pool && shmbuf_pool_device(job->pool) != device))
+		err = tensor_clone_to(backup, residual, device, job->stream);
+	if (!err)
+		err = run_job(job, residual);
+	if (err && is_new)
+		shmbuf_tensor_release(residual);
+	else if (err && !tensor_is_unset(backup))
+		shmbuf_tensor_copy(residual, backup, job->stream);
+	return err;
+}
+
 static int encode_checked(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 			  const struct shmbuf_codec_spec *spec,
 			  const struct shmbuf_encode_options *options,
-			  struct shmbuf_codec_state *state)
+			  struct shmbuf_codec_state *state, struct shmbuf_tensor *backup)
 {
 	const struct codec *codec = codec_find(spec->codec);
-	struct shmbuf_tensor *residual = codec->info.lossy ? options->residual : NULL;
-	bool is_new = residual && tensor_is_unset(residual);
 	bool clips = !options->state || options->clip_every <= 1 ||
 		     state->steps % options->clip_every == 0;
 	struct encode_job job = {
@@ -131,18 +147,43 @@ static int encode_checked(struct shmbuf_tensor *out, const struct shmbuf_tensor 
 	};
 	int err = codec->check_count ? codec->check_count(job.count) : 0;
 
-	if (!err && residual)
-		err = is_new ? make_residual(residual, tensor) : residual_check(residual, tensor);
 	if (err)
 		return err;
-	err = run_job(&job, residual);
-	if (!err) {
+	err = codec->info.lossy && options->residual
+		      ? run_with_residual(&job, options->residual, backup)
+		      : run_job(&job, NULL);
+	if (err)
+		shmbuf_tensor_release(&job.out);
+	else
 		*out = job.out;
-		return 0;
-	}
-	shmbuf_tensor_release(&job.out);
-	if (is_new)
-		shmbuf_tensor_release(residual);
+	return err;
+}
+
+int encode_with_backup(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
+		       const struct shmbuf_codec_spec *spec,
+		       const struct shmbuf_encode_options *options, struct shmbuf_tensor *backup)
+{
+	struct shmbuf_codec_state state =
+		options->state ? *options->state : (struct shmbuf_codec_state){ 0 };
+
+	if (check_reserved(options) || check_reserved(&state))
+		return -ENOTSUP;
+
+	int err = check_input(tensor);
+
+	if (err)
+		return err;
+	err = encode_check_options(codec_find(spec->codec), options->clip, options->limit);
+	if (err)
+		return err;
+	state.steps++;
+	state.sent = shmbuf_tensor_count(tensor);
+	if (shmbuf_codec_applies(spec, tensor->dtype))
+		err = encode_checked(out, tensor, spec, options, &state, backup);
+	else
+		err = shmbuf_tensor_clone(out, tensor, options->pool, options->stream);
+	if (!err && options->state)
+		*options->state = state;
 	return err;
 }
 
@@ -150,26 +191,10 @@ int codec_encode(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 		 const struct shmbuf_codec_spec *spec, const struct shmbuf_encode_options *options)
 {
 	static const struct shmbuf_encode_options defaults;
+	struct shmbuf_tensor backup = { 0 };
+	int err = encode_with_backup(out, tensor, spec, options ? options : &defaults, &backup);
 
-	options = options ? options : &defaults;
-
-	int err = check_input(tensor, spec);
-
-	if (err ||
-	    (err = encode_check_options(codec_find(spec->codec), options->clip, options->limit)))
-		return err;
-
-	struct shmbuf_codec_state state =
-		options->state ? *options->state : (struct shmbuf_codec_state){ 0 };
-
-	state.steps++;
-	state.sent = shmbuf_tensor_count(tensor);
-	if (shmbuf_codec_applies(spec, tensor->dtype))
-		err = encode_checked(out, tensor, spec, options, &state);
-	else
-		err = shmbuf_tensor_clone(out, tensor, options->pool, options->stream);
-	if (!err && options->state)
-		*options->state = state;
+	shmbuf_buffer_unref(backup.buffer);
 	return err;
 }
 
@@ -182,66 +207,12 @@ int shmbuf_encode(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 	return err ? err : codec_encode(out, tensor, &parsed, options);
 }
 
-int encode_message(struct shmbuf_message *out, const struct shmbuf_message *message,
-		   const struct shmbuf_codec_spec *spec, encode_entry_fn *encode, void *context)
-{
-	struct shmbuf_message encoded = { 0 };
-	int err = shmbuf_message_check(message);
-
-	if (err || (err = shmbuf_message_set_meta(&encoded, message->meta, message->meta_size)))
-		return err;
-
-	/* The table is whole before the first residual changes. */
-	for (size_t i = 0; i < message->count && !err; i++)
-		err = shmbuf_message_add(&encoded, message->entries[i].name,
-					 &(struct shmbuf_tensor){ 0 });
-	for (size_t i = 0; i < message->count && !err; i++) {
-		const struct shmbuf_entry *entry = &message->entries[i];
-		struct shmbuf_tensor *tensor = &encoded.entries[i].tensor;
-
-		if (entry->tensor.codec != SHMBUF_RAW ||
-		    !shmbuf_codec_applies(spec, entry->tensor.dtype))
-			shmbuf_tensor_share(tensor, &entry->tensor);
-		else if ((err = encode(context, tensor, entry)))
-			err = fail_within(err, "tensor '%.256s'", entry->name);
-	}
-	*out = encoded;
-	return err;
-}
-
-struct stateless {
-	struct shmbuf_codec_spec spec;
-	struct shmbuf_encode_options options;
-};
-
-static int encode_stateless(void *context, struct shmbuf_tensor *out,
-			    const struct shmbuf_entry *entry)
-{
-	const struct stateless *how = context;
-
-	return codec_encode(out, &entry->tensor, &how->spec, &how->options);
-}
-
-int shmbuf_message_encode(struct shmbuf_message *out, const struct shmbuf_message *message,
-			  const char *spec, struct shmbuf_pool *pool, shmbuf_stream stream)
-{
-	struct stateless how = { .options = { .pool = pool, .stream = stream } };
-	struct shmbuf_message encoded = { 0 };
-	int err = shmbuf_codec_parse(spec, &how.spec);
-
-	if (err || (err = encode_message(&encoded, message, &how.spec, encode_stateless, &how)))
-		shmbuf_message_release(&encoded);
-	else
-		*out = encoded;
-	return err;
-}
-
 int codec_settle(struct shmbuf_codec_spec *spec, const struct shmbuf_tensor *whole,
 		 shmbuf_stream stream)
 {
-	int err = check_input(whole, spec);
+	int err = check_input(whole);
 
-	if (err || !shmbuf_codec_applies(spec, whole->dtype) || !codec_find(spec->codec)->settle)
+	if (err || !shmbuf_codec_applies(spec, whole->dtype) || !codec_find(spec->codec)->resolve)
 		return err;
 
 	struct shmbuf_tensor packed;
@@ -253,8 +224,10 @@ int codec_settle(struct shmbuf_codec_spec *spec, const struct shmbuf_tensor *who
 		.stream = stream,
 	};
 
-	if (!(err = stage(&job.input, &packed, whole->device, stream)))
-		err = job.codec->settle(&job, spec);
+	err = stage(&job.input, &packed, whole->device, stream);
+	if (err)
+		return err;
+	err = job.codec->resolve(&job, spec);
 	shmbuf_buffer_unref(packed.buffer);
 	return err;
 }

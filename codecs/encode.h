@@ -1,4 +1,4 @@
-/* What the lossy codecs and the encoder share. */
+/* The parts of encoding that the codecs and the encoder share. */
 #ifndef CODECS_ENCODE_H
 #define CODECS_ENCODE_H
 
@@ -25,7 +25,7 @@ struct encode_walk {
 	 * Optional: does all the work for as many of a chunk's next elements as it can, and returns
 	 * how many. The next run starts there.
 	 */
-	size_t (*shortcut)(const struct encode_walk *walk, int64_t first, size_t count);
+	size_t (*fast_path)(const struct encode_walk *walk, int64_t first, size_t count);
 
 	/* Without a residual, `write` is then given 16-bit floats as they are. */
 	bool takes_halves;
@@ -34,10 +34,10 @@ struct encode_walk {
 	enum shmbuf_dtype work;
 	enum put put;
 
-	/* With this, the residual becomes the values less what it decodes to, after `write`. */
+	/* If set: after `write`, the residual becomes the values minus what this decodes to. */
 	const struct payload *sent;
 	double clip_at; /* 0 for none */
-	bool undo;	/* instead, take that back */
+	bool undo;	/* reverse that update of the residual */
 };
 
 void encode_walk_run(struct encode_walk *walk);
@@ -50,28 +50,32 @@ static inline char *element_at(const struct shmbuf_tensor *contiguous, int64_t i
 	return (char *)contiguous->data + index * element_size(contiguous->dtype);
 }
 
-/*
- * Allocate the payload of a codec that has `size`. Fill it by a kernel, or by `write`, which takes
- * halves.
- */
-int encode_fixed(struct encode_job *job, encode_write_fn *write, const char *kernel);
+typedef int fixed_launch_fn(struct gpu_call *call, unsigned blocks, unsigned shared_size,
+			    struct fixed_args args);
+
+/* Encode with a codec that has `size`: by `write`, which takes halves, or on a GPU by a kernel. */
+int encode_fixed(struct encode_job *job, encode_write_fn *write, fixed_launch_fn *launch_f32,
+		 fixed_launch_fn *launch_f64);
 
 /* What the job's kernels read. */
 int encode_source_on_gpu(struct gpu_call *call, const struct encode_job *job, double clip_at,
 			 struct encode_source *source);
 
-/* Launch `kernel`_f32 or `kernel`_f64, as the source asks. Its arguments begin with the source. */
-int encode_launch(struct gpu_call *call, const char *kernel, unsigned blocks,
-		  const struct encode_source *args, size_t args_size);
+static inline int gpu_scratch_zeroed(struct gpu_call *call, uint64_t size, void **out)
+{
+	int err = gpu_scratch(call, size, out);
+
+	return err ? err : gpu_fill(call, *out, 0, size);
+}
 
 int encode_check_options(const struct codec *codec, double clip, uint64_t limit);
-#define encode_check_residual residual_check
 
-typedef int encode_entry_fn(void *context, struct shmbuf_tensor *out,
-			    const struct shmbuf_entry *entry);
-
-/* After a failure too, `out` holds the tensors encoded so far, and is the caller's to release. */
-int encode_message(struct shmbuf_message *out, const struct shmbuf_message *message,
-		   const struct shmbuf_codec_spec *spec, encode_entry_fn *encode, void *context);
+/*
+ * As codec_encode(). Subtraction cannot undo clipping, so a call that clips first copies the
+ * residual to the zeroed `backup`, which the caller releases, after a failure too.
+ */
+int encode_with_backup(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
+		       const struct shmbuf_codec_spec *spec,
+		       const struct shmbuf_encode_options *options, struct shmbuf_tensor *backup);
 
 #endif

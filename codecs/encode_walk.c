@@ -4,9 +4,7 @@
 #include "shmbuf/base/threads.h"
 #include "shmbuf/base/util.h"
 
-#include <stdio.h>
-
-/* Where values take several steps, short runs let those overlap with the memory traffic. */
+/* Short runs let the several passes over each run overlap with the memory traffic. */
 #define SHORT_RUN (2 * CODEC_BLOCK)
 
 double encode_residual_bound(const struct encode_job *job, double clip_at)
@@ -39,28 +37,28 @@ static void walk_run(const struct encode_walk *walk, int64_t first, size_t count
 	const struct convert_kernels *kernels = ISA_SELECT(convert_kernels);
 	const struct shmbuf_tensor *input = walk->job->input, *residual = walk->job->residual;
 	enum shmbuf_dtype work = walk->work;
-	_Alignas(CACHE_LINE) double owed[SHORT_RUN], paid[SHORT_RUN];
+	_Alignas(CACHE_LINE) double values[SHORT_RUN], sent[SHORT_RUN];
 	uint64_t cursor = 0;
 
 	if (!walk->undo)
-		load_with_residual(walk, first, count, owed);
+		load_with_residual(walk, first, count, values);
 	if (walk->write)
-		walk->write(walk, first, count, owed);
+		walk->write(walk, first, count, values);
 	if (!residual || !walk->sent)
 		return;
 
 	char *kept = element_at(residual, first);
 
-	payload_put_values(walk->sent, first, count, work, walk->undo ? owed : paid, PUT_STORE,
+	payload_put_values(walk->sent, first, count, work, walk->undo ? values : sent, PUT_STORE,
 			   &cursor);
 	if (walk->undo) {
-		kernels->load(work, owed, residual->dtype, kept, count, PUT_ADD);
-		kernels->load(work, paid, input->dtype, element_at(input, first), count, PUT_STORE);
+		kernels->load(work, values, residual->dtype, kept, count, PUT_ADD);
+		kernels->load(work, sent, input->dtype, element_at(input, first), count, PUT_STORE);
 	}
-	kernels->subtract(work, residual->dtype == work ? kept : (char *)owed, owed, paid, count,
-			  encode_residual_bound(walk->job, walk->clip_at));
+	kernels->subtract(work, residual->dtype == work ? kept : (char *)values, values, sent,
+			  count, encode_residual_bound(walk->job, walk->clip_at));
 	if (residual->dtype != work)
-		kernels->store(residual->dtype, kept, work, owed, count, PUT_STORE);
+		kernels->store(residual->dtype, kept, work, values, count, PUT_STORE);
 }
 
 static void walk_chunk(void *context, size_t index)
@@ -69,12 +67,12 @@ static void walk_chunk(void *context, size_t index)
 	const struct shmbuf_tensor *input = walk->job->input;
 	int64_t first = (int64_t)index * CODEC_CHUNK,
 		end = MIN(first + CODEC_CHUNK, walk->job->count);
-	bool straight = input->dtype == walk->work && !walk->job->residual;
+	bool direct = input->dtype == walk->work && !walk->job->residual;
 
-	for (; straight && first < end; first += CODEC_TILE)
+	for (; direct && first < end; first += CODEC_TILE)
 		walk->write(walk, first, MIN(CODEC_TILE, end - first), element_at(input, first));
 	while (first < end) {
-		first += walk->shortcut ? (int64_t)walk->shortcut(walk, first, end - first) : 0;
+		first += walk->fast_path ? (int64_t)walk->fast_path(walk, first, end - first) : 0;
 
 		int64_t count = MIN(SHORT_RUN - first % SHORT_RUN, end - first);
 
@@ -105,8 +103,9 @@ int encode_source_on_gpu(struct gpu_call *call, const struct encode_job *job, do
 	struct shmbuf_tensor input, residual = { 0 };
 	int err = gpu_operand(call, job->input, GPU_READ, &input);
 
-	if (err || (job->residual &&
-		    (err = gpu_operand(call, job->residual, GPU_READ | GPU_WRITE, &residual))))
+	if (!err && job->residual)
+		err = gpu_operand(call, job->residual, GPU_READ | GPU_WRITE, &residual);
+	if (err)
 		return err;
 	*source = (struct encode_source){
 		.input = input.data,
@@ -119,39 +118,22 @@ int encode_source_on_gpu(struct gpu_call *call, const struct encode_job *job, do
 	return 0;
 }
 
-int encode_launch(struct gpu_call *call, const char *kernel, unsigned blocks,
-		  const struct encode_source *args, size_t args_size)
+static int encode_fixed_on_gpu(const struct encode_job *job, fixed_launch_fn *launch)
 {
-	bool wide = args->dtype == SHMBUF_FLOAT64;
-	char name[64];
-
-	snprintf(name, sizeof(name), "%s_f%d", kernel, wide ? 64 : 32);
-	return gpu_launch(call, &(struct gpu_launch){ .kernel = name,
-						      .blocks = blocks,
-						      .threads = TILE_THREADS,
-						      .args = args,
-						      .args_size = args_size });
-}
-
-static int encode_fixed_on_gpu(const struct encode_job *job, const char *kernel)
-{
-	struct fixed_args args = { .codec = job->codec->id };
-	struct shmbuf_tensor payload;
+	struct fixed_args args = { .payload = job->out.data, .codec = job->codec->id };
 	struct gpu_call call;
 	int err = gpu_begin(&call, job->input->device, job->stream);
 
 	if (err)
 		return err;
-	if (!(err = encode_source_on_gpu(&call, job, 0, &args.source)) &&
-	    !(err = gpu_operand(&call, &job->out, GPU_WRITE, &payload))) {
-		args.payload = payload.data;
-		err = encode_launch(&call, kernel, gpu_grid(&call, job->count, CODEC_TILE),
-				    &args.source, sizeof(args));
-	}
+	err = encode_source_on_gpu(&call, job, 0, &args.source);
+	if (!err)
+		err = launch(&call, gpu_grid(&call, job->count, CODEC_TILE), 0, args);
 	return gpu_end(&call, err);
 }
 
-int encode_fixed(struct encode_job *job, encode_write_fn *write, const char *kernel)
+int encode_fixed(struct encode_job *job, encode_write_fn *write, fixed_launch_fn *launch_f32,
+		 fixed_launch_fn *launch_f64)
 {
 	struct payload sent;
 	struct encode_walk walk = {
@@ -163,9 +145,11 @@ int encode_fixed(struct encode_job *job, encode_write_fn *write, const char *ker
 	if (err || !job->count)
 		return err;
 	if (job->input->device != SHMBUF_CPU)
-		return encode_fixed_on_gpu(job, kernel);
-	if (job->residual && (err = payload_open(&sent, &job->out, 0, job->count)))
-		return err;
-	encode_walk_run(&walk);
-	return 0;
+		return encode_fixed_on_gpu(job, job->input->dtype == SHMBUF_FLOAT64 ? launch_f64
+										    : launch_f32);
+	if (job->residual)
+		err = payload_open(&sent, &job->out, 0, job->count);
+	if (!err)
+		encode_walk_run(&walk);
+	return err;
 }

@@ -10,7 +10,7 @@
 #define RESIDUAL_PREFIX "residual/"
 #define STATE_PREFIX "state/"
 
-/* A saved state is the threshold, the steps and the count sent, as float64. */
+/* A saved state is `threshold`, `steps` and `sent`, as float64. */
 #define STATE_VALUES 3
 
 struct shmbuf_encoder {
@@ -24,10 +24,16 @@ int shmbuf_encoder_create(const char *spec, const struct shmbuf_encoder_options 
 {
 	struct shmbuf_encoder made = { .options = options ? *options
 							  : (struct shmbuf_encoder_options){ 0 } };
-	int err = shmbuf_codec_parse(spec, &made.spec);
+	int err = check_reserved(&made.options);
 
-	if (err || (err = encode_check_options(codec_find(made.spec.codec), made.options.clip,
-					       made.options.limit)))
+	if (err)
+		return err;
+	err = shmbuf_codec_parse(spec, &made.spec);
+	if (err)
+		return err;
+	err = encode_check_options(codec_find(made.spec.codec), made.options.clip,
+				   made.options.limit);
+	if (err)
 		return err;
 
 	struct shmbuf_encoder *encoder = malloc(sizeof(*encoder));
@@ -55,41 +61,36 @@ int shmbuf_encoder_encode(struct shmbuf_encoder *encoder, struct shmbuf_tensor *
 			  const char *name, const struct shmbuf_tensor *tensor,
 			  struct shmbuf_pool *pool, shmbuf_stream stream)
 {
+	bool has_residual = !encoder->options.no_residual &&
+			    shmbuf_codec_info(encoder->spec.codec)->lossy &&
+			    shmbuf_codec_applies(&encoder->spec, tensor->dtype);
 	struct residual *kept;
 	int err = shmbuf_tensor_check(tensor);
 
 	if (err)
 		return err;
-	err = residuals_get(&encoder->residuals, name ? name : "", tensor, stream, &kept);
+	name = name ? name : "";
+	err = has_residual ? residuals_get(&encoder->residuals, name, tensor, stream, &kept)
+			   : residuals_add(&encoder->residuals, name, &kept);
 	if (err)
 		return err;
-	return codec_encode(out, tensor, &encoder->spec,
-			    &(struct shmbuf_encode_options){
-				    .pool = pool,
-				    .stream = stream,
-				    .residual = encoder->options.no_residual ? NULL : &kept->tensor,
-				    .state = &kept->state,
-				    .clip = encoder->options.clip,
-				    .clip_every = encoder->options.clip_every,
-				    .limit = encoder->options.limit,
-			    });
+
+	struct shmbuf_encode_options options = {
+		.pool = pool,
+		.stream = stream,
+		.residual = has_residual ? &kept->tensor : NULL,
+		.state = &kept->state,
+		.clip = encoder->options.clip,
+		.clip_every = encoder->options.clip_every,
+		.limit = encoder->options.limit,
+	};
+
+	kept->previous_state = kept->state;
+	shmbuf_tensor_release(&kept->backup);
+	return encode_with_backup(out, tensor, &encoder->spec, &options, &kept->backup);
 }
 
-struct message_call {
-	struct shmbuf_encoder *encoder;
-	struct shmbuf_pool *pool;
-	shmbuf_stream stream;
-};
-
-static int encode_entry(void *context, struct shmbuf_tensor *out, const struct shmbuf_entry *entry)
-{
-	const struct message_call *call = context;
-
-	return shmbuf_encoder_encode(call->encoder, out, entry->name, &entry->tensor, call->pool,
-				     call->stream);
-}
-
-/* The message will not be sent, so the residual gets back the payload and gives up the input. */
+/* Restore the residual: from its backup, or else as residual + encoded - input. */
 static void take_back(struct residual *kept, const struct shmbuf_tensor *input,
 		      const struct shmbuf_tensor *encoded, shmbuf_stream stream)
 {
@@ -98,14 +99,15 @@ static void take_back(struct residual *kept, const struct shmbuf_tensor *input,
 		.inputs = encoded,
 		.input_count = 1,
 		.count = shmbuf_tensor_count(input),
-		.rule = { .divisor = 1,
-			  .scale = 1,
-			  .work = shmbuf_accumulator_dtype(input->dtype),
-			  .add = true },
+		.rule = { 1, 1, shmbuf_accumulator_dtype(input->dtype), .add = true },
 		.stream = stream,
 	};
 
 	kept->state = kept->previous_state;
+	if (!tensor_is_unset(&kept->backup)) {
+		shmbuf_tensor_copy(&kept->tensor, &kept->backup, stream);
+		return;
+	}
 	if (tensor_is_unset(&kept->tensor) || sum_run(&sum))
 		return;
 	sum.inputs = input;
@@ -119,11 +121,11 @@ void shmbuf_encoder_take_back(struct shmbuf_encoder *encoder, const struct shmbu
 {
 	for (size_t i = 0; i < encoded->count; i++) {
 		const struct shmbuf_entry *entry = &message->entries[i];
+		const struct shmbuf_tensor *payload = &encoded->entries[i].tensor;
+		struct residual *kept = residuals_find(&encoder->residuals, entry->name);
 
-		if (entry->tensor.codec == SHMBUF_RAW &&
-		    encoded->entries[i].tensor.codec != SHMBUF_RAW)
-			take_back(residuals_find(&encoder->residuals, entry->name), &entry->tensor,
-				  &encoded->entries[i].tensor, stream);
+		if (kept && entry->tensor.codec == SHMBUF_RAW && payload->codec != SHMBUF_RAW)
+			take_back(kept, &entry->tensor, payload, stream);
 	}
 }
 
@@ -132,15 +134,49 @@ int shmbuf_encoder_encode_message(struct shmbuf_encoder *encoder, struct shmbuf_
 				  shmbuf_stream stream)
 {
 	struct shmbuf_message encoded = { 0 };
-	int err = encode_message(&encoded, message, &encoder->spec, encode_entry,
-				 &(struct message_call){ encoder, pool, stream });
+	int err = shmbuf_message_check(message);
 
-	if (!err) {
-		*out = encoded;
-		return 0;
+	if (err)
+		return err;
+	err = shmbuf_message_set_meta(&encoded, message->meta, message->meta_size);
+
+	/* All names are added first, so that adding one cannot fail after a residual has changed.
+	 */
+	for (size_t i = 0; i < message->count && !err; i++)
+		err = shmbuf_message_add(&encoded, message->entries[i].name,
+					 &(struct shmbuf_tensor){ 0 });
+	for (size_t i = 0; i < message->count && !err; i++) {
+		const struct shmbuf_tensor *input = &message->entries[i].tensor;
+		struct shmbuf_tensor *tensor = &encoded.entries[i].tensor;
+		const char *name = message->entries[i].name;
+
+		if (input->codec != SHMBUF_RAW ||
+		    !shmbuf_codec_applies(&encoder->spec, input->dtype))
+			shmbuf_tensor_share(tensor, input);
+		else
+			err = shmbuf_encoder_encode(encoder, tensor, name, input, pool, stream);
+		if (err)
+			err = fail_within(err, "tensor '%.256s'", name);
 	}
-	shmbuf_encoder_take_back(encoder, message, &encoded, stream);
-	shmbuf_message_release(&encoded);
+	if (err) {
+		shmbuf_encoder_take_back(encoder, message, &encoded, stream);
+		shmbuf_message_release(&encoded);
+		return err;
+	}
+	*out = encoded;
+	return 0;
+}
+
+int shmbuf_message_encode(struct shmbuf_message *out, const struct shmbuf_message *message,
+			  const char *spec, struct shmbuf_pool *pool, shmbuf_stream stream)
+{
+	struct shmbuf_encoder encoder = { .options.no_residual = true };
+	int err = shmbuf_codec_parse(spec, &encoder.spec);
+
+	if (err)
+		return err;
+	err = shmbuf_encoder_encode_message(&encoder, out, message, pool, stream);
+	residuals_clear(&encoder.residuals);
 	return err;
 }
 
@@ -158,6 +194,15 @@ struct shmbuf_codec_state *shmbuf_encoder_state(struct shmbuf_encoder *encoder, 
 	return kept ? &kept->state : NULL;
 }
 
+static struct shmbuf_tensor state_view(double *values)
+{
+	return (struct shmbuf_tensor){ .data = values,
+				       .dtype = SHMBUF_FLOAT64,
+				       .rank = 1,
+				       .shape = { STATE_VALUES },
+				       .strides = { 1 } };
+}
+
 static int save_tensor(struct shmbuf_message *saved, const char *prefix, const char *name,
 		       const struct shmbuf_tensor *tensor, shmbuf_stream stream)
 {
@@ -165,9 +210,12 @@ static int save_tensor(struct shmbuf_message *saved, const char *prefix, const c
 	struct shmbuf_tensor copy;
 	int err = tensor_clone_to(&copy, tensor, SHMBUF_CPU, stream);
 
+	if (err)
+		return err;
 	/* A name that is cut here is still long enough to be refused. */
 	snprintf(full_name, sizeof(full_name), "%s%s", prefix, name);
-	if (!err && (err = shmbuf_message_add(saved, full_name, &copy)))
+	err = shmbuf_message_add(saved, full_name, &copy);
+	if (err)
 		shmbuf_tensor_release(&copy);
 	return err;
 }
@@ -182,11 +230,9 @@ int shmbuf_encoder_save(const struct shmbuf_encoder *encoder, struct shmbuf_mess
 	     kept = kept->next) {
 		double values[STATE_VALUES] = { kept->state.threshold, (double)kept->state.steps,
 						(double)kept->state.sent };
-		struct shmbuf_tensor state;
+		struct shmbuf_tensor state = state_view(values);
 
-		if (!(err = shmbuf_tensor_wrap(&state, values, SHMBUF_FLOAT64, 1,
-					       &(int64_t){ STATE_VALUES })))
-			err = save_tensor(&saved, STATE_PREFIX, kept->name, &state, NULL);
+		err = save_tensor(&saved, STATE_PREFIX, kept->name, &state, NULL);
 		if (!err && !tensor_is_unset(&kept->tensor))
 			err = save_tensor(&saved, RESIDUAL_PREFIX, kept->name, &kept->tensor,
 					  stream);
@@ -202,10 +248,10 @@ static int load_state(struct shmbuf_codec_state *state, const struct shmbuf_tens
 		      shmbuf_stream stream)
 {
 	double values[STATE_VALUES];
-	struct shmbuf_tensor view;
-	int err = shmbuf_tensor_wrap(&view, values, SHMBUF_FLOAT64, 1, &(int64_t){ STATE_VALUES });
+	struct shmbuf_tensor view = state_view(values);
+	int err = shmbuf_decode(&view, saved, NULL, stream);
 
-	if (err || (err = shmbuf_decode(&view, saved, NULL, stream)))
+	if (err)
 		return err;
 	for (int i = 0; i < STATE_VALUES; i++)
 		if (!(values[i] >= 0 && values[i] <= (i ? 0x1p63 : DBL_MAX)))
@@ -239,9 +285,11 @@ int shmbuf_encoder_load(struct shmbuf_encoder *encoder, const struct shmbuf_mess
 	struct residuals loaded = { 0 };
 	int err = shmbuf_message_check(saved);
 
-	for (size_t i = 0; i < saved->count && !err; i++)
-		if ((err = load_entry(&loaded, &saved->entries[i], stream)))
+	for (size_t i = 0; i < saved->count && !err; i++) {
+		err = load_entry(&loaded, &saved->entries[i], stream);
+		if (err)
 			err = fail_within(err, "tensor '%.256s'", saved->entries[i].name);
+	}
 	residuals_clear(err ? &loaded : &encoder->residuals);
 	if (!err)
 		encoder->residuals = loaded;

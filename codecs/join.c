@@ -1,9 +1,10 @@
-/* One payload from those of a tensor's pieces. */
-#include "codecs/accumulate/sum.h"
+/* Joining the payloads of a tensor's pieces into one. */
+#include "codecs/codec.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static int open_pieces(struct payload *opened, const struct shmbuf_tensor *pieces, size_t count,
 		       int64_t *total)
@@ -12,7 +13,10 @@ static int open_pieces(struct payload *opened, const struct shmbuf_tensor *piece
 		const struct shmbuf_tensor *piece = &pieces[i];
 		int err = shmbuf_tensor_check(piece);
 
-		if (err || (err = payload_open(&opened[i], piece, 0, shmbuf_tensor_count(piece))))
+		if (err)
+			return err;
+		err = payload_open(&opened[i], piece, 0, shmbuf_tensor_count(piece));
+		if (err)
 			return err;
 		if (piece->codec != pieces->codec || piece->dtype != pieces->dtype ||
 		    piece->device != SHMBUF_CPU || *total % CODEC_TILE ||
@@ -22,7 +26,7 @@ static int open_pieces(struct payload *opened, const struct shmbuf_tensor *piece
 	return 0;
 }
 
-static int string_together(struct encode_job *job, const struct payload *pieces, size_t count)
+static int concatenate(struct encode_job *job, const struct payload *pieces, size_t count)
 {
 	int err = encode_job_allocate(job, job->codec->size(job->codec, pieces->dtype, job->count));
 	char *to = job->out.data;
@@ -58,7 +62,7 @@ static int encode_again(struct encode_job *job, const struct payload *pieces, si
 static int join_opened(struct encode_job *job, const struct payload *pieces, size_t count)
 {
 	if (job->codec->size)
-		return string_together(job, pieces, count);
+		return concatenate(job, pieces, count);
 
 	int err = job->codec->join ? job->codec->join(job, pieces, count) : -ENOTSUP;
 
@@ -75,10 +79,13 @@ int codec_join(struct shmbuf_tensor *out, const struct shmbuf_tensor *pieces, si
 	struct shmbuf_tensor whole;
 	struct encode_job job = { .codec = codec_find(pieces->codec),
 				  .input = &whole,
+				  .state = &(struct shmbuf_codec_state){ 0 },
 				  .pool = pool };
 	int err = opened ? open_pieces(opened, pieces, count, &job.count) : fail_alloc();
 
-	if (!err && !(err = tensor_describe(&whole, pieces->dtype, 1, &job.count)))
+	if (!err)
+		err = tensor_describe(&whole, pieces->dtype, 1, &job.count);
+	if (!err)
 		err = join_opened(&job, opened, count);
 	if (err)
 		shmbuf_tensor_release(&job.out);

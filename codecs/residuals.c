@@ -52,7 +52,6 @@ int residuals_get(struct residuals *table, const char *name, const struct shmbuf
 
 	struct shmbuf_tensor *residual = &(*out)->tensor;
 
-	(*out)->previous_state = (*out)->state;
 	if (tensor_is_unset(residual))
 		return 0;
 	/* It lies in shared memory, where a child's writes would reach its parent. */
@@ -72,6 +71,7 @@ int residuals_get(struct residuals *table, const char *name, const struct shmbuf
 static void free_entry(void *entry)
 {
 	shmbuf_tensor_release(&((struct residual *)entry)->tensor);
+	shmbuf_tensor_release(&((struct residual *)entry)->backup);
 	free(entry);
 }
 
@@ -101,7 +101,7 @@ int residual_check(const struct shmbuf_tensor *residual, const struct shmbuf_ten
 			    format_shape(residual).text, format_shape(input).text);
 	if (residual->device != input->device)
 		return fail(EINVAL, "the residual is not on the input's device");
-	if (tensors_overlap(residual, input))
+	if (tensors_may_overlap(residual, input))
 		return fail(EINVAL,
 			    "the residual overlaps the input, which encoding never changes");
 	return 0;

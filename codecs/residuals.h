@@ -1,12 +1,7 @@
 /*
  * Residuals by name, for encoders and groups. The table knows nothing of codecs, so what one codec
- * has not sent is sent by the next. One thread at a time.
- *
- *     err = residuals_get(&table, name, tensor, stream, &kept);
- *     ...
- *     options.residual = &kept->tensor;
- *     options.state = &kept->state;
- *     err = codec_encode(&encoded, tensor, &spec, &options);
+ * has not sent is sent by the next. Call residuals_get(), and give the entry's `tensor` and `state`
+ * to codec_encode() in its options. One thread at a time.
  */
 #ifndef CODECS_RESIDUALS_H
 #define CODECS_RESIDUALS_H
@@ -18,7 +13,10 @@ struct residual {
 	struct residual *next;	     /* in the order that the names were added */
 	struct shmbuf_tensor tensor; /* zeroed until a lossy codec allocates it */
 	struct shmbuf_codec_state state;
-	struct shmbuf_codec_state previous_state; /* as residuals_get() last found it */
+
+	/* For an encoder, to undo its last call: see encode_with_backup(). */
+	struct shmbuf_codec_state previous_state;
+	struct shmbuf_tensor backup;
 };
 
 /* A zeroed table is empty. Its entries keep their addresses until it is cleared. */

@@ -1,3 +1,4 @@
+/* shmbuf_accumulate(): checking its arguments, and deriving the rule of the sum. */
 #include "codecs/accumulate/sum.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/tensor.h"
@@ -19,20 +20,15 @@ enum shmbuf_dtype shmbuf_accumulator_dtype(enum shmbuf_dtype dtype)
 	}
 }
 
-static int check_real(enum shmbuf_dtype dtype)
-{
-	if (!shmbuf_dtype_is_computable(dtype))
-		return fail(EINVAL, "cannot accumulate %s", shmbuf_dtype_name(dtype));
-	return 0;
-}
-
 static int check_input(const struct shmbuf_tensor *input, const struct shmbuf_tensor *first,
 		       bool may_mix, const struct shmbuf_accumulate_options *options)
 {
 	int err = options->write_back ? tensor_check_writable(input) : sum_check_input(input);
 
-	if (err || (err = check_real(input->dtype)))
+	if (err)
 		return err;
+	if (!shmbuf_dtype_is_computable(input->dtype))
+		return fail(EINVAL, "cannot accumulate %s", shmbuf_dtype_name(input->dtype));
 	if (options->write_back && input->codec != SHMBUF_RAW)
 		return fail(EINVAL, "cannot write back to an encoded tensor");
 	if (!tensor_same_shape(input, first))
@@ -46,19 +42,21 @@ static int check_input(const struct shmbuf_tensor *input, const struct shmbuf_te
 }
 
 static int check_options(const struct shmbuf_accumulate_options *options, size_t count,
-			 bool out_is_new)
+			 const struct shmbuf_tensor *out)
 {
+	if (check_reserved(options))
+		return -ENOTSUP;
 	if (!count)
 		return fail(EINVAL, "there is nothing to accumulate: no inputs");
 	if (options->op != SHMBUF_SUM && options->op != SHMBUF_MEAN)
 		return fail(EINVAL, "unknown reduction %d", options->op);
-	if (options->add && out_is_new)
+	if (options->add && tensor_is_unset(out))
 		return fail(EINVAL, "there is no output to add to");
 	if (options->first && !options->count)
 		return fail(EINVAL, "a range needs a count");
 	if (options->write_back && options->count)
 		return fail(EINVAL, "cannot write back a range");
-	return 0;
+	return tensor_is_unset(out) ? 0 : sum_check_out(out);
 }
 
 /* The values that a total can take. */
@@ -128,7 +126,7 @@ static int make_rule(struct sum *sum, enum shmbuf_dtype dtype,
 						  : sum->input_count;
 	rule->scale = options->has_scale ? options->scale : 1;
 	rule->add = options->add;
-	if (is_integer(dtype) && rule->work != SHMBUF_INT64)
+	if (!shmbuf_dtype_is_computable(dtype) || (is_integer(dtype) && rule->work != SHMBUF_INT64))
 		return fail(EINVAL, "cannot accumulate %s into %s",
 			    shmbuf_dtype_name(sum->inputs->dtype), shmbuf_dtype_name(dtype));
 	if (is_integer(dtype) && rule->scale != 1)
@@ -136,7 +134,7 @@ static int make_rule(struct sum *sum, enum shmbuf_dtype dtype,
 			    shmbuf_dtype_name(dtype));
 	if (rule->work == SHMBUF_INT64)
 		plan_integers(sum, dtype, options->write_back);
-	return check_real(dtype);
+	return 0;
 }
 
 static int check_out_shape(const struct sum *sum, bool is_range)
@@ -145,10 +143,7 @@ static int check_out_shape(const struct sum *sum, bool is_range)
 		return fail(EINVAL,
 			    "the output's shape is %s, but the range has %" PRId64 " elements",
 			    format_shape(sum->out).text, sum->count);
-	if (!is_range && !tensor_same_shape(sum->out, sum->inputs))
-		return fail(EINVAL, "the output's shape is %s, but the inputs' is %s",
-			    format_shape(sum->out).text, format_shape(sum->inputs).text);
-	return 0;
+	return is_range ? 0 : sum_check_shape(sum->out, sum->inputs);
 }
 
 static int write_back(const struct sum *sum)
@@ -173,16 +168,19 @@ int shmbuf_accumulate(struct shmbuf_tensor *out, const struct shmbuf_tensor *inp
 	bool is_new = tensor_is_unset(out), is_range = options->count;
 	enum shmbuf_dtype dtype = is_new ? options->dtype : out->dtype;
 	struct sum sum = { out, inputs, count, options->first, .stream = options->stream };
-	int err = check_options(options, count, is_new);
+	int err = check_options(options, count, out);
 
-	if (err || (!is_new && (err = sum_check_out(out))))
+	if (err)
 		return err;
-	for (size_t i = 0; i < count; i++)
-		if ((err = check_input(&inputs[i], inputs, dtype, options)))
+	for (size_t i = 0; i < count; i++) {
+		err = check_input(&inputs[i], inputs, dtype, options);
+		if (err)
 			return fail_within(err, "input %zu", i);
+	}
 	dtype = dtype ? dtype : inputs->dtype;
 	sum.count = is_range ? options->count : shmbuf_tensor_count(inputs);
-	if ((err = make_rule(&sum, dtype, options)))
+	err = make_rule(&sum, dtype, options);
+	if (err)
 		return err;
 	if (is_new)
 		err = sum_allocate_out(out, dtype, is_range ? 1 : inputs->rank,
@@ -194,7 +192,7 @@ int shmbuf_accumulate(struct shmbuf_tensor *out, const struct shmbuf_tensor *inp
 		return err;
 	for (size_t i = 0; i < count && !is_new; i++)
 		sum.keeps_out |=
-			options->add || options->write_back || tensors_overlap(out, &inputs[i]);
+			options->add || options->write_back || tensors_may_overlap(out, &inputs[i]);
 	err = sum_run(&sum);
 	if (!err && options->write_back)
 		err = write_back(&sum);

@@ -1,3 +1,3 @@
-lib_sources += files('accumulate.c', 'devices.c', 'sum.c', 'sum_cpu.c', 'sum_gpu.c')
+lib_sources += files('accumulate.c', 'cpu.c', 'gpu.c', 'sum.c')
 
-cuda_sources += files('sum.cu')
+cuda_sources += files('kernels.cu')

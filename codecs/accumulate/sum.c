@@ -1,20 +1,10 @@
 /* Choosing where a sum runs, and bringing its tensors into the form that the device needs. */
 #include "codecs/accumulate/sum.h"
-#include "codecs/accumulate/devices.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
-
-bool tensors_overlap(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
-{
-	struct byte_span span_a = tensor_span(a), span_b = tensor_span(b);
-	intptr_t distance = (intptr_t)((uintptr_t)b->data - (uintptr_t)a->data);
-
-	return a->device == b->device && span_a.high && span_b.high &&
-	       distance + span_b.low < span_a.high && span_a.low < distance + span_b.high;
-}
 
 int tensor_clone_to(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor, int device,
 		    shmbuf_stream stream)
@@ -36,21 +26,18 @@ static int choose_device(const struct sum *sum)
 	return device;
 }
 
-static bool must_expand(const struct shmbuf_tensor *input, int device)
+static bool must_expand(const struct shmbuf_tensor *input)
 {
-	const struct codec *codec = codec_find(input->codec);
-
-	return codec && codec->decode &&
-	       !(device == SHMBUF_CPU ? !!codec->read_tile : sum_fuses_on_gpu(codec));
+	return codec_find(input->codec)->decode && !codec_find(input->codec)->read_tile;
 }
 
 /* Whether writing an element of `out` could change an element of `input` that is yet to be read. */
-static bool clashes(const struct sum *sum, const struct shmbuf_tensor *input)
+static bool has_hazard(const struct sum *sum, const struct shmbuf_tensor *input)
 {
 	const struct shmbuf_tensor *out = sum->out;
 	size_t size = shmbuf_dtype_size(out->dtype);
 
-	if (!tensors_overlap(input, out))
+	if (!tensors_may_overlap(input, out))
 		return false;
 	return input->codec != SHMBUF_RAW || shmbuf_dtype_size(input->dtype) != size ||
 	       (char *)input->data + sum->first * size != out->data ||
@@ -62,13 +49,20 @@ static bool must_copy(const struct sum *sum, const struct shmbuf_tensor *input, 
 	bool takes_strides = device != SHMBUF_CPU && sum->count == shmbuf_tensor_count(input);
 
 	return (device == SHMBUF_CPU && input->device != device) ||
-	       (!takes_strides && !shmbuf_tensor_is_contiguous(input)) || clashes(sum, input);
+	       (!takes_strides && !shmbuf_tensor_is_contiguous(input)) || has_hazard(sum, input);
+}
+
+bool sum_may_fault(const struct sum *sum)
+{
+	for (size_t i = 0; i < sum->input_count; i++)
+		if (sum->inputs[i].codec == SHMBUF_CODEC_LOSSLESS)
+			return true;
+	return sum->rule.max_of;
 }
 
 static int run_on(const struct sum *sum, int device)
 {
-	return device == SHMBUF_CPU ? accumulate_on_cpu(sum)
-				    : accumulate_across_devices(device, sum);
+	return device == SHMBUF_CPU ? accumulate_on_cpu(sum) : accumulate_on_gpu(device, sum);
 }
 
 /* The sum goes to a temporary if it may fail halfway, or if the CPU cannot write `out`'s strides.
@@ -78,7 +72,7 @@ static int run_ready(const struct sum *sum, int device)
 	struct shmbuf_tensor *out = sum->out, packed;
 	struct sum inner = *sum;
 
-	if (!(sum->keeps_out && sum->rule.max_of) &&
+	if (!(sum->keeps_out && sum_may_fault(sum)) &&
 	    (device != SHMBUF_CPU || shmbuf_tensor_is_contiguous(out)))
 		return run_on(sum, device);
 
@@ -96,34 +90,35 @@ static int run_ready(const struct sum *sum, int device)
 	return err;
 }
 
-static int run_with_stand_ins(const struct sum *sum, int device)
+static int run_staged(const struct sum *sum, int device)
 {
-	struct shmbuf_tensor *stand_ins = calloc(sum->input_count, sizeof(*stand_ins));
+	struct shmbuf_tensor *staged = calloc(sum->input_count, sizeof(*staged));
 	struct sum ready = *sum;
 	int err = 0;
 
-	if (!stand_ins)
+	if (!staged)
 		return fail_alloc();
 	for (size_t i = 0; i < sum->input_count && !err; i++) {
 		const struct shmbuf_tensor *input = &sum->inputs[i];
 
-		if (must_expand(input, device))
-			err = shmbuf_decode(&stand_ins[i], input, NULL, sum->stream);
+		if (must_expand(input))
+			err = shmbuf_decode(&staged[i], input, NULL, sum->stream);
 		else
-			shmbuf_tensor_share(&stand_ins[i], input);
-		if (!err && must_copy(sum, &stand_ins[i], device)) {
-			struct shmbuf_tensor original = stand_ins[i];
+			shmbuf_tensor_share(&staged[i], input);
+		if (!err && must_copy(sum, &staged[i], device)) {
+			struct shmbuf_tensor original = staged[i];
 
-			if (!(err = tensor_clone_to(&stand_ins[i], &original, device, sum->stream)))
+			err = tensor_clone_to(&staged[i], &original, device, sum->stream);
+			if (!err)
 				shmbuf_tensor_release(&original);
 		}
 	}
-	ready.inputs = stand_ins;
+	ready.inputs = staged;
 	if (!err)
 		err = run_ready(&ready, device);
 	for (size_t i = 0; i < sum->input_count; i++)
-		shmbuf_tensor_release(&stand_ins[i]);
-	free(stand_ins);
+		shmbuf_tensor_release(&staged[i]);
+	free(staged);
 	return err;
 }
 
@@ -134,13 +129,17 @@ int sum_run(const struct sum *sum)
 	if (!sum->count)
 		return 0;
 	for (size_t i = 0; i < sum->input_count; i++)
-		if (must_expand(&sum->inputs[i], device) || must_copy(sum, &sum->inputs[i], device))
-			return run_with_stand_ins(sum, device);
+		if (must_expand(&sum->inputs[i]) || must_copy(sum, &sum->inputs[i], device))
+			return run_staged(sum, device);
 	return run_ready(sum, device);
 }
 
 int sum_fail(const struct sum *sum, unsigned faults)
 {
+	if (faults >= SUM_MALFORMED(0))
+		return fail(EBADMSG, "a %s payload is malformed",
+			    shmbuf_codec_name(__builtin_ctz(faults / SUM_MALFORMED(0))));
+
 	enum shmbuf_dtype dtype = faults & SUM_TOO_HIGH ? sum->rule.max_of : sum->rule.min_of;
 
 	if (dtype != sum->out->dtype)
@@ -184,6 +183,14 @@ int sum_check_out(const struct shmbuf_tensor *out)
 	if (err)
 		return fail_within(err, "the output");
 	return out->codec == SHMBUF_RAW ? 0 : fail(EINVAL, "the output is encoded");
+}
+
+int sum_check_shape(const struct shmbuf_tensor *out, const struct shmbuf_tensor *input)
+{
+	if (!tensor_same_shape(out, input))
+		return fail(EINVAL, "the output's shape is %s, but the input's is %s",
+			    format_shape(out).text, format_shape(input).text);
+	return 0;
 }
 
 int sum_allocate_out(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, int rank,

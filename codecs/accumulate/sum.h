@@ -1,9 +1,10 @@
-/* The one pass behind accumulate, decoding and casts. */
+/* A sum of raw or encoded tensors in one pass. A cast or a decode is a sum of one input. */
 #ifndef CODECS_ACCUMULATE_SUM_H
 #define CODECS_ACCUMULATE_SUM_H
 
-#include "codecs/accumulate/sum_rule.h"
+#include "codecs/accumulate/kernels.h"
 #include "codecs/codec.h"
+#include "shmbuf/tensor/layout.h"
 
 struct sum {
 	struct shmbuf_tensor *out; /* has `count` elements */
@@ -15,12 +16,16 @@ struct sum {
 	bool keeps_out; /* a fault must leave `out` as it was */
 };
 
-/* The error for a pass's `enum sum_fault` bits. */
+/* The error for a pass's faults. `sum` is needed only if they are of its range. */
 int sum_fail(const struct sum *sum, unsigned faults);
 
 int sum_check_input(const struct shmbuf_tensor *input);
 int sum_check_range(const struct shmbuf_tensor *input, int64_t first, int64_t count);
 int sum_check_out(const struct shmbuf_tensor *out);
+int sum_check_shape(const struct shmbuf_tensor *out, const struct shmbuf_tensor *input);
+
+/* Whether a fault can turn up after part of `out` has been written. */
+bool sum_may_fault(const struct sum *sum);
 
 /* In `pool`, or with NULL in the default pool of `device`. */
 int sum_allocate_out(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, int rank,
@@ -37,17 +42,12 @@ int sum_run(const struct sum *sum);
 int accumulate_on_cpu(const struct sum *sum);
 int accumulate_on_gpu(int device, const struct sum *sum);
 
-bool sum_fuses_on_gpu(const struct codec *codec);
-
 /* The most bytes in a tile of values. */
 #define TILE_BYTES (CODEC_TILE * sizeof(double))
 
 /* Put what a lossy payload's elements decode to, as values of `work`. At most a tile of them. */
 void payload_put_values(const struct payload *payload, int64_t first, size_t count,
 			enum shmbuf_dtype work, void *values, enum put put, uint64_t *cursor);
-
-/* Whether two tensors reach the same bytes. */
-bool tensors_overlap(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b);
 
 /* A contiguous copy in the default pool of `device`. Stays encoded. */
 int tensor_clone_to(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor, int device,

@@ -9,10 +9,10 @@
 
 #include <shmbuf/dtype.h>
 
-/* How values reach their target. */
+/* How a kernel writes its output. */
 enum put {
 	PUT_STORE,
-	PUT_STREAM, /* past the caches, to a multiple of 16 bytes; needs a stream_end() */
+	PUT_STREAM, /* non-temporal stores, 16-byte aligned; call stream_end() afterwards */
 	PUT_ADD,
 };
 

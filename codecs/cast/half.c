@@ -7,14 +7,24 @@ static uint64_t half_size(const struct codec *codec, enum shmbuf_dtype dtype, in
 	return count * element_size(codec->plain_dtype);
 }
 
+/* With a residual, a finite value that would overflow sends the limit, and the rest is kept. */
 static void half_write(const struct encode_walk *walk, int64_t first, size_t count,
 		       const void *values)
 {
+	const struct convert_kernels *kernels = ISA_SELECT(convert_kernels);
 	const struct encode_job *job = walk->job;
+	enum shmbuf_dtype half = job->codec->plain_dtype, work = walk->work;
+	double limit = half_limit(half, job->input->dtype), clamped[CODEC_TILE];
 
-	ISA_SELECT(convert_kernels)
-		->store(job->codec->plain_dtype, (char *)job->out.data + first * 2, walk->work,
-			values, count, walk->put);
+	if (kernels->peak(work, values, count) > limit) {
+		convert_run(SHMBUF_FLOAT64, clamped, work, values, count);
+		for (size_t i = 0; i < count; i++)
+			if (isfinite(clamped[i]))
+				clamped[i] = fmin(fmax(clamped[i], -limit), limit);
+		values = clamped;
+		work = SHMBUF_FLOAT64;
+	}
+	kernels->store(half, (char *)job->out.data + first * 2, work, values, count, walk->put);
 }
 
 /* Without a residual, the input need not be widened first. */
@@ -33,13 +43,13 @@ static int half_encode(struct encode_job *job)
 {
 	if (!job->residual && job->input->device == SHMBUF_CPU)
 		return cast_on_cpu(job);
-	return encode_fixed(job, half_write, "encode_half");
+	return encode_fixed(job, half_write, launch_encode_half_f32, launch_encode_half_f64);
 }
 
 static int half_open(struct payload *payload)
 {
 	payload->unrounded = element_size(payload->dtype) == 2;
-	payload->groups = !payload->unrounded;
+	payload->groupable = !payload->unrounded;
 	return 0;
 }
 

@@ -1,10 +1,11 @@
+/* The kernels of cast.h, compiled once for each instruction set. */
 #include "codecs/cast/vec_put.h"
 
-/* Elements that pass through the stack at a time, where a conversion takes two steps. */
-#define HOP 256
+/* Elements in the stack buffer of a conversion that has two phases. */
+#define BATCH 256
 
-/* Elements in a turn of the float32 loops: a whole vector of the narrowest dtype. */
-#define STEP VEC_BYTES
+/* Elements in one iteration of the float32 loops: a whole vector of the narrowest dtype. */
+#define STRIDE VEC_BYTES
 
 #define F32_DTYPES(X)                                                                              \
 	X(SHMBUF_BOOL)                                                                             \
@@ -28,12 +29,12 @@
 	X(SHMBUF_INT64, int64_t)                                                                   \
 	X(SHMBUF_UINT64, uint64_t)
 
-VEC void sum_steps(enum shmbuf_dtype dtype, char *values, const char *const *inputs,
-		   size_t input_count, size_t count, enum put put)
+VEC void sum_loop(enum shmbuf_dtype dtype, char *values, const char *const *inputs,
+		  size_t input_count, size_t count, enum put put)
 {
 	size_t size = element_size(dtype);
 
-	for (size_t i = 0; i < count; i += SUM_STEP) {
+	for (size_t i = 0; i < count; i += SUM_STRIDE) {
 		vf32 sums[SUM_VECTORS];
 
 		sums_begin(sums, values + i * 4, put);
@@ -41,7 +42,7 @@ VEC void sum_steps(enum shmbuf_dtype dtype, char *values, const char *const *inp
 			const char *from = inputs[k] + i * size;
 
 			if (sum_prefetches(input_count))
-				prefetch_ahead(from, SUM_STEP * size);
+				prefetch_ahead(from, SUM_STRIDE * size);
 			EACH_SUM(j)
 				sums[j] += vf32_load_as(dtype, from + j * LANES * size);
 		}
@@ -49,13 +50,13 @@ VEC void sum_steps(enum shmbuf_dtype dtype, char *values, const char *const *inp
 	}
 }
 
-static void sum_whole_steps(char *values, enum shmbuf_dtype dtype, const char *const *inputs,
-			    size_t input_count, size_t count, enum put put)
+static void sum_whole(char *values, enum shmbuf_dtype dtype, const char *const *inputs,
+		      size_t input_count, size_t count, enum put put)
 {
 	switch (dtype) {
 #define CASE(constant)                                                                             \
 	case constant:                                                                             \
-		sum_steps(constant, values, inputs, input_count, count, put);                      \
+		sum_loop(constant, values, inputs, input_count, count, put);                       \
 		break;
 		F32_DTYPES(CASE)
 #undef CASE
@@ -67,21 +68,21 @@ static void sum_whole_steps(char *values, enum shmbuf_dtype dtype, const char *c
 static void sum_f32(void *values, enum shmbuf_dtype dtype, const char *const *inputs,
 		    size_t input_count, size_t count, enum put put)
 {
-	size_t rest = count % SUM_STEP, whole = count - rest, size = element_size(dtype);
+	size_t rest = count % SUM_STRIDE, whole = count - rest, size = element_size(dtype);
 
-	sum_whole_steps(values, dtype, inputs, input_count, whole, put);
+	sum_whole(values, dtype, inputs, input_count, whole, put);
 	if (!rest)
 		return;
 
-	char padded[SUM_STEP * 4] = { 0 }, sums[SUM_STEP * 4] = { 0 },
-			       *last = (char *)values + whole * 4;
+	char padded[SUM_STRIDE * 4] = { 0 }, sums[SUM_STRIDE * 4] = { 0 },
+				 *last = (char *)values + whole * 4;
 
 	if (put == PUT_ADD)
 		memcpy(sums, last, rest * 4);
 	for (size_t k = 0; k < input_count; k++) {
 		const char *from = memcpy(padded, inputs[k] + whole * size, rest * size);
 
-		sum_whole_steps(sums, dtype, &from, 1, SUM_STEP, put_in_turn(put, k));
+		sum_whole(sums, dtype, &from, 1, SUM_STRIDE, put_in_turn(put, k));
 	}
 	memcpy(last, sums, rest * 4);
 }
@@ -92,8 +93,8 @@ static void load_f32(void *values, enum shmbuf_dtype dtype, const char *from, si
 	sum_f32(values, dtype, &from, 1, count, put);
 }
 
-VEC void cast_steps(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from_dtype,
-		    const char *from, size_t count, enum put put)
+VEC void cast_loop(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from_dtype,
+		   const char *from, size_t count, enum put put)
 {
 	size_t size = element_size(dtype), from_size = element_size(from_dtype);
 
@@ -107,13 +108,13 @@ VEC void cast_steps(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from_dt
 	}
 }
 
-static void store_whole_steps(enum shmbuf_dtype dtype, char *to, const char *values, size_t count,
-			      enum put put)
+static void store_whole(enum shmbuf_dtype dtype, char *to, const char *values, size_t count,
+			enum put put)
 {
 	switch (dtype) {
 #define CASE(constant)                                                                             \
 	case constant:                                                                             \
-		cast_steps(constant, to, SHMBUF_FLOAT32, values, count, put);                      \
+		cast_loop(constant, to, SHMBUF_FLOAT32, values, count, put);                       \
 		break;
 		F32_DTYPES(CASE)
 #undef CASE
@@ -125,23 +126,23 @@ static void store_whole_steps(enum shmbuf_dtype dtype, char *to, const char *val
 static void store_f32(enum shmbuf_dtype dtype, char *to, const void *values, size_t count,
 		      enum put put)
 {
-	size_t rest = count % STEP, whole = count - rest;
+	size_t rest = count % STRIDE, whole = count - rest;
 
-	store_whole_steps(dtype, to, values, whole, put);
+	store_whole(dtype, to, values, whole, put);
 	if (rest) {
-		char padded[STEP * 4] = { 0 }, narrowed[STEP * 4];
+		char padded[STRIDE * 4] = { 0 }, narrowed[STRIDE * 4];
 
 		memcpy(padded, (const char *)values + whole * 4, rest * 4);
-		store_whole_steps(dtype, narrowed, padded, STEP, PUT_STORE);
+		store_whole(dtype, narrowed, padded, STRIDE, PUT_STORE);
 		memcpy(to + whole * element_size(dtype), narrowed, rest * element_size(dtype));
 	}
 }
 
 static void copy_bytes(char *to, const char *from, size_t size, enum put put)
 {
-	size_t whole = put == PUT_STREAM ? size - size % (STEP * 4) : 0;
+	size_t whole = put == PUT_STREAM ? size - size % (STRIDE * 4) : 0;
 
-	store_whole_steps(SHMBUF_FLOAT32, to, from, whole / 4, put);
+	store_whole(SHMBUF_FLOAT32, to, from, whole / 4, put);
 	memmove(to + whole, from + whole, size - whole);
 }
 
@@ -156,10 +157,10 @@ static void copy_bytes(char *to, const char *from, size_t size, enum put put)
 				(values)[i] = (element);                                           \
 	} while (0)
 
-static void load_f64_hop(loose_f64 *values, enum shmbuf_dtype dtype, const char *from, size_t count,
-			 enum put put)
+static void load_f64(loose_f64 *values, enum shmbuf_dtype dtype, const char *from, size_t count,
+		     enum put put)
 {
-	float narrow[HOP];
+	float narrow[BATCH];
 
 	if (element_size(dtype) < 4) {
 		load_f32(narrow, dtype, from, count, PUT_STORE);
@@ -194,39 +195,24 @@ static void load_i64(loose_u64 *values, enum shmbuf_dtype dtype, const char *fro
 	}
 }
 
-VEC void put_wide(uint64_t *restrict low, int64_t *restrict high, size_t i, uint64_t value,
-		  bool is_negative, bool adds)
-{
-	uint64_t sum = (adds ? low[i] : 0) + value;
-
-	high[i] = (adds ? high[i] + (sum < value) : 0) - is_negative;
-	low[i] = sum;
-}
-
 static void load_wide(uint64_t *restrict low, int64_t *restrict high, enum shmbuf_dtype dtype,
 		      const void *from, size_t count, enum put put)
 {
-	int64_t sign = dtype == SHMBUF_UINT64 ? 0 : INT64_MIN;
-	uint64_t widened[HOP];
+	uint64_t is_signed = dtype != SHMBUF_UINT64, widened[BATCH];
+	size_t size = element_size(dtype);
 
-	for (size_t done = 0; done < count; done += HOP, low += HOP, high += HOP) {
-		size_t some = MIN(HOP, count - done);
-		const loose_u64 *values =
-			(const void *)((const char *)from + done * element_size(dtype));
+	for (size_t done = 0; done < count; done += BATCH, low += BATCH, high += BATCH) {
+		const loose_u64 *values = (const void *)((const char *)from + done * size);
+		size_t some = MIN(BATCH, count - done);
 
-		prefetch_ahead(values, some * element_size(dtype));
-		if (element_size(dtype) < 8) {
+		if (size < 8) {
 			load_i64(widened, dtype, (const char *)values, some, PUT_STORE);
 			values = widened;
 		}
-		if (put == PUT_ADD)
-			for (size_t i = 0; i < some; i++)
-				put_wide(low, high, i, values[i], ((int64_t)values[i] & sign) < 0,
-					 true);
-		else
-			for (size_t i = 0; i < some; i++)
-				put_wide(low, high, i, values[i], ((int64_t)values[i] & sign) < 0,
-					 false);
+		PUT_EACH(low, some, put, values[i]);
+		/* The carry out of the low half, less 1 for a negative value. */
+		PUT_EACH(high, some, put,
+			 (low[i] < values[i]) - (int64_t)(values[i] >> 63 & is_signed));
 	}
 }
 
@@ -273,11 +259,11 @@ VEC uint32_t i32_from_f64(double value, double min, double max)
 	return (uint32_t)f64_bits((held > max ? max : held) + INTEGER_UNIT);
 }
 
-static void store_f64_hop(enum shmbuf_dtype dtype, char *to, const loose_f64 *values, size_t count)
+static void store_f64(enum shmbuf_dtype dtype, char *to, const loose_f64 *values, size_t count)
 {
 	double min = dtype == SHMBUF_INT32 ? INT32_MIN : 0;
 	double max = dtype == SHMBUF_INT32 ? INT32_MAX : (double)UINT32_MAX;
-	float odd[HOP];
+	float odd[BATCH];
 
 	prefetch_ahead(values, count * 8);
 	if (dtype == SHMBUF_FLOAT32) {
@@ -302,19 +288,19 @@ static void load(enum shmbuf_dtype work, void *values, enum shmbuf_dtype dtype, 
 		load_f32(values, dtype, from, count, put);
 		return;
 	}
-	for (size_t done = 0; done < count; done += HOP) {
-		size_t some = MIN(HOP, count - done);
+	for (size_t done = 0; done < count; done += BATCH) {
+		size_t some = MIN(BATCH, count - done);
 		const char *source = (const char *)from + done * element_size(dtype);
 		char *target = (char *)values + done * 8;
-		uint64_t staged[HOP];
-		void *first_stop = put == PUT_STREAM ? (char *)staged : target;
+		uint64_t staged[BATCH];
+		void *written = put == PUT_STREAM ? (char *)staged : target;
 
 		if (work == SHMBUF_FLOAT64)
-			load_f64_hop(first_stop, dtype, source, some, put);
+			load_f64(written, dtype, source, some, put);
 		else
-			load_i64(first_stop, dtype, source, some, put);
+			load_i64(written, dtype, source, some, put);
 		if (put == PUT_STREAM)
-			copy_bytes(target, first_stop, some * 8, put);
+			copy_bytes(target, written, some * 8, put);
 	}
 }
 
@@ -331,25 +317,25 @@ static void store(enum shmbuf_dtype dtype, void *to, enum shmbuf_dtype work, con
 		copy_bytes(to, values, count * 8, put);
 		return;
 	}
-	for (size_t done = 0; done < count; done += HOP) {
-		size_t some = MIN(HOP, count - done);
+	for (size_t done = 0; done < count; done += BATCH) {
+		size_t some = MIN(BATCH, count - done);
 		const void *source = (const char *)values + done * element_size(work);
-		double widened[HOP], staged[HOP];
+		double widened[BATCH], staged[BATCH];
 		char *target = (char *)to + done * size;
-		char *first_stop = put == PUT_STREAM ? (char *)staged : target;
+		char *written = put == PUT_STREAM ? (char *)staged : target;
 
 		if (work == SHMBUF_FLOAT32) {
-			load_f64_hop(widened, work, source, some, PUT_STORE);
+			load_f64(widened, work, source, some, PUT_STORE);
 			source = widened;
 		}
 		if (work == SHMBUF_INT64)
-			store_i64(dtype, first_stop, source, some);
+			store_i64(dtype, written, source, some);
 		else if (dtype == SHMBUF_FLOAT64)
-			first_stop = (char *)widened;
+			written = (char *)widened;
 		else
-			store_f64_hop(dtype, first_stop, source, some);
-		if (first_stop != target)
-			copy_bytes(target, first_stop, some * size, put);
+			store_f64(dtype, written, source, some);
+		if (written != target)
+			copy_bytes(target, written, some * size, put);
 	}
 }
 
@@ -389,11 +375,11 @@ static size_t cast_between_halves(enum shmbuf_dtype to_dtype, char *to,
 				  enum shmbuf_dtype from_dtype, const char *from, size_t count,
 				  enum put put)
 {
-	count -= count % STEP;
+	count -= count % STRIDE;
 	if (to_dtype == SHMBUF_FLOAT16 && from_dtype == SHMBUF_BFLOAT16)
-		cast_steps(SHMBUF_FLOAT16, to, SHMBUF_BFLOAT16, from, count, put);
+		cast_loop(SHMBUF_FLOAT16, to, SHMBUF_BFLOAT16, from, count, put);
 	else if (to_dtype == SHMBUF_BFLOAT16 && from_dtype == SHMBUF_FLOAT16)
-		cast_steps(SHMBUF_BFLOAT16, to, SHMBUF_FLOAT16, from, count, put);
+		cast_loop(SHMBUF_BFLOAT16, to, SHMBUF_FLOAT16, from, count, put);
 	else
 		return 0;
 	return count;
@@ -418,12 +404,12 @@ static void cast(enum shmbuf_dtype to_dtype, void *to, enum shmbuf_dtype from_dt
 		return;
 	}
 	for (size_t done = cast_between_halves(to_dtype, to, from_dtype, from, count, put);
-	     done < count; done += HOP) {
-		size_t some = MIN(HOP, count - done);
+	     done < count; done += BATCH) {
+		size_t some = MIN(BATCH, count - done);
 		const char *source = (const char *)from + done * element_size(from_dtype);
 		_Alignas(CACHE_LINE) union {
-			double floats[HOP];
-			int64_t integers[HOP];
+			double floats[BATCH];
+			int64_t integers[BATCH];
 		} values;
 
 		if (work == SHMBUF_FLOAT64 && from_long)
@@ -502,11 +488,6 @@ static double peak(enum shmbuf_dtype work, const void *values, size_t count)
 	return work == SHMBUF_FLOAT64 ? f64_from_bits(wide) : f32_from_bits(narrow);
 }
 
-static void stream_end(void)
-{
-	vec_stream_end();
-}
-
 const struct convert_kernels ISA(convert_kernels) = {
 	.cast = cast,
 	.load = load,
@@ -518,5 +499,5 @@ const struct convert_kernels ISA(convert_kernels) = {
 	.scale = scale_values,
 	.subtract = subtract,
 	.peak = peak,
-	.stream_end = stream_end,
+	.stream_end = vec_stream_end,
 };

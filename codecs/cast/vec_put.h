@@ -1,4 +1,4 @@
-/* What the loops of casts and codecs share. */
+/* Unaligned access, prefetching and stores, for the vector loops of casts and codecs. */
 #ifndef CODECS_CAST_VEC_PUT_H
 #define CODECS_CAST_VEC_PUT_H
 
@@ -33,16 +33,16 @@ VEC void vec_store(void *to, vi32 v, enum put put)
 
 /* A sum of several inputs is kept in this many registers, and stored only when it is whole. */
 #define SUM_VECTORS 8
-#define SUM_STEP (SUM_VECTORS * LANES)
+#define SUM_STRIDE (SUM_VECTORS * LANES)
 #define EACH_SUM(j) _Pragma("GCC unroll 8") for (size_t j = 0; (j) < SUM_VECTORS; (j)++)
 
-/* Hardware prefetchers do well on many streams that advance together, and help slows them. */
+/* Hardware prefetchers do well on many streams that advance together; software ones then hurt. */
 VEC bool sum_prefetches(size_t input_count)
 {
 	return input_count <= 2;
 }
 
-/* The negative zero changes nothing that is added to it. */
+/* A sum starts from -0, since -0 + x is x for every x, and +0 + -0 is not -0. */
 VEC void sums_begin(vf32 *sums, const char *values, enum put put)
 {
 	if (put == PUT_ADD)

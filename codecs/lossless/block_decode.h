@@ -72,15 +72,15 @@ INLINE void read_plain(uint8_t *to, const uint8_t *body, uint32_t count, uint32_
 	if (width == 8) {
 		copy_words(to, body, (count + 7) / 8 * 8);
 	} else if (width) {
-		for (uint32_t i = 0; i < count; i += STEP, body += STEP / 8 * width)
+		for (uint32_t i = 0; i < count; i += STRIDE, body += STRIDE / 8 * width)
 			vec_store(to + i, vec_unpack(body, width, count - i) << shift ^ base);
 	} else {
-		for (uint32_t i = 0; i < count; i += STEP)
+		for (uint32_t i = 0; i < count; i += STRIDE)
 			vec_store(to + i, base);
 	}
 }
 
-/* Zero the bytes of a step from number `left` on. */
+/* Zero the bytes of a stride from number `left` on. */
 INLINE vec keep_first(vec v, uint32_t left)
 {
 #if VEC_BYTES > 8
@@ -101,7 +101,7 @@ INLINE vec undo_escape(vec codes, const uint8_t *from, uint32_t width, uint32_t 
 }
 
 /* Returns how many bytes it took from `from`. */
-INLINE uint32_t escape_step(uint8_t *to, const uint8_t *from, vec codes, uint32_t width)
+INLINE uint32_t escape_stride(uint8_t *to, const uint8_t *from, vec codes, uint32_t width)
 {
 	uint32_t taken;
 	vec bytes = undo_escape(codes, from, width, &taken);
@@ -116,15 +116,16 @@ INLINE bool read_escape(uint8_t *to, const uint8_t *from, const uint8_t *body, u
 {
 	uint32_t i = 0, taken = 0;
 
-	for (; i + STEP <= count; i += STEP, body += STEP / 8 * width) {
-		taken += escape_step(to + i, from + taken, vec_unpack(body, width, STEP), width);
+	for (; i + STRIDE <= count; i += STRIDE, body += STRIDE / 8 * width) {
+		taken +=
+			escape_stride(to + i, from + taken, vec_unpack(body, width, STRIDE), width);
 		if (taken > available)
 			return false;
 	}
 	if (i < count)
-		taken += escape_step(to + i, from + taken,
-				     keep_first(vec_unpack(body, width, count - i), count - i),
-				     width);
+		taken += escape_stride(to + i, from + taken,
+				       keep_first(vec_unpack(body, width, count - i), count - i),
+				       width);
 	return taken == available;
 }
 
@@ -133,7 +134,7 @@ INLINE void read_centre(uint8_t *bytes, const uint8_t *body, uint32_t count)
 	for (uint32_t group = 0; group < count; group += LOSSLESS_GROUP) {
 		vec centre = vec_splat(body[group / LOSSLESS_GROUP]);
 
-		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP)
+		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STRIDE)
 			vec_store(bytes + group + i,
 				  vec_add(vec_unzigzag(vec_load(bytes + group + i)), centre));
 	}
@@ -146,7 +147,7 @@ INLINE vec undo_low(vec high, const uint8_t *fields, uint32_t width, uint32_t le
 
 INLINE void read_low(uint8_t *bytes, const uint8_t *body, uint32_t count, uint32_t width)
 {
-	for (uint32_t i = 0; i < count; i += STEP, body += STEP / 8 * width)
+	for (uint32_t i = 0; i < count; i += STRIDE, body += STRIDE / 8 * width)
 		vec_store(bytes + i, undo_low(vec_load(bytes + i), body, width, count - i));
 }
 
@@ -156,8 +157,8 @@ INLINE bool read_skip(uint8_t *to, const uint8_t *from, const uint8_t *body, uin
 {
 	uint32_t taken = 0;
 
-	for (uint32_t step = 0; step < count; step += LANES * 64) {
-		uint32_t first = step + lane() * 64, total, at;
+	for (uint32_t offset = 0; offset < count; offset += LANES * 64) {
+		uint32_t first = offset + lane() * 64, total, at;
 		uint32_t bits = first < count ? *(const volatile uint8_t *)(body + first / 64) : 0;
 		uint64_t words[8];
 
@@ -254,18 +255,18 @@ INLINE bool merge_fused(uint8_t *raw, const struct block_reader *r, const uint8_
 	for (size_t group = 0; group < count && escaped <= end; group += LOSSLESS_GROUP) {
 		vec centre = vec_splat(centres[group / LOSSLESS_GROUP]);
 
-		for (size_t i = group; i < group + LOSSLESS_GROUP; i += STEP) {
+		for (size_t i = group; i < group + LOSSLESS_GROUP; i += STRIDE) {
 			vec v[LOSSLESS_MAX_PLANES], top;
 			uint32_t taken;
 
-			prefetch_step(ahead + i * planes, planes);
+			prefetch_stride(ahead + i * planes, planes);
 			top = undo_escape(
-				vec_unpack(codes + i / 8 * COMMON_WIDTH, COMMON_WIDTH, STEP),
+				vec_unpack(codes + i / 8 * COMMON_WIDTH, COMMON_WIDTH, STRIDE),
 				escaped, COMMON_WIDTH, &taken);
 			escaped += taken;
 			top = vec_add(vec_unzigzag(top), centre);
 			v[planes - 1] =
-				low ? undo_low(top, lows + i / 8 * width, width, STEP) : top;
+				low ? undo_low(top, lows + i / 8 * width, width, STRIDE) : top;
 			for (uint32_t p = 0; p + 1 < planes; p++)
 				v[p] = vec_load(from[p] + i);
 			planes_to_elements(v, planes, LOSSLESS_ROTATE);

@@ -9,7 +9,7 @@
 #include "codecs/lossless/planes.h"
 
 #define SAMPLE_GROUPS 4u
-/* In bits: what a stage's word and padding cost, and a little for its time. */
+/* The bits that a stage must save: its word and padding, and a margin for its decoding time. */
 #define MIN_STAGE_GAIN 64u
 
 #define EXPONENT_SKEW 5u /* sixteenths by which the commonest exponents lie above their mean */
@@ -59,7 +59,7 @@ INLINE void end_stage(const struct block_writer *w, uint8_t *body, uint32_t stag
 			body[size + i] = 0;
 }
 
-INLINE void hand_on(struct block_writer *w, uint32_t count)
+INLINE void set_remaining(struct block_writer *w, uint32_t count)
 {
 	w->count = count;
 	fill_spare_group(w, 0);
@@ -92,7 +92,7 @@ INLINE uint32_t count_at_least(const uint8_t *bytes, struct sample sample, uint8
 	vec counts = vec_splat(0);
 
 	for (size_t group = 0; group < sample.end; group += sample.stride)
-		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP)
+		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STRIDE)
 			counts =
 				vec_tally(counts, vec_at_least(vec_load(bytes + group + i), limit));
 	return lanes_sum(vec_total(vec_sums(counts)));
@@ -105,7 +105,7 @@ INLINE uint32_t varying_bits(const uint8_t *bytes, struct sample sample)
 	uint64_t word;
 
 	for (size_t group = 0; group < sample.end; group += sample.stride)
-		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP)
+		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STRIDE)
 			varying |= vec_load(bytes + group + i) ^ first;
 	word = vec_or_words(varying);
 	word |= word >> 32;
@@ -146,7 +146,7 @@ INLINE void write_plain(struct block_writer *w, uint32_t sampled_width)
 		copy_words(body, bytes, (w->count + 7) / 8 * 8);
 		base = 0;
 	} else if (width) {
-		for (uint32_t i = 0, count = w->count; i < count; i += STEP)
+		for (uint32_t i = 0, count = w->count; i < count; i += STRIDE)
 			vec_pack(body + i / 8 * width,
 				 (vec_load(bytes + i) ^ vec_splat(base)) >> shift, width,
 				 count - i);
@@ -163,11 +163,11 @@ INLINE void write_escape_as(struct block_writer *w, uint32_t width)
 
 	if (!body)
 		return;
-	for (size_t i = 0, count = w->count; i < count; i += STEP, to += STEP / 8 * width) {
+	for (size_t i = 0, count = w->count; i < count; i += STRIDE, to += STRIDE / 8 * width) {
 		vec v = vec_load(bytes + i), codes = vec_min(v, escape);
 
-		prefetch_step(raw_ahead + 2 * i, 2);
-		prefetch_step(out_ahead + i, 1);
+		prefetch_stride(raw_ahead + 2 * i, 2);
+		prefetch_stride(out_ahead + i, 1);
 		lanes_sync();
 		vec_pack(to, codes, width, count - i);
 		/* No byte is below its code, so nothing is borrowed across them. */
@@ -176,7 +176,7 @@ INLINE void write_escape_as(struct block_writer *w, uint32_t width)
 	end_stage(w, body, lossless_stage(LOSSLESS_ESCAPE, width, 0, kept - bytes));
 	w->raw_ahead += 2 * w->count;
 	w->out_ahead += w->count;
-	hand_on(w, kept - bytes);
+	set_remaining(w, kept - bytes);
 }
 
 INLINE void write_escape(struct block_writer *w, uint32_t width)
@@ -193,7 +193,7 @@ INLINE void write_low(struct block_writer *w, uint32_t width)
 
 	if (!body)
 		return;
-	for (uint32_t i = 0, count = w->count; i < count; i += STEP, to += STEP / 8 * width) {
+	for (uint32_t i = 0, count = w->count; i < count; i += STRIDE, to += STRIDE / 8 * width) {
 		vec v = vec_load(bytes + i), low = v & vec_splat((1u << width) - 1);
 
 		vec_pack(to, low, width, count - i);
@@ -209,7 +209,7 @@ INLINE uint8_t group_centre(const uint8_t *group, uint32_t skew)
 	vec sums = vec_splat(0), counts = sums;
 	uint32_t count, both;
 
-	for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP) {
+	for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STRIDE) {
 		sums += vec_sums(vec_load(group + i));
 		counts += vec_min(vec_load(group + i), 1);
 	}
@@ -226,7 +226,7 @@ INLINE void write_centre(struct block_writer *w, uint32_t skew)
 
 	if (!body)
 		return;
-	/* Two passes, so that no group waits for its own centre. */
+	/* Two passes, so that the latency of computing each centre is hidden. */
 	for (size_t group = 0, count = w->count; group < count; group += LOSSLESS_GROUP) {
 		uint8_t centre = group_centre(bytes + group, skew);
 
@@ -237,12 +237,12 @@ INLINE void write_centre(struct block_writer *w, uint32_t skew)
 	for (size_t group = 0, count = w->count; group < count; group += LOSSLESS_GROUP) {
 		uint8_t centre = body[group / LOSSLESS_GROUP];
 
-		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP)
+		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STRIDE)
 			vec_store(bytes + group + i, vec_zigzag(vec_sub(vec_load(bytes + group + i),
 									vec_splat(centre))));
 	}
 	end_stage(w, body, lossless_stage(LOSSLESS_CENTRE, 0, 0, w->count));
-	hand_on(w, w->count);
+	set_remaining(w, w->count);
 }
 
 /* Each lane takes the eight words of one byte of the bitmap. */
@@ -253,8 +253,8 @@ INLINE void write_skip(struct block_writer *w)
 
 	if (!body)
 		return;
-	for (uint32_t step = 0; step < count; step += LANES * 64) {
-		uint32_t first = step + lane() * 64, bits = 0, at, total;
+	for (uint32_t offset = 0; offset < count; offset += LANES * 64) {
+		uint32_t first = offset + lane() * 64, bits = 0, at, total;
 		uint64_t words[8];
 
 		for (uint32_t i = 0; i < 8; i++) {
@@ -273,12 +273,12 @@ INLINE void write_skip(struct block_writer *w)
 		kept += total * 8;
 	}
 	end_stage(w, body, lossless_stage(LOSSLESS_SKIP, 0, 0, kept));
-	hand_on(w, kept);
+	set_remaining(w, kept);
 }
 
 /* The choices */
 
-#define CENTRE_DOES_NOT_PAY 256u
+#define NO_CENTRE 256u
 
 /* The first group's mean rank about its centre, if that is small beside its range and values. */
 INLINE uint32_t centred_spread(const uint8_t *bytes, uint32_t count, uint32_t width)
@@ -286,7 +286,7 @@ INLINE uint32_t centred_spread(const uint8_t *bytes, uint32_t count, uint32_t wi
 	vec centre = vec_splat(group_centre(bytes, 0)), values = vec_splat(0), ranks = values;
 	uint32_t both, distance, seen = count < LOSSLESS_GROUP ? count : LOSSLESS_GROUP;
 
-	for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STEP) {
+	for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STRIDE) {
 		vec v = vec_load(bytes + i);
 
 		values += vec_sums(v);
@@ -297,13 +297,13 @@ INLINE uint32_t centred_spread(const uint8_t *bytes, uint32_t count, uint32_t wi
 	distance = (both >> 16) - (LOSSLESS_GROUP - seen) * (uint8_t)vec_or_words(vec_zigzag(
 								    vec_sub(vec_splat(0), centre)));
 	if (distance * 4 >= (both & 0xffff) * 3 || distance * 8 >= (seen << width) * 3)
-		return CENTRE_DOES_NOT_PAY;
+		return NO_CENTRE;
 	return distance / seen;
 }
 
 /* Whether `escapes` in the sample leave a gain, even if they are then stored `plain` bits wide. */
-INLINE bool escape_pays(uint32_t count, struct sample sample, uint32_t escapes, uint32_t width,
-			uint32_t plain)
+INLINE bool escape_saves(uint32_t count, struct sample sample, uint32_t escapes, uint32_t width,
+			 uint32_t plain)
 {
 	return count * (sample.count * width + escapes * plain) + MIN_STAGE_GAIN * sample.count <
 	       count * sample.count * plain;
@@ -333,81 +333,81 @@ INLINE uint32_t choose_width(const struct block_writer *w, struct sample sample,
 	}
 	while (escapes * 64 > most_escapes(width) * sample.count && width + 1 < plain)
 		escapes = count_at_least(w->bytes, sample, (1u << ++width) - 1);
-	return escape_pays(w->count, sample, escapes, width, plain) ? width : 0;
+	return escape_saves(w->count, sample, escapes, width, plain) ? width : 0;
 }
 
-/* What the choices know of the bytes that are left. */
-struct survey {
+/* Statistics of the remaining bytes, on which the choices rest. */
+struct stats {
 	struct sample sample;
 	uint32_t width; /* of the sample, were it stored plain */
 };
 
-INLINE struct survey take_survey(const struct block_writer *w)
+INLINE struct stats measure_stats(const struct block_writer *w)
 {
-	struct survey survey = { choose_sample(w->count), 0 };
+	struct stats stats = { choose_sample(w->count), 0 };
 
-	survey.width = plain_width(varying_bits(w->bytes, survey.sample));
-	return survey;
+	stats.width = plain_width(varying_bits(w->bytes, stats.sample));
+	return stats;
 }
 
 /*
  * Take the zeros out of a sparse plane, and those that lie far below the rest out of any other.
  * One that stays costs `extra` bits more than a plain byte.
  */
-INLINE struct survey remove_zeros(struct block_writer *w, uint32_t extra)
+INLINE struct stats remove_zeros(struct block_writer *w, uint32_t extra)
 {
-	struct survey survey = take_survey(w);
-	uint32_t nonzero = count_at_least(w->bytes, survey.sample, 1);
+	struct stats stats = measure_stats(w);
+	uint32_t nonzero = count_at_least(w->bytes, stats.sample, 1);
 
-	if (nonzero * 10 < survey.sample.count && w->count >= LOSSLESS_GROUP) {
+	if (nonzero * 10 < stats.sample.count && w->count >= LOSSLESS_GROUP) {
 		struct sample all = { LOSSLESS_GROUP, w->count, w->count };
 
 		if (!nonzero && !varying_bits(w->bytes, all))
-			return survey;
+			return stats;
 		write_skip(w);
-		survey = take_survey(w);
-		nonzero = count_at_least(w->bytes, survey.sample, 1);
+		stats = measure_stats(w);
+		nonzero = count_at_least(w->bytes, stats.sample, 1);
 	}
 	/* A second round finds the negative zeros that a mask leaves. */
 	for (uint32_t round = 0;
-	     round < 2 && escape_pays(w->count, survey.sample, nonzero, 1, survey.width + extra) &&
-	     count_at_least(w->bytes, survey.sample, 8) * 2 > nonzero;
+	     round < 2 && escape_saves(w->count, stats.sample, nonzero, 1, stats.width + extra) &&
+	     count_at_least(w->bytes, stats.sample, 8) * 2 > nonzero;
 	     round++) {
 		write_escape(w, 1);
-		survey = take_survey(w);
-		nonzero = count_at_least(w->bytes, survey.sample, 1);
+		stats = measure_stats(w);
+		nonzero = count_at_least(w->bytes, stats.sample, 1);
 	}
-	return survey;
+	return stats;
 }
 
 INLINE void write_plane(struct block_writer *w, bool exponents, uint32_t below_exponent)
 {
-	uint32_t spread = CENTRE_DOES_NOT_PAY;
-	struct survey survey;
+	uint32_t spread = NO_CENTRE;
+	struct stats stats;
 	bool noise = false;
 
 	w->stages = 0;
 	fill_spare_group(w, 0);
-	survey = remove_zeros(w, exponents ? STRAY_EXPONENT_BITS : 0);
-	if (survey.width > 1)
-		spread = centred_spread(w->bytes, w->count, survey.width);
-	if (spread != CENTRE_DOES_NOT_PAY) {
+	stats = remove_zeros(w, exponents ? STRAY_EXPONENT_BITS : 0);
+	if (stats.width > 1)
+		spread = centred_spread(w->bytes, w->count, stats.width);
+	if (spread != NO_CENTRE) {
 		if (exponents && below_exponent && spread >> below_exponent)
 			write_low(w, below_exponent);
 		write_centre(w, exponents ? EXPONENT_SKEW : 0);
-		survey = take_survey(w);
-	} else if (survey.width == 8) {
-		noise = count_at_least(w->bytes, survey.sample, 127) * 4 > survey.sample.count;
+		stats = measure_stats(w);
+	} else if (stats.width == 8) {
+		noise = count_at_least(w->bytes, stats.sample, 127) * 4 > stats.sample.count;
 	}
 	while (!noise && w->stages + 1 < LOSSLESS_MAX_STAGES) {
-		uint32_t width = choose_width(w, survey.sample, survey.width);
+		uint32_t width = choose_width(w, stats.sample, stats.width);
 
 		if (!width)
 			break;
 		write_escape(w, width);
-		survey = take_survey(w);
+		stats = measure_stats(w);
 	}
-	write_plain(w, survey.width);
+	write_plain(w, stats.width);
 }
 
 /*
@@ -418,7 +418,7 @@ INLINE uint32_t block_encode(uint8_t *out, const uint8_t *raw, uint32_t size,
 			     struct lossless_layout layout, uint8_t *work)
 {
 	struct block_writer w = { out, 0, size, NULL, 0, 0, raw + size, out + size * 3 / 4 };
-	bool is_float = layout.transform >= LOSSLESS_ROTATE;
+	bool is_float = layout.transform >= LOSSLESS_ROTATE || layout.below_exponent;
 
 	split_planes(work, raw, size / layout.planes, layout);
 	for (uint32_t p = 0; p < layout.planes && w.size < size; p++) {

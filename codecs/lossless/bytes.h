@@ -1,6 +1,6 @@
 /*
  * Vectors of bytes. A `vec` is one or more 64-bit words, on which & | ^ << >> work; the lanes
- * together hold STEP consecutive bytes. Each instruction set supplies:
+ * together hold STRIDE consecutive bytes. Each instruction set supplies:
  *
  *   vec_splat, vec_load, vec_store     the last two in working memory
  *   vec_add, vec_sub, vec_min          byte by byte; the limit of vec_min() is below 128
@@ -24,34 +24,86 @@
 
 #if defined(BUILD_AVX512)
 #define VEC_BYTES 64u
+#define X86(name) _mm512_##name
+#define X86_WHOLE(name) _mm512_##name##_si512
+#define RAW(v) ((__m512i)(v))
 #elif defined(BUILD_AVX2)
 #define VEC_BYTES 32u
+#define X86(name) _mm256_##name
+#define X86_WHOLE(name) _mm256_##name##_si256
+#define RAW(v) ((__m256i)(v))
 #else
 #define VEC_BYTES 8u
 #endif
-#define STEP (VEC_BYTES * LANES)
+#define STRIDE (VEC_BYTES * LANES)
 
 #if VEC_BYTES > 8
+#include <immintrin.h>
+
+#define ASCENDING 0x0706050403020100ull
+
 typedef unsigned long long vec __attribute__((vector_size(VEC_BYTES)));
+
+/* What AVX2 and AVX-512 do alike. */
+INLINE vec vec_splat(uint8_t byte)
+{
+	return (vec)X86(set1_epi8)((char)byte);
+}
+
+INLINE vec vec_load(const uint8_t *from)
+{
+	return (vec)X86_WHOLE(loadu)((const void *)from);
+}
+
+INLINE void vec_store(uint8_t *to, vec v)
+{
+	X86_WHOLE(storeu)((void *)to, RAW(v));
+}
+
+INLINE void vec_stream(uint8_t *to, vec v)
+{
+	X86_WHOLE(stream)((void *)to, RAW(v));
+}
+
+INLINE vec vec_add(vec a, vec b)
+{
+	return (vec)X86(add_epi8)(RAW(a), RAW(b));
+}
+
+INLINE vec vec_sub(vec a, vec b)
+{
+	return (vec)X86(sub_epi8)(RAW(a), RAW(b));
+}
+
+INLINE vec vec_min(vec v, uint8_t limit)
+{
+	return (vec)X86(min_epu8)(RAW(v), RAW(vec_splat(limit)));
+}
+
+INLINE vec vec_sums(vec v)
+{
+	return (vec)X86(sad_epu8)(RAW(v), X86_WHOLE(setzero)());
+}
 #else
 typedef uint64_t vec;
 #endif
 
-/* In each part of 2 * `half` bits, move the `bits` at the foot of the upper half down to `bits`. */
+/* In each part of 2 * `half` bits, move the `bits` at the bottom of the upper half down to `bits`.
+ */
 INLINE vec close_gap(vec v, uint64_t lower_halves, uint32_t half, uint32_t bits)
 {
 	return (v & lower_halves) | (v & ~lower_halves) >> (half - bits);
 }
 
-/* The reverse, which drops any other bits. `feet` has the lowest bit of each part. */
-INLINE vec open_gap(vec v, uint64_t feet, uint32_t half, uint32_t bits)
+/* The reverse, which drops any other bits. `low_bits` has the lowest bit of each part. */
+INLINE vec open_gap(vec v, uint64_t low_bits, uint32_t half, uint32_t bits)
 {
-	uint64_t lower = (feet << bits) - feet;
+	uint64_t lower = (low_bits << bits) - low_bits;
 
 	return (v & lower) | (v << (half - bits) & lower << half);
 }
 
-/* Eight fields at the foot of each word become its eight bytes. */
+/* Eight fields at the bottom of each word become its eight bytes. */
 INLINE vec fields_to_bytes(vec v, uint32_t width)
 {
 	v = open_gap(v, 1, 32, 4 * width);
@@ -94,11 +146,11 @@ INLINE vec vec_unzigzag(vec v)
 	return (v >> 1 & EACH_BYTE(0x7f)) ^ vec_negative(v << 7);
 }
 
-/* Spread over a loop, this hides the wait for the next block. A GPU has other warps for that. */
-INLINE void prefetch_step(const uint8_t *from, uint32_t planes)
+/* Prefetches the next block a little in each iteration. A GPU's other warps hide that latency. */
+INLINE void prefetch_stride(const uint8_t *from, uint32_t planes)
 {
 #if VEC_BYTES > 8
-	for (uint32_t i = 0; i < STEP * planes; i += 64)
+	for (uint32_t i = 0; i < STRIDE * planes; i += 64)
 		__builtin_prefetch(from + i, 0, 2);
 #else
 	(void)from, (void)planes;

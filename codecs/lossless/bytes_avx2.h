@@ -2,12 +2,7 @@
 #ifndef CODECS_LOSSLESS_BYTES_AVX2_H
 #define CODECS_LOSSLESS_BYTES_AVX2_H
 
-#include <immintrin.h>
-
 typedef __m256i vec_flags;
-
-#define RAW(v) ((__m256i)(v))
-#define ASCENDING 0x0706050403020100ull
 
 /*
  * For each set of eight flags, the positions of those that are set, a byte each; and the same for
@@ -28,49 +23,9 @@ typedef __m256i vec_flags;
 #define UPPER_EIGHT 256
 static const uint64_t flag_positions[2 * 256 + 1] = { ROWS(0), ROWS(EACH_BYTE(8)) };
 
-INLINE vec vec_splat(uint8_t byte)
-{
-	return (vec)_mm256_set1_epi8((char)byte);
-}
-
-INLINE vec vec_load(const uint8_t *from)
-{
-	return (vec)_mm256_loadu_si256((const void *)from);
-}
-
-INLINE void vec_store(uint8_t *to, vec v)
-{
-	_mm256_storeu_si256((void *)to, RAW(v));
-}
-
-INLINE void vec_stream(uint8_t *to, vec v)
-{
-	_mm256_stream_si256((void *)to, RAW(v));
-}
-
-INLINE vec vec_add(vec a, vec b)
-{
-	return (vec)_mm256_add_epi8(RAW(a), RAW(b));
-}
-
-INLINE vec vec_sub(vec a, vec b)
-{
-	return (vec)_mm256_sub_epi8(RAW(a), RAW(b));
-}
-
-INLINE vec vec_min(vec v, uint8_t limit)
-{
-	return (vec)_mm256_min_epu8(RAW(v), RAW(vec_splat(limit)));
-}
-
 INLINE vec vec_negative(vec v)
 {
 	return (vec)_mm256_cmpgt_epi8(_mm256_setzero_si256(), RAW(v));
-}
-
-INLINE vec vec_sums(vec v)
-{
-	return (vec)_mm256_sad_epu8(RAW(v), _mm256_setzero_si256());
 }
 
 INLINE uint32_t vec_total(vec sums)

@@ -2,58 +2,14 @@
 #ifndef CODECS_LOSSLESS_BYTES_AVX512_H
 #define CODECS_LOSSLESS_BYTES_AVX512_H
 
-#include <immintrin.h>
-
 typedef uint64_t vec_flags;
 
-#define RAW(v) ((__m512i)(v))
-#define ASCENDING 0x0706050403020100ull
 #define WORD_NUMBERS ((vec){ 0, 1, 2, 3, 4, 5, 6, 7 })
 #define BYTE_NUMBERS (WORD_NUMBERS * EACH_BYTE(8) + ASCENDING)
-
-INLINE vec vec_splat(uint8_t byte)
-{
-	return (vec)_mm512_set1_epi8((char)byte);
-}
-
-INLINE vec vec_load(const uint8_t *from)
-{
-	return (vec)_mm512_loadu_si512(from);
-}
-
-INLINE void vec_store(uint8_t *to, vec v)
-{
-	_mm512_storeu_si512(to, RAW(v));
-}
-
-INLINE void vec_stream(uint8_t *to, vec v)
-{
-	_mm512_stream_si512((void *)to, RAW(v));
-}
-
-INLINE vec vec_add(vec a, vec b)
-{
-	return (vec)_mm512_add_epi8(RAW(a), RAW(b));
-}
-
-INLINE vec vec_sub(vec a, vec b)
-{
-	return (vec)_mm512_sub_epi8(RAW(a), RAW(b));
-}
-
-INLINE vec vec_min(vec v, uint8_t limit)
-{
-	return (vec)_mm512_min_epu8(RAW(v), RAW(vec_splat(limit)));
-}
 
 INLINE vec vec_negative(vec v)
 {
 	return (vec)_mm512_movm_epi8(_mm512_movepi8_mask(RAW(v)));
-}
-
-INLINE vec vec_sums(vec v)
-{
-	return (vec)_mm512_sad_epu8(RAW(v), _mm512_setzero_si512());
 }
 
 INLINE uint32_t vec_total(vec sums)

@@ -1,3 +1,4 @@
+/* Encoding, decoding and joining chunked payloads on the host. */
 #include "codecs/lossless/chunks.h"
 
 #include "shmbuf/base/error.h"
@@ -67,7 +68,7 @@ static int fail_chunk(const struct payload *payload, uint64_t chunk)
 
 /*
  * Threads take batches in order. One whose place is not known yet, since those before it are not
- * all done, is coded into the thread's own memory and copied once its turn has come.
+ * all done, is coded into the thread's scratch memory and copied once its turn has come.
  */
 struct encoding {
 	const struct chunk_coder *coder;
@@ -84,9 +85,14 @@ struct encoding {
 	uint64_t size; /* of the payload so far; it belongs to whoever has the turn */
 };
 
+/*
+ * These atomics are sequentially consistent. Loading `turn` pairs with the store in
+ * reserve_output(), which publishes `size`. That stores `turn` and then loads `sleepers`; this
+ * raises `sleepers` before the futex loads `turn`. So no wake-up is missed.
+ */
 static void wait_for_turn(struct encoding *e, uint32_t batch)
 {
-	for (uint32_t spins = 0, turn; (turn = e->turn) != batch; spins++) {
+	for (uint32_t spins = 0, turn = e->turn; turn != batch; spins++, turn = e->turn) {
 		if (spins < SPINS_BEFORE_SLEEP) {
 			cpu_relax();
 			continue;
@@ -98,7 +104,7 @@ static void wait_for_turn(struct encoding *e, uint32_t batch)
 }
 
 /* Returns where the batch starts. */
-static uint64_t take_place(struct encoding *e, uint32_t batch, uint64_t size)
+static uint64_t reserve_output(struct encoding *e, uint32_t batch, uint64_t size)
 {
 	uint64_t start;
 
@@ -126,20 +132,20 @@ static uint32_t encode_chunk(struct encoding *e, uint64_t chunk, uint8_t *out)
 	return size;
 }
 
-static void encode_batch(struct encoding *e, uint64_t batch, uint8_t *own)
+static void encode_batch(struct encoding *e, uint64_t batch, uint8_t *scratch)
 {
 	uint64_t first = batch * e->batch_chunks, end = MIN(first + e->batch_chunks, e->chunks);
 	bool in_place = e->turn == (uint32_t)batch;
-	uint8_t *out = in_place ? e->payload + e->size : own;
+	uint8_t *out = in_place ? e->payload + e->size : scratch;
 	uint64_t size = 0, start;
 
 	for (uint64_t chunk = first; chunk < end; chunk++) {
 		set_start(e->payload, chunk, size);
 		size += encode_chunk(e, chunk, out + size);
 	}
-	start = take_place(e, batch, size);
+	start = reserve_output(e, batch, size);
 	if (!in_place)
-		memcpy(e->payload + start, own, size);
+		memcpy(e->payload + start, scratch, size);
 	for (uint64_t chunk = MAX(first, 1); chunk < end; chunk++)
 		set_start(e->payload, chunk, start + get_start(e->payload, chunk));
 }
@@ -147,30 +153,34 @@ static void encode_batch(struct encoding *e, uint64_t batch, uint8_t *own)
 static void encode_batches(void *context, size_t thread)
 {
 	struct encoding *e = context;
-	uint8_t *own = NULL;
+	uint8_t *scratch =
+		e->threads > 1 ? malloc(e->batch_chunks * e->coder->chunk_size + LOSSLESS_OVERRUN)
+			       : NULL;
 
 	(void)thread;
-	if (e->threads > 1 &&
-	    !(own = malloc(e->batch_chunks * e->coder->chunk_size + CHUNK_OVERRUN))) {
+	if (e->threads > 1 && !scratch)
 		e->err = -ENOMEM;
-		return;
+	while (!e->err) {
+		uint64_t batch = e->next_batch++;
+
+		if (batch * e->batch_chunks >= e->chunks)
+			break;
+		encode_batch(e, batch, scratch);
 	}
-	for (uint64_t batch; !e->err && (batch = e->next_batch++) * e->batch_chunks < e->chunks;)
-		encode_batch(e, batch, own);
-	free(own);
+	free(scratch);
 }
 
-int chunks_allocate(struct encode_job *job, uint32_t chunk_size, uint64_t *raw_size)
+int chunks_allocate(struct encode_job *job, uint64_t *raw_size)
 {
 	*raw_size = raw_size_of(job->input->dtype, job->count);
-	return encode_job_allocate(job, chunk_index_size(*raw_size, chunk_size) + *raw_size +
-						CHUNK_OVERRUN);
+	return encode_job_allocate(job, chunk_index_size(*raw_size, job->codec->chunk_size) +
+						*raw_size + LOSSLESS_OVERRUN);
 }
 
 int chunks_encode(const struct chunk_coder *coder, struct encode_job *job)
 {
 	struct encoding e = { .coder = coder, .raw = job->input->data };
-	int err = chunks_allocate(job, coder->chunk_size, &e.raw_size);
+	int err = chunks_allocate(job, &e.raw_size);
 
 	if (err)
 		return err;
@@ -188,8 +198,9 @@ int chunks_encode(const struct chunk_coder *coder, struct encode_job *job)
 
 /* Decoding */
 
-int chunks_open(uint32_t chunk_size, const struct payload *payload)
+int chunks_open(struct payload *payload)
 {
+	uint32_t chunk_size = payload->codec->chunk_size;
 	uint64_t raw_size = raw_size_of(payload->dtype, payload->count);
 	uint64_t index_size = chunk_index_size(raw_size, chunk_size);
 
@@ -213,7 +224,7 @@ int chunk_decode(const struct chunk_coder *coder, const struct chunked *in, uint
 		return -EBADMSG;
 	if (end - start < raw_size)
 		return coder->decode(coder, raw, raw_size, in->payload + start, end - start,
-				     in->size - end >= CHUNK_OVERRUN);
+				     in->size - end >= LOSSLESS_OVERRUN);
 	memcpy(raw, in->payload + start, raw_size);
 	return 0;
 }
@@ -240,7 +251,7 @@ static void decode_batch(void *context, size_t batch)
 			d->failed_chunk = chunk;
 	}
 #ifdef __x86_64__
-	__builtin_ia32_sfence(); /* a coder may have stored past the caches */
+	__builtin_ia32_sfence(); /* orders non-temporal stores before parallel_for() returns */
 #endif
 }
 
@@ -258,7 +269,7 @@ int chunks_decode(const struct chunk_coder *coder, const struct payload *payload
 
 /* Joining */
 
-/* Copy a piece's chunks to `*size`, as those from `*next` on. */
+/* Append a piece's chunks at offset `*size`, and number them from `*next` on. */
 static int append_piece(uint8_t *payload, uint64_t *size, uint64_t *next, uint32_t chunk_size,
 			const struct payload *piece)
 {
@@ -279,9 +290,9 @@ static int append_piece(uint8_t *payload, uint64_t *size, uint64_t *next, uint32
 	return 0;
 }
 
-int chunks_join(uint32_t chunk_size, struct encode_job *job, const struct payload *pieces,
-		size_t count)
+int chunks_join(struct encode_job *job, const struct payload *pieces, size_t count)
 {
+	uint32_t chunk_size = job->codec->chunk_size;
 	uint64_t raw_size = 0, coded_size = 0, size, next = 0;
 	int err;
 

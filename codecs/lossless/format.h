@@ -1,10 +1,46 @@
-/* The constants of the `lossless` payload. docs/lossless.md defines it, and it never changes. */
+/* The payloads of the exact codecs. docs/lossless.md defines them, and they never change. */
 #ifndef CODECS_LOSSLESS_FORMAT_H
 #define CODECS_LOSSLESS_FORMAT_H
 
 #include "shmbuf/base/host_device.h"
 
 #include <shmbuf/dtype.h>
+
+/*
+ * `lossless`, `zstd` and `gzip` cut the raw bytes into chunks of one size. The payload is the
+ * 64-bit offset of each chunk but the first, then the chunks. One that would not shrink is stored
+ * raw.
+ */
+struct chunked {
+	const uint8_t *payload;
+	uint64_t size;
+	uint64_t raw_size;
+};
+
+HOST_DEVICE uint64_t chunk_count(uint64_t raw_size, uint32_t chunk_size)
+{
+	return (raw_size + chunk_size - 1) / chunk_size;
+}
+
+HOST_DEVICE uint64_t chunk_index_size(uint64_t raw_size, uint32_t chunk_size)
+{
+	return raw_size ? (raw_size - 1) / chunk_size * 8 : 0;
+}
+
+HOST_DEVICE uint32_t chunk_raw_size(uint64_t raw_size, uint32_t chunk_size, uint64_t chunk)
+{
+	uint64_t left = raw_size - chunk * chunk_size;
+
+	return left < chunk_size ? (uint32_t)left : chunk_size;
+}
+
+/* Whether a chunk may lie from `start` to `end`, as an index says. */
+HOST_DEVICE bool chunk_fits(const struct chunked *in, uint32_t chunk_size, uint64_t chunk,
+			    uint64_t start, uint64_t end)
+{
+	return start >= chunk_index_size(in->raw_size, chunk_size) && start < end &&
+	       end <= in->size && end - start <= chunk_raw_size(in->raw_size, chunk_size, chunk);
+}
 
 #define LOSSLESS_BLOCK 8192u /* raw bytes that are coded together */
 #define LOSSLESS_GROUP 256u  /* bytes of a plane that share a centre */
@@ -48,10 +84,17 @@ HOST_DEVICE struct lossless_layout lossless_layout_of(enum shmbuf_dtype dtype)
 		{ 8, LOSSLESS_DOUBLE, 0 }, /* complex128 */
 		{ 2, LOSSLESS_ROTATE, 3 }, /* complex32 */
 		{ 2, LOSSLESS_ROTATE, 0 }, /* bcomplex32 */
+		{ 1, LOSSLESS_AS_IS, 0 },  /* float8_e8m0fnu */
+		{ 1, LOSSLESS_ROTATE, 4 }, /* float8_e4m3fnuz */
+		{ 1, LOSSLESS_ROTATE, 3 }, /* float8_e5m2fnuz */
+		{ 1, LOSSLESS_ROTATE, 4 }, /* float8_e4m3b11fnuz */
+		{ 1, LOSSLESS_ROTATE, 4 }, /* float8_e4m3 */
+		{ 1, LOSSLESS_ROTATE, 5 }, /* float8_e3m4 */
+		{ 1, LOSSLESS_AS_IS, 3 },  /* float8_e5m3fnu */
 	};
 
-	/* Opaque dtypes are coded as bytes. */
-	return layouts[dtype <= SHMBUF_BCOMPLEX32 ? dtype : SHMBUF_UINT8];
+	/* The other dtypes are coded as bytes. */
+	return layouts[dtype <= SHMBUF_FLOAT8_E5M3FNU ? dtype : SHMBUF_UINT8];
 }
 
 enum {
@@ -68,25 +111,10 @@ HOST_DEVICE uint32_t lossless_stage(uint32_t kind, uint32_t width, uint32_t shif
 	return kind | width << 4 | shift << 8 | value << 16;
 }
 
-HOST_DEVICE uint32_t lossless_stage_kind(uint32_t stage)
-{
-	return stage & 15;
-}
-
-HOST_DEVICE uint32_t lossless_stage_width(uint32_t stage)
-{
-	return stage >> 4 & 15;
-}
-
-HOST_DEVICE uint32_t lossless_stage_shift(uint32_t stage)
-{
-	return stage >> 8 & 255;
-}
-
-HOST_DEVICE uint32_t lossless_stage_value(uint32_t stage)
-{
-	return stage >> 16;
-}
+#define lossless_stage_kind(stage) ((stage) & 15)
+#define lossless_stage_width(stage) ((stage) >> 4 & 15)
+#define lossless_stage_shift(stage) ((stage) >> 8 & 255)
+#define lossless_stage_value(stage) ((stage) >> 16)
 
 /* The bytes that follow a stage's word, without padding, when the stage stands for `count`. */
 HOST_DEVICE uint32_t lossless_body_size(uint32_t kind, uint32_t width, uint32_t count)
@@ -101,7 +129,8 @@ HOST_DEVICE uint32_t lossless_stage_size(uint32_t kind, uint32_t width, uint32_t
 	return 4 + (lossless_body_size(kind, width, count) + 3) / 4 * 4;
 }
 
-/* In working memory a plane has a spare group after it, so that no loop needs a ragged end. */
+/* In working memory a plane has a spare group after it, so that no loop needs a partial last
+ * iteration. */
 HOST_DEVICE uint32_t lossless_plane_stride(uint32_t planes)
 {
 	return LOSSLESS_BLOCK / planes + LOSSLESS_GROUP;

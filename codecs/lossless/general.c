@@ -15,20 +15,10 @@
 #define GZIP_WINDOW (MAX_WBITS + 16) /* the 16 asks for a gzip header */
 #define GZIP_MEMORY_LEVEL 8
 
-struct library {
-	int (*compress)(uint8_t *out, const uint8_t *raw, uint32_t size, int level);
-	int (*expand)(uint8_t *raw, uint32_t raw_size, const uint8_t *in, uint32_t size);
-};
-
-struct library_coder {
-	struct chunk_coder chunks;
-	const struct library *library;
-	int level;
-};
-
-static int zstd_compress(uint8_t *out, const uint8_t *raw, uint32_t size, int level)
+static int zstd_compress(const struct chunk_coder *coder, uint8_t *out, const uint8_t *raw,
+			 uint32_t size)
 {
-	size_t coded = ZSTD_compress(out, size, raw, size, level);
+	size_t coded = ZSTD_compress(out, size, raw, size, coder->level);
 
 	if (!ZSTD_isError(coded))
 		return coded;
@@ -44,12 +34,14 @@ static int zstd_expand(uint8_t *raw, uint32_t raw_size, const uint8_t *in, uint3
 	return ZSTD_getErrorCode(expanded) == ZSTD_error_memory_allocation ? -ENOMEM : -EBADMSG;
 }
 
-static int gzip_compress(uint8_t *out, const uint8_t *raw, uint32_t size, int level)
+static int gzip_compress(const struct chunk_coder *coder, uint8_t *out, const uint8_t *raw,
+			 uint32_t size)
 {
 	z_stream z = { .next_in = raw, .avail_in = size, .next_out = out, .avail_out = size };
 	int result;
 
-	if (deflateInit2(&z, level, Z_DEFLATED, GZIP_WINDOW, GZIP_MEMORY_LEVEL, Z_DEFAULT_STRATEGY))
+	if (deflateInit2(&z, coder->level, Z_DEFLATED, GZIP_WINDOW, GZIP_MEMORY_LEVEL,
+			 Z_DEFAULT_STRATEGY))
 		return -ENOMEM;
 	result = deflate(&z, Z_FINISH);
 	deflateEnd(&z);
@@ -70,89 +62,63 @@ static int gzip_expand(uint8_t *raw, uint32_t raw_size, const uint8_t *in, uint3
 	return result == Z_MEM_ERROR ? -ENOMEM : -EBADMSG;
 }
 
-static const struct library zstd = { zstd_compress, zstd_expand };
-static const struct library gzip = { gzip_compress, gzip_expand };
-
-static int encode_chunk(const struct chunk_coder *chunks, uint8_t *out, const uint8_t *raw,
-			uint32_t size)
+/* Neither library promises to stay in bounds on input that changes, so it is given a copy. */
+static int decode_chunk(const struct chunk_coder *coder, uint8_t *raw, uint32_t raw_size,
+			const uint8_t *in, uint32_t size, __attribute__((unused)) bool may_overrun)
 {
-	const struct library_coder *coder = container_of(chunks, struct library_coder, chunks);
-
-	return coder->library->compress(out, raw, size, coder->level);
-}
-
-/* Neither library promises to stay in bounds on input that changes, so it is shown a copy. */
-static int decode_chunk(const struct chunk_coder *chunks, uint8_t *raw, uint32_t raw_size,
-			const uint8_t *in, uint32_t size, bool may_overrun)
-{
-	const struct library_coder *coder = container_of(chunks, struct library_coder, chunks);
 	uint8_t *copy = malloc(size);
-	int err;
 
-	(void)may_overrun;
 	if (!copy)
 		return -ENOMEM;
-	err = coder->library->expand(raw, raw_size, memcpy(copy, in, size), size);
+	memcpy(copy, in, size);
+
+	int err = (coder->encode == zstd_compress ? zstd_expand : gzip_expand)(raw, raw_size, copy,
+									       size);
+
 	free(copy);
 	return err;
 }
 
-static struct library_coder coder_for(const struct library *library, int level)
+static struct chunk_coder coder_for(const struct codec *codec, int level)
 {
-	return (struct library_coder){ { GENERAL_CHUNK, encode_chunk, decode_chunk },
-				       library,
-				       level };
+	return (struct chunk_coder){ GENERAL_CHUNK,
+				     codec->id == SHMBUF_CODEC_ZSTD ? zstd_compress : gzip_compress,
+				     decode_chunk, level };
 }
 
-static int zstd_encode(struct encode_job *job)
+static int general_encode(struct encode_job *job)
 {
-	struct library_coder coder = coder_for(&zstd, (int)job->parameter);
+	struct chunk_coder coder = coder_for(job->codec, (int)job->parameter);
 
-	return chunks_encode(&coder.chunks, job);
-}
-
-static int gzip_encode(struct encode_job *job)
-{
-	struct library_coder coder = coder_for(&gzip, (int)job->parameter);
-
-	return chunks_encode(&coder.chunks, job);
-}
-
-static int general_open(struct payload *payload)
-{
-	return chunks_open(GENERAL_CHUNK, payload);
+	return chunks_encode(&coder, job);
 }
 
 static int general_decode(const struct payload *payload, void *elements, shmbuf_stream stream)
 {
-	struct library_coder coder =
-		coder_for(payload->codec->id == SHMBUF_CODEC_ZSTD ? &zstd : &gzip, 0);
+	struct chunk_coder coder = coder_for(payload->codec, 0);
 
 	(void)stream;
-	return chunks_decode(&coder.chunks, payload, elements);
-}
-
-static int general_join(struct encode_job *job, const struct payload *pieces, size_t count)
-{
-	return chunks_join(GENERAL_CHUNK, job, pieces, count);
+	return chunks_decode(&coder, payload, elements);
 }
 
 const struct codec zstd_codec = {
 	.info = { "zstd", "zstd[:LEVEL]", "Zstandard; finds repeats in any bytes", false },
 	.id = SHMBUF_CODEC_ZSTD,
 	.parameter = { "a level from 1 to 19", 1, 19, ZSTD_CLEVEL_DEFAULT, true },
-	.encode = zstd_encode,
-	.open = general_open,
+	.chunk_size = GENERAL_CHUNK,
+	.encode = general_encode,
+	.open = chunks_open,
 	.decode = general_decode,
-	.join = general_join,
+	.join = chunks_join,
 };
 
 const struct codec gzip_codec = {
 	.info = { "gzip", "gzip[:LEVEL]", "gzip; finds repeats in any bytes, slowly", false },
 	.id = SHMBUF_CODEC_GZIP,
 	.parameter = { "a level from 1 to 9", 1, 9, 6, true },
-	.encode = gzip_encode,
-	.open = general_open,
+	.chunk_size = GENERAL_CHUNK,
+	.encode = general_encode,
+	.open = chunks_open,
 	.decode = general_decode,
-	.join = general_join,
+	.join = chunks_join,
 };

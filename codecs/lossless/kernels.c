@@ -1,3 +1,4 @@
+/* The block coder, compiled once for each instruction set. */
 #ifdef BUILD_AVX512
 /* Beyond x86-64-v4: lossless.c uses the AVX2 kernels on a CPU that lacks these. */
 #ifdef __clang__

@@ -1,7 +1,7 @@
+/* The GPU kernels that encode and decode a whole `lossless` payload. */
 #include "codecs/lossless/tile.cuh"
 
 #include "codecs/lossless/block_encode.h"
-#include "codecs/lossless/kernels.h"
 
 /* A block's word of `progress` holds its size once it is coded, and later where it ends. */
 #define HAS_SIZE (1ull << 62)
@@ -29,7 +29,7 @@ DEVICE uint64_t find_start(volatile unsigned long long *words, int64_t block, ui
 	}
 }
 
-KERNEL(lossless_encode, struct lossless_encode_args, WARP)
+DEFINE_KERNEL(lossless_encode)
 {
 	__shared__ __align__(16) uint8_t work[LOSSLESS_WORK_BYTES];
 	__shared__ __align__(16) uint8_t coded[LOSSLESS_BLOCK];
@@ -58,12 +58,13 @@ KERNEL(lossless_encode, struct lossless_encode_args, WARP)
 	warp_copy(args.payload + start, size < raw_size ? coded : raw, size);
 }
 
-KERNEL(lossless_decode, struct lossless_decode_args, WARP *LOSSLESS_DECODE_WARPS)
+DEFINE_KERNEL(lossless_decode)
 {
 	__shared__ __align__(16) uint8_t work[LOSSLESS_DECODE_WARPS][LOSSLESS_WORK_BYTES];
 	uint64_t block = grid_thread() / WARP;
 
-	if (block * LOSSLESS_BLOCK < args.in.raw_size)
-		warp_decode(args.raw + block * LOSSLESS_BLOCK, &args.in, block, args.layout,
-			    work[threadIdx.x / WARP]);
+	if (block * LOSSLESS_BLOCK < args.in.raw_size &&
+	    !warp_decode(args.raw + block * LOSSLESS_BLOCK, &args.in, block, args.layout,
+			 work[threadIdx.x / WARP]))
+		atomicOr(args.malformed, 1U);
 }

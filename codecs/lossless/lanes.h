@@ -1,6 +1,6 @@
 /*
- * The block coder is written once, for lanes that run in step: the 32 threads of a warp on a GPU,
- * and a single one on a CPU. Every lane takes every branch that leads to a lanes_*() call.
+ * The block coder is written once, for lanes that run in lockstep: the 32 threads of a warp on a
+ * GPU, and a single one on a CPU. Every lane takes every branch that leads to a lanes_*() call.
  */
 #ifndef CODECS_LOSSLESS_LANES_H
 #define CODECS_LOSSLESS_LANES_H
@@ -13,11 +13,6 @@
 
 #define LANES WARP
 #define INLINE DEVICE
-#ifdef __CUDACC__
-#define OUTLINE static __device__ __noinline__
-#else
-#define OUTLINE static __attribute__((noinline, unused))
-#endif
 
 INLINE uint32_t lane()
 {
@@ -49,7 +44,7 @@ INLINE uint32_t lanes_or(uint32_t value)
 	return value;
 }
 
-/* The sum over the lanes before this one, of values up to 15. Votes do not wait for each other. */
+/* The sum over the lanes before this one, of values up to 15. Ballots pipeline; shuffles do not. */
 INLINE uint32_t lanes_prefix(uint32_t value, uint32_t *total)
 {
 	uint32_t before = 0;
@@ -72,31 +67,13 @@ INLINE uint32_t bit_length(uint32_t bits)
 }
 
 /* A GPU's accesses are aligned to their size. */
-INLINE uint32_t load_u32(const uint8_t *from)
-{
-	return *(const uint32_t *)from;
-}
-
-INLINE void store_u32(uint8_t *to, uint32_t value)
-{
-	*(uint32_t *)to = value;
-}
-
-INLINE uint64_t load_u64(const uint8_t *from)
-{
-	return *(const uint64_t *)from;
-}
-
-INLINE void store_u64(uint8_t *to, uint64_t value)
-{
-	*(uint64_t *)to = value;
-}
+typedef uint32_t lane_u32;
+typedef uint64_t lane_u64;
 
 #else
 
 #define LANES 1
 #define INLINE static inline __attribute__((always_inline))
-#define OUTLINE static __attribute__((noinline, unused))
 
 INLINE uint32_t lane(void)
 {
@@ -107,7 +84,7 @@ INLINE void lanes_sync(void)
 {
 }
 
-/* What comes through here is checked and then used, so it must not be read from memory again. */
+/* The caller checks the value and then uses it, so the compiler must not reload it from memory. */
 INLINE uint32_t lanes_first(uint32_t value)
 {
 	__asm__("" : "+r"(value));
@@ -140,32 +117,14 @@ INLINE uint32_t bit_length(uint32_t bits)
 	return bits ? 32 - __builtin_clz(bits) : 0;
 }
 
-INLINE uint32_t load_u32(const uint8_t *from)
-{
-	uint32_t value;
-
-	memcpy(&value, from, sizeof(value));
-	return value;
-}
-
-INLINE void store_u32(uint8_t *to, uint32_t value)
-{
-	memcpy(to, &value, sizeof(value));
-}
-
-INLINE uint64_t load_u64(const uint8_t *from)
-{
-	uint64_t value;
-
-	memcpy(&value, from, sizeof(value));
-	return value;
-}
-
-INLINE void store_u64(uint8_t *to, uint64_t value)
-{
-	memcpy(to, &value, sizeof(value));
-}
+typedef uint32_t lane_u32 __attribute__((aligned(1), may_alias));
+typedef uint64_t lane_u64 __attribute__((aligned(1), may_alias));
 
 #endif
+
+#define load_u32(from) (*(const lane_u32 *)(from))
+#define load_u64(from) (*(const lane_u64 *)(from))
+#define store_u32(to, value) (*(lane_u32 *)(to) = (value))
+#define store_u64(to, value) (*(lane_u64 *)(to) = (value))
 
 #endif

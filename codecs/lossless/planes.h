@@ -4,7 +4,7 @@
 
 #include "codecs/lossless/bytes.h"
 
-/* The three exponent bits of a float64 that a float32 lacks follow from its top one, as a rule. */
+/* Within float32's range, bits 9 to 7 of a float64's exponent are the inverse of bit 10. */
 INLINE vec wide_exponent_key(vec top_bit)
 {
 	return vec_negative(top_bit) & EACH_BYTE(0xe0);
@@ -88,7 +88,7 @@ INLINE void load_elements(vec *v, const uint8_t *from, uint32_t planes)
 		return;
 #endif
 	for (uint32_t p = 0; p < planes; p++)
-		v[p] = vec_load(from + p * STEP);
+		v[p] = vec_load(from + p * STRIDE);
 }
 
 INLINE void store_elements(uint8_t *to, const vec *v, uint32_t planes, bool streaming)
@@ -100,23 +100,23 @@ INLINE void store_elements(uint8_t *to, const vec *v, uint32_t planes, bool stre
 		return;
 #elif VEC_BYTES > 8
 	for (uint32_t p = 0; streaming && p < planes; p++)
-		vec_stream(to + p * STEP, v[p]);
+		vec_stream(to + p * STRIDE, v[p]);
 	if (streaming)
 		return;
 #endif
 	(void)streaming;
 	for (uint32_t p = 0; p < planes; p++)
-		vec_store(to + p * STEP, v[p]);
+		vec_store(to + p * STRIDE, v[p]);
 }
 
-/* How many elements can be moved in whole steps. */
-INLINE uint32_t whole_steps(const uint8_t *elements, uint32_t count)
+/* How many elements can be moved in whole strides. */
+INLINE uint32_t whole_strides(const uint8_t *elements, uint32_t count)
 {
-	return LANES > 1 && (uintptr_t)elements % 16 ? 0 : count / STEP * STEP;
+	return LANES > 1 && (uintptr_t)elements % 16 ? 0 : count / STRIDE * STRIDE;
 }
 
-/* How many bytes this lane has in the step that starts at element `i`, and where they start. */
-INLINE uint32_t ragged_share(uint32_t i, uint32_t count, uint32_t planes, uint32_t *start)
+/* How many bytes this lane has in the stride that starts at element `i`, and where they start. */
+INLINE uint32_t partial_share(uint32_t i, uint32_t count, uint32_t planes, uint32_t *start)
 {
 	uint32_t first = i + lane() * VEC_BYTES, left = first < count ? count - first : 0;
 
@@ -124,7 +124,8 @@ INLINE uint32_t ragged_share(uint32_t i, uint32_t count, uint32_t planes, uint32
 	return (left < VEC_BYTES ? left : VEC_BYTES) * planes;
 }
 
-/* A vector unit rotates whole 16-bit elements in fewer steps than it does their two planes. */
+/* A vector unit rotates whole 16-bit elements in fewer instructions than it does their two planes.
+ */
 INLINE bool rotates_elements(uint32_t planes, uint32_t transform)
 {
 	return VEC_BYTES > 8 && planes == 2 && transform == LOSSLESS_ROTATE;
@@ -142,7 +143,7 @@ INLINE void rotate_elements(vec *v, uint32_t left)
 #endif
 }
 
-INLINE void split_step(uint8_t *work, vec *v, uint32_t planes, uint32_t transform)
+INLINE void split_stride(uint8_t *work, vec *v, uint32_t planes, uint32_t transform)
 {
 	if (rotates_elements(planes, transform))
 		rotate_elements(v, 1);
@@ -158,18 +159,18 @@ INLINE void split_as(uint8_t *work, const uint8_t *raw, uint32_t count, uint32_t
 {
 	uint32_t i = 0, start;
 
-	for (uint32_t whole = whole_steps(raw, count); i < whole; i += STEP) {
+	for (uint32_t whole = whole_strides(raw, count); i < whole; i += STRIDE) {
 		vec v[LOSSLESS_MAX_PLANES];
 
 		load_elements(v, raw + i * planes, planes);
-		split_step(work + i, v, planes, transform);
+		split_stride(work + i, v, planes, transform);
 	}
-	for (; i < count; i += STEP) {
-		uint32_t size = ragged_share(i, count, planes, &start);
+	for (; i < count; i += STRIDE) {
+		uint32_t size = partial_share(i, count, planes, &start);
 		vec v[LOSSLESS_MAX_PLANES] = { 0 };
 
 		memcpy(v, raw + start, size);
-		split_step(work + i, v, planes, transform);
+		split_stride(work + i, v, planes, transform);
 	}
 }
 
@@ -182,8 +183,8 @@ INLINE void planes_to_elements(vec *v, uint32_t planes, uint32_t transform)
 		rotate_elements(v, 15);
 }
 
-INLINE void merge_step(vec *v, const uint8_t *const *from, uint32_t i, uint32_t planes,
-		       uint32_t transform)
+INLINE void merge_stride(vec *v, const uint8_t *const *from, uint32_t i, uint32_t planes,
+			 uint32_t transform)
 {
 	for (uint32_t p = 0; p < planes; p++)
 		v[p] = vec_load(from[p] + i);
@@ -199,17 +200,17 @@ INLINE void merge_as(uint8_t *raw, const uint8_t *const *sources, uint32_t count
 	/* A copy that no store to `raw` can change stays in registers. */
 	for (uint32_t p = 0; p < planes; p++)
 		from[p] = sources[p];
-	for (uint32_t whole = whole_steps(raw, count); i < whole; i += STEP) {
+	for (uint32_t whole = whole_strides(raw, count); i < whole; i += STRIDE) {
 		vec v[LOSSLESS_MAX_PLANES];
 
-		merge_step(v, from, i, planes, transform);
+		merge_stride(v, from, i, planes, transform);
 		store_elements(raw + i * planes, v, planes, streaming);
 	}
-	for (; i < count; i += STEP) {
-		uint32_t size = ragged_share(i, count, planes, &start);
+	for (; i < count; i += STRIDE) {
+		uint32_t size = partial_share(i, count, planes, &start);
 		vec v[LOSSLESS_MAX_PLANES];
 
-		merge_step(v, from, i, planes, transform);
+		merge_stride(v, from, i, planes, transform);
 		memcpy(raw + start, v, size);
 	}
 }
@@ -230,7 +231,7 @@ INLINE void split_planes(uint8_t *work, const uint8_t *raw, uint32_t count,
 		split_as(work, raw, count, 8, layout.transform);
 }
 
-/* `streaming` stores go past the cache, and need `raw` on a 64-byte boundary. */
+/* `streaming` stores are non-temporal, and need `raw` on a 64-byte boundary. */
 INLINE void merge_planes(uint8_t *raw, const uint8_t *const *from, uint32_t count,
 			 struct lossless_layout layout, bool streaming)
 {

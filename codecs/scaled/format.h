@@ -3,7 +3,7 @@
  * share a scale; a tile holds its elements' codes, and after them its blocks' scales.
  *
  * `wide` says that the tensor, and so the arithmetic and the scales, are float64. Otherwise each
- * step is rounded to float32, which gives the bits that float32 operations do.
+ * operation is rounded to float32, which gives the bits that float32 operations do.
  */
 #ifndef CODECS_SCALED_FORMAT_H
 #define CODECS_SCALED_FORMAT_H
@@ -15,30 +15,21 @@ struct scaled_format {
 	enum shmbuf_dtype code;
 	float top; /* the code of a block's largest value */
 
-	/* A block with values that are not finite gives up some codes for them. */
+	/* In a block with values that are not finite: the lower `top`, and their reserved codes. */
 	float lower_top, infinity, minus_infinity, nan;
 };
 
 SCALAR struct scaled_format scaled_format_of(int codec)
 {
-	const struct scaled_format e4m3 = { SHMBUF_FLOAT8_E4M3FN, 448, 416, 448, -448, NAN };
-	const struct scaled_format e5m2 = { SHMBUF_FLOAT8_E5M2, 57344, 49152, 57344, -57344, NAN };
-	const struct scaled_format int8 = { SHMBUF_INT8, 127, 126, 127, -127, -128 };
-	const struct scaled_format uint8 = { SHMBUF_UINT8, 255, 252, 254, 253, 255 };
-	const struct scaled_format int16 = { SHMBUF_INT16, 32767, 32766, 32767, -32767, -32768 };
+	const struct scaled_format formats[] = {
+		{ SHMBUF_FLOAT8_E4M3FN, 448, 416, 448, -448, NAN },
+		{ SHMBUF_FLOAT8_E5M2, 57344, 49152, 57344, -57344, NAN },
+		{ SHMBUF_INT8, 127, 126, 127, -127, -128 },
+		{ SHMBUF_UINT8, 255, 252, 254, 253, 255 },
+		{ SHMBUF_INT16, 32767, 32766, 32767, -32767, -32768 },
+	};
 
-	switch (codec) {
-	case SHMBUF_CODEC_FP8E4M3:
-		return e4m3;
-	case SHMBUF_CODEC_FP8E5M2:
-		return e5m2;
-	case SHMBUF_CODEC_INT8:
-		return int8;
-	case SHMBUF_CODEC_UINT8:
-		return uint8;
-	default:
-		return int16;
-	}
+	return formats[codec - SHMBUF_CODEC_FP8E4M3];
 }
 
 /* uint8 spans a block from its least value to its greatest. The others are symmetric. */
@@ -126,40 +117,46 @@ SCALAR struct scaled_block scaled_block_for(struct scaled_format format, enum sh
 	return block;
 }
 
-/* The number to round to the format. `inverse` is 1 / |scale|, rounded. */
-SCALAR float scaled_code_of_finite(enum shmbuf_dtype code, float top, double offset, double inverse,
-				   double value, bool wide)
+/*
+ * From a finite value to the number that is rounded to its code, and back. `inverse` is 1 /
+ * |scale|. They are macros so that floats, doubles and vectors share them: the operands set the
+ * precision.
+ */
+#define SCALED_NUMBER(code, value, inverse, offset)                                                \
+	((scaled_has_offset(code) ? (value) * 0.5F - (offset) : (value)) * (inverse))
+#define SCALED_VALUE(code, number, scale, offset)                                                  \
+	(scaled_has_offset(code) ? ((number) * (scale) + (offset)) * 2 : (number) * (scale))
+
+/* Keep a number among the codes of finite values, in a block that is `all_finite` or not. */
+SCALAR float scaled_clamp(struct scaled_format format, bool all_finite, float number)
 {
-	float bottom = scaled_has_offset(code) ? 0 : -top;
-
-	if (scaled_has_offset(code))
-		value = scaled_round(scaled_round(value * 0.5, wide) - offset, wide);
-
-	float number = (float)(value * inverse);
+	float top = all_finite ? format.top : format.lower_top;
+	float bottom = scaled_has_offset(format.code) ? 0 : -top;
 
 	number = number > bottom ? number : bottom;
 	return number < top ? number : top;
 }
 
-SCALAR float scaled_code_of_other(struct scaled_format format, double value)
+SCALAR float scaled_code_of_special(struct scaled_format format, float value)
 {
 	return value > 0 ? format.infinity : value < 0 ? format.minus_infinity : format.nan;
 }
 
-SCALAR double scaled_value_of_finite(enum shmbuf_dtype code, double scale, double offset,
-				     float number, bool wide)
-{
-	double value = scaled_round(number * scale, wide);
-
-	return scaled_has_offset(code) ? scaled_round(value + offset, wide) * 2 : value;
-}
-
 /* In a block with a negative scale: what a code stands for if that is not finite, and else 0. */
-SCALAR float scaled_value_of_other(struct scaled_format format, float number)
+SCALAR float scaled_value_of_special(struct scaled_format format, float number)
 {
 	if (number == format.infinity || number == format.minus_infinity)
 		return number == format.infinity ? INFINITY : -INFINITY;
 	return number == format.nan ? NAN : 0;
 }
+
+/* The CPU's kernels: an encode_write_fn, and read_values() of `struct codec`. */
+struct encode_walk;
+struct scaled_kernels {
+	void (*write)(const struct encode_walk *walk, int64_t first, size_t count,
+		      const void *values);
+	void (*read)(const struct payload *payloads, size_t payload_count, int64_t first,
+		     size_t count, void *values, enum put put);
+};
 
 #endif

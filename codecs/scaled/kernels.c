@@ -1,10 +1,10 @@
 /*
- * Whole blocks of finite values of up to 32 bits have loops for each format. The other blocks (the
- * last one, float64, or not all finite) pass through plain numbers, and convert.h packs those.
+ * The scaled codecs on a CPU. Whole blocks of finite values of up to 32 bits have a vector loop for
+ * each format. The others (the last one, float64, or not all finite) use the kernels of cast.h.
  */
 #include "codecs/cast/vec_put.h"
+#include "codecs/encode.h"
 #include "codecs/scaled/format.h"
-#include "codecs/scaled/scaled.h"
 
 #define SCALED_CODECS(X)                                                                           \
 	X(SHMBUF_CODEC_FP8E4M3)                                                                    \
@@ -15,29 +15,22 @@
 
 VEC void put_header(char *to, enum shmbuf_dtype code, bool wide, struct scaled_block block)
 {
-	for (int i = 0; i <= scaled_has_offset(code); i++) {
-		if (wide)
-			((loose_f64 *)to)[i] = i ? block.offset : block.scale;
-		else
-			((loose_f32 *)to)[i] = (float)(i ? block.offset : block.scale);
-	}
+	float narrow[] = { (float)block.scale, (float)block.offset };
+
+	memcpy(to, wide ? (void *)&block : narrow, scaled_block_header_size(code, wide));
 }
 
 VEC struct scaled_block get_header(const char *from, enum shmbuf_dtype code, bool wide)
 {
-	const loose_f64 *doubles = (const loose_f64 *)from;
-	const loose_f32 *floats = (const loose_f32 *)from;
+	struct scaled_block block = { 0 };
+	float narrow[2] = { 0 };
 
-	return (struct scaled_block){
-		.scale = wide ? doubles[0] : floats[0],
-		.offset = !scaled_has_offset(code) ? 0
-			  : wide		   ? doubles[1]
-						   : floats[1],
-	};
+	memcpy(wide ? (void *)&block : narrow, from, scaled_block_header_size(code, wide));
+	return wide ? block : (struct scaled_block){ narrow[0], narrow[1] };
 }
 
 /* Turns the bits of a double into an integer of the same order, and back. */
-VEC int64_t in_order(int64_t bits)
+VEC int64_t sortable(int64_t bits)
 {
 	return bits ^ (bits >> 63 & INT64_MAX);
 }
@@ -49,29 +42,32 @@ static struct scaled_block measure_any(struct scaled_format format, enum shmbuf_
 
 	for (size_t i = 0; i < count; i++) {
 		int64_t keep = -(int64_t)((bits[i] & INT64_MAX) < (int64_t)F64_INFINITY),
-			key = in_order(bits[i]);
+			key = sortable(bits[i]);
 
 		low = MIN(low, (key & keep) | (INT64_MAX & ~keep));
 		high = MAX(high, (key & keep) | (INT64_MIN & ~keep));
 		finite &= keep;
 	}
 
-	double least = low > high ? 0 : f64_from_bits(in_order(low));
-	double greatest = low > high ? 0 : f64_from_bits(in_order(high));
+	double least = low > high ? 0 : f64_from_bits(sortable(low));
+	double greatest = low > high ? 0 : f64_from_bits(sortable(high));
 
 	return scaled_block_for(format, dtype, least,
 				scaled_has_offset(format.code) ? greatest : MAX(-least, greatest),
 				finite);
 }
 
-VEC void to_numbers(float *numbers, enum shmbuf_dtype code, float top, struct scaled_block block,
+VEC void to_numbers(float *numbers, struct scaled_format format, struct scaled_block block,
 		    const loose_f64 *values, size_t count, bool wide)
 {
-	double inverse = scaled_round(1 / fabs(block.scale), wide);
+	double inverse = 1 / fabs(block.scale), offset = block.offset;
 
 	for (size_t i = 0; i < count; i++)
-		numbers[i] =
-			scaled_code_of_finite(code, top, block.offset, inverse, values[i], wide);
+		numbers[i] = scaled_clamp(
+			format, block.scale > 0,
+			wide ? (float)SCALED_NUMBER(format.code, values[i], inverse, offset)
+			     : SCALED_NUMBER(format.code, (float)values[i], (float)inverse,
+					     (float)offset));
 }
 
 static void write_any_block(const struct encode_walk *walk, int64_t first, size_t count,
@@ -96,15 +92,20 @@ static void write_any_block(const struct encode_walk *walk, int64_t first, size_
 
 	struct scaled_block block =
 		measure_any(format, job->input->dtype, (const loose_i64 *)values, count);
-	float top = block.scale > 0 ? format.top : format.lower_top;
 
-	if (scaled_has_offset(format.code))
-		to_numbers(numbers, SHMBUF_UINT8, top, block, values, count, wide);
+	/* With constant arguments the loops have no branches, and are vectorised. */
+	if (wide && !scaled_has_offset(format.code))
+		to_numbers(numbers,
+			   (struct scaled_format){ SHMBUF_INT8, format.top, format.lower_top },
+			   block, values, count, true);
+	else if (wide)
+		to_numbers(numbers, scaled_format_of(SHMBUF_CODEC_UINT8), block, values, count,
+			   true);
 	else
-		to_numbers(numbers, SHMBUF_INT8, top, block, values, count, wide);
+		to_numbers(numbers, format, block, values, count, false);
 	for (size_t i = 0; block.scale < 0 && i < count; i++)
 		if (!isfinite(values[i]))
-			numbers[i] = scaled_code_of_other(format, values[i]);
+			numbers[i] = scaled_code_of_special(format, (float)values[i]);
 	convert->store(format.code, codes, SHMBUF_FLOAT32, numbers, count, walk->put);
 	memset(codes + size, 0, scaled_codes_size(format.code, count) - size);
 	put_header((char *)job->out.data + place.header, format.code, wide, block);
@@ -178,7 +179,7 @@ VEC bool measure(enum shmbuf_dtype code, enum shmbuf_dtype dtype, const char *va
 	return *high < most;
 }
 
-/* As scaled_code_of_finite() and a cast, for a block whose scale covers all its values. */
+/* For a block whose scale covers all its values, so that no number needs clamping. */
 VEC void write_codes(enum shmbuf_dtype code, char *to, enum shmbuf_dtype dtype, const char *values,
 		     float offset, float inverse, enum put put)
 {
@@ -190,9 +191,8 @@ VEC void write_codes(enum shmbuf_dtype code, char *to, enum shmbuf_dtype dtype, 
 
 		for (size_t j = 0; j < 4 / size; j++) {
 			v[j] = vf32_load_as(dtype, values + (i + j * LANES) * value_size);
-			magnitudes[j] = vf32_abs(v[j]) * inverse;
-			integers[j] = vi32_round(
-				(scaled_has_offset(code) ? v[j] * 0.5F - offset : v[j]) * inverse);
+			magnitudes[j] = SCALED_NUMBER(code, vf32_abs(v[j]), inverse, offset);
+			integers[j] = vi32_round(SCALED_NUMBER(code, v[j], inverse, offset));
 		}
 		vec_store(to + i * size,
 			  is_integer(code) ? vi32_pack_within(code, integers)
@@ -201,7 +201,7 @@ VEC void write_codes(enum shmbuf_dtype code, char *to, enum shmbuf_dtype dtype, 
 	}
 }
 
-/* A block's scale takes long to work out, so that starts while the block before it is written. */
+/* Pipelined: a block's scale has a long latency, which overlaps with writing the block before. */
 VEC void write_blocks(int codec, enum shmbuf_dtype work, const struct encode_walk *walk,
 		      int64_t first, size_t count, const char *values)
 {
@@ -282,14 +282,14 @@ static void read_any_block(const struct payload *payload, int64_t first, size_t 
 
 	convert->load(SHMBUF_FLOAT32, numbers, format.code, payload->data + place.codes, count,
 		      PUT_STORE);
-	for (size_t i = 0; i < count; i++)
-		decoded[i] = scaled_has_offset(format.code)
-				     ? scaled_value_of_finite(SHMBUF_UINT8, scale, block.offset,
-							      numbers[i], wide)
-				     : numbers[i] * scale;
+	for (size_t i = 0; wide && i < count; i++)
+		decoded[i] = SCALED_VALUE(format.code, numbers[i], scale, block.offset);
+	for (size_t i = 0; !wide && i < count; i++)
+		decoded[i] =
+			SCALED_VALUE(format.code, numbers[i], (float)scale, (float)block.offset);
 	for (size_t i = 0; block.scale < 0 && i < count; i++)
-		if (scaled_value_of_other(format, numbers[i]) != 0)
-			decoded[i] = scaled_value_of_other(format, numbers[i]);
+		if (scaled_value_of_special(format, numbers[i]) != 0)
+			decoded[i] = scaled_value_of_special(format, numbers[i]);
 	if (!wide)
 		convert->store(SHMBUF_FLOAT32, numbers, SHMBUF_FLOAT64, decoded, count, PUT_STORE);
 	if (element_size(payload->dtype) == 2)
@@ -318,17 +318,17 @@ struct plain_block {
 VEC vf32 values_at(enum shmbuf_dtype code, struct plain_block block, size_t index)
 {
 	const char *codes = block.codes + index * element_size(code);
-	vf32 v = code == SHMBUF_FLOAT8_E4M3FN ? vf32_load_e4m3_over_256(codes) * (block.scale * 256)
-					      : vf32_load_as(code, codes) * block.scale;
 
-	return scaled_has_offset(code) ? (v + block.offset) * 2 : v;
+	if (code == SHMBUF_FLOAT8_E4M3FN)
+		return SCALED_VALUE(code, vf32_load_e4m3_over_256(codes), block.scale * 256, 0.0F);
+	return SCALED_VALUE(code, vf32_load_as(code, codes), block.scale, block.offset);
 }
 
 VEC void sum_plain_blocks(enum shmbuf_dtype code, enum shmbuf_dtype dtype,
 			  const struct plain_block *blocks, size_t block_count, char *values,
 			  enum put put)
 {
-	for (size_t i = 0; i < CODEC_BLOCK; i += SUM_STEP) {
+	for (size_t i = 0; i < CODEC_BLOCK; i += SUM_STRIDE) {
 		vf32 sums[SUM_VECTORS];
 
 		sums_begin(sums, values + i * 4, put);
@@ -337,7 +337,7 @@ VEC void sum_plain_blocks(enum shmbuf_dtype code, enum shmbuf_dtype dtype,
 
 			block.codes += i * element_size(code);
 			if (sum_prefetches(block_count))
-				prefetch_ahead(block.codes, SUM_STEP * element_size(code));
+				prefetch_ahead(block.codes, SUM_STRIDE * element_size(code));
 			EACH_SUM(j)
 				sums[j] += vf32_round_to(dtype, values_at(code, block, j * LANES));
 		}

@@ -1,6 +1,8 @@
-/* fp8e4m3, fp8e5m2, int8, uint8 and int16. scaled_format.h has their payload. */
-#include "codecs/scaled/scaled.h"
+/* fp8e4m3, fp8e5m2, int8, uint8 and int16. format.h has their payload. */
+#include "codecs/encode.h"
 #include "codecs/scaled/format.h"
+
+ISA_DECLARE(const struct scaled_kernels, scaled_kernels);
 
 static uint64_t scaled_size(const struct codec *codec, enum shmbuf_dtype dtype, int64_t count)
 {
@@ -13,13 +15,14 @@ static uint64_t scaled_size(const struct codec *codec, enum shmbuf_dtype dtype, 
 
 static int scaled_encode(struct encode_job *job)
 {
-	return encode_fixed(job, ISA_SELECT(scaled_kernels)->write, "encode_scaled");
+	return encode_fixed(job, ISA_SELECT(scaled_kernels)->write, launch_encode_scaled_f32,
+			    launch_encode_scaled_f64);
 }
 
 static int scaled_open(struct payload *payload)
 {
 	payload->values = shmbuf_accumulator_dtype(payload->dtype);
-	payload->groups = payload->values == SHMBUF_FLOAT32;
+	payload->groupable = payload->values == SHMBUF_FLOAT32;
 	return 0;
 }
 

@@ -45,34 +45,22 @@ DEVICE warp_blocks<T> load_blocks(enum shmbuf_dtype code, const char *payload, i
 	return blocks;
 }
 
-/* As scaled_value_of_finite() and scaled_value_of_other(). `values` may be `numbers`. */
+/* `values` may be `numbers`. */
 template <typename T>
 DEVICE void values_from_numbers(struct scaled_format format, const warp_blocks<T> &blocks,
 				const float *numbers, T *values)
 {
-	EACH(b, WARP_BLOCKS) {
-		T scale = fabs(blocks.scale[b]);
-		float other[BLOCK_SHARE];
+	EACH(i, SHARE) {
+		T scale = blocks.scale[i / BLOCK_SHARE], offset = blocks.offset[i / BLOCK_SHARE];
+		float number = numbers[i];
 
-		if (blocks.scale[b] < 0)
-			EACH(i, BLOCK_SHARE)
-				other[i] =
-					scaled_value_of_other(format, numbers[b * BLOCK_SHARE + i]);
-
-		T *mine = values + b * BLOCK_SHARE;
-
-		EACH(i, BLOCK_SHARE)
-			mine[i] = numbers[b * BLOCK_SHARE + i] * scale;
-		if (scaled_has_offset(format.code))
-			EACH(i, BLOCK_SHARE)
-				mine[i] = (mine[i] + blocks.offset[b]) * 2;
-		if (blocks.scale[b] < 0)
-			EACH(i, BLOCK_SHARE)
-				mine[i] = other[i] != 0 ? other[i] : mine[i];
+		values[i] = SCALED_VALUE(format.code, number, (T)fabs(scale), offset);
+		if (scale < 0 && scaled_value_of_special(format, number) != 0)
+			values[i] = scaled_value_of_special(format, number);
 	}
 }
 
-/* Each block's scale is worked out by every other lane, since float64 is slow on many GPUs. */
+/* Even lanes compute one block's scale and odd lanes the other's: float64 is slow on many GPUs. */
 template <typename T>
 DEVICE warp_blocks<T> measure_blocks(struct scaled_format format, enum shmbuf_dtype dtype,
 				     const T *values, unsigned count)
@@ -113,30 +101,17 @@ DEVICE warp_blocks<T> measure_blocks(struct scaled_format format, enum shmbuf_dt
 	return blocks;
 }
 
-/* As scaled_code_of_finite() and scaled_code_of_other(). */
 template <typename T>
 DEVICE void numbers_from_values(struct scaled_format format, const warp_blocks<T> &blocks,
 				const T *values, float *numbers)
 {
-	bool has_offset = scaled_has_offset(format.code);
+	EACH(i, SHARE) {
+		T scale = blocks.scale[i / BLOCK_SHARE], offset = blocks.offset[i / BLOCK_SHARE];
+		T number = SCALED_NUMBER(format.code, values[i], 1 / (T)fabs(scale), offset);
 
-	EACH(b, WARP_BLOCKS) {
-		T inverse = 1 / fabs(blocks.scale[b]), part = has_offset ? 0.5 : 1;
-		float top = blocks.scale[b] > 0 ? format.top : format.lower_top,
-		      bottom = has_offset ? 0 : -top;
-		const T *mine = values + b * BLOCK_SHARE;
-		float *number = numbers + b * BLOCK_SHARE;
-
-		EACH(i, BLOCK_SHARE)
-			number[i] =
-				fminf(fmaxf((float)((mine[i] * part - blocks.offset[b]) * inverse),
-					    bottom),
-				      top);
-		if (blocks.scale[b] < 0)
-			EACH(i, BLOCK_SHARE)
-				number[i] = is_finite(mine[i])
-						    ? number[i]
-						    : scaled_code_of_other(format, mine[i]);
+		numbers[i] = scaled_clamp(format, scale > 0, (float)number);
+		if (scale < 0 && !is_finite(values[i]))
+			numbers[i] = scaled_code_of_special(format, (float)values[i]);
 	}
 }
 
@@ -171,22 +146,22 @@ template <typename T> DEVICE void encode_scaled(const struct fixed_args &args)
 		warp_blocks<T> blocks = measure_blocks(format, args.source.dtype, values, count);
 
 		numbers_from_values(format, blocks, values, numbers);
-		words_from_floats<CODES>(format.code, numbers, codes);
+		words_from_floats<CODES, SHARE>(format.code, numbers, codes);
 		if (count < CODEC_TILE)
 			EACH(i, SHARE)
 				codes[i] = place_in_tile(i) < count ? codes[i] : 0;
-		store_words<CODES>(
+		store_words<CODES, SHARE>(
 			format.code,
 			args.payload +
 				scaled_place_of(format.code, sizeof(T) == 8, first, total).codes,
-			scaled_codes_size(format.code, count) >> (element_size(format.code) - 1),
+			share_of(scaled_codes_size(format.code, count) / element_size(format.code)),
 			codes);
 		store_blocks(format.code, args.payload, first, total, blocks);
 		if (!args.source.residual)
 			continue;
 		EACH(i, SHARE)
 			codes[i] &= element_size(format.code) == 1 ? 0xff : 0xffff;
-		floats_from_words<CODES>(format.code, codes, numbers);
+		floats_from_words<CODES, SHARE>(format.code, codes, numbers);
 		values_from_numbers(format, blocks, numbers, sent);
 		round_share(args.source.dtype, sent);
 		store_residual(args.source, first, count, values, sent);

@@ -12,12 +12,12 @@
 static int flexible_threshold(const struct encode_job *job, double *threshold)
 {
 	double peak = 0;
-	int err = job->input->device == SHMBUF_CPU ? steps_peak_on_cpu(job, &peak)
-						   : steps_peak_on_gpu(job, &peak);
+	int err = job->input->device == SHMBUF_CPU ? sparse_peak_on_cpu(job, &peak)
+						   : sparse_peak_on_gpu(job, &peak);
 
 	enum shmbuf_dtype dtype = job->input->dtype;
-	float least = steps_threshold_within(0, dtype),
-	      chosen = steps_threshold_within(peak - peak * job->parameter, dtype);
+	float least = sparse_threshold_within(0, dtype),
+	      chosen = sparse_threshold_within(peak - peak * job->parameter, dtype);
 
 	/* A step that was rounded up past the peak would send nothing. */
 	while (chosen > least && f32_round_to(dtype, chosen) > peak)
@@ -31,10 +31,10 @@ static int flexible_encode(struct encode_job *job)
 	double threshold;
 	int err = flexible_threshold(job, &threshold);
 
-	return err ? err : steps_encode(job, threshold, STEPS_SPARSE);
+	return err ? err : sparse_encode(job, threshold, SPARSE_THRESHOLD);
 }
 
-static int flexible_settle(struct encode_job *job, struct shmbuf_codec_spec *spec)
+static int flexible_resolve(struct encode_job *job, struct shmbuf_codec_spec *spec)
 {
 	spec->codec = SHMBUF_CODEC_THRESHOLD;
 	return flexible_threshold(job, &spec->parameter);
@@ -44,7 +44,7 @@ static int flexible_settle(struct encode_job *job, struct shmbuf_codec_spec *spe
 static int take_sample(const struct encode_job *job, struct shmbuf_tensor *sample)
 {
 	int64_t wanted = (int64_t)MIN(SAMPLED_HITS / job->parameter, (double)MOST_SAMPLES);
-	/* An odd stride does not fall into step with rows whose length is a power of two. */
+	/* An odd stride does not alias with rows whose length is a power of two. */
 	int64_t stride = job->count <= wanted ? 1 : (job->count / wanted + 1) | 1;
 	int64_t count = (int64_t)div_round_up(job->count, stride);
 	const struct shmbuf_tensor *parts[] = { job->input, job->residual };
@@ -60,9 +60,11 @@ static int take_sample(const struct encode_job *job, struct shmbuf_tensor *sampl
 
 	int err = shmbuf_tensor_alloc(sample, NULL, SHMBUF_FLOAT32, 1, &count);
 
-	if (!err &&
-	    (err = shmbuf_accumulate(sample, views, used,
-				     &(struct shmbuf_accumulate_options){ .stream = job->stream })))
+	if (err)
+		return err;
+	err = shmbuf_accumulate(sample, views, used,
+				&(struct shmbuf_accumulate_options){ .stream = job->stream });
+	if (err)
 		shmbuf_tensor_release(sample);
 	return err;
 }
@@ -110,7 +112,7 @@ static int measure_threshold(const struct encode_job *job, double *threshold)
 	if (usable)
 		return 0;
 
-	/* The few values that are there, if any, were all missed. */
+	/* The sample missed every value that is not zero, if there is one. */
 	struct encode_job half_of_peak = *job;
 
 	half_of_peak.parameter = 0.5;
@@ -119,10 +121,10 @@ static int measure_threshold(const struct encode_job *job, double *threshold)
 
 /*
  * The density falls with about the 12th power of the threshold in a normal tail, and with the
- * first once the residual has filled, so a 16th root corrects both without swinging. Square roots
- * give the same bits everywhere, which pow() does not.
+ * first once the residual has filled, so a 16th root corrects both without oscillating. Square
+ * roots give the same bits everywhere, which pow() does not.
  */
-static double steer(double threshold, uint64_t sent, double wanted)
+static double next_threshold(double threshold, uint64_t sent, double wanted)
 {
 	double excess = ((double)sent + 1) / (wanted + 1);
 
@@ -136,16 +138,20 @@ static int adaptive_encode(struct encode_job *job)
 	double threshold = job->state->threshold;
 	int err = threshold > 0 ? 0 : measure_threshold(job, &threshold);
 
-	if (err || (err = steps_encode(job, threshold, STEPS_SMALLER)))
+	if (err)
+		return err;
+	err = sparse_encode(job, threshold, SPARSE_SMALLER);
+	if (err)
 		return err;
 	job->state->threshold =
-		threshold > 0 ? steer(steps_threshold_within(threshold, job->input->dtype),
-				      job->state->sent, job->parameter * (double)job->count)
-			      : 0;
+		threshold > 0
+			? next_threshold(sparse_threshold_within(threshold, job->input->dtype),
+					 job->state->sent, job->parameter * (double)job->count)
+			: 0;
 	return 0;
 }
 
-static int adaptive_settle(struct encode_job *job, struct shmbuf_codec_spec *spec)
+static int adaptive_resolve(struct encode_job *job, struct shmbuf_codec_spec *spec)
 {
 	spec->codec = job->parameter > 1.0 / MARKS_PER_WORD ? SHMBUF_CODEC_BITMAP
 							    : SHMBUF_CODEC_THRESHOLD;
@@ -159,9 +165,9 @@ const struct codec flexible_codec = {
 	.parameter = { "a fraction of at least 0 and less than 1", 0, 1 - DBL_EPSILON, 0.1 },
 	.on_gpu = true,
 	.takes_clip = true,
-	.check_count = steps_check_count,
+	.check_count = sparse_check_count,
 	.takes_limit = true,
-	.settle = flexible_settle,
+	.resolve = flexible_resolve,
 	.encode = flexible_encode,
 };
 
@@ -172,7 +178,7 @@ const struct codec adaptive_codec = {
 	.parameter = { "a share of the elements from 1e-9 to 1", 1e-9, 1, 1e-3 },
 	.on_gpu = true,
 	.takes_clip = true,
-	.check_count = steps_check_count,
-	.settle = adaptive_settle,
+	.check_count = sparse_check_count,
+	.resolve = adaptive_resolve,
 	.encode = adaptive_encode,
 };

@@ -1,4 +1,4 @@
-/* Encoding steps on the CPU. One pass over the values marks them and settles the residual. */
+/* The sparse encoder on a CPU. One pass over the values marks them and updates the residual. */
 #include "codecs/sparse/sparse.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/threads.h"
@@ -19,8 +19,8 @@ struct chunk {
 };
 
 struct scan {
-	const struct steps_plan *plan;
-	const struct steps_kernels *kernels;
+	const struct sparse_plan *plan;
+	const struct sparse_kernels *kernels;
 	size_t words, chunk_count;
 	struct chunk *chunks;
 	uint32_t *marks, *side_map;
@@ -75,11 +75,11 @@ static void mark_run(const struct encode_walk *walk, int64_t first, size_t count
 	count_if_whole(scan, first + (int64_t)count);
 }
 
-static size_t mark_and_settle(const struct encode_walk *walk, int64_t first, size_t count)
+static size_t mark_and_update(const struct encode_walk *walk, int64_t first, size_t count)
 {
 	const struct scan *scan = walk->context;
 	const struct encode_job *job = walk->job;
-	size_t done = scan->kernels->mark_and_settle(
+	size_t done = scan->kernels->mark_and_update(
 		job->input->dtype, element_at(job->input, first), element_at(job->residual, first),
 		count, scan->plan->values, (float)encode_residual_bound(job, walk->clip_at),
 		scan->marks + first / MARKS_PER_WORD);
@@ -122,7 +122,7 @@ static void list_chunk(void *context, size_t index)
 	}
 }
 
-static void fill_message(struct scan *scan, const struct steps_layout *layout, char *message)
+static void fill_message(struct scan *scan, const struct sparse_layout *layout, char *message)
 {
 	uint32_t *body = mempcpy(message, &layout->header, sizeof(layout->header));
 	uint32_t *side_map = body + layout->body_size / 4;
@@ -148,10 +148,11 @@ static void fill_message(struct scan *scan, const struct steps_layout *layout, c
 
 static int scan_and_fill(struct scan *scan)
 {
-	const struct steps_plan *plan = scan->plan;
+	const struct sparse_plan *plan = scan->plan;
 	struct encode_job *job = plan->job;
 	bool limited = plan->most_entries < job->count, not_finite = false;
-	struct payload sent = { &bitmap_codec, .values = SHMBUF_FLOAT32 };
+	struct payload sent = { &bitmap_codec, .body = (char *)scan->marks, .by = plan->values,
+				.values = SHMBUF_FLOAT32 };
 	struct encode_walk walk = { job,
 				    mark_run,
 				    scan,
@@ -160,13 +161,11 @@ static int scan_and_fill(struct scan *scan)
 				    .clip_at = plan->clip_at };
 	uint32_t marked = 0;
 
-	steps_set_opened(&sent, (struct opened_steps){ .values = plan->values,
-						       .marks = (char *)scan->marks });
 	if (!limited && job->residual && job->residual->dtype == SHMBUF_FLOAT32)
-		walk.shortcut = mark_and_settle;
+		walk.fast_path = mark_and_update;
 	encode_walk_run(&walk);
 	walk.write = NULL;
-	walk.shortcut = NULL;
+	walk.fast_path = NULL;
 	walk.sent = &sent;
 	if (limited)
 		unmark_rest(scan, plan->most_entries);
@@ -178,32 +177,29 @@ static int scan_and_fill(struct scan *scan)
 		not_finite |= scan->chunks[index].has_side_map;
 	}
 
-	/* A bitmap's marks are already in its payload, unless a side map must follow them. */
-	struct steps_layout layout = steps_lay_out(plan, marked, not_finite);
-	struct shmbuf_buffer *outgrown =
-		layout.size != job->out.encoded_size ? job->out.buffer : NULL;
-	int err = layout.size != job->out.encoded_size ? encode_job_allocate(job, layout.size) : 0;
+	struct sparse_layout layout;
+	struct shmbuf_buffer *replaced = NULL;
+	int err = sparse_allocate(plan, marked, not_finite, &layout, &replaced);
 
 	walk.undo = true;
-	walk.clip_at = 0;
 	if (!err)
 		fill_message(scan, &layout, job->out.data);
 	else if (job->residual)
 		encode_walk_run(&walk);
-	shmbuf_buffer_unref(outgrown);
+	shmbuf_buffer_unref(replaced);
 	return err;
 }
 
-int steps_encode_on_cpu(const struct steps_plan *plan)
+int sparse_encode_on_cpu(const struct sparse_plan *plan)
 {
 	struct encode_job *job = plan->job;
 	struct scan scan = {
 		.plan = plan,
-		.kernels = ISA_SELECT(steps_kernels),
+		.kernels = ISA_SELECT(sparse_kernels),
 		.words = marks_size(job->count) / 4,
 		.chunk_count = div_round_up(job->count, CODEC_CHUNK),
 	};
-	bool in_payload = plan->form == STEPS_BITMAP;
+	bool in_payload = plan->form == SPARSE_BITMAP;
 	size_t table_size = round_up((scan.chunk_count + 1) * sizeof(struct chunk), CACHE_LINE);
 	size_t size = table_size + scan.words * (in_payload ? 4 : 8);
 	struct shmbuf_buffer *pooled = NULL;
@@ -219,8 +215,10 @@ int steps_encode_on_cpu(const struct steps_plan *plan)
 	scan.chunks = memset(scratch, 0, table_size);
 	scan.side_map = (uint32_t *)(scratch + table_size);
 	scan.marks = scan.side_map + scan.words;
-	if (in_payload && !(err = encode_job_allocate(job, bitmap_size(job->count))))
-		scan.marks = (uint32_t *)((struct steps_header *)job->out.data + 1);
+	if (in_payload)
+		err = encode_job_allocate(job, bitmap_size(job->count));
+	if (in_payload && !err)
+		scan.marks = (uint32_t *)((struct sparse_header *)job->out.data + 1);
 	if (!err)
 		err = scan_and_fill(&scan);
 	if (pooled)
@@ -238,7 +236,7 @@ static void measure_run(const struct encode_walk *walk, int64_t first, size_t co
 	*peak = fmax(*peak, ISA_SELECT(convert_kernels)->peak(walk->work, values, count));
 }
 
-int steps_peak_on_cpu(const struct encode_job *job, double *peak)
+int sparse_peak_on_cpu(const struct encode_job *job, double *peak)
 {
 	size_t chunks = div_round_up(job->count, CODEC_CHUNK);
 	double *peaks = calloc(chunks + 1, sizeof(*peaks));

@@ -1,5 +1,6 @@
 /*
- * ND4J's two messages, which send an element as one step of a threshold. Both begin with a header.
+ * The threshold and bitmap payloads, which are ND4J's messages. They send an element as a step:
+ * plus or minus the threshold. Both begin with a header.
  *
  * A threshold message lists positions, counted from 1 and negated for a step down, in ascending
  * order. A bitmap has a word of marks for each 16 elements: bit b is the hit, and bit b + 16 the
@@ -24,7 +25,7 @@ enum nd4j_format {
 	ND4J_BITMAP = 1,
 };
 
-struct steps_header {
+struct sparse_header {
 	int32_t entries; /* a bitmap repeats `count` */
 	int32_t count;
 	float threshold;
@@ -39,18 +40,43 @@ SCALAR uint64_t marks_size(uint64_t count)
 /* Of the whole message. ND4J's bitmap has a spare word if 16 divides the count. */
 SCALAR uint64_t bitmap_size(uint64_t count)
 {
-	return sizeof(struct steps_header) + (count / MARKS_PER_WORD + 1) * 4;
+	return sizeof(struct sparse_header) + (count / MARKS_PER_WORD + 1) * 4;
 }
 
 SCALAR uint64_t threshold_size(uint64_t entries)
 {
-	return sizeof(struct steps_header) + entries * 4;
+	return sizeof(struct sparse_header) + entries * 4;
 }
 
-/* What marks stand for. The steps are ones that the tensor's dtype holds. */
-struct mark_values {
-	float step, half_step, none;
-};
+SCALAR bool is_sparse_codec(int codec)
+{
+	return codec == SHMBUF_CODEC_THRESHOLD || codec == SHMBUF_CODEC_BITMAP;
+}
+
+/* Without the side map. */
+SCALAR uint64_t message_size(struct sparse_header header)
+{
+	return header.format == ND4J_BITMAP ? bitmap_size(header.count)
+					    : threshold_size(header.entries);
+}
+
+/* What is wrong with the header of a payload of `size` bytes for `count` elements, or NULL. */
+SCALAR const char *header_problem(struct sparse_header header, int codec, uint64_t size,
+				  int64_t count)
+{
+	bool bitmap = codec == SHMBUF_CODEC_BITMAP;
+
+	if (header.format != (bitmap ? ND4J_BITMAP : ND4J_THRESHOLD))
+		return "its header names another format";
+	if (header.count != count || (uint32_t)header.entries > count ||
+	    (bitmap && header.entries != header.count))
+		return "its header has other counts";
+	if (!(header.threshold > 0 && header.threshold <= FLT_MAX))
+		return "its threshold is not a positive number";
+	if (size != message_size(header) && size != message_size(header) + marks_size(count))
+		return "its size does not match its header";
+	return NULL;
+}
 
 SCALAR struct mark_values mark_values_for(float threshold, enum shmbuf_dtype dtype)
 {
@@ -60,7 +86,7 @@ SCALAR struct mark_values mark_values_for(float threshold, enum shmbuf_dtype dty
 	return values;
 }
 
-/* These are added on top, and the negative zero changes nothing. */
+/* The side map is added to the values, so an unmarked element is -0, which changes none. */
 SCALAR struct mark_values side_map_values(void)
 {
 	struct mark_values values = { INFINITY, NAN, -0.0F };
@@ -108,7 +134,7 @@ SCALAR uint32_t entries_before(const char *entries, uint32_t entry_count, uint64
 }
 
 /* What a scan of the values found. */
-struct steps_totals {
+struct sparse_totals {
 	unsigned long long peak_bits; /* of the largest finite magnitude, as a double */
 	uint32_t marked;
 	uint32_t not_finite; /* any but 0 if there was such a value */
@@ -116,20 +142,26 @@ struct steps_totals {
 
 enum scan_mode {
 	SCAN_MARK = 1 << 0,   /* write the marks and count them; else they are read */
-	SCAN_SETTLE = 1 << 1, /* leave in the residual what the marks do not send */
-	SCAN_UNDO = 1 << 2,   /* take that back */
+	SCAN_UPDATE = 1 << 1, /* leave in the residual what the marks do not send */
+	SCAN_UNDO = 1 << 2,   /* reverse that */
 };
 
 /* For the kernels. Block b takes `tiles_per_block` tiles, from b times that on. */
-struct steps_args {
+struct sparse_args {
 	struct encode_source source;
 	uint32_t *marks, *side_map, *block_counts;
 	int32_t *entries;
-	struct steps_totals *totals;
+	struct sparse_totals *totals;
 	uint32_t tiles_per_block, most_entries;
 	struct mark_values values;
 	unsigned mode;
 	bool drop_rest; /* unmark the elements that have no entry */
 };
+
+DECLARE_KERNEL(scan_sparse_f32, struct sparse_args, TILE_THREADS)
+DECLARE_KERNEL(scan_sparse_f64, struct sparse_args, TILE_THREADS)
+DECLARE_KERNEL(find_peak_f32, struct sparse_args, TILE_THREADS)
+DECLARE_KERNEL(find_peak_f64, struct sparse_args, TILE_THREADS)
+DECLARE_KERNEL(list_entries, struct sparse_args, TILE_THREADS)
 
 #endif

@@ -1,8 +1,9 @@
+/* The CPU kernels of threshold and bitmap, compiled once for each instruction set. */
 #include "codecs/cast/vec_put.h"
 #include "codecs/sparse/sparse.h"
 
-/* A step down is the sign with a hit, so the sign is set from minus the half step down. */
-VEC uint32_t mark_word(bool wide, const char *values, struct mark_values by, vi32 *troubled)
+/* The sign bit is set for values at or below minus the half step, with a hit or without. */
+VEC uint32_t mark_word(bool wide, const char *values, struct mark_values by, vi32 *not_finite)
 {
 	uint32_t hits = 0, signs = 0;
 
@@ -11,14 +12,14 @@ VEC uint32_t mark_word(bool wide, const char *values, struct mark_values by, vi3
 
 		hits |= vf64_bits_ge(vf64_abs(v), vf64_all(by.step)) << i;
 		signs |= vf64_bits_ge(vf64_all(-by.half_step), v) << i;
-		*troubled |= (vi32)((vu64)vf64_abs(v * 0) >> 32);
+		*not_finite |= (vi32)((vu64)vf64_abs(v * 0) >> 32);
 	}
 	for (size_t i = 0; !wide && i < MARKS_PER_WORD; i += LANES) {
 		vf32 v = VEC_AT(vf32, values + i * 4);
 
 		hits |= vf32_bits_ge(vf32_abs(v), vf32_all(by.step)) << i;
 		signs |= vf32_bits_ge(vf32_all(-by.half_step), v) << i;
-		*troubled = vi32_max(*troubled, (vi32)vf32_abs(v));
+		*not_finite = vi32_max(*not_finite, (vi32)vf32_abs(v));
 	}
 	return hits | signs << 16;
 }
@@ -27,29 +28,29 @@ VEC bool mark_words(bool wide, const char *values, size_t count, struct mark_val
 		    loose_u32 *marks)
 {
 	size_t word_size = MARKS_PER_WORD * (wide ? 8 : 4), words = count / MARKS_PER_WORD;
-	vi32 troubled = { 0 };
+	vi32 not_finite = { 0 };
 
 #pragma GCC unroll 2
 	for (size_t i = 0; i < words; i++) {
 		prefetch_ahead(values + i * word_size, word_size);
-		marks[i] = mark_word(wide, values + i * word_size, by, &troubled);
+		marks[i] = mark_word(wide, values + i * word_size, by, &not_finite);
 	}
 	if (count % MARKS_PER_WORD) {
 		char padded[MARKS_PER_WORD * 8] = { 0 };
 
 		memcpy(padded, values + words * word_size, count % MARKS_PER_WORD * (wide ? 8 : 4));
-		marks[words] = mark_word(wide, padded, by, &troubled);
+		marks[words] = mark_word(wide, padded, by, &not_finite);
 	}
-	return vi32_largest(troubled) < (int32_t)F32_INFINITY;
+	return vi32_largest(not_finite) < (int32_t)F32_INFINITY;
 }
 
-/* The codes of a 16-bit float, less one, for what its magnitude must exceed to be marked. */
+/* Each limit as the bits of a 16-bit float, minus 1, so that `>` on integers means `>=`. */
 struct half_limits {
 	vi16 step, half_step, infinity;
 };
 
 /* Magnitudes compare as their bits do, so these need not be widened. */
-VEC uint64_t mark_two_words(const char *values, struct half_limits limits, vi16 *troubled)
+VEC uint64_t mark_two_words(const char *values, struct half_limits limits, vi16 *not_finite)
 {
 	uint64_t hits = 0, signs = 0;
 
@@ -58,7 +59,7 @@ VEC uint64_t mark_two_words(const char *values, struct half_limits limits, vi16 
 
 		hits |= (uint64_t)vi16_bits_gt(magnitude, limits.step) << (i + (i & 16));
 		signs |= (uint64_t)vi16_bits_gt(v ^ INT16_MIN, limits.half_step) << (i + (i & 16));
-		*troubled |= limits.infinity - magnitude;
+		*not_finite |= limits.infinity - magnitude;
 	}
 	if (VEC_BYTES == 64) {
 		hits = (hits | hits << 16) & 0xffff0000ffff;
@@ -83,20 +84,21 @@ static bool mark_halves(enum shmbuf_dtype dtype, const char *values, size_t coun
 	struct half_limits limits = { code_below(dtype, by.step), code_below(dtype, by.half_step),
 				      code_below(dtype, INFINITY) };
 	size_t rest = count % (2 * MARKS_PER_WORD), whole = count - rest;
-	vi16 troubled = { 0 };
+	vi16 not_finite = { 0 };
 
 	for (size_t i = 0; i < whole; i += 2 * MARKS_PER_WORD) {
 		prefetch_ahead(values + i * 2, 4 * MARKS_PER_WORD);
-		VEC_AT(uint64_t, marks + i / 4) = mark_two_words(values + i * 2, limits, &troubled);
+		VEC_AT(uint64_t, marks + i / 4) =
+			mark_two_words(values + i * 2, limits, &not_finite);
 	}
 	if (rest) {
 		char padded[4 * MARKS_PER_WORD] = { 0 };
 		uint64_t words = mark_two_words(memcpy(padded, values + whole * 2, rest * 2),
-						limits, &troubled);
+						limits, &not_finite);
 
 		memcpy(marks + whole / 4, &words, marks_size(rest));
 	}
-	return !vi16_bits_gt((vi16){ 0 }, troubled);
+	return !vi16_bits_gt((vi16){ 0 }, not_finite);
 }
 
 static bool mark(enum shmbuf_dtype dtype, const void *values, size_t count, struct mark_values by,
@@ -108,7 +110,7 @@ static bool mark(enum shmbuf_dtype dtype, const void *values, size_t count, stru
 				       : mark_words(false, values, count, by, marks);
 }
 
-VEC size_t settle_words(enum shmbuf_dtype dtype, const char *input, char *residual, size_t count,
+VEC size_t update_words(enum shmbuf_dtype dtype, const char *input, char *residual, size_t count,
 			struct mark_values by, float bound, loose_u32 *marks)
 {
 	const float choices[] = { by.none, by.step, -by.half_step, -by.step };
@@ -116,7 +118,7 @@ VEC size_t settle_words(enum shmbuf_dtype dtype, const char *input, char *residu
 
 	for (; i + MARKS_PER_WORD <= count; i += MARKS_PER_WORD) {
 		vf32 values[MARKS_PER_WORD / LANES], sent[MARKS_PER_WORD / LANES];
-		vi32 troubled = { 0 };
+		vi32 not_finite = { 0 };
 
 		prefetch_ahead(input + i * size, MARKS_PER_WORD * size);
 		prefetch_ahead(residual + i * 4, MARKS_PER_WORD * 4);
@@ -124,9 +126,9 @@ VEC size_t settle_words(enum shmbuf_dtype dtype, const char *input, char *residu
 			values[j] = vf32_load_as(dtype, input + (i + j * LANES) * size) +
 				    VEC_AT(vf32, residual + i * 4 + j * VEC_BYTES);
 
-		uint32_t word = mark_word(false, (const char *)values, by, &troubled);
+		uint32_t word = mark_word(false, (const char *)values, by, &not_finite);
 
-		if (unlikely(vi32_any(troubled >= (int32_t)F32_INFINITY)))
+		if (unlikely(vi32_any(not_finite >= (int32_t)F32_INFINITY)))
 			break;
 		marks[i / MARKS_PER_WORD] = word;
 		vf32_by_marks(sent, &word, choices);
@@ -137,14 +139,14 @@ VEC size_t settle_words(enum shmbuf_dtype dtype, const char *input, char *residu
 	return i;
 }
 
-static size_t mark_and_settle(enum shmbuf_dtype dtype, const void *input, void *residual,
+static size_t mark_and_update(enum shmbuf_dtype dtype, const void *input, void *residual,
 			      size_t count, struct mark_values by, float bound, void *marks)
 {
 	if (dtype == SHMBUF_FLOAT16)
-		return settle_words(SHMBUF_FLOAT16, input, residual, count, by, bound, marks);
+		return update_words(SHMBUF_FLOAT16, input, residual, count, by, bound, marks);
 	if (dtype == SHMBUF_BFLOAT16)
-		return settle_words(SHMBUF_BFLOAT16, input, residual, count, by, bound, marks);
-	return settle_words(SHMBUF_FLOAT32, input, residual, count, by, bound, marks);
+		return update_words(SHMBUF_BFLOAT16, input, residual, count, by, bound, marks);
+	return update_words(SHMBUF_FLOAT32, input, residual, count, by, bound, marks);
 }
 
 static uint32_t count_marks(const void *marks, size_t words)
@@ -154,7 +156,7 @@ static uint32_t count_marks(const void *marks, size_t words)
 	for (size_t i = 0; i < words; i++) {
 		uint32_t word = ((const loose_u32 *)marks)[i], bits = (word | word >> 16) & 0xffff;
 
-		/* Unlike the instruction that counts bits, this turns into vectors. */
+		/* The compiler vectorises this, but not a popcount instruction. */
 		bits -= bits >> 1 & 0x5555;
 		bits = (bits & 0x3333) + (bits >> 2 & 0x3333);
 		bits = (bits + (bits >> 4)) & 0x0f0f;
@@ -174,22 +176,23 @@ static size_t list(const void *marks, size_t words, uint32_t first, int32_t *ent
 
 	for (size_t start = 0; start < words; start += 64) {
 		size_t some = MIN(64, words - start), i = 0;
-		uint64_t busy = 0;
+		uint64_t with_hits = 0;
 
 		for (; i + LANES <= some; i += LANES)
-			busy |= (uint64_t)vf32_bits_ge(
+			with_hits |=
+				(uint64_t)vf32_bits_ge(
 					vf32_from_i32(VEC_AT(vi32, word_at + start + i) & 0xffff),
 					vf32_all(1))
 				<< i;
 		for (; i < some; i++)
-			busy |= (uint64_t)((word_at[start + i] & 0xffff) != 0) << i;
-		for (; busy; busy &= busy - 1) {
-			size_t index = start + __builtin_ctzll(busy);
+			with_hits |= (uint64_t)((word_at[start + i] & 0xffff) != 0) << i;
+		for (; with_hits; with_hits &= with_hits - 1) {
+			size_t index = start + __builtin_ctzll(with_hits);
 			uint32_t word = word_at[index], hits = word & 0xffff;
 			uint32_t before = first + (uint32_t)index * MARKS_PER_WORD + 1;
 
 			do {
-				for (int turn = 0; turn < 2; turn++) {
+				for (int unrolled = 0; unrolled < 2; unrolled++) {
 					unsigned bit = __builtin_ctz(hits | 0x8000);
 					uint32_t down = -(word >> 16 >> bit & 1);
 
@@ -203,8 +206,8 @@ static size_t list(const void *marks, size_t words, uint32_t first, int32_t *ent
 	return count;
 }
 
-static void sum_whole_steps(const struct marks_input *inputs, size_t input_count, size_t count,
-			    char *values, enum put put)
+static void sum_whole(const struct marks_input *inputs, size_t input_count, size_t count,
+		      char *values, enum put put)
 {
 	float choices[GROUP_SIZE][4];
 
@@ -215,7 +218,7 @@ static void sum_whole_steps(const struct marks_input *inputs, size_t input_count
 		       sizeof(choices[k]));
 		prefetch_ahead(inputs[k].marks, count / 4);
 	}
-	for (size_t i = 0; i < count; i += SUM_STEP) {
+	for (size_t i = 0; i < count; i += SUM_STRIDE) {
 		vf32 sums[SUM_VECTORS], steps[SUM_VECTORS];
 
 		sums_begin(sums, values + i * 4, put);
@@ -235,26 +238,26 @@ static void sum_whole_steps(const struct marks_input *inputs, size_t input_count
 static void read_marks(const struct marks_input *inputs, size_t input_count, size_t count,
 		       void *values, enum put put)
 {
-	size_t rest = count % SUM_STEP, whole = count - rest;
+	size_t rest = count % SUM_STRIDE, whole = count - rest;
 
-	sum_whole_steps(inputs, input_count, whole, values, put);
+	sum_whole(inputs, input_count, whole, values, put);
 	if (!rest)
 		return;
 
-	char padded[SUM_STEP / 4] = { 0 }, sums[SUM_STEP * 4] = { 0 },
-			       *last = (char *)values + whole * 4;
+	char padded[SUM_STRIDE / 4] = { 0 }, sums[SUM_STRIDE * 4] = { 0 },
+				 *last = (char *)values + whole * 4;
 
 	if (put == PUT_ADD)
 		memcpy(sums, last, rest * 4);
 	for (size_t k = 0; k < input_count; k++) {
 		memcpy(padded, inputs[k].marks + whole / 4, marks_size(rest));
-		sum_whole_steps(&(struct marks_input){ padded, inputs[k].by }, 1, SUM_STEP, sums,
-				put_in_turn(put, k));
+		sum_whole(&(struct marks_input){ padded, inputs[k].by }, 1, SUM_STRIDE, sums,
+			  put_in_turn(put, k));
 	}
 	memcpy(last, sums, rest * 4);
 }
 
-/* The choices are the codes of the steps, so picking one is all the conversion that there is. */
+/* `choices` hold the 16-bit codes of the steps, so the selected values need no conversion. */
 VEC void store_halves(const char *marks, const float *choices, char *to, enum put put)
 {
 	vf32 codes[SUM_VECTORS];
@@ -277,13 +280,13 @@ static void read_halves(struct marks_input input, size_t count, enum shmbuf_dtyp
 		 half_step = half_code(dtype, input.by.half_step);
 	const float choices[] = { 0, f32_from_bits(step), f32_from_bits(half_step | 0x8000),
 				  f32_from_bits(step | 0x8000) };
-	size_t rest = count % SUM_STEP, whole = count - rest;
+	size_t rest = count % SUM_STRIDE, whole = count - rest;
 
 	prefetch_ahead(input.marks, count / 4);
-	for (size_t i = 0; i < whole; i += SUM_STEP)
+	for (size_t i = 0; i < whole; i += SUM_STRIDE)
 		store_halves(input.marks + i / 4, choices, (char *)to + i * 2, put);
 	if (rest) {
-		char padded[SUM_STEP / 4] = { 0 }, last[SUM_STEP * 2];
+		char padded[SUM_STRIDE / 4] = { 0 }, last[SUM_STRIDE * 2];
 
 		store_halves(memcpy(padded, input.marks + whole / 4, marks_size(rest)), choices,
 			     last, PUT_STORE);
@@ -302,7 +305,7 @@ VEC vi32 positions_at(const loose_i32 *entries)
 static bool in_order(const void *entries, size_t count, uint32_t first, uint32_t end)
 {
 	const loose_i32 *entry = entries;
-	bool right =
+	bool valid =
 		!count || (entry_position(entry[0]) > first && entry_position(entry[0]) <= end &&
 			   entry_position(entry[count - 1]) <= end);
 	vi32 rising = vi32_all(-1);
@@ -313,13 +316,13 @@ static bool in_order(const void *entries, size_t count, uint32_t first, uint32_t
 		rising &= positions_at(entry + i) > positions_at(entry + i - 1);
 	}
 	for (; i < count; i++)
-		right &= entry_position(entry[i]) > entry_position(entry[i - 1]);
-	return right && !vi32_any(~rising);
+		valid &= entry_position(entry[i]) > entry_position(entry[i - 1]);
+	return valid && !vi32_any(~rising);
 }
 
-const struct steps_kernels ISA(steps_kernels) = {
+const struct sparse_kernels ISA(sparse_kernels) = {
 	.mark = mark,
-	.mark_and_settle = mark_and_settle,
+	.mark_and_update = mark_and_update,
 	.count = count_marks,
 	.list = list,
 	.read = read_marks,

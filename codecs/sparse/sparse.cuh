@@ -55,30 +55,46 @@ DEVICE float value_of_mark(const uint32_t *marks, int i, struct mark_values by)
 /* The entries that a threshold payload has room for, whatever its header says. */
 DEVICE uint32_t entry_count_of(const char *payload, uint64_t size)
 {
-	uint64_t claimed = (uint32_t)((const struct steps_header *)payload)->entries;
+	uint64_t claimed = (uint32_t)((const struct sparse_header *)payload)->entries;
 
 	return threshold_size(claimed) <= size ? (uint32_t)claimed : 0;
 }
 
 DEVICE uint32_t find_first_entry(const char *payload, uint64_t size, int64_t first)
 {
-	return entries_before(payload + sizeof(struct steps_header), entry_count_of(payload, size),
+	return entries_before(payload + sizeof(struct sparse_header), entry_count_of(payload, size),
 			      first);
 }
 
-/* The whole block marks in `tile` the entries from `next` on that lie in it. Returns the next. */
+/* Called by the whole grid, whose threads each check some of the entries. */
+DEVICE bool sparse_is_valid(int codec, const char *payload, uint64_t size, int64_t count)
+{
+	struct sparse_header header = *(const struct sparse_header *)payload;
+	const char *entries = payload + sizeof(header);
+	bool valid = !header_problem(header, codec, size, count);
+	uint64_t end = valid && codec == SHMBUF_CODEC_THRESHOLD ? header.entries : 0;
+
+	for (uint64_t i = grid_thread(); i < end; i += grid_threads()) {
+		uint32_t position = entry_position(entry_at(entries, i));
+
+		valid &= position <= count &&
+			 position > (i ? entry_position(entry_at(entries, i - 1)) : 0);
+	}
+	return valid;
+}
+
+/* After a barrier, the whole block marks the tile's entries from `next` on. Returns the next. */
 DEVICE uint32_t mark_entries(const char *payload, uint32_t entries, uint32_t next, int64_t first,
 			     uint32_t *tile)
 {
 	int taken;
 
-	__syncthreads();
 	tile[threadIdx.x] = 0;
 	__syncthreads();
 	do {
 		uint64_t index = (uint64_t)next + threadIdx.x;
 		int32_t entry = index < entries
-					? entry_at(payload + sizeof(struct steps_header), index)
+					? entry_at(payload + sizeof(struct sparse_header), index)
 					: 0;
 		uint32_t place = entry_position(entry) - 1 - (uint32_t)first;
 
@@ -92,52 +108,12 @@ DEVICE uint32_t mark_entries(const char *payload, uint32_t entries, uint32_t nex
 	return next;
 }
 
-struct steps_tile {
-	const char *payload;
-	uint64_t size;
-	int64_t first, total;
-	unsigned count;
-	enum shmbuf_dtype dtype;
-	bool sparse;
-	float none; /* what an element that a sparse message leaves out is read as */
-};
-
-/* Called by the whole block. `*next` is the first entry that no earlier tile has taken. */
-DEVICE void read_steps(const struct steps_tile &tile, uint32_t *next, float *values)
-{
-	__shared__ uint32_t listed[TILE_WORDS];
-	const uint32_t *words = (const uint32_t *)(tile.payload + sizeof(struct steps_header) +
-						   marks_size(tile.first));
-	struct mark_values by =
-		mark_values_for(((const struct steps_header *)tile.payload)->threshold, tile.dtype);
-	uint64_t size = bitmap_size(tile.total);
-	uint32_t marks[QUADS];
-
-	if (tile.sparse) {
-		uint32_t entries = entry_count_of(tile.payload, tile.size);
-
-		*next = mark_entries(tile.payload, entries, *next, tile.first, listed);
-		words = listed;
-		size = threshold_size(entries);
-		by.none = tile.none;
-	}
-	load_marks(words, tile.count, marks);
-	EACH(i, SHARE)
-		values[i] = value_of_mark(marks, i, by);
-	if (tile.size != size + marks_size(tile.total))
-		return;
-	load_marks((const uint32_t *)(tile.payload + size + marks_size(tile.first)), tile.count,
-		   marks);
-	EACH(i, SHARE)
-		values[i] += value_of_mark(marks, i, side_map_values());
-}
-
 DEVICE uint32_t warp_running_sum(uint32_t value)
 {
-	EACH(step, 5) {
-		uint32_t below = __shfl_up_sync(FULL_WARP, value, 1 << step);
+	EACH(bit, 5) {
+		uint32_t below = __shfl_up_sync(FULL_WARP, value, 1 << bit);
 
-		value += threadIdx.x % WARP >= 1U << step ? below : 0;
+		value += threadIdx.x % WARP >= 1U << bit ? below : 0;
 	}
 	return value;
 }
@@ -162,7 +138,7 @@ DEVICE uint32_t block_sum_before(uint32_t value, uint32_t *total)
 
 /* Returns how many it marked. */
 template <typename T>
-DEVICE uint32_t mark_share(const struct steps_args &args, int64_t first, unsigned count,
+DEVICE uint32_t mark_share(const struct sparse_args &args, int64_t first, unsigned count,
 			   const T *values, uint32_t *marks)
 {
 	uint32_t side_marks[QUADS] = { 0 }, marked = 0;
@@ -191,7 +167,7 @@ DEVICE uint32_t mark_share(const struct steps_args &args, int64_t first, unsigne
 	return marked;
 }
 
-template <typename T> DEVICE void find_peak(const struct steps_args &args)
+template <typename T> DEVICE void find_peak(const struct sparse_args &args)
 {
 	T peak = 0;
 
@@ -204,17 +180,17 @@ template <typename T> DEVICE void find_peak(const struct steps_args &args)
 	}
 	peak = warp_max(peak);
 
-	/* Most warps find that a larger peak is there already, and spare the atomic. */
+	/* Most warps find a larger peak there already, and skip the atomic. */
 	if (threadIdx.x % WARP == 0 && f64_bits(peak) > args.totals->peak_bits)
 		atomicMax(&args.totals->peak_bits, (unsigned long long)f64_bits(peak));
 }
 
-template <typename T> DEVICE void scan_steps(const struct steps_args &args)
+template <typename T> DEVICE void scan_sparse(const struct sparse_args &args)
 {
 	struct encode_source source = args.source;
 	uint32_t marked = 0, total;
 
-	/* Undoing takes the input alone from the sum of the residual and what was sent. */
+	/* Undoing computes residual + sent - input, so it loads the input by itself. */
 	if (args.mode & SCAN_UNDO)
 		source.residual = NULL;
 	EACH_TILE_OF_SPAN(first, source.count, args.tiles_per_block) {
@@ -253,7 +229,7 @@ template <typename T> DEVICE void scan_steps(const struct steps_args &args)
 }
 
 /* A block adds up the counts of those before it itself, so it waits for none of them. */
-DEVICE void list_marks(const struct steps_args &args)
+DEVICE void list_marks(const struct sparse_args &args)
 {
 	uint32_t earlier = 0, listed, total;
 

@@ -1,3 +1,4 @@
+/* Sums and means of raw or encoded tensors. docs/codecs.md has examples. */
 #ifndef SHMBUF_ACCUMULATE_H
 #define SHMBUF_ACCUMULATE_H
 
@@ -47,15 +48,17 @@ struct shmbuf_accumulate_options {
  * Integers are added exactly, and a mean is rounded to nearest even. A scale needs a float `out`. A
  * bool `out` is true where the result is not 0, so a sum of bools is their logical or.
  *
- * @return 0, or -ERANGE if an integer result does not fit `out`, or with `write_back` an input. The
- *         inputs are then unchanged. So is `out`, if it is an input or `add` or `write_back` is
- *         set. On a GPU the call waits for its stream, unless the dtypes prove that the result
- * fits.
+ * On a GPU the call waits for its stream if it has to check the range of integers, which the dtypes
+ * often make needless, or a threshold, bitmap or lossless payload.
+ *
+ * @return 0; -ERANGE if an integer result does not fit `out`, or with `write_back` an input; or
+ *         -EBADMSG for a malformed payload. The inputs are then unchanged. So is `out`, if it is an
+ *         input or `add` or `write_back` is set.
  */
 SHMBUF_API int shmbuf_accumulate(struct shmbuf_tensor *out, const struct shmbuf_tensor *inputs,
 				 size_t count, const struct shmbuf_accumulate_options *options);
 
-/** float32, float64, int64 or uint64: what holds a sum of `dtype`. SHMBUF_NO_DTYPE for complex. */
+/** float32, float64, int64 or uint64: what holds a sum of `dtype`. SHMBUF_NO_DTYPE if none does. */
 SHMBUF_API enum shmbuf_dtype shmbuf_accumulator_dtype(enum shmbuf_dtype dtype);
 
 #endif

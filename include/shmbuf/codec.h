@@ -3,7 +3,9 @@
  *
  * Tensors may have any strides and lie on any device. Work on a GPU is queued on the given stream;
  * a result on the host is complete on return. Codecs whose size depends on the data wait for their
- * stream at the end of encoding, to learn that size.
+ * stream: at the end of encoding to learn that size, and in decoding to report a malformed payload.
+ * Elements and payloads may have any alignment. Options whose `reserved` words are set give
+ * -ENOTSUP.
  */
 #ifndef SHMBUF_CODEC_H
 #define SHMBUF_CODEC_H
@@ -104,15 +106,15 @@ SHMBUF_API int shmbuf_encode(struct shmbuf_tensor *out, const struct shmbuf_tens
 /**
  * Decode into `out`, casting if its dtype is another. A zeroed `out` is allocated in `pool`, which
  * may be on any device; NULL is the default pool of the tensor's. A raw tensor is copied.
- * @return 0, or -EBADMSG for a malformed payload on the host. One on a GPU has only its size
- *         checked, and is decoded within its bounds.
+ * @return 0, or -EBADMSG for a malformed payload. A given `out` may then be partly written.
  */
 SHMBUF_API int shmbuf_decode(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 			     struct shmbuf_pool *pool, shmbuf_stream stream);
 
 /**
  * As shmbuf_decode(), with the dtype of a zeroed `out` given. Rounds once, to nearest even.
- * Integers saturate, and NaN becomes the integer 0. Complex tensors cast only to their own dtype.
+ * Integers saturate, and NaN becomes the integer 0. Complex and opaque tensors cast only to their
+ * own dtype.
  */
 SHMBUF_API int shmbuf_cast(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 			   enum shmbuf_dtype dtype, struct shmbuf_pool *pool, shmbuf_stream stream);

@@ -1,3 +1,4 @@
+/* Choosing the instruction set: the best that the CPU has, or the one that the user names. */
 #include "shmbuf/simd/isa.h"
 
 #include "shmbuf/base/error.h"

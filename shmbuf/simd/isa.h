@@ -1,4 +1,6 @@
 /*
+ * Selecting among the builds of a kernel for each instruction set, or tier.
+ *
  * Files listed in Meson's `isa_sources` are compiled once for each tier, with ISA_SUFFIX and one of
  * BUILD_PORTABLE, BUILD_AVX2 and BUILD_AVX512 defined. Such a file defines `ISA(table)`; its user
  * says `ISA_DECLARE(const struct kernels, table);` once, and `ISA_SELECT(table)->run(...)` to call.

@@ -123,11 +123,6 @@ SCALAR uint16_t f16_from_f32(float value)
 #endif
 }
 
-SCALAR float f32_from_e5m2(uint8_t code)
-{
-	return f32_from_f16((uint16_t)(code << 8));
-}
-
 SCALAR uint8_t e5m2_from_f32(float value)
 {
 	return (uint8_t)small_float_from_f32(value, 8, 2, 15, 65536);

@@ -1,7 +1,7 @@
 /*
  * Vectors as wide as the tier's registers, for files in `isa_sources`. They are the compiler's
  * vector types, so C's operators work on them; a comparison gives -1 or 0 in each lane, and a cast
- * keeps the bits. This header adds what operators cannot say. Pointers have any alignment.
+ * keeps the bits. This header adds what operators cannot express. Pointers have any alignment.
  */
 #ifndef SHMBUF_SIMD_VEC_H
 #define SHMBUF_SIMD_VEC_H
@@ -93,13 +93,13 @@ VEC vf32 vf32_from_i32(vi32 v)
  *   vi32_pack_float8(sums, signs, fraction)  one of float8, from four of vf32_small_float_sum()
  *   vf32_add_exact_product(v, a, b)          v + a * b, where that product needs no rounding
  *   vf32_nan_in_either(a, b), vi32_any(mask)
- *   vf32_round_to_f16(v)                     there and back
+ *   vf32_round_to_f16(v)                     to float16 and back
  *   vf32_load_e5m2(pointer), vf32_load_e4m3_over_256(pointer)
  *   vf32_load_f16(pointer), vf32_pack_f16(a, b)
  *   vf32_bits_ge(a, b), vf64_bits_ge(a, b)   a bit for each lane where a >= b
  *   vi16_bits_gt(a, b)                       and where a > b
  *   vf32_by_marks(out, word, choices)        16 floats, each chosen of four by bits i and i + 16
- *   vec_stream(pointer, vi32)                a store past the caches, aligned to 16 bytes
+ *   vec_stream(pointer, vi32)                a non-temporal store, aligned to 16 bytes
  *   vec_stream_end()                         before another thread reads what was streamed
  */
 #if defined(BUILD_AVX512)
@@ -111,8 +111,8 @@ VEC vf32 vf32_from_i32(vi32 v)
 #endif
 
 /*
- * Has the hardware round a magnitude that is not NaN, as small_float_code() does. The code is the
- * low half of the result, as a signed number, plus its exponent field moved to the code's.
+ * Rounds by a float addition a magnitude that is not NaN, as small_float_code() does. The code is
+ * the low half of the result, as a signed number, plus its exponent field moved to the code's.
  */
 VEC vi32 vf32_small_float_sum(vf32 magnitude, int fraction, int bias)
 {

@@ -2,7 +2,10 @@
 #include <immintrin.h>
 
 #define X86(name) _mm256_##name
+#define X86_HALF(name) _mm_##name
+#define LOAD_BYTES(from) _mm_cvtsi64_si128(VEC_AT(int64_t, from))
 typedef __m256i x86_int;
+typedef __m128i x86_half;
 
 /* Packing works on each 16 bytes apart, which leaves the elements of its arguments interleaved. */
 VEC vi32 order_two_packed(x86_int v)
@@ -24,59 +27,9 @@ VEC int32_t vi32_largest(vi32 v)
 	return vi32_max(v, __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6))[0];
 }
 
-VEC vi32 vi32_load_u8(const void *from)
-{
-	return (vi32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(VEC_AT(int64_t, from)));
-}
-
-VEC vi32 vi32_load_u16(const void *from)
-{
-	return (vi32)_mm256_cvtepu16_epi32(VEC_AT(__m128i, from));
-}
-
-VEC vi32 vi32_load_i8(const void *from)
-{
-	return (vi32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(VEC_AT(int64_t, from)));
-}
-
-VEC vi32 vi32_load_i16(const void *from)
-{
-	return (vi32)_mm256_cvtepi16_epi32(VEC_AT(__m128i, from));
-}
-
-VEC __m128i halves_of(vf32 v)
-{
-	return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
-}
-
-VEC vf32 vf32_round_to_f16(vf32 v)
-{
-	return _mm256_cvtph_ps(halves_of(v));
-}
-
-VEC vf32 vf32_load_f16(const void *from)
-{
-	return _mm256_cvtph_ps(VEC_AT(__m128i, from));
-}
-
 VEC vi32 vf32_pack_f16(vf32 a, vf32 b)
 {
 	return (vi32)_mm256_set_m128i(halves_of(b), halves_of(a));
-}
-
-VEC vf32 vf32_load_e5m2(const void *from)
-{
-	return _mm256_cvtph_ps(
-		_mm_slli_epi16(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(VEC_AT(int64_t, from))), 8));
-}
-
-VEC vf32 vf32_load_e4m3_over_256(const void *from)
-{
-	typedef uint16_t halves __attribute__((vector_size(VEC_BYTES / 2)));
-	halves codes = (halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(VEC_AT(int64_t, from))) << 7;
-
-	/* The exponent's top bit holds a copy of the sign. This clears it, but sets it for NaN. */
-	return _mm256_cvtph_ps((__m128i)(codes ^ ((codes + 0x80) & 0x4000)));
 }
 
 VEC uint32_t vf32_bits_ge(vf32 a, vf32 b)
@@ -121,9 +74,4 @@ VEC void vec_stream(void *to, vi32 v)
 {
 	_mm_stream_si128(to, _mm256_castsi256_si128((__m256i)v));
 	_mm_stream_si128((__m128i *)to + 1, _mm256_extracti128_si256((__m256i)v, 1));
-}
-
-VEC void vec_stream_end(void)
-{
-	_mm_sfence();
 }

@@ -2,7 +2,10 @@
 #include <immintrin.h>
 
 #define X86(name) _mm512_##name
+#define X86_HALF(name) _mm256_##name
+#define LOAD_BYTES(from) VEC_AT(__m128i, from)
 typedef __m512i x86_int;
+typedef __m256i x86_half;
 
 /* Packing works on each 16 bytes apart, which leaves the elements of its arguments interleaved. */
 VEC vi32 order_two_packed(x86_int v)
@@ -26,58 +29,9 @@ VEC int32_t vi32_largest(vi32 v)
 	return _mm512_reduce_max_epi32((__m512i)v);
 }
 
-VEC vi32 vi32_load_u8(const void *from)
-{
-	return (vi32)_mm512_cvtepu8_epi32(VEC_AT(__m128i, from));
-}
-
-VEC vi32 vi32_load_u16(const void *from)
-{
-	return (vi32)_mm512_cvtepu16_epi32(VEC_AT(__m256i, from));
-}
-
-VEC vi32 vi32_load_i8(const void *from)
-{
-	return (vi32)_mm512_cvtepi8_epi32(VEC_AT(__m128i, from));
-}
-
-VEC vi32 vi32_load_i16(const void *from)
-{
-	return (vi32)_mm512_cvtepi16_epi32(VEC_AT(__m256i, from));
-}
-
-VEC __m256i halves_of(vf32 v)
-{
-	return _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
-}
-
-VEC vf32 vf32_round_to_f16(vf32 v)
-{
-	return _mm512_cvtph_ps(halves_of(v));
-}
-
-VEC vf32 vf32_load_f16(const void *from)
-{
-	return _mm512_cvtph_ps(VEC_AT(__m256i, from));
-}
-
 VEC vi32 vf32_pack_f16(vf32 a, vf32 b)
 {
 	return (vi32)_mm512_inserti64x4(_mm512_castsi256_si512(halves_of(a)), halves_of(b), 1);
-}
-
-VEC vf32 vf32_load_e5m2(const void *from)
-{
-	return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(VEC_AT(__m128i, from)), 8));
-}
-
-VEC vf32 vf32_load_e4m3_over_256(const void *from)
-{
-	typedef uint16_t halves __attribute__((vector_size(VEC_BYTES / 2)));
-	halves codes = (halves)_mm256_cvtepi8_epi16(VEC_AT(__m128i, from)) << 7;
-
-	/* The exponent's top bit holds a copy of the sign. This clears it, but sets it for NaN. */
-	return _mm512_cvtph_ps((__m256i)(codes ^ ((codes + 0x80) & 0x4000)));
 }
 
 /*
@@ -136,9 +90,4 @@ VEC void vec_stream(void *to, vi32 v)
 	_mm_stream_si128((__m128i *)to + 1, _mm512_extracti32x4_epi32((__m512i)v, 1));
 	_mm_stream_si128((__m128i *)to + 2, _mm512_extracti32x4_epi32((__m512i)v, 2));
 	_mm_stream_si128((__m128i *)to + 3, _mm512_extracti32x4_epi32((__m512i)v, 3));
-}
-
-VEC void vec_stream_end(void)
-{
-	_mm_sfence();
 }

@@ -1,4 +1,7 @@
-/* What AVX2 and AVX-512 do alike. X86() names an intrinsic, and x86_int its integer vector. */
+/*
+ * What AVX2 and AVX-512 do alike. X86() names an intrinsic, and x86_int its integer vector.
+ * X86_HALF() and x86_half are those of half the width, and LOAD_BYTES() loads LANES bytes.
+ */
 
 VEC vi32 vi32_min(vi32 a, vi32 b)
 {
@@ -68,4 +71,58 @@ VEC vi32 vi32_pack_float8(const vi32 *sums, const vf32 *signs, int fraction)
 	return order_four_packed(
 		X86(packs_epi16)(codes[0], codes[1]) |
 		(X86(packs_epi16)(negative[0], negative[1]) & X86(set1_epi8)(-128)));
+}
+
+VEC vi32 vi32_load_u8(const void *from)
+{
+	return (vi32)X86(cvtepu8_epi32)(LOAD_BYTES(from));
+}
+
+VEC vi32 vi32_load_i8(const void *from)
+{
+	return (vi32)X86(cvtepi8_epi32)(LOAD_BYTES(from));
+}
+
+VEC vi32 vi32_load_u16(const void *from)
+{
+	return (vi32)X86(cvtepu16_epi32)(VEC_AT(x86_half, from));
+}
+
+VEC vi32 vi32_load_i16(const void *from)
+{
+	return (vi32)X86(cvtepi16_epi32)(VEC_AT(x86_half, from));
+}
+
+VEC x86_half halves_of(vf32 v)
+{
+	return X86(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT);
+}
+
+VEC vf32 vf32_round_to_f16(vf32 v)
+{
+	return X86(cvtph_ps)(halves_of(v));
+}
+
+VEC vf32 vf32_load_f16(const void *from)
+{
+	return X86(cvtph_ps)(VEC_AT(x86_half, from));
+}
+
+VEC vf32 vf32_load_e5m2(const void *from)
+{
+	return X86(cvtph_ps)(X86_HALF(slli_epi16)(X86_HALF(cvtepu8_epi16)(LOAD_BYTES(from)), 8));
+}
+
+VEC vf32 vf32_load_e4m3_over_256(const void *from)
+{
+	typedef uint16_t halves __attribute__((vector_size(VEC_BYTES / 2)));
+	halves codes = (halves)X86_HALF(cvtepi8_epi16)(LOAD_BYTES(from)) << 7;
+
+	/* The exponent's top bit holds a copy of the sign. This clears it, but sets it for NaN. */
+	return X86(cvtph_ps)((x86_half)(codes ^ ((codes + 0x80) & 0x4000)));
+}
+
+VEC void vec_stream_end(void)
+{
+	_mm_sfence();
 }

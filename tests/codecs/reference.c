@@ -182,9 +182,9 @@ static double step_for(double value, double step, double half_step)
 	return value >= step ? step : value <= -step ? -step : value <= -half_step ? -half_step : 0;
 }
 
-uint64_t reference_steps(uint32_t *words, struct shmbuf_tensor *decoded,
-			 const struct shmbuf_tensor *input, struct shmbuf_tensor *residual,
-			 struct steps_rule rule)
+uint64_t reference_sparse(uint32_t *words, struct shmbuf_tensor *decoded,
+			  const struct shmbuf_tensor *input, struct shmbuf_tensor *residual,
+			  struct sparse_rule rule)
 {
 	enum shmbuf_dtype work = input->dtype == SHMBUF_FLOAT64 ? SHMBUF_FLOAT64 : SHMBUF_FLOAT32;
 	int64_t count = shmbuf_tensor_count(input);

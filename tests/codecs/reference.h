@@ -25,7 +25,7 @@ void set_value(struct shmbuf_tensor *tensor, int64_t index, long double value);
 /* An element of a scaled codec's payload, as docs/codecs.md lays it out. */
 double scaled_value_at(const struct shmbuf_tensor *encoded, int64_t index);
 
-struct steps_rule {
+struct sparse_rule {
 	float threshold;
 	bool bitmap, half_steps;
 	double clip;
@@ -36,8 +36,8 @@ struct steps_rule {
  * Fill the zeroed `words` with a threshold or bitmap payload, and `decoded` with what it stands
  * for. `residual` may be NULL. Returns the payload's size.
  */
-uint64_t reference_steps(uint32_t *words, struct shmbuf_tensor *decoded,
-			 const struct shmbuf_tensor *input, struct shmbuf_tensor *residual,
-			 struct steps_rule rule);
+uint64_t reference_sparse(uint32_t *words, struct shmbuf_tensor *decoded,
+			  const struct shmbuf_tensor *input, struct shmbuf_tensor *residual,
+			  struct sparse_rule rule);
 
 #endif

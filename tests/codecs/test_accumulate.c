@@ -1,3 +1,4 @@
+/* shmbuf_accumulate() against a plain reference. */
 #include "tests/codecs/fixtures.h"
 
 #define MOST_INPUTS 300
@@ -403,6 +404,10 @@ TEST(bad_sums_are_refused)
 	check_refused(fine, (options){ .first = 4, .count = 5 }, "not within the 8");
 	check_refused(payload, (options){ .first = 4, .count = 4 }, "multiple of 4096");
 	check_refused(payload, (options){ .write_back = true }, "encoded");
+	check_refused(fine, (options){ .op = 2 }, "unknown reduction");
+	check_refused(fine, (options){ .dtype = SHMBUF_DTYPE_END }, "into unknown");
+	assert_fails(shmbuf_accumulate(unset_tensor(), fine, 1, &(options){ .reserved[3] = 1 }),
+		     ENOTSUP, "reserved");
 	assert_fails(shmbuf_accumulate(unset_tensor(), fine, 0, NULL), EINVAL, "no inputs");
 	assert_fails(shmbuf_accumulate(zeros(SHMBUF_FLOAT32, 7), fine, 1, NULL), EINVAL,
 		     "output's shape");

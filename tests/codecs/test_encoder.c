@@ -77,6 +77,69 @@ TEST(bad_options_are_refused)
 		     EINVAL, "already encoded");
 }
 
+TEST(options_of_a_later_release_are_refused)
+{
+	struct shmbuf_codec_state later = { .reserved[2] = 1 };
+	const struct shmbuf_encode_options cases[] = { { .reserved[3] = 1 }, { .state = &later } };
+	struct shmbuf_encoder *encoder;
+
+	FOR_EACH(options, cases)
+		assert_fails(
+			shmbuf_encode(unset_tensor(), zeros(SHMBUF_FLOAT32, 4), "int8", options),
+			ENOTSUP, "reserved");
+	assert_fails(shmbuf_encoder_create("int8",
+					   &(struct shmbuf_encoder_options){ .reserved[0] = 1 },
+					   &encoder),
+		     ENOTSUP, "reserved");
+}
+
+TEST(with_a_residual_a_half_sends_its_limit_and_keeps_the_rest)
+{
+	static const struct {
+		const char *spec;
+		enum shmbuf_dtype dtype;
+		double value, sent;
+	} cases[] = {
+		{ "fp16", SHMBUF_FLOAT32, 1e5, 65504 },
+		{ "fp16", SHMBUF_FLOAT64, 1e15, 65504 },
+		{ "fp16", SHMBUF_BFLOAT16, 0x1p20, 65536 },
+		{ "bf16", SHMBUF_FLOAT16, 65504, 65280 },
+		{ "bf16", SHMBUF_FLOAT32, FLT_MAX, 0x1.fep127 },
+	};
+
+	FOR_EACH(row, cases) {
+		struct shmbuf_encode_options options = { .residual = unset_tensor() };
+		struct shmbuf_tensor *values =
+			VECTOR(row->dtype, row->value, -row->value, 1, -INFINITY, NAN);
+		double rest = row->value - row->sent;
+
+		trying("%s of %s", row->spec, shmbuf_dtype_name(row->dtype));
+		assert_same(decoded(encoded(placed(values), row->spec, &options)),
+			    VECTOR(row->dtype, row->sent, -row->sent, 1, -INFINITY, NAN));
+		assert_same(options.residual,
+			    VECTOR(shmbuf_accumulator_dtype(row->dtype), rest, -rest, 0, 0, 0));
+	}
+}
+
+TEST(a_message_that_clipped_can_be_taken_back)
+{
+	struct shmbuf_tensor *small = placed(VECTOR(SHMBUF_FLOAT32, 0.5, -3));
+	struct shmbuf_message message = { 0 }, out;
+	struct shmbuf_encoder *encoder;
+
+	assert_ok(shmbuf_encoder_create("threshold:1",
+					&(struct shmbuf_encoder_options){ .clip = 5 }, &encoder));
+	next_payload(encoder, "w", small);
+	add_entry(&message, "w", placed(VECTOR(SHMBUF_FLOAT32, 100, -100)));
+	assert_ok(shmbuf_encoder_encode_message(encoder, &out, &message, NULL, NULL));
+	assert_same(shmbuf_encoder_residual(encoder, "w"), VECTOR(SHMBUF_FLOAT32, 5, -5));
+	shmbuf_encoder_take_back(encoder, &message, &out, NULL);
+	assert_same(shmbuf_encoder_residual(encoder, "w"), VECTOR(SHMBUF_FLOAT32, 0.5, -2));
+	shmbuf_message_release(&out);
+	shmbuf_message_release(&message);
+	shmbuf_encoder_destroy(encoder);
+}
+
 TEST(integers_pass_through_and_any_shape_is_kept)
 {
 	struct shmbuf_tensor *integers = random_bits(SHMBUF_INT64, 9);
@@ -247,6 +310,10 @@ TEST(a_full_pool_takes_nothing_from_the_residual)
 		assert_fails(shmbuf_encode(unset_tensor(), values, *spec, &options), ENOMEM, NULL);
 		assert_close(options.residual, before);
 	}
+	options.clip = 1;
+	assert_fails(shmbuf_encode(unset_tensor(), values, "threshold:0.1", &options), ENOMEM,
+		     NULL);
+	assert_close(options.residual, before);
 	shmbuf_pool_destroy(options.pool);
 }
 
@@ -255,6 +322,9 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(specs_are_parsed_or_explained),
 		RUN_ON("cpu", bad_options_are_refused),
+		RUN_ON("cpu", options_of_a_later_release_are_refused),
+		EVERYWHERE(with_a_residual_a_half_sends_its_limit_and_keeps_the_rest),
+		ON_BOTH_DEVICES(a_message_that_clipped_can_be_taken_back),
 		ON_BOTH_DEVICES(integers_pass_through_and_any_shape_is_kept),
 		ON_BOTH_DEVICES(strides_and_devices_change_nothing),
 		ON_BOTH_DEVICES(what_was_sent_plus_the_residual_is_what_was_put_in),

@@ -1,4 +1,4 @@
-/* Payloads that are large, in pieces, misaligned, damaged, or changing while they are read. */
+/* Payloads that are large, in pieces, damaged, or changing while they are read. */
 #include "codecs/codec.h"
 #include "tests/codecs/fixtures.h"
 
@@ -128,22 +128,62 @@ TEST(a_payload_decodes_by_the_range_and_to_other_dtypes)
 	}
 }
 
-TEST(a_payload_may_lie_at_any_address)
+TEST(every_other_dtype_passes_through_lossy_codecs_and_survives_exact_ones)
 {
-	FOR_EACH(spec, lossy_specs) {
-		struct shmbuf_tensor *payload =
-			encoded(normal_values(SHMBUF_FLOAT32, 700, 1), *spec, NULL);
-		struct shmbuf_tensor *room =
-			zeros(SHMBUF_UINT8, (int64_t)payload->encoded_size + 1);
-		struct shmbuf_tensor moved = *payload;
+	static const char *const exact_specs[] = { "lossless", "zstd", "gzip" };
 
-		trying("%s", *spec);
-		memcpy((char *)room->data + 1, payload->data, payload->encoded_size);
-		room = placed(room);
-		moved.data = (char *)room->data + 1;
-		moved.buffer = room->buffer;
-		moved.device = room->device;
-		assert_same(decoded(&moved), decoded(payload));
+	for (enum shmbuf_dtype dtype = SHMBUF_FLOAT8_E4M3FN; dtype < SHMBUF_DTYPE_END; dtype++) {
+		struct shmbuf_tensor *values = zeros(dtype, 4096 + 99),
+				     *end = placed(zeros(dtype, 90));
+		struct shmbuf_encode_options options = { .residual = unset_tensor() };
+
+		trying("%s", shmbuf_dtype_name(dtype));
+		for (uint64_t i = 0; i < shmbuf_tensor_nbytes(values); i++)
+			((uint8_t *)values->data)[i] = random_below(4);
+		values = placed(values);
+		FOR_EACH(spec, lossy_specs)
+			assert_same(encoded(values, *spec, &options), values);
+		assert_null(options.residual->buffer);
+		FOR_EACH(spec, exact_specs) {
+			struct shmbuf_tensor *payload = encoded(values, *spec, NULL);
+
+			assert_true(payload->encoded_size < shmbuf_tensor_nbytes(values) / 2);
+			assert_same(decoded(payload), values);
+			assert_ok(codec_decode_range(end, payload, 4096, NULL));
+			assert_same(end, part_of(values, 4096, 90));
+		}
+		release_tensors();
+	}
+}
+
+TEST(a_malformed_payload_is_refused_and_nothing_is_added)
+{
+	static const struct {
+		const char *spec;
+		int word;
+		int32_t value;
+	} cases[] = {
+		{ "threshold:1", 0, 3 },     { "threshold:1", 1, 8999 }, { "threshold:1", 2, 0 },
+		{ "threshold:1", 3, 1 },     { "threshold:1", 4, 0 },	 { "threshold:1", 900, 1 },
+		{ "threshold:1", -1, 9001 }, { "bitmap:1", 0, 3 },	 { "bitmap:1", 2, -1 },
+		{ "lossless", 6, 1 },	     { "lossless", 8, -1 },
+	};
+	struct shmbuf_tensor *values = normal_values(SHMBUF_FLOAT32, 9000, 1),
+			     *total = placed(values);
+
+	FOR_EACH(row, cases) {
+		struct shmbuf_tensor *payload = encoded(values, row->spec, NULL);
+		int64_t words = (int64_t)payload->encoded_size / 4;
+
+		trying("%s, word %d", row->spec, row->word);
+		((int32_t *)payload->data)[(row->word + words) % words] = row->value;
+		payload = placed(payload);
+		assert_fails(shmbuf_decode(unset_tensor(), payload, NULL, NULL), EBADMSG,
+			     "malformed");
+		assert_fails(shmbuf_accumulate(total, payload, 1,
+					       &(struct shmbuf_accumulate_options){ .add = true }),
+			     EBADMSG, "malformed");
+		assert_same(total, values);
 	}
 }
 
@@ -166,7 +206,7 @@ TEST(a_payload_of_the_wrong_size_or_kind_is_refused)
 	}
 }
 
-static void scribble(const struct shmbuf_tensor *payload, uint64_t random)
+static void corrupt(const struct shmbuf_tensor *payload, uint64_t random)
 {
 	uint64_t words = payload->encoded_size / 4;
 	volatile int32_t *word =
@@ -195,26 +235,26 @@ TEST(a_damaged_payload_is_decoded_within_bounds_or_refused)
 			struct shmbuf_tensor *damaged = on_host(intact);
 
 			for (int64_t hit = 0; hit < (i < 7 ? 5000 : 1 + round % 4); hit++)
-				scribble(damaged, random_u64());
+				corrupt(damaged, random_u64());
 			decode_or_refuse(out, placed(damaged));
 		}
 		assert_guards_hold(out);
 	}
 }
 
-struct vandal {
+struct writer {
 	struct shmbuf_tensor target;
 	const void *intact;
 	atomic_bool stop;
 };
 
-static void *scribble_and_mend(void *context)
+static void *corrupt_and_restore(void *context)
 {
-	struct vandal *vandal = context;
+	struct writer *writer = context;
 
-	for (uint64_t random = 1; !vandal->stop; random = random * 6364136223846793005 + 1) {
-		scribble(&vandal->target, random ^ random >> 29);
-		memcpy(vandal->target.data, vandal->intact, vandal->target.encoded_size);
+	for (uint64_t random = 1; !writer->stop; random = random * 6364136223846793005 + 1) {
+		corrupt(&writer->target, random ^ random >> 29);
+		memcpy(writer->target.data, writer->intact, writer->target.encoded_size);
 	}
 	return NULL;
 }
@@ -226,17 +266,17 @@ TEST(a_payload_that_changes_is_read_within_bounds)
 	struct shmbuf_tensor *out = guarded(SHMBUF_FLOAT32, 9000);
 	size_t page = sysconf(_SC_PAGESIZE), room = round_up(intact->encoded_size, page);
 	char *mapping = mmap(NULL, room + page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	struct vandal vandal = { *intact, intact->data };
+	struct writer writer = { *intact, intact->data };
 	pthread_t thread;
 
 	assert_int_equal(mprotect(mapping, room, PROT_READ | PROT_WRITE), 0);
-	vandal.target.buffer = NULL;
-	vandal.target.data =
+	writer.target.buffer = NULL;
+	writer.target.data =
 		memcpy(mapping + room - intact->encoded_size, intact->data, intact->encoded_size);
-	assert_int_equal(pthread_create(&thread, NULL, scribble_and_mend, &vandal), 0);
+	assert_int_equal(pthread_create(&thread, NULL, corrupt_and_restore, &writer), 0);
 	for (int round = 0; round < 5000; round++)
-		decode_or_refuse(out, &vandal.target);
-	vandal.stop = true;
+		decode_or_refuse(out, &writer.target);
+	writer.stop = true;
 	pthread_join(thread, NULL);
 	assert_guards_hold(out);
 	munmap(mapping, room + page);
@@ -250,7 +290,9 @@ int main(void)
 		RUN_ON("gpu", a_gpu_whose_blocks_take_several_tiles_gives_the_bits_of_the_cpu),
 		RUN_ON("cpu", joined_pieces_are_the_payload_of_the_whole),
 		EVERYWHERE(a_payload_decodes_by_the_range_and_to_other_dtypes),
-		EVERYWHERE(a_payload_may_lie_at_any_address),
+		ON_BOTH_DEVICES(
+			every_other_dtype_passes_through_lossy_codecs_and_survives_exact_ones),
+		ON_BOTH_DEVICES(a_malformed_payload_is_refused_and_nothing_is_added),
 		RUN_ON("cpu", a_payload_of_the_wrong_size_or_kind_is_refused),
 		EVERYWHERE(a_damaged_payload_is_decoded_within_bounds_or_refused),
 		RUN_ON("cpu", a_payload_that_changes_is_read_within_bounds),

@@ -127,6 +127,8 @@ static uint64_t restore(uint64_t r, enum shmbuf_dtype dtype)
 {
 	enum shmbuf_dtype_kind kind = shmbuf_dtype_kind(dtype);
 
+	if (dtype >= SHMBUF_FLOAT8_E4M3FNUZ && dtype <= SHMBUF_FLOAT8_E3M4)
+		kind = SHMBUF_KIND_FLOAT;
 	if (kind == SHMBUF_KIND_BOOL || kind == SHMBUF_KIND_UINT || kind == SHMBUF_KIND_OPAQUE)
 		return r;
 	if (kind == SHMBUF_KIND_INT)

@@ -25,8 +25,18 @@ static uint64_t element_bits(enum shmbuf_dtype dtype, double value)
 	case SHMBUF_BOOL:
 		return value > 0;
 	case SHMBUF_FLOAT8_E4M3FN:
+	case SHMBUF_FLOAT8_E4M3FNUZ:
+	case SHMBUF_FLOAT8_E4M3B11FNUZ:
+	case SHMBUF_FLOAT8_E4M3:
 		return float_bits(value * 16, 4, 3);
+	case SHMBUF_FLOAT8_E3M4:
+		return float_bits(value * 4, 3, 4);
+	case SHMBUF_FLOAT8_E5M3FNU:
+		return float_bits(fabs(value), 5, 3);
+	case SHMBUF_FLOAT8_E8M0FNU:
+		return float_bits(fabs(value), 8, 0);
 	case SHMBUF_FLOAT8_E5M2:
+	case SHMBUF_FLOAT8_E5M2FNUZ:
 		return float_bits(value, 5, 2);
 	case SHMBUF_FLOAT16:
 		return float_bits(value * 0.02, 5, 10);

@@ -1,3 +1,4 @@
+/* The exact codecs on a GPU. */
 #include "shmbuf/base/util.h"
 #include "tests/cuda/gpu_support.h"
 #include "tests/lossless/reference.h"
@@ -74,14 +75,16 @@ static void check_block(enum shmbuf_dtype dtype, int64_t count, uint8_t *block, 
 		wrap_payload(SHMBUF_CODEC_LOSSLESS, dtype, count, block, size);
 	struct shmbuf_tensor on_gpu = copy_on(GPU, &payload), want = new_tensor(dtype, count);
 
-	if (!reference_decode(want.data, shmbuf_tensor_nbytes(&want), dtype, block, size))
-		memset(want.data, 0, shmbuf_tensor_nbytes(&want));
-	assert_decodes_to(&on_gpu, &want);
+	if (reference_decode(want.data, shmbuf_tensor_nbytes(&want), dtype, block, size))
+		assert_decodes_to(&on_gpu, &want);
+	else
+		assert_fails(shmbuf_decode(&(struct shmbuf_tensor){ 0 }, &on_gpu, NULL, NULL),
+			     EBADMSG, "malformed");
 	shmbuf_tensor_release(&want);
 	shmbuf_tensor_release(&on_gpu);
 }
 
-TEST(any_chain_of_stages_decodes_and_a_malformed_block_becomes_zeros)
+TEST(any_chain_of_stages_decodes_and_a_malformed_block_is_refused)
 {
 	uint8_t block[BLOCK];
 
@@ -98,7 +101,7 @@ TEST(any_chain_of_stages_decodes_and_a_malformed_block_becomes_zeros)
 	}
 }
 
-TEST(a_bad_offset_spoils_only_the_blocks_beside_it)
+TEST(a_bad_offset_is_refused)
 {
 	static const uint64_t offsets[] = { 0, 27, 3 * BLOCK, 1ULL << 40, UINT64_MAX };
 
@@ -108,9 +111,9 @@ TEST(a_bad_offset_spoils_only_the_blocks_beside_it)
 		struct shmbuf_tensor encoded = encoded_as("lossless", &tensor), on_gpu;
 
 		memcpy(encoded.data, &offsets[i], 8);
-		memset(tensor.data, 0, 2 * BLOCK);
 		on_gpu = copy_on(GPU, &encoded);
-		assert_decodes_to(&on_gpu, &tensor);
+		assert_fails(shmbuf_decode(&(struct shmbuf_tensor){ 0 }, &on_gpu, NULL, NULL),
+			     EBADMSG, "malformed");
 		shmbuf_tensor_release(&on_gpu);
 		shmbuf_tensor_release(&encoded);
 		shmbuf_tensor_release(&tensor);
@@ -125,6 +128,8 @@ TEST(accumulate_on_a_gpu_gives_the_sum_of_the_raw_tensors)
 	require_gpus(1);
 	for (size_t d = 0; d < ARRAY_SIZE(dtypes); d++) {
 		struct shmbuf_tensor raw[2], on_gpu[2], want = { 0 }, got = { 0 };
+		struct shmbuf_accumulate_options options = { .dtype =
+								     d ? dtypes[d] : SHMBUF_INT16 };
 
 		for (size_t i = 0; i < 2; i++) {
 			struct shmbuf_tensor encoded;
@@ -134,8 +139,8 @@ TEST(accumulate_on_a_gpu_gives_the_sum_of_the_raw_tensors)
 			on_gpu[i] = copy_on(GPU, &encoded);
 			shmbuf_tensor_release(&encoded);
 		}
-		assert_ok(shmbuf_accumulate(&want, raw, 2, NULL));
-		assert_ok(shmbuf_accumulate(&got, on_gpu, 2, NULL));
+		assert_ok(shmbuf_accumulate(&want, raw, 2, &options));
+		assert_ok(shmbuf_accumulate(&got, on_gpu, 2, &options));
 		assert_int_equal(got.device, GPU);
 		assert_same_bytes(&got, &want);
 		for (size_t i = 0; i < 2; i++) {
@@ -169,8 +174,8 @@ int main(void)
 		cmocka_unit_test(a_gpu_makes_the_same_payload_as_the_host),
 		cmocka_unit_test(many_blocks_find_their_places),
 		cmocka_unit_test(elements_may_start_at_any_multiple_of_their_size),
-		cmocka_unit_test(any_chain_of_stages_decodes_and_a_malformed_block_becomes_zeros),
-		cmocka_unit_test(a_bad_offset_spoils_only_the_blocks_beside_it),
+		cmocka_unit_test(any_chain_of_stages_decodes_and_a_malformed_block_is_refused),
+		cmocka_unit_test(a_bad_offset_is_refused),
 		cmocka_unit_test(accumulate_on_a_gpu_gives_the_sum_of_the_raw_tensors),
 		cmocka_unit_test(zstd_and_gzip_take_tensors_on_a_gpu),
 	};

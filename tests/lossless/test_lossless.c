@@ -90,15 +90,31 @@ TEST(sizes_are_near_the_entropy)
 		enum pattern pattern;
 		double most;
 	} cases[] = {
-		{ SHMBUF_BFLOAT16, NORMAL, 0.68 },	{ SHMBUF_BFLOAT16, HEAVY_TAILED, 0.755 },
-		{ SHMBUF_BFLOAT16, HALF_ZERO, 0.48 },	{ SHMBUF_BFLOAT16, MASKED, 0.52 },
-		{ SHMBUF_FLOAT16, NORMAL, 0.87 },	{ SHMBUF_FLOAT32, NORMAL, 0.845 },
-		{ SHMBUF_FLOAT32, WIDENED, 0.345 },	{ SHMBUF_FLOAT32, SPARSE, 0.05 },
-		{ SHMBUF_FLOAT32, CONSTANT, 0.004 },	{ SHMBUF_FLOAT32, ZEROS, 0.004 },
-		{ SHMBUF_FLOAT64, NORMAL, 0.885 },	{ SHMBUF_COMPLEX64, NORMAL, 0.845 },
-		{ SHMBUF_FLOAT8_E4M3FN, NORMAL, 0.86 }, { SHMBUF_FLOAT8_E5M2, NORMAL, 0.73 },
-		{ SHMBUF_INT8, NORMAL, 0.85 },		{ SHMBUF_INT64, NORMAL, 0.115 },
-		{ SHMBUF_BOOL, NORMAL, 0.127 },		{ SHMBUF_BFLOAT16, NOISE, 1.001 },
+		{ SHMBUF_BFLOAT16, NORMAL, 0.68 },
+		{ SHMBUF_BFLOAT16, HEAVY_TAILED, 0.755 },
+		{ SHMBUF_BFLOAT16, HALF_ZERO, 0.48 },
+		{ SHMBUF_BFLOAT16, MASKED, 0.52 },
+		{ SHMBUF_FLOAT16, NORMAL, 0.87 },
+		{ SHMBUF_FLOAT32, NORMAL, 0.845 },
+		{ SHMBUF_FLOAT32, WIDENED, 0.345 },
+		{ SHMBUF_FLOAT32, SPARSE, 0.05 },
+		{ SHMBUF_FLOAT32, CONSTANT, 0.004 },
+		{ SHMBUF_FLOAT32, ZEROS, 0.004 },
+		{ SHMBUF_FLOAT64, NORMAL, 0.885 },
+		{ SHMBUF_COMPLEX64, NORMAL, 0.845 },
+		{ SHMBUF_FLOAT8_E4M3FN, NORMAL, 0.86 },
+		{ SHMBUF_FLOAT8_E5M2, NORMAL, 0.73 },
+		{ SHMBUF_FLOAT8_E4M3FNUZ, NORMAL, 0.86 },
+		{ SHMBUF_FLOAT8_E5M2FNUZ, NORMAL, 0.73 },
+		{ SHMBUF_FLOAT8_E4M3B11FNUZ, NORMAL, 0.86 },
+		{ SHMBUF_FLOAT8_E4M3, NORMAL, 0.86 },
+		{ SHMBUF_FLOAT8_E3M4, NORMAL, 0.99 },
+		{ SHMBUF_FLOAT8_E5M3FNU, NORMAL, 0.73 },
+		{ SHMBUF_FLOAT8_E8M0FNU, NORMAL, 0.36 },
+		{ SHMBUF_INT8, NORMAL, 0.85 },
+		{ SHMBUF_INT64, NORMAL, 0.115 },
+		{ SHMBUF_BOOL, NORMAL, 0.127 },
+		{ SHMBUF_BFLOAT16, NOISE, 1.001 },
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
@@ -205,13 +221,15 @@ TEST(accumulate_gives_the_sum_of_the_raw_tensors)
 
 	for (size_t d = 0; d < ARRAY_SIZE(dtypes); d++) {
 		struct shmbuf_tensor raw[3], encoded[3], want = { 0 }, got = { 0 };
+		struct shmbuf_accumulate_options options = { .dtype =
+								     d ? dtypes[d] : SHMBUF_INT16 };
 
 		for (size_t i = 0; i < 3; i++) {
 			raw[i] = sample_tensor(dtypes[d], 70001, i);
 			encoded[i] = encoded_as("lossless", &raw[i]);
 		}
-		assert_ok(shmbuf_accumulate(&want, raw, 3, NULL));
-		assert_ok(shmbuf_accumulate(&got, encoded, 3, NULL));
+		assert_ok(shmbuf_accumulate(&want, raw, 3, &options));
+		assert_ok(shmbuf_accumulate(&got, encoded, 3, &options));
 		assert_same_bytes(&got, &want);
 
 		memset(encoded[1].data, 0xff, 8);

@@ -23,11 +23,10 @@ struct pass {
 	size_t run;
 	enum put put;
 	bool in_place; /* the values are built in `out` itself */
-	_Atomic(const struct payload *) malformed;
 	_Atomic unsigned faults;
 };
 
-/* One run of one thread. */
+/* The consecutive elements that a thread is working on. */
 struct run {
 	struct pass *pass;
 	int64_t first; /* among the inputs' elements */
@@ -35,12 +34,6 @@ struct run {
 	char *out;
 	uint64_t *cursors;
 };
-
-static void fill_negative_zeros(float *values, size_t count)
-{
-	for (size_t i = 0; i < count; i++)
-		values[i] = -0.0F;
-}
 
 void payload_put_values(const struct payload *payload, int64_t first, size_t count,
 			enum shmbuf_dtype work, void *values, enum put put, uint64_t *cursor)
@@ -59,11 +52,9 @@ void payload_put_values(const struct payload *payload, int64_t first, size_t cou
 	const struct convert_kernels *kernels = ISA_SELECT(convert_kernels);
 	_Alignas(CACHE_LINE) float staged[TILE_BYTES / sizeof(float)];
 
-	/* Of the two zeros, only the negative one changes nothing that it is added to. */
-	if (codec->sparse && put == PUT_ADD)
-		fill_negative_zeros(staged, count);
-	else if (codec->sparse)
-		memset(staged, 0, count * sizeof(float));
+	/* The elements that a sparse payload omits must add nothing, and only -0 never does. */
+	for (size_t i = 0; codec->sparse && i < count; i++)
+		staged[i] = put == PUT_ADD ? -0.0F : 0.0F;
 	codec->read_values(payload, 1, first, count, staged, codec->sparse ? PUT_ADD : PUT_STORE,
 			   cursor);
 	if (payload->unrounded)
@@ -77,7 +68,7 @@ static const void *elements_of(const struct run *run, const struct payload *inpu
 	if (!input->codec)
 		return input->data + run->first * element_size(input->dtype);
 	if (!input->codec->read_tile(input, run->first, tile)) {
-		run->pass->malformed = input;
+		run->pass->faults |= SUM_MALFORMED(input->codec->id);
 		memset(tile, 0, TILE_BYTES);
 	}
 	return tile;
@@ -109,7 +100,7 @@ static size_t group_at(const struct pass *pass, size_t index)
 	const struct payload *inputs = &pass->inputs[index];
 	size_t most = MIN(pass->sum->input_count - index, GROUP_SIZE), size = 0;
 
-	while (size < most && (!inputs->codec || inputs[size].groups) &&
+	while (size < most && (!inputs->codec || inputs[size].groupable) &&
 	       inputs[size].codec == inputs->codec && inputs[size].dtype == inputs->dtype)
 		size++;
 	return pass->sum->rule.work == SHMBUF_FLOAT32 && size ? size : 1;
@@ -292,7 +283,7 @@ static void simplify_cast(struct payload *input, enum shmbuf_dtype dtype)
 	if (input->codec->plain_dtype) {
 		input->dtype = input->codec->plain_dtype;
 		input->codec = NULL;
-	} else if (element_size(input->dtype) == 2 && input->groups) {
+	} else if (element_size(input->dtype) == 2 && input->groupable) {
 		input->values = input->dtype;
 	}
 }
@@ -317,17 +308,17 @@ static void plan(struct pass *pass)
 	}
 	pass->put = sum->rule.add || out_is_input ? PUT_STORE : put_for(out->data, moved);
 
-	/* Whether one call gives the result, which it can then stream out. */
+	/* If one kernel call gives the result, it can write `out` with non-temporal stores. */
 	const struct payload *first = pass->inputs;
-	bool straight =
+	bool one_kernel =
 		sum->rule.is_cast
 			? !first->codec || (first->values == out->dtype && !first->unrounded)
 			: out->dtype == sum->rule.work && !rule_rescales(&sum->rule) &&
 				  group_at(pass, 0) == sum->input_count;
 
-	pass->in_place = out->dtype == sum->rule.work && (pass->put == PUT_STORE || straight) &&
+	pass->in_place = out->dtype == sum->rule.work && (pass->put == PUT_STORE || one_kernel) &&
 			 !out_is_later_input && !(sum->rule.add && rule_rescales(&sum->rule));
-	pass->run = needs_tiles || straight || moved <= CACHED_BYTES ? CODEC_TILE : SHORT_RUN;
+	pass->run = needs_tiles || one_kernel || moved <= CACHED_BYTES ? CODEC_TILE : SHORT_RUN;
 }
 
 int accumulate_on_cpu(const struct sum *sum)
@@ -356,9 +347,7 @@ int accumulate_on_cpu(const struct sum *sum)
 		plan(&pass);
 		parallel_for(div_round_up(sum->count, CODEC_CHUNK), sum_chunk, &pass);
 	}
-	if (pass.malformed)
-		err = fail(EBADMSG, "a %s payload is malformed", pass.malformed->codec->info.name);
-	else if (pass.faults)
+	if (pass.faults)
 		err = sum_fail(sum, pass.faults);
 	if (pass.inputs != few)
 		free(pass.inputs);

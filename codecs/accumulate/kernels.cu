@@ -1,8 +1,7 @@
 /* Accumulate, decoding and casts. A thread keeps its share of the sum in registers. */
 #include "cudadrv/kernel.cuh"
 
-#include "codecs/accumulate/sum_args.h"
-#include "codecs/cast/half.cuh"
+#include "codecs/accumulate/kernels.h"
 #include "codecs/lossless/tile.cuh"
 #include "codecs/scaled/scaled.cuh"
 #include "codecs/sparse/sparse.cuh"
@@ -23,7 +22,7 @@ DEVICE const struct sum_input &input_at(const struct sum_args &args, unsigned in
 	return args.table ? args.table[index] : args.inputs[index];
 }
 
-/* For the first inputs, where the block has got to among their entries. */
+/* For each of the first TILE_THREADS inputs: the next threshold entry that this block reads. */
 DEVICE uint32_t *next_entries()
 {
 	__shared__ uint32_t next[TILE_THREADS];
@@ -33,52 +32,64 @@ DEVICE uint32_t *next_entries()
 
 DEVICE void find_first_entries(const struct sum_args &args)
 {
-	if (!args.has_sparse)
+	if (!args.has_threshold || threadIdx.x >= args.input_count)
 		return;
-	if (threadIdx.x < args.input_count) {
-		struct sum_input input = input_at(args, threadIdx.x);
 
-		if (input.codec == SHMBUF_CODEC_THRESHOLD)
-			next_entries()[threadIdx.x] = find_first_entry(
-				input.data, input.size,
-				args.first +
-					(int64_t)blockIdx.x * args.tiles_per_block * CODEC_TILE);
-	}
+	struct sum_input input = input_at(args, threadIdx.x);
+	int64_t first = args.first + (int64_t)blockIdx.x * args.tiles_per_block * CODEC_TILE;
+
+	if (input.codec == SHMBUF_CODEC_THRESHOLD)
+		next_entries()[threadIdx.x] = find_first_entry(input.data, input.size, first);
 }
 
-DEVICE void read_steps_term(const struct sum_args &args, const struct term &term, float *values)
+/* Called by the whole block. A threshold payload's entries first become marks in shared memory. */
+DEVICE void read_sparse_term(const struct sum_args &args, const struct term &term, float *values)
 {
+	__shared__ uint32_t listed[TILE_WORDS];
 	const struct sum_input &input = term.input;
-	bool sparse = input.codec == SHMBUF_CODEC_THRESHOLD,
-	     kept = sparse && term.index < TILE_THREADS;
-	struct steps_tile tile = {
-		input.data,  input.size, args.first + term.first,	args.total, term.count,
-		input.dtype, sparse,	 term.starts_sum ? 0.0F : -0.0F
-	};
-	uint32_t next = 0;
+	const struct sparse_header *header = (const struct sparse_header *)input.data;
+	int64_t first = args.first + term.first;
+	const uint32_t *words = (const uint32_t *)(header + 1) + first / MARKS_PER_WORD;
+	struct mark_values by = mark_values_for(header->threshold, input.dtype);
+	uint64_t size = bitmap_size(args.total);
+	uint32_t marks[QUADS];
 
-	if (kept) {
+	if (input.codec == SHMBUF_CODEC_THRESHOLD) {
+		uint32_t entries = entry_count_of(input.data, input.size);
+
 		__syncthreads();
-		next = next_entries()[term.index];
-	} else if (sparse) {
-		next = find_first_entry(input.data, input.size, tile.first);
+
+		uint32_t next = term.index < TILE_THREADS
+					? next_entries()[term.index]
+					: find_first_entry(input.data, input.size, first);
+
+		next = mark_entries(input.data, entries, next, first, listed);
+		if (term.index < TILE_THREADS && threadIdx.x == 0)
+			next_entries()[term.index] = next;
+		words = listed;
+		size = threshold_size(entries);
+		by.none = term.starts_sum ? 0.0F : -0.0F;
 	}
-	read_steps(tile, &next, values);
-	if (kept && threadIdx.x == 0)
-		next_entries()[term.index] = next;
+	load_marks(words, term.count, marks);
+	EACH(i, SHARE)
+		values[i] = value_of_mark(marks, i, by);
+	if (input.size != size + marks_size(args.total))
+		return;
+	load_marks((const uint32_t *)(input.data + size + marks_size(first)), term.count, marks);
+	EACH(i, SHARE)
+		values[i] += value_of_mark(marks, i, side_map_values());
 }
 
-DEVICE const char *decode_lossless(const struct sum_input &input, int64_t total, int64_t first)
+DEVICE const char *decode_lossless(const struct sum_args &args, const struct sum_input &input,
+				   int64_t first)
 {
 	DYNAMIC_SHARED(unsigned char, shared);
 
 	__syncthreads();
-
-	const void *elements =
-		lossless_tile(input.data, input.size, input.dtype, total, first, shared);
-
+	if (!lossless_tile(input.data, input.size, input.dtype, args.total, first, shared))
+		atomicOr(args.faults, SUM_MALFORMED(SHMBUF_CODEC_LOSSLESS));
 	__syncthreads();
-	return (const char *)elements;
+	return (const char *)shared + first * element_size(input.dtype) % LOSSLESS_BLOCK;
 }
 
 /* Where the tile's elements, or its codes, are. */
@@ -99,24 +110,19 @@ DEVICE const char *elements_of(const struct sum_args &args, const struct term &t
 			       .codes;
 	}
 	if (LOSSLESS && input.codec == SHMBUF_CODEC_LOSSLESS)
-		return decode_lossless(input, args.total, first);
+		return decode_lossless(args, input, first);
 	*dtype = half_dtype_of(input.codec);
 	return input.data + first * 2;
 }
 
-DEVICE bool is_steps(int codec)
-{
-	return codec == SHMBUF_CODEC_THRESHOLD || codec == SHMBUF_CODEC_BITMAP;
-}
-
-/* Of a scaled float64 input, this gives only the numbers. */
+/* Of a scaled float64 input, this gives the codes as floats, still to be scaled. */
 DEVICE void read_floats(const struct sum_args &args, const struct term &term, const char *elements,
 			enum shmbuf_dtype dtype, float *values)
 {
 	const struct sum_input &input = term.input;
 
-	if (is_steps(input.codec)) {
-		read_steps_term(args, term, values);
+	if (is_sparse_codec(input.codec)) {
+		read_sparse_term(args, term, values);
 		return;
 	}
 
@@ -125,7 +131,7 @@ DEVICE void read_floats(const struct sum_args &args, const struct term &term, co
 
 	if (rescales)
 		blocks = load_blocks<float>(dtype, input.data, args.first + term.first, args.total);
-	load_floats<WITHIN_F32>(dtype, elements, term.count, values);
+	load_floats<WITHIN_F32, SHARE>(dtype, elements, share_of(term.count), values);
 	if (rescales)
 		values_from_numbers(scaled_format_of(input.codec), blocks, values, values);
 	if (dtype != input.dtype)
@@ -147,13 +153,13 @@ DEVICE void load_integers(enum shmbuf_dtype dtype, const char *elements, unsigne
 	uint64_t sign = -(uint64_t)integer_range_of(dtype).min;
 
 	if (element_size(dtype) == 8)
-		load_words_as<uint64_t>(elements, count, words);
+		load_words_as<uint64_t, SHARE>(elements, share_of(count), words);
 	else if (element_size(dtype) == 4)
-		load_words_as<uint32_t>(elements, count, words);
+		load_words_as<uint32_t, SHARE>(elements, share_of(count), words);
 	else if (element_size(dtype) == 2)
-		load_words_as<uint16_t>(elements, count, words);
+		load_words_as<uint16_t, SHARE>(elements, share_of(count), words);
 	else
-		load_words_as<uint8_t>(elements, count, words);
+		load_words_as<uint8_t, SHARE>(elements, share_of(count), words);
 	EACH(i, SHARE)
 		words[i] = dtype == SHMBUF_BOOL ? words[i] != 0 : (words[i] ^ sign) - sign;
 }
@@ -162,13 +168,13 @@ DEVICE void store_integers(enum shmbuf_dtype dtype, char *out, unsigned count,
 			   const uint64_t *words)
 {
 	if (element_size(dtype) == 8)
-		store_words_as<uint64_t>(out, count, words);
+		store_words_as<uint64_t, SHARE>(out, share_of(count), words);
 	else if (element_size(dtype) == 4)
-		store_words_as<uint32_t>(out, count, words);
+		store_words_as<uint32_t, SHARE>(out, share_of(count), words);
 	else if (element_size(dtype) == 2)
-		store_words_as<uint16_t>(out, count, words);
+		store_words_as<uint16_t, SHARE>(out, share_of(count), words);
 	else
-		store_words_as<uint8_t>(out, count, words);
+		store_words_as<uint8_t, SHARE>(out, share_of(count), words);
 }
 
 DEVICE_CALL double f64_from_integer(uint64_t word, enum shmbuf_dtype dtype, bool to_odd)
@@ -197,11 +203,8 @@ DEVICE void read_term(const struct sum_args &args, const struct term &term, doub
 	if (!fits_f32(dtype)) {
 		uint64_t words[SHARE];
 
-		if (element_size(dtype) == 8)
-			load_words_as<uint64_t>(elements, term.count, words);
-		else
-			load_integers(dtype == SHMBUF_INT32 ? SHMBUF_INT32 : SHMBUF_UINT32,
-				      elements, term.count, words);
+		load_integers(dtype == SHMBUF_FLOAT64 ? SHMBUF_UINT64 : dtype, elements, term.count,
+			      words);
 		EACH(i, SHARE)
 			values[i] = dtype == SHMBUF_FLOAT64
 					    ? f64_from_bits(words[i])
@@ -224,7 +227,7 @@ DEVICE void read_term(const struct sum_args &args, const struct term &term, doub
 
 DEVICE void store_sum(enum shmbuf_dtype dtype, char *out, unsigned count, const float *sum)
 {
-	store_floats<WITHIN_F32>(dtype, out, count, sum);
+	store_floats<WITHIN_F32, SHARE>(dtype, out, share_of(count), sum);
 }
 
 DEVICE void store_sum(enum shmbuf_dtype dtype, char *out, unsigned count, const double *sum)
@@ -242,13 +245,10 @@ DEVICE void store_sum(enum shmbuf_dtype dtype, char *out, unsigned count, const 
 	EACH(i, SHARE)
 		words[i] = dtype == SHMBUF_FLOAT64 ? f64_bits(sum[i])
 						   : integer_from_f64(sum[i], dtype);
-	if (element_size(dtype) == 8)
-		store_words_as<uint64_t>(out, count, words);
-	else
-		store_words_as<uint32_t>(out, count, words);
+	store_integers(dtype, out, count, words);
 }
 
-/* WORDS to a quad. A thread asks for 128 bytes before it uses any, to keep the memory busy. */
+/* A quad has WORDS words. A thread loads 128 bytes before it uses any, to hide the latency. */
 template <int WORDS>
 DEVICE void add_alike(const struct sum_args &args, int64_t first, unsigned count, float *sum)
 {
@@ -278,15 +278,15 @@ DEVICE void add_alike(const struct sum_args &args, int64_t first, unsigned count
 			EACH(i, SHARE)
 				words[i] = loaded[k][i / 4].word[i % 4 * WORDS / 4] >>
 					   (WORDS == 4 ? 0 : i % 2 * 16);
-			floats_from_words<FLOATS>(WORDS == 4 ? SHMBUF_FLOAT32 : args.alike, words,
-						  values);
+			floats_from_words<FLOATS, SHARE>(WORDS == 4 ? SHMBUF_FLOAT32 : args.alike,
+							 words, values);
 			EACH(i, SHARE)
 				sum[i] += values[i];
 		}
 	}
 }
 
-/* Returns whether it could. */
+/* The fast path, for raw inputs of one dtype. Returns false if it does not apply. */
 template <bool LOSSLESS, typename T>
 DEVICE bool add_all_inputs(const struct sum_args &args, int64_t first, unsigned count, T *sum)
 {
@@ -315,7 +315,7 @@ template <typename T, bool LOSSLESS> DEVICE void sum_floats(const struct sum_arg
 		unsigned count = tile_count(first, args.count);
 		T sum[SHARE], values[SHARE];
 
-		/* The negative zero changes nothing that is added to it. */
+		/* -0 + x is x for every x. */
 		EACH(i, SHARE)
 			sum[i] = -(T)0;
 		ROLLED
@@ -343,19 +343,31 @@ template <typename T, bool LOSSLESS> DEVICE void sum_floats(const struct sum_arg
 	}
 }
 
-/* The bound on threads is raised, to make the compiler leave room for three blocks. */
-KERNEL(sum_f32, struct sum_args, 3 * TILE_THREADS)
+/* What payload_open() checks of a threshold or bitmap payload on the host. */
+DEFINE_KERNEL(check_sparse)
+{
+	for (unsigned index = 0; index < args.input_count; index++) {
+		struct sum_input input = input_at(args, index);
+
+		if (is_sparse_codec(input.codec) &&
+		    !sparse_is_valid(input.codec, input.data, input.size, args.total))
+			atomicOr(args.faults, SUM_MALFORMED(input.codec));
+	}
+}
+
+/* A larger bound on threads makes the compiler use few enough registers for three blocks. */
+KERNEL(sum_f32, sum_f32_kernel_args, 3 * TILE_THREADS)
 {
 	sum_floats<float, false>(args);
 }
 
-/* Apart from sum_f32, which the decoder would cost registers. Four blocks, as few warps decode. */
-KERNEL(sum_f32_lossless, struct sum_args, 4 * TILE_THREADS)
+/* Separate, since the decoder needs many registers. Four blocks, since few warps of each decode. */
+KERNEL(sum_f32_lossless, sum_f32_lossless_kernel_args, 4 * TILE_THREADS)
 {
 	sum_floats<float, true>(args);
 }
 
-KERNEL(sum_f64, struct sum_args, TILE_THREADS)
+DEFINE_KERNEL(sum_f64)
 {
 	sum_floats<double, true>(args);
 }
@@ -418,9 +430,9 @@ DEVICE unsigned store_totals_as_floats(const struct sum_args &args, char *out, u
 	EACH(i, SHARE)
 		sum[i] = -0.0;
 	if (args.rule.add && args.dtype == SHMBUF_FLOAT64) {
-		load_words_as<double>(out, count, sum);
+		load_words_as<double, SHARE>(out, share_of(count), sum);
 	} else if (args.rule.add) {
-		load_floats<WITHIN_F32>(args.dtype, out, count, narrow);
+		load_floats<WITHIN_F32, SHARE>(args.dtype, out, share_of(count), narrow);
 		EACH(i, SHARE)
 			sum[i] = narrow[i];
 	}
@@ -432,7 +444,7 @@ DEVICE unsigned store_totals_as_floats(const struct sum_args &args, char *out, u
 	return faults;
 }
 
-KERNEL(sum_integers, struct sum_args, TILE_THREADS)
+DEFINE_KERNEL(sum_integers)
 {
 	EACH_TILE_OF_SPAN(first, args.count, args.tiles_per_block) {
 		unsigned count = tile_count(first, args.count);

@@ -1,8 +1,8 @@
-/* The arithmetic of a sum, which the CPU and the GPU both follow. */
-#ifndef CODECS_ACCUMULATE_SUM_RULE_H
-#define CODECS_ACCUMULATE_SUM_RULE_H
+/* The arithmetic of a sum, which the CPU and the GPU both follow, and the GPU's kernels. */
+#ifndef CODECS_ACCUMULATE_KERNELS_H
+#define CODECS_ACCUMULATE_KERNELS_H
 
-#include "shmbuf/simd/scalar.h"
+#include "codecs/encode_args.h"
 
 struct sum_rule {
 	uint64_t divisor;
@@ -13,15 +13,14 @@ struct sum_rule {
 	bool finite_only; /* of floats: any other result becomes 0 */
 	bool wide;	  /* of integers: the running total may not fit int64 */
 
-	/* The result must lie from the first's least value to the second's greatest. 0: it will. */
+	/* The dtypes whose minimum and maximum bound the result; 0 if it needs no check. */
 	enum shmbuf_dtype min_of, max_of;
 };
 
 /* What a pass found wrong, as bits that threads can OR together. */
-enum sum_fault {
-	SUM_TOO_LOW = 1,
-	SUM_TOO_HIGH = 2,
-};
+#define SUM_TOO_LOW 1U
+#define SUM_TOO_HIGH 2U
+#define SUM_MALFORMED(codec) (4U << (codec))
 
 SCALAR struct integer_range rule_limits(const struct sum_rule *rule)
 {
@@ -62,5 +61,35 @@ SCALAR double f64_from_i128(__int128 total)
 
 	return total < 0 ? -value : value;
 }
+
+/* More inputs than this are listed in device memory. */
+#define INPUTS_BY_VALUE 32
+
+struct sum_input {
+	const char *data; /* of a raw input: the first element of the range */
+	uint64_t size;
+	enum shmbuf_dtype dtype;
+	int codec;
+};
+
+/* Block b takes `tiles_per_block` tiles, from b times that on. */
+struct sum_args {
+	char *out;
+	uint32_t *faults;	     /* zeroed; NULL if the sum cannot have any */
+	int64_t first, count, total; /* the range, and the elements of a whole input */
+	struct sum_rule rule;
+	enum shmbuf_dtype dtype;
+	uint32_t tiles_per_block, input_count;
+	bool has_threshold;
+	enum shmbuf_dtype alike; /* if all inputs are raw, aligned floats of one dtype: that one */
+	const struct sum_input *table; /* or NULL */
+	struct sum_input inputs[INPUTS_BY_VALUE];
+};
+
+DECLARE_KERNEL(check_sparse, struct sum_args, TILE_THREADS)
+DECLARE_KERNEL(sum_f32, struct sum_args, TILE_THREADS)
+DECLARE_KERNEL(sum_f32_lossless, struct sum_args, TILE_THREADS)
+DECLARE_KERNEL(sum_f64, struct sum_args, TILE_THREADS)
+DECLARE_KERNEL(sum_integers, struct sum_args, TILE_THREADS)
 
 #endif

@@ -15,7 +15,7 @@ static int by_position(const void *a, const void *b)
 	return (left > right) - (left < right);
 }
 
-static int check_header(const struct steps_header *header, uint64_t size)
+static int check_header(const struct sparse_header *header, uint64_t size)
 {
 	if (header->format != ND4J_THRESHOLD && header->format != ND4J_BITMAP)
 		return fail(EBADMSG, "not an ND4J threshold or bitmap message: its format is %d",
@@ -23,8 +23,7 @@ static int check_header(const struct steps_header *header, uint64_t size)
 	if (header->count < 0 || header->entries < 0)
 		return fail(EBADMSG, "the ND4J message has a negative count");
 
-	uint64_t wanted = header->format == ND4J_BITMAP ? bitmap_size(header->count)
-							: threshold_size(header->entries);
+	uint64_t wanted = message_size(*header);
 
 	if (size != wanted)
 		return fail(EBADMSG,
@@ -34,9 +33,9 @@ static int check_header(const struct steps_header *header, uint64_t size)
 	return 0;
 }
 
-static int tidy_body(struct shmbuf_tensor *tensor, const struct steps_header *header)
+static int sort_and_check(struct shmbuf_tensor *tensor, const struct sparse_header *header)
 {
-	uint32_t *body = (uint32_t *)((struct steps_header *)tensor->data + 1);
+	uint32_t *body = (uint32_t *)((struct sparse_header *)tensor->data + 1);
 	uint32_t unused =
 		(0xffffU << header->count % MARKS_PER_WORD & 0xffff) * (MARK_HIT | MARK_SIGN);
 	struct payload payload;
@@ -44,7 +43,7 @@ static int tidy_body(struct shmbuf_tensor *tensor, const struct steps_header *he
 	if (header->format == ND4J_BITMAP && body[header->count / MARKS_PER_WORD] & unused)
 		return fail(EBADMSG, "the ND4J bitmap marks elements past its %d", header->count);
 	if (header->format == ND4J_THRESHOLD &&
-	    !ISA_SELECT(steps_kernels)->in_order(body, header->entries, 0, header->count))
+	    !ISA_SELECT(sparse_kernels)->in_order(body, header->entries, 0, header->count))
 		qsort(body, header->entries, sizeof(*body), by_position);
 	return payload_open(&payload, tensor, 0, header->count);
 }
@@ -53,7 +52,7 @@ int shmbuf_nd4j_import(struct shmbuf_tensor *out, const void *words, uint64_t si
 		       enum shmbuf_dtype dtype, struct shmbuf_pool *pool)
 {
 	struct shmbuf_tensor tensor;
-	struct steps_header header;
+	struct sparse_header header;
 
 	if (!codec_takes(&threshold_codec, dtype))
 		return fail(EINVAL, "an ND4J message cannot decode to %s",
@@ -66,14 +65,19 @@ int shmbuf_nd4j_import(struct shmbuf_tensor *out, const void *words, uint64_t si
 
 	int err = check_header(&header, size);
 
-	if (err || (err = tensor_describe(&tensor, dtype, 1, &(int64_t){ header.count })))
+	if (err)
+		return err;
+	err = tensor_describe(&tensor, dtype, 1, &(int64_t){ header.count });
+	if (err)
 		return err;
 	tensor.codec = header.format == ND4J_BITMAP ? SHMBUF_CODEC_BITMAP : SHMBUF_CODEC_THRESHOLD;
 	tensor.encoded_size = size;
-	if ((err = tensor_attach(&tensor, pool, SHMBUF_CPU, size)))
+	err = tensor_attach(&tensor, pool, SHMBUF_CPU, size);
+	if (err)
 		return err;
 	memcpy(tensor.data, words, size);
-	if ((err = tidy_body(&tensor, &header)))
+	err = sort_and_check(&tensor, &header);
+	if (err)
 		shmbuf_tensor_release(&tensor);
 	else
 		*out = tensor;
@@ -89,22 +93,24 @@ int shmbuf_nd4j_export(struct shmbuf_tensor *out, const struct shmbuf_tensor *te
 
 	if (err)
 		return err;
-	if (tensor->codec != SHMBUF_CODEC_THRESHOLD && tensor->codec != SHMBUF_CODEC_BITMAP)
+	if (!is_sparse_codec(tensor->codec))
 		return fail(EINVAL,
 			    "only threshold and bitmap tensors have an ND4J message, and this one "
 			    "is %s",
 			    shmbuf_codec_name(tensor->codec));
-	if ((err = tensor_clone_to(&copy, tensor, SHMBUF_CPU, stream)))
+	err = tensor_clone_to(&copy, tensor, SHMBUF_CPU, stream);
+	if (err)
 		return err;
 	err = payload_open(&payload, &copy, 0, shmbuf_tensor_count(&copy));
-	if (!err && steps_opened(&payload).side_map)
+	if (!err && payload.has_side_map)
 		err = fail(EINVAL,
 			   "the tensor holds a NaN or an infinity, which an ND4J message cannot");
-	if (err || (err = shmbuf_tensor_wrap(out, copy.data, SHMBUF_INT32, 1,
-					     &(int64_t){ (int64_t)copy.encoded_size / 4 }))) {
+	if (!err)
+		err = shmbuf_tensor_wrap(out, copy.data, SHMBUF_INT32, 1,
+					 &(int64_t){ (int64_t)copy.encoded_size / 4 });
+	if (err)
 		shmbuf_tensor_release(&copy);
-		return err;
-	}
-	out->buffer = copy.buffer;
-	return 0;
+	else
+		out->buffer = copy.buffer;
+	return err;
 }

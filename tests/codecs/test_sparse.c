@@ -16,9 +16,9 @@ static float threshold_of(const struct shmbuf_tensor *payload)
 }
 
 /* The threshold and the form are taken from the payload where the rule has none. */
-static struct shmbuf_tensor *check_steps(const struct shmbuf_tensor *values,
-					 struct shmbuf_tensor *residual, const char *spec,
-					 struct steps_rule rule)
+static struct shmbuf_tensor *check_sparse(const struct shmbuf_tensor *values,
+					  struct shmbuf_tensor *residual, const char *spec,
+					  struct sparse_rule rule)
 {
 	int64_t count = values->shape[0];
 	struct shmbuf_codec_state counts = { 0 };
@@ -37,7 +37,7 @@ static struct shmbuf_tensor *check_steps(const struct shmbuf_tensor *values,
 		rule.threshold = threshold_of(payload);
 		rule.bitmap = payload->codec == SHMBUF_CODEC_BITMAP;
 	}
-	words->encoded_size = reference_steps(words->data, want, values, residual, rule);
+	words->encoded_size = reference_sparse(words->data, want, values, residual, rule);
 	words->dtype = values->dtype;
 	words->shape[0] = count;
 	words->codec = rule.bitmap ? SHMBUF_CODEC_BITMAP : SHMBUF_CODEC_THRESHOLD;
@@ -59,8 +59,8 @@ static void check_both_forms(const struct shmbuf_tensor *values, struct shmbuf_t
 
 	for (int bitmap = 0; bitmap < 2; bitmap++) {
 		snprintf(spec, sizeof(spec), "%s:%.9g", bitmap ? "bitmap" : "threshold", threshold);
-		check_steps(values, residual, spec,
-			    (struct steps_rule){ threshold, bitmap, bitmap, clip });
+		check_sparse(values, residual, spec,
+			     (struct sparse_rule){ threshold, bitmap, bitmap, clip });
 	}
 }
 
@@ -120,8 +120,8 @@ TEST(a_limit_leaves_the_later_matches_in_the_residual)
 	const uint64_t limits[] = { 1, count / 5, count * 0.31, count - 1, count + 1 };
 
 	FOR_EACH(limit, limits)
-		check_steps(values, zeros(SHMBUF_FLOAT32, count), "threshold:1",
-			    (struct steps_rule){ 1, .limit = *limit });
+		check_sparse(values, zeros(SHMBUF_FLOAT32, count), "threshold:1",
+			     (struct sparse_rule){ 1, .limit = *limit });
 }
 
 TEST(flexible_steps_by_a_fraction_below_the_finite_peak)
@@ -132,7 +132,7 @@ TEST(flexible_steps_by_a_fraction_below_the_finite_peak)
 
 		set_value(values, 4500, -6);
 		set_value(residual, 4500, -2);
-		check_steps(values, residual, "flexible:0.75", (struct steps_rule){ 2 });
+		check_sparse(values, residual, "flexible:0.75", (struct sparse_rule){ 2 });
 	}
 
 	struct shmbuf_tensor *just_below_one = VECTOR(SHMBUF_FLOAT64, 0, 1 - 0x1p-40);
@@ -146,17 +146,17 @@ TEST(flexible_steps_by_a_fraction_below_the_finite_peak)
 TEST(adaptive_sends_the_smaller_form)
 {
 	struct shmbuf_tensor *values = normal_values(SHMBUF_FLOAT32, 6000, 1e-4);
-	struct steps_rule any = { 0 };
+	struct sparse_rule any = { 0 };
 
 	assert_int_equal(
-		check_steps(values, zeros(SHMBUF_FLOAT32, 6000), "adaptive:0.05", any)->codec,
+		check_sparse(values, zeros(SHMBUF_FLOAT32, 6000), "adaptive:0.05", any)->codec,
 		SHMBUF_CODEC_THRESHOLD);
 	assert_int_equal(
-		check_steps(values, zeros(SHMBUF_FLOAT32, 6000), "adaptive:0.08", any)->codec,
+		check_sparse(values, zeros(SHMBUF_FLOAT32, 6000), "adaptive:0.08", any)->codec,
 		SHMBUF_CODEC_BITMAP);
-	check_steps(zeros(SHMBUF_FLOAT32, 0), NULL, "adaptive", any);
-	check_steps(zeros(SHMBUF_FLOAT16, 500), NULL, "adaptive", any);
-	check_steps(VECTOR(SHMBUF_FLOAT32, NAN, INFINITY), NULL, "adaptive", any);
+	check_sparse(zeros(SHMBUF_FLOAT32, 0), NULL, "adaptive", any);
+	check_sparse(zeros(SHMBUF_FLOAT16, 500), NULL, "adaptive", any);
+	check_sparse(VECTOR(SHMBUF_FLOAT32, NAN, INFINITY), NULL, "adaptive", any);
 }
 
 TEST(adaptive_holds_its_density_as_the_data_changes)
