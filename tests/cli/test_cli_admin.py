@@ -330,7 +330,9 @@ def test_what_may_not_be_seen_is_counted(cli, interpreter):
         for capability in range(64):
             ctypes.CDLL(None).prctl(24, capability, 0, 0, 0)  # PR_CAPBSET_DROP
 
-    private = interpreter("import ctypes; x = shmbuf.zeros(1); ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)")
+    private = interpreter(
+        "import ctypes; x = shmbuf.zeros(1); ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)"
+    )
     report = cli.json("ls", preexec_fn=drop_capabilities)
     assert private.pid not in pids(report["processes"])
     assert report["totals"]["denied_processes"] and "Not allowed" in report["not_seen"][0]
@@ -385,3 +387,14 @@ def test_a_wait_for_someone_who_never_comes_is_a_stall(cli, interpreter, name):
 def test_a_holder_is_shown_with_its_command_line(cli, name):
     receiver = cli.listen(name)
     assert cli.json("inspect", receiver.pid)["command"].startswith(f"{cli.path} recv "[:120])
+
+
+def test_an_export_is_not_torn_by_a_write(cli, interpreter):
+    writer = interpreter("x = shmbuf.zeros(1 << 22, 'int32'); values = memoryview(x)")
+    writer.begin("for n in range(1 << 31): values[0] = n; values[-1] = n")
+    for _ in range(5):
+        export = cli.start("inspect", writer.pid, "-o", "x.npy")
+        if export.wait(60):
+            assert "changed while" in cli.fails(export)
+        else:
+            assert np.load("x.npy")[0] - np.load("x.npy")[-1] in (0, 1)

@@ -240,6 +240,8 @@ def test_every_dtype_is_completed_listed_and_kept(cli, interpreter):
     for target in ("all.shmbuf", "all", owner.pid):
         rows = {row["dtype"]: row for row in cli.json("inspect", target, "--stats")["tensors"]}
         assert rows.keys() == set(dtypes)
-        assert all(row.get("max") == 0 or dtype in row["stats_error"] for dtype, row in rows.items())
+        assert all(
+            row.get("max") == 0 or dtype in row["stats_error"] for dtype, row in rows.items()
+        )
         assert "max" in rows["float8_e5m2"] and "max" not in rows["float8_e8m0fnu"]
         assert "no statistics for complex32" in cli("inspect", target, "--stats")

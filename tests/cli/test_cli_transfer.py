@@ -130,7 +130,9 @@ def test_tensors_are_matched_by_name_and_may_be_views(cli, name):
 )
 def test_dtype_widens_a_sum_before_it_can_overflow(cli, name, given, asked):
     np.save("x.npy", np.full(3, given))
-    receiver = cli.start("recv", name, "--senders", 1, "--reduce", "sum", "--dtype", asked, "-o", "sum.npy")
+    receiver = cli.start(
+        "recv", name, "--senders", 1, "--reduce", "sum", "--dtype", asked, "-o", "sum.npy"
+    )
     cli("send", name, "x.npy", "x.npy", "x.npy")
     cli.succeeds(receiver)
     assert np.load("sum.npy").dtype == asked and np.all(np.load("sum.npy") == 3 * float(given))

@@ -25,7 +25,7 @@ static const struct shmbuf_status *find_process(const struct shmbuf_survey *surv
 	for (size_t i = 0; i < survey->processes.count; i++)
 		if (survey->processes.items[i].pid == pid)
 			return &survey->processes.items[i];
-	return NULL;
+	fail_msg("process %d is not in the survey", pid);
 }
 
 #define assert_reserved_is_zero(object)                                                            \
@@ -120,7 +120,7 @@ TEST(a_survey_shows_both_ends_of_a_link_to_a_stopped_process)
 	const struct shmbuf_status *us = find_process(&survey, getpid());
 	const struct shmbuf_status *them = find_process(&survey, child);
 
-	assert_true(us && them && them->stopped);
+	assert_true(them->stopped && !us->stopped);
 	assert_true(us->links.count == 1 && them->links.count == 1);
 
 	const struct shmbuf_status_link *in = us->links.items, *out = them->links.items;
@@ -149,7 +149,8 @@ TEST(failures_name_their_cause)
 	int pid = 0;
 	FILE *shell = popen("echo $$; exec sleep 60", "re");
 
-	assert_int_equal(fscanf(shell, "%d", &pid), 1);
+	if (!shell || fscanf(shell, "%d", &pid) != 1)
+		fail_msg("cannot start a shell");
 	assert_fails(shmbuf_status_read(pid, 0, &status), ENODATA, "holds nothing");
 	kill(pid, SIGKILL);
 	pclose(shell);

@@ -102,7 +102,7 @@ const struct command *find_command(const char *name);
 FORMATS(2) void remark(const struct request *request, const char *format, ...);
 
 /* With NULL, the overview. */
-void print_help(FILE *out, const struct command *command);
+void print_help(FILE *out, const struct command *command, bool as_man_page);
 
 /* The fast paths that a transfer to `device` uses, a line for each. */
 void print_paths_in_use(int device);

@@ -16,7 +16,7 @@ void *allocated(void *memory)
 	exit(EXIT_FAILURE);
 }
 
-static char *format_list(const char *format, va_list args)
+char *format_list(const char *format, va_list args)
 {
 	char *text;
 

@@ -46,6 +46,7 @@ __attribute__((returns_nonnull)) void *allocated(void *memory);
 
 /* A new string, for free(). */
 FORMATS(1) char *format_text(const char *format, ...);
+char *format_list(const char *format, va_list args);
 
 #define LIST(type) SHMBUF_STATUS_LIST(type)
 

@@ -251,7 +251,7 @@ static void report_vanished_input(int number)
 static int dispatch(int argc, char **argv)
 {
 	if (argc < 2 || !strcmp(argv[1], "--help") || !strcmp(argv[1], "-h")) {
-		print_help(argc < 2 ? stderr : stdout, NULL);
+		print_help(argc < 2 ? stderr : stdout, NULL, false);
 		return argc < 2 ? EXIT_USAGE : 0;
 	}
 	if (!strcmp(argv[1], "--version") || !strcmp(argv[1], "-V")) {
@@ -268,7 +268,7 @@ static int dispatch(int argc, char **argv)
 		return EXIT_USAGE;
 	if (!request.has[OPTION_HELP])
 		return command->run(&request);
-	print_help(stdout, command);
+	print_help(stdout, command, false);
 	return 0;
 }
 

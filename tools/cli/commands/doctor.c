@@ -14,8 +14,7 @@
 /* A fast path's row. `fix` is NULL if it is on, or if nothing would help. */
 static json_t *verdict(const char *name, bool on, json_t *why, const char *fix)
 {
-	return allocated(
-		json_pack("{ss sb so ss?}", "name", name, "on", on, "why", why, "fix", fix));
+	return json_pack("{ss sb so ss?}", "name", name, "on", on, "why", why, "fix", fix);
 }
 
 static json_t *io_uring_is_off(const char *cause, const char *fix)
@@ -191,17 +190,15 @@ static json_t *describe_gpus(void)
 		for (int peer = SHMBUF_CUDA(0); peer < SHMBUF_CUDA(count); peer++) {
 			int access = shmbuf_cuda_peer_access(device, peer);
 
-			json_array_append_new(
-				peers, json_string(access < 0 ? "error"
-							      : shmbuf_peer_access_name(access)));
+			append(peers,
+			       json_string(access < 0 ? "error" : shmbuf_peer_access_name(access)));
 		}
-		json_array_append_new(
-			gpus,
-			json_pack("{ss so so so so? sb so}", "device", device_text(device).text,
-				  "name", json_text(info.name), "uuid", json_text(info.uuid),
-				  "memory", json_amount(info.memory), "node",
-				  info.numa_node < 0 ? NULL : json_integer(info.numa_node),
-				  "shareable", info.shareable, "peers", peers));
+		append(gpus,
+		       json_pack("{ss so so so so? sb so}", "device", device_text(device).text,
+				 "name", json_text(info.name), "uuid", json_text(info.uuid),
+				 "memory", json_amount(info.memory), "node",
+				 info.numa_node < 0 ? NULL : json_integer(info.numa_node),
+				 "shareable", info.shareable, "peers", peers));
 	}
 	return gpus;
 }
@@ -255,9 +252,9 @@ static json_t *examine(void)
 				   json_amount(host.available_memory), "set_by",
 				   host.limited_by_cgroup ? "cgroup" : "machine");
 
-	json_array_append_new(paths, probe_cuda());
-	json_array_append_new(paths, probe_pinning());
-	json_array_append_new(paths, probe_peer_access());
+	append(paths, probe_cuda());
+	append(paths, probe_pinning());
+	append(paths, probe_peer_access());
 	return allocated(json_pack("{ss so s{so so so so so} so}", "version", shmbuf_version(),
 				   "paths", paths, "limits", "memory", memory, "pool_budget",
 				   describe_budget(), "open_files", describe_descriptors(),
@@ -283,31 +280,19 @@ void print_paths_in_use(int device)
 		print_path("cuda", probe_cuda());
 }
 
-/* Frees `raw`. */
-static void finish_line(size_t column, char *raw)
-{
-	char *text = printable(raw);
-
-	print_wrapped(stdout, text, column);
-	free(text);
-	free(raw);
-}
-
 static void print_paths(const json_t *paths)
 {
 	const int column = TITLE_COLUMNS + VERDICT_COLUMNS;
-	size_t index;
-	json_t *path;
 
 	puts("Fast paths (results are the same without them)");
-	json_array_foreach(paths, index, path) {
+	FOR_EACH_RECORD(path, paths) {
 		printf("%-*s%-*s", TITLE_COLUMNS, text_at(path, "name"), VERDICT_COLUMNS,
 		       json_is_true(json_object_get(path, "on")) ? "on" : "off");
-		finish_line(column, format_text("%s", text_at(path, "why")));
+		print_wrapped(stdout, text_at(path, "why"), column);
 		if (!*text_at(path, "fix"))
 			continue;
 		printf("%*s", column, "fix: ");
-		finish_line(column, format_text("%s", text_at(path, "fix")));
+		print_wrapped(stdout, text_at(path, "fix"), column);
 	}
 }
 
@@ -348,22 +333,22 @@ static void print_limits(json_t *limits)
 
 	puts("\nLimits");
 	json_object_foreach(limits, name, limit) {
+		char *text = limit_text(name, limit);
+
 		printf("%-*s", TITLE_COLUMNS, name);
-		finish_line(TITLE_COLUMNS, limit_text(name, limit));
+		print_wrapped(stdout, text, TITLE_COLUMNS);
+		free(text);
 	}
 }
 
 static void print_peer_matrix(const json_t *gpus)
 {
-	size_t row, column;
-	json_t *gpu, *access;
-
 	printf("\nPeer access (how each row reads each column)\n%-8s", "");
-	json_array_foreach(gpus, row, gpu)
+	FOR_EACH_RECORD(gpu, gpus)
 		printf("%12s", text_at(gpu, "device"));
-	json_array_foreach(gpus, row, gpu) {
+	FOR_EACH_RECORD(gpu, gpus) {
 		printf("\n%-8s", text_at(gpu, "device"));
-		json_array_foreach(json_object_get(gpu, "peers"), column, access)
+		FOR_EACH_RECORD(access, json_object_get(gpu, "peers"))
 			printf("%12s", json_string_value(access));
 	}
 	putchar('\n');

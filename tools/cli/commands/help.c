@@ -163,17 +163,12 @@ static void set_overview(struct typesetter page)
 			command[1] ? "," : "");
 }
 
-static void set_page(struct typesetter page, const struct command *command)
+void print_help(FILE *out, const struct command *command, bool as_man_page)
 {
 	if (command)
-		set_command(page, command);
+		set_command((struct typesetter){ out, as_man_page }, command);
 	else
-		set_overview(page);
-}
-
-void print_help(FILE *out, const struct command *command)
-{
-	set_page((struct typesetter){ out }, command);
+		set_overview((struct typesetter){ out, as_man_page });
 }
 
 static int run_help(const struct request *request)
@@ -184,7 +179,7 @@ static int run_help(const struct request *request)
 	if (request->operand_count && !command)
 		return misuse("there is no command '%s'; see 'shmbuf --help'",
 			      request->operands[0]);
-	set_page((struct typesetter){ stdout, request->has[OPTION_MAN] }, command);
+	print_help(stdout, command, request->has[OPTION_MAN]);
 	return 0;
 }
 

@@ -11,17 +11,18 @@
 struct inspection {
 	const struct request *request;
 	struct survey survey;
-	struct blocks blocks;
 	const char *name; /* the operand, less any "kind:" before it */
 	uint64_t number;  /* the same, if it is one; else 0 */
 	json_t *report;
+
+	/* What the operand was found to be, if one of these. */
+	const struct shmbuf_status *process;
+	const struct memory *memory;
 
 	/* Of a file or an entry, when its headers were read. */
 	const char *path;
 	struct stat file;
 };
-
-typedef bool block_test(const struct inspection *inspection, const struct block *block);
 
 static void add_block_statistics(json_t *row, const struct block *block)
 {
@@ -41,23 +42,27 @@ static void add_block_statistics(json_t *row, const struct block *block)
 	shmbuf_tensor_release(&tensor);
 }
 
-static int check_block_held(const void *block)
-{
-	return block_was_released(block) ? refuse("cannot export the tensor: " REUSED) : 0;
-}
-
+/* The tensor is copied and then compared, so that a write by its process cannot tear the export. */
 static int export_block(const struct request *request, const struct block *block)
 {
 	struct shmbuf_entry entry = { *block->buffer->name ? block->buffer->name : SHMBUF_UNNAMED };
-	const char *obstacle = block_map_tensor(block, &entry.tensor);
+	struct shmbuf_tensor live;
+	const char *obstacle = block_map_tensor(block, &live);
+	size_t size = shmbuf_tensor_nbytes(&live);
 
-	if (obstacle)
-		return refuse("cannot export '%s': %s", entry.name, obstacle);
+	if (!obstacle && shmbuf_tensor_clone(&entry.tensor, &live, NULL, NULL))
+		obstacle = shmbuf_last_error();
+	if (!obstacle && size && memcmp(entry.tensor.data, live.data, size) != 0)
+		obstacle = "it changed while it was being read; stop its process first";
+	if (!obstacle && block_was_released(block))
+		obstacle = REUSED;
 
-	int err = save_message(request, &(struct shmbuf_message){ &entry, 1 }, check_block_held,
-			       block);
+	int err =
+		obstacle ? refuse("cannot export '%s': %s", entry.name, obstacle)
+			 : save_message(request, &(struct shmbuf_message){ &entry, 1 }, NULL, NULL);
 
 	shmbuf_tensor_release(&entry.tensor);
+	shmbuf_tensor_release(&live);
 	return err;
 }
 
@@ -72,14 +77,28 @@ static bool is_asked_for(const struct request *request, const struct block *bloc
 	       !strcmp(request->tensor, address_of(block).text);
 }
 
-static int add_tensors(struct inspection *inspection, block_test *belongs)
+static bool belongs(const struct inspection *inspection, const struct block *block)
+{
+	const struct handle *last = &block->handles.items[block->handles.count - 1];
+
+	FOR_EACH(handle, block->handles)
+		if (handle->process == inspection->process)
+			return true;
+	if (inspection->process || inspection->memory)
+		return block->memory == inspection->memory;
+	/* A block does not record its channel: take all that its processes lent or borrowed. */
+	return last->buffer->role != SHMBUF_ROLE_HELD &&
+	       has_channel(last->process, inspection->name);
+}
+
+static int add_tensors(struct inspection *inspection)
 {
 	const struct request *request = inspection->request;
 	const struct block *last = NULL;
 	json_t *rows = json_array();
 
 	put(inspection->report, "tensors", rows);
-	FOR_EACH(block, inspection->blocks.all) {
+	FOR_EACH(block, inspection->survey.blocks) {
 		if (!belongs(inspection, block) || !is_asked_for(request, block))
 			continue;
 
@@ -88,7 +107,7 @@ static int add_tensors(struct inspection *inspection, block_test *belongs)
 		put(row, "id", json_string(address_of(block).text));
 		if (request->has[OPTION_STATS])
 			add_block_statistics(row, block);
-		json_array_append_new(rows, row);
+		append(rows, row);
 		last = block;
 	}
 	sort_by_figure(rows, "bytes");
@@ -112,80 +131,49 @@ static void add_traffic(struct inspection *inspection, struct channel_filter fil
 	put(inspection->report, "stalls", describe_stalls(&inspection->survey, filter));
 }
 
-static bool belongs_to_process(const struct inspection *inspection, const struct block *block)
-{
-	FOR_EACH(handle, block->handles)
-		if ((uint64_t)handle->process->pid == inspection->number)
-			return true;
-	return false;
-}
-
 static int inspect_process(struct inspection *inspection)
 {
 	const struct survey *survey = &inspection->survey;
-	const struct shmbuf_status *process = survey_find_process(survey, (int)inspection->number);
-	json_t *report = inspection->report, *segments = json_array();
-	json_t *own_row = describe_processes(survey, process);
+	const struct shmbuf_status *process = inspection->process;
+	json_t *report = inspection->report, *own_row = describe_processes(survey, process);
 
 	json_object_update(report, json_array_get(own_row, 0));
 	json_decref(own_row);
-	FOR_EACH(memory, survey->memories)
-		if (memory->kind == SHMBUF_SHARED_SEGMENT && is_kept_by(memory, process))
-			json_array_append_new(
-				segments,
-				describe_segment_fully(survey, &inspection->blocks, memory));
-	sort_by_figure(segments, "size");
 	put(report, "pools", describe_pools(survey, process));
-	put(report, "segments", segments);
-	put(report, "queues", describe_queues(survey, process));
-	put(report, "entries", describe_mapped_entries(survey, process));
+	put(report, "segments",
+	    describe_each(survey, SHMBUF_SHARED_SEGMENT, process, describe_segment_fully));
+	put(report, "queues", describe_each(survey, SHMBUF_SHARED_QUEUE, process, describe_queue));
+	put(report, "entries",
+	    describe_each(survey, SHMBUF_SHARED_ENTRY, process, describe_mapped_entry));
 	add_traffic(inspection, (struct channel_filter){ .process = process });
-	return add_tensors(inspection, belongs_to_process);
-}
-
-static bool belongs_to_segment(const struct inspection *inspection, const struct block *block)
-{
-	return block->memory->id == inspection->number;
+	return add_tensors(inspection);
 }
 
 static int inspect_segment(struct inspection *inspection)
 {
-	const struct survey *survey = &inspection->survey;
-
-	json_object_update_new(
-		inspection->report,
-		describe_segment_fully(
-			survey, &inspection->blocks,
-			survey_find_memory(survey, SHMBUF_SHARED_SEGMENT, inspection->number)));
-	return add_tensors(inspection, belongs_to_segment);
+	json_object_update_new(inspection->report,
+			       describe_segment_fully(&inspection->survey, inspection->memory));
+	return add_tensors(inspection);
 }
 
 static int inspect_queue(struct inspection *inspection)
 {
 	const struct request *request = inspection->request;
+	const struct survey *survey = &inspection->survey;
+	const struct memory *queue =
+		survey_find_memory(survey, SHMBUF_SHARED_QUEUE, inspection->number);
 
 	if (request->output || request->tensor || request->has[OPTION_STATS])
-		return refuse("a queue's items are pickles, which only its own processes can read");
-	json_object_update_new(inspection->report, describe_queue(survey_find_memory(
-							   &inspection->survey, SHMBUF_SHARED_QUEUE,
-							   inspection->number)));
+		return refuse("a queue's items can be read only by its own processes");
+	json_object_update_new(inspection->report, describe_queue(survey, queue));
 	return 0;
-}
-
-/* A block does not record its channel: this takes all that its processes lent or borrowed. */
-static bool belongs_to_channel(const struct inspection *inspection, const struct block *block)
-{
-	const struct handle *last = &block->handles.items[block->handles.count - 1];
-
-	return last->buffer->role != SHMBUF_ROLE_HELD &&
-	       has_channel(last->process, inspection->name);
 }
 
 static int inspect_channel(struct inspection *inspection)
 {
 	put(inspection->report, "name", json_text(inspection->name));
 	add_traffic(inspection, (struct channel_filter){ .name = inspection->name });
-	return add_tensors(inspection, belongs_to_channel);
+	return add_tensors(inspection);
 }
 
 /* Counts the first message, which has been read, and those after it. */
@@ -204,14 +192,13 @@ static int64_t count_messages(struct shmbuf_reader *reader)
 static int add_table(struct inspection *inspection, struct shmbuf_reader *reader)
 {
 	const char *only = inspection->request->tensor;
-	json_t *report = inspection->report, *rows;
+	json_t *report = inspection->report, *rows = json_array();
 	struct shmbuf_file_info info;
 	uint64_t decoded = 0;
 
+	put(report, "tensors", rows);
 	if (check(shmbuf_reader_describe(reader, &info)))
 		return -1;
-	rows = json_array();
-	put(report, "tensors", rows);
 	for (size_t i = 0; i < info.table.count; i++) {
 		const struct shmbuf_entry *entry = &info.table.entries[i];
 		const struct shmbuf_stored *stored = &info.stored[i];
@@ -224,7 +211,7 @@ static int add_table(struct inspection *inspection, struct shmbuf_reader *reader
 					      stored->stored_size);
 
 		put(row, "lossy", json_boolean(stored->lossy));
-		json_array_append_new(rows, row);
+		append(rows, row);
 	}
 	put(report, "format", json_string(shmbuf_format_name(info.format)));
 	put(report, "size", json_amount(info.file_size));
@@ -245,7 +232,7 @@ static int add_table(struct inspection *inspection, struct shmbuf_reader *reader
 	return messages < 0 ? -1 : 0;
 }
 
-/* The file is mapped, so that it need not fit in memory. A writer then shows through. */
+/* The file is mapped, so that it need not fit in memory. Another program's write then alters it. */
 static int check_file_unchanged(const void *context)
 {
 	const struct inspection *inspection = context;
@@ -345,23 +332,26 @@ static int inspect_entry(struct inspection *inspection)
 	return inspect_path(inspection, path);
 }
 
-static bool is_process(const struct inspection *inspection)
+static bool is_process(struct inspection *inspection)
 {
-	return inspection->number <= INT_MAX &&
-	       survey_find_process(&inspection->survey, (int)inspection->number);
+	inspection->process =
+		survey_find_process(&inspection->survey, (int)MIN(inspection->number, INT_MAX));
+	return inspection->process;
 }
 
-static bool is_segment(const struct inspection *inspection)
+static bool is_segment(struct inspection *inspection)
 {
-	return survey_find_memory(&inspection->survey, SHMBUF_SHARED_SEGMENT, inspection->number);
+	inspection->memory =
+		survey_find_memory(&inspection->survey, SHMBUF_SHARED_SEGMENT, inspection->number);
+	return inspection->memory;
 }
 
-static bool is_queue(const struct inspection *inspection)
+static bool is_queue(struct inspection *inspection)
 {
 	return survey_find_memory(&inspection->survey, SHMBUF_SHARED_QUEUE, inspection->number);
 }
 
-static bool is_channel(const struct inspection *inspection)
+static bool is_channel(struct inspection *inspection)
 {
 	FOR_EACH(process, inspection->survey.all.processes)
 		if (has_channel(process, inspection->name))
@@ -369,7 +359,7 @@ static bool is_channel(const struct inspection *inspection)
 	return false;
 }
 
-static bool is_entry(const struct inspection *inspection)
+static bool is_entry(struct inspection *inspection)
 {
 	char path[SHMBUF_MAX_STORE_PATH];
 
@@ -377,7 +367,7 @@ static bool is_entry(const struct inspection *inspection)
 }
 
 /* A path that may not be examined counts as a file, so that the read reports the denial. */
-static bool is_file(const struct inspection *inspection)
+static bool is_file(struct inspection *inspection)
 {
 	struct stat info;
 
@@ -389,7 +379,7 @@ static bool is_file(const struct inspection *inspection)
 
 static const struct kind {
 	const char *name, *prefix;
-	bool (*exists)(const struct inspection *inspection);
+	bool (*exists)(struct inspection *inspection);
 	int (*inspect)(struct inspection *inspection);
 	bool yields; /* a pid with the same number wins, and is no ambiguity */
 } kinds[] = {
@@ -433,7 +423,7 @@ static const struct kind *identify(struct inspection *inspection, const char *op
 		    names(inspection, kind, operand + strlen(kind->prefix)))
 			return kind;
 	for (const struct kind *kind = kinds; kind < end; kind++) {
-		if (!names(inspection, kind, operand) || (found && kind->yields))
+		if ((found && kind->yields) || !names(inspection, kind, operand))
 			continue;
 		if (found) {
 			complain("'%s' is ambiguous; say %s%s or %s%s", operand, found->prefix,
@@ -507,7 +497,6 @@ static int run_inspect(const struct request *request)
 
 	if (survey_take(&inspection.survey, SHMBUF_STATUS_BUFFERS))
 		return -1;
-	blocks_gather(&inspection.blocks, &inspection.survey);
 
 	const struct kind *kind = identify(&inspection, request->operands[0]);
 	int err = -1;
@@ -521,8 +510,6 @@ static int run_inspect(const struct request *request)
 	else if (!err && !exports_here)
 		print_report(request, inspection.report);
 	json_decref(inspection.report);
-	free(inspection.blocks.handles.items);
-	free(inspection.blocks.all.items);
 	survey_release(&inspection.survey);
 	return err;
 }

@@ -5,10 +5,8 @@
 static uint64_t sum_of(const json_t *rows, const char *key)
 {
 	uint64_t sum = 0;
-	size_t index;
-	json_t *row;
 
-	json_array_foreach(rows, index, row)
+	FOR_EACH_RECORD(row, rows)
 		sum += amount_at(row, key);
 	return sum;
 }
@@ -41,8 +39,8 @@ static json_t *describe_all(const struct survey *survey)
 
 	put(report, "processes", describe_processes(survey, NULL));
 	put(report, "pools", describe_pools(survey, NULL));
-	put(report, "orphans", describe_orphans(survey));
-	put(report, "queues", describe_queues(survey, NULL));
+	put(report, "orphans", describe_each(survey, SHMBUF_SHARED_SEGMENT, NULL, describe_orphan));
+	put(report, "queues", describe_each(survey, SHMBUF_SHARED_QUEUE, NULL, describe_queue));
 	put(report, "entries", describe_entries(survey, notes));
 	put(report, "channels", describe_channels(survey, (struct channel_filter){ 0 }));
 	put(report, "stalls", describe_stalls(survey, (struct channel_filter){ 0 }));

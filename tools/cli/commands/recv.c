@@ -41,10 +41,10 @@ static int check_format(struct receiver *receiver)
 		return -1;
 	if (!format || format == SHMBUF_FORMAT_FRAME || request->has[OPTION_REDUCE])
 		return 0;
-	if (request->count > 1)
+	if (MAX(request->count, request->senders) > 1)
 		return misuse("%s holds one message, not %" PRIu64 "; add --reduce or --numbered, "
 			      "or write a .shmbuf file",
-			      request->output, request->count);
+			      request->output, MAX(request->count, request->senders));
 	receiver->holds_one = true;
 	return 0;
 }
@@ -143,9 +143,9 @@ static void print_result(const struct reduction *reduction)
 	for (size_t i = 0; i < reduction->table.count; i++) {
 		const struct shmbuf_entry *entry = &reduction->table.entries[i];
 
-		json_array_append_new(json_object_get(report, "tensors"),
-				      describe_tensor(entry->name, &entry->tensor, "raw",
-						      decoded_size(&entry->tensor)));
+		append(json_object_get(report, "tensors"),
+		       describe_tensor(entry->name, &entry->tensor, "raw",
+				       decoded_size(&entry->tensor)));
 	}
 	progress_clear();
 	printf("The %s of %s; -o FILE would keep it.\n",

@@ -5,6 +5,7 @@
 
 /* One tensor of the result. */
 struct total {
+	const char *name;
 	enum shmbuf_dtype input, result;
 	LIST(struct shmbuf_tensor) terms; /* what remains to be added */
 	size_t owned;	 /* the first so many terms are our own sums; the rest are the senders' */
@@ -16,6 +17,24 @@ struct total {
 	refuse("message %" PRIu64 " does not match the first: " format, (reduction)->count + 1,    \
 	       __VA_ARGS__)
 
+static int add_total(struct reduction *reduction, const struct shmbuf_entry *entry,
+		     enum shmbuf_dtype result)
+{
+	const struct shmbuf_tensor *input = &entry->tensor;
+	size_t index = reduction->table.count;
+	struct shmbuf_tensor shape;
+
+	if (!shmbuf_dtype_is_computable(input->dtype))
+		return refuse("cannot reduce tensor '%s': %s is carried, but not computed on",
+			      entry->name, shmbuf_dtype_name(input->dtype));
+	if (check(shmbuf_tensor_wrap(&shape, NULL, result, input->rank, input->shape)) ||
+	    check(shmbuf_message_add(&reduction->table, entry->name, &shape)))
+		return -1;
+	reduction->totals[index] =
+		(struct total){ reduction->table.entries[index].name, input->dtype, result };
+	return 0;
+}
+
 static int make_table(struct reduction *reduction, const struct shmbuf_message *first)
 {
 	enum shmbuf_dtype *dtypes = NEW_ARRAY(enum shmbuf_dtype, first->count);
@@ -23,25 +42,13 @@ static int make_table(struct reduction *reduction, const struct shmbuf_message *
 
 	reduction->positions = index_by_name(first);
 	reduction->totals = NEW_ARRAY(struct total, first->count);
-	for (size_t i = 0; i < first->count && !err; i++) {
-		const struct shmbuf_entry *entry = &first->entries[i];
-		struct shmbuf_tensor described;
-
-		reduction->totals[i] = (struct total){ entry->tensor.dtype, dtypes[i] };
-		if (shmbuf_dtype_is_computable(entry->tensor.dtype))
-			err = check(shmbuf_tensor_wrap(&described, NULL, dtypes[i],
-						       entry->tensor.rank, entry->tensor.shape));
-		else
-			err = refuse(
-				"cannot reduce tensor '%s': %s is carried, but not computed on",
-				entry->name, shmbuf_dtype_name(entry->tensor.dtype));
-		if (!err)
-			err = check(shmbuf_message_add(&reduction->table, entry->name, &described));
-	}
+	if (!err)
+		err = check(
+			shmbuf_message_set_meta(&reduction->table, first->meta, first->meta_size));
+	for (size_t i = 0; i < first->count && !err; i++)
+		err = add_total(reduction, &first->entries[i], dtypes[i]);
 	free(dtypes);
-	return err ? err
-		   : check(shmbuf_message_set_meta(&reduction->table, first->meta,
-						   first->meta_size));
+	return err;
 }
 
 static struct short_text shape_text(const struct shmbuf_tensor *tensor)
@@ -87,7 +94,7 @@ int reduction_take(struct reduction *reduction, struct shmbuf_message *message)
 	for (size_t i = 0; i < reduction->table.count && !err; i++)
 		if (reduction->totals[i].count == reduction->count)
 			err = disagree(reduction, "it lacks the tensor '%s'",
-				       reduction->table.entries[i].name);
+				       reduction->totals[i].name);
 	shmbuf_message_release(message);
 	reduction->count++;
 	return err;
@@ -118,20 +125,19 @@ static struct bounds bounds_of(enum shmbuf_dtype dtype)
 	return (struct bounds){ nextafter(least - 0.5, -INFINITY), least + values - 0.5 };
 }
 
-static int refuse_overflow(const struct reduction *reduction, size_t index, enum shmbuf_dtype dtype)
+static int refuse_overflow(const struct total *total, enum shmbuf_dtype dtype)
 {
-	const char *remedy = dtype == SHMBUF_FLOAT64 ? "no --dtype is wider"
-			     : is_float(dtype) || shmbuf_dtype_size(dtype) == 8
-				     ? "give a --dtype that holds it, such as float64"
-				     : "give a --dtype that holds it, such as int64";
+	const char *remedy = dtype == SHMBUF_FLOAT64
+				     ? "no --dtype is wider"
+				     : "give a wider --dtype, such as int64 or float64";
 
-	return refuse("the sum of tensor '%s' does not fit %s; %s",
-		      reduction->table.entries[index].name, shmbuf_dtype_name(dtype), remedy);
+	return refuse("the sum of tensor '%s' does not fit %s; %s", total->name,
+		      shmbuf_dtype_name(dtype), remedy);
 }
 
 /* Elements of one tensor in C order. A `count` of 0 means all. */
 struct range {
-	size_t index;
+	struct total *total;
 	int64_t first, count;
 };
 
@@ -150,10 +156,10 @@ static int read_doubles(struct shmbuf_tensor *out, const struct shmbuf_tensor *t
 }
 
 /* The slow part of check_fit(). A NaN or an infinity that was in an input is no overflow. */
-static int check_each_element(struct reduction *reduction, struct range range,
-			      const struct shmbuf_tensor *sum, enum shmbuf_dtype dtype)
+static int check_each_element(struct range range, const struct shmbuf_tensor *sum,
+			      enum shmbuf_dtype dtype)
 {
-	struct total *total = &reduction->totals[range.index];
+	struct total *total = range.total;
 	struct bounds bounds = bounds_of(dtype);
 	int64_t count = shmbuf_tensor_count(sum);
 	struct shmbuf_tensor values = { 0 };
@@ -176,7 +182,7 @@ static int check_each_element(struct reduction *reduction, struct range range,
 		bool storable = is_float(dtype) && (isnan(value) || dtype != SHMBUF_FLOAT8_E4M3FN);
 
 		if (!(value > bounds.low && value < bounds.high) && !(nonfinite[i] && storable))
-			err = refuse_overflow(reduction, range.index,
+			err = refuse_overflow(total,
 					      isfinite(value) || nonfinite[i] ? dtype : sum->dtype);
 	}
 	shmbuf_tensor_release(&values);
@@ -184,8 +190,7 @@ static int check_each_element(struct reduction *reduction, struct range range,
 }
 
 /* Fails unless `sum`, which holds `range`, can be cast to `dtype` with no more than rounding. */
-static int check_fit(struct reduction *reduction, struct range range,
-		     const struct shmbuf_tensor *sum, enum shmbuf_dtype dtype)
+static int check_fit(struct range range, const struct shmbuf_tensor *sum, enum shmbuf_dtype dtype)
 {
 	struct bounds bounds = bounds_of(dtype);
 	struct shmbuf_tensor largest;
@@ -199,14 +204,14 @@ static int check_fit(struct reduction *reduction, struct range range,
 		return -1;
 	if (magnitude < MIN(-bounds.low, bounds.high))
 		return 0;
-	return check_each_element(reduction, range, sum, dtype);
+	return check_each_element(range, sum, dtype);
 }
 
 /* Returns 0, -ERANGE with no message, or -1. */
 static int add_terms(struct reduction *reduction, struct range range, struct shmbuf_tensor *out,
 		     enum shmbuf_reduction op, enum shmbuf_dtype dtype)
 {
-	const struct total *total = &reduction->totals[range.index];
+	const struct total *total = range.total;
 	struct shmbuf_accumulate_options options = { .op = op,
 						     .mean_of = reduction->count,
 						     .dtype = dtype,
@@ -216,8 +221,7 @@ static int add_terms(struct reduction *reduction, struct range range, struct shm
 	int err = shmbuf_accumulate(out, total->terms.items, total->terms.count, &options);
 
 	if (err && err != -ERANGE)
-		return refuse("tensor '%s': %s", reduction->table.entries[range.index].name,
-			      shmbuf_last_error());
+		return refuse("tensor '%s': %s", total->name, shmbuf_last_error());
 	return stop_was_requested() ? -1 : err;
 }
 
@@ -250,11 +254,10 @@ static int copy_terms(const struct reduction *reduction, struct total *total)
 	return 0;
 }
 
-static int add_held_terms(struct reduction *reduction, size_t index)
+static int add_held_terms(struct reduction *reduction, struct total *total)
 {
-	struct total *total = &reduction->totals[index];
 	struct shmbuf_tensor sum = { 0 };
-	struct range all = { index };
+	struct range all = { total };
 
 	if (total->owned)
 		shmbuf_tensor_share(&sum, total->terms.items);
@@ -262,7 +265,7 @@ static int add_held_terms(struct reduction *reduction, size_t index)
 	int err = add_terms(reduction, all, &sum, SHMBUF_SUM, running_dtype(total));
 
 	if (!err)
-		err = check_fit(reduction, all, &sum, sum.dtype);
+		err = check_fit(all, &sum, sum.dtype);
 	if (err) {
 		shmbuf_tensor_release(&sum);
 		return err == -ERANGE ? copy_terms(reduction, total) : err;
@@ -276,7 +279,7 @@ static int add_held_terms(struct reduction *reduction, size_t index)
 int reduction_add_held(struct reduction *reduction)
 {
 	for (size_t i = 0; i < reduction->table.count; i++)
-		if (add_held_terms(reduction, i))
+		if (add_held_terms(reduction, &reduction->totals[i]))
 			return -1;
 	return 0;
 }
@@ -293,15 +296,15 @@ static enum shmbuf_dtype checked_dtype(const struct total *total)
 
 static int finish_range(struct reduction *reduction, struct range range, struct shmbuf_tensor *out)
 {
-	const struct total *total = &reduction->totals[range.index];
+	const struct total *total = range.total;
 	struct shmbuf_tensor sum = { 0 };
 	int err = add_terms(reduction, range, &sum, reduction->op, checked_dtype(total));
 
 	*out = (struct shmbuf_tensor){ 0 };
 	if (err == -ERANGE)
-		err = refuse_overflow(reduction, range.index, total->result);
+		err = refuse_overflow(total, total->result);
 	if (!err)
-		err = check_fit(reduction, range, &sum, total->result);
+		err = check_fit(range, &sum, total->result);
 	if (!err && sum.dtype == total->result)
 		shmbuf_tensor_share(out, &sum);
 	else if (!err)
@@ -326,14 +329,15 @@ static bool reads_in_ranges(const struct reduction *reduction, const struct tota
 }
 
 /* Each piece is added while the one before it is being written. */
-static int write_tensor(struct reduction *reduction, size_t index, struct shmbuf_writer *writer)
+static int write_tensor(struct reduction *reduction, struct total *total,
+			struct shmbuf_writer *writer)
 {
-	int64_t count = shmbuf_tensor_count(&reduction->table.entries[index].tensor);
-	bool whole = !reads_in_ranges(reduction, &reduction->totals[index]);
+	int64_t count = shmbuf_tensor_count(total->terms.items);
+	bool whole = !reads_in_ranges(reduction, total);
 	int64_t stride = whole ? count : SHMBUF_PIECE_ELEMENTS;
 
 	for (int64_t first = 0; first < count; first += stride) {
-		struct range range = { index, first, whole ? 0 : MIN(stride, count - first) };
+		struct range range = { total, first, whole ? 0 : MIN(stride, count - first) };
 		struct shmbuf_tensor piece;
 
 		if (finish_range(reduction, range, &piece))
@@ -349,10 +353,12 @@ int reduction_finish(struct reduction *reduction, struct shmbuf_writer *writer)
 	int err = writer ? check(shmbuf_writer_begin(writer, &reduction->table)) : 0;
 
 	for (size_t i = 0; i < reduction->table.count && !err; i++) {
-		err = writer ? write_tensor(reduction, i, writer)
-			     : finish_range(reduction, (struct range){ i },
-					    &reduction->table.entries[i].tensor);
-		release_terms(&reduction->totals[i]);
+		struct total *total = &reduction->totals[i];
+		struct shmbuf_tensor *result = &reduction->table.entries[i].tensor;
+
+		err = writer ? write_tensor(reduction, total, writer)
+			     : finish_range(reduction, (struct range){ total }, result);
+		release_terms(total);
 	}
 	return err;
 }

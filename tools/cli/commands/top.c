@@ -10,18 +10,10 @@
 #define DEFAULT_INTERVAL 1.0
 #define LONGEST_WAIT_MS 1000
 
-/* Each counter, and the name of its rate. */
-static const char *const flow_rates[][2] = {
-	{ "messages", "messages_per_second" },
-	{ "bytes", "bytes_per_second" },
-};
-
-static const char *const copy_rates[][2] = {
-	{ "host_to_host", "host_to_host_per_second" },
-	{ "host_to_device", "host_to_device_per_second" },
-	{ "device_to_host", "device_to_host_per_second" },
-	{ "device_to_device", "device_to_device_per_second" },
-};
+/* Each counter gets a rate, named as it is with "_per_second" after it. */
+static const char *const flow_counters[] = { "messages", "bytes", NULL };
+static const char *const copy_counters[] = { "host_to_host", "host_to_device", "device_to_host",
+					     "device_to_device", NULL };
 
 static json_t *describe_copies(const struct survey *survey)
 {
@@ -42,29 +34,28 @@ static json_t *describe_copies(const struct survey *survey)
 		put(row, "process", describe_process(process, 0));
 		put(row, "total", json_amount(total));
 		for (size_t i = 0; i < ARRAY_SIZE(bytes); i++)
-			put(row, copy_rates[i][0], json_amount(bytes[i]));
-		json_array_append_new(rows, row);
+			put(row, copy_counters[i], json_amount(bytes[i]));
+		append(rows, row);
 	}
 	return rows;
 }
 
 /* A row that is new has counted from zero. */
 static void add_rates(json_t *rows, const json_t *earlier_rows, double seconds,
-		      const char *const rates[][2], size_t rate_count)
+		      const char *const *counters)
 {
-	json_t *earlier = json_object(), *row;
-	size_t index;
+	json_t *earlier = json_object();
 
-	json_array_foreach(earlier_rows, index, row)
+	FOR_EACH_RECORD(row, earlier_rows)
 		json_object_set(earlier, text_at(row, "id"), row);
-	json_array_foreach(rows, index, row) {
+	FOR_EACH_RECORD(row, rows) {
 		const json_t *before = json_object_get(earlier, text_at(row, "id"));
 
-		for (size_t i = 0; i < rate_count; i++) {
-			double growth =
-				figure_at(row, rates[i][0]) - figure_at(before, rates[i][0]);
+		for (const char *const *key = counters; *key; key++) {
+			double growth = MAX(figure_at(row, *key) - figure_at(before, *key), 0);
 
-			put(row, rates[i][1], json_real(MAX(growth, 0) / seconds));
+			put(row, short_format("%s_per_second", *key).text,
+			    json_real(growth / seconds));
 		}
 	}
 	json_decref(earlier);
@@ -81,14 +72,12 @@ static int take_sample(json_t **sample, const char *channel)
 
 	json_t *next = json_object(), *flows = describe_flows(&survey, filter);
 	json_t *copies = describe_copies(&survey);
-	double now = (double)survey.all.time_ns * 1e-9,
-	       seconds = now - figure_at(*sample, "uptime");
+	double now = (double)survey.all.time_ns * 1e-9;
+	double seconds = now - figure_at(*sample, "uptime");
 
 	if (*sample) {
-		add_rates(flows, json_object_get(*sample, "links"), seconds, flow_rates,
-			  ARRAY_SIZE(flow_rates));
-		add_rates(copies, json_object_get(*sample, "copies"), seconds, copy_rates,
-			  ARRAY_SIZE(copy_rates));
+		add_rates(flows, json_object_get(*sample, "links"), seconds, flow_counters);
+		add_rates(copies, json_object_get(*sample, "copies"), seconds, copy_counters);
 		sort_by_figure(flows, "bytes_per_second");
 		sort_by_figure(copies, "total");
 		put(next, "seconds", json_real(seconds));
@@ -97,7 +86,9 @@ static int take_sample(json_t **sample, const char *channel)
 	put(next, "uptime", json_real(now));
 	put(next, "processes", json_amount(survey.all.processes.count));
 	put(next, "links", flows);
-	put(next, "queues", channel ? json_array() : describe_queues(&survey, NULL));
+	put(next, "queues",
+	    channel ? json_array()
+		    : describe_each(&survey, SHMBUF_SHARED_QUEUE, NULL, describe_queue));
 	put(next, "copies", copies);
 	put(next, "stalls", describe_stalls(&survey, filter));
 	put(next, "not_seen", describe_blind_spots(&survey));

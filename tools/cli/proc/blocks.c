@@ -10,41 +10,6 @@
 #define MAP_CELLS 48
 #define HUGE_PAGE ((uint64_t)2 << 20)
 
-static int compare_handles(const void *left, const void *right)
-{
-	const struct handle *a = left, *b = right;
-	const struct shmbuf_status_buffer *x = a->buffer, *y = b->buffer;
-
-	if (x->segment->id != y->segment->id)
-		return ORDER(x->segment->id, y->segment->id);
-	if (x->offset != y->offset)
-		return ORDER(x->offset, y->offset);
-	return x->role != y->role ? ORDER(x->role, y->role) : ORDER(a->process, b->process);
-}
-
-/* A borrower of a view has only a part of the owner's block, at a later offset. */
-void blocks_gather(struct blocks *out, const struct survey *survey)
-{
-	struct block *last = NULL;
-
-	FOR_EACH(process, survey->all.processes)
-		FOR_EACH(buffer, process->buffers)
-			APPEND(out->handles, (struct handle){ process, buffer });
-	SORT(out->handles, compare_handles);
-	FOR_EACH(handle, out->handles) {
-		const struct shmbuf_status_buffer *buffer = handle->buffer;
-		const struct memory *memory =
-			survey_find_memory(survey, SHMBUF_SHARED_SEGMENT, buffer->segment->id);
-
-		if (!last || last->memory != memory || buffer->role != SHMBUF_ROLE_BORROWED ||
-		    buffer->offset >= last->buffer->offset + MAX(last->buffer->size, 1)) {
-			APPEND(out->all, (struct block){ memory, buffer, { handle } });
-			last = &out->all.items[out->all.count - 1];
-		}
-		last->handles.count++;
-	}
-}
-
 static const char *state_of(const struct block *block)
 {
 	enum shmbuf_buffer_role role = block->buffer->role;
@@ -68,7 +33,7 @@ json_t *describe_block(const struct survey *survey, const struct block *block)
 
 		put(holder, "seconds",
 		    json_real(survey_seconds_since(survey, handle->buffer->since_ns)));
-		json_array_append_new(holders, holder);
+		append(holders, holder);
 	}
 	sort_by_figure(holders, "seconds");
 
@@ -88,13 +53,13 @@ json_t *describe_block(const struct survey *survey, const struct block *block)
 }
 
 /* A character for each equal part of the segment. */
-static json_t *draw_block_map(const struct blocks *blocks, const struct memory *memory)
+static json_t *draw_block_map(const struct survey *survey, const struct memory *memory)
 {
 	uint64_t cell = MAX(howmany(memory->size, MAP_CELLS), 1);
 	char map[MAP_CELLS + 1] = "";
 
 	memset(map, memory->owner && !memory->owner->segment->retired ? '.' : 'x', MAP_CELLS);
-	FOR_EACH(block, blocks->all) {
+	FOR_EACH(block, survey->blocks) {
 		if (block->memory != memory)
 			continue;
 
@@ -250,13 +215,12 @@ static json_t *placement_asked(const struct shmbuf_status_segment *segment)
 	}
 }
 
-json_t *describe_segment_fully(const struct survey *survey, const struct blocks *blocks,
-			       const struct memory *memory)
+json_t *describe_segment_fully(const struct survey *survey, const struct memory *memory)
 {
 	json_t *row = describe_segment(survey, memory);
 	bool pinned = false;
 
-	put(row, "map", draw_block_map(blocks, memory));
+	put(row, "map", draw_block_map(survey, memory));
 	if (memory->segment && memory->segment->device != SHMBUF_CPU)
 		return row;
 	if (memory->owner) {

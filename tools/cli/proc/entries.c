@@ -40,21 +40,14 @@ json_t *describe_entry_file(const struct survey *survey, const char *path)
 	return row;
 }
 
-static json_t *describe_mapping(const struct memory *memory)
+json_t *describe_mapped_entry(__attribute__((unused)) const struct survey *survey,
+			      const struct memory *memory)
 {
 	const struct shmbuf_status_file *file = memory->holds.items->file;
 	json_t *row = describe_entry(file->path, memory->id, memory->size, memory);
 
 	put(row, "state", json_string(file->removed ? "removed" : "mapped"));
 	return row;
-}
-
-static void add_file(json_t *rows, const struct survey *survey, const char *path)
-{
-	json_t *row = describe_entry_file(survey, path);
-
-	if (row)
-		json_array_append_new(rows, row);
 }
 
 static void add_own_store(json_t *rows, const struct survey *survey, json_t *notes)
@@ -64,26 +57,13 @@ static void add_own_store(json_t *rows, const struct survey *survey, json_t *not
 	size_t count;
 
 	if (shmbuf_store_list(&entries, &count)) {
-		json_array_append_new(notes,
-				      json_format("Left out the store: %s.", shmbuf_last_error()));
+		append(notes, json_format("Left out the store: %s.", shmbuf_last_error()));
 		return;
 	}
 	for (size_t i = 0; i < count; i++)
 		if (!shmbuf_store_path(entries[i].name, path))
-			add_file(rows, survey, path);
+			append(rows, describe_entry_file(survey, path));
 	free(entries);
-}
-
-static void add_other_store(json_t *rows, const struct survey *survey, const char *folder)
-{
-	char *pattern = format_text("%s/*" SUFFIX, folder);
-	glob_t files = { 0 };
-
-	glob(pattern, GLOB_PERIOD, NULL, &files);
-	for (size_t i = 0; i < files.gl_pathc; i++)
-		add_file(rows, survey, files.gl_pathv[i]);
-	globfree(&files);
-	free(pattern);
 }
 
 static void add_other_stores(json_t *rows, const struct survey *survey, json_t *notes)
@@ -93,15 +73,17 @@ static void add_other_stores(json_t *rows, const struct survey *survey, json_t *
 	glob(DEFAULT_STORES, GLOB_BRACE | GLOB_ONLYDIR, NULL, &stores);
 	for (size_t i = 0; i < stores.gl_pathc; i++) {
 		const char *folder = stores.gl_pathv[i];
+		glob_t files = { 0 };
 		uint64_t uid;
 
 		if (!parse_number(strchr(basename(folder), '-') + 1, &uid) || uid == geteuid())
 			continue;
 		if (access(folder, R_OK | X_OK))
-			json_array_append_new(
-				notes, json_format("Not allowed to list the store %s.", folder));
-		else
-			add_other_store(rows, survey, folder);
+			append(notes, json_format("Not allowed to list the store %s.", folder));
+		glob(short_format("%s/*" SUFFIX, folder).text, GLOB_PERIOD, NULL, &files);
+		for (size_t j = 0; j < files.gl_pathc; j++)
+			append(rows, describe_entry_file(survey, files.gl_pathv[j]));
+		globfree(&files);
 	}
 	globfree(&stores);
 }
@@ -109,12 +91,11 @@ static void add_other_stores(json_t *rows, const struct survey *survey, json_t *
 json_t *describe_entries(const struct survey *survey, json_t *notes)
 {
 	bool *listed = NEW_ARRAY(bool, survey->memories.count);
-	json_t *rows = json_array(), *row;
-	size_t index;
+	json_t *rows = json_array();
 
 	add_own_store(rows, survey, notes);
 	add_other_stores(rows, survey, notes);
-	json_array_foreach(rows, index, row) {
+	FOR_EACH_RECORD(row, rows) {
 		const struct memory *memory =
 			survey_find_memory(survey, SHMBUF_SHARED_ENTRY, amount_at(row, "inode"));
 
@@ -123,18 +104,8 @@ json_t *describe_entries(const struct survey *survey, json_t *notes)
 	}
 	FOR_EACH(memory, survey->memories)
 		if (memory->kind == SHMBUF_SHARED_ENTRY && !listed[memory - survey->memories.items])
-			json_array_append_new(rows, describe_mapping(memory));
+			append(rows, describe_mapped_entry(survey, memory));
 	free(listed);
 	sort_by_figure(rows, "size");
-	return rows;
-}
-
-json_t *describe_mapped_entries(const struct survey *survey, const struct shmbuf_status *process)
-{
-	json_t *rows = json_array();
-
-	FOR_EACH(memory, survey->memories)
-		if (memory->kind == SHMBUF_SHARED_ENTRY && is_kept_by(memory, process))
-			json_array_append_new(rows, describe_mapping(memory));
 	return rows;
 }

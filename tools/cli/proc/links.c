@@ -33,16 +33,16 @@ static int64_t queue_from(const struct survey *survey, const struct link_end *en
 }
 
 static json_t *describe_channel(const struct survey *survey, const struct shmbuf_status *process,
-				const struct shmbuf_status_channel *channel,
-				const struct link_end *ends)
+				const struct shmbuf_status_channel *channel, size_t first_end)
 {
 	static const char *const modes[] = { "broadcast", "share", "latest" };
 	static const char *const waits[] = { NULL, "message", "room", "peers" };
-	const struct link_end *last = survey->ends.items + survey->ends.count;
 	int64_t peers = 0, outgoing = 0, incoming = 0;
 	json_t *row = json_object();
 
-	for (const struct link_end *end = ends; end < last && end->process == process; end++) {
+	for (size_t i = 0; i < process->links.count; i++) {
+		const struct link_end *end = &survey->ends.items[first_end + i];
+
 		if (end->link->channel != channel)
 			continue;
 		peers += !end->link->ended;
@@ -68,16 +68,13 @@ static json_t *describe_channel(const struct survey *survey, const struct shmbuf
 json_t *describe_channels(const struct survey *survey, struct channel_filter filter)
 {
 	json_t *rows = json_array();
-	size_t first = 0;
+	size_t first_end = 0;
 
 	FOR_EACH(process, survey->all.processes) {
-		while (first < survey->ends.count && survey->ends.items[first].process < process)
-			first++;
 		FOR_EACH(channel, process->channels)
 			if (matches(filter, process, channel))
-				json_array_append_new(rows,
-						      describe_channel(survey, process, channel,
-								       survey->ends.items + first));
+				append(rows, describe_channel(survey, process, channel, first_end));
+		first_end += process->links.count;
 	}
 	return rows;
 }
@@ -137,9 +134,9 @@ json_t *describe_flows(const struct survey *survey, struct channel_filter filter
 			sends = !receives;
 		}
 		if (sends)
-			json_array_append_new(rows, describe_flow(survey, end, true));
+			append(rows, describe_flow(survey, end, true));
 		if (receives)
-			json_array_append_new(rows, describe_flow(survey, end, false));
+			append(rows, describe_flow(survey, end, false));
 	}
 	return rows;
 }
@@ -172,13 +169,12 @@ static void add_stall(json_t *notes, const struct survey *survey, const struct l
 	if (!channel->waiting || end->link->ended || end->process->stopped)
 		return;
 	if (wants_room ? queue_from(survey, end) && (stopped || seconds >= STALL_SECONDS) : stopped)
-		json_array_append_new(
-			notes,
-			json_format("%s has waited %s to %s on '%s'. Its peer %s%s%s.",
-				    process_text(end->process).text, duration_text(seconds).text,
-				    wants_room ? "send" : "receive", channel->name,
-				    peer ? process_text(peer).text : "", peer ? " " : "",
-				    state_of_peer(peer, end)));
+		append(notes,
+		       json_format("%s has waited %s to %s on '%s'. Its peer %s%s%s.",
+				   process_text(end->process).text, duration_text(seconds).text,
+				   wants_room ? "send" : "receive", channel->name,
+				   peer ? process_text(peer).text : "", peer ? " " : "",
+				   state_of_peer(peer, end)));
 }
 
 static bool has_peers(const struct shmbuf_status *process,
@@ -204,9 +200,8 @@ static void add_wait_for_peer(json_t *notes, const struct survey *survey,
 
 	const char *awaited = channel->listener ? "a peer to connect to" : "a listener on";
 
-	json_array_append_new(
-		notes, json_format("%s has waited %s for %s '%s'.", process_text(process).text,
-				   duration_text(seconds).text, awaited, channel->name));
+	append(notes, json_format("%s has waited %s for %s '%s'.", process_text(process).text,
+				  duration_text(seconds).text, awaited, channel->name));
 }
 
 /* Once its sender has exited, a queued segment is in no process: only in the socket. */
@@ -218,14 +213,12 @@ static void add_unread_memory(json_t *notes, const struct shmbuf_status *process
 	FOR_EACH(channel, process->channels)
 		concerned |= matches(filter, process, channel);
 	if (concerned && process->queued_fds)
-		json_array_append_new(
-			notes,
-			json_format(
-				"%s%s has not yet taken in %s sent to it. Memory that came from "
-				"a sender that has since exited is in no figure here.",
-				process_text(process).text,
-				process->stopped ? ", which is stopped," : "",
-				counted(process->queued_fds, "shared memory file").text));
+		append(notes,
+		       json_format("%s%s has not yet taken in %s sent to it. Memory that came from "
+				   "a sender that has since exited is in no figure here.",
+				   process_text(process).text,
+				   process->stopped ? ", which is stopped," : "",
+				   counted(process->queued_fds, "shared memory file").text));
 }
 
 json_t *describe_stalls(const struct survey *survey, struct channel_filter filter)

@@ -8,13 +8,21 @@
 #define COMMANDS_SHOWN 20
 #define LONGEST_COMMAND 120
 
+static bool is_kept_by(const struct memory *memory, const struct shmbuf_status *process)
+{
+	FOR_EACH(hold, memory->holds)
+		if (hold->process == process)
+			return true;
+	return false;
+}
+
 json_t *describe_keepers(const struct memory *memory)
 {
 	json_t *rows = json_array();
 
 	FOR_EACH(hold, memory->holds)
 		if (hold == memory->holds.items || hold->process != hold[-1].process)
-			json_array_append_new(rows, describe_process(hold->process, 0));
+			append(rows, describe_process(hold->process, 0));
 	return rows;
 }
 
@@ -72,7 +80,7 @@ json_t *describe_processes(const struct survey *survey, const struct shmbuf_stat
 		put(row, "owns", json_amount(share->owned));
 		put(row, "borrows", json_amount(share->borrowed));
 		put(row, "keeps_alive", json_amount(share->orphaned));
-		json_array_append_new(rows, row);
+		append(rows, row);
 	}
 	free(shares);
 	sort_by_figure(rows, "owns");
@@ -84,20 +92,19 @@ json_t *describe_processes(const struct survey *survey, const struct shmbuf_stat
 
 static void add_holder(json_t *holders, const struct shmbuf_status *process, uint64_t bytes)
 {
-	size_t index;
-	json_t *row;
-
 	if (!bytes)
 		return;
-	json_array_foreach(holders, index, row) {
+	FOR_EACH_RECORD(row, holders) {
 		if (amount_at(row, "pid") == (uint64_t)process->pid) {
 			put(row, "bytes", json_amount(amount_at(row, "bytes") + bytes));
 			return;
 		}
 	}
-	row = describe_process(process, 0);
+
+	json_t *row = describe_process(process, 0);
+
 	put(row, "bytes", json_amount(bytes));
-	json_array_append_new(holders, row);
+	append(holders, row);
 }
 
 static json_t *json_uuid(const uint8_t uuid[16])
@@ -167,7 +174,7 @@ json_t *describe_pools(const struct survey *survey, const struct shmbuf_status *
 	FOR_EACH(process, survey->all.processes)
 		FOR_EACH(pool, process->pools)
 			if (!only || process == only)
-				json_array_append_new(rows, describe_pool(survey, process, pool));
+				append(rows, describe_pool(survey, process, pool));
 	sort_by_figure(rows, "size");
 	return rows;
 }
@@ -226,18 +233,13 @@ json_t *describe_segment(const struct survey *survey, const struct memory *memor
 	return row;
 }
 
-json_t *describe_orphans(const struct survey *survey)
+json_t *describe_orphan(const struct survey *survey, const struct memory *memory)
 {
-	json_t *rows = json_array();
-
-	FOR_EACH(memory, survey->memories)
-		if (memory->kind == SHMBUF_SHARED_SEGMENT && !memory->owner)
-			json_array_append_new(rows, describe_segment(survey, memory));
-	sort_by_figure(rows, "size");
-	return rows;
+	return memory->owner ? NULL : describe_segment(survey, memory);
 }
 
-json_t *describe_queue(const struct memory *memory)
+json_t *describe_queue(__attribute__((unused)) const struct survey *survey,
+		       const struct memory *memory)
 {
 	json_t *row = json_object();
 	struct shmbuf_queue_info summary;
@@ -258,13 +260,14 @@ json_t *describe_queue(const struct memory *memory)
 	return row;
 }
 
-json_t *describe_queues(const struct survey *survey, const struct shmbuf_status *only)
+json_t *describe_each(const struct survey *survey, enum shmbuf_shared_kind kind,
+		      const struct shmbuf_status *only, memory_row *describe)
 {
 	json_t *rows = json_array();
 
 	FOR_EACH(memory, survey->memories)
-		if (memory->kind == SHMBUF_SHARED_QUEUE && (!only || is_kept_by(memory, only)))
-			json_array_append_new(rows, describe_queue(memory));
+		if (memory->kind == kind && (!only || is_kept_by(memory, only)))
+			append(rows, describe(survey, memory));
 	sort_by_figure(rows, "size");
 	return rows;
 }

@@ -44,6 +44,41 @@ static void join_holds(struct survey *survey)
 	}
 }
 
+static int compare_handles(const void *left, const void *right)
+{
+	const struct handle *a = left, *b = right;
+	const struct shmbuf_status_buffer *x = a->buffer, *y = b->buffer;
+
+	if (x->segment->id != y->segment->id)
+		return ORDER(x->segment->id, y->segment->id);
+	if (x->offset != y->offset)
+		return ORDER(x->offset, y->offset);
+	return x->role != y->role ? ORDER(x->role, y->role) : ORDER(a->process, b->process);
+}
+
+/* A borrower of a view has only a part of the owner's block, at a later offset. */
+static void join_handles(struct survey *survey)
+{
+	struct block *last = NULL;
+
+	FOR_EACH(process, survey->all.processes)
+		FOR_EACH(buffer, process->buffers)
+			APPEND(survey->handles, (struct handle){ process, buffer });
+	SORT(survey->handles, compare_handles);
+	FOR_EACH(handle, survey->handles) {
+		const struct shmbuf_status_buffer *buffer = handle->buffer;
+		const struct memory *memory =
+			survey_find_memory(survey, SHMBUF_SHARED_SEGMENT, buffer->segment->id);
+
+		if (!last || last->memory != memory || buffer->role != SHMBUF_ROLE_BORROWED ||
+		    buffer->offset >= last->buffer->offset + MAX(last->buffer->size, 1)) {
+			APPEND(survey->blocks, (struct block){ memory, buffer, { handle } });
+			last = &survey->blocks.items[survey->blocks.count - 1];
+		}
+		last->handles.count++;
+	}
+}
+
 static int compare_link_ids(const void *left, const void *right)
 {
 	return ORDER((*(struct link_end *const *)left)->link->id,
@@ -77,6 +112,7 @@ int survey_take(struct survey *out, unsigned flags)
 	if (check(shmbuf_survey_take(flags, &out->all)))
 		return -1;
 	join_holds(out);
+	join_handles(out);
 	join_links(out);
 	return 0;
 }
@@ -86,6 +122,8 @@ void survey_release(struct survey *survey)
 	shmbuf_survey_release(&survey->all);
 	free(survey->holds.items);
 	free(survey->memories.items);
+	free(survey->handles.items);
+	free(survey->blocks.items);
 	free(survey->ends.items);
 }
 
@@ -113,14 +151,6 @@ const struct memory *survey_find_memory(const struct survey *survey, enum shmbuf
 	struct memory key = { kind, id };
 
 	return FIND(survey->memories, &key, compare_memories);
-}
-
-bool is_kept_by(const struct memory *memory, const struct shmbuf_status *process)
-{
-	FOR_EACH(hold, memory->holds)
-		if (hold->process == process)
-			return true;
-	return false;
 }
 
 bool has_channel(const struct shmbuf_status *process, const char *name)
@@ -161,21 +191,18 @@ json_t *describe_blind_spots(const struct survey *survey)
 	json_t *notes = json_array();
 
 	if (survey->all.denied)
-		json_array_append_new(notes,
-				      json_format("Not allowed to look into %s; %s.",
-						  counted(survey->all.denied, "process").text,
-						  remedy_for_denial()));
+		append(notes, json_format("Not allowed to look into %s; %s.",
+					  counted(survey->all.denied, "process").text,
+					  remedy_for_denial()));
 	if (access("/proc/1", F_OK))
-		json_array_append_new(notes, json_text("/proc hides other users' processes."));
+		append(notes, json_text("/proc hides other users' processes."));
 	if (survey->all.other_versions)
-		json_array_append_new(
-			notes, json_format("Left out %s with another version of shmbuf.",
-					   counted(survey->all.other_versions, "process").text));
+		append(notes, json_format("Left out %s with another version of shmbuf.",
+					  counted(survey->all.other_versions, "process").text));
 	FOR_EACH(process, survey->all.processes)
 		if (process->untracked)
-			json_array_append_new(
-				notes, json_format("%s[%d] has %s more than its status page holds.",
-						   process->name, process->pid,
-						   counted(process->untracked, "object").text));
+			append(notes, json_format("%s[%d] has %s more than its status page holds.",
+						  process->name, process->pid,
+						  counted(process->untracked, "object").text));
 	return notes;
 }

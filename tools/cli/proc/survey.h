@@ -25,6 +25,18 @@ struct memory {
 	LIST(const struct hold) holds;		     /* by pid; a process may have several */
 };
 
+struct handle {
+	const struct shmbuf_status *process;
+	const struct shmbuf_status_buffer *buffer;
+};
+
+/* A block of a segment, with the handles that processes have to it. */
+struct block {
+	const struct memory *memory;
+	const struct shmbuf_status_buffer *buffer; /* the first handle's */
+	LIST(const struct handle) handles;	   /* the owner's comes first, if it has one */
+};
+
 struct link_end {
 	const struct shmbuf_status *process;
 	const struct shmbuf_status_link *link;
@@ -35,7 +47,9 @@ struct survey {
 	struct shmbuf_survey all;
 	LIST(struct hold) holds;
 	LIST(struct memory) memories; /* by kind and id */
-	LIST(struct link_end) ends;   /* by process */
+	LIST(struct handle) handles;
+	LIST(struct block) blocks;  /* by segment and offset; only with SHMBUF_STATUS_BUFFERS */
+	LIST(struct link_end) ends; /* by process */
 };
 
 /* `flags` are those of shmbuf_survey_take(). */
@@ -47,7 +61,6 @@ const struct shmbuf_status *survey_find_process(const struct survey *survey, int
 const struct memory *survey_find_memory(const struct survey *survey, enum shmbuf_shared_kind kind,
 					uint64_t id);
 
-bool is_kept_by(const struct memory *memory, const struct shmbuf_status *process);
 bool has_channel(const struct shmbuf_status *process, const char *name);
 
 /* A descriptor of our own for the memory, or -1 if no process has one. */
@@ -72,12 +85,15 @@ json_t *describe_blind_spots(const struct survey *survey);
 json_t *describe_processes(const struct survey *survey, const struct shmbuf_status *only);
 json_t *describe_pools(const struct survey *survey, const struct shmbuf_status *only);
 
-/* The segments that no visible pool owns any more. */
-json_t *describe_orphans(const struct survey *survey);
+/* One piece of memory as a row, or NULL to leave it out. */
+typedef json_t *memory_row(const struct survey *survey, const struct memory *memory);
 
-json_t *describe_segment(const struct survey *survey, const struct memory *memory);
-json_t *describe_queue(const struct memory *memory);
-json_t *describe_queues(const struct survey *survey, const struct shmbuf_status *only);
+memory_row describe_segment, describe_queue;
+memory_row describe_orphan; /* a segment that no visible pool owns any more */
+
+/* The rows of all the memory of one kind, the largest first. */
+json_t *describe_each(const struct survey *survey, enum shmbuf_shared_kind kind,
+		      const struct shmbuf_status *only, memory_row *describe);
 
 /* Each process that keeps it alive, once. */
 json_t *describe_keepers(const struct memory *memory);
@@ -90,8 +106,7 @@ json_t *describe_keepers(const struct memory *memory);
  */
 json_t *describe_entries(const struct survey *survey, json_t *notes);
 
-/* Those that one process maps. */
-json_t *describe_mapped_entries(const struct survey *survey, const struct shmbuf_status *process);
+memory_row describe_mapped_entry;
 
 /* NULL if there is no such file. */
 json_t *describe_entry_file(const struct survey *survey, const char *path);
@@ -113,33 +128,13 @@ json_t *describe_flows(const struct survey *survey, struct channel_filter filter
 /* Sentences on what holds a pipeline up. */
 json_t *describe_stalls(const struct survey *survey, struct channel_filter filter);
 
-/* blocks.c. These need a survey with SHMBUF_STATUS_BUFFERS. */
-
-struct handle {
-	const struct shmbuf_status *process;
-	const struct shmbuf_status_buffer *buffer;
-};
-
-/* A block of a segment, with the handles that processes have to it. */
-struct block {
-	const struct memory *memory;
-	const struct shmbuf_status_buffer *buffer; /* the first handle's */
-	LIST(const struct handle) handles;	   /* the owner's comes first, if it has one */
-};
-
-struct blocks {
-	LIST(struct handle) handles;
-	LIST(struct block) all; /* by segment and offset */
-};
-
-void blocks_gather(struct blocks *out, const struct survey *survey);
+/* blocks.c */
 
 /* A tensor's row, with "segment", "offset", "state", "seconds" and "holders". */
 json_t *describe_block(const struct survey *survey, const struct block *block);
 
 /* describe_segment(), with the map of its blocks and the placement of its pages. */
-json_t *describe_segment_fully(const struct survey *survey, const struct blocks *blocks,
-			       const struct memory *memory);
+memory_row describe_segment_fully;
 
 /*
  * Sets "nodes", the bytes on each NUMA node, "policy" and "huge" in `row`, unless the file is on

@@ -31,8 +31,8 @@ char *printable(const char *text);
 size_t text_width(const char *text);
 size_t text_fit(const char *text, size_t columns);
 
-/* Breaks printable text at spaces, from the column `indent` on, and ends the line. */
-void print_wrapped(FILE *out, const char *text, size_t indent);
+/* Makes text printable, breaks it at spaces from the column `indent` on, and ends the line. */
+void print_wrapped(FILE *out, const char *raw, size_t indent);
 
 /* Bytes that are not UTF-8 become U+FFFD. */
 json_t *json_text(const char *text);
@@ -51,6 +51,18 @@ static inline void put(json_t *object, const char *key, json_t *value)
 {
 	json_object_set_new_nocheck(object, key, allocated(value));
 }
+
+/* Takes `row`. A NULL one is left out. */
+static inline void append(json_t *rows, json_t *row)
+{
+	if (row && json_array_append_new(rows, row))
+		allocated(NULL);
+}
+
+/* The elements of a JSON array, which may be NULL. */
+#define FOR_EACH_RECORD(row, rows)                                                                 \
+	for (size_t row##_index = 0; row##_index < json_array_size(rows); row##_index++)           \
+		for (json_t * (row) = json_array_get(rows, row##_index); (row); (row) = NULL)
 
 /* An absent member is 0 or "". */
 uint64_t amount_at(const json_t *object, const char *key);

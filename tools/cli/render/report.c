@@ -1,13 +1,13 @@
 /* The sections that reports are made of, as tables and as metrics. */
 #include "cli/render/render.h"
 
-/* `key` is the report's array of rows. With no columns, it is an array of sentences. */
+/* A section with no columns is an array of sentences. */
 static const struct {
-	const char *name, *key, *heading;
+	const char *name, *heading;
 	struct column columns[11];
+	const char *key; /* of its rows in the report, if that is not `name` */
 } tables[] = {
 	{ "processes",
-	  "processes",
 	  "Processes (HOLDS: what each keeps from being reused or freed)",
 	  { { "PID", "pid", CELL_COUNT },
 	    { "NAME", "name" },
@@ -18,7 +18,6 @@ static const struct {
 	    { "STOPPED", "stopped" },
 	    { "COMMAND", "command" } } },
 	{ "pools",
-	  "pools",
 	  "Pools (IDLE: kept for reuse. RETIRED: freed once its segment is empty)",
 	  { { "OWNER", "owner", CELL_PROCESSES },
 	    { "LABEL", "label" },
@@ -28,7 +27,6 @@ static const struct {
 	    { "RETIRED", "retired", CELL_BYTES },
 	    { "HELD BY", "holders", CELL_PROCESSES } } },
 	{ "orphans",
-	  "orphans",
 	  "Segments without an owner (freed when the last keeper lets go)",
 	  { { "SEGMENT", "id" },
 	    { "ON", "device" },
@@ -37,7 +35,6 @@ static const struct {
 	    { "IS", "owner_state" },
 	    { "KEPT ALIVE BY", "kept_alive_by", CELL_PROCESSES } } },
 	{ "segments",
-	  "segments",
 	  "Segments",
 	  { { "SEGMENT", "id" },
 	    { "ON", "device" },
@@ -47,11 +44,10 @@ static const struct {
 	    { "ASKED", "placement" },
 	    { "OBSERVED", "nodes", CELL_NODES } } },
 	{ "blocks",
-	  "segments",
 	  "Blocks (" BLOCK_MAP_LEGEND ")",
-	  { { "SEGMENT", "id" }, { "OWNER", "owner", CELL_PROCESSES }, { "MAP", "map" } } },
+	  { { "SEGMENT", "id" }, { "OWNER", "owner", CELL_PROCESSES }, { "MAP", "map" } },
+	  "segments" },
 	{ "rates",
-	  "links",
 	  "Links",
 	  { { "CHANNEL", "channel" },
 	    { "FROM", "from", CELL_PROCESSES },
@@ -60,9 +56,9 @@ static const struct {
 	    { "BYTES/S", "bytes_per_second", CELL_BYTES },
 	    { "QUEUE", "queued", CELL_COUNT },
 	    { "RATIO", "ratio", CELL_FIGURE },
-	    { "WAITING", "waiting" } } },
+	    { "WAITING", "waiting" } },
+	  "links" },
 	{ "queues",
-	  "queues",
 	  "PyTorch queues",
 	  { { "QUEUE", "id" },
 	    { "SIZE", "size", CELL_BYTES },
@@ -71,7 +67,6 @@ static const struct {
 	    { "LIMIT", "max_items", CELL_COUNT },
 	    { "KEPT ALIVE BY", "kept_alive_by", CELL_PROCESSES } } },
 	{ "entries",
-	  "entries",
 	  "Stored entries (freed once removed, and mapped by no one)",
 	  { { "NAME", "name" },
 	    { "SIZE", "size", CELL_BYTES },
@@ -80,7 +75,6 @@ static const struct {
 	    { "IN", "directory" },
 	    { "MAPPED BY", "mapped_by", CELL_PROCESSES } } },
 	{ "channels",
-	  "channels",
 	  "Channels (IN, OUT: messages queued)",
 	  { { "NAME", "name" },
 	    { "PROCESS", "process", CELL_PROCESSES },
@@ -92,7 +86,6 @@ static const struct {
 	    { "AWAITS", "waits_for" },
 	    { "FOR", "waited_seconds", CELL_SECONDS } } },
 	{ "links",
-	  "links",
 	  "Links",
 	  { { "CHANNEL", "channel" },
 	    { "FROM", "from", CELL_PROCESSES },
@@ -103,7 +96,6 @@ static const struct {
 	    { "QUEUE", "queued", CELL_COUNT },
 	    { "WAITING", "waiting" } } },
 	{ "copies",
-	  "copies",
 	  "Bytes copied each second",
 	  { { "PROCESS", "process", CELL_PROCESSES },
 	    { "HOST>HOST", "host_to_host_per_second", CELL_BYTES },
@@ -112,7 +104,6 @@ static const struct {
 	    { "GPU>GPU", "device_to_device_per_second", CELL_BYTES },
 	    { "SO FAR", "total", CELL_BYTES } } },
 	{ "tensors",
-	  "tensors",
 	  "Tensors",
 	  { { "NAME", "name" },
 	    { "DTYPE", "dtype" },
@@ -125,7 +116,6 @@ static const struct {
 	    { "FOR", "seconds", CELL_SECONDS },
 	    { "ID", "id" } } },
 	{ "statistics",
-	  "tensors",
 	  "Statistics (MIN, MAX and MEAN are of the finite elements)",
 	  { { "NAME", "name" },
 	    { "MIN", "min", CELL_FIGURE },
@@ -135,9 +125,9 @@ static const struct {
 	    { "INF", "inf", CELL_COUNT },
 	    { "MIN TO MAX", "histogram", CELL_HISTOGRAM },
 	    { "ID", "id" },
-	    { "NOT READ", "stats_error" } } },
+	    { "NOT READ", "stats_error" } },
+	  "tensors" },
 	{ "gpus",
-	  "gpus",
 	  "GPUs",
 	  { { "DEVICE", "device" },
 	    { "NAME", "name" },
@@ -145,14 +135,14 @@ static const struct {
 	    { "NODE", "node", CELL_COUNT },
 	    { "SHAREABLE", "shareable" },
 	    { "UUID", "uuid" } } },
-	{ "stalls", "stalls", "Stalls" },
-	{ "not_seen", "not_seen", "Not seen" },
+	{ "stalls", "Stalls" },
+	{ "not_seen", "Not seen" },
 };
 
 void print_sections(FILE *out, const json_t *report, const char *names, size_t width)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(tables); i++) {
-		const json_t *rows = json_object_get(report, tables[i].key);
+		const json_t *rows = json_object_get(report, tables[i].key ?: tables[i].name);
 
 		if (!strstr(names, tables[i].name))
 			continue;
@@ -177,7 +167,7 @@ static const struct section {
 	    { "gpu_bytes", "gpu", "GPU memory in pools and orphaned segments." },
 	    { "stored_bytes", "stored", "Stored entries, and removed ones that are mapped." },
 	    { "orphaned_bytes", "orphaned", "Segments that have no owner any more." },
-	    { "denied_processes", "denied_processes", "Processes that could not be read." } } },
+	    { "denied_processes", "Processes that could not be read." } } },
 	{ "processes",
 	  { "pid", "name" },
 	  { { "process_held_bytes", "holds", "What a process keeps from being reused." },
@@ -243,14 +233,11 @@ void print_prometheus(const json_t *report)
 		const json_t *rows = json_object_get(report, sections[i].key);
 
 		for (const struct metric *metric = sections[i].metrics; metric->name; metric++) {
-			size_t index;
-			json_t *row;
-
 			printf("# HELP shmbuf_%s %s\n# TYPE shmbuf_%s gauge\n", metric->name,
 			       metric->help, metric->name);
 			if (json_is_object(rows))
 				print_sample(&sections[i], metric, rows);
-			json_array_foreach(rows, index, row)
+			FOR_EACH_RECORD(row, rows)
 				print_sample(&sections[i], metric, row);
 		}
 	}

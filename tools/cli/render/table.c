@@ -33,12 +33,9 @@ static void write_processes(FILE *out, const json_t *processes)
 
 static void write_shape(FILE *out, const json_t *shape)
 {
-	size_t axis;
-	json_t *length;
-
 	fputs(json_array_size(shape) ? "" : "scalar", out);
-	json_array_foreach(shape, axis, length)
-		fprintf(out, "%s%" JSON_INTEGER_FORMAT, axis ? "x" : "",
+	FOR_EACH_RECORD(length, shape)
+		fprintf(out, "%s%" JSON_INTEGER_FORMAT, length_index ? "x" : "",
 			json_integer_value(length));
 }
 
@@ -47,13 +44,11 @@ static void write_histogram(FILE *out, const json_t *counts)
 {
 	static const char ramp[] = " .:-=+*#";
 	double highest = 1;
-	size_t bin;
-	json_t *count;
 
-	json_array_foreach(counts, bin, count)
+	FOR_EACH_RECORD(count, counts)
 		highest = MAX(highest, json_number_value(count));
 	fputc('|', out);
-	json_array_foreach(counts, bin, count)
+	FOR_EACH_RECORD(count, counts)
 		fputc(ramp[(int)ceil(json_number_value(count) / highest * (sizeof(ramp) - 2))],
 		      out);
 	fputc('|', out);
@@ -136,10 +131,7 @@ struct layout {
 
 static bool any_row_has(const json_t *rows, const char *key)
 {
-	size_t index;
-	json_t *row;
-
-	json_array_foreach(rows, index, row)
+	FOR_EACH_RECORD(row, rows)
 		if (!is_absent(json_object_get(row, key)))
 			return true;
 	return false;
@@ -210,8 +202,6 @@ void print_table(FILE *out, const char *heading, const struct column *columns, c
 		 size_t width)
 {
 	struct layout layout = { 0 };
-	size_t index;
-	json_t *row;
 
 	for (; columns->key && layout.count < MAX_COLUMNS; columns++) {
 		if (!any_row_has(rows, columns->key))
@@ -221,7 +211,7 @@ void print_table(FILE *out, const char *heading, const struct column *columns, c
 	}
 	if (!layout.count)
 		return;
-	json_array_foreach(rows, index, row)
+	FOR_EACH_RECORD(row, rows)
 		for (size_t i = 0; i < layout.count; i++)
 			add_cell(&layout, i,
 				 cell_text(json_object_get(row, layout.columns[i]->key),
@@ -255,16 +245,10 @@ void print_fields(const struct column *columns, const json_t *object)
 
 void print_notes(FILE *out, const char *heading, const json_t *notes)
 {
-	size_t index;
-	json_t *note;
-
 	if (json_array_size(notes))
 		fprintf(out, "\n%s\n", heading);
-	json_array_foreach(notes, index, note) {
-		char *text = cell_text(note, CELL_TEXT);
-
+	FOR_EACH_RECORD(note, notes) {
 		fputs("- ", out);
-		print_wrapped(out, text, 2);
-		free(text);
+		print_wrapped(out, json_string_value(note), 2);
 	}
 }

@@ -42,7 +42,7 @@ json_t *describe_tensor(const char *name, const struct shmbuf_tensor *tensor, co
 	json_t *shape = json_array();
 
 	for (int axis = 0; axis < tensor->rank; axis++)
-		json_array_append_new(shape, json_integer(tensor->shape[axis]));
+		append(shape, json_integer(tensor->shape[axis]));
 	return allocated(json_pack("{so ss so ss so so so}", "name", json_text(name), "dtype",
 				   shmbuf_dtype_name(tensor->dtype), "shape", shape, "codec", codec,
 				   "bytes", json_amount(stored_size), "decoded_bytes",
@@ -71,7 +71,7 @@ void add_statistics(json_t *row, const struct shmbuf_tensor *tensor)
 	json_t *histogram = json_array();
 
 	for (int bin = 0; bin < SHMBUF_SUMMARY_BINS; bin++)
-		json_array_append_new(histogram, json_amount(summary.histogram[bin]));
+		append(histogram, json_amount(summary.histogram[bin]));
 	put(row, "min", json_figure(summary.min));
 	put(row, "max", json_figure(summary.max));
 	put(row, "mean", json_figure(summary.mean));

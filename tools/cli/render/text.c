@@ -146,9 +146,11 @@ size_t text_fit(const char *text, size_t columns)
 	return end - text;
 }
 
-void print_wrapped(FILE *out, const char *text, size_t indent)
+void print_wrapped(FILE *out, const char *raw, size_t indent)
 {
-	for (;;) {
+	char *whole = printable(raw), *text = whole;
+
+	do {
 		size_t length = text_fit(text, PAGE_COLUMNS - 1 - indent);
 
 		if (text[length]) {
@@ -156,12 +158,10 @@ void print_wrapped(FILE *out, const char *text, size_t indent)
 
 			length = space ? (size_t)(space - text) : strcspn(text, " ");
 		}
-		fprintf(out, "%.*s\n", (int)length, text);
+		fprintf(out, "%*s%.*s\n", text == whole ? 0 : (int)indent, "", (int)length, text);
 		text += length + strspn(text + length, " ");
-		if (!*text)
-			return;
-		fprintf(out, "%*s", (int)indent, "");
-	}
+	} while (*text);
+	free(whole);
 }
 
 json_t *json_text(const char *text)
@@ -185,10 +185,10 @@ json_t *json_text(const char *text)
 json_t *json_format(const char *format, ...)
 {
 	va_list args;
-	char *text;
 
 	va_start(args, format);
-	json_t *string = json_text(allocated(vasprintf(&text, format, args) < 0 ? NULL : text));
+	char *text = format_list(format, args);
+	json_t *string = json_text(text);
 
 	va_end(args);
 	free(text);
@@ -246,14 +246,13 @@ static int compare_ranked(const void *left, const void *right)
 void sort_by_figure(json_t *rows, const char *key)
 {
 	LIST(struct ranked) ranking = { 0 };
-	size_t index;
-	json_t *row;
 
-	json_array_foreach(rows, index, row)
-		APPEND(ranking, (struct ranked){ figure_at(row, key), index, json_incref(row) });
+	FOR_EACH_RECORD(row, rows)
+		APPEND(ranking,
+		       (struct ranked){ figure_at(row, key), row_index, json_incref(row) });
 	SORT(ranking, compare_ranked);
 	json_array_clear(rows);
 	FOR_EACH(ranked, ranking)
-		json_array_append_new(rows, ranked->row);
+		append(rows, ranked->row);
 	free(ranking.items);
 }
