@@ -70,6 +70,8 @@ def protocol(kind: type) -> str:
                 f"a {kind.__name__} does not hold its values in its own memory; {advice}"
             )
         return "torch"
+    if _is_kind(kind, "jax.core", "Tracer"):
+        raise TypeError("a JAX tracer has no values; make the call outside jit(), or in a callback")
     return "dlpack" if hasattr(kind, "__dlpack__") else "other"
 
 

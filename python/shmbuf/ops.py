@@ -39,7 +39,7 @@ def profile() -> list[ProfileRow]:
 class COO:
     """A sparse tensor: `values[i]` lies at `indices[i]` on the leading axes. Duplicates add up.
 
-    It shares the memory of the two arrays.
+    It holds the two arrays as asarray() gives them, so it shares their memory.
     """
 
     __slots__ = ("indices", "shape", "values")

@@ -145,3 +145,10 @@ def test_an_encoder_knows_a_name_that_is_not_utf8():
     encoder, name = shmbuf.Encoder("threshold:1"), "\udcff"
     encoder.encode({name: np.full(2, 1.5, np.float32)})
     assert (encoder.residual(name).tolist(), encoder.state(name).sent) == ([0.5, 0.5], 2)
+
+
+def test_an_integer_sum_that_does_not_fit_is_an_overflow_error():
+    inputs = [np.full(3, 200, "uint8")] * 2
+    with pytest.raises(OverflowError, match="uint8"):
+        shmbuf.accumulate(inputs)
+    assert shmbuf.accumulate(inputs, dtype="int32").tolist() == [400] * 3

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import shmbuf
-from shmbuf import ops
+from shmbuf import _interop, ops
 
 VALUES = np.arange(1, 201, dtype="float32").reshape(10, 20)
 
@@ -183,6 +183,19 @@ def test_an_immutable_array_is_read_but_never_written(make_immutable, name):
     tensor = shmbuf.asarray(given)
     tensor.torch().fill_(1)
     assert tensor.readonly and not shmbuf.decode(given).numpy().any()
+
+
+def test_a_bare_capsule_is_written_only_if_its_flags_allow_it():
+    out = np.zeros_like(VALUES)
+    shmbuf.decode(VALUES, out.__dlpack__(max_version=(1, 0)))
+    assert np.array_equal(out, VALUES)
+    with pytest.raises(ValueError, match="read-only"):
+        shmbuf.decode(VALUES, jnp.array(out).__dlpack__())
+
+
+def test_pytorchs_lazy_bits_are_found_without_a_call():
+    """Otherwise every torch.Tensor takes the slow path."""
+    assert _interop._locate_lazy_bits(torch)[2].bit_count() == 3
 
 
 def fake():

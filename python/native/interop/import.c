@@ -426,5 +426,10 @@ int foreign_describe(struct foreign *foreign, PyObject *object)
 	/* Another consumer may take the caller's capsule later, and free the memory. */
 	if (foreign->use == FOREIGN_KEEP)
 		return py_fail(PyExc_TypeError, "pass the array itself, and not its capsule");
-	return import_capsule(foreign, object, NULL);
+	if (import_capsule(foreign, object, NULL))
+		return PY_RAISED;
+
+	/* Without a version it has no read-only flag, and there is no array to ask. */
+	foreign->tensor->flags |= PyCapsule_IsValid(object, DL_CAPSULE) ? SHMBUF_READ_ONLY : 0;
+	return 0;
 }
