@@ -27,8 +27,8 @@ struct end {
 	_Atomic pid_t last_pid; /* of the last process to move it */
 
 	/*
-	 * A futex, odd while someone may be asleep until this end moves. It counts, as a flag could be
-	 * cleared and set again between one sleeper's last check and its sleep.
+	 * A futex, odd while someone may be asleep until this end moves. It counts, as a flag could
+	 * be cleared and set again between one sleeper's last check and its sleep.
 	 */
 	_Atomic uint32_t wake_sequence;
 };
@@ -95,7 +95,8 @@ static void wake_waiters(struct end *end)
 
 	uint32_t sequence = end->wake_sequence;
 
-	if (sequence & 1 && atomic_compare_exchange_strong(&end->wake_sequence, &sequence, sequence + 1))
+	if (sequence & 1 &&
+	    atomic_compare_exchange_strong(&end->wake_sequence, &sequence, sequence + 1))
 		futex_wake_all(&end->wake_sequence);
 }
 

@@ -5,7 +5,7 @@
 #include "shmbuf/tensor/block.h"
 #include "shmbuf/tensor/tensor.h"
 
-#include <string.h>
+#include <stdlib.h>
 
 /* A batch's large tensors past this many are copied once more. */
 #define MAX_BLOCKS 1024
@@ -44,11 +44,24 @@ static void drop_unused_blocks(void)
 	}
 }
 
-/* Past the pool's budget, ordinary memory serves. */
-static int attach_memory(struct shmbuf_tensor *tensor)
+int tensor_attach_private(struct shmbuf_tensor *tensor, uint64_t size)
 {
-	uint64_t size = shmbuf_tensor_nbytes(tensor);
+	/* PyTorch aligns its own tensors so. aligned_alloc() takes several times as long. */
+	char *memory = malloc(size + CACHE_LINE);
 
+	if (!memory)
+		return fail_alloc();
+	tensor->data = memory + -(uintptr_t)memory % CACHE_LINE;
+
+	int err = shmbuf_buffer_wrap(tensor->data, size, SHMBUF_CPU, free, memory, &tensor->buffer);
+
+	if (err)
+		free(memory);
+	return err;
+}
+
+int collate_attach(struct shmbuf_tensor *tensor, uint64_t size)
+{
 	if (size <= LARGEST_INLINE)
 		return tensor_attach_private(tensor, size);
 	drop_unused_blocks();
@@ -131,7 +144,7 @@ static PyObject *stack(PY_UNUSED, PyObject *arguments)
 	if (tensor_describe(&batch, model.dtype, model.rank + 1, shape))
 		Py_RETURN_NONE;
 
-	int err = attach_memory(&batch);
+	int err = collate_attach(&batch, shmbuf_tensor_nbytes(&batch));
 
 	if (err)
 		return py_raise(err);

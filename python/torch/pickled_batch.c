@@ -6,7 +6,6 @@
  * and tensors that overlap have one region between them. The meta is a run of records, one for each
  * part. A small region follows its first record; a large one is the message's next tensor.
  */
-#include "python/native/interop/interop.h"
 #include "python/torch/torch.h"
 #include "shmbuf/tensor/tensor.h"
 
@@ -16,7 +15,7 @@
 /* Once the meta is this long, small regions travel as large ones do. */
 #define LONGEST_META (256 * MIB)
 
-/* A region is sent with the gaps between its elements, if they make it no more than this longer. */
+/* A region keeps its gaps as they are, unless that takes over this many times the bytes. */
 #define MOST_GROWTH 2
 
 enum region_place {
@@ -58,117 +57,10 @@ struct pickled_batch {
 	struct part **parts;
 	size_t part_count;
 	PyObject *numbers; /* id(object) -> the number of its part */
-	bool leave_shared; /* tensors that are in PyTorch's shared memory */
+	bool for_queue;	   /* which leaves tensors in PyTorch's shared memory to the pickler */
 };
 
 static PyTypeObject *batch_type;
-
-static struct {
-	PyObject *to_dlpack, *pickle_buffer_type, *int8, *uint8, *tensor_type;
-	PyObject *requires_grad, *is_conj, *is_neg, *dict, *dtype, *untyped_storage, *is_shared;
-} torch;
-
-/* The extension module is loaded long before PyTorch is, so this waits for the first use. */
-static int load_torch(void)
-{
-	static const struct {
-		PyObject **out;
-		const char *name, *module; /* without a module, the name itself is wanted */
-	} rows[] = {
-		{ &torch.requires_grad, "requires_grad" },
-		{ &torch.is_conj, "is_conj" },
-		{ &torch.is_neg, "is_neg" },
-		{ &torch.dict, "__dict__" },
-		{ &torch.dtype, "dtype" },
-		{ &torch.untyped_storage, "untyped_storage" },
-		{ &torch.is_shared, "is_shared" },
-		{ &torch.pickle_buffer_type, "PickleBuffer", "pickle" },
-		{ &torch.to_dlpack, "to_dlpack", "torch.utils.dlpack" },
-		{ &torch.int8, "int8", "torch" },
-		{ &torch.uint8, "uint8", "torch" },
-		{ &torch.tensor_type, "Tensor", "torch" },
-	};
-
-	for (size_t i = 0; !torch.tensor_type; i++) {
-		PyObject *module = rows[i].module ? PyImport_ImportModule(rows[i].module) : NULL;
-
-		if (rows[i].module && !module)
-			return PY_RAISED;
-		*rows[i].out = module ? PyObject_GetAttrString(module, rows[i].name)
-				      : PyUnicode_InternFromString(rows[i].name);
-		Py_XDECREF(module);
-		if (!*rows[i].out)
-			return PY_RAISED;
-	}
-	return 0;
-}
-
-/* Takes the reference. An exception counts as true, and stays set. */
-static bool is_true(PyObject *value)
-{
-	bool truth = !value || PyObject_IsTrue(value);
-
-	Py_XDECREF(value);
-	return truth;
-}
-
-static PyObject *call_method(PyObject *object, PyObject *name)
-{
-	return PyObject_CallMethodObjArgs(object, name, NULL);
-}
-
-/* Whether the tensor has anything that DLPack's description of it leaves out. */
-static bool is_more_than_memory(PyObject *object, enum shmbuf_dtype described)
-{
-	/* PyTorch exports its integers of fewer than 8 bits as if they had 8. */
-	if (described == SHMBUF_INT8 || described == SHMBUF_UINT8) {
-		PyObject *dtype = PyObject_GetAttr(object, torch.dtype);
-		bool differs = dtype != torch.int8 && dtype != torch.uint8;
-
-		Py_XDECREF(dtype);
-		if (differs)
-			return true;
-	}
-	return is_true(PyObject_GetAttr(object, torch.dict)) ||
-	       is_true(PyObject_GetAttr(object, torch.requires_grad)) ||
-	       is_true(call_method(object, torch.is_neg)) ||
-	       (shmbuf_dtype_kind(described) == SHMBUF_KIND_COMPLEX &&
-		is_true(call_method(object, torch.is_conj)));
-}
-
-int plain_tensor_describe(PyObject *object, struct shmbuf_tensor *out, PyObject **owner)
-{
-	if (load_torch())
-		return PY_RAISED;
-	if ((PyObject *)Py_TYPE(object) != torch.tensor_type)
-		return 0;
-	*owner = PyObject_CallFunctionObjArgs(torch.to_dlpack, object, NULL);
-
-	/* The export of a sparse, nested or quantized tensor raises. No signal handler runs here.
-	 */
-	if (!*owner || describe_capsule(*owner, out))
-		PyErr_Clear();
-	else if (out->device == SHMBUF_CPU && !is_more_than_memory(object, out->dtype))
-		return 1;
-	Py_XDECREF(*owner);
-	return PyErr_Occurred() ? PY_RAISED : 0;
-}
-
-int tensor_attach_private(struct shmbuf_tensor *tensor, uint64_t size)
-{
-	/* PyTorch aligns its own tensors so. aligned_alloc() takes several times as long. */
-	char *memory = malloc(size + CACHE_LINE);
-
-	if (!memory)
-		return fail_alloc();
-	tensor->data = memory + -(uintptr_t)memory % CACHE_LINE;
-
-	int err = shmbuf_buffer_wrap(tensor->data, size, SHMBUF_CPU, free, memory, &tensor->buffer);
-
-	if (err)
-		free(memory);
-	return err;
-}
 
 /*
  * Shrink each gap between a view's elements to one element. That keeps the order of its axes in
@@ -243,15 +135,6 @@ static int add_bytes(struct pickled_batch *self, PyObject *object)
 	return err ? err : add_part(self, &bytes, object, Py_NewRef(object), false);
 }
 
-static bool is_shared(PyObject *tensor)
-{
-	PyObject *storage = call_method(tensor, torch.untyped_storage);
-	bool shared = !storage || is_true(call_method(storage, torch.is_shared));
-
-	Py_XDECREF(storage);
-	return shared;
-}
-
 /* Adds nothing for a tensor that is left to the pickler. */
 static int add_tensor(struct pickled_batch *self, PyObject *object)
 {
@@ -261,7 +144,7 @@ static int add_tensor(struct pickled_batch *self, PyObject *object)
 
 	if (found <= 0)
 		return found;
-	if (!self->leave_shared || !is_shared(object))
+	if (!self->for_queue || !torch_is_shared(object))
 		return add_part(self, &view, object, owner, true);
 	Py_DECREF(owner);
 	return PyErr_Occurred() ? PY_RAISED : 0;
@@ -270,7 +153,7 @@ static int add_tensor(struct pickled_batch *self, PyObject *object)
 static PyObject *add_object(struct pickled_batch *self, PyObject *object, PyObject *key)
 {
 	size_t count = self->part_count;
-	int err = (PyObject *)Py_TYPE(object) == torch.tensor_type ? add_tensor(self, object)
+	int err = (PyObject *)Py_TYPE(object) == torch_tensor_type ? add_tensor(self, object)
 								   : add_bytes(self, object);
 
 	if (err || self->part_count == count)
@@ -289,7 +172,7 @@ static PyObject *persistent_id(PyObject *batch, PyObject *object)
 	struct pickled_batch *self = (struct pickled_batch *)batch;
 	PyObject *type = (PyObject *)Py_TYPE(object);
 
-	if (type != torch.tensor_type && type != torch.pickle_buffer_type)
+	if (type != torch_tensor_type && type != pickle_buffer_type)
 		Py_RETURN_NONE;
 
 	PyObject *key = PyLong_FromVoidPtr(object);
@@ -375,15 +258,16 @@ static int write_region(struct pickled_batch *self, const struct region *region,
 	return err;
 }
 
-/* Replace a part's view by a private copy with narrow gaps. */
-static int compact(struct part *part)
+/* Replace a part's view by a copy with narrow gaps. A worker's is then sent with no other. */
+static int compact(const struct pickled_batch *self, struct part *part)
 {
 	struct shmbuf_tensor from = part->view;
 
 	narrow_gaps(&part->view);
 	part->span = tensor_span(&part->view).high;
 
-	int err = tensor_attach_private(&part->view, part->span);
+	int err =
+		(self->for_queue ? tensor_attach_private : collate_attach)(&part->view, part->span);
 	struct shmbuf_tensor to = part->view;
 
 	if (err)
@@ -391,7 +275,6 @@ static int compact(struct part *part)
 	for (int axis = 0; axis < to.rank; axis++)
 		if (!to.strides[axis])
 			to.shape[axis] = from.shape[axis] = 1;
-	memset(to.data, 0, part->span);
 	PY_UNLOCKED_IF(part->span >= PY_SMALL_WORK, err = shmbuf_tensor_copy(&to, &from, NULL));
 	return err;
 }
@@ -447,7 +330,7 @@ static int write_parts(struct pickled_batch *self, struct region region)
 	if (aligned && (block || region.size <= MOST_GROWTH * region.narrow_size))
 		return write_region(self, &region, block);
 	if (region.count == 1) {
-		err = compact(first);
+		err = compact(self, first);
 		region = find_region(region.parts, 1);
 		return err ? err : write_region(self, &region, first->view.buffer);
 	}
@@ -647,16 +530,16 @@ PyObject *pickled_batch_new(void)
 static PyObject *batch_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
 			   PyObject *Py_UNUSED(keywords))
 {
-	int leave_shared;
+	int for_queue;
 
-	if (!PyArg_ParseTuple(arguments, "p", &leave_shared) || load_torch())
+	if (!PyArg_ParseTuple(arguments, "p", &for_queue) || load_torch())
 		return NULL;
 
 	struct pickled_batch *self = (struct pickled_batch *)pickled_batch_new();
 
 	if (!self)
 		return NULL;
-	self->leave_shared = leave_shared;
+	self->for_queue = for_queue;
 	self->numbers = PyDict_New();
 	if (!self->numbers)
 		Py_CLEAR(self);

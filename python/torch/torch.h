@@ -16,6 +16,13 @@ PyObject *pickled_batch_new(void);
 /* The message of a PickledBatch, valid while that lives. NULL with an exception for any other. */
 struct shmbuf_message *pickled_batch_message(PyObject *batch);
 
+/* Set by load_torch(), which waits for the first use since it imports PyTorch. */
+extern PyObject *torch_tensor_type, *pickle_buffer_type;
+int load_torch(void);
+
+/* Whether it lies in PyTorch's shared memory. An exception counts as true, and stays set. */
+bool torch_is_shared(PyObject *tensor);
+
 /*
  * Describe a plain torch.Tensor on the host, whose memory holds its values.
  * @return 1 with a new reference to what keeps that memory alive, 0 for anything else, or
@@ -26,7 +33,10 @@ int plain_tensor_describe(PyObject *object, struct shmbuf_tensor *out, PyObject 
 /* Give a described tensor `size` bytes of ordinary memory. */
 int tensor_attach_private(struct shmbuf_tensor *tensor, uint64_t size);
 
-/* The pool block that holds this range, of those stacked into since collate_end(); or NULL. */
+/* The same from a worker's pool, if it is large and the budget allows. */
+int collate_attach(struct shmbuf_tensor *tensor, uint64_t size);
+
+/* The pool block that holds this range, of those attached since collate_end(); or NULL. */
 struct shmbuf_buffer *collate_find_block(const void *data, uint64_t size);
 void collate_end(void);
 

@@ -6,13 +6,14 @@ import os
 import queue
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
 from shmbuf.torch import DataLoader, Queue  # noqa: E402
-from torch_helpers import FORK, Samples, in_child, join, start  # noqa: E402
+from torch_helpers import FORK, Samples, in_child, join, start, wait_until  # noqa: E402
 
 import shmbuf  # noqa: E402
 
@@ -33,8 +34,16 @@ KINDS = [
 ]
 
 
+def signal_sleeping_parent():
+    stat = Path(f"/proc/{os.getppid()}/stat")
+    for _ in range(2):
+        time.sleep(0.005)
+        wait_until(lambda: stat.read_text().rpartition(")")[2].split()[0] == "S")
+    os.kill(os.getppid(), signal.SIGUSR1)
+
+
 @contextlib.contextmanager
-def interrupted_by(kind, after=None):
+def interrupted_by(kind, once_asleep=False):
     """The block must end with the very exception that the handler of SIGUSR1 raises."""
     error = kind("from the handler")
 
@@ -42,7 +51,7 @@ def interrupted_by(kind, after=None):
         raise error
 
     previous = signal.signal(signal.SIGUSR1, functools.partial(handler))
-    sender = after and start(lambda: (time.sleep(after), os.kill(os.getppid(), signal.SIGUSR1)))
+    sender = once_asleep and start(signal_sleeping_parent)
     try:
         with pytest.raises(kind) as caught:
             yield
@@ -79,7 +88,7 @@ def test_a_wait_for_a_batch(device):
     dataset = Samples(3, lambda index: go.wait() and index)
     batches = iter(DataLoader(dataset, num_workers=1, device=device))
     for kind in KINDS:
-        with interrupted_by(kind, after=0.01):
+        with interrupted_by(kind, once_asleep=True):
             next(batches)
     go.set()
     assert [batch.item() for batch in batches] == [0, 1, 2]
@@ -133,10 +142,10 @@ def test_a_wait_of_a_queue(timeout):
     items, done = Queue(1), FORK.Event()
     bystander = start(done.wait)
     for kind in KINDS:
-        with interrupted_by(kind, after=0.01):
+        with interrupted_by(kind, once_asleep=True):
             items.get(timeout=timeout)
         items.put(kind)
-        with interrupted_by(kind, after=0.01):
+        with interrupted_by(kind, once_asleep=True):
             items.put("no room", timeout=timeout)
         assert items.get() is kind
     done.set()

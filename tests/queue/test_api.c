@@ -77,8 +77,9 @@ TEST(bad_arguments_are_refused_and_add_nothing)
 	struct shmbuf_message message = { entries, 1 };
 	int ends[2], value = 0;
 
-	assert_fails(shmbuf_queue_create(&(struct shmbuf_queue_options){ .reserved[3] = 1 }, &other),
-		     ENOTSUP, "reserved");
+	assert_fails(
+		shmbuf_queue_create(&(struct shmbuf_queue_options){ .reserved[3] = 1 }, &other),
+		ENOTSUP, "reserved");
 	assert_fails(shmbuf_queue_wait(queue, 2, false, 0), EINVAL, "not an event");
 	assert_fails(shmbuf_queue_put(queue, &message, 0), EINVAL, "tensor 'x'");
 	assert_ok(shmbuf_tensor_wrap(&entries[0].tensor, &value, SHMBUF_INT32, 0, NULL));
@@ -283,7 +284,8 @@ int main(int count, char **arguments)
 		cmocka_unit_test(an_empty_message_is_an_item),
 		cmocka_unit_test(bad_arguments_are_refused_and_add_nothing),
 		cmocka_unit_test(a_full_queue_takes_only_what_is_requeued),
-		cmocka_unit_test(an_item_outlives_its_producer_and_the_description_says_who_that_was),
+		cmocka_unit_test(
+			an_item_outlives_its_producer_and_the_description_says_who_that_was),
 		cmocka_unit_test(another_program_attaches_and_counts_as_a_peer_until_it_ends),
 		cmocka_unit_test(a_descriptor_that_was_opened_afresh_counts_as_a_peer),
 		cmocka_unit_test(consumers_do_not_wait_for_each_other),

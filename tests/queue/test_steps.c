@@ -136,7 +136,8 @@ static int check_aftermath(bool killed)
 	if (peer->got != NOTHING)
 		note_taken(peer->got);
 
-	uint64_t wanted = ((UINT64_C(1) << next_number) - 1) | (uint64_t)peer->put_done << PEERS_ITEM;
+	uint64_t wanted = ((UINT64_C(1) << next_number) - 1) | (uint64_t)peer->put_done
+								       << PEERS_ITEM;
 	int lost = count_lost_blocks(queue);
 
 	assert_in_range(__builtin_popcountll(wanted & ~seen), 0, peer->put_done && !peer->get_done);

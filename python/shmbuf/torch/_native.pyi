@@ -9,7 +9,7 @@ from shmbuf import Channel
 LARGEST_INLINE: int
 
 class PickledBatch:
-    def __new__(cls, leave_shared: bool, /) -> Self: ...
+    def __new__(cls, for_queue: bool, /) -> Self: ...
     def persistent_id(self, obj: object, /) -> int | None:
         """Take a plain tensor or a PickleBuffer as the next part, and give its number."""
 

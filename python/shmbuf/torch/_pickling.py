@@ -140,7 +140,7 @@ class _Pickler(pickle.Pickler):
     """The batch takes the plain tensors. This reduces the other kinds to plain ones."""
 
     batch: PickledBatch
-    leave_shared: bool
+    for_queue: bool
     shared_storages: dict[int, _Call]
 
     def reducer_override(self, obj: Any) -> Any:
@@ -178,22 +178,30 @@ class _Pickler(pickle.Pickler):
             values = data.as_strided((_span_of(data),), (1,)).resolve_conj().resolve_neg()
             data, lazy_bits = values.as_strided(data.shape, data.stride()), {}
 
-        storage, size, axes = data.untyped_storage(), data.itemsize, None
-        offset, *layout = _layout_of(data)
-        bits = _view_of(storage, _INTEGER_OF_SIZE.get(size, data.dtype), offset, *layout)
-        carried = self._carry(bits)
-        if carried is None:  # it has too many axes, or is misaligned
-            raw = _view_of(storage, torch.uint8, offset * size, (_span_of(data) * size,))
-            carried, axes = self._carry(raw), layout
-        dense = _Call(_rebuild_dense, carried, tensor.dtype, axes, lazy_bits)
+        dense = None if lazy_bits else self._carry(data)
+        if dense is None:
+            dense = self._carry_bits(data, lazy_bits)
         arguments = dense, kind, tensor.requires_grad
         state = _get_obj_state(tensor) or None  # type: ignore[no-untyped-call]
         return _finish_tensor, arguments, state, None, None, _set_obj_state
 
+    def _carry_bits(self, data: torch.Tensor, lazy_bits: Any) -> object:
+        """Carry a tensor as integers of its dtype's size, or failing that as a run of bytes."""
+        storage, size, axes = data.untyped_storage(), data.itemsize, None
+        offset, *layout = _layout_of(data)
+        bits = _view_of(storage, _INTEGER_OF_SIZE.get(size, data.dtype), offset, *layout)
+        carried = self._carry(bits)
+        if carried is None:  # it has too many axes
+            raw = _view_of(storage, torch.uint8, offset * size, (_span_of(data) * size,))
+            carried, axes = self._carry(raw), layout
+        return _Call(_rebuild_dense, carried, data.dtype, axes, lazy_bits)
+
     def _carry(self, data: torch.Tensor) -> object:
         """What to pickle for a plain tensor, or None if the batch cannot take it."""
-        if not (self.leave_shared and data.is_shared()):
+        if not (self.for_queue and data.is_shared()):
             return data if self.batch.persistent_id(data) is not None else None
+        if _INTEGER_OF_SIZE.get(data.itemsize, data.dtype) != data.dtype:
+            return None  # DLPack lacks some dtypes
 
         # Only this view is copied, since it may be one row of a large buffer.
         # By way of DLPack, the same bytes no longer count as shared.
@@ -211,12 +219,12 @@ class _Unpickler(pickle.Unpickler):
     """Python 3.13.0 lets only a subclass's instance be given a `persistent_load`."""
 
 
-def pack(obj: object, leave_shared: bool = False) -> PickledBatch:
-    """With `leave_shared`, tensors in PyTorch's shared memory go its way, and so stay shared."""
+def pack(obj: object, for_queue: bool = False) -> PickledBatch:
+    """For a queue, tensors in PyTorch's shared memory go its way, and so stay shared."""
     file = io.BytesIO()
     pickler = _Pickler(file, _PROTOCOL)
-    pickler.batch = batch = PickledBatch(leave_shared)
-    pickler.leave_shared = leave_shared
+    pickler.batch = batch = PickledBatch(for_queue)
+    pickler.for_queue = for_queue
     pickler.shared_storages = {}
     pickler.persistent_id = batch.persistent_id  # type: ignore[method-assign]
     pickler.dump(obj)

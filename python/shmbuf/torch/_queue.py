@@ -65,24 +65,25 @@ class Queue(Generic[T]):
     def put(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
         """Add a snapshot of `obj`, unless this raises: `queue.Full` if no room comes in time."""
         raw = self._open()
-        endless = block and timeout is None
-        seconds = max(timeout, 0) if block and timeout else 0
-        end = time.monotonic() + seconds
+
+        # Python may run a signal handler after a call, but not after a step of an iterator. So with
+        # map(), none can raise once the item is in.
+        if block and timeout is None:
+            batch = pack(obj, True)
+            while True:
+                (added,) = map(raw.put, (batch,), (_CHECK_SECONDS,))
+                if added:
+                    return
+                _await_change(raw, for_room=True)
 
         # Packing a shared tensor or a pipe opens a descriptor, which only a consumer closes.
-        if not endless and not raw.has_room(seconds):
+        seconds = max(timeout, 0) if block and timeout else 0
+        end = time.monotonic() + seconds
+        if not raw.has_room(seconds):
             raise queue.Full
-        batch = pack(obj, leave_shared=True)
-        while True:
-            seconds = _CHECK_SECONDS if endless else max(end - time.monotonic(), 0)
-
-            # Python may run a signal handler after a call, but not after a step of an iterator.
-            (added,) = map(raw.put, (batch,), (seconds,))
-            if added:
-                return
-            if not endless:
-                raise queue.Full
-            _await_change(raw, for_room=True)
+        (added,) = map(raw.put, (pack(obj, True),), (max(end - time.monotonic(), 0),))
+        if not added:
+            raise queue.Full
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
         """Take the oldest item. Raises `queue.Empty` if none comes in time."""

@@ -84,7 +84,7 @@ class Results:
 
     def get(self, timeout: float) -> Any:
         try:
-            if self._ready or self._fetch(min(timeout, _CHECK_SECONDS)) or self._wait(timeout):
+            if self._ready or self._fetch(timeout) or self._wait(timeout):
                 result = self._ready[0]
                 del self._ready[0]
                 return result
@@ -102,6 +102,7 @@ class Results:
     def _fetch(self, timeout: float) -> bool:
         received, spilled = self._received, self._spilled
         if not received and not spilled:
+            timeout = timeout if timeout < _CHECK_SECONDS else _CHECK_SECONDS
             _native.receive(self._channel, received, timeout, self.pin_ordinal)
         if received and isinstance(received[0], int):
             if not spilled:
@@ -123,7 +124,7 @@ class Results:
             left = end - time.monotonic()
             if left <= 0:
                 break
-            if self._fetch(min(left, _CHECK_SECONDS)):
+            if self._fetch(left):
                 return True
         return False
 
