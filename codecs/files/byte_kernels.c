@@ -1,3 +1,4 @@
+/* The checksum and byte-swap loops, compiled for each instruction set. */
 #include "codecs/files/bytes.h"
 #include "shmbuf/simd/isa.h"
 
@@ -35,6 +36,9 @@ static void swap(char *to, const char *from, size_t size, size_t word_size)
 		swap32(to, from, size);
 	else if (word_size == 8)
 		swap64(to, from, size);
+	else if (word_size == 16)
+		for (size_t i = 0; i < size; i++)
+			to[i] = from[i ^ 15];
 	else
 		memcpy(to, from, size);
 }

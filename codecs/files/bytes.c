@@ -1,27 +1,56 @@
+/* Allocating, mapping, reading, checksumming and byte-swapping runs of bytes. */
 #include "codecs/files/bytes.h"
 
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/memfd.h"
 #include "shmbuf/base/threads.h"
+#include "shmbuf/memory/segment.h"
 #include "shmbuf/simd/isa.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
+
+/* A pool commits its memory at once, and a stream may claim far more than it brings. */
+#define LARGEST_POOLED (32 * MIB)
 
 #define BLOCKS_PER_BATCH 1024
 #define SWAP_CHUNK (256 * KIB)
 
 ISA_DECLARE(const struct byte_kernels, byte_kernels);
 
-int bytes_alloc(struct bytes *out, uint64_t size)
+int bytes_alloc_private(struct bytes *out, uint64_t size)
 {
-	int err = shmbuf_pool_alloc(NULL, size, &out->buffer);
+	struct shmbuf_buffer *buffer;
+	void *data;
+
+	if (posix_memalign(&data, size < HUGE_PAGE ? SHMBUF_ALIGNMENT : HUGE_PAGE, MAX(size, 1)))
+		return fail_alloc();
+	if (size >= HUGE_PAGE)
+		madvise(data, size, MADV_HUGEPAGE);
+
+	int err = shmbuf_buffer_wrap(data, size, SHMBUF_CPU, free, data, &buffer);
 
 	if (err)
-		return err;
-	out->data = shmbuf_buffer_data(out->buffer);
-	out->size = size;
-	return 0;
+		free(data);
+	else
+		*out = (struct bytes){ data, size, buffer };
+	return err;
+}
+
+int bytes_alloc(struct bytes *out, uint64_t size)
+{
+	struct shmbuf_buffer *buffer;
+	int err;
+
+	if (size > LARGEST_POOLED) {
+		err = host_check_headroom(size);
+		return err ? err : bytes_alloc_private(out, size);
+	}
+	err = shmbuf_pool_alloc(NULL, size, &buffer);
+	if (!err)
+		*out = (struct bytes){ shmbuf_buffer_data(buffer), size, buffer };
+	return err;
 }
 
 struct reservation {
@@ -74,36 +103,58 @@ void bytes_release(struct bytes *bytes)
 	*bytes = (struct bytes){ 0 };
 }
 
-struct hash_batch {
-	const char *data;
+struct batch {
+	int fd; /* to read the bytes from, or -1 if they are there */
+	uint64_t offset;
+	char *data;
 	uint64_t size;
-	uint64_t hashes[BLOCKS_PER_BATCH];
+	uint64_t *hashes; /* one for each block, or NULL */
+	_Atomic int error;
 };
 
-static void hash_block(void *context, size_t index)
+/* Each block is hashed by the thread that read it, while it is still in that core's cache. */
+static void process_block(void *context, size_t index)
 {
-	struct hash_batch *batch = context;
-	uint64_t offset = index * CHECKSUM_BLOCK;
-	uint64_t size = MIN(CHECKSUM_BLOCK, batch->size - offset);
+	struct batch *batch = context;
+	uint64_t start = index * CHECKSUM_BLOCK, size = MIN(CHECKSUM_BLOCK, batch->size - start);
+	char *data = batch->data + start;
 
-	batch->hashes[index] = ISA_SELECT(byte_kernels)->hash(batch->data + offset, size, 0);
+	for (uint64_t done = 0; batch->fd >= 0 && done < size && !batch->error;) {
+		ssize_t got = pread(batch->fd, data + done, size - done,
+				    (off_t)(batch->offset + start + done));
+
+		if (got > 0)
+			done += got;
+		else if (!got || errno != EINTR)
+			batch->error = got ? errno : ENODATA;
+	}
+	if (batch->hashes)
+		batch->hashes[index] = ISA_SELECT(byte_kernels)->hash(data, size, 0);
 }
 
-uint64_t checksum_extend(uint64_t checksum, const void *data, uint64_t size)
+int read_at(int fd, uint64_t offset, void *data, uint64_t size, uint64_t *checksum)
 {
-	const struct byte_kernels *kernels = ISA_SELECT(byte_kernels);
-	struct hash_batch batch;
+	uint64_t hashes[BLOCKS_PER_BATCH];
+	struct batch batch = { .fd = fd, .hashes = checksum ? hashes : NULL };
 
-	for (uint64_t done = 0; done < size; done += batch.size) {
-		batch.data = (const char *)data + done;
+	for (uint64_t done = 0; done < size && !batch.error; done += batch.size) {
+		batch.offset = offset + done;
+		batch.data = (char *)data + done;
 		batch.size = MIN(size - done, BLOCKS_PER_BATCH * CHECKSUM_BLOCK);
 
 		size_t blocks = div_round_up(batch.size, CHECKSUM_BLOCK);
 
-		parallel_for(blocks, hash_block, &batch);
-		for (size_t i = 0; i < blocks; i++)
-			checksum = kernels->hash(&batch.hashes[i], sizeof(uint64_t), checksum);
+		parallel_for(blocks, process_block, &batch);
+		for (size_t i = 0; checksum && i < blocks; i++)
+			*checksum = ISA_SELECT(byte_kernels)
+					    ->hash(&hashes[i], sizeof(hashes[i]), *checksum);
 	}
+	return batch.error;
+}
+
+uint64_t checksum_extend(uint64_t checksum, const void *data, uint64_t size)
+{
+	read_at(-1, 0, (void *)data, size, &checksum);
 	return checksum;
 }
 

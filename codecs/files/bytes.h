@@ -1,6 +1,6 @@
 /* Runs of bytes: who keeps them alive, their checksum, and their byte order. */
-#ifndef FILES_BYTES_H
-#define FILES_BYTES_H
+#ifndef CODECS_FILES_BYTES_H
+#define CODECS_FILES_BYTES_H
 
 #include "shmbuf/base/util.h"
 
@@ -18,8 +18,11 @@ struct bytes {
 	struct shmbuf_buffer *buffer;
 };
 
-/* From the default pool, which recycles them. */
+/* Scratch memory: from the default pool, which recycles it, unless it is very large. */
 int bytes_alloc(struct bytes *out, uint64_t size);
+
+/* From the heap, in huge pages where they fit. */
+int bytes_alloc_private(struct bytes *out, uint64_t size);
 
 /*
  * Map part of a file for reading and writing, with MAP_PRIVATE or MAP_SHARED. Addresses and offsets
@@ -32,7 +35,13 @@ void bytes_release(struct bytes *bytes);
 /* Extend `checksum` over more bytes. A run may be given in parts that are whole blocks. */
 uint64_t checksum_extend(uint64_t checksum, const void *data, uint64_t size);
 
-/* Copy with each word of 1, 2, 4 or 8 bytes reversed. Any alignment will do. */
+/*
+ * pread() on the worker threads, extending `*checksum` unless that is NULL. Returns 0 or a positive
+ * errno, which is ENODATA if the file ends first.
+ */
+int read_at(int fd, uint64_t offset, void *data, uint64_t size, uint64_t *checksum);
+
+/* Copy with each word of 1, 2, 4, 8 or 16 bytes reversed. Any alignment will do. */
 void copy_swapped(void *to, const void *from, uint64_t size, size_t word_size);
 
 struct byte_kernels {

@@ -1,67 +1,59 @@
-/* Puts a reader's parts together into tensors. */
+/* Puts a reader's parts together into tensors, or describes them. */
 #include "codecs/files/load.h"
 
 #include "codecs/codec.h"
 #include "codecs/files/run.h"
 #include "shmbuf/base/error.h"
-#include "shmbuf/base/memfd.h"
 #include "shmbuf/memory/segment.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
 
-/* A smaller file is copied, which is quicker, and spares one of the process's limited mappings. */
-#define SMALLEST_MAPPED (64 * KIB)
+/* Touching memory past a cgroup's limit ends in an OOM kill, so headroom is read this often. */
+#define HEADROOM_INTERVAL (16 * MIB)
 
-#define SMALLEST_CHECKED (16 * MIB)
+/* A tensor that claims to be this many times as large as its file is checked before it is made. */
 #define PLAUSIBLE_RATIO 16
 
 struct loader {
-	struct reader *reader;
-	bool may_map;
+	struct shmbuf_reader *reader;
 	bool keep_encoded;
 	struct shmbuf_pool *host_pool; /* NULL for private memory */
+	uint64_t unchecked;	       /* bytes allocated since headroom was read */
 	int64_t interrupt_due_ns;
 };
 
-static int attach_private(struct shmbuf_tensor *tensor, uint64_t size)
+static int attach(struct loader *loader, struct shmbuf_tensor *tensor)
 {
-	int err = size < SMALLEST_CHECKED ? 0 : host_check_headroom(size);
-	void *data;
+	uint64_t size = shmbuf_tensor_nbytes(tensor);
+	struct bytes bytes = { 0 };
+	int err = 0;
 
-	if (err)
-		return err;
-	if (posix_memalign(&data, size < HUGE_PAGE ? SHMBUF_ALIGNMENT : HUGE_PAGE, MAX(size, 1)))
-		return fail_alloc();
-	if (size >= HUGE_PAGE)
-		madvise(data, size, MADV_HUGEPAGE);
-	if ((err = shmbuf_buffer_wrap(data, size, SHMBUF_CPU, free, data, &tensor->buffer)))
-		free(data);
-	else
-		tensor->data = data;
+	if (loader->host_pool)
+		return tensor_attach(tensor, loader->host_pool, SHMBUF_CPU, size);
+	loader->unchecked += size;
+	if (loader->unchecked >= HEADROOM_INTERVAL) {
+		loader->unchecked = 0;
+		err = host_check_headroom(size);
+	}
+	if (!err)
+		err = bytes_alloc_private(&bytes, size);
+	tensor->data = bytes.data;
+	tensor->buffer = bytes.buffer;
 	return err;
 }
 
-static int attach(const struct loader *loader, struct shmbuf_tensor *tensor)
-{
-	uint64_t size = shmbuf_tensor_nbytes(tensor);
-
-	return loader->host_pool ? tensor_attach(tensor, loader->host_pool, SHMBUF_CPU, size)
-				 : attach_private(tensor, size);
-}
-
 /* Give `out` the bytes of a part that holds all of it: those in the mapping, or a copy. */
-static int adopt(const struct loader *loader, struct shmbuf_tensor *out,
-		 const struct shmbuf_tensor *part)
+static int adopt(struct loader *loader, struct shmbuf_tensor *out, const struct shmbuf_tensor *part)
 {
+	out->codec = part->codec;
+	out->encoded_size = part->encoded_size;
+
 	struct shmbuf_tensor source = *out;
 
 	source.data = part->data;
 	source.buffer = part->buffer;
-	out->codec = source.codec = part->codec;
-	out->encoded_size = source.encoded_size = part->encoded_size;
-	if (loader->may_map && part->buffer == loader->reader->input.file.buffer) {
+	if (part->buffer == loader->reader->input.mapping.buffer) {
 		shmbuf_tensor_share(out, &source);
 		return 0;
 	}
@@ -80,7 +72,7 @@ static int next_part(struct loader *loader, struct shmbuf_tensor *part)
 	return err ? err : reader_next(loader->reader, part);
 }
 
-/* Takes `part` and those that follow it. The reader words its own failures. */
+/* Decode and cast `part`, and those that follow it, into `out`. */
 static int decode_parts(struct loader *loader, size_t index, struct shmbuf_tensor *out,
 			struct shmbuf_tensor *part)
 {
@@ -89,18 +81,20 @@ static int decode_parts(struct loader *loader, size_t index, struct shmbuf_tenso
 	for (char *to = out->data; !err;) {
 		struct shmbuf_tensor target;
 
-		if ((err = shmbuf_tensor_wrap(&target, to, out->dtype, part->rank, part->shape)) ||
-		    (err = shmbuf_decode(&target, part, NULL, NULL)))
+		err = shmbuf_tensor_wrap(&target, to, out->dtype, part->rank, part->shape);
+		if (!err)
+			err = shmbuf_decode(&target, part, NULL, NULL);
+		if (err || loader->reader->index != index)
 			break;
 		to += shmbuf_tensor_nbytes(&target);
-		if (loader->reader->index != index)
-			return 0;
-		if ((err = next_part(loader, part)))
+		err = next_part(loader, part);
+		if (err)
 			return err;
 	}
-	return reader_blame(loader->reader, index, err);
+	return reader_fail(loader->reader, index, err);
 }
 
+/* Make one encoded tensor of `part` and those that follow it. */
 static int join_parts(struct loader *loader, size_t index, struct shmbuf_tensor *out,
 		      struct shmbuf_tensor *part)
 {
@@ -108,7 +102,7 @@ static int join_parts(struct loader *loader, size_t index, struct shmbuf_tensor 
 	size_t count = 0;
 	int err = 0;
 
-	for (bool more = true; more && !err;) {
+	while (!err) {
 		struct shmbuf_tensor *grown = reallocarray(parts, count + 1, sizeof(*parts));
 
 		if (!grown) {
@@ -117,12 +111,14 @@ static int join_parts(struct loader *loader, size_t index, struct shmbuf_tensor 
 		}
 		parts = grown;
 		shmbuf_tensor_share(&parts[count++], part);
-		if ((more = loader->reader->index == index))
-			err = next_part(loader, part);
+		if (loader->reader->index != index)
+			break;
+		err = next_part(loader, part);
 	}
-	if (!err && ((err = codec_join(&joined, parts, count, NULL)) ||
-		     (err = adopt(loader, out, &joined))))
-		err = reader_blame(loader->reader, index, err);
+	if (!err) {
+		err = codec_join(&joined, parts, count, NULL);
+		err = reader_fail(loader->reader, index, err ? err : adopt(loader, out, &joined));
+	}
 	shmbuf_tensor_release(&joined);
 	while (count)
 		shmbuf_tensor_release(&parts[--count]);
@@ -131,191 +127,148 @@ static int join_parts(struct loader *loader, size_t index, struct shmbuf_tensor 
 }
 
 /* A sparse tensor may be far larger than its file. Believe that only after seeing every piece. */
-static int check_claimed_size(const struct reader *reader, const struct shmbuf_tensor *claimed)
+static int check_claimed_size(const struct shmbuf_reader *reader,
+			      const struct shmbuf_tensor *claimed)
 {
-	if (!input_is_mapped(&reader->input) || !reader->extent.checksummed ||
-	    shmbuf_tensor_nbytes(claimed) / PLAUSIBLE_RATIO <= reader->input.file.size)
+	if (!reader->input.size || reader->extent.codec == SHMBUF_RAW ||
+	    !reader->extent.checksummed ||
+	    shmbuf_tensor_nbytes(claimed) / PLAUSIBLE_RATIO <= reader->input.size)
 		return 0;
 
-	struct reader ahead = *reader; /* on a mapped frame, reading changes nothing outside it */
+	/* Reading a frame from a file changes nothing outside this struct. */
+	struct shmbuf_reader ahead = *reader;
 	int err = 0;
 
 	while (!err && ahead.index == reader->index) {
 		struct shmbuf_tensor part;
 		struct payload payload;
 
-		if ((err = reader_next(&ahead, &part)))
-			break;
-		if (part.codec != SHMBUF_RAW &&
-		    (err = payload_open(&payload, &part, 0, part.shape[0])))
-			err = reader_blame(reader, reader->index, err);
+		err = reader_next(&ahead, &part);
+		if (err)
+			return err;
+		err = payload_open(&payload, &part, 0, part.shape[0]);
 		shmbuf_tensor_release(&part);
 	}
-	return err;
+	return reader_fail(reader, reader->index, err);
 }
 
 /* `out` is described, with the dtype that it is to have. Release it after a failure too. */
 static int load_tensor(struct loader *loader, struct shmbuf_tensor *out)
 {
-	struct reader *reader = loader->reader;
+	struct shmbuf_reader *reader = loader->reader;
 	size_t index = reader->index;
 	struct shmbuf_tensor part = { 0 };
-	int err = check_claimed_size(reader, out);
+	int err = check_interrupt_when_due(&loader->interrupt_due_ns);
 
-	if (err || (err = next_part(loader, &part)))
+	if (!err)
+		err = check_claimed_size(reader, out);
+	if (err)
+		return err;
+	if (out->dtype == reader->extent.dtype && reader_can_read_into(reader)) {
+		err = attach(loader, out);
+		return err ? reader_fail(reader, index, err) : reader_read_into(reader, out->data);
+	}
+	err = reader_next(reader, &part);
+	if (err)
 		return err;
 
 	bool whole = reader->index != index;
-	bool as_it_is = part.dtype == out->dtype && shmbuf_tensor_is_contiguous(&part) &&
-			(part.codec == SHMBUF_RAW ? whole : loader->keep_encoded);
+	bool as_stored = part.dtype == out->dtype && shmbuf_tensor_is_contiguous(&part) &&
+			 (part.codec == SHMBUF_RAW ? whole : loader->keep_encoded);
 
-	if (!as_it_is)
+	if (!as_stored)
 		err = decode_parts(loader, index, out, &part);
 	else if (!whole)
 		err = join_parts(loader, index, out, &part);
-	else if ((err = adopt(loader, out, &part)))
-		err = reader_blame(reader, index, err);
+	else
+		err = reader_fail(reader, index, adopt(loader, out, &part));
 	shmbuf_tensor_release(&part);
 	return err;
 }
 
-static int load_as(struct loader *loader, enum shmbuf_dtype dtype, struct shmbuf_tensor *out)
+static int check_options(const struct shmbuf_load_options *options)
 {
-	const struct reader *reader = loader->reader;
-	const struct shmbuf_tensor *stored = &reader->table.entries[reader->index].tensor;
-	int err = tensor_describe(out, dtype, stored->rank, stored->shape);
+	if ((unsigned)options->mapping > SHMBUF_MAP_NEVER)
+		return fail(EINVAL, "%d is not a choice of mapping", options->mapping);
 
-	if (!err && (err = load_tensor(loader, out)))
-		shmbuf_tensor_release(out);
-	return err;
+	int err = check_reserved(options);
+
+	return err ? err : check_cast_dtype(options->dtype);
 }
 
-int load_next_tensor(struct reader *reader, enum shmbuf_dtype dtype, struct shmbuf_tensor *out)
-{
-	return load_as(&(struct loader){ .reader = reader, .may_map = true }, dtype, out);
-}
-
-static bool may_map(const struct reader *reader, const struct shmbuf_load_options *options)
-{
-	if (options->pool) /* a GPU's pool is filled straight from the mapping */
-		return shmbuf_pool_device(options->pool) != SHMBUF_CPU;
-	if (options->mapping != SHMBUF_MAP_AUTO)
-		return options->mapping == SHMBUF_MAP_ALWAYS;
-	return !reader->format->rewritten_in_place && reader->input.file.size >= SMALLEST_MAPPED;
-}
-
-static int load_tensors(struct reader *reader, const struct shmbuf_load_options *options,
-			bool verify)
+/* Leaves the message in the reader's table. */
+static int load_tensors(struct shmbuf_reader *reader, const struct shmbuf_load_options *options,
+			enum load_mode mode)
 {
 	bool to_gpu = options->pool && shmbuf_pool_device(options->pool) != SHMBUF_CPU;
-	struct loader loader = {
-		.reader = reader,
-		.may_map = may_map(reader, options),
-		.keep_encoded = options->encoded,
-		.host_pool = to_gpu ? NULL : options->pool,
-	};
+	struct loader loader = { reader, options->encoded, to_gpu ? NULL : options->pool };
 	struct cast_rule rule;
-	int err = cast_rule_make(&rule, options->dtype, &reader->table);
+	int err = check_options(options);
 
-	reader->whole_parts = true;
-	reader->trust_mapped = !verify && loader.may_map && !options->pool && !options->dtype;
+	if (err)
+		return err;
+	input_set_mapped(&reader->input,
+			 options->mapping == SHMBUF_MAP_ALWAYS && !loader.host_pool);
+	reader->trust_mapped = mode == LOAD_UNVERIFIED && !options->pool && !options->dtype;
+	err = reader_begin(reader, mode == LOAD_NEXT);
+	if (err)
+		return err;
+	err = reader_fail(reader, SIZE_MAX, cast_rule_make(&rule, options->dtype, &reader->table));
 	for (size_t i = 0; i < reader->table.count && !err; i++) {
-		struct shmbuf_tensor *entry = &reader->table.entries[i].tensor, loaded;
+		struct shmbuf_tensor *entry = &reader->table.entries[i].tensor, loaded = { 0 };
 
-		if ((err = load_as(&loader, cast_rule_apply(rule, entry->dtype), &loaded)))
-			break;
-		if (to_gpu)
+		err = tensor_describe(&loaded, cast_rule_apply(rule, entry->dtype), entry->rank,
+				      entry->shape);
+		if (!err)
+			err = load_tensor(&loader, &loaded);
+		if (!err && to_gpu)
 			err = shmbuf_tensor_clone(entry, &loaded, options->pool, NULL);
-		else
+		else if (!err)
 			shmbuf_tensor_share(entry, &loaded);
 		shmbuf_tensor_release(&loaded);
 	}
 	return err;
 }
 
-static int load_message(struct reader *reader, const struct shmbuf_load_options *options,
-			bool verify, bool only, struct shmbuf_message *out)
+int load_message(struct shmbuf_reader *reader, const struct shmbuf_load_options *options,
+		 enum load_mode mode, struct shmbuf_message *out)
 {
+	static const struct shmbuf_load_options defaults;
 	const struct input *input = &reader->input;
-	int err = reader_begin(reader, only);
+	int err = load_tensors(reader, options ? options : &defaults, mode);
 
-	if (err ||
-	    (err = load_tensors(reader, options ? options : &(struct shmbuf_load_options){ 0 },
-				verify)))
+	if (err)
 		return err;
-	if (only && input->position < input->file.size)
+	if (mode != LOAD_NEXT && input->position < input->size && !reader->format->allows_trailer)
 		return fail(EBADMSG,
 			    "%s: %s follow its end; if it holds several messages, read them "
 			    "in turn from an open file",
-			    reader->name, format_size(input->file.size - input->position).text);
+			    reader->name, format_size(input->size - input->position).text);
 	*out = reader->table;
 	reader->table = (struct shmbuf_message){ 0 };
 	return 0;
 }
 
-int load_only_message(struct reader *reader, const struct shmbuf_load_options *options, bool verify,
-		      struct shmbuf_message *out)
-{
-	return load_message(reader, options, verify, true, out);
-}
-
-int load_next_message(struct reader *reader, const struct shmbuf_load_options *options,
-		      struct shmbuf_message *out)
-{
-	return load_message(reader, options, true, false, out);
-}
-
-struct shmbuf_reader {
-	struct reader reader;
-};
-
-int shmbuf_reader_open(struct shmbuf_file_end from, double timeout, struct shmbuf_reader **out)
-{
-	struct shmbuf_reader *handle = malloc(sizeof(*handle));
-
-	if (!handle)
-		return fail_alloc();
-
-	int err = reader_open(&handle->reader, from, timeout);
-
-	if (err)
-		shmbuf_reader_close(handle);
-	else
-		*out = handle;
-	return err;
-}
-
 int shmbuf_reader_read(struct shmbuf_reader *reader, const struct shmbuf_load_options *options,
 		       struct shmbuf_message *out)
 {
-	int err = load_next_message(&reader->reader, options, out);
+	int err = load_message(reader, options, LOAD_NEXT, out);
 
-	if (err == -EPIPE && !reader->reader.input.position)
-		return fail(EBADMSG, "%s is empty", reader->reader.name);
+	if (err == -EPIPE && !reader->input.position)
+		return fail(EBADMSG, "%s is empty", reader->name);
 	return err;
 }
 
-int shmbuf_reader_describe(struct shmbuf_reader *reader, struct shmbuf_file_info *out)
+static int load_from(struct shmbuf_file_end from, const struct shmbuf_load_options *options,
+		     double timeout, struct shmbuf_message *out)
 {
-	return describe_next_message(&reader->reader, out);
-}
+	struct shmbuf_reader *reader;
+	int err = shmbuf_reader_open(from, timeout, &reader);
 
-void shmbuf_reader_close(struct shmbuf_reader *reader)
-{
-	if (reader)
-		reader_close(&reader->reader);
-	free(reader);
-}
-
-int load_from(struct shmbuf_file_end from, const struct shmbuf_load_options *options,
-	      double timeout, struct shmbuf_message *out)
-{
-	struct reader reader;
-	int err = reader_open(&reader, from, timeout);
-
-	if (!err)
-		err = load_message(&reader, options, true, from.path, out);
-	reader_close(&reader);
+	if (err)
+		return err;
+	err = load_message(reader, options, from.path ? LOAD_FILE : LOAD_NEXT, out);
+	shmbuf_reader_close(reader);
 	return err;
 }
 
@@ -329,4 +282,63 @@ int shmbuf_file_read(int fd, const struct shmbuf_load_options *options, double t
 		     struct shmbuf_message *out)
 {
 	return load_from((struct shmbuf_file_end){ .fd = fd }, options, timeout, out);
+}
+
+int shmbuf_reader_describe(struct shmbuf_reader *reader, struct shmbuf_file_info *out)
+{
+	const struct extent *extent = &reader->extent;
+
+	input_set_mapped(&reader->input, false);
+
+	int err = reader_begin(reader, reader->input.position);
+
+	if (err)
+		return err;
+
+	struct shmbuf_stored *stored =
+		message_reserve(&reader->table, reader->table.count * sizeof(*stored));
+
+	if (!stored)
+		return fail_alloc();
+	while (reader->index < reader->table.count) {
+		if (!reader->first)
+			stored[reader->index] = (struct shmbuf_stored){
+				.codec = extent->scheme ? extent->scheme
+							: shmbuf_codec_name(extent->codec),
+				.lossy = extent->lossy,
+				.size = shmbuf_tensor_nbytes(reader_tensor(reader)),
+			};
+		stored[reader->index].stored_size += extent->stored_size;
+		err = reader_skip(reader);
+		if (err)
+			return err;
+	}
+	*out = (struct shmbuf_file_info){
+		.format = reader->format->id,
+		.file_size = MAX(reader->input.size, reader->input.position),
+		.table = reader->table,
+		.stored = stored,
+		.message_size = reader->input.position - reader->start,
+	};
+	reader->table = (struct shmbuf_message){ 0 };
+	return 0;
+}
+
+int shmbuf_file_describe(const char *path, struct shmbuf_file_info *out)
+{
+	struct shmbuf_reader *reader = NULL;
+	int err = shmbuf_reader_open((struct shmbuf_file_end){ path, -1 }, SHMBUF_FOREVER, &reader);
+
+	if (!err)
+		err = shmbuf_reader_describe(reader, out);
+	shmbuf_reader_close(reader);
+	return err;
+}
+
+void shmbuf_file_info_release(struct shmbuf_file_info *info)
+{
+	if (!info)
+		return;
+	shmbuf_message_release(&info->table);
+	*info = (struct shmbuf_file_info){ 0 };
 }

@@ -2,16 +2,7 @@ lib_deps += [dependency('jansson'), dependency('libxxhash'), dependency('zlib')]
 
 isa_sources += files('byte_kernels.c')
 
-lib_sources += files(
-  'bytes.c',
-  'convert.c',
-  'describe.c',
-  'load.c',
-  'reader.c',
-  'run.c',
-  'save.c',
-  'writer.c',
-)
+lib_sources += files('bytes.c', 'load.c', 'reader.c', 'run.c', 'save.c', 'writer.c')
 
 subdir('io')
 subdir('formats')

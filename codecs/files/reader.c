@@ -1,6 +1,8 @@
+/* The part of reading that all formats share: payloads, their checksums, and byte order. */
 #include "codecs/files/reader.h"
 
 #include "codecs/files/run.h"
+#include "shmbuf/base/deadline.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/tensor/tensor.h"
@@ -9,100 +11,113 @@
 #include <stdlib.h>
 #include <string.h>
 
-int reader_open(struct reader *reader, struct shmbuf_file_end from, double timeout)
+/* The bytes that reader_read_into() reads between two interrupt checks. */
+#define LARGEST_READ (256 * MIB)
+
+int reader_open(struct shmbuf_file_end from, const char *name, double timeout,
+		struct shmbuf_reader **out)
 {
-	*reader = (struct reader){ .name = file_end_name(from), .owned_fd = -1 };
-	if (!reader->name)
+	size_t name_size = strlen(name) + 1;
+	struct shmbuf_reader *reader = calloc(1, sizeof(*reader) + name_size);
+
+	if (!reader)
 		return fail_alloc();
-	if (from.path) {
-		if ((from.fd = transfer_open_path(from.path, false, timeout)) < 0)
-			return from.fd;
-		reader->owned_fd = from.fd;
-	}
-	return input_open(&reader->input, from.fd, reader->name, timeout);
+	reader->name = memcpy(reader + 1, name, name_size);
+	reader->fork_stamp = fork_stamp();
+	reader->owned_fd = -1;
+
+	int err = from.path ? transfer_open_path(from.path, false, timeout, &reader->owned_fd) : 0;
+
+	if (!err)
+		err = input_open(&reader->input, from.path ? reader->owned_fd : from.fd,
+				 reader->name, timeout);
+	if (err)
+		shmbuf_reader_close(reader);
+	else
+		*out = reader;
+	return err;
 }
 
-int reader_open_named(struct reader *reader, int fd, const char *name)
+int shmbuf_reader_open(struct shmbuf_file_end from, double timeout, struct shmbuf_reader **out)
 {
-	*reader = (struct reader){ .name = strdup(name), .owned_fd = -1 };
-	return reader->name ? input_open(&reader->input, fd, reader->name, SHMBUF_FOREVER)
-			    : fail_alloc();
+	return reader_open(from, from.path ? from.path : format_descriptor(from.fd).text, timeout,
+			   out);
 }
 
-static void forget_message(struct reader *reader)
+static void release_message(struct shmbuf_reader *reader)
 {
 	if (reader->state && reader->format->release_reader)
 		reader->format->release_reader(reader);
 	free(reader->state);
 	reader->state = NULL;
+	reader->table_capacity = 0;
 	shmbuf_message_release(&reader->table);
 }
 
-void reader_close(struct reader *reader)
+void shmbuf_reader_close(struct shmbuf_reader *reader)
 {
+	if (!reader || is_inherited(reader->fork_stamp))
+		return;
 	input_close(&reader->input);
-	forget_message(reader);
+	release_message(reader);
 	fd_close(reader->owned_fd);
-	free(reader->name);
+	free(reader);
 }
 
-int reader_blame(const struct reader *reader, size_t index, int err)
+int reader_fail(const struct shmbuf_reader *reader, size_t index, int err)
 {
 	/* A failed system call or wait has named the input already. */
 	if (err != -EBADMSG && err != -E2BIG && err != -EINVAL && err != -ENOMEM)
 		return err;
+	/* What looks like damage may be another program's writing. */
+	if (err == -EBADMSG && input_check_unchanged(&reader->input, true))
+		index = SIZE_MAX;
 	if (index < reader->table.count && reader->format->holds_several)
 		error_prefix("tensor '%.256s'", reader->table.entries[index].name);
 	return fail_within(err, "%s", reader->name);
 }
 
-int reader_add(struct reader *reader, const char *name, enum shmbuf_dtype dtype, size_t rank,
-	       const int64_t *shape)
+int reader_reserve(struct shmbuf_reader *reader, size_t count)
 {
-	struct shmbuf_tensor tensor;
-	int err = tensor_describe(&tensor, dtype, (int)MIN(rank, INT_MAX), shape);
-
-	if (err)
-		return rank > SHMBUF_MAX_RANK ? err : -EBADMSG;
-	return shmbuf_message_add(&reader->table, name, &tensor);
+	reader->table.entries =
+		message_reserve(&reader->table, count * sizeof(struct shmbuf_entry));
+	reader->table_capacity = count;
+	return reader->table.entries ? 0 : fail_alloc();
 }
 
-int reader_read_text(struct reader *reader, uint64_t size, char **out)
+int reader_add(struct shmbuf_reader *reader, const char *name, enum shmbuf_dtype dtype, size_t rank,
+	       const int64_t *shape)
+{
+	int err = reader->table_capacity ? 0 : reader_reserve(reader, 1);
+
+	if (err)
+		return err;
+
+	struct shmbuf_entry *entry = &reader->table.entries[reader->table.count];
+	size_t name_size = strlen(name) + 1;
+	char *kept = message_reserve(&reader->table, name_size);
+
+	if (!kept)
+		return fail_alloc();
+	entry->name = memcpy(kept, name, name_size);
+	err = tensor_describe(&entry->tensor, dtype, (int)MIN(rank, INT_MAX), shape);
+	if (err)
+		return rank > SHMBUF_MAX_RANK ? err : -EBADMSG;
+	reader->table.count++;
+	return 0;
+}
+
+int reader_read_text(struct shmbuf_reader *reader, uint64_t size, char **out)
 {
 	int err = input_expect(&reader->input, size);
 
 	if (err)
 		return err;
-
-	char *text = malloc(size + 1);
-
-	if (!text)
+	*out = malloc(size + 1);
+	if (!*out)
 		return fail_alloc();
-	if ((err = input_read(&reader->input, text, size))) {
-		free(text);
-		return err;
-	}
-	text[size] = '\0';
-	*out = text;
-	return 0;
-}
-
-static int check_names(struct shmbuf_message *table)
-{
-	/* The check of a message wants data, and does not look at it. */
-	for (size_t i = 0; i < table->count; i++)
-		table->entries[i].tensor.data = table;
-
-	int err = shmbuf_message_check(table);
-
-	for (size_t i = 0; i < table->count; i++)
-		table->entries[i].tensor.data = NULL;
-	return err == -EINVAL ? -EBADMSG : err;
-}
-
-static const struct shmbuf_tensor *current_tensor(const struct reader *reader)
-{
-	return &reader->table.entries[reader->index].tensor;
+	(*out)[size] = '\0';
+	return input_read(&reader->input, *out, size);
 }
 
 static bool is_permuted(const struct shmbuf_tensor *tensor, const int64_t *strides)
@@ -113,23 +128,31 @@ static bool is_permuted(const struct shmbuf_tensor *tensor, const int64_t *strid
 	return !shmbuf_tensor_is_contiguous(&stored);
 }
 
-/* Read up to the next payload, or to the end of the message. */
-static int begin_extent(struct reader *reader)
+/* A frame's checksums show a change within it, but not one between two frames. */
+static int end_message(struct shmbuf_reader *reader)
 {
-	const struct format *format = reader->format;
-	struct extent *extent = &reader->extent;
+	int err = reader->format->read_end ? reader->format->read_end(reader) : 0;
+	bool frame = reader->format == &frame_format;
 
+	return err || (frame && !reader->start) ? err
+						: input_check_unchanged(&reader->input, frame);
+}
+
+/* Read up to the next payload, or to the end of the message. */
+static int begin_extent(struct shmbuf_reader *reader)
+{
 	if (reader->index == reader->table.count)
-		return format->read_end ? format->read_end(reader) : 0;
+		return end_message(reader);
 
-	const struct shmbuf_tensor *tensor = current_tensor(reader);
+	const struct shmbuf_tensor *tensor = reader_tensor(reader);
+	struct extent *extent = &reader->extent;
 
 	*extent = (struct extent){ .count = shmbuf_tensor_count(tensor),
 				   .size = shmbuf_tensor_nbytes(tensor),
 				   .dtype = tensor->dtype };
 	reader->taken = 0;
 
-	int err = format->read_head ? format->read_head(reader, extent) : 0;
+	int err = reader->format->read_extent(reader, extent);
 
 	if (err)
 		return err;
@@ -142,56 +165,71 @@ static int begin_extent(struct reader *reader)
 	return input_expect(&reader->input, extent->size);
 }
 
-static int end_extent(struct reader *reader)
+/* After a payload: read its checksum, compare that if `verify`, and go on to the next. */
+static int next_extent(struct shmbuf_reader *reader, bool verify)
 {
-	int err = reader->extent.checksummed
+	const struct extent *extent = &reader->extent;
+	int err = extent->checksummed
 			  ? input_read(&reader->input, &reader->checksum, sizeof(reader->checksum))
 			  : 0;
 
 	if (err)
 		return err;
-	reader->first += reader->extent.count;
-	if (reader->first == shmbuf_tensor_count(current_tensor(reader))) {
+	if (verify && extent->checksum != reader->checksum)
+		return fail(EBADMSG, "it is damaged: its data does not match its checksum");
+	reader->first += extent->count;
+	if (reader->first == shmbuf_tensor_count(reader_tensor(reader))) {
 		reader->index++;
 		reader->first = 0;
 	}
-	return 0;
+	return begin_extent(reader);
 }
 
-int reader_begin(struct reader *reader, bool needed)
+static int read_table(struct shmbuf_reader *reader)
 {
-	struct bytes head;
+	int err = reader->format->read_table(reader);
 
-	forget_message(reader);
-	reader->start = reader->input.position;
-	reader->index = 0;
-	reader->first = 0;
+	if (!err)
+		err = message_check_table(&reader->table);
+	return err == -EINVAL ? -EBADMSG : err;
+}
 
-	int err = input_peek(&reader->input, SIGNATURE_SIZE, &head);
+int reader_begin(struct shmbuf_reader *reader, bool may_end)
+{
+	struct input *input = &reader->input;
+
+	if (is_inherited(reader->fork_stamp))
+		return fail(EBADF, "the reader of %s belongs to the parent process", reader->name);
+	release_message(reader);
+	reader->start = input->position;
+	reader->index = reader->first = 0;
+
+	int err = input_peek(input, SIGNATURE_SIZE);
 
 	if (err)
-		return err;
-	if (!head.size)
-		return needed ? fail(EBADMSG, "%s is empty", reader->name)
-			      : fail(EPIPE, "%s has ended", reader->name);
-	if ((err = format_recognise(&head, &reader->format_id))) {
-		if (reader->start)
-			error_prefix("after the message that ends at byte %" PRIu64, reader->start);
-		return reader_blame(reader, SIZE_MAX, err);
-	}
-	reader->format = format_find(reader->format_id);
-	if ((err = reader->format->read_table(reader)) || (err = check_names(&reader->table)))
-		return reader_blame(reader, SIZE_MAX, err);
-	return (err = begin_extent(reader)) ? reader_blame(reader, reader->index, err) : 0;
+		return reader_fail(reader, SIZE_MAX, err);
+	if (!input->available && !may_end)
+		return fail(EBADMSG, "%s is empty", reader->name);
+	if (!input->available || format_is_trailer(reader->format, input->next, input->available))
+		return fail(EPIPE, "%s has ended", reader->name);
+	err = format_recognise(input->next, input->available, &reader->format);
+	if (err && reader->start)
+		error_prefix("after the message that ends at byte %" PRIu64, reader->start);
+	if (!err)
+		err = read_table(reader);
+	if (err)
+		return reader_fail(reader, SIZE_MAX, err);
+	err = begin_extent(reader);
+	return reader_fail(reader, reader->index, err);
 }
 
-int reader_skip(struct reader *reader)
+int reader_skip(struct shmbuf_reader *reader)
 {
 	int err = input_skip(&reader->input, reader->extent.end - reader->input.position);
 
-	if (err || (err = end_extent(reader)) || (err = begin_extent(reader)))
-		return reader_blame(reader, reader->index, err);
-	return 0;
+	if (!err)
+		err = next_extent(reader, false);
+	return reader_fail(reader, reader->index, err);
 }
 
 /* Whether raw elements at `address` must be copied before they can be used. */
@@ -203,66 +241,69 @@ static bool needs_copy(const struct extent *extent, uintptr_t address)
 	       ((extent->big_endian && element_size > 1) || address % element_size);
 }
 
-static bool is_used_in_place(const struct reader *reader)
+static bool is_used_in_place(const struct shmbuf_reader *reader)
 {
 	const struct input *input = &reader->input;
 	const struct extent *extent = &reader->extent;
 
-	return reader->whole_parts && input_is_mapped(input) && !extent->scheme &&
-	       !needs_copy(extent, input->file_offset + input->position);
+	return input->mapping.buffer && !extent->scheme && !extent->expand &&
+	       !needs_copy(extent, input->transfer.origin + input->position);
 }
 
-static uint64_t next_part_size(const struct reader *reader)
+bool reader_can_read_into(const struct shmbuf_reader *reader)
+{
+	const struct extent *extent = &reader->extent;
+
+	return reader->input.size && extent->codec == SHMBUF_RAW && !extent->scheme &&
+	       !extent->expand && !extent->strides && !needs_copy(extent, 0) &&
+	       !is_used_in_place(reader);
+}
+
+int reader_read_into(struct shmbuf_reader *reader, char *data)
+{
+	struct extent *extent = &reader->extent;
+	int err = 0;
+
+	for (uint64_t done = 0; done < extent->size && !err; done += LARGEST_READ) {
+		err = done ? check_interrupt() : 0;
+		if (!err)
+			err = input_read_summed(&reader->input, data + done,
+						MIN(LARGEST_READ, extent->size - done),
+						extent->checksummed ? &extent->checksum : NULL);
+	}
+	if (!err)
+		err = next_extent(reader, extent->checksummed);
+	return reader_fail(reader, reader->index, err);
+}
+
+static uint64_t next_part_size(const struct shmbuf_reader *reader)
 {
 	const struct extent *extent = &reader->extent;
 	uint64_t left = extent->size - reader->taken;
+	uint64_t bits = extent->bits ? extent->bits : 8 * shmbuf_dtype_size(extent->dtype);
 
 	if (extent->codec != SHMBUF_RAW || extent->strides || is_used_in_place(reader))
 		return left;
-	return MIN(left, RUN_ELEMENTS * shmbuf_dtype_size(extent->dtype));
+	return MIN(left, RUN_ELEMENTS / 8 * bits);
 }
 
-/* Take a part's bytes, and have the next ones on their way before checking these. */
-static int take_checked(struct reader *reader, struct bytes *bytes, size_t *blamed)
+/* Take a part's bytes, and have the next ones on their way while these are used. */
+static int take_bytes(struct shmbuf_reader *reader, struct bytes *bytes)
 {
 	struct extent *extent = &reader->extent;
-	uint64_t size = next_part_size(reader), checksum = extent->checksum;
-	bool check = extent->checksummed && !(reader->trust_mapped && is_used_in_place(reader) &&
-					      extent->codec == SHMBUF_RAW);
+	uint64_t size = next_part_size(reader);
+	bool trusted = reader->trust_mapped && is_used_in_place(reader) && !extent->codec;
+	bool verify = extent->checksummed && !trusted;
 	int err = extent->take ? extent->take(reader, size, bytes)
-			       : input_take(&reader->input, size, bytes);
+			       : input_take(&reader->input, size, verify ? &extent->checksum : NULL,
+					    bytes);
 
-	if (err)
-		return err;
-	if (!reader->whole_parts)
-		input_slide_window(&reader->input, bytes);
 	reader->taken += size;
-
-	bool last = reader->taken == extent->size;
-
-	if (last && (err = end_extent(reader)))
+	if (!err && reader->taken == extent->size)
+		err = next_extent(reader, verify);
+	if (err || reader->index == reader->table.count || extent->take)
 		return err;
-
-	uint64_t stored = reader->checksum;
-
-	if (last && (err = begin_extent(reader))) {
-		/* A damaged checksum also breaks the next one, which it seeds. */
-		if (!check || checksum_extend(checksum, bytes->data, size) == stored) {
-			*blamed = reader->index;
-			return err;
-		}
-	} else if (reader->index < reader->table.count && !extent->take &&
-		   (err = input_prefetch(&reader->input, next_part_size(reader)))) {
-		return err;
-	}
-	if (!check)
-		return 0;
-	checksum = checksum_extend(checksum, bytes->data, size);
-	if (!last)
-		extent->checksum = checksum;
-	else if (checksum != stored)
-		return fail(EBADMSG, "it is damaged: its data does not match its checksum");
-	return err;
+	return input_prefetch(&reader->input, next_part_size(reader));
 }
 
 static int make_native(struct bytes *bytes, const struct extent *extent)
@@ -273,7 +314,8 @@ static int make_native(struct bytes *bytes, const struct extent *extent)
 
 	if (err)
 		return err;
-	if (shmbuf_dtype_kind(extent->dtype) == SHMBUF_KIND_COMPLEX)
+	if (shmbuf_dtype_kind(extent->dtype) == SHMBUF_KIND_COMPLEX ||
+	    extent->dtype == SHMBUF_CLONGDOUBLE)
 		word_size /= 2;
 	copy_swapped(copy.data, bytes->data, bytes->size, extent->big_endian ? word_size : 1);
 	bytes_release(bytes);
@@ -288,41 +330,37 @@ static int make_part(struct shmbuf_tensor *part, struct bytes *bytes, const stru
 	bool raw = extent->codec == SHMBUF_RAW;
 	int err = needs_copy(extent, (uintptr_t)bytes->data) ? make_native(bytes, extent) : 0;
 
-	*part = (struct shmbuf_tensor){
-		.data = bytes->data,
-		.buffer = bytes->buffer,
-		.encoded_size = raw ? 0 : bytes->size,
-		.dtype = extent->dtype,
-		.rank = 1,
-		.codec = extent->codec,
-		.shape = { raw ? (int64_t)(bytes->size / shmbuf_dtype_size(extent->dtype))
-			       : extent->count },
-		.strides = { 1 },
-	};
-	if (err || (extent->expand && (err = extent->expand(part, tensor->dtype))))
-		return err;
-	if ((part->dtype != tensor->dtype || (extent->strides && !raw)) &&
-	    (err = cast_in_place(part, tensor->dtype, NULL)))
-		return err;
-	if (extent->strides) {
+	*part = run_of_bytes(bytes, extent->dtype);
+	if (!raw) {
+		part->codec = extent->codec;
+		part->encoded_size = bytes->size;
+		part->shape[0] = extent->count;
+	}
+	if (!err && extent->expand)
+		err = extent->expand(part, tensor->dtype);
+	if (!err && (part->dtype != tensor->dtype || (extent->strides && !raw)))
+		err = cast_in_place(part, tensor->dtype, NULL);
+	if (!err && extent->strides) {
 		part->rank = tensor->rank;
 		memcpy(part->shape, tensor->shape, tensor->rank * sizeof(int64_t));
 		memcpy(part->strides, extent->strides, tensor->rank * sizeof(int64_t));
 	}
-	return 0;
+	return err;
 }
 
-int reader_next(struct reader *reader, struct shmbuf_tensor *part)
+int reader_next(struct shmbuf_reader *reader, struct shmbuf_tensor *part)
 {
-	const struct shmbuf_tensor *tensor = current_tensor(reader);
 	struct extent extent = reader->extent;
-	size_t blamed = reader->index;
+	size_t index = reader->index;
 	struct bytes bytes = { 0 };
-	int err = take_checked(reader, &bytes, &blamed);
+	int err = take_bytes(reader, &bytes);
 
-	if (err)
+	if (err) {
 		bytes_release(&bytes);
-	else if ((err = make_part(part, &bytes, &extent, tensor)))
+		return reader_fail(reader, reader->index, err);
+	}
+	err = make_part(part, &bytes, &extent, &reader->table.entries[index].tensor);
+	if (err)
 		shmbuf_tensor_release(part);
-	return err ? reader_blame(reader, blamed, err) : 0;
+	return reader_fail(reader, index, err);
 }

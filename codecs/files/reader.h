@@ -1,6 +1,6 @@
 /* Turns an input of any format into a table, and then into the parts of each tensor in turn. */
-#ifndef FILES_READER_H
-#define FILES_READER_H
+#ifndef CODECS_FILES_READER_H
+#define CODECS_FILES_READER_H
 
 #include "codecs/files/formats/format.h"
 #include "codecs/files/io/input.h"
@@ -10,6 +10,7 @@ struct extent {
 	int64_t count;
 	uint64_t size;
 	enum shmbuf_dtype dtype; /* of the stored elements */
+	uint8_t bits;		 /* in each, if they are packed */
 	uint8_t codec;
 	bool big_endian;
 	const int64_t *strides; /* of the whole tensor, if they may differ from C order */
@@ -21,27 +22,24 @@ struct extent {
 	const char *scheme; /* the name of a compression that is the format's own */
 	bool lossy;
 
-	/* Optional: stands in for input_take(). The format then says what lies in the input. */
-	int (*take)(struct reader *reader, uint64_t size, struct bytes *out);
+	/* Optional: stands in for input_take(). The format then sets the next two fields. */
+	int (*take)(struct shmbuf_reader *reader, uint64_t size, struct bytes *out);
 	uint64_t stored_size;
-	uint64_t end;
+	uint64_t end; /* of the payload in the input */
 
-	/* Optional: replace a part that is still in the format's own code. */
+	/* Optional: replace a part that is still packed, or in an encoding of the format's own. */
 	int (*expand)(struct shmbuf_tensor *part, enum shmbuf_dtype dtype);
 };
 
-struct reader {
-	struct input input;
-	char *name;
+struct shmbuf_reader {
+	const char *name;
 	int owned_fd;
+	uint32_t fork_stamp;
+	bool trust_mapped; /* raw elements that stay in the mapping are not checksummed */
 
-	/* The caller's choices. */
-	bool whole_parts;  /* give what can be used in the mapping in one part, however large */
-	bool trust_mapped; /* and if that is raw, do not read it for its checksum */
-
-	enum shmbuf_format format_id;
 	const struct format *format;
 	struct shmbuf_message table;
+	size_t table_capacity;
 	uint64_t start; /* of this message in the input */
 
 	size_t index;  /* of the tensor that `extent` belongs to; the table's count at the end */
@@ -53,34 +51,47 @@ struct reader {
 	uint64_t checksum; /* the last one that the input held */
 	uint8_t previous_codec;
 	void *state;
+
+	struct input input;
 };
 
-/* Close it after a failure too. */
-int reader_open(struct reader *reader, struct shmbuf_file_end from, double timeout);
-int reader_open_named(struct reader *reader, int fd, const char *name);
-void reader_close(struct reader *reader);
+/* As shmbuf_reader_open(). Errors call the input `name`. */
+int reader_open(struct shmbuf_file_end from, const char *name, double timeout,
+		struct shmbuf_reader **out);
 
-/* Read the next message's table. At the end of the input: -EPIPE, or if `needed`, -EBADMSG. */
-int reader_begin(struct reader *reader, bool needed);
+/* Read the next message's table. At the end of the input: -EPIPE if it `may_end`, else -EBADMSG. */
+int reader_begin(struct shmbuf_reader *reader, bool may_end);
+
+/* The description of tensor `index`. */
+static inline const struct shmbuf_tensor *reader_tensor(const struct shmbuf_reader *reader)
+{
+	return &reader->table.entries[reader->index].tensor;
+}
 
 /*
  * The next elements of tensor `index`, on the host, aligned, and of the table's dtype: one axis of
  * them, raw or encoded, or else the whole tensor with strides. Every tensor has at least one part.
- * A tensor's last part comes only once all of it has been checked, and so does any encoded one.
+ * An encoded part, and a tensor's last, come only once their checksum has matched. A message's last
+ * comes only if the file has not changed.
  */
-int reader_next(struct reader *reader, struct shmbuf_tensor *part);
+int reader_next(struct shmbuf_reader *reader, struct shmbuf_tensor *part);
+
+/* Instead of its parts: read a tensor that a file holds as memory does straight into `data`. */
+bool reader_can_read_into(const struct shmbuf_reader *reader);
+int reader_read_into(struct shmbuf_reader *reader, char *data);
 
 /* Pass over the current extent, unread. */
-int reader_skip(struct reader *reader);
+int reader_skip(struct shmbuf_reader *reader);
 
-/* Say that `err` arose in this input, and unless `index` is past the table, in that tensor. */
-int reader_blame(const struct reader *reader, size_t index, int err);
+/* Prefix the error with the input's name, and tensor `index`'s if there is one. Passes 0 on. */
+int reader_fail(const struct shmbuf_reader *reader, size_t index, int err);
 
-/* For formats: add a tensor to the table. */
-int reader_add(struct reader *reader, const char *name, enum shmbuf_dtype dtype, size_t rank,
+/* For formats: add a tensor to the table. For more than one, reserve room for all of them first. */
+int reader_reserve(struct shmbuf_reader *reader, size_t count);
+int reader_add(struct shmbuf_reader *reader, const char *name, enum shmbuf_dtype dtype, size_t rank,
 	       const int64_t *shape);
 
-/* For formats: the next `size` bytes and a terminator, in private memory. Release with free(). */
-int reader_read_text(struct reader *reader, uint64_t size, char **out);
+/* For formats: the next `size` bytes and a terminator. free() `*out`, which is NULL before. */
+int reader_read_text(struct shmbuf_reader *reader, uint64_t size, char **out);
 
 #endif

@@ -1,3 +1,4 @@
+/* Taking runs of elements out of tensors, and the rule for casting a message. */
 #include "codecs/files/run.h"
 
 #include "codecs/codec.h"
@@ -30,22 +31,23 @@ static int gather(char *to, const struct shmbuf_tensor *from, int64_t first, int
 	int64_t row_size = shmbuf_tensor_count(from) / from->shape[0];
 	int err = 0;
 
-	for (int64_t step; count && !err; first += step, count -= step, to += step * element_size) {
+	for (int64_t length; count && !err;
+	     first += length, count -= length, to += length * element_size) {
 		struct shmbuf_tensor rows = *from, target;
 		int64_t offset = first % row_size;
 
 		rows.data = (char *)from->data + first / row_size * from->strides[0] * element_size;
 		if (!offset && count >= row_size) {
 			rows.shape[0] = count / row_size;
-			step = rows.shape[0] * row_size;
+			length = rows.shape[0] * row_size;
 			err = shmbuf_tensor_wrap(&target, to, rows.dtype, rows.rank, rows.shape);
 			err = err ? err : shmbuf_tensor_copy(&target, &rows, stream);
 		} else {
 			rows.rank--;
 			memcpy(rows.shape, from->shape + 1, rows.rank * sizeof(int64_t));
 			memcpy(rows.strides, from->strides + 1, rows.rank * sizeof(int64_t));
-			step = MIN(count, row_size - offset);
-			err = gather(to, &rows, offset, step, stream);
+			length = MIN(count, row_size - offset);
+			err = gather(to, &rows, offset, length, stream);
 		}
 	}
 	return err;
@@ -96,11 +98,14 @@ static bool is_float(enum shmbuf_dtype dtype)
 	return shmbuf_dtype_kind(dtype) == SHMBUF_KIND_FLOAT;
 }
 
+int check_cast_dtype(enum shmbuf_dtype dtype)
+{
+	return !dtype || shmbuf_dtype_size(dtype) ? 0 : fail(EINVAL, "%d is not a dtype", dtype);
+}
+
 int cast_rule_make(struct cast_rule *out, enum shmbuf_dtype dtype,
 		   const struct shmbuf_message *table)
 {
-	if (dtype && !shmbuf_dtype_size(dtype))
-		return fail(EINVAL, "%d is not a dtype", dtype);
 	*out = (struct cast_rule){ .dtype = dtype };
 	for (size_t i = 0; i < table->count && is_float(dtype); i++)
 		out->floats_only |= is_float(table->entries[i].tensor.dtype);
@@ -120,8 +125,10 @@ int shmbuf_file_cast_dtypes(const struct shmbuf_message *table, enum shmbuf_dtyp
 			    enum shmbuf_dtype *out)
 {
 	struct cast_rule rule;
-	int err = cast_rule_make(&rule, dtype, table);
+	int err = check_cast_dtype(dtype);
 
+	if (!err)
+		err = cast_rule_make(&rule, dtype, table);
 	for (size_t i = 0; i < table->count && !err; i++)
 		out[i] = cast_rule_apply(rule, table->entries[i].tensor.dtype);
 	return err;

@@ -1,6 +1,6 @@
 /* Tensors as runs of elements in C order, and the dtype that a run is to have. */
-#ifndef FILES_RUN_H
-#define FILES_RUN_H
+#ifndef CODECS_FILES_RUN_H
+#define CODECS_FILES_RUN_H
 
 #include "codecs/files/bytes.h"
 
@@ -10,6 +10,18 @@
 static inline struct bytes run_bytes(const struct shmbuf_tensor *run)
 {
 	return (struct bytes){ run->data, shmbuf_tensor_nbytes(run), run->buffer };
+}
+
+/* The reverse: one raw axis, which takes over the reference. */
+static inline struct shmbuf_tensor run_of_bytes(const struct bytes *bytes, enum shmbuf_dtype dtype)
+{
+	return (struct shmbuf_tensor){ bytes->data,
+				       bytes->buffer,
+				       .dtype = dtype,
+				       .rank = 1,
+				       .shape = { (int64_t)(bytes->size /
+							    shmbuf_dtype_size(dtype)) },
+				       .strides = { 1 } };
 }
 
 /* Give a contiguous tensor one axis. */
@@ -36,11 +48,14 @@ struct cast_rule {
 	bool floats_only;
 };
 
+int check_cast_dtype(enum shmbuf_dtype dtype);
+
+/* Fails if a tensor would need a cast that there is not. */
 int cast_rule_make(struct cast_rule *out, enum shmbuf_dtype dtype,
 		   const struct shmbuf_message *table);
 enum shmbuf_dtype cast_rule_apply(struct cast_rule rule, enum shmbuf_dtype dtype);
 
-/* Between the steps of long work: runs the interrupt check as often as a wait would. */
+/* For long work: runs the interrupt check as often as a wait would. */
 int check_interrupt_when_due(int64_t *due_ns);
 
 #endif

@@ -1,7 +1,7 @@
 /*
  * Messages in files and on streams: the frame (.shmbuf), .npy, safetensors, and ND4J's arrays.
- * A reader knows the format by the content. A malformed, cut or damaged input is -EBADMSG, with a
- * sentence that names the file and the cause.
+ * A reader knows the format by the content. A malformed, cut or damaged input, or a file that
+ * changes while it is read, is -EBADMSG, with a sentence that names the file and the cause.
  */
 #ifndef SHMBUF_FILE_H
 #define SHMBUF_FILE_H
@@ -28,11 +28,11 @@ SHMBUF_API int shmbuf_format_of_path(const char *path, enum shmbuf_format *out);
 
 /**
  * A mapping is private: a write to the tensor never reaches the file, and saving over the file with
- * this library leaves the tensor as it was. A program that rewrites the file in place, as
- * numpy.save() does, changes or invalidates it.
+ * this library leaves the tensor as it was. But a program that rewrites the file in place, as cp
+ * and numpy.save() do, changes the tensor or makes its use end in SIGBUS.
  */
 enum shmbuf_mapping {
-	SHMBUF_MAP_AUTO = 0,   /* map the formats whose usual writers do not rewrite in place */
+	SHMBUF_MAP_AUTO = 0,   /* read a file, and map an entry of the store */
 	SHMBUF_MAP_ALWAYS = 1, /* map whatever lies in the file as it does in memory */
 	SHMBUF_MAP_NEVER = 2,
 };
@@ -40,7 +40,7 @@ enum shmbuf_mapping {
 struct shmbuf_load_options {
 	/*
 	 * Cast to this. A floating dtype leaves the other tensors alone in a message that has
-	 * floating ones, so that indices and masks survive.
+	 * floating ones, so that indices, masks and opaque dtypes survive.
 	 */
 	enum shmbuf_dtype dtype;
 	enum shmbuf_mapping mapping;
@@ -83,9 +83,9 @@ SHMBUF_API int shmbuf_file_load(const char *path, const struct shmbuf_load_optio
 				struct shmbuf_message *out);
 
 /**
- * Write tensors with any strides, on any device, in bounded memory. The file appears whole or not
- * at all, also if the process is killed. .npy and ND4J's files hold one tensor, and no name or
- * meta.
+ * Write tensors with any strides, at any alignment and on any device, in bounded memory. The file
+ * appears whole or not at all, also if the process is killed, and is synced before it replaces
+ * another. .npy and ND4J's files hold one tensor without its name, and refuse meta.
  */
 SHMBUF_API int shmbuf_file_save(const char *path, const struct shmbuf_message *message,
 				const struct shmbuf_save_options *options);
@@ -101,7 +101,9 @@ SHMBUF_API int shmbuf_file_read(int fd, const struct shmbuf_load_options *option
 
 /**
  * Write a message at the descriptor's position. `timeout` is the longest that it may stay full.
- * As with write(), a pipe with no reader raises SIGPIPE; a socket does not.
+ * As with write(), a pipe with no reader raises SIGPIPE; a socket does not. A failure in
+ * mid-message takes back what it appended to a file. On a pipe or socket, it makes every later
+ * write fail with -EPIPE.
  */
 SHMBUF_API int shmbuf_file_write(int fd, const struct shmbuf_message *message,
 				 const struct shmbuf_save_options *options, double timeout);
@@ -156,7 +158,8 @@ SHMBUF_API void shmbuf_writer_close(struct shmbuf_writer *writer);
 
 /**
  * Close, and leave a stream so that its reader fails with "cut short" instead of taking the
- * messages so far for all of them. Closing does the same after a failure that has written anything.
+ * messages so far for all of them. Closing does the same if a later message failed or is
+ * unfinished.
  */
 SHMBUF_API void shmbuf_writer_abort(struct shmbuf_writer *writer);
 

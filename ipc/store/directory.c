@@ -1,3 +1,4 @@
+/* Choosing and checking the store's directory, and naming its files. */
 #include "ipc/store/directory.h"
 
 #include "shmbuf/base/error.h"
@@ -96,7 +97,8 @@ int store_directory_open(struct store_directory *directory, bool create)
 			    directory->path);
 	if (directory->fd < 0)
 		return fail_errno("cannot open the store %s", directory->path);
-	if ((err = check_private(directory)))
+	err = check_private(directory);
+	if (err)
 		fd_close(directory->fd);
 	return err;
 }

@@ -1,6 +1,6 @@
 /* The store's directory, and the files in it. */
-#ifndef STORE_DIRECTORY_H
-#define STORE_DIRECTORY_H
+#ifndef IPC_STORE_DIRECTORY_H
+#define IPC_STORE_DIRECTORY_H
 
 #include <shmbuf/store.h>
 

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 /* Filling a tmpfs past the cgroup's limit ends in an OOM kill, so headroom is read this often. */
-#define HEADROOM_STEP (16 * MIB)
+#define HEADROOM_INTERVAL (16 * MIB)
 
 #define HUGE_TRIES 8
 
@@ -53,13 +53,15 @@ static int prepare_pages(void *context, uint64_t end)
 	if (end <= pages->ready)
 		return 0;
 	if (end > pages->checked) {
-		pages->checked = end + HEADROOM_STEP;
-		if ((err = host_check_headroom(end - pages->ready)))
+		pages->checked = end + HEADROOM_INTERVAL;
+		err = host_check_headroom(end - pages->ready);
+		if (err)
 			return err;
 	}
 	if (ftruncate(pages->fd, (off_t)end))
 		return fail_errno("cannot make an entry of %s", format_size(end).text);
-	if ((err = bytes_map(&mapped, pages->fd, pages->ready, end - pages->ready, MAP_SHARED)))
+	err = bytes_map(&mapped, pages->fd, pages->ready, end - pages->ready, MAP_SHARED);
+	if (err)
 		return err;
 	err = placer_begin(&placer, pages->options->placement, pages->options->near, mapped.data,
 			   mapped.size);
@@ -81,42 +83,38 @@ static bool is_large(const struct shmbuf_message *message)
 	return size >= HUGE_PAGE;
 }
 
-static int fill(int fd, const char *title, const struct shmbuf_message *message,
+static int fill(struct shmbuf_writer *writer, const struct shmbuf_message *message,
 		const struct shmbuf_put_options *options)
 {
-	struct pages pages = { .fd = fd,
+	struct pages pages = { .fd = writer->file.fd,
 			       .options = options,
 			       .unit = is_large(message) ? HUGE_PAGE : (uint64_t)getpagesize(),
 			       .huge_tries_left = HUGE_TRIES };
-	struct shmbuf_save_options save = options->save;
-	struct shmbuf_writer *writer;
 	struct statfs info;
 
-	save.format = SHMBUF_FORMAT_FRAME;
+	if (!fstatfs(pages.fd, &info) && info.f_type == TMPFS_MAGIC) {
+		writer->output.prepare = prepare_pages;
+		writer->output.context = &pages;
+	}
 
-	int err = writer_open_named(fd, title, &save, &writer);
+	int err = shmbuf_writer_write(writer, message);
 
+	writer->output.context = NULL;
 	if (err)
 		return err;
-
-	struct output *output = &writer->writer.output;
-
-	if (!fstatfs(fd, &info) && info.f_type == TMPFS_MAGIC) {
-		output->prepare = prepare_pages;
-		output->context = &pages;
-	}
-	if (!(err = shmbuf_writer_write(writer, message)) && ftruncate(fd, (off_t)output->position))
-		err = fail_errno("cannot write %s", title);
-	shmbuf_writer_close(writer);
-	return err;
+	if (ftruncate(pages.fd, (off_t)writer->output.position))
+		return fail_errno("cannot write %s", writer->name);
+	return shmbuf_writer_commit(writer);
 }
 
 /* On a disk, where the kernel places the cache, a node that does not exist is still a mistake. */
-static int check_placement(const struct shmbuf_put_options *options)
+static int check_options(const struct shmbuf_put_options *options)
 {
 	struct placer placer;
-	int err = placer_begin(&placer, options->placement, options->near, NULL, 0);
+	int err = check_reserved(options);
 
+	if (!err)
+		err = placer_begin(&placer, options->placement, options->near, NULL, 0);
 	if (!err)
 		placer_end(&placer);
 	return err;
@@ -127,18 +125,27 @@ int shmbuf_store_put(const char *name, const struct shmbuf_message *message,
 {
 	static const struct shmbuf_put_options defaults;
 	struct store_directory directory;
-	struct atomic_file file;
+	struct shmbuf_writer *writer = NULL;
 	struct entry_file entry;
 	int err = entry_file_of(&entry, name);
 
 	options = options ? options : &defaults;
-	if (err || (err = shmbuf_message_check(message)) || (err = check_placement(options)) ||
-	    (err = store_directory_open(&directory, true)))
+	if (!err)
+		err = check_options(options);
+	if (!err)
+		err = shmbuf_message_check(message);
+	if (!err)
+		err = store_directory_open(&directory, true);
+	if (err)
 		return err;
-	if (atomic_file_open(&file, directory.fd, entry.name, 0600) ||
-	    (!(err = fill(file.fd, entry.title, message, options)) && atomic_file_commit(&file)))
-		err = fail_errno("cannot write %s", entry.title);
-	atomic_file_close(&file);
+
+	struct shmbuf_save_options save = options->save;
+
+	save.format = SHMBUF_FORMAT_FRAME;
+	err = writer_open_at(directory.fd, entry.name, entry.title, &save, &writer);
+	if (!err)
+		err = fill(writer, message, options);
+	shmbuf_writer_close(writer);
 	if (err == -ENOSPC)
 		error_prefix("the store %s is full; remove entries, or set SHMBUF_DIR",
 			     directory.path);

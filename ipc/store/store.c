@@ -14,14 +14,16 @@
 #include <string.h>
 #include <sys/stat.h>
 
+/* A smaller entry is copied, which is quicker, and spares one of the process's limited mappings. */
+#define SMALLEST_MAPPED (64 * KIB)
+
 static int no_entry(const struct store_directory *directory, const char *name)
 {
 	return fail(ENOENT, "the store %s has no entry '%s'", directory->path, name);
 }
 
 /* Returns 1 for a regular file, 0 for anything else or nothing, or why that cannot be told. */
-static int look_at_entry(const struct store_directory *directory, const char *file,
-			 struct stat *info)
+static int stat_entry(const struct store_directory *directory, const char *file, struct stat *info)
 {
 	if (!fstatat(directory->fd, file, info, AT_SYMLINK_NOFOLLOW))
 		return S_ISREG(info->st_mode);
@@ -34,10 +36,12 @@ static int find_entry(struct store_directory *directory, struct entry_file *file
 	struct stat info;
 	int err = entry_file_of(file, name);
 
-	if (err || (err = store_directory_open(directory, false)))
+	if (!err)
+		err = store_directory_open(directory, false);
+	if (err)
 		return err == -ENOENT ? no_entry(directory, name) : err;
 
-	int found = look_at_entry(directory, file->name, &info);
+	int found = stat_entry(directory, file->name, &info);
 
 	if (found > 0)
 		return 0;
@@ -48,13 +52,19 @@ static int find_entry(struct store_directory *directory, struct entry_file *file
 static int load_entry(int fd, const struct entry_file *file,
 		      const struct shmbuf_open_options *options, struct shmbuf_message *out)
 {
-	struct reader reader;
-	int err = reader_open_named(&reader, fd, file->title);
+	struct shmbuf_load_options load = options->load;
+	struct shmbuf_reader *reader;
+	int err = check_reserved(options);
 
 	if (!err)
-		err = load_only_message(&reader, options ? &options->load : NULL,
-					options && options->verify, out);
-	reader_close(&reader);
+		err = reader_open((struct shmbuf_file_end){ .fd = fd }, file->title, SHMBUF_FOREVER,
+				  &reader);
+	if (err)
+		return err;
+	if (load.mapping == SHMBUF_MAP_AUTO && reader->input.size >= SMALLEST_MAPPED)
+		load.mapping = SHMBUF_MAP_ALWAYS;
+	err = load_message(reader, &load, options->verify ? LOAD_FILE : LOAD_UNVERIFIED, out);
+	shmbuf_reader_close(reader);
 	if (!err)
 		status_note_unrecorded();
 	return err;
@@ -63,6 +73,7 @@ static int load_entry(int fd, const struct entry_file *file,
 int shmbuf_store_open(const char *name, const struct shmbuf_open_options *options,
 		      struct shmbuf_message *out)
 {
+	static const struct shmbuf_open_options defaults;
 	struct store_directory directory;
 	struct entry_file file;
 	int err = find_entry(&directory, &file, name);
@@ -73,7 +84,7 @@ int shmbuf_store_open(const char *name, const struct shmbuf_open_options *option
 	int fd = OWNED_FD(openat(directory.fd, file.name, O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
 
 	err = fd < 0 ? fail_errno("cannot open %s", file.title)
-		     : load_entry(fd, &file, options, out);
+		     : load_entry(fd, &file, options ? options : &defaults, out);
 	fd_close(fd);
 	fd_close(directory.fd);
 	return err;
@@ -117,7 +128,7 @@ static int describe_entry(const struct store_directory *directory, const char *f
 	    strcmp(suffix, ENTRY_SUFFIX) != 0)
 		return 0;
 
-	int found = look_at_entry(directory, file, &info);
+	int found = stat_entry(directory, file, &info);
 
 	if (found <= 0)
 		return found;

@@ -7,6 +7,7 @@
 #include <shmbuf/store.h>
 
 #include <stdlib.h>
+#include <unistd.h>
 
 static bool is_path(PyObject *object)
 {
@@ -26,23 +27,100 @@ static int input_path(struct py_call *call, PyObject *object, const char **out)
 
 static int input_end(struct py_call *call, PyObject *object, struct shmbuf_file_end *out)
 {
+	int64_t fd = -1;
+
 	*out = (struct shmbuf_file_end){ NULL, -1 };
 	if (is_path(object))
 		return input_path(call, object, &out->path);
 
 	PyObject *number = py_support("descriptor", "(O)", object);
-	int64_t fd = -1;
-	int err = number ? py_to_int(number, "a descriptor", 0, INT_MAX, &fd) : PY_RAISED;
 
-	Py_XDECREF(number);
+	if (py_hold(call, number) || py_to_int(number, "a descriptor", 0, INT_MAX, &fd))
+		return PY_RAISED;
 	out->fd = fd;
-	return err;
+	return 0;
 }
 
 /* A buffered file remembers its descriptor's position, which the library has moved. */
-static int tell_file(PyObject *object, struct shmbuf_file_end end)
+static int refresh_position(PyObject *object, struct shmbuf_file_end end)
 {
 	return end.path ? 0 : py_discard(py_support("refresh_position", "(O)", object));
+}
+
+struct source {
+	struct shmbuf_file_end end;
+	struct shmbuf_reader *reader;
+	PyObject *buffered;   /* the io.BufferedReader of a pipe or socket, or NULL */
+	PyObject *read_ahead; /* the bytes in its buffer */
+};
+
+static PyObject *read_nothing(PY_UNUSED, PyObject *Py_UNUSED(buffer))
+{
+	Py_RETURN_NONE;
+}
+
+/* With an empty buffer, peek() would wait for more. So meanwhile, the raw file has none to give. */
+static PyObject *peek_buffer(struct py_call *call, PyObject *buffered)
+{
+	static PyMethodDef method = { "readinto", read_nothing, METH_O };
+	PyObject *raw = PyObject_GetAttrString(buffered, "raw");
+
+	if (py_hold(call, raw))
+		return NULL;
+
+	PyObject *stand_in = PyCFunction_New(&method, NULL);
+
+	if (py_hold(call, stand_in) || PyObject_SetAttrString(raw, "readinto", stand_in))
+		return NULL;
+
+	PyObject *bytes = PyObject_CallMethod(buffered, "peek", NULL), *type, *value, *traceback;
+
+	PyErr_Fetch(&type, &value, &traceback);
+	PyObject_DelAttrString(raw, "readinto");
+	PyErr_Restore(type, value, traceback);
+	return py_hold(call, bytes) ? NULL : bytes;
+}
+
+/* What a pipe's or socket's buffer has read ahead is the start of the next message. */
+static int input_source(struct py_call *call, PyObject *object, struct source *out)
+{
+	if (input_end(call, object, &out->end))
+		return PY_RAISED;
+	if (out->end.path || lseek(out->end.fd, 0, SEEK_CUR) >= 0)
+		return 0;
+	if (PyObject_HasAttrString(object, "encoding"))
+		return py_fail(PyExc_TypeError, "a text stream may have decoded the first bytes "
+						"already; pass its .buffer");
+	if (!PyObject_HasAttrString(object, "peek"))
+		return 0;
+	out->buffered = object;
+	out->read_ahead = peek_buffer(call, object);
+	return out->read_ahead ? 0 : PY_RAISED;
+}
+
+static int open_source(struct source *source, double timeout)
+{
+	int err;
+
+	PY_UNLOCKED(err = shmbuf_reader_open(source->end, timeout, &source->reader));
+	if (!err && source->buffered) {
+		source->reader->input.next = PyBytes_AsString(source->read_ahead);
+		source->reader->input.available = PyBytes_Size(source->read_ahead);
+	}
+	return err;
+}
+
+/* Leave the file object after the bytes that were read. Returns `err`, unless that fails. */
+static int close_source(struct source *source, PyObject *object, int err)
+{
+	Py_ssize_t used = source->reader ? source->reader->input.position : 0;
+
+	shmbuf_reader_close(source->reader);
+	if (!source->buffered || PyErr_Occurred())
+		return err ? err : refresh_position(object, source->end);
+	used = MIN(used, PyBytes_Size(source->read_ahead));
+	return py_discard(PyObject_CallMethod(source->buffered, "read", "n", used)) ? PY_RAISED
+										    : err;
 }
 
 /* An open x.npy must not get a frame. A name with .bin says too little to rule one out. */
@@ -51,158 +129,128 @@ static int input_target(struct py_call *call, PyObject *object, struct shmbuf_fi
 {
 	enum shmbuf_format format;
 	const char *name;
-	int err = input_end(call, object, out);
 
-	if (err || out->path || options->format)
-		return err;
+	if (input_end(call, object, out))
+		return PY_RAISED;
+	if (out->path || options->format)
+		return 0;
 
 	PyObject *path = py_support("file_name", "(O)", object);
 
-	if ((err = py_hold(call, path)) || (err = input_path(call, path, &name)))
-		return err;
+	if (py_hold(call, path) || input_path(call, path, &name))
+		return PY_RAISED;
 	if (!shmbuf_format_of_path(name, &format) && format != SHMBUF_FORMAT_ND4J)
 		options->format = format;
 	return 0;
 }
 
-/* To a writer, EPIPE is no orderly end. */
+/* To a writer, EPIPE is a broken pipe, not the end of a stream. */
 static int end_writing(int err, PyObject *target, struct shmbuf_file_end end)
 {
 	if (err == -EPIPE)
 		py_raise_os_error(err);
-	return err ? err : tell_file(target, end);
+	return err ? err : refresh_position(target, end);
 }
 
 static int parse_saving(PyObject *codec, PyObject *dtype, PyObject *format,
 			struct shmbuf_save_options *out)
 {
 	const char *format_name = NULL;
-	int err = py_to_text(codec, "codec", &out->codec);
 
-	if (err || (err = py_to_dtype(dtype, &out->dtype)) ||
-	    (err = py_to_text(format, "format", &format_name)))
-		return err;
-	return format_name ? shmbuf_format_parse(format_name, &out->format) : 0;
+	if (py_to_text(codec, "codec", &out->codec) || py_to_dtype(dtype, &out->dtype) ||
+	    py_to_text(format, "format", &format_name))
+		return PY_RAISED;
+	return format_name ? py_check(shmbuf_format_parse(format_name, &out->format)) : 0;
 }
 
 static PyObject *save(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = { "save",
-						 2,
-						 3,
-						 { "file", "tensors", "codec", "meta", "dtype",
-						   "format", "stream", "timeout" } };
-	enum {
-		TARGET,
-		TENSORS,
-		CODEC,
-		META,
-		DTYPE,
-		FORMAT,
-		STREAM,
-		TIMEOUT,
-		COUNT
-	};
+	PY_SIGNATURE("save", 2, 3, file, tensors, codec, meta, dtype, format, stream, timeout);
 	struct shmbuf_save_options options = { 0 };
 	double timeout = SHMBUF_FOREVER;
 	struct py_outgoing outgoing;
-	struct shmbuf_file_end to = { 0 };
+	struct shmbuf_file_end to;
 	struct py_call call;
-	PyObject *arg[COUNT];
-	int err = py_parse(&signature, PY_ARGUMENTS, arg);
+	int err;
 
-	if (err || (err = parse_saving(arg[CODEC], arg[DTYPE], arg[FORMAT], &options)) ||
-	    (err = py_to_timeout(arg[TIMEOUT], &timeout)))
-		return py_raise(err);
-	if (!(err = py_begin(&call, arg[STREAM])) &&
-	    !(err = input_target(&call, arg[TARGET], &to, &options)) &&
-	    !(err = py_input_message(&call, arg[TENSORS], arg[META], &outgoing))) {
-		options.stream = call.stream;
-		PY_UNLOCKED(err = save_to(to, &outgoing.message, &options, timeout));
-	}
-	return py_finish(&call, end_writing(err, arg[TARGET], to), Py_None, NULL);
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) ||
+	    parse_saving(arg.codec, arg.dtype, arg.format, &options) ||
+	    py_to_timeout(arg.timeout, &timeout))
+		return NULL;
+	if (py_begin(&call, arg.stream) || input_target(&call, arg.file, &to, &options) ||
+	    py_input_message(&call, arg.tensors, arg.meta, &outgoing))
+		return py_abort(&call);
+	options.stream = call.stream;
+	PY_UNLOCKED(err = save_to(to, &outgoing.message, &options, timeout));
+	return py_finish(&call, end_writing(err, arg.file, to), Py_None, NULL);
 }
 
-#define LOADING_PARAMETERS "dtype", "decode", "device", "pool"
-
-/* `arg` are the LOADING_PARAMETERS. */
-static int parse_loading(PyObject *const *arg, struct shmbuf_load_options *out)
+static int parse_loading(PyObject *dtype, PyObject *decode, PyObject *device, PyObject *pool,
+			 struct shmbuf_load_options *out)
 {
-	int device = SHMBUF_CPU;
-	bool decode = true;
+	int number = SHMBUF_CPU;
+	bool decoded = true;
 
-	if (py_to_dtype(arg[0], &out->dtype) || py_to_bool(arg[1], &decode) ||
-	    py_to_device(arg[2], &device))
+	if (py_to_dtype(dtype, &out->dtype) || py_to_bool(decode, &decoded) ||
+	    py_to_device(device, &number))
 		return PY_RAISED;
-	out->encoded = !decode;
-	/* On the host a file is mapped, unless a pool is named. */
-	return device == SHMBUF_CPU && !arg[3] ? 0 : py_to_pool(arg[3], arg[2], &out->pool);
+	out->encoded = !decoded;
+	/* On the host, the memory is of no pool unless one is named. */
+	return number == SHMBUF_CPU && !pool ? 0 : py_to_pool(pool, device, &out->pool);
 }
 
 static PyObject *load(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = {
-		"load", 1, 1, { "file", "mmap", "timeout", LOADING_PARAMETERS }
-	};
-	enum {
-		SOURCE,
-		MMAP,
-		TIMEOUT,
-		LOADING,
-		COUNT = LOADING + 4
-	};
+	PY_SIGNATURE("load", 1, 1, file, mmap, timeout, dtype, decode, device, pool);
 	struct shmbuf_load_options options = { 0 };
+	struct shmbuf_message message = { 0 };
 	double timeout = SHMBUF_FOREVER;
-	struct shmbuf_message message;
-	struct shmbuf_file_end from;
+	struct source source = { 0 };
 	struct py_call call;
-	PyObject *arg[COUNT];
 	bool map = false;
-	int err = py_parse(&signature, PY_ARGUMENTS, arg);
 
-	if (err || (err = parse_loading(arg + LOADING, &options)) ||
-	    (err = py_to_bool(arg[MMAP], &map)) || (err = py_to_timeout(arg[TIMEOUT], &timeout)))
-		return py_raise(err);
-	if (arg[MMAP])
-		options.mapping = map ? SHMBUF_MAP_ALWAYS : SHMBUF_MAP_NEVER;
-	if (!(err = py_begin(&call, NULL)) && !(err = input_end(&call, arg[SOURCE], &from)))
-		PY_UNLOCKED(err = load_from(from, &options, timeout, &message));
-	if (!err && (err = tell_file(arg[SOURCE], from)))
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) ||
+	    parse_loading(arg.dtype, arg.decode, arg.device, arg.pool, &options) ||
+	    py_to_bool(arg.mmap, &map) || py_to_timeout(arg.timeout, &timeout))
+		return NULL;
+	options.mapping = map ? SHMBUF_MAP_ALWAYS : SHMBUF_MAP_NEVER;
+	if (py_begin(&call, NULL) || input_source(&call, arg.file, &source))
+		return py_abort(&call);
+
+	int err = open_source(&source, timeout);
+
+	if (!err)
+		PY_UNLOCKED(err = load_message(source.reader, &options,
+					       source.end.path ? LOAD_FILE : LOAD_NEXT, &message));
+	err = close_source(&source, arg.file, err);
+	if (err)
 		shmbuf_message_release(&message);
 	return py_finish_message(&call, err, &message);
 }
 
 static PyObject *convert(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = {
-		"convert", 2, 3, { "source", "target", "codec", "dtype", "format", "timeout" }
-	};
-	enum {
-		SOURCE,
-		TARGET,
-		CODEC,
-		DTYPE,
-		FORMAT,
-		TIMEOUT,
-		COUNT
-	};
+	PY_SIGNATURE("convert", 2, 3, source, target, codec, dtype, format, timeout);
 	struct shmbuf_save_options options = { 0 };
 	struct shmbuf_convert_stats stats = { 0 };
-	struct shmbuf_file_end from, to = { 0 };
 	double timeout = SHMBUF_FOREVER;
+	struct source source = { 0 };
+	struct shmbuf_file_end to;
 	struct py_call call;
-	PyObject *arg[COUNT];
-	int err = py_parse(&signature, PY_ARGUMENTS, arg);
 
-	if (err || (err = parse_saving(arg[CODEC], arg[DTYPE], arg[FORMAT], &options)) ||
-	    (err = py_to_timeout(arg[TIMEOUT], &timeout)))
-		return py_raise(err);
-	if (!(err = py_begin(&call, NULL)) && !(err = input_end(&call, arg[SOURCE], &from)) &&
-	    !(err = input_target(&call, arg[TARGET], &to, &options)))
-		PY_UNLOCKED(err = shmbuf_file_convert(from, to, &options, timeout, &stats));
-	if (!(err = end_writing(err, arg[TARGET], to)))
-		err = tell_file(arg[SOURCE], from);
-	if (py_end(&call, err))
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) ||
+	    parse_saving(arg.codec, arg.dtype, arg.format, &options) ||
+	    py_to_timeout(arg.timeout, &timeout))
+		return NULL;
+	if (py_begin(&call, NULL) || input_source(&call, arg.source, &source) ||
+	    input_target(&call, arg.target, &to, &options))
+		return py_abort(&call);
+
+	int err = open_source(&source, timeout);
+
+	if (!err)
+		PY_UNLOCKED(err = convert_from(source.reader, to, &options, timeout, &stats));
+	if (py_end(&call, close_source(&source, arg.source, end_writing(err, arg.target, to))))
 		return NULL;
 	return py_record("ConvertStats", "(kkkk)", stats.messages, stats.tensors, stats.bytes_read,
 			 stats.bytes_written);
@@ -231,10 +279,11 @@ static PyObject *describe(PY_UNUSED, PyObject *object)
 	struct shmbuf_file_info info = { 0 };
 	const char *path = NULL;
 	struct py_call call;
-	int err = py_begin(&call, NULL);
+	int err;
 
-	if (!err && !(err = input_path(&call, object, &path)))
-		PY_UNLOCKED(err = shmbuf_file_describe(path, &info));
+	if (py_begin(&call, NULL) || input_path(&call, object, &path))
+		return py_abort(&call);
+	PY_UNLOCKED(err = shmbuf_file_describe(path, &info));
 	if (py_end(&call, err))
 		return NULL;
 
@@ -252,61 +301,41 @@ static PyObject *describe(PY_UNUSED, PyObject *object)
 
 static PyObject *put(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = {
-		"put", 2, 3, { "name", "tensors", "codec", "meta", "dtype", "node", "stream" }
-	};
-	enum {
-		NAME,
-		TENSORS,
-		CODEC,
-		META,
-		DTYPE,
-		NODE,
-		STREAM,
-		COUNT
-	};
+	PY_SIGNATURE("put", 2, 3, name, tensors, codec, meta, dtype, node, stream);
 	struct shmbuf_put_options options = { 0 };
 	struct py_outgoing outgoing;
 	const char *name = NULL;
 	struct py_call call;
-	PyObject *arg[COUNT];
-	int err = py_parse(&signature, PY_ARGUMENTS, arg);
+	int err;
 
-	if (err || (err = parse_saving(arg[CODEC], arg[DTYPE], NULL, &options.save)) ||
-	    (err = py_to_placement(arg[NODE], &options.placement, &options.near)))
-		return py_raise(err);
-	if (!(err = py_begin(&call, arg[STREAM])) &&
-	    !(err = py_input_name(&call, arg[NAME], &name)) &&
-	    !(err = py_input_message(&call, arg[TENSORS], arg[META], &outgoing))) {
-		options.save.stream = call.stream;
-		PY_UNLOCKED(err = shmbuf_store_put(name, &outgoing.message, &options));
-	}
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) ||
+	    parse_saving(arg.codec, arg.dtype, NULL, &options.save) ||
+	    py_to_placement(arg.node, &options.placement, &options.near))
+		return NULL;
+	if (py_begin(&call, arg.stream) || py_input_name(&call, arg.name, &name) ||
+	    py_input_message(&call, arg.tensors, arg.meta, &outgoing))
+		return py_abort(&call);
+	options.save.stream = call.stream;
+	PY_UNLOCKED(err = shmbuf_store_put(name, &outgoing.message, &options));
 	return py_finish(&call, err, Py_None, NULL);
 }
 
 static PyObject *open_entry(PY_UNUSED, PY_PARAMETERS)
 {
-	static struct py_signature signature = {
-		"open", 1, 1, { "name", "verify", LOADING_PARAMETERS }
-	};
-	enum {
-		NAME,
-		VERIFY,
-		LOADING,
-		COUNT = LOADING + 4
-	};
+	PY_SIGNATURE("open", 1, 1, name, verify, dtype, decode, device, pool);
 	struct shmbuf_open_options options = { 0 };
 	struct shmbuf_message message;
 	const char *name = NULL;
 	struct py_call call;
-	PyObject *arg[COUNT];
-	int err = py_parse(&signature, PY_ARGUMENTS, arg);
+	int err;
 
-	if (err || (err = parse_loading(arg + LOADING, &options.load)) ||
-	    (err = py_to_bool(arg[VERIFY], &options.verify)))
-		return py_raise(err);
-	if (!(err = py_begin(&call, NULL)) && !(err = py_input_name(&call, arg[NAME], &name)))
-		PY_UNLOCKED(err = shmbuf_store_open(name, &options, &message));
+	if (py_parse(&signature, PY_ARGUMENTS, arg.all) ||
+	    parse_loading(arg.dtype, arg.decode, arg.device, arg.pool, &options.load) ||
+	    py_to_bool(arg.verify, &options.verify))
+		return NULL;
+	if (py_begin(&call, NULL) || py_input_name(&call, arg.name, &name))
+		return py_abort(&call);
+	PY_UNLOCKED(err = shmbuf_store_open(name, &options, &message));
 	return py_finish_message(&call, err, &message);
 }
 
@@ -314,10 +343,11 @@ static PyObject *remove_entry(PY_UNUSED, PyObject *object)
 {
 	const char *name = NULL;
 	struct py_call call;
-	int err = py_begin(&call, NULL);
+	int err;
 
-	if (!err && !(err = py_input_name(&call, object, &name)))
-		PY_UNLOCKED(err = shmbuf_store_remove(name));
+	if (py_begin(&call, NULL) || py_input_name(&call, object, &name))
+		return py_abort(&call);
+	PY_UNLOCKED(err = shmbuf_store_remove(name));
 	return py_finish(&call, err, Py_None, NULL);
 }
 
@@ -364,7 +394,9 @@ static PyMethodDef functions[] = {
 	PY_METHOD(
 		"load", load,
 		"load(file, *, mmap=None, timeout=None, " LOADING_SIGNATURE
-		"Read a file of any format, or the next message of an open file, pipe or socket."),
+		"Read a file of any format, or the next message of an open file, pipe or "
+		"socket.\n\n"
+		"With mmap=True the file is mapped instead, and no other program may rewrite it."),
 	PY_METHOD("convert", convert,
 		  "convert(source, target, codec=None, *, dtype=None, format=None, timeout=None)"
 		  "\n--\n\nStream one file into another, in bounded memory."),

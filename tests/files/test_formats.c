@@ -71,14 +71,15 @@ TEST(bad_npy_headers_are_refused_with_their_cause)
 	static const char *const cases[][2] = {
 		{ NPY("'|O'", "(1,)"), "pickle" },
 		{ NPY("[('a', '<i4')]", "(1,)"), "named fields" },
-		{ NPY("'<U3'", "(1,)"), "'<U3' is not supported" },
+		{ NPY("'<U3'", "(1,)"), "'<U3' is strings" },
 		{ NPY("'<V2'", "(1,)"), "bfloat16" },
 		{ NPY("'<f4'", "(-1,)"), "malformed" },
 		{ NPY("'<f4'", "(1 1)"), "malformed" },
 		{ NPY("'<f4'", "(1000000, 1000000)"), "cut short" },
 		{ NPY("'<f4'", "(4294967296, 4294967296)"), "too large" },
 		{ NPY("'<f4'", "(99999999999999999999999,)"), "too large" },
-		{ NPY("'<i2'", "(1,)"), "" },
+		{ NPY("'<m8[s]'", "(1,)"), "dates or durations" },
+		{ NPY("'2i2'", "(1,)"), "'2i2' is not supported" },
 		{ "{'descr': '<f4', 'shape': (1,)}", "malformed" },
 		{ "{'descr': '<f4", "malformed" },
 		{ "", "malformed" },
@@ -105,7 +106,12 @@ TEST(safetensors_keeps_order_names_and_metadata)
 
 TEST(meta_of_any_form_survives_safetensors)
 {
-	static const char *const metas[] = { "\xff\x01 bytes", "{\"n\":1}", "[]", "{}",
+	static const char *const metas[] = { "\xff\x01 bytes",
+					     "{\"n\":1}",
+					     "[]",
+					     "{}",
+					     "{ \"a\": \"\\u00e9\" }\n",
+					     " {}",
 					     "{\"shmbuf.meta.hex\":\"00\"}" };
 	const char *path = scratch_path("meta.safetensors");
 
@@ -143,13 +149,18 @@ TEST(bad_safetensors_headers_are_refused_with_their_cause)
 		{ "{" ROW("a", "F32", "[1]", "[0,4]") "," ROW("b", "U8", "[1]", "[3,4]") "}",
 		  "offset 3" },
 		{ "{" ROW("a", "U8", "[2]", "[0,2]") "," ROW("a", "U8", "[2]", "[2,4]") "}",
-		  "duplicate" },
+		  "two tensors are called 'a'" },
 		{ "{" ROW("a", "U8", "[1099511627776]", "[0,1099511627776]") "}", "cut short" },
 		{ "{" ROW("a", "U8", "[4294967296,4294967296]", "[0,0]") "}", "too large" },
 		{ "{" ROW("a", "U8", "[-4]", "[0,4]") "}", "negative" },
 		{ "{" ROW("a", "U8", "[4.0]", "[0,4]") "}", "list of integers" },
 		{ "{" ROW("a", "U8", "4", "[0,4]") "}", "lacks" },
-		{ "{" ROW("a", "F4", "[8]", "[0,4]") "}", "'F4' is not supported" },
+		{ "{" ROW("a", "F3", "[8]", "[0,4]") "}", "'F3' is not supported" },
+		{ "{" ROW("a", "F4", "[7]", "[0,4]") "}", "whole bytes" },
+		{ "{" ROW("a", "U8", "[4],\"shape\":[4]", "[0,4]") "}", "twice" },
+		{ "{" ROW("\\ud800", "U8", "[4]", "[0,4]") "}", "malformed" },
+		{ "{" ROW("a", "U8", "[4]", "[0,4]") ",}", "malformed" },
+		{ "{" ROW("a", "U8", "[4]", "[0,4]") "} x", "malformed" },
 		{ "{" ROW("a\\u0000", "U8", "[4]", "[0,4]") "}", "malformed" },
 		{ "{" ROW("\xff", "U8", "[4]", "[0,4]") "}", "malformed" },
 		{ "{\"a\":1}", "lacks" },
@@ -192,6 +203,9 @@ TEST(what_a_format_cannot_hold_is_refused)
 	add_random(&one, "__metadata__", SHMBUF_BFLOAT16, SHAPE(2));
 	assert_fails(shmbuf_file_save(npy, &mixed, NULL), EINVAL, "5 tensors");
 	assert_fails(shmbuf_file_save(npy, &one, NULL), EINVAL, "NumPy has no bfloat16");
+	assert_fails(
+		shmbuf_file_save(npy, &(struct shmbuf_message){ mixed.entries, 1, "m", 1 }, NULL),
+		EINVAL, "there is meta");
 	assert_fails(shmbuf_file_save(safetensors, &one, NULL), EINVAL, "keeps that name");
 	one.entries[0].name = "\xff";
 	assert_fails(shmbuf_file_save(safetensors, &one, NULL), EINVAL, "UTF-8");
@@ -205,6 +219,56 @@ TEST(what_a_format_cannot_hold_is_refused)
 	assert_int_equal(count_files(folder), 0);
 	shmbuf_message_release(&one);
 	shmbuf_message_release(&mixed);
+}
+
+TEST(a_format_holds_a_dtype_bit_for_bit_or_refuses_it_by_name)
+{
+	const char *path = scratch_path("dtype");
+	const int holds[] = { [SHMBUF_FORMAT_FRAME] = SHMBUF_DTYPE_END - 1, 16, 23, 13 };
+	uint8_t bytes[8 * 32];
+
+	for (size_t i = 0; i < sizeof(bytes); i++)
+		bytes[i] = random_below(16);
+	for (int format = SHMBUF_FORMAT_FRAME; format <= SHMBUF_FORMAT_ND4J; format++) {
+		int held = 0;
+
+		for (int dtype = SHMBUF_BOOL; dtype < SHMBUF_DTYPE_END; dtype++) {
+			struct shmbuf_entry entry = { SHMBUF_UNNAMED };
+			struct shmbuf_message message = { &entry, 1 };
+
+			assert_ok(shmbuf_tensor_wrap(&entry.tensor, bytes, dtype, SHAPE(8, 1)));
+			unlink(path);
+			if (shmbuf_file_save(path, &message, SAVE(.format = format))) {
+				assert_non_null(
+					strstr(shmbuf_last_error(), shmbuf_dtype_name(dtype)));
+				continue;
+			}
+			assert_file_holds(path, &message);
+			held++;
+		}
+		assert_int_equal(held, holds[format]);
+	}
+}
+
+TEST(small_floats_are_packed_from_the_low_bits_up)
+{
+	const char *path = scratch_path("packed.safetensors");
+	struct shmbuf_entry entries[2] = { { "six" }, { "four" } };
+	struct shmbuf_message message = { entries, 2 };
+	uint8_t sixes[] = { 0x01, 0x22, 0x13, 0x3c }, fours[] = { 0x1, 0xe };
+
+	assert_ok(shmbuf_tensor_wrap(&entries[0].tensor, sixes, SHMBUF_FLOAT6_E3M2FN, SHAPE(4)));
+	assert_ok(shmbuf_tensor_wrap(&entries[1].tensor, fours, SHMBUF_FLOAT4_E2M1FN, SHAPE(2, 1)));
+	assert_ok(shmbuf_file_save(path, &message, NULL));
+
+	struct blob file = read_whole(path);
+
+	assert_memory_equal(file.data + file.size - 4, "\x81\x38\xf1\xe1", 4);
+	free(file.data);
+	fours[1] = 0x1e;
+	assert_fails(shmbuf_file_save(path, &message, NULL), EINVAL, "0x1e is not a value");
+	entries[0].tensor.shape[0] = 3;
+	assert_fails(shmbuf_file_save(path, &message, NULL), EINVAL, "whole bytes");
 }
 
 TEST(a_cast_to_a_float_leaves_integers_alone_only_beside_floats)
@@ -287,6 +351,8 @@ int main(void)
 		cmocka_unit_test(bad_safetensors_headers_are_refused_with_their_cause),
 		cmocka_unit_test(other_kinds_of_file_are_called_what_they_are),
 		cmocka_unit_test(what_a_format_cannot_hold_is_refused),
+		cmocka_unit_test(a_format_holds_a_dtype_bit_for_bit_or_refuses_it_by_name),
+		cmocka_unit_test(small_floats_are_packed_from_the_low_bits_up),
 		cmocka_unit_test(a_cast_to_a_float_leaves_integers_alone_only_beside_floats),
 		cmocka_unit_test(random_damage_never_crashes_a_reader),
 	};

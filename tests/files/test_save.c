@@ -4,9 +4,11 @@
 
 #include <fcntl.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -136,7 +138,7 @@ TEST(a_mapped_tensor_can_be_written_and_saved_over_its_own_file)
 		const char *path = scratch_path(names[i]);
 
 		assert_ok(shmbuf_file_save(path, &message, NULL));
-		assert_ok(shmbuf_file_load(path, NULL, &loaded));
+		assert_ok(shmbuf_file_load(path, LOAD(.mapping = SHMBUF_MAP_ALWAYS), &loaded));
 		assert_int_equal(count_mappings(names[i]), 1);
 		assert_int_equal(count_open_fds(), fds);
 
@@ -156,20 +158,181 @@ TEST(a_mapped_tensor_can_be_written_and_saved_over_its_own_file)
 	shmbuf_message_release(&message);
 }
 
-TEST(a_loaded_npy_survives_a_rewrite_in_place)
+TEST(what_was_loaded_survives_a_rewrite_in_place)
 {
-	const char *path = scratch_path("rewritten.npy");
+	const char *path = scratch_path("rewritten");
 	struct shmbuf_message message = random_floats(100000), loaded;
 
-	assert_ok(shmbuf_file_save(path, &message, NULL));
-	assert_ok(shmbuf_file_load(path, LOAD(.mapping = SHMBUF_MAP_ALWAYS), &loaded));
-	assert_int_equal(count_mappings("rewritten.npy"), 1);
-	shmbuf_message_release(&loaded);
-	assert_ok(shmbuf_file_load(path, NULL, &loaded));
-	assert_int_equal(truncate(path, 0), 0);
-	assert_same_message(&loaded, &message);
-	shmbuf_message_release(&loaded);
+	for (int format = SHMBUF_FORMAT_FRAME; format <= SHMBUF_FORMAT_ND4J; format++) {
+		assert_ok(shmbuf_file_save(path, &message, SAVE(.format = format)));
+		assert_ok(shmbuf_file_load(path, NULL, &loaded));
+		assert_int_equal(truncate(path, 0), 0);
+		assert_same_message(&loaded, &message);
+		shmbuf_message_release(&loaded);
+	}
 	shmbuf_message_release(&message);
+}
+
+enum change {
+	OVERWRITE,
+	TRUNCATE,
+	REPLACE,
+	CHANGES
+};
+
+struct meddler {
+	const char *path;
+	enum change change;
+	bool done;
+};
+
+static void change_once(void *context, uint64_t done, uint64_t total)
+{
+	struct meddler *meddler = context;
+	int fd = open(meddler->path, O_WRONLY);
+
+	if (!meddler->done && done < total) {
+		if (meddler->change == OVERWRITE)
+			assert_int_equal(pwrite(fd, "new", 3, 5 * PIECE), 3);
+		else if (meddler->change == TRUNCATE)
+			assert_int_equal(ftruncate(fd, 5 * PIECE), 0);
+		else
+			assert_int_equal(rename(write_whole("other", "new", 3), meddler->path), 0);
+	}
+	meddler->done = true;
+	close(fd);
+}
+
+TEST(a_file_that_changes_while_it_is_read_is_an_error_and_one_that_is_replaced_is_not)
+{
+	const char *path = scratch_path("changing"), *copy = scratch_path("copy.shmbuf");
+	struct shmbuf_message message = random_floats(2 * PIECE), loaded;
+	struct shmbuf_reader *reader;
+
+	for (int round = 0; round < 4 * CHANGES; round++) {
+		struct meddler meddler = { path, round % CHANGES };
+
+		unlink(path);
+		assert_ok(shmbuf_file_save(path, &message, SAVE(.format = 1 + round / CHANGES)));
+		/* On any clock, the next write then changes the time. */
+		assert_int_equal(utimes(path, (struct timeval[2]){ 0 }), 0);
+		assert_ok(shmbuf_reader_open(PATH(path), 0, &reader));
+
+		int err = shmbuf_file_convert(
+			PATH(path), PATH(copy),
+			SAVE(.progress = change_once, .progress_context = &meddler), 0, NULL);
+
+		if (meddler.change == REPLACE) {
+			assert_ok(err);
+			assert_file_holds(copy, &message);
+		} else {
+			assert_fails(err, EBADMSG, "changed while it was being read");
+			assert_fails(shmbuf_reader_read(reader, NULL, &loaded), EBADMSG, "changed");
+		}
+		shmbuf_reader_close(reader);
+	}
+	shmbuf_message_release(&message);
+}
+
+static void save_where_syncing_fails(void *context)
+{
+	struct saving *saving = context;
+	struct shmbuf_message other = random_floats(2);
+
+	intercept(SYS_fsync, 0, SECCOMP_RET_ERRNO | EIO);
+	assert_ok(shmbuf_file_save(saving->path, &saving->message, NULL));
+	assert_fails(shmbuf_file_save(saving->path, &other, NULL), EIO, saving->path);
+	setenv("SHMBUF_DIR", scratch_path("synced"), 1);
+	assert_fails(shmbuf_store_put("a", &other, NULL), EIO, "entry 'a'");
+	shmbuf_message_release(&other);
+}
+
+TEST(only_a_file_that_replaces_another_is_synced_and_before_it_does)
+{
+	const char *folder = scratch_folder("synced");
+	struct saving saving = { scratch_path("synced/a.shmbuf"), random_floats(9) };
+
+	child_join(child_start(save_where_syncing_fails, &saving));
+	assert_file_holds(saving.path, &saving.message);
+	assert_int_equal(count_files(folder), 1);
+	shmbuf_message_release(&saving.message);
+}
+
+static void append_past_the_size_limit(void *context)
+{
+	struct saving *saving = context;
+	struct shmbuf_message small = random_floats(3);
+	int fd = open(saving->path, O_WRONLY | O_CREAT, 0600);
+
+	signal(SIGXFSZ, SIG_IGN);
+	assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){ MIB, MIB }), 0);
+	assert_fails(shmbuf_file_write(fd, &saving->message, NULL, 0), EFBIG, "descriptor");
+	assert_ok(shmbuf_file_write(fd, &small, NULL, 0));
+	assert_file_holds(saving->path, &small);
+	shmbuf_message_release(&small);
+}
+
+TEST(a_failed_write_to_an_open_file_is_taken_back)
+{
+	struct saving saving = { scratch_path("appended"), random_floats(PIECE) };
+
+	child_join(child_start(append_past_the_size_limit, &saving));
+	shmbuf_message_release(&saving.message);
+}
+
+TEST(memory_at_any_alignment_is_saved_with_any_codec_or_cast)
+{
+	const char *want = scratch_path("aligned.shmbuf"), *got = scratch_path("misaligned.shmbuf");
+	struct shmbuf_message message = random_floats(5000), loaded;
+	struct shmbuf_tensor *aligned = &message.entries[0].tensor;
+	struct shmbuf_entry entry = { SHMBUF_UNNAMED };
+	static _Alignas(8) char bytes[20001];
+
+	memcpy(bytes + 1, aligned->data, 20000);
+	assert_ok(shmbuf_tensor_wrap(&entry.tensor, bytes + 1, SHMBUF_FLOAT32, SHAPE(5000)));
+	for (int round = 0; round < 4 * SHMBUF_CODEC_END; round++) {
+		struct shmbuf_save_options options = { .codec = every_spec[round / 4],
+						       .dtype = round & 1 ? SHMBUF_FLOAT64 : 0 };
+
+		aligned->strides[0] = entry.tensor.strides[0] = round & 2 ? 2 : 1;
+		aligned->shape[0] = entry.tensor.shape[0] = round & 2 ? 2500 : 5000;
+		unlink(want);
+		unlink(got);
+		assert_ok(shmbuf_file_save(want, &message, &options));
+		assert_ok(shmbuf_file_save(got, &(struct shmbuf_message){ &entry, 1 }, &options));
+		assert_ok(shmbuf_file_load(want, NULL, &loaded));
+		assert_file_holds(got, &loaded);
+		shmbuf_message_release(&loaded);
+	}
+	shmbuf_message_release(&message);
+}
+
+TEST(unknown_options_are_refused)
+{
+	const char *path = scratch_path("options.shmbuf");
+	struct shmbuf_message empty = { 0 }, loaded;
+	struct shmbuf_put_options puts[] = { { .reserved[0] = 1 }, { .save.reserved[3] = 1 } };
+	struct shmbuf_open_options opens[] = { { .reserved[0] = 1 }, { .load.reserved[3] = 1 } };
+	struct shmbuf_file_info info;
+
+	assert_fails(shmbuf_file_save(path, &empty, SAVE(.reserved[1] = 1)), ENOTSUP, "reserved");
+	assert_fails(shmbuf_file_save(path, &empty, SAVE(.format = 9)), EINVAL, "not a format");
+	assert_fails(shmbuf_file_save(path, &empty, SAVE(.dtype = 200)), EINVAL, "not a dtype");
+	assert_ok(shmbuf_file_save(path, &empty, NULL));
+	assert_fails(shmbuf_file_load(path, LOAD(.reserved[2] = 1), &loaded), ENOTSUP, "reserved");
+	assert_fails(shmbuf_file_load(path, LOAD(.mapping = 3), &loaded), EINVAL, "mapping");
+	assert_fails(shmbuf_file_load(path, LOAD(.dtype = 200), &loaded), EINVAL, "not a dtype");
+	memset(&info, 1, sizeof(info));
+	assert_ok(shmbuf_file_describe(path, &info));
+	assert_int_equal(info.reserved[0] | info.reserved[1] | info.reserved[2], 0);
+	shmbuf_file_info_release(&info);
+
+	setenv("SHMBUF_DIR", scratch_folder("options"), 1);
+	assert_ok(shmbuf_store_put("a", &empty, NULL));
+	for (size_t i = 0; i < 2; i++) {
+		assert_fails(shmbuf_store_put("a", &empty, &puts[i]), ENOTSUP, "reserved");
+		assert_fails(shmbuf_store_open("a", &opens[i], &loaded), ENOTSUP, "reserved");
+	}
 }
 
 TEST(loading_into_a_pool_gives_its_buffers)
@@ -253,7 +416,13 @@ int main(void)
 		cmocka_unit_test(saving_works_where_there_is_no_o_tmpfile),
 		cmocka_unit_test(saving_keeps_the_mode_and_writes_through_links),
 		cmocka_unit_test(a_mapped_tensor_can_be_written_and_saved_over_its_own_file),
-		cmocka_unit_test(a_loaded_npy_survives_a_rewrite_in_place),
+		cmocka_unit_test(what_was_loaded_survives_a_rewrite_in_place),
+		cmocka_unit_test(
+			a_file_that_changes_while_it_is_read_is_an_error_and_one_that_is_replaced_is_not),
+		cmocka_unit_test(only_a_file_that_replaces_another_is_synced_and_before_it_does),
+		cmocka_unit_test(a_failed_write_to_an_open_file_is_taken_back),
+		cmocka_unit_test(memory_at_any_alignment_is_saved_with_any_codec_or_cast),
+		cmocka_unit_test(unknown_options_are_refused),
 		cmocka_unit_test(loading_into_a_pool_gives_its_buffers),
 		cmocka_unit_test(views_are_saved_in_c_order_across_the_ends_of_runs),
 		cmocka_unit_test(a_writer_holds_several_frames_and_shows_nothing_before_its_commit),

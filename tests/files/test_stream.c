@@ -220,6 +220,9 @@ TEST(silence_ends_in_a_timeout_or_an_interrupt)
 		shmbuf_message_release(&got);
 		assert_fails(shmbuf_file_write(stream.out, &large, NULL, timeout), ETIMEDOUT,
 			     "took nothing");
+		/* Its bytes would pass for the rest of that message. */
+		assert_fails(shmbuf_file_write(stream.out, &small, NULL, timeout), EPIPE,
+			     "an earlier message on it was cut short");
 		assert_fails(shmbuf_file_read(stream.in, NULL, timeout, &got), ETIMEDOUT,
 			     "gave nothing");
 		close_ends(&stream);

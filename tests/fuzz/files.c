@@ -1,4 +1,5 @@
-/* The file formats: a mapping, a pipe and a conversion must all make the same of an input. */
+/* The file formats: a read, a mapping, a pipe and a conversion must all make the same of an input.
+ */
 #include "codecs/files/reader.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -38,16 +39,17 @@ static bool is_refusal(int err)
 /* Whether the table is sound, and its tensors are small enough to load. */
 static bool has_modest_table(int fd)
 {
-	struct reader reader;
+	struct shmbuf_reader *reader;
 	double claimed = 0;
-	int err;
 
-	require(!reader_open_named(&reader, rewound(fd), "input"));
-	err = reader_begin(&reader, true);
+	require(!shmbuf_reader_open((struct shmbuf_file_end){ .fd = rewound(fd) }, 0, &reader));
+
+	int err = reader_begin(reader, false);
+
 	require(!err || is_refusal(err));
-	for (size_t i = 0; i < reader.table.count; i++)
-		claimed += (double)shmbuf_tensor_nbytes(&reader.table.entries[i].tensor);
-	reader_close(&reader);
+	for (size_t i = 0; i < reader->table.count; i++)
+		claimed += (double)shmbuf_tensor_nbytes(&reader->table.entries[i].tensor);
+	shmbuf_reader_close(reader);
 	return !err && claimed <= FUZZ_MAX_DECODED;
 }
 
@@ -230,9 +232,16 @@ static void seed_frame(fuzz_sink *sink)
 
 static void seed_safetensors(fuzz_sink *sink)
 {
+	static const char packed[] =
+		"\x98\0\0\0\0\0\0\0"
+		"{\"\\ud83d\\ude00\":{\"dtype\":\"F6_E2M3\",\"shape\":[4],\"data_offsets\":[0,3]},"
+		"\"b\":{\"dtype\":\"F4\",\"shape\":[2,1],\"data_offsets\":[3,4],\"x\":[-1.5e+3,{"
+		"\"y\":true}]}}    ";
+
 	emit_message(sink, SHMBUF_FORMAT_SAFETENSORS, NULL, "{\"format\":\"pt\"}");
 	emit_message(sink, SHMBUF_FORMAT_SAFETENSORS, NULL, "\xff bytes");
 	emit_matrix(sink, SHMBUF_FORMAT_SAFETENSORS, NULL, SHMBUF_FLOAT8_E5M2);
+	emit_seed(sink, packed, sizeof(packed) - 1, "1234", 4);
 }
 
 static void seed_npy(fuzz_sink *sink)

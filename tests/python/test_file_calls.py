@@ -93,6 +93,44 @@ def test_a_buffered_file_keeps_its_place():
         assert file.read() == b"after"
 
 
+def test_what_a_buffered_stream_has_read_ahead_is_not_lost(tmp_path):
+    large = np.arange(3000)
+    left, right = socket.socketpair()
+    with left, right, right.makefile("rb") as stream:
+        with pytest.raises(TimeoutError):
+            shmbuf.load(stream, timeout=0)
+        left.sendall(b"first\n")
+        shmbuf.save(left, WEIGHTS)
+        left.sendall(b"second\n")
+        shmbuf.save(left, large)
+        left.sendall(b"third\n")
+        shmbuf.save(left, large)
+        left.close()
+        assert stream.readline() == b"first\n"
+        assert as_lists(shmbuf.load(stream)) == as_lists(WEIGHTS)
+        assert stream.readline() == b"second\n"
+        assert np.array_equal(shmbuf.load(stream).tensor, large)
+        assert stream.readline() == b"third\n"
+        shmbuf.convert(stream, tmp_path / "x.npy")
+        assert np.array_equal(np.load(tmp_path / "x.npy"), large)
+        with right.makefile("r") as text, pytest.raises(TypeError, match="buffer"):
+            shmbuf.load(text)
+
+
+def test_meta_is_left_out_of_a_npy_only_where_it_is_not_lost(tmp_path):
+    source, target = tmp_path / "a.shmbuf", tmp_path / "a.npy"
+    shmbuf.save(source, WEIGHTS["ids"], meta="step 7")
+    with pytest.raises(ValueError, match="there is meta"):
+        shmbuf.save(target, shmbuf.load(source))
+    left, right = socket.socketpair()
+    with left, right, pytest.raises(ValueError, match="there is meta"):
+        shmbuf.convert(source, left)
+        shmbuf.convert(right, target)
+    shmbuf.save(target, shmbuf.load(source), meta=b"")
+    shmbuf.convert(source, target)
+    assert np.array_equal(np.load(target), WEIGHTS["ids"])
+
+
 def test_a_file_that_transforms_its_bytes_is_refused(tmp_path):
     with gzip.open(tmp_path / "a.gz", "wb") as compressed:
         for file in (compressed, io.BytesIO(), None):

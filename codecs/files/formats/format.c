@@ -1,3 +1,4 @@
+/* Finding a format by its name, its extension or the first bytes of a file. */
 #include "codecs/files/formats/format.h"
 
 #include "shmbuf/base/error.h"
@@ -16,9 +17,6 @@ static const struct format *const formats[] = {
 	[SHMBUF_FORMAT_SAFETENSORS] = &safetensors_format,
 	[SHMBUF_FORMAT_ND4J] = &nd4j_format,
 };
-
-#define FOR_EACH_FORMAT(id)                                                                        \
-	for (size_t id = SHMBUF_FORMAT_FRAME; (id) < ARRAY_SIZE(formats); (id)++)
 
 #define RESAVE                                                                                     \
 	"; shmbuf never runs pickles, so load it with its own library and save it as safetensors"
@@ -61,8 +59,7 @@ const char *shmbuf_format_name(enum shmbuf_format format)
 
 int shmbuf_format_parse(const char *name, enum shmbuf_format *out)
 {
-	FOR_EACH_FORMAT(id)
-	{
+	for (size_t id = SHMBUF_FORMAT_FRAME; id < ARRAY_SIZE(formats); id++) {
 		if (!strcasecmp(name, formats[id]->name) ||
 		    !strcasecmp(name, formats[id]->extension + 1)) {
 			*out = id;
@@ -78,8 +75,7 @@ int shmbuf_format_of_path(const char *path, enum shmbuf_format *out)
 	const char *extension = strrchr(path, '.');
 	struct stat info;
 
-	FOR_EACH_FORMAT(id)
-	{
+	for (size_t id = SHMBUF_FORMAT_FRAME; id < ARRAY_SIZE(formats); id++) {
 		if (extension && !strcasecmp(extension, formats[id]->extension)) {
 			*out = id;
 			return 0;
@@ -94,42 +90,52 @@ int shmbuf_format_of_path(const char *path, enum shmbuf_format *out)
 	return 0;
 }
 
-static bool looks_like(const struct bytes *head, const struct lookalike *row)
+static bool looks_like(const char *start, size_t size, const struct lookalike *row)
 {
 	size_t length = strlen(row->start);
 
-	return head->size >= length && !memcmp(head->data, row->start, length) &&
-	       (!row->clue ||
-		memmem(head->data, MIN(head->size, CLUE_REACH), row->clue, strlen(row->clue)));
+	return size >= length && !memcmp(start, row->start, length) &&
+	       (!row->clue || memmem(start, MIN(size, CLUE_REACH), row->clue, strlen(row->clue)));
 }
 
-int format_recognise(const struct bytes *head, enum shmbuf_format *out)
+static const struct format *match_signature(const char *start, size_t size)
 {
-	FOR_EACH_FORMAT(id)
-	{
-		if (head->size >= SIGNATURE_SIZE &&
-		    formats[id]->recognise((const unsigned char *)head->data)) {
-			*out = id;
-			return 0;
-		}
-	}
+	for (size_t id = SHMBUF_FORMAT_FRAME; id < ARRAY_SIZE(formats); id++)
+		if (size >= SIGNATURE_SIZE && formats[id]->recognise((const unsigned char *)start))
+			return formats[id];
+	return NULL;
+}
+
+int format_recognise(const char *start, size_t size, const struct format **out)
+{
+	*out = match_signature(start, size);
+	if (*out)
+		return 0;
 	for (size_t i = 0; i < ARRAY_SIZE(lookalikes); i++)
-		if (looks_like(head, &lookalikes[i]))
+		if (looks_like(start, size, &lookalikes[i]))
 			return fail(EBADMSG, "it is %s", lookalikes[i].what);
-	if (head->size < SIGNATURE_SIZE)
-		return fail(EBADMSG, "it is cut short: %d bytes are too few for any format",
-			    (int)head->size);
+	if (size < SIGNATURE_SIZE)
+		return fail(EBADMSG, "it is cut short: no format has fewer than %d bytes",
+			    SIGNATURE_SIZE);
 	return fail(EBADMSG, "it is not a .shmbuf, safetensors, .npy or ND4J file, or its start is "
 			     "damaged");
 }
 
-char *file_end_name(struct shmbuf_file_end end)
+/* The start of a message that was cut short is no trailer. */
+bool format_is_trailer(const struct format *before, const char *start, size_t size)
 {
-	char *name;
+	return before && before->allows_trailer && !match_signature(start, size) &&
+	       memcmp(start, FRAME_MAGIC, MIN(size, strlen(FRAME_MAGIC))) != 0 &&
+	       memcmp(start, NPY_MAGIC, MIN(size, strlen(NPY_MAGIC))) != 0;
+}
 
-	if (end.path)
-		return strdup(end.path);
-	if (end.fd == STDIN_FILENO || end.fd == STDOUT_FILENO)
-		return strdup(end.fd == STDIN_FILENO ? "standard input" : "standard output");
-	return asprintf(&name, "descriptor %d", end.fd) < 0 ? NULL : name;
+struct descriptor_text format_descriptor(int fd)
+{
+	struct descriptor_text out;
+
+	if (fd == STDIN_FILENO || fd == STDOUT_FILENO)
+		snprintf(out.text, sizeof(out.text), "standard %s", fd ? "output" : "input");
+	else
+		snprintf(out.text, sizeof(out.text), "descriptor %d", fd);
+	return out;
 }

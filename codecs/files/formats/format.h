@@ -12,42 +12,43 @@
 /* Tensors move in runs of this many elements, and a frame's pieces are multiples of it. */
 #define RUN_ELEMENTS SHMBUF_PIECE_ELEMENTS
 
-struct reader;
-struct writer;
+#define FRAME_MAGIC "\x89SHMBUF\n"
+#define NPY_MAGIC "\x93NUMPY"
+
 struct extent;
 
 struct format {
+	enum shmbuf_format id;
 	const char *name;
 	const char *extension;
-	const char *title;  /* "a .npy file" */
-	bool holds_several; /* named tensors, and meta */
-	bool holds_encoded;
-	bool rewritten_in_place; /* by the programs that usually write it */
-	uint8_t own_codec;	 /* one that it applies by itself */
+	const char *title;   /* "a .npy file" */
+	bool holds_several;  /* named tensors, and meta */
+	bool allows_trailer; /* its usual readers ignore what follows the data */
+	uint8_t own_codec;   /* one that it applies by itself */
 
 	bool (*recognise)(const unsigned char signature[SIGNATURE_SIZE]);
 
 	/* Add tensors without data, and meta, to `reader->table`. */
-	int (*read_table)(struct reader *reader);
+	int (*read_table)(struct shmbuf_reader *reader);
 
-	/* Optional: read up to the next payload, and correct `extent` where it differs. */
-	int (*read_head)(struct reader *reader, struct extent *extent);
+	/* Read up to the next payload, and correct `extent` where it differs. */
+	int (*read_extent)(struct shmbuf_reader *reader, struct extent *extent);
 
 	/* Optional: read what follows the last payload. */
-	int (*read_end)(struct reader *reader);
+	int (*read_end)(struct shmbuf_reader *reader);
 
 	/* Optional: release what `reader->state` holds, before that is freed. */
-	void (*release_reader)(struct reader *reader);
+	void (*release_reader)(struct shmbuf_reader *reader);
 
 	/* Only the names, dtypes and shapes of `table` count, and its meta. */
-	int (*write_table)(struct writer *writer, const struct shmbuf_message *table);
+	int (*write_table)(struct shmbuf_writer *writer, const struct shmbuf_message *table);
 
 	/* The next elements, in one axis on the host. Only an empty tensor has an empty run. */
-	int (*write_run)(struct writer *writer, const struct shmbuf_tensor *run);
+	int (*write_run)(struct shmbuf_writer *writer, const struct shmbuf_tensor *run);
 
 	/* Both optional. */
-	int (*write_end)(struct writer *writer);
-	void (*release_writer)(struct writer *writer);
+	int (*write_end)(struct shmbuf_writer *writer);
+	void (*release_writer)(struct shmbuf_writer *writer);
 };
 
 extern const struct format frame_format, npy_format, safetensors_format, nd4j_format;
@@ -55,10 +56,16 @@ extern const struct format frame_format, npy_format, safetensors_format, nd4j_fo
 /* NULL for SHMBUF_FORMAT_AUTO, or what is not a format. */
 const struct format *format_find(enum shmbuf_format id);
 
-/* The format of an input that starts with `head`, or -EBADMSG with what it seems to be instead. */
-int format_recognise(const struct bytes *head, enum shmbuf_format *out);
+/* The format of an input that starts so, or -EBADMSG with what it seems to be instead. */
+int format_recognise(const char *start, size_t size, const struct format **out);
 
-/* The path, or words such as "standard input". Release with free(); NULL if out of memory. */
-char *file_end_name(struct shmbuf_file_end end);
+/* Whether these bytes, after a message of the format `before` or NULL, are to be ignored. */
+bool format_is_trailer(const struct format *before, const char *start, size_t size);
+
+/* `format_descriptor(fd).text` is "standard input" or "descriptor 5". */
+struct descriptor_text {
+	char text[24];
+};
+struct descriptor_text format_descriptor(int fd);
 
 #endif

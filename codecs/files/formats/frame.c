@@ -7,7 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAGIC "\x89SHMBUF\n"
 #define VERSION 1
 #define PAYLOAD_ALIGNMENT 256
 #define PIECE_LOSSY 1
@@ -28,7 +27,7 @@ struct table_row {
 	uint16_t name_size;
 };
 
-struct piece_head {
+struct piece_header {
 	uint64_t count;
 	uint64_t size;
 	uint8_t codec;
@@ -38,7 +37,7 @@ struct piece_head {
 };
 
 _Static_assert(sizeof(struct frame_header) == 40 && sizeof(struct table_row) == 4 &&
-		       sizeof(struct piece_head) == 32,
+		       sizeof(struct piece_header) == 32,
 	       "these are stored");
 _Static_assert(RUN_ELEMENTS % CHECKSUM_BLOCK == 0, "a run extends a checksum by whole blocks");
 
@@ -51,14 +50,14 @@ static uint64_t header_checksum(const struct frame_header *header)
 	return checksum_extend(0, header, offsetof(struct frame_header, checksum));
 }
 
-static uint64_t head_checksum(uint64_t previous, const struct piece_head *head)
+static uint64_t piece_checksum(uint64_t previous, const struct piece_header *piece)
 {
-	return checksum_extend(previous, head, offsetof(struct piece_head, checksum));
+	return checksum_extend(previous, piece, offsetof(struct piece_header, checksum));
 }
 
 static bool recognise(const unsigned char signature[SIGNATURE_SIZE])
 {
-	return !memcmp(signature, MAGIC, strlen(MAGIC));
+	return !memcmp(signature, FRAME_MAGIC, strlen(FRAME_MAGIC));
 }
 
 static int damaged(const char *what)
@@ -71,7 +70,7 @@ static int too_new(const char *what, unsigned number)
 	return fail(EBADMSG, "it has %s %u, which needs a later release of shmbuf", what, number);
 }
 
-static int read_header(struct reader *reader, struct frame_header *header)
+static int read_header(struct shmbuf_reader *reader, struct frame_header *header)
 {
 	int err = input_read(&reader->input, header, sizeof(*header));
 
@@ -92,7 +91,7 @@ static int malformed_table(void)
 	return fail(EBADMSG, "its table of tensors is malformed");
 }
 
-static int parse_row(struct reader *reader, const char **at, const char *end)
+static int parse_row(struct shmbuf_reader *reader, const char **at, const char *end)
 {
 	struct table_row row;
 	int64_t shape[SHMBUF_MAX_RANK];
@@ -119,7 +118,8 @@ static int parse_row(struct reader *reader, const char **at, const char *end)
 }
 
 /* `text` is the table, the meta and their checksum. */
-static int parse_table(struct reader *reader, const struct frame_header *header, const char *text)
+static int parse_table(struct shmbuf_reader *reader, const struct frame_header *header,
+		       const char *text)
 {
 	const char *meta = text + header->table_size;
 	uint64_t checksum = checksum_extend(header->checksum, text, header->table_size);
@@ -127,33 +127,39 @@ static int parse_table(struct reader *reader, const struct frame_header *header,
 	memcpy(&reader->checksum, meta + header->meta_size, sizeof(reader->checksum));
 	if (reader->checksum != checksum_extend(checksum, meta, header->meta_size))
 		return damaged("its table");
-	for (uint32_t i = 0; i < header->tensor_count; i++) {
-		int err = parse_row(reader, &text, meta);
 
-		if (err)
-			return err;
-	}
+	/* An entry is far larger than its row, so first see that the file could hold the pieces. */
+	uint64_t count = header->tensor_count;
+	int err = input_expect(&reader->input, count * sizeof(struct piece_header));
+
+	if (!err)
+		err = reader_reserve(reader, count);
+	for (uint64_t i = 0; i < count && !err; i++)
+		err = parse_row(reader, &text, meta);
+	if (err)
+		return err;
 	if (text != meta)
 		return malformed_table();
 	return shmbuf_message_set_meta(&reader->table, meta, header->meta_size);
 }
 
-static int read_table(struct reader *reader)
+static int read_table(struct shmbuf_reader *reader)
 {
 	struct frame_header header;
-	char *text;
+	char *text = NULL;
 	int err = read_header(reader, &header);
 
-	if (err ||
-	    (err = reader_read_text(reader, header.table_size + header.meta_size + sizeof(uint64_t),
-				    &text)))
+	if (err)
 		return err;
-	err = parse_table(reader, &header, text);
+	err = reader_read_text(reader, header.table_size + header.meta_size + sizeof(uint64_t),
+			       &text);
+	if (!err)
+		err = parse_table(reader, &header, text);
 	free(text);
 	return err;
 }
 
-static int read_padding(struct reader *reader)
+static int read_padding(struct shmbuf_reader *reader)
 {
 	size_t size = (reader->start - reader->input.position) % PAYLOAD_ALIGNMENT;
 	char padding[PAYLOAD_ALIGNMENT];
@@ -165,43 +171,44 @@ static int read_padding(struct reader *reader)
 }
 
 /* `whole` describes all of the tensor; `before` is the codec of the piece before this one. */
-static bool piece_fits(const struct piece_head *head, const struct extent *whole, int64_t first,
+static bool piece_fits(const struct piece_header *piece, const struct extent *whole, int64_t first,
 		       uint8_t before)
 {
 	uint64_t left = whole->count - first;
 
-	if (head->codec == SHMBUF_RAW)
-		return !first && head->count == left && head->size == whole->size;
-	return (!first || head->codec == before) &&
-	       (head->count == left ||
-		(head->count && head->count < left && head->count % RUN_ELEMENTS == 0));
+	if (piece->codec == SHMBUF_RAW)
+		return !first && piece->count == left && piece->size == whole->size;
+	return (!first || piece->codec == before) &&
+	       (piece->count == left ||
+		(piece->count && piece->count < left && piece->count % RUN_ELEMENTS == 0));
 }
 
-static int read_head(struct reader *reader, struct extent *extent)
+static int read_extent(struct shmbuf_reader *reader, struct extent *extent)
 {
-	struct piece_head head;
-	int err = input_read(&reader->input, &head, sizeof(head));
+	struct piece_header piece;
+	int err = input_read(&reader->input, &piece, sizeof(piece));
 
 	if (err)
 		return err;
-	if (head.checksum != head_checksum(reader->checksum, &head))
-		return damaged("the head of a piece");
-	if (!shmbuf_codec_info(head.codec))
-		return too_new("codec", head.codec);
-	if (head.flags & ~PIECE_LOSSY || memcmp(head.reserved, zeros, sizeof(head.reserved)) != 0)
-		return too_new("the piece flags", head.flags);
-	if (!piece_fits(&head, extent, reader->first, reader->previous_codec))
+	if (piece.checksum != piece_checksum(reader->checksum, &piece))
+		return damaged("the header of a piece");
+	if (!shmbuf_codec_info(piece.codec))
+		return too_new("codec", piece.codec);
+	if (piece.flags & ~PIECE_LOSSY ||
+	    memcmp(piece.reserved, zeros, sizeof(piece.reserved)) != 0)
+		return too_new("the piece flags", piece.flags);
+	if (!piece_fits(&piece, extent, reader->first, reader->previous_codec))
 		return fail(EBADMSG,
 			    "a piece of %" PRIu64 " elements in %" PRIu64 " bytes does not "
 			    "fit its tensor",
-			    head.count, head.size);
-	reader->previous_codec = head.codec;
-	extent->count = (int64_t)head.count;
-	extent->size = head.size;
-	extent->codec = head.codec;
-	extent->lossy = head.flags & PIECE_LOSSY;
+			    piece.count, piece.size);
+	reader->previous_codec = piece.codec;
+	extent->count = (int64_t)piece.count;
+	extent->size = piece.size;
+	extent->codec = piece.codec;
+	extent->lossy = piece.flags & PIECE_LOSSY;
 	extent->checksummed = true;
-	extent->checksum = head.checksum;
+	extent->checksum = piece.checksum;
 	return read_padding(reader);
 }
 
@@ -214,26 +221,26 @@ static char *append_row(char *at, const struct shmbuf_entry *entry, enum shmbuf_
 	return mempcpy(at, entry->name, row.name_size);
 }
 
-static int write_checked(struct writer *writer, const void *data, uint64_t size)
+static int write_checked(struct shmbuf_writer *writer, const void *data, uint64_t size)
 {
 	writer->checksum = checksum_extend(writer->checksum, data, size);
 	return output_write(&writer->output, data, size);
 }
 
-static int write_checksum(struct writer *writer)
+static int write_checksum(struct shmbuf_writer *writer)
 {
 	return output_write(&writer->output, &writer->checksum, sizeof(writer->checksum));
 }
 
-static int write_padding(struct writer *writer)
+static int write_padding(struct shmbuf_writer *writer)
 {
 	return output_write(&writer->output, zeros,
 			    (writer->start - writer->output.position) % PAYLOAD_ALIGNMENT);
 }
 
-static int write_table(struct writer *writer, const struct shmbuf_message *table)
+static int write_table(struct shmbuf_writer *writer, const struct shmbuf_message *table)
 {
-	struct frame_header header = { MAGIC, VERSION, table->count,
+	struct frame_header header = { FRAME_MAGIC, VERSION, table->count,
 				       .meta_size = table->meta_size };
 	int err;
 
@@ -249,39 +256,45 @@ static int write_table(struct writer *writer, const struct shmbuf_message *table
 		at = append_row(at, &table->entries[i],
 				written_dtype(writer, &table->entries[i].tensor));
 	writer->checksum = header.checksum = header_checksum(&header);
-	if (!(err = output_write(&writer->output, &header, sizeof(header))) &&
-	    !(err = write_checked(writer, rows, header.table_size)) &&
-	    !(err = write_checked(writer, table->meta, table->meta_size)))
+	err = output_write(&writer->output, &header, sizeof(header));
+	if (!err)
+		err = write_checked(writer, rows, header.table_size);
+	if (!err)
+		err = write_checked(writer, table->meta, table->meta_size);
+	if (!err)
 		err = write_checksum(writer);
 	free(rows);
 	return err;
 }
 
-static int write_head(struct writer *writer, uint8_t codec, uint64_t count, uint64_t size)
+static int write_piece_header(struct shmbuf_writer *writer, uint8_t codec, uint64_t count,
+			      uint64_t size)
 {
-	struct piece_head head = { count, size, codec,
-				   shmbuf_codec_info(codec)->lossy ? PIECE_LOSSY : 0 };
+	struct piece_header piece = { count, size, codec,
+				      shmbuf_codec_info(codec)->lossy ? PIECE_LOSSY : 0 };
 
-	writer->checksum = head.checksum = head_checksum(writer->checksum, &head);
+	writer->checksum = piece.checksum = piece_checksum(writer->checksum, &piece);
 
-	int err = output_write(&writer->output, &head, sizeof(head));
+	int err = output_write(&writer->output, &piece, sizeof(piece));
 
 	return err ? err : write_padding(writer);
 }
 
 /* An encoded run is a piece. The runs of a raw tensor make one piece, which can be mapped. */
-static int write_run(struct writer *writer, const struct shmbuf_tensor *run)
+static int write_run(struct shmbuf_writer *writer, const struct shmbuf_tensor *run)
 {
 	struct bytes bytes = run_bytes(run);
 	bool encoded = run->codec != SHMBUF_RAW;
 	int err = 0;
 
 	if (encoded)
-		err = write_head(writer, run->codec, run->shape[0], bytes.size);
+		err = write_piece_header(writer, run->codec, run->shape[0], bytes.size);
 	else if (!writer->first)
-		err = write_head(writer, SHMBUF_RAW, writer->count,
-				 writer->count * shmbuf_dtype_size(run->dtype));
-	if (err || (err = output_send(&writer->output, &bytes)))
+		err = write_piece_header(writer, SHMBUF_RAW, writer->count,
+					 writer->count * shmbuf_dtype_size(run->dtype));
+	if (!err)
+		err = output_send(&writer->output, &bytes);
+	if (err)
 		return err;
 	writer->checksum = checksum_extend(writer->checksum, bytes.data, bytes.size);
 	return encoded || writer->first + run->shape[0] == writer->count ? write_checksum(writer)
@@ -289,14 +302,14 @@ static int write_run(struct writer *writer, const struct shmbuf_tensor *run)
 }
 
 const struct format frame_format = {
+	.id = SHMBUF_FORMAT_FRAME,
 	.name = "shmbuf",
 	.extension = ".shmbuf",
 	.title = "a frame",
 	.holds_several = true,
-	.holds_encoded = true,
 	.recognise = recognise,
 	.read_table = read_table,
-	.read_head = read_head,
+	.read_extent = read_extent,
 	.read_end = read_padding,
 	.write_table = write_table,
 	.write_run = write_run,

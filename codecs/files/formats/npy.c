@@ -9,71 +9,128 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAGIC "\x93NUMPY"
 #define MAGIC_SIZE 6
 #define LARGEST_HEADER MIB
 #define DATA_ALIGNMENT 64
 #define NUMPY_MAX_RANK 64
 
-static const char *const type_codes[SHMBUF_DTYPE_END] = {
-	[SHMBUF_BOOL] = "b1",	   [SHMBUF_INT8] = "i1",	[SHMBUF_INT16] = "i2",
-	[SHMBUF_INT32] = "i4",	   [SHMBUF_INT64] = "i8",	[SHMBUF_UINT8] = "u1",
-	[SHMBUF_UINT16] = "u2",	   [SHMBUF_UINT32] = "u4",	[SHMBUF_UINT64] = "u8",
-	[SHMBUF_FLOAT16] = "f2",   [SHMBUF_FLOAT32] = "f4",	[SHMBUF_FLOAT64] = "f8",
-	[SHMBUF_COMPLEX64] = "c8", [SHMBUF_COMPLEX128] = "c16",
+/* The code that NumPy writes, then the other spellings that numpy.dtype() takes on 64-bit Linux. */
+static const struct {
+	const char *code, *aliases;
+} types[SHMBUF_DTYPE_END] = {
+	[SHMBUF_BOOL] = { "b1", " ? bool_ " },
+	[SHMBUF_INT8] = { "i1", " b byte " },
+	[SHMBUF_INT16] = { "i2", " h short " },
+	[SHMBUF_INT32] = { "i4", " i intc " },
+	[SHMBUF_INT64] = { "i8", " l q n p int int_ intp long longlong " },
+	[SHMBUF_UINT8] = { "u1", " B ubyte " },
+	[SHMBUF_UINT16] = { "u2", " H ushort " },
+	[SHMBUF_UINT32] = { "u4", " I uintc " },
+	[SHMBUF_UINT64] = { "u8", " L Q N P uint uintp ulong ulonglong " },
+	[SHMBUF_FLOAT16] = { "f2", " e half " },
+	[SHMBUF_FLOAT32] = { "f4", " f single " },
+	[SHMBUF_FLOAT64] = { "f8", " d float double " },
+	[SHMBUF_LONGDOUBLE] = { "f16", " g float128 " },
+	[SHMBUF_COMPLEX64] = { "c8", " F csingle " },
+	[SHMBUF_COMPLEX128] = { "c16", " D complex cdouble " },
+	[SHMBUF_CLONGDOUBLE] = { "c32", " G complex256 " },
+};
+
+struct npy_shape {
+	size_t rank;
+	int64_t sizes[NUMPY_MAX_RANK];
 };
 
 struct npy_header {
-	char descr[32];
+	char descr[48];
+	bool records;  /* the descr is a list of fields */
+	bool subarray; /* each element is an array of several */
+	bool big_endian;
 	bool fortran_order;
-	size_t rank;
-	int64_t shape[NUMPY_MAX_RANK];
+	struct npy_shape shape;
 	int64_t strides[SHMBUF_MAX_RANK];
 };
 
 static bool recognise(const unsigned char signature[SIGNATURE_SIZE])
 {
-	return !memcmp(signature, MAGIC, MAGIC_SIZE);
+	return !memcmp(signature, NPY_MAGIC, MAGIC_SIZE);
 }
 
+/* Skips white space and comments first. */
 static bool accept_token(const char **at, const char *token)
 {
-	*at += strspn(*at, " \t\r\n");
+	for (*at += strspn(*at, " \t\f\r\n\\"); **at == '#'; *at += strspn(*at, " \t\f\r\n\\"))
+		*at += strcspn(*at, "\r\n");
 	if (strncmp(*at, token, strlen(token)) != 0)
 		return false;
 	*at += strlen(token);
 	return true;
 }
 
+/* Python joins adjacent literals. Triple quotes read as three of them, of which two are empty. */
 static bool parse_string(const char **at, char *out, size_t capacity)
 {
-	if (!accept_token(at, "'") && !accept_token(at, "\""))
-		return false;
+	for (size_t length = 0; accept_token(at, "");) {
+		const char *quote = *at + (**at && strchr("uUrR", **at));
+		const char *end =
+			*quote == '\'' || *quote == '"' ? strchr(quote + 1, *quote) : NULL;
 
-	const char *end = strchr(*at, (*at)[-1]);
+		if (!end || length + (end - quote) > capacity)
+			return !end && length;
+		*(char *)mempcpy(out + length, quote + 1, end - quote - 1) = '\0';
+		length += end - quote - 1;
+		*at = end + 1;
+	}
+	return false;
+}
 
-	if (!end || (size_t)(end - *at) >= capacity)
+static bool parse_size(const char **at, struct npy_shape *shape)
+{
+	char *end;
+
+	accept_token(at, "+");
+	if (shape->rank == NUMPY_MAX_RANK || !isdigit((unsigned char)**at))
 		return false;
-	*(char *)mempcpy(out, *at, end - *at) = '\0';
-	*at = end + 1;
+	shape->sizes[shape->rank++] = strtoll(*at, &end, strncasecmp(*at, "0x", 2) ? 10 : 16);
+	*at = end;
+	accept_token(at, "L"); /* Python 2 wrote long integers so */
 	return true;
 }
 
-static bool parse_shape(const char **at, struct npy_header *header)
+static bool parse_tuple(const char **at, struct npy_shape *shape)
 {
 	if (!accept_token(at, "("))
 		return false;
-	for (header->rank = 0; !accept_token(at, ")");) {
-		char *end;
-
-		if (header->rank == NUMPY_MAX_RANK || !isdigit((unsigned char)**at))
+	for (shape->rank = 0; !accept_token(at, ")");) {
+		if (!parse_size(at, shape))
 			return false;
-		header->shape[header->rank++] = strtoll(*at, &end, 10);
-		*at = end + (*end == 'L'); /* Python 2 wrote long integers so */
 		if (!accept_token(at, ","))
 			return accept_token(at, ")");
 	}
 	return true;
+}
+
+/* NumPy reads an element that is an array, such as '(1,)f4', only if that holds one number. */
+static bool parse_subarray(const char **at, struct npy_header *header)
+{
+	struct npy_shape shape = { 0 };
+	bool good = parse_tuple(at, &shape) || parse_size(at, &shape);
+
+	for (size_t axis = 0; axis < shape.rank; axis++)
+		header->subarray |= shape.sizes[axis] != 1;
+	return good;
+}
+
+static bool parse_descr(const char **at, struct npy_header *header)
+{
+	bool tuple = accept_token(at, "(");
+
+	header->records = accept_token(at, "[");
+	if (header->records || !parse_string(at, header->descr, sizeof(header->descr)))
+		return false;
+	if (tuple && accept_token(at, ",") && !parse_subarray(at, header))
+		return false;
+	return !tuple || accept_token(at, ")");
 }
 
 enum key {
@@ -90,9 +147,9 @@ static unsigned parse_item(const char **at, struct npy_header *header)
 	if (!parse_string(at, key, sizeof(key)) || !accept_token(at, ":"))
 		return 0;
 	if (!strcmp(key, "descr"))
-		return parse_string(at, header->descr, sizeof(header->descr)) ? KEY_DESCR : 0;
+		return parse_descr(at, header) ? KEY_DESCR : 0;
 	if (!strcmp(key, "shape"))
-		return parse_shape(at, header) ? KEY_SHAPE : 0;
+		return parse_tuple(at, &header->shape) ? KEY_SHAPE : 0;
 	if (strcmp(key, "fortran_order") != 0)
 		return 0;
 	header->fortran_order = accept_token(at, "True");
@@ -107,38 +164,63 @@ static int parse_header(const char *at, struct npy_header *header)
 	while (good && !accept_token(&at, "}")) {
 		unsigned key = parse_item(&at, header);
 
-		if (!key && *at == '[')
-			return fail(EBADMSG, "it holds records with named fields, not a tensor");
 		good = key && (accept_token(&at, ",") || *at == '}');
 		seen |= key;
 	}
+	if (header->records || (strchr(header->descr, ',') && !strchr(header->descr, '(')))
+		return fail(EBADMSG,
+			    "it holds a structured array, with named fields, not a tensor");
 	if (!good || seen != (KEY_DESCR | KEY_ORDER | KEY_SHAPE))
 		return fail(EBADMSG, "its .npy header is malformed");
 	return 0;
 }
 
-static int parse_dtype(const char *descr, enum shmbuf_dtype *out)
+static int refuse_dtype(const char *descr, const char *code)
 {
-	const char *code = descr + strspn(descr, "<>|=");
+	const char *what = "is not supported";
 
-	for (*out = SHMBUF_BOOL; *out < SHMBUF_DTYPE_END; ++*out)
-		if (type_codes[*out] && !strcmp(code, type_codes[*out]))
-			return 0;
-	if (*code == 'O')
-		return fail(EBADMSG, "it holds a pickle of Python objects, not a tensor");
-	if (*code == 'V')
-		return fail(EBADMSG,
-			    "its dtype '%s' is plain bytes, which is all that NumPy keeps of "
-			    "bfloat16 and float8; save those as safetensors",
-			    descr);
-	return fail(EBADMSG, "its dtype '%s' is not supported", descr);
+	if (*code == 'O' || !strncmp(code, "object", 6))
+		what = "is a pickle of Python objects, not a tensor";
+	else if (*code == 'V' || !strcmp(code, "void"))
+		what = "is plain bytes, which is all that NumPy keeps of bfloat16 and float8; save "
+		       "those as safetensors";
+	else if ((*code && strchr("SUaT", *code)) || strstr("bytes_ str_ unicode c", code))
+		what = "is strings, not numbers";
+	else if (*code == 'M' || *code == 'm' || strstr(code, "time"))
+		what = "is dates or durations, not numbers; save a view of it as int64";
+	return fail(EBADMSG, "its dtype '%s' %s", descr, what);
 }
 
-static int read_header(struct reader *reader, struct npy_header *header)
+/* A descr is a byte order, a subarray's shape, the byte order again and a type; all but that
+ * optional. */
+static int parse_dtype(struct npy_header *header, enum shmbuf_dtype *out)
+{
+	const char *code = header->descr + strspn(header->descr, "<>|=");
+	char word[sizeof(header->descr) + 2], sized[24], *end;
+
+	parse_subarray(&code, header);
+	code += strspn(code, "<>|=");
+	header->big_endian = memchr(header->descr, '>', code - header->descr);
+	if (!*code || header->subarray)
+		return refuse_dtype(header->descr, "?");
+
+	long size = strtol(code + 1, &end, 10);
+
+	snprintf(sized, sizeof(sized), "%c%ld", *code, *end ? 0 : size);
+	snprintf(word, sizeof(word), " %s ", code);
+	for (*out = SHMBUF_BOOL; *out < SHMBUF_DTYPE_END; ++*out)
+		if (types[*out].code &&
+		    (!strcmp(sized, types[*out].code) || !strcmp(code, shmbuf_dtype_name(*out)) ||
+		     (!strchr(code, ' ') && strstr(types[*out].aliases, word))))
+			return 0;
+	return refuse_dtype(header->descr, code);
+}
+
+static int read_header(struct shmbuf_reader *reader, struct npy_header *header)
 {
 	unsigned char start[MAGIC_SIZE + 2];
 	uint32_t size = 0;
-	char *text;
+	char *text = NULL;
 	int err = input_read(&reader->input, start, sizeof(start));
 
 	if (err)
@@ -149,58 +231,63 @@ static int read_header(struct reader *reader, struct npy_header *header)
 	if (major < 1 || major > 3 || minor)
 		return fail(EBADMSG, "it is of .npy version %u.%u; 1.0 to 3.0 are known", major,
 			    minor);
-	if ((err = input_read(&reader->input, &size, major == 1 ? 2 : 4)))
+	err = input_read(&reader->input, &size, major == 1 ? 2 : 4);
+	if (err)
 		return err;
 	if (size > LARGEST_HEADER)
 		return fail(EBADMSG, "its .npy header claims %s, past the limit of %s",
 			    format_size(size).text, format_size(LARGEST_HEADER).text);
-	if ((err = reader_read_text(reader, size, &text)))
-		return err;
-	err = parse_header(text, header);
+	err = reader_read_text(reader, size, &text);
+	if (!err)
+		err = parse_header(text, header);
 	free(text);
 	return err;
 }
 
-static int read_table(struct reader *reader)
+static int read_table(struct shmbuf_reader *reader)
 {
 	struct npy_header *header = reader->state = calloc(1, sizeof(*header));
 	enum shmbuf_dtype dtype;
-	int err;
 
 	if (!header)
 		return fail_alloc();
-	if ((err = read_header(reader, header)) || (err = parse_dtype(header->descr, &dtype)))
+
+	int err = read_header(reader, header);
+
+	if (!err)
+		err = parse_dtype(header, &dtype);
+	if (err)
 		return err;
-	return reader_add(reader, SHMBUF_UNNAMED, dtype, header->rank, header->shape);
+	return reader_add(reader, SHMBUF_UNNAMED, dtype, header->shape.rank, header->shape.sizes);
 }
 
-static int read_head(struct reader *reader, struct extent *extent)
+static int read_extent(struct shmbuf_reader *reader, struct extent *extent)
 {
 	struct npy_header *header = reader->state;
+	int64_t stride = 1;
 
-	extent->big_endian = header->descr[0] == '>';
-	if (header->fortran_order) {
-		for (size_t axis = 0; axis < header->rank; axis++)
-			header->strides[axis] =
-				axis ? header->strides[axis - 1] * header->shape[axis - 1] : 1;
-		extent->strides = header->strides;
-	}
+	for (size_t axis = 0; axis < header->shape.rank; stride *= header->shape.sizes[axis++])
+		header->strides[axis] = stride;
+	extent->strides = header->fortran_order ? header->strides : NULL;
+	extent->big_endian = header->big_endian;
 	return 0;
 }
 
-static int write_table(struct writer *writer, const struct shmbuf_message *table)
+static int write_table(struct shmbuf_writer *writer, const struct shmbuf_message *table)
 {
 	const struct shmbuf_tensor *tensor = &table->entries[0].tensor;
 	enum shmbuf_dtype dtype = written_dtype(writer, tensor);
-	char header[sizeof(struct shape_text) + 4 * DATA_ALIGNMENT] = MAGIC "\1";
+	char header[sizeof(struct shape_text) + 4 * DATA_ALIGNMENT] = NPY_MAGIC "\1";
 	size_t size = SIGNATURE_SIZE;
 
-	if (!type_codes[dtype])
-		return fail(EINVAL, "NumPy has no %s; cast to float32, or use .safetensors",
-			    shmbuf_dtype_name(dtype));
+	if (!types[dtype].code)
+		return fail(EINVAL, "NumPy has no %s; %s", shmbuf_dtype_name(dtype),
+			    shmbuf_dtype_is_computable(dtype)
+				    ? "cast to float32, or use .safetensors"
+				    : "use .shmbuf");
 	size += snprintf(header + size, sizeof(header) - size,
 			 "{'descr': '%c%s', 'fortran_order': False, 'shape': %s, }",
-			 shmbuf_dtype_size(dtype) == 1 ? '|' : '<', type_codes[dtype],
+			 shmbuf_dtype_size(dtype) == 1 ? '|' : '<', types[dtype].code,
 			 format_shape(tensor).text);
 	while ((size + 1) % DATA_ALIGNMENT)
 		header[size++] = ' ';
@@ -210,13 +297,14 @@ static int write_table(struct writer *writer, const struct shmbuf_message *table
 }
 
 const struct format npy_format = {
+	.id = SHMBUF_FORMAT_NPY,
 	.name = "npy",
 	.extension = ".npy",
 	.title = "a .npy file",
-	.rewritten_in_place = true,
+	.allows_trailer = true,
 	.recognise = recognise,
 	.read_table = read_table,
-	.read_head = read_head,
+	.read_extent = read_extent,
 	.write_table = write_table,
 	.write_run = write_plain_run,
 };

@@ -1,40 +1,55 @@
 /* Safetensors: the length of a JSON header, the header, and the tensors' bytes with no gaps. */
+#include "codecs/files/formats/json.h"
 #include "codecs/files/reader.h"
 #include "codecs/files/writer.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <inttypes.h>
-#include <jansson.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define LARGEST_HEADER 100000000 /* that the safetensors package accepts */
 #define DATA_ALIGNMENT 64
 #define METADATA "__metadata__"
+#define SHORTEST_ROW "\"\":{\"dtype\":\"\",\"shape\":[],\"data_offsets\":[0,0]}"
 
 /* The only key of metadata that stands for a message's meta of any other form. */
-#define HEX_META "shmbuf.meta.hex"
+#define HEX_META "\"shmbuf.meta.hex\""
 
 static const char hex_digits[] = "0123456789abcdef";
 
 static const char *const type_names[SHMBUF_DTYPE_END] = {
-	[SHMBUF_BOOL] = "BOOL",		  [SHMBUF_INT8] = "I8",
-	[SHMBUF_INT16] = "I16",		  [SHMBUF_INT32] = "I32",
-	[SHMBUF_INT64] = "I64",		  [SHMBUF_UINT8] = "U8",
-	[SHMBUF_UINT16] = "U16",	  [SHMBUF_UINT32] = "U32",
-	[SHMBUF_UINT64] = "U64",	  [SHMBUF_FLOAT16] = "F16",
-	[SHMBUF_BFLOAT16] = "BF16",	  [SHMBUF_FLOAT32] = "F32",
-	[SHMBUF_FLOAT64] = "F64",	  [SHMBUF_FLOAT8_E4M3FN] = "F8_E4M3",
-	[SHMBUF_FLOAT8_E5M2] = "F8_E5M2", [SHMBUF_COMPLEX64] = "C64",
+	[SHMBUF_BOOL] = "BOOL",
+	[SHMBUF_INT8] = "I8",
+	[SHMBUF_INT16] = "I16",
+	[SHMBUF_INT32] = "I32",
+	[SHMBUF_INT64] = "I64",
+	[SHMBUF_UINT8] = "U8",
+	[SHMBUF_UINT16] = "U16",
+	[SHMBUF_UINT32] = "U32",
+	[SHMBUF_UINT64] = "U64",
+	[SHMBUF_FLOAT16] = "F16",
+	[SHMBUF_BFLOAT16] = "BF16",
+	[SHMBUF_FLOAT32] = "F32",
+	[SHMBUF_FLOAT64] = "F64",
+	[SHMBUF_COMPLEX64] = "C64",
+	[SHMBUF_FLOAT8_E4M3FN] = "F8_E4M3",
+	[SHMBUF_FLOAT8_E5M2] = "F8_E5M2",
+	[SHMBUF_FLOAT8_E8M0FNU] = "F8_E8M0",
+	[SHMBUF_FLOAT8_E4M3FNUZ] = "F8_E4M3FNUZ",
+	[SHMBUF_FLOAT8_E5M2FNUZ] = "F8_E5M2FNUZ",
+	[SHMBUF_FLOAT6_E2M3FN] = "F6_E2M3",
+	[SHMBUF_FLOAT6_E3M2FN] = "F6_E3M2",
+	[SHMBUF_FLOAT4_E2M1FN] = "F4",
+	[SHMBUF_FLOAT4_E2M1FN_X2] = "F4", /* whose last axis is twice as long in the file */
 };
 
+/* Where a tensor's fields lie in the header. */
 struct row {
-	const char *name;
-	const char *dtype;
-	json_t *shape;
-	json_int_t begin, end;
-	size_t position; /* in the header */
+	const char *name, *dtype, *shape;
+	int64_t begin, end;
 };
 
 static bool recognise(const unsigned char signature[SIGNATURE_SIZE])
@@ -45,48 +60,200 @@ static bool recognise(const unsigned char signature[SIGNATURE_SIZE])
 	return first == '{' || (short_header && first && strchr(" \t\r\n", first));
 }
 
-static bool is_object_of_strings(json_t *object)
+/* The bits of a value that has a byte to itself in memory, but is packed in the file; else 0. */
+static unsigned packed_bits(enum shmbuf_dtype dtype)
 {
-	const char *key;
-	json_t *value;
-
-	json_object_foreach(object, key, value)
-		if (!json_is_string(value))
-			return false;
-	return json_is_object(object);
+	if (dtype == SHMBUF_FLOAT6_E2M3FN || dtype == SHMBUF_FLOAT6_E3M2FN)
+		return 6;
+	return dtype == SHMBUF_FLOAT4_E2M1FN ? 4 : 0;
 }
 
-/* The digits of metadata that stands for other bytes, or NULL. */
-static const char *hex_meta(json_t *metadata)
+/* The bytes of `count` elements in the file, or -EINVAL if they are not a whole number. */
+static int64_t stored_size(enum shmbuf_dtype dtype, int64_t count)
 {
-	json_t *value = json_object_get(metadata, HEX_META);
-	size_t length = json_string_length(value);
+	int64_t bits = packed_bits(dtype);
 
-	if (!length || length % 2 || json_object_size(metadata) != 1 ||
-	    strspn(json_string_value(value), hex_digits) != length)
-		return NULL;
-	return json_string_value(value);
+	if (count * bits % 8)
+		return fail(EINVAL,
+			    "safetensors needs whole bytes, which %" PRId64 " values of %s are not",
+			    count, shmbuf_dtype_name(dtype));
+	return bits ? count * bits / 8 : count * (int64_t)shmbuf_dtype_size(dtype);
 }
 
-static int read_metadata(struct shmbuf_message *table, json_t *metadata)
+/* Regroup a run of values of `from_bits` as values of `to_bits`. The first is in the low bits. */
+static int repack(struct bytes *out, const struct shmbuf_tensor *run, unsigned from_bits,
+		  unsigned to_bits)
 {
-	if (!metadata || json_is_null(metadata))
+	int err = bytes_alloc(out, run->shape[0] * from_bits / to_bits);
+
+	if (err)
+		return err;
+
+	const uint8_t *from = run->data, *end = from + run->shape[0];
+	uint8_t *to = (uint8_t *)out->data;
+
+	for (unsigned pending = 0, bits = 0; from < end; from++) {
+		if (*from >> from_bits)
+			return fail(EINVAL, "the byte 0x%02x is not a value of %s", *from,
+				    shmbuf_dtype_name(run->dtype));
+		pending |= *from << bits;
+		for (bits += from_bits; bits >= to_bits; bits -= to_bits, pending >>= to_bits)
+			*to++ = pending & ((1U << to_bits) - 1);
+	}
+	return 0;
+}
+
+static int unpack(struct shmbuf_tensor *part, enum shmbuf_dtype dtype)
+{
+	struct bytes values = { 0 };
+	int err = repack(&values, part, 8, packed_bits(dtype));
+
+	shmbuf_tensor_release(part);
+	*part = run_of_bytes(&values, dtype);
+	return err;
+}
+
+static int read_extent(struct shmbuf_reader *reader, struct extent *extent)
+{
+	(void)reader;
+	extent->bits = packed_bits(extent->dtype);
+	extent->size = stored_size(extent->dtype, extent->count);
+	extent->expand = extent->bits ? unpack : NULL;
+	return 0;
+}
+
+/* If `metadata` stands for other bytes, narrow it to their digits. */
+static bool find_hex_meta(struct json *metadata)
+{
+	struct json json = *metadata;
+
+	if (!json_accept(&json, "{") || !json_accept(&json, HEX_META) || !json_accept(&json, ":") ||
+	    !json_accept(&json, "\""))
+		return false;
+
+	struct json digits = { json.at, json.at };
+
+	while (digits.end < json.end && memchr(hex_digits, *digits.end, 16))
+		json.at = ++digits.end;
+	if (digits.end == digits.at || (digits.end - digits.at) % 2 || json.at == json.end ||
+	    *json.at++ != '"' || !json_accept(&json, "}"))
+		return false;
+	*metadata = digits;
+	return true;
+}
+
+/* The meta is the object's own text, so that it comes back byte for byte. */
+static int read_metadata(struct shmbuf_message *table, struct json text)
+{
+	if (json_accept(&text, "null"))
 		return 0;
-	if (!json_is_object(metadata))
+	if (*text.at != '{')
 		return fail(EBADMSG, "its " METADATA " is not a JSON object");
+	if (!find_hex_meta(&text))
+		return shmbuf_message_set_meta(table, text.at, text.end - text.at);
 
-	const char *hex = hex_meta(metadata);
-	size_t size = hex ? strlen(hex) / 2 : json_dumpb(metadata, NULL, 0, JSON_COMPACT);
+	size_t size = (text.end - text.at) / 2;
 	char *meta = message_reserve(table, size);
 
-	if (!meta || (!hex && json_dumpb(metadata, meta, size, JSON_COMPACT) != size))
+	if (!meta)
 		return fail_alloc();
-	for (size_t i = 0; hex && i < size; i++)
-		meta[i] = (char)((strchr(hex_digits, hex[2 * i]) - hex_digits) * 16 +
-				 (strchr(hex_digits, hex[2 * i + 1]) - hex_digits));
+	for (size_t i = 0; i < size; i++)
+		meta[i] = (char)((strchr(hex_digits, text.at[2 * i]) - hex_digits) * 16 +
+				 (strchr(hex_digits, text.at[2 * i + 1]) - hex_digits));
 	table->meta = meta;
 	table->meta_size = size;
 	return 0;
+}
+
+/* Read a key and its colon. One that does not fit, or holds a NUL, is cut: see the length. */
+static bool scan_key(struct json *json, char *key, size_t capacity, size_t *length)
+{
+	return json_read_string(json, key, capacity, length) && json_accept(json, ":");
+}
+
+static bool scan_offsets(struct json *json, struct row *row)
+{
+	return json_accept(json, "[") && json_read_integer(json, &row->begin) &&
+	       json_accept(json, ",") && json_read_integer(json, &row->end) &&
+	       json_accept(json, "]");
+}
+
+/* Returns whether the row has each of its three fields, and only once. */
+static bool scan_row(struct json *json, struct row *row)
+{
+	bool good = json_accept(json, "{"), has_offsets = false;
+
+	for (size_t i = 0, length; json_next(json, "}", i, &good); i++) {
+		char key[16];
+
+		if (!scan_key(json, key, sizeof(key), &length) || !json_accept(json, ""))
+			return false;
+
+		const char **field = !strcmp(key, "dtype")   ? &row->dtype
+				     : !strcmp(key, "shape") ? &row->shape
+							     : NULL;
+
+		if (!strcmp(key, "data_offsets")) {
+			good = !has_offsets && scan_offsets(json, row);
+			has_offsets = true;
+		} else if (field) {
+			good = !*field;
+			*field = json->at;
+			good &= json_skip(json);
+		} else {
+			good = json_skip(json);
+		}
+	}
+	return good && has_offsets && row->dtype && *row->dtype == '"' && row->shape &&
+	       *row->shape == '[';
+}
+
+static int malformed(const struct json *json, const char *text)
+{
+	return fail(EBADMSG, "its safetensors header is malformed at byte %td", json->at - text);
+}
+
+/* Read the metadata, and find the rows. `rows` has room for as many as the text could hold. */
+static int scan_header(struct shmbuf_reader *reader, struct json json, struct row *rows,
+		       size_t *count)
+{
+	const char *text = json.at;
+	struct json metadata = { 0 };
+	bool good = true;
+
+	if (!json_accept(&json, "{"))
+		return fail(EBADMSG, "its safetensors header is not a JSON object");
+	for (size_t i = 0, length; json_next(&json, "}", i, &good); i++) {
+		struct row row = { .name = json.at };
+		char name[SHMBUF_MAX_NAME + 1];
+
+		if (!scan_key(&json, name, sizeof(name), &length) ||
+		    strlen(name) < MIN(length, SHMBUF_MAX_NAME))
+			return malformed(&json, text);
+
+		struct json value = json;
+
+		if (!strcmp(name, METADATA)) {
+			good = !metadata.at && json_skip(&json) && json_accept(&json, "");
+			metadata = (struct json){ value.at, json.at };
+		} else if (length > SHMBUF_MAX_NAME || *count == SHMBUF_MAX_TENSORS) {
+			return fail(E2BIG,
+				    "it is past the limit of %d tensors, or of %d bytes in a name",
+				    SHMBUF_MAX_TENSORS, SHMBUF_MAX_NAME);
+		} else if (scan_row(&json, &row)) {
+			rows[(*count)++] = row;
+		} else if (json_skip(&value)) {
+			return fail(EBADMSG,
+				    "tensor '%.256s' lacks a dtype, a shape or two offsets, "
+				    "or has one twice",
+				    name);
+		} else {
+			return malformed(&value, text);
+		}
+	}
+	if (!good || !json_accept(&json, "") || json.at != json.end)
+		return malformed(&json, text);
+	return metadata.at ? read_metadata(&reader->table, metadata) : 0;
 }
 
 static int compare_rows(const void *left, const void *right)
@@ -97,78 +264,87 @@ static int compare_rows(const void *left, const void *right)
 		return a->begin < b->begin ? -1 : 1;
 	if (a->end != b->end)
 		return a->end < b->end ? -1 : 1;
-	return a->position < b->position ? -1 : 1;
+	return a->name < b->name ? -1 : 1;
+}
+
+/* `end` is that of the header's text. */
+static int add_tensor(struct shmbuf_reader *reader, const char *name, const struct row *row,
+		      const char *end)
+{
+	enum shmbuf_dtype dtype = SHMBUF_BOOL;
+	struct json sizes = { row->shape + 1, end };
+	int64_t shape[SHMBUF_MAX_RANK + 1];
+	size_t rank = 0, length;
+	bool good = true;
+	char type[32];
+
+	json_read_string(&(struct json){ row->dtype, end }, type, sizeof(type), &length);
+	while (!type_names[dtype] || strcmp(type_names[dtype], type) != 0)
+		if (++dtype == SHMBUF_DTYPE_END)
+			return fail(EBADMSG, "its dtype '%s' is not supported", type);
+	for (; json_next(&sizes, "]", rank, &good); rank++)
+		good = json_read_integer(&sizes, &shape[MIN(rank, SHMBUF_MAX_RANK)]);
+	if (!good)
+		return fail(EBADMSG, "its shape is not a list of integers");
+
+	/* PyTorch has F4 only in pairs. */
+	if (dtype == SHMBUF_FLOAT4_E2M1FN && rank - 1 < SHMBUF_MAX_RANK && !(shape[rank - 1] % 2)) {
+		dtype = SHMBUF_FLOAT4_E2M1FN_X2;
+		shape[rank - 1] /= 2;
+	}
+	return reader_add(reader, name, dtype, rank, shape);
 }
 
 /* `offset` is where the tensor before this one ends. */
-static int add_row(struct reader *reader, const struct row *row, json_int_t offset)
+static int check_offsets(const struct shmbuf_tensor *tensor, const struct row *row, int64_t offset)
 {
-	enum shmbuf_dtype dtype = SHMBUF_BOOL;
-	size_t rank = json_array_size(row->shape);
-	int64_t shape[SHMBUF_MAX_RANK];
+	int64_t size = stored_size(tensor->dtype, shmbuf_tensor_count(tensor));
 
-	while (!type_names[dtype] || strcmp(type_names[dtype], row->dtype) != 0)
-		if (++dtype == SHMBUF_DTYPE_END)
-			return fail(EBADMSG, "its dtype '%.32s' is not supported", row->dtype);
-	for (size_t axis = 0; axis < MIN(rank, SHMBUF_MAX_RANK); axis++) {
-		if (!json_is_integer(json_array_get(row->shape, axis)))
-			return fail(EBADMSG, "its shape is not a list of integers");
-		shape[axis] = json_integer_value(json_array_get(row->shape, axis));
-	}
-
-	int err = reader_add(reader, row->name, dtype, rank, shape);
-
-	if (err)
-		return err;
-
-	const struct shmbuf_tensor *tensor = &reader->table.entries[reader->table.count - 1].tensor;
-
+	if (size < 0)
+		return -EBADMSG;
 	if (row->begin != offset)
-		return fail(EBADMSG, "its data starts at offset %lld, where %lld is due",
-			    row->begin, offset);
-	if (row->end < offset || (uint64_t)(row->end - offset) != shmbuf_tensor_nbytes(tensor))
 		return fail(EBADMSG,
-			    "%s %s takes %" PRIu64 " bytes, but its offsets are %lld and %lld",
-			    shmbuf_dtype_name(dtype), format_shape(tensor).text,
-			    shmbuf_tensor_nbytes(tensor), row->begin, row->end);
+			    "its data starts at offset %" PRId64 ", where %" PRId64 " is due",
+			    row->begin, offset);
+	if (row->end < offset || row->end - offset != size)
+		return fail(EBADMSG,
+			    "%s %s takes %" PRId64 " bytes, but its offsets are %" PRId64
+			    " and %" PRId64,
+			    shmbuf_dtype_name(tensor->dtype), format_shape(tensor).text, size,
+			    row->begin, row->end);
 	return 0;
 }
 
 /* The table follows the order of the data, which is the only one that a pipe can give. */
-static int add_rows(struct reader *reader, json_t *header, struct row *rows)
+static int parse_header(struct shmbuf_reader *reader, struct json json, struct row *rows)
 {
-	const char *name;
-	json_t *value;
-	json_int_t offset = 0;
-	size_t count = 0;
+	size_t count = 0, length;
+	int64_t offset = 0;
+	int err = scan_header(reader, json, rows, &count);
 
-	json_object_foreach(header, name, value) {
-		struct row *row = &rows[count];
-
-		if (!strcmp(name, METADATA))
-			continue;
-		*row = (struct row){ .name = name, .position = count++ };
-		if (json_unpack(value, "{s:s, s:o, s:[II!]}", "dtype", &row->dtype, "shape",
-				&row->shape, "data_offsets", &row->begin, &row->end) ||
-		    !json_is_array(row->shape))
-			return fail(EBADMSG,
-				    "tensor '%.256s' lacks a dtype, a shape or two offsets", name);
-	}
+	if (!err)
+		err = reader_reserve(reader, count);
+	if (err)
+		return err;
 	qsort(rows, count, sizeof(*rows), compare_rows);
 	for (size_t i = 0; i < count; offset = rows[i++].end) {
-		int err = add_row(reader, &rows[i], offset);
+		char name[SHMBUF_MAX_NAME + 1];
 
+		json_read_string(&(struct json){ rows[i].name, json.end }, name, sizeof(name),
+				 &length);
+		err = add_tensor(reader, name, &rows[i], json.end);
+		if (!err)
+			err = check_offsets(&reader->table.entries[i].tensor, &rows[i], offset);
 		if (err)
-			return fail_within(err, "tensor '%.256s'", rows[i].name);
+			return fail_within(err, "tensor '%.256s'", name);
 	}
 	return input_expect(&reader->input, offset);
 }
 
-static int read_header(struct reader *reader, json_t **out)
+static int read_table(struct shmbuf_reader *reader)
 {
-	json_error_t error;
+	char *text = NULL;
 	uint64_t size;
-	char *text;
 	int err = input_read(&reader->input, &size, sizeof(size));
 
 	if (err)
@@ -176,150 +352,187 @@ static int read_header(struct reader *reader, json_t **out)
 	if (size > LARGEST_HEADER)
 		return fail(EBADMSG, "its safetensors header claims %s, past the limit of 100 MB",
 			    format_size(size).text);
-	if ((err = reader_read_text(reader, size, &text)))
-		return err;
-	*out = json_loadb(text, size, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &error);
-	free(text);
-	if (json_is_object(*out))
-		return 0;
-	err = fail(EBADMSG, "its safetensors header is malformed: %s",
-		   *out ? "it is not a JSON object" : error.text);
-	json_decref(*out);
-	return err;
-}
 
-static int read_table(struct reader *reader)
-{
-	json_t *header;
-	int err = read_header(reader, &header);
+	size_t most_rows = MIN(size / strlen(SHORTEST_ROW) + 1, SHMBUF_MAX_TENSORS);
+	struct row *rows = malloc(most_rows * sizeof(*rows));
 
-	if (err)
-		return err;
-
-	struct row *rows = calloc(json_object_size(header) + 1, sizeof(*rows));
-
-	err = rows ? add_rows(reader, header, rows) : fail_alloc();
+	err = rows ? reader_read_text(reader, size, &text) : fail_alloc();
 	if (!err)
-		err = read_metadata(&reader->table, json_object_get(header, METADATA));
+		err = parse_header(reader, (struct json){ text, text + size }, rows);
+	free(text);
 	free(rows);
-	json_decref(header);
 	return err;
 }
 
-/* NULL if out of memory. */
-static json_t *make_metadata(const unsigned char *meta, size_t size)
+/* The header is printed twice: without an output to check and measure it, and then for real. */
+struct printer {
+	struct output *output;
+	uint64_t size;
+	int err;
+};
+
+static void print_bytes(struct printer *printer, const void *data, size_t size)
 {
-	json_t *metadata =
-		json_loadb((const char *)meta, size, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, NULL);
-
-	if (is_object_of_strings(metadata) && !hex_meta(metadata))
-		return metadata;
-	json_decref(metadata);
-
-	char *hex = malloc(2 * size);
-
-	if (!hex)
-		return NULL;
-	for (size_t i = 0; i < size; i++) {
-		hex[2 * i] = hex_digits[meta[i] / 16];
-		hex[2 * i + 1] = hex_digits[meta[i] % 16];
-	}
-	metadata = json_pack("{s:s%}", HEX_META, hex, 2 * size);
-	free(hex);
-	return metadata;
+	printer->size += size;
+	if (printer->output && !printer->err)
+		printer->err = output_write(printer->output, data, size);
 }
 
-/* Jansson's calls that take over a reference fail on NULL, so one check covers a chain of them. */
-static int add_entry(json_t *header, const struct shmbuf_entry *entry, enum shmbuf_dtype dtype,
-		     json_int_t *offset)
+static void print(struct printer *printer, const char *text)
 {
-	if (!type_names[dtype])
-		return fail(EINVAL, "safetensors has no %s; use .shmbuf or .npy",
-			    shmbuf_dtype_name(dtype));
-	if (!strcmp(entry->name, METADATA))
-		return fail(EINVAL, "safetensors keeps that name for itself");
+	print_bytes(printer, text, strlen(text));
+}
 
-	json_t *shape = json_array();
-	json_int_t begin = *offset;
-	int failed = 0;
+static void print_integer(struct printer *printer, const char *before, int64_t value)
+{
+	char text[24];
 
-	*offset += shmbuf_tensor_count(&entry->tensor) * (json_int_t)shmbuf_dtype_size(dtype);
-	for (int axis = 0; axis < entry->tensor.rank; axis++)
-		failed |= json_array_append_new(shape, json_integer(entry->tensor.shape[axis]));
+	print(printer, before);
+	print_bytes(printer, text, snprintf(text, sizeof(text), "%" PRId64, value));
+}
 
-	json_t *value = json_pack("{s:s, s:o, s:[II]}", "dtype", type_names[dtype], "shape", shape,
-				  "data_offsets", begin, *offset);
+static void print_hex(struct printer *printer, unsigned char byte)
+{
+	print_bytes(printer, (char[]){ hex_digits[byte / 16], hex_digits[byte % 16] }, 2);
+}
 
-	if (failed || !value) {
-		json_decref(value);
-		return fail_alloc();
+static bool is_object_of_strings(struct json json)
+{
+	bool good = *json.at == '{' && json_accept(&json, "{");
+	size_t length;
+
+	for (size_t i = 0; json_next(&json, "}", i, &good); i++)
+		good = scan_key(&json, NULL, 0, &length) &&
+		       json_read_string(&json, NULL, 0, &length);
+	return good && json_accept(&json, "") && json.at == json.end;
+}
+
+static void print_metadata(struct printer *printer, const char *meta, size_t size)
+{
+	struct json json = { meta, meta + size };
+
+	print(printer, "\"" METADATA "\":");
+	if (is_object_of_strings(json) && !find_hex_meta(&json)) {
+		print_bytes(printer, meta, size);
+		return;
 	}
-	errno = 0;
-	if (json_object_set_new(header, entry->name, value))
-		return errno == ENOMEM ? fail_alloc()
-				       : fail(EINVAL, "safetensors needs names in UTF-8");
+	print(printer, "{" HEX_META ":\"");
+	for (size_t i = 0; i < size; i++)
+		print_hex(printer, meta[i]);
+	print(printer, "\"}");
+}
+
+static int print_name(struct printer *printer, const char *name)
+{
+	const char *end = name + strlen(name), *plain = name;
+
+	if (!strcmp(name, METADATA))
+		return fail(EINVAL, "safetensors keeps that name for itself");
+	for (size_t length; name < end; name += length) {
+		length = utf8_length(name, end);
+		if (!length)
+			return fail(EINVAL, "safetensors needs names in UTF-8");
+		if ((unsigned char)*name >= ' ' && *name != '"' && *name != '\\')
+			continue;
+		print_bytes(printer, plain, name - plain);
+		print(printer, "\\u00");
+		print_hex(printer, *name);
+		plain = name + 1;
+	}
+	print(printer, plain);
 	return 0;
 }
 
-static int too_large(void)
+static int print_row(struct printer *printer, const struct shmbuf_entry *entry,
+		     enum shmbuf_dtype dtype, int64_t *offset)
 {
-	return fail(E2BIG, "the names and metadata are past safetensors' limit of 100 MB");
+	const struct shmbuf_tensor *tensor = &entry->tensor;
+	bool pairs = dtype == SHMBUF_FLOAT4_E2M1FN_X2;
+
+	if (!type_names[dtype] || (pairs && !tensor->rank))
+		return fail(EINVAL, "safetensors has no %s%s; use .shmbuf",
+			    shmbuf_dtype_name(dtype), pairs ? " of rank 0" : "");
+
+	int64_t size = stored_size(dtype, shmbuf_tensor_count(tensor));
+	int err = size < 0 ? (int)size : print_name(printer, entry->name);
+
+	if (err)
+		return err;
+	print(printer, "\":{\"dtype\":\"");
+	print(printer, type_names[dtype]);
+	print(printer, "\",\"shape\":[");
+	for (int axis = 0; axis < tensor->rank; axis++)
+		print_integer(printer, axis ? "," : "",
+			      tensor->shape[axis] * (pairs && axis == tensor->rank - 1 ? 2 : 1));
+	print_integer(printer, "],\"data_offsets\":[", *offset);
+	if (__builtin_add_overflow(*offset, size, offset))
+		return fail(E2BIG, "the tensors are too large for any file");
+	print_integer(printer, ",", *offset);
+	print(printer, "]}");
+	return 0;
 }
 
-static int fill_header(const struct writer *writer, json_t *header,
-		       const struct shmbuf_message *table)
+static int print_header(struct printer *printer, const struct shmbuf_writer *writer,
+			const struct shmbuf_message *table)
 {
-	json_int_t offset = 0;
+	int64_t offset = 0;
 
-	if (table->meta_size > LARGEST_HEADER)
-		return too_large();
-	if (table->meta_size &&
-	    json_object_set_new(header, METADATA, make_metadata(table->meta, table->meta_size)))
-		return fail_alloc();
+	print(printer, "{");
+	if (table->meta_size)
+		print_metadata(printer, table->meta, table->meta_size);
 	for (size_t i = 0; i < table->count; i++) {
 		const struct shmbuf_entry *entry = &table->entries[i];
-		int err = add_entry(header, entry, written_dtype(writer, &entry->tensor), &offset);
+
+		print(printer, i || table->meta_size ? ",\"" : "\"");
+
+		int err = print_row(printer, entry, written_dtype(writer, &entry->tensor), &offset);
 
 		if (err)
 			return fail_within(err, "tensor '%.256s'", entry->name);
 	}
-	return 0;
+	print(printer, "}");
+	while ((sizeof(uint64_t) + printer->size) % DATA_ALIGNMENT)
+		print(printer, " ");
+	return printer->err;
 }
 
-static int write_text(struct output *output, const char *text)
+static int write_table(struct shmbuf_writer *writer, const struct shmbuf_message *table)
 {
-	uint64_t length = strlen(text);
-	uint64_t padded = round_up(sizeof(padded) + length, DATA_ALIGNMENT) - sizeof(padded);
-	char spaces[DATA_ALIGNMENT];
-	int err = padded > LARGEST_HEADER ? too_large() : 0;
+	struct printer measured = { 0 };
+	int err = table->meta_size > LARGEST_HEADER ? 0 : print_header(&measured, writer, table);
 
-	memset(spaces, ' ', sizeof(spaces));
-	if (err || (err = output_write(output, &padded, sizeof(padded))) ||
-	    (err = output_write(output, text, length)))
+	if (err)
 		return err;
-	return output_write(output, spaces, padded - length);
+	if (MAX(measured.size, table->meta_size) > LARGEST_HEADER)
+		return fail(E2BIG, "the names and metadata are past safetensors' limit of 100 MB");
+	err = output_write(&writer->output, &measured.size, sizeof(measured.size));
+	return err ? err : print_header(&(struct printer){ &writer->output }, writer, table);
 }
 
-static int write_table(struct writer *writer, const struct shmbuf_message *table)
+static int write_run(struct shmbuf_writer *writer, const struct shmbuf_tensor *run)
 {
-	json_t *header = json_object();
-	int err = header ? fill_header(writer, header, table) : fail_alloc();
-	char *text = err ? NULL : json_dumps(header, JSON_COMPACT);
+	struct bytes packed = { 0 };
+
+	if (!packed_bits(run->dtype))
+		return write_plain_run(writer, run);
+
+	int err = repack(&packed, run, packed_bits(run->dtype), 8);
 
 	if (!err)
-		err = text ? write_text(&writer->output, text) : fail_alloc();
-	free(text);
-	json_decref(header);
+		err = output_send(&writer->output, &packed);
+	bytes_release(&packed);
 	return err;
 }
 
 const struct format safetensors_format = {
+	.id = SHMBUF_FORMAT_SAFETENSORS,
 	.name = "safetensors",
 	.extension = ".safetensors",
 	.title = "a safetensors file",
 	.holds_several = true,
 	.recognise = recognise,
 	.read_table = read_table,
+	.read_extent = read_extent,
 	.write_table = write_table,
-	.write_run = write_plain_run,
+	.write_run = write_run,
 };

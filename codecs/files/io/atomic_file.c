@@ -1,3 +1,4 @@
+/* Making and replacing files atomically, with O_TMPFILE or a temporary name. */
 #include "codecs/files/io/atomic_file.h"
 
 #include "codecs/files/bytes.h"
@@ -25,10 +26,12 @@ int atomic_file_open(struct atomic_file *file, int directory, const char *name, 
 		return -1;
 	}
 	name_temporary(file, name, 0);
+	file->will_sync = !faccessat(directory, name, F_OK, 0);
 	file->fd = OWNED_FD(openat(directory, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, mode));
-	if (file->fd >= 0 || errno != EOPNOTSUPP)
+	if (file->fd >= 0 || (errno != EOPNOTSUPP && errno != EISDIR))
 		return file->fd < 0 ? -1 : 0;
 
+	file->will_sync = true;
 	do {
 		name_temporary(file, name, now_ns());
 		file->fd = OWNED_FD(openat(directory, file->temporary,
@@ -51,13 +54,23 @@ static int move_into_place(const struct atomic_file *file)
 	return renameat(file->directory, file->temporary, file->directory, file->name);
 }
 
+/* Without this, the new name can reach the disk before the data, and a power cut takes both files.
+ */
+static int sync_data(const struct atomic_file *file)
+{
+	return fsync(file->fd) && errno != EINVAL ? -1 : 0;
+}
+
 /*
  * A link cannot replace a file, so a replacement takes two calls and a temporary name. All writers
- * of one name share it, and only whole files ever bear it: whoever finds it taken, by a writer that
- * was stopped or killed between its calls, finishes that writer's work first. No one waits.
+ * of one path use the same one, and only for whole, synced files. So a writer that finds it taken,
+ * by one that was stopped or killed between its two calls, does that rename first instead of
+ * waiting.
  */
 static int replace(const struct atomic_file *file)
 {
+	if (sync_data(file))
+		return -1;
 	while (link_as(file, file->temporary))
 		if (errno != EEXIST || (move_into_place(file) && errno != ENOENT))
 			return -1;
@@ -79,7 +92,7 @@ int atomic_file_commit(struct atomic_file *file)
 		return errno == EEXIST ? replace(file) : -1;
 	}
 	/* These are network file systems, which may report a full disk no sooner than this. */
-	if (fdatasync(file->fd) || move_into_place(file))
+	if (sync_data(file) || move_into_place(file))
 		return -1;
 	file->named = false;
 	return 0;

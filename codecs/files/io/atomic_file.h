@@ -11,7 +11,8 @@ struct atomic_file {
 	int fd;
 	char name[NAME_MAX + 1];
 	char temporary[32];
-	bool named; /* it lies at `temporary`, because the file system has no O_TMPFILE */
+	bool will_sync; /* as far as the opening could tell */
+	bool named;	/* it lies at `temporary`, because the file system has no O_TMPFILE */
 };
 
 #define ATOMIC_FILE_CLOSED ((struct atomic_file){ .directory = -1, .fd = -1 })
@@ -20,6 +21,8 @@ struct atomic_file {
 
 /* Takes over `directory`, a descriptor from fd_own(), also on failure. */
 int atomic_file_open(struct atomic_file *file, int directory, const char *name, mode_t mode);
+
+/* A file that replaces another is synced first. */
 int atomic_file_commit(struct atomic_file *file);
 
 /* Without a commit, nothing is left. */

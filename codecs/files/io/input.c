@@ -1,48 +1,83 @@
+/* Reading files and streams. */
 #include "codecs/files/io/input.h"
 
 #include "shmbuf/base/error.h"
-#include "shmbuf/base/memfd.h"
-#include "shmbuf/memory/segment.h"
 
 #include <inttypes.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#define WINDOW (32 * MIB)
-#define LARGEST_POOLED (32 * MIB)
-#define SKIP_STEP (4 * MIB)
-
-/* Writable and private, so that PyTorch may write to a tensor. What cannot be mapped is read. */
-static void map_file(struct input *input, int fd)
-{
-	off_t offset = lseek(fd, 0, SEEK_CUR);
-	struct stat info;
-
-	if (offset >= 0 && !fstat(fd, &info) && offset < info.st_size &&
-	    !bytes_map(&input->file, fd, offset, info.st_size - offset, MAP_PRIVATE))
-		input->file_offset = offset;
-}
+#define SKIP_SIZE (4 * MIB)
 
 int input_open(struct input *input, int fd, const char *name, double timeout)
 {
-	*input = (struct input){ 0 };
-
+	const struct transfer *transfer = &input->transfer;
 	int err = transfer_open(&input->transfer, fd, name, false, timeout);
 
-	if (!err && S_ISREG(input->transfer.type))
-		map_file(input, fd);
-	return err;
+	if (err || transfer->origin < 0 || transfer->origin >= transfer->opened.st_size)
+		return err;
+	input->size = transfer->opened.st_size - transfer->origin;
+	/*
+	 * A write() sets the file's times when it starts, so one in progress would go unseen. This
+	 * call takes the inode's lock, and so waits for it.
+	 */
+	lseek(fd, 0, SEEK_DATA);
+	return 0;
 }
 
 void input_close(struct input *input)
 {
-	if (input_is_mapped(input))
-		lseek(input->transfer.fd, (off_t)(input->file_offset + input->position), SEEK_SET);
+	if (input->size)
+		lseek(input->transfer.fd, input->transfer.origin + (off_t)input->position,
+		      SEEK_SET);
 	transfer_close(&input->transfer);
-	bytes_release(&input->ahead);
-	bytes_release(&input->file);
+	bytes_release(&input->prefetched);
+	bytes_release(&input->mapping);
+}
+
+/* The mapping is writable and private, so that PyTorch may write to a tensor. */
+void input_set_mapped(struct input *input, bool mapped)
+{
+	if (!input->size || mapped == !!input->mapping.buffer)
+		return;
+	bytes_release(&input->mapping);
+	input->available = 0;
+	if (mapped && !bytes_map(&input->mapping, input->transfer.fd, input->transfer.origin,
+				 input->size, MAP_PRIVATE)) {
+		input->next = input->mapping.data + input->position;
+		input->available = input->size - input->position;
+	}
+}
+
+static bool same_time(struct timespec a, struct timespec b)
+{
+	return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
+}
+
+/* Replacing a file by a rename leaves its data alone, but changes its link count and its ctime. */
+static bool has_changed(const struct transfer *transfer, bool may_grow)
+{
+	const struct stat *then = &transfer->opened;
+	struct stat now;
+
+	if (!S_ISREG(then->st_mode) || fstat(transfer->fd, &now))
+		return false;
+	if (now.st_size != then->st_size)
+		return !may_grow || now.st_size < then->st_size;
+	return !same_time(now.st_mtim, then->st_mtim) ||
+	       (!same_time(now.st_ctim, then->st_ctim) && now.st_nlink == then->st_nlink &&
+		now.st_nlink);
+}
+
+int input_check_unchanged(const struct input *input, bool may_grow)
+{
+	/* fstat() takes no lock: during a rename, it can pair the old link count with the new time.
+	 */
+	for (int tries = 0; tries < 2; tries++)
+		if (!has_changed(&input->transfer, may_grow))
+			return 0;
+	return fail(EBADMSG, "it changed while it was being read");
 }
 
 static int cut_short(uint64_t size, uint64_t missing)
@@ -55,43 +90,40 @@ static int cut_short(uint64_t size, uint64_t missing)
 
 int input_expect(const struct input *input, uint64_t size)
 {
-	uint64_t left = input->file.size - input->position;
+	uint64_t left = input->size - input->position;
 
-	return input_is_mapped(input) && size > left ? cut_short(input->file.size, size - left) : 0;
+	return input->size && size > left ? cut_short(input->size, size - left) : 0;
 }
 
-static void start_reading(struct input *input, void *data, uint64_t size)
+static int read_file(struct input *input, void *data, uint64_t size, uint64_t *checksum)
 {
-	transfer_start(&input->transfer, (struct iovec){ data, size }, (struct iovec){ 0 });
+	const struct transfer *transfer = &input->transfer;
+
+	input->available = 0;
+	errno = read_at(transfer->fd, transfer->origin + input->position, data, size, checksum);
+	if (errno == ENODATA)
+		return fail(EBADMSG, "it was cut short while it was being read");
+	return errno ? fail_errno("cannot read %s", transfer->name) : 0;
 }
 
-int input_peek(struct input *input, size_t size, struct bytes *out)
+static void consume(struct input *input, uint64_t size)
 {
-	if (input_is_mapped(input)) {
-		*out = (struct bytes){ input->file.data + input->position,
-				       input->file.size - input->position };
-		return 0;
-	}
+	uint64_t known = MIN(size, input->available);
 
-	size_t wanted = size - MIN(size, input->peeked_size);
-
-	start_reading(input, input->peeked + input->peeked_size, wanted);
-
-	int err = transfer_finish(&input->transfer);
-
-	input->peeked_size += wanted - transfer_left(&input->transfer);
-	*out = (struct bytes){ input->peeked, input->peeked_size };
-	return err;
+	if (known)
+		input->next += known;
+	input->available -= known;
+	input->position += size;
 }
 
 static void start_stream_read(struct input *input, char *data, uint64_t size)
 {
-	size_t known = MIN(size, input->peeked_size);
+	uint64_t known = MIN(size, input->available);
 
-	memcpy(data, input->peeked, known);
-	input->peeked_size -= known;
-	memmove(input->peeked, input->peeked + known, input->peeked_size);
-	start_reading(input, data + known, size - known);
+	if (known)
+		memmove(data, input->next, known);
+	transfer_start(&input->transfer, (struct iovec){ data + known, size - known },
+		       (struct iovec){ 0 });
 }
 
 static int finish_stream_read(struct input *input, uint64_t size)
@@ -99,99 +131,100 @@ static int finish_stream_read(struct input *input, uint64_t size)
 	int err = transfer_finish(&input->transfer);
 	size_t missing = transfer_left(&input->transfer);
 
-	if (err) /* the caller's memory is about to go */
+	if (err) /* the kernel must stop writing to the caller's memory */
 		transfer_close(&input->transfer);
-	input->position += size - missing;
+	consume(input, size - missing);
 	return err || !missing ? err : cut_short(input->position, missing);
 }
 
-int input_read(struct input *input, void *data, uint64_t size)
+int input_peek(struct input *input, size_t size)
+{
+	uint64_t filled = MIN(INPUT_BUFFER_SIZE, input->size - input->position);
+	int err;
+
+	if (input->available >= size || input->mapping.buffer)
+		return 0;
+	if (input->size) {
+		err = read_file(input, input->buffer, filled, NULL);
+	} else {
+		start_stream_read(input, input->buffer, size);
+		err = transfer_finish(&input->transfer);
+		filled = size - transfer_left(&input->transfer);
+	}
+	input->next = input->buffer;
+	input->available = filled;
+	return err;
+}
+
+int input_read_summed(struct input *input, void *data, uint64_t size, uint64_t *checksum)
 {
 	int err = input_expect(input, size);
 
 	if (err || !size)
 		return err;
-	if (!input_is_mapped(input)) {
+	if (!input->size) {
 		start_stream_read(input, data, size);
-		return finish_stream_read(input, size);
+		err = finish_stream_read(input, size);
+	} else if (size > MAX(input->available, INPUT_BUFFER_SIZE / 2)) {
+		err = read_file(input, data, size, checksum);
+		consume(input, size);
+		return err;
+	} else {
+		err = input_peek(input, size);
+		memcpy(data, input->next, size);
+		consume(input, size);
 	}
-	memcpy(data, input->file.data + input->position, size);
-	input->position += size;
-	return 0;
-}
-
-/* A pool commits its memory at once, and a stream may claim far more than it brings. */
-static int make_room(struct bytes *out, uint64_t size)
-{
-	if (size <= LARGEST_POOLED)
-		return bytes_alloc(out, size);
-
-	int err = host_check_headroom(size);
-
-	return err ? err : bytes_map(out, -1, 0, size, MAP_PRIVATE | MAP_ANONYMOUS);
+	if (!err && checksum)
+		*checksum = checksum_extend(*checksum, data, size);
+	return err;
 }
 
 int input_prefetch(struct input *input, uint64_t size)
 {
-	if (input_is_mapped(input) || input->ahead.buffer)
+	if (input->size || input->prefetched.buffer)
 		return 0;
 
-	int err = make_room(&input->ahead, size);
+	int err = bytes_alloc(&input->prefetched, size);
 
 	if (!err)
-		start_stream_read(input, input->ahead.data, size);
+		start_stream_read(input, input->prefetched.data, size);
 	return err;
 }
 
-int input_take(struct input *input, uint64_t size, struct bytes *out)
+int input_take(struct input *input, uint64_t size, uint64_t *checksum, struct bytes *out)
 {
-	int err = input_expect(input, size);
+	int err = input->size ? input_expect(input, size) : input_prefetch(input, size);
 
 	if (err)
 		return err;
-	if (input_is_mapped(input)) {
-		*out = (struct bytes){ input->file.data + input->position, size,
-				       shmbuf_buffer_ref(input->file.buffer) };
-		input->position += size;
-		return 0;
+	if (input->mapping.buffer) {
+		*out = (struct bytes){ input->mapping.data + input->position, size,
+				       shmbuf_buffer_ref(input->mapping.buffer) };
+		consume(input, size);
+	} else if (input->size) {
+		err = bytes_alloc(out, size);
+		return err ? err : input_read_summed(input, out->data, size, checksum);
+	} else {
+		err = finish_stream_read(input, size);
+		*out = input->prefetched;
+		input->prefetched = (struct bytes){ 0 };
 	}
-	if ((err = input_prefetch(input, size)) || (err = finish_stream_read(input, size)))
-		return err;
-	*out = input->ahead;
-	input->ahead = (struct bytes){ 0 };
-	return 0;
+	if (!err && checksum)
+		*checksum = checksum_extend(*checksum, out->data, size);
+	return err;
 }
 
 int input_skip(struct input *input, uint64_t size)
 {
-	while (size) {
-		struct bytes skipped;
-		int err = input_take(input, input_is_mapped(input) ? size : MIN(size, SKIP_STEP),
-				     &skipped);
+	int err = 0;
 
-		if (err)
-			return err;
-		size -= skipped.size;
+	if (input->size)
+		consume(input, size);
+	for (uint64_t done = 0; !input->size && done < size && !err; done += SKIP_SIZE) {
+		struct bytes skipped = { 0 };
+
+		err = input_take(input, MIN(size - done, SKIP_SIZE), NULL, &skipped);
 		bytes_release(&skipped);
 	}
-	return 0;
-}
-
-/* Both calls are advice: pages that are missing, or that are needed again, fault in as usual. */
-void input_slide_window(struct input *input, const struct bytes *bytes)
-{
-	if (bytes->buffer != input->file.buffer || bytes->size < CHECKSUM_BLOCK)
-		return;
-
-	char *pages = input->file.data - input->file_offset % HUGE_PAGE;
-	uint64_t offset = bytes->data - pages;
-	size_t lead = offset % getpagesize();
-
-	if (offset >= input->dropped + 2 * WINDOW) {
-		uint64_t size = (offset - input->dropped) / WINDOW * WINDOW - WINDOW;
-
-		madvise(pages + input->dropped, size, MADV_DONTNEED);
-		input->dropped += size;
-	}
-	madvise(bytes->data - lead, MIN(bytes->size + lead, WINDOW), MADV_POPULATE_READ);
+	return err;
 }

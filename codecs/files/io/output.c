@@ -1,9 +1,13 @@
+/* Double-buffered writing. */
 #include "codecs/files/io/output.h"
 
 #include "shmbuf/base/error.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define WRITE_BACK_UNIT (2 * MIB)
 
 int output_open(struct output *output, int fd, const char *name, double timeout)
 {
@@ -33,13 +37,26 @@ int output_wait(struct output *output)
 	return 0;
 }
 
+/* Only a hint, which does not wait for the disk. The sync reports any error. */
+static void start_write_back(struct output *output)
+{
+	uint64_t end = output->transfer.moved / WRITE_BACK_UNIT * WRITE_BACK_UNIT;
+
+	if (end > output->written_back)
+		sync_file_range(output->transfer.fd, (off_t)output->written_back,
+				(off_t)(end - output->written_back), SYNC_FILE_RANGE_WRITE);
+	output->written_back = end;
+}
+
 /* Start on what is staged, followed by `bytes`. */
 static int start_write(struct output *output, const struct bytes *bytes)
 {
 	int err = output_wait(output);
 
 	output->started += output->staged + bytes->size;
-	if (err || (output->prepare && (err = output->prepare(output->context, output->started))))
+	if (!err && output->prepare)
+		err = output->prepare(output->context, output->started);
+	if (err)
 		return err;
 	output->in_flight = shmbuf_buffer_ref(bytes->buffer);
 	transfer_start(&output->transfer,
@@ -47,22 +64,24 @@ static int start_write(struct output *output, const struct bytes *bytes)
 		       (struct iovec){ bytes->data, bytes->size });
 	output->stage ^= 1;
 	output->staged = 0;
+	if (output->write_back)
+		start_write_back(output);
 	return 0;
 }
 
 int output_write(struct output *output, const void *data, uint64_t size)
 {
-	for (uint64_t done = 0, step; done < size; done += step) {
+	for (uint64_t done = 0, length; done < size; done += length) {
 		int err = output->staged < OUTPUT_STAGE_SIZE
 				  ? 0
 				  : start_write(output, &(struct bytes){ 0 });
 
 		if (err)
 			return err;
-		step = MIN(size - done, OUTPUT_STAGE_SIZE - output->staged);
+		length = MIN(size - done, OUTPUT_STAGE_SIZE - output->staged);
 		memcpy(output->stages[output->stage] + output->staged, (const char *)data + done,
-		       step);
-		output->staged += step;
+		       length);
+		output->staged += length;
 	}
 	output->position += size;
 	return 0;
@@ -81,10 +100,4 @@ int output_flush(struct output *output)
 	int err = start_write(output, &(struct bytes){ 0 });
 
 	return err ? err : output_wait(output);
-}
-
-void output_last_byte(struct output *output, char byte)
-{
-	transfer_start(&output->transfer, (struct iovec){ &byte, 1 }, (struct iovec){ 0 });
-	output->transfer.spans[0] = (struct iovec){ 0 };
 }

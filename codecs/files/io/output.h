@@ -18,6 +18,10 @@ struct output {
 	unsigned stage;
 	size_t staged;
 
+	/* Send the data on to the disk as it comes, so that a sync at the end has little to do. */
+	bool write_back;
+	uint64_t written_back;
+
 	/* Optional: runs before each write, with the position that the write will reach. */
 	int (*prepare)(void *context, uint64_t end);
 	void *context;
@@ -37,8 +41,5 @@ int output_send(struct output *output, const struct bytes *bytes);
 /* Wait for the write in flight, and leave what is staged. */
 int output_wait(struct output *output);
 int output_flush(struct output *output);
-
-/* After the close: one try at writing `byte`, with no wait and no error. */
-void output_last_byte(struct output *output, char byte);
 
 #endif

@@ -10,13 +10,15 @@
 
 #include <stdbool.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 struct transfer {
 	int fd;
 	const char *name;
 	bool writing;
 	double timeout; /* for which nothing may move */
-	mode_t type;	/* S_IFREG, S_IFIFO, S_IFSOCK, ... */
+	struct stat opened;
+	off_t origin; /* where the descriptor of a regular file stood; else -1 */
 
 	struct iovec spans[2]; /* what has yet to move */
 	struct msghdr header;
@@ -33,8 +35,8 @@ struct transfer {
 	struct io_uring ring;
 };
 
-/* An owned descriptor for what is at `path`, or a negative errno. Waits for a FIFO's far end. */
-int transfer_open_path(const char *path, bool writing, double timeout);
+/* Get an owned descriptor for what is at `path`. Waits for a FIFO's other end. */
+int transfer_open_path(const char *path, bool writing, double timeout, int *out);
 
 /* `name` is for error messages, and must outlive the transfer. */
 int transfer_open(struct transfer *transfer, int fd, const char *name, bool writing,
@@ -53,5 +55,12 @@ static inline size_t transfer_left(const struct transfer *transfer)
 
 /* Cancels what is in flight. */
 void transfer_close(struct transfer *transfer);
+
+/* After the close: if all that moved was appended to a regular file, keep only `size` bytes of it.
+ */
+void transfer_truncate(struct transfer *transfer, uint64_t size);
+
+/* Make transfer_open() refuse to write to this pipe or socket again, in any process. */
+void transfer_mark_cut(const struct transfer *transfer);
 
 #endif
