@@ -321,26 +321,29 @@ int py_to_placement(PyObject *node, enum shmbuf_placement *placement, int *near)
 	return 0;
 }
 
-int py_to_shape(PyObject *object, int *rank, int64_t shape[SHMBUF_MAX_RANK])
+int py_to_integers(PyObject *object, const char *what, int64_t least, int64_t most, int *count,
+		   int64_t out[SHMBUF_MAX_RANK])
 {
-	if (!PyTuple_CheckExact(object) && !PySequence_Check(object)) {
-		*rank = 1;
-		return py_to_int(object, "the shape", INT64_MIN, INT64_MAX, shape);
+	/* An array of no axes has the methods of a sequence, but no length. */
+	if (!PyTuple_CheckExact(object) &&
+	    (!PySequence_Check(object) || PySequence_Size(object) < 0)) {
+		PyErr_Clear();
+		*count = 1;
+		return py_to_int(object, what, least, most, out);
 	}
 
-	PyObject *sizes = PySequence_Tuple(object);
+	PyObject *items = PySequence_Tuple(object);
 	int err = 0;
 
-	if (!sizes)
+	if (!items)
 		return PY_RAISED;
-	if (Py_SIZE(sizes) > SHMBUF_MAX_RANK)
-		err = py_fail(PyExc_ValueError, "%zd axes are past the limit of %d", Py_SIZE(sizes),
+	if (Py_SIZE(items) > SHMBUF_MAX_RANK)
+		err = py_fail(PyExc_ValueError, "%zd axes are past the limit of %d", Py_SIZE(items),
 			      SHMBUF_MAX_RANK);
-	*rank = Py_SIZE(sizes);
-	for (int axis = 0; !err && axis < *rank; axis++)
-		err = py_to_int(PyTuple_GetItem(sizes, axis), "each part of the shape", INT64_MIN,
-				INT64_MAX, &shape[axis]);
-	Py_DECREF(sizes);
+	*count = Py_SIZE(items);
+	for (int i = 0; !err && i < *count; i++)
+		err = py_to_int(PyTuple_GetItem(items, i), what, least, most, &out[i]);
+	Py_DECREF(items);
 	return err;
 }
 

@@ -60,9 +60,7 @@ static int add_tensor(struct py_call *call, struct py_message *self, struct shmb
 	PyObject *tensor = !name  ? NULL
 			   : call ? py_result(call, &entry->tensor)
 				  : py_tensor_new(&entry->tensor);
-	int err = !tensor || (self->tensors && PyDict_SetItem(self->tensors, name, tensor))
-			  ? PY_RAISED
-			  : 0;
+	bool failed = !tensor || (self->tensors && PyDict_SetItem(self->tensors, name, tensor));
 
 	/* A received tensor is never handed on, even if decoding put it in a local pool. */
 	if (tensor)
@@ -74,7 +72,7 @@ static int add_tensor(struct py_call *call, struct py_message *self, struct shmb
 		self->name = name;
 		self->tensor = tensor;
 	}
-	return err;
+	return failed ? PY_RAISED : 0;
 }
 
 PyObject *py_message_new(struct py_call *call, struct shmbuf_message *message)

@@ -173,7 +173,10 @@ int py_to_choice(PyObject *object, const char *what, const char *const *choices,
 int py_to_text(PyObject *object, const char *what, const char **out);
 
 /* An integer or a sequence of them. */
-int py_to_shape(PyObject *object, int *rank, int64_t shape[SHMBUF_MAX_RANK]);
+int py_to_integers(PyObject *object, const char *what, int64_t least, int64_t most, int *count,
+		   int64_t out[SHMBUF_MAX_RANK]);
+#define py_to_shape(object, rank, shape)                                                           \
+	py_to_integers(object, "each size", INT64_MIN, INT64_MAX, rank, shape)
 
 /* The pool given, else the default one of `device`. With neither, `*out` stays as it is. */
 int py_to_pool(PyObject *pool, PyObject *device, struct shmbuf_pool **out);

@@ -148,8 +148,7 @@ int py_input(struct py_call *call, PyObject *object, struct shmbuf_tensor *out)
 	if (borrow(&(struct foreign){ call, FOREIGN_READ, out }, object))
 		return PY_RAISED;
 
-	/* The library may go on uploading read-only memory after the call. Only a segment outlives
-	 * it. */
+	/* An upload of read-only memory may outlast the call, which is safe only for a segment. */
 	if (!(out->buffer && out->buffer->segment))
 		out->flags &= ~SHMBUF_READ_ONLY;
 	return 0;

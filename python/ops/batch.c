@@ -47,7 +47,7 @@ static int enter(struct py_batch *self)
 	return 0;
 }
 
-static int watch(PyObject *list, PyObject *object)
+static int track(PyObject *list, PyObject *object)
 {
 	const struct shmbuf_tensor *tensor = tensor_of(object);
 	bool in_pool = tensor->buffer && shmbuf_buffer_pool(tensor->buffer);
@@ -70,12 +70,12 @@ static PyObject *append_parsed(struct py_batch *self, struct op_arguments *argum
 	self->bytes += call.bytes;
 	for (int role = 0; role <= ROLE_OUT; role++)
 		if (op_is_array(arguments, role) &&
-		    watch(role == ROLE_OUT ? self->outputs : self->inputs, arguments->given[role]))
+		    track(role == ROLE_OUT ? self->outputs : self->inputs, arguments->given[role]))
 			return py_abort(&call);
 
 	PyObject *result = py_finish(&call, 0, out, &arguments->out);
 
-	if (result && !out && watch(self->outputs, result))
+	if (result && !out && track(self->outputs, result))
 		Py_CLEAR(result);
 	return result;
 }
@@ -100,7 +100,7 @@ static PyObject *batch_append(PyObject *object, PY_PARAMETERS)
 }
 
 /* Order GPU work, refuse what a send has handed over, and tell autograd of the writes. */
-static int borrow_watched(struct py_call *call, PyObject *list, bool written)
+static int borrow_tracked(struct py_call *call, PyObject *list, bool written)
 {
 	struct shmbuf_tensor unused;
 
@@ -126,8 +126,8 @@ static PyObject *batch_run(PyObject *object, PY_PARAMETERS)
 
 	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || enter(self))
 		return NULL;
-	if (py_begin(&call, arg.stream) || borrow_watched(&call, self->outputs, true) ||
-	    borrow_watched(&call, self->inputs, false))
+	if (py_begin(&call, arg.stream) || borrow_tracked(&call, self->outputs, true) ||
+	    borrow_tracked(&call, self->inputs, false))
 		goto end;
 	call.bytes = self->bytes;
 	PY_RUN(&call, err = shmbuf_batch_run(self->batch, call.stream));

@@ -47,42 +47,32 @@ static int to_number(PyObject *object, bool must_be, struct shmbuf_operand *out)
 
 static int to_axes(PyObject *object, struct op_arguments *arguments)
 {
-	bool is_list = PyTuple_Check(object) || PyList_Check(object);
-	Py_ssize_t count = is_list ? PySequence_Size(object) : 1;
+	int64_t axes[SHMBUF_MAX_RANK];
 
-	if (count > SHMBUF_MAX_RANK)
-		return py_fail(PyExc_ValueError, "%zd axes are more than any tensor has", count);
-	for (Py_ssize_t i = 0; i < count; i++) {
-		PyObject *item = is_list ? PySequence_GetItem(object, i) : Py_NewRef(object);
-		int64_t axis = 0;
-		int err = item ? py_to_int(item, "an axis", INT_MIN, INT_MAX, &axis) : PY_RAISED;
-
-		Py_XDECREF(item);
-		if (err)
-			return err;
-		arguments->axes[i] = (int)axis;
-	}
+	if (py_to_integers(object, "an axis", INT_MIN, INT_MAX, &arguments->call.axis_count, axes))
+		return PY_RAISED;
+	for (int i = 0; i < arguments->call.axis_count; i++)
+		arguments->axes[i] = (int)axes[i];
 	arguments->call.axes = arguments->axes;
-	arguments->call.axis_count = (int)count;
 	return 0;
 }
 
 /* One integer stands for both the height and the width. */
 static int to_pair(PyObject *object, const char *what, int64_t least, int64_t out[2])
 {
-	bool is_list = object && (PyTuple_Check(object) || PyList_Check(object));
-	int err = 0;
+	int64_t numbers[SHMBUF_MAX_RANK];
+	int count;
 
-	if (is_list && PySequence_Size(object) != 2)
+	if (!object)
+		return 0;
+	if (py_to_integers(object, what, least, INT32_MAX, &count, numbers))
+		return PY_RAISED;
+	if (count != 2 && (count != 1 || PyTuple_Check(object) || PyList_Check(object)))
 		return py_fail(PyExc_ValueError, "%s must be an integer or two, not %R", what,
 			       object);
-	for (int i = 0; object && !err && i < 2; i++) {
-		PyObject *item = is_list ? PySequence_GetItem(object, i) : Py_NewRef(object);
-
-		err = item ? py_to_int(item, what, least, INT32_MAX, &out[i]) : PY_RAISED;
-		Py_XDECREF(item);
-	}
-	return err;
+	out[0] = numbers[0];
+	out[1] = numbers[count - 1];
+	return 0;
 }
 
 static int to_window(PyObject *const *given, struct shmbuf_window *window)
@@ -223,8 +213,7 @@ PyObject *op_call(int op, PY_PARAMETERS)
 
 	PyObject *out = arguments.given[ROLE_OUT];
 
-	/* A registered function may keep the Tensors that it is given, so they must own their
-	 * arrays. */
+	/* A registered function may keep its Tensors, so those must own their arrays. */
 	if (py_begin(&call, arguments.given[ROLE_STREAM]) ||
 	    (op >= SHMBUF_OP_END && op_adopt(&arguments, &call, false)) ||
 	    op_borrow(&arguments, &call))

@@ -3,9 +3,9 @@
 
 #define MODULE_NAME "shmbuf._ops"
 
-/* A function's `self` is a module that holds its number, so it prints and pickles as a plain
- * function. */
-static PyModuleDef holder = { PyModuleDef_HEAD_INIT, .m_name = MODULE_NAME, .m_size = sizeof(int) };
+/* A function's `self` is a module that holds its number, so that it acts as a plain function. */
+static PyModuleDef number_module = { PyModuleDef_HEAD_INIT, .m_name = MODULE_NAME,
+				     .m_size = sizeof(int) };
 
 static PyObject *call_builtin(PyObject *self, PY_PARAMETERS)
 {
@@ -17,7 +17,7 @@ int op_of(PyObject *object)
 	PyObject *self = PyCFunction_Check(object) ? PyCFunction_GetSelf(object) : NULL;
 	const char *name;
 
-	if (self && PyModule_Check(self) && PyModule_GetDef(self) == &holder)
+	if (self && PyModule_Check(self) && PyModule_GetDef(self) == &number_module)
 		return *(int *)PyModule_GetState(self);
 	if (!PyUnicode_Check(object))
 		return py_fail_type("an operation", "a name or a function of shmbuf.ops", object);
@@ -32,7 +32,7 @@ int op_of(PyObject *object)
 static int add_builtin(PyObject *module, PyObject *module_name, int op)
 {
 	struct binding *binding = &op_bindings[op];
-	PyObject *self = PyModule_Create(&holder);
+	PyObject *self = PyModule_Create(&number_module);
 
 	if (!self)
 		return PY_RAISED;

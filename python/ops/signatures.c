@@ -8,7 +8,7 @@
 struct binding op_bindings[SHMBUF_OP_END];
 
 static const struct {
-	const char *name, *fallback;
+	const char *name, *default_text;
 } options[ROLE_END] = {
 	[ROLE_OUT] = { "out", "None" },
 	[ROLE_DTYPE] = { "dtype", "None" },
@@ -27,65 +27,65 @@ static const struct {
 	[ROLE_CHANNELS_LAST] = { "channels_last", "False" },
 };
 
-struct draft {
+struct builder {
 	struct binding *binding;
 	const struct op *op;
 	int count;
 };
 
-static void add(struct draft *draft, int role)
+static void add(struct builder *builder, int role)
 {
-	const char *name = role < SHMBUF_OP_INPUTS ? draft->op->inputs[role] : options[role].name;
+	const char *name = role < SHMBUF_OP_INPUTS ? builder->op->inputs[role] : options[role].name;
 
-	if (name && draft->count < PY_MAX_PARAMETERS) {
-		draft->binding->signature.names[draft->count] = name;
-		draft->binding->roles[draft->count++] = role;
+	if (name && builder->count < PY_MAX_PARAMETERS) {
+		builder->binding->signature.names[builder->count] = name;
+		builder->binding->roles[builder->count++] = role;
 	}
 }
 
-static void add_range(struct draft *draft, int first, int last)
+static void add_range(struct builder *builder, int first, int last)
 {
 	for (int role = first; role <= last; role++)
-		add(draft, role);
+		add(builder, role);
 }
 
-static void end_required(struct draft *draft)
+static void end_required(struct builder *builder)
 {
-	draft->binding->signature.required = draft->count;
+	builder->binding->signature.required = builder->count;
 }
 
-static void end_positional(struct draft *draft)
+static void end_positional(struct builder *builder)
 {
-	draft->binding->signature.positional = draft->count;
+	builder->binding->signature.positional = builder->count;
 }
 
 /* norm() and count() take their number before the axis, as numpy.linalg.norm() does. */
-static void add_reduction(struct draft *draft, int op)
+static void add_reduction(struct builder *builder, int op)
 {
 	bool number_first = op == SHMBUF_OP_NORM || op == SHMBUF_OP_COUNT;
 
 	if (op == SHMBUF_OP_COUNT)
-		add(draft, ROLE_CONDITION);
-	end_required(draft);
+		add(builder, ROLE_CONDITION);
+	end_required(builder);
 	if (number_first)
-		add(draft, 1);
-	add(draft, ROLE_AXIS);
-	end_positional(draft);
-	add_range(draft, draft->op->required + number_first, SHMBUF_OP_INPUTS - 1);
-	if (draft->op->family == &distance_family)
-		add(draft, ROLE_ALL_PAIRS);
-	add(draft, ROLE_KEEPDIMS);
+		add(builder, 1);
+	add(builder, ROLE_AXIS);
+	end_positional(builder);
+	add_range(builder, builder->op->required + number_first, SHMBUF_OP_INPUTS - 1);
+	if (builder->op->family == &distance_family)
+		add(builder, ROLE_ALL_PAIRS);
+	add(builder, ROLE_KEEPDIMS);
 }
 
-static void add_window(struct draft *draft, int op)
+static void add_window(struct builder *builder, int op)
 {
-	draft->binding->has_window = true;
-	add(draft, op == SHMBUF_OP_COL2IM ? ROLE_OUTPUT_SIZE : ROLE_KERNEL_SIZE);
-	end_required(draft);
-	add_range(draft, ROLE_STRIDE, ROLE_DILATION);
-	end_positional(draft);
-	add(draft, op == SHMBUF_OP_AVG_POOL2D ? ROLE_COUNT_INCLUDE_PAD : 1);
-	add(draft, ROLE_CHANNELS_LAST);
+	builder->binding->has_window = true;
+	add(builder, op == SHMBUF_OP_COL2IM ? ROLE_OUTPUT_SIZE : ROLE_KERNEL_SIZE);
+	end_required(builder);
+	add_range(builder, ROLE_STRIDE, ROLE_DILATION);
+	end_positional(builder);
+	add(builder, op == SHMBUF_OP_AVG_POOL2D ? ROLE_COUNT_INCLUDE_PAD : 1);
+	add(builder, ROLE_CHANNELS_LAST);
 }
 
 __attribute__((format(printf, 2, 3))) static void write_doc(struct binding *binding,
@@ -99,12 +99,12 @@ __attribute__((format(printf, 2, 3))) static void write_doc(struct binding *bind
 	va_end(values);
 }
 
-static void document(const struct draft *draft)
+static void document(const struct builder *builder)
 {
-	struct binding *binding = draft->binding;
+	struct binding *binding = builder->binding;
 
-	write_doc(binding, "%s(", draft->op->name);
-	for (int i = 0; i < draft->count; i++) {
+	write_doc(binding, "%s(", builder->op->name);
+	for (int i = 0; i < builder->count; i++) {
 		int role = binding->roles[i];
 
 		write_doc(binding, "%s%s%s", i ? ", " : "",
@@ -113,38 +113,38 @@ static void document(const struct draft *draft)
 		if (i < binding->signature.required)
 			continue;
 		if (role >= SHMBUF_OP_INPUTS)
-			write_doc(binding, "=%s", options[role].fallback);
-		else if (isnan(draft->op->defaults[role]))
+			write_doc(binding, "=%s", options[role].default_text);
+		else if (isnan(builder->op->defaults[role]))
 			write_doc(binding, "=None");
 		else
-			write_doc(binding, "=%g", draft->op->defaults[role]);
+			write_doc(binding, "=%g", builder->op->defaults[role]);
 	}
-	write_doc(binding, ")\n--\n\n%s.", draft->op->summary);
+	write_doc(binding, ")\n--\n\n%s.", builder->op->summary);
 }
 
 static void bind_op(int op, const struct op *row)
 {
-	struct draft draft = { &op_bindings[op], row };
+	struct builder builder = { &op_bindings[op], row };
 
-	*draft.binding =
+	*builder.binding =
 		(struct binding){ .signature.function = row->name, .numbers_from = row->required };
-	add_range(&draft, 0, row->required - 1);
+	add_range(&builder, 0, row->required - 1);
 	if (row->family == &elementwise_family) {
-		draft.binding->numbers_from = SHMBUF_OP_INPUTS;
-		end_required(&draft);
-		add_range(&draft, row->required, SHMBUF_OP_INPUTS - 1);
-		end_positional(&draft);
+		builder.binding->numbers_from = SHMBUF_OP_INPUTS;
+		end_required(&builder);
+		add_range(&builder, row->required, SHMBUF_OP_INPUTS - 1);
+		end_positional(&builder);
 	} else if (row->family == &along_family) {
-		add(&draft, ROLE_AXIS);
-		end_required(&draft);
-		end_positional(&draft);
+		add(&builder, ROLE_AXIS);
+		end_required(&builder);
+		end_positional(&builder);
 	} else if (row->family == &window_family) {
-		add_window(&draft, op);
+		add_window(&builder, op);
 	} else {
-		add_reduction(&draft, op);
+		add_reduction(&builder, op);
 	}
-	add_range(&draft, ROLE_OUT, ROLE_STREAM);
-	document(&draft);
+	add_range(&builder, ROLE_OUT, ROLE_STREAM);
+	document(&builder);
 }
 
 void op_bindings_init(void)

@@ -14,6 +14,7 @@ _DLPACK_VERSION = (1, 3)
 _PYTHON_DTYPES: dict[object, str] = {int: "int64", float: "float64", complex: "complex128"}
 _INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 _IMMUTABLE_LIBRARIES = {"jax", "jaxlib", "polars", "pyarrow", "tensorflow"}
+_SUB_BYTE = re.compile(r"u?int[1-7]$|float[46]_")
 _VIEW_ADVICE = "view('uint8') gives its bytes"
 _TORCH_ADVICE = {
     "DTensor": "call full_tensor() for the whole tensor, or to_local() for this rank's shard",
@@ -52,14 +53,18 @@ def protocol(kind: type) -> str:
     if _is_kind(kind, "numpy", "ndarray"):
         if hasattr(kind, "mask"):
             raise TypeError(
-                f"a {kind.__name__} would lose its mask; pass filled(value), or the data and the "
+                f"the {kind.__name__} would lose its mask; pass filled(value), or the data and the "
                 "mask as two arrays"
             )
         if hasattr(kind, "unit") or hasattr(kind, "units"):
-            raise TypeError(f"a {kind.__name__} would lose its unit; pass numpy.asarray() of it")
+            raise TypeError(f"the {kind.__name__} would lose its unit; pass numpy.asarray() of it")
         return "numpy"
     if _is_kind(kind, "numpy", "generic"):
-        return "numpy scalar"
+        # The buffers of the others have no format, or that of plain bytes.
+        is_builtin = (
+            kind.__module__ == "numpy" and sys.modules["numpy"].dtype(kind).kind in "biufcS"
+        )
+        return "other" if is_builtin else "numpy scalar"
     if _is_kind(kind, "torch", "Tensor"):
         torch: Any = sys.modules["torch"]
         bases = (base.__name__ for base in kind.__mro__ if base.__module__.startswith("torch."))
@@ -67,7 +72,7 @@ def protocol(kind: type) -> str:
         if advice or getattr(kind, "__torch_dispatch__") is not torch.Tensor.__torch_dispatch__:  # noqa: B009
             advice = advice or "convert it to a plain torch.Tensor"
             raise TypeError(
-                f"a {kind.__name__} does not hold its values in its own memory; {advice}"
+                f"the {kind.__name__} does not hold its values in its own memory; {advice}"
             )
         return "torch"
     if _is_kind(kind, "jax.core", "Tracer"):
@@ -86,7 +91,7 @@ def as_numpy(array: Any) -> object:
                 f"interface, not {type(array).__name__}"
             )
         if isinstance(interface, dict) and interface.get("mask") is not None:
-            raise TypeError(f"a {type(array).__name__} with a mask would lose it")
+            raise TypeError(f"the {type(array).__name__} would lose its mask")
     result = importlib.import_module("numpy").asarray(array)
     if is_scalar:
         result.flags.writeable = False
@@ -106,29 +111,30 @@ def _is_immutable(array: Any) -> bool:
         return isinstance(data, tuple) and bool(data[1])
 
 
-def export(array: Any, stream: int, for_writing: bool) -> tuple[object, bool]:
+def export(array: Any, stream: int, for_reading: bool, for_writing: bool) -> tuple[object, bool]:
     """A DLPack capsule, or None to use as_numpy(), and whether the array must not be written."""
-    if _is_kind(type(array), "jax", "Array") and re.match(
-        r"u?int[1-7]$|float[46]_", str(array.dtype)
-    ):
+    kind = type(array)
+    if _is_kind(kind, "jax", "Array") and _SUB_BYTE.match(array.dtype.name):
         return None, True  # JAX packs these, and exports only some
     if getattr(array, "null_count", 0) and not callable(array.null_count):
-        raise TypeError(f"a {type(array).__name__} would lose its nulls; fill or drop them first")
+        raise TypeError(f"the {kind.__name__} would lose its nulls; fill or drop them first")
     options: dict[str, object] = {"stream": stream} if stream else {}
-    if _is_kind(type(array), "torch", "Tensor"):
+    if _is_kind(kind, "torch", "Tensor"):
         with sys.modules["torch"].cuda.device_of(array):  # it exports only from the current GPU
             return array.__dlpack__(**options), False
     never_copy = {"copy": False} if for_writing else {}
     try:
         capsule = array.__dlpack__(**options, **never_copy, max_version=_DLPACK_VERSION)
     except TypeError:  # a producer from before DLPack 1.0
-        return array.__dlpack__(**options), _is_immutable(array)
-    # One that knows of versions, and still answers without the flags, has not said that it allows writes.
+        return array.__dlpack__(**options), not for_reading and _is_immutable(array)
+    if for_reading:
+        return capsule, False
+    # A producer that knows of the read-only flag, and leaves the flags out, has not allowed writes.
     return capsule, "dltensor_versioned" not in repr(capsule) or _is_immutable(array)
 
 
 def _locate_lazy_bits(torch: Any) -> tuple[int, int, int]:
-    """Where a tensor's conjugate and negative bits lie, since is_neg() costs as much as a small call.
+    """Where a tensor's conjugate, negative and zero bits lie. is_neg() alone takes 100 ns.
 
     Gives the word of the object that points to its TensorImpl, the word of that which holds its
     dispatch keys, and the mask. Probe tensors must confirm all three; if not, the mask is 0.

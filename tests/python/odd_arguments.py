@@ -162,10 +162,12 @@ def main(seed):
     shmbuf.put(NAME, array())
     listener = shmbuf.listen(NAME, stay_open=True)
     sender, group = shmbuf.connect(NAME), shmbuf.Group(f"{NAME}-group", 0, 1)
-    tensors = [shmbuf.zeros((2, 3)), shmbuf.zeros((), "int4"), spent(), shmbuf.encode(array(), "bf16")]
-    objects = [listener, sender, group, shmbuf.Pool(), shmbuf.Encoder("adaptive"), ops.Batch(), coo()]
+    tensors = [shmbuf.zeros((2, 3)), shmbuf.zeros((), "int4"), spent()]
+    tensors.append(shmbuf.encode(array(), "bf16"))
     messages = [shmbuf.load("good.shmbuf"), released()]
-    for label, function in public_callables([shmbuf, shmbuf.cuda, ops, *tensors, *objects, *messages]):
+    owners = [shmbuf, shmbuf.cuda, ops, *tensors, *messages, listener, sender, group]
+    owners += [shmbuf.Pool(), shmbuf.Encoder("adaptive"), ops.Batch(), coo()]
+    for label, function in public_callables(owners):
         if label in ("Tensor", "Message", "Channel", "NamedTuple"):
             attempt(label, function)
             continue

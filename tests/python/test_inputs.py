@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 import shmbuf
 from shmbuf import _interop, ops
@@ -250,21 +251,18 @@ def test_an_array_that_is_more_or_less_than_its_memory_is_refused(hint):
             call(given)
 
 
-def test_a_dtensors_error_says_what_to_call(run_python):
-    run_python(
-        """
-        import pytest, shmbuf, torch, torch.distributed as dist
-        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+def test_a_dtensors_error_says_what_to_call(monkeypatch):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        sharded = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (1,)), [Shard(0)])
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        sharded = distribute_tensor(ONES, init_device_mesh("cpu", (1,)), [Shard(0)])
         for given in (sharded, torch.nn.Parameter(sharded)):
-            with pytest.raises(TypeError, match="full_tensor.*to_local"):
+            with pytest.raises(TypeError, match=r"full_tensor.*to_local"):
                 shmbuf.decode(given)
+    finally:
         dist.destroy_process_group()
-        """,
-        env={"GLOO_SOCKET_IFNAME": "lo"},
-    )
 
 
 @pytest.mark.parametrize(

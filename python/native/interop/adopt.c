@@ -2,8 +2,7 @@
  * Tensors over other libraries' memory.
  *
  * The last reference to such a buffer may be dropped in a thread without the GIL, or under a lock
- * that a thread with the GIL is waiting for. So its owner is queued, for the interpreter to
- * release.
+ * that a thread with the GIL is waiting for. So its owner is queued for the interpreter to drop.
  */
 #include "python/native/interop/interop.h"
 #include "shmbuf/tensor/tensor.h"
@@ -44,8 +43,7 @@ static void defer_release(void *context)
 		adoption->next = first;
 	while (!atomic_compare_exchange_weak(&deferred, &first, adoption));
 
-	/* If Python's queue of pending calls is full, the next Tensor to be freed empties the list.
-	 */
+	/* If Python's queue of calls is full, the next Tensor to be freed empties the list. */
 	if (!first && Py_IsInitialized())
 		Py_AddPendingCall(release_in_pending_call, NULL);
 }

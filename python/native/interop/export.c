@@ -200,8 +200,7 @@ PyObject *tensor_dlpack(PyObject *object, PY_PARAMETERS)
 
 	bool copied = handle.data != tensor->data || request.copying == COPY_ALWAYS;
 
-	/* With stream=-1 the consumer orders the tensor's own work, but cannot know of this copy.
-	 */
+	/* With stream=-1 the consumer does its own ordering, but cannot know of this copy. */
 	if (copied && request.unordered && handle.device != SHMBUF_CPU)
 		PY_UNLOCKED(err = shmbuf_cuda_stream_synchronize(handle.device, NULL));
 	if (err) {

@@ -178,14 +178,11 @@ static int describe_dl_tensor(const struct dl_tensor *from, uint64_t flags,
 	return !padded && from->bits * dtype_lanes(dtype) < 8 ? from->bits : 0;
 }
 
-/* The capsule is not consumed, so its own destructor calls the deleter. */
-static int open_capsule(PyObject *capsule, const struct dl_tensor **out, uint64_t *flags)
+/* As describe_dl_tensor(). The capsule is not consumed, so its own destructor calls the deleter. */
+static int read_capsule(PyObject *capsule, struct shmbuf_tensor *out, uint64_t *flags)
 {
-	if (PyCapsule_IsValid(capsule, DL_CAPSULE)) {
-		*out = PyCapsule_GetPointer(capsule, DL_CAPSULE);
-		*flags = 0;
-		return 0;
-	}
+	if (PyCapsule_IsValid(capsule, DL_CAPSULE))
+		return describe_dl_tensor(PyCapsule_GetPointer(capsule, DL_CAPSULE), 0, out);
 	if (!PyCapsule_IsValid(capsule, DL_VERSIONED_CAPSULE))
 		return py_fail(PyExc_TypeError, "%R is not an unused DLPack capsule", capsule);
 
@@ -194,18 +191,13 @@ static int open_capsule(PyObject *capsule, const struct dl_tensor **out, uint64_
 	if (managed->version.major != DL_MAJOR)
 		return py_fail(PyExc_BufferError, "DLPack %u is newer than this shmbuf",
 			       managed->version.major);
-	*out = &managed->tensor;
 	*flags = managed->flags;
-	return 0;
+	return describe_dl_tensor(&managed->tensor, *flags, out);
 }
 
 int describe_capsule(PyObject *capsule, struct shmbuf_tensor *out)
 {
-	const struct dl_tensor *described;
-	uint64_t flags;
-	int bits = open_capsule(capsule, &described, &flags)
-			   ? PY_RAISED
-			   : describe_dl_tensor(described, flags, out);
+	int bits = read_capsule(capsule, out, &(uint64_t){ 0 });
 
 	return bits > 0 ? py_fail(PyExc_TypeError, "the array's values are packed") : bits;
 }
@@ -214,11 +206,8 @@ int describe_capsule(PyObject *capsule, struct shmbuf_tensor *out)
 static int import_capsule(struct foreign *foreign, PyObject *capsule, const shmbuf_stream *home)
 {
 	struct shmbuf_tensor *out = foreign->tensor;
-	const struct dl_tensor *described;
-	uint64_t flags;
-	int bits = open_capsule(capsule, &described, &flags)
-			   ? PY_RAISED
-			   : describe_dl_tensor(described, flags, out);
+	uint64_t flags = 0;
+	int bits = read_capsule(capsule, out, &flags);
 
 	if (bits < 0 || py_use_device(foreign->call, out->device))
 		return PY_RAISED;
@@ -281,8 +270,8 @@ static int describe_dlpack(struct foreign *foreign, PyObject *object)
 	if (device != SHMBUF_CPU && choose_stream(call, object, device, &home, &asked))
 		return PY_RAISED;
 
-	PyObject *answer =
-		py_interop("export", "(Oni)", object, asked, foreign->use == FOREIGN_WRITE);
+	PyObject *answer = py_interop("export", "(Onii)", object, asked,
+				      foreign->use == FOREIGN_READ, foreign->use == FOREIGN_WRITE);
 
 	if (py_hold(call, answer) || !PyArg_ParseTuple(answer, "Op", &exported, &immutable))
 		return PY_RAISED;
@@ -293,7 +282,7 @@ static int describe_dlpack(struct foreign *foreign, PyObject *object)
 	return 0;
 }
 
-/* What the fast path needs of PyTorch, from _interop.torch_objects(). */
+/* From _interop.torch_objects(). _locate_lazy_bits() there finds and verifies the two words. */
 static struct {
 	PyObject *all, *dtype, *int8, *uint8, *increment_version;
 	int impl_word, keys_word;

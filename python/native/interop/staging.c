@@ -103,8 +103,7 @@ int stage_bytes(struct foreign *foreign, const Py_ssize_t *strides, bool swapped
 	return err ? py_check(err) : use_copy(foreign, &staging->copy);
 }
 
-/* Unpack the values from `axis` on, the first of which starts at bit `at`. Returns the next `to`.
- */
+/* Unpack the axes from `axis` on, starting at bit `at`. Returns the end of the output. */
 static uint8_t *unpack(uint8_t *to, const struct shmbuf_tensor *packed, int bits, int axis,
 		       int64_t at)
 {
