@@ -205,17 +205,19 @@ static int attempt_spinning(struct shmbuf_channel *channel, const struct wait *w
 		for (int64_t resume = now_ns() + STREAM_PAUSE_NS; now_ns() < resume;)
 			cpu_relax();
 	channel->backlog = 0;
-	while (channel->link_count && spin_continue(&spin, channel->link_count)) {
+	for (size_t polls = 0; channel->link_count && spin_continue(&spin, polls);) {
+		if (spin.end_ns && (wait->wake_late || latch_is_wanted(&channel->lock))) {
+			spin_failed(&spin);
+			break;
+		}
+
 		int result = wait->attempt(channel, wait->context);
 
 		if (result != -EAGAIN) {
 			spin_succeeded(&spin);
 			return result;
 		}
-		if (spin.end_ns && (wait->wake_late || latch_is_wanted(&channel->lock))) {
-			spin_failed(&spin);
-			break;
-		}
+		polls = channel->link_count;
 	}
 	return -EAGAIN;
 }
