@@ -53,48 +53,77 @@ int bytes_alloc(struct bytes *out, uint64_t size)
 	return err;
 }
 
-struct reservation {
-	char *start;
-	size_t size;
-};
-
-static void release_reservation(void *context)
+static void unmap(void *context)
 {
-	struct reservation *space = context;
+	struct bytes *pages = context;
 
-	if (space->start != MAP_FAILED)
-		munmap(space->start, space->size);
-	free(space);
+	munmap(pages->data, pages->size);
+	free(pages);
+}
+
+/* Give `out`, which lies within `pages`, a buffer that unmaps those. A failure does so at once. */
+static int own_pages(struct bytes *out, struct bytes pages)
+{
+	struct bytes *kept = malloc(sizeof(*kept));
+
+	if (!kept) {
+		munmap(pages.data, pages.size);
+		return fail_alloc();
+	}
+	*kept = pages;
+
+	int err = shmbuf_buffer_wrap(out->data, out->size, SHMBUF_CPU, unmap, kept, &out->buffer);
+
+	if (err)
+		unmap(kept);
+	return err; /* NOLINT(clang-analyzer-unix.Malloc): the buffer owns `kept` */
 }
 
 int bytes_map(struct bytes *out, int fd, uint64_t offset, uint64_t size, int sharing)
 {
-	struct reservation *space = malloc(sizeof(*space));
-	uint64_t lead = offset % HUGE_PAGE;
-	struct shmbuf_buffer *buffer;
-	int err;
+	uint64_t lead = offset % HUGE_PAGE, reserved = lead + size + HUGE_PAGE;
+	char *space = mmap(NULL, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
-	if (!space)
-		return fail_alloc();
-	space->size = lead + size + HUGE_PAGE;
-	space->start = mmap(NULL, space->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (space == MAP_FAILED)
+		return fail_errno("cannot map %s", format_size(size).text);
 
-	char *pages = (char *)round_up((uintptr_t)space->start, HUGE_PAGE);
+	char *pages = (char *)round_up((uintptr_t)space, HUGE_PAGE);
 
-	if (space->start == MAP_FAILED ||
-	    mmap(pages, lead + size, PROT_READ | PROT_WRITE, sharing | MAP_NORESERVE | MAP_FIXED,
-		 fd, (off_t)(offset - lead)) == MAP_FAILED)
-		err = fail_errno("cannot map %s", format_size(size).text);
-	else
-		err = shmbuf_buffer_wrap(pages + lead, size, SHMBUF_CPU, release_reservation, space,
-					 &buffer);
-	if (err) {
-		release_reservation(space);
+	if (mmap(pages, lead + size, PROT_READ | PROT_WRITE, sharing | MAP_NORESERVE | MAP_FIXED,
+		 fd, (off_t)(offset - lead)) == MAP_FAILED) {
+		int err = fail_errno("cannot map %s", format_size(size).text);
+
+		munmap(space, reserved);
 		return err;
 	}
-	/* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the buffer owns `space` */
-	*out = (struct bytes){ pages + lead, size, buffer };
-	return 0;
+	*out = (struct bytes){ pages + lead, size };
+	return own_pages(out, (struct bytes){ space, reserved });
+}
+
+void bytes_arena_open(struct bytes *arena, uint64_t size)
+{
+	arena->data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	arena->size = arena->data == MAP_FAILED ? 0 : size;
+	if (arena->size)
+		madvise(arena->data, size, MADV_HUGEPAGE);
+}
+
+int bytes_arena_take(struct bytes *arena, uint64_t size, struct bytes *out)
+{
+	struct bytes pages = { arena->data, round_up(size, getpagesize()) };
+
+	if (pages.size > arena->size)
+		return bytes_alloc_private(out, size);
+	arena->data += pages.size;
+	arena->size -= pages.size;
+	*out = (struct bytes){ pages.data, size };
+	return own_pages(out, pages);
+}
+
+void bytes_arena_close(struct bytes *arena)
+{
+	if (arena->size)
+		munmap(arena->data, arena->size);
 }
 
 void bytes_release(struct bytes *bytes)

@@ -30,6 +30,14 @@ int bytes_alloc_private(struct bytes *out, uint64_t size);
  */
 int bytes_map(struct bytes *out, int fd, uint64_t offset, uint64_t size, int sharing);
 
+/*
+ * An arena lets allocations that are smaller than a huge page share huge pages. Each still goes
+ * back to the kernel by itself. One that is used up, or could not be made, falls back on the heap.
+ */
+void bytes_arena_open(struct bytes *arena, uint64_t size);
+int bytes_arena_take(struct bytes *arena, uint64_t size, struct bytes *out);
+void bytes_arena_close(struct bytes *arena);
+
 void bytes_release(struct bytes *bytes);
 
 /* Extend `checksum` over more bytes. A run may be given in parts that are whole blocks. */

@@ -4,10 +4,12 @@
 #include "codecs/codec.h"
 #include "codecs/files/run.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/memfd.h"
 #include "shmbuf/memory/segment.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 /* Touching memory past a cgroup's limit ends in an OOM kill, so headroom is read this often. */
 #define HEADROOM_INTERVAL (16 * MIB)
@@ -20,8 +22,31 @@ struct loader {
 	bool keep_encoded;
 	struct shmbuf_pool *host_pool; /* NULL for private memory */
 	uint64_t unchecked;	       /* bytes allocated since headroom was read */
+	struct bytes arena;
 	int64_t interrupt_due_ns;
 };
+
+/* Faulting in small pages costs several times the read. Smaller tensors would waste too much. */
+static bool suits_arena(uint64_t size)
+{
+	return size >= 16 * (uint64_t)getpagesize() && size < HUGE_PAGE;
+}
+
+static void open_arena(struct loader *loader, struct cast_rule rule)
+{
+	const struct shmbuf_message *table = &loader->reader->table;
+	uint64_t total = 0;
+
+	for (size_t i = 0; i < table->count; i++) {
+		const struct shmbuf_tensor *tensor = &table->entries[i].tensor;
+		uint64_t size = shmbuf_tensor_count(tensor) *
+				shmbuf_dtype_size(cast_rule_apply(rule, tensor->dtype));
+
+		total += suits_arena(size) ? round_up(size, getpagesize()) : 0;
+	}
+	if (total >= 2 * HUGE_PAGE && !loader->host_pool && !loader->reader->input.mapping.buffer)
+		bytes_arena_open(&loader->arena, total);
+}
 
 static int attach(struct loader *loader, struct shmbuf_tensor *tensor)
 {
@@ -37,7 +62,8 @@ static int attach(struct loader *loader, struct shmbuf_tensor *tensor)
 		err = host_check_headroom(size);
 	}
 	if (!err)
-		err = bytes_alloc_private(&bytes, size);
+		err = suits_arena(size) ? bytes_arena_take(&loader->arena, size, &bytes)
+					: bytes_alloc_private(&bytes, size);
 	tensor->data = bytes.data;
 	tensor->buffer = bytes.buffer;
 	return err;
@@ -214,6 +240,9 @@ static int load_tensors(struct shmbuf_reader *reader, const struct shmbuf_load_o
 	if (err)
 		return err;
 	err = reader_fail(reader, SIZE_MAX, cast_rule_make(&rule, options->dtype, &reader->table));
+	if (err)
+		return err;
+	open_arena(&loader, rule);
 	for (size_t i = 0; i < reader->table.count && !err; i++) {
 		struct shmbuf_tensor *entry = &reader->table.entries[i].tensor, loaded = { 0 };
 
@@ -227,6 +256,7 @@ static int load_tensors(struct shmbuf_reader *reader, const struct shmbuf_load_o
 			shmbuf_tensor_share(entry, &loaded);
 		shmbuf_tensor_release(&loaded);
 	}
+	bytes_arena_close(&loader.arena);
 	return err;
 }
 

@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/time.h>
@@ -180,7 +181,7 @@ enum change {
 	CHANGES
 };
 
-struct meddler {
+struct rewriter {
 	const char *path;
 	enum change change;
 	bool done;
@@ -188,18 +189,18 @@ struct meddler {
 
 static void change_once(void *context, uint64_t done, uint64_t total)
 {
-	struct meddler *meddler = context;
-	int fd = open(meddler->path, O_WRONLY);
+	struct rewriter *rewriter = context;
+	int fd = open(rewriter->path, O_WRONLY);
 
-	if (!meddler->done && done < total) {
-		if (meddler->change == OVERWRITE)
+	if (!rewriter->done && done < total) {
+		if (rewriter->change == OVERWRITE)
 			assert_int_equal(pwrite(fd, "new", 3, 5 * PIECE), 3);
-		else if (meddler->change == TRUNCATE)
+		else if (rewriter->change == TRUNCATE)
 			assert_int_equal(ftruncate(fd, 5 * PIECE), 0);
 		else
-			assert_int_equal(rename(write_whole("other", "new", 3), meddler->path), 0);
+			assert_int_equal(rename(write_whole("other", "new", 3), rewriter->path), 0);
 	}
-	meddler->done = true;
+	rewriter->done = true;
 	close(fd);
 }
 
@@ -210,7 +211,7 @@ TEST(a_file_that_changes_while_it_is_read_is_an_error_and_one_that_is_replaced_i
 	struct shmbuf_reader *reader;
 
 	for (int round = 0; round < 4 * CHANGES; round++) {
-		struct meddler meddler = { path, round % CHANGES };
+		struct rewriter rewriter = { path, round % CHANGES };
 
 		unlink(path);
 		assert_ok(shmbuf_file_save(path, &message, SAVE(.format = 1 + round / CHANGES)));
@@ -220,9 +221,9 @@ TEST(a_file_that_changes_while_it_is_read_is_an_error_and_one_that_is_replaced_i
 
 		int err = shmbuf_file_convert(
 			PATH(path), PATH(copy),
-			SAVE(.progress = change_once, .progress_context = &meddler), 0, NULL);
+			SAVE(.progress = change_once, .progress_context = &rewriter), 0, NULL);
 
-		if (meddler.change == REPLACE) {
+		if (rewriter.change == REPLACE) {
 			assert_ok(err);
 			assert_file_holds(copy, &message);
 		} else {
@@ -335,6 +336,30 @@ TEST(unknown_options_are_refused)
 	}
 }
 
+TEST(a_tensor_that_is_kept_holds_only_its_own_memory)
+{
+	const char *path = scratch_path("many.safetensors");
+	struct shmbuf_message message = { 0 }, loaded;
+	struct shmbuf_tensor kept;
+	unsigned char resident;
+
+	for (char name[] = "a"; *name <= 'e'; ++*name)
+		add_random(&message, name, SHMBUF_UINT8, SHAPE(MIB + 1));
+	assert_ok(shmbuf_file_save(path, &message, NULL));
+	assert_ok(shmbuf_file_load(path, NULL, &loaded));
+	assert_same_message(&loaded, &message);
+	shmbuf_tensor_share(&kept, &loaded.entries[2].tensor);
+
+	void *neighbour = loaded.entries[3].tensor.data;
+
+	assert_int_equal(mincore(neighbour, 1, &resident), 0);
+	shmbuf_message_release(&loaded);
+	assert_int_equal(mincore(neighbour, 1, &resident), -1);
+	assert_same_tensor(&kept, &message.entries[2].tensor);
+	shmbuf_tensor_release(&kept);
+	shmbuf_message_release(&message);
+}
+
 TEST(loading_into_a_pool_gives_its_buffers)
 {
 	const char *path = scratch_path("pooled.shmbuf");
@@ -423,6 +448,7 @@ int main(void)
 		cmocka_unit_test(a_failed_write_to_an_open_file_is_taken_back),
 		cmocka_unit_test(memory_at_any_alignment_is_saved_with_any_codec_or_cast),
 		cmocka_unit_test(unknown_options_are_refused),
+		cmocka_unit_test(a_tensor_that_is_kept_holds_only_its_own_memory),
 		cmocka_unit_test(loading_into_a_pool_gives_its_buffers),
 		cmocka_unit_test(views_are_saved_in_c_order_across_the_ends_of_runs),
 		cmocka_unit_test(a_writer_holds_several_frames_and_shows_nothing_before_its_commit),

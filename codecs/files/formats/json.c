@@ -64,7 +64,7 @@ static int32_t scan_unit(struct json *json)
 static size_t scan_escape(struct json *json, char out[4])
 {
 	static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
-	const char *simple = json->at < json->end ? memchr(letters, *json->at, 8) : NULL;
+	const char *simple = json->at < json->end && *json->at ? strchr(letters, *json->at) : NULL;
 
 	if (simple) {
 		json->at++;

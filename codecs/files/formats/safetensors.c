@@ -133,10 +133,11 @@ static bool find_hex_meta(struct json *metadata)
 
 	struct json digits = { json.at, json.at };
 
-	while (digits.end < json.end && memchr(hex_digits, *digits.end, 16))
-		json.at = ++digits.end;
-	if (digits.end == digits.at || (digits.end - digits.at) % 2 || json.at == json.end ||
-	    *json.at++ != '"' || !json_accept(&json, "}"))
+	while (digits.end < json.end && *digits.end && strchr(hex_digits, *digits.end))
+		digits.end++;
+	json.at = digits.end;
+	if (digits.end == digits.at || (digits.end - digits.at) % 2 || !json_accept(&json, "\"") ||
+	    *digits.end != '"' || !json_accept(&json, "}"))
 		return false;
 	*metadata = digits;
 	return true;
@@ -165,7 +166,7 @@ static int read_metadata(struct shmbuf_message *table, struct json text)
 	return 0;
 }
 
-/* Read a key and its colon. One that does not fit, or holds a NUL, is cut: see the length. */
+/* A key and its colon. */
 static bool scan_key(struct json *json, char *key, size_t capacity, size_t *length)
 {
 	return json_read_string(json, key, capacity, length) && json_accept(json, ":");
@@ -178,34 +179,38 @@ static bool scan_offsets(struct json *json, struct row *row)
 	       json_accept(json, "]");
 }
 
+/* Note where a value that begins with `opening` lies, and pass over it. */
+static bool scan_field(struct json *json, char opening, const char **field)
+{
+	if (*field || !json_accept(json, ""))
+		return false;
+	*field = json->at;
+	return json_skip(json) && **field == opening;
+}
+
 /* Returns whether the row has each of its three fields, and only once. */
 static bool scan_row(struct json *json, struct row *row)
 {
-	bool good = json_accept(json, "{"), has_offsets = false;
+	bool good = json_accept(json, "{");
+	unsigned offsets = 0;
 
 	for (size_t i = 0, length; json_next(json, "}", i, &good); i++) {
 		char key[16];
 
-		if (!scan_key(json, key, sizeof(key), &length) || !json_accept(json, ""))
+		if (!scan_key(json, key, sizeof(key), &length))
 			return false;
-
-		const char **field = !strcmp(key, "dtype")   ? &row->dtype
-				     : !strcmp(key, "shape") ? &row->shape
-							     : NULL;
-
-		if (!strcmp(key, "data_offsets")) {
-			good = !has_offsets && scan_offsets(json, row);
-			has_offsets = true;
-		} else if (field) {
-			good = !*field;
-			*field = json->at;
-			good &= json_skip(json);
+		if (!strcmp(key, "dtype")) {
+			good = scan_field(json, '"', &row->dtype);
+		} else if (!strcmp(key, "shape")) {
+			good = scan_field(json, '[', &row->shape);
+		} else if (!strcmp(key, "data_offsets")) {
+			good = scan_offsets(json, row);
+			offsets++;
 		} else {
 			good = json_skip(json);
 		}
 	}
-	return good && has_offsets && row->dtype && *row->dtype == '"' && row->shape &&
-	       *row->shape == '[';
+	return good && offsets == 1 && row->dtype && row->shape;
 }
 
 static int malformed(const struct json *json, const char *text)

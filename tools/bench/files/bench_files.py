@@ -1,11 +1,13 @@
-"""Opening a stored entry, and loading and saving files, beside the safetensors package."""
+"""Opening a stored entry, and loading and saving files, beside safetensors and NumPy."""
 
 import os
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 from harness import compare, wanted
+from safetensors import numpy as safetensors_numpy
 from safetensors.torch import load_file, save_file
 
 import shmbuf
@@ -49,24 +51,51 @@ def store_cases(folder):
     )
 
 
-def file_cases(folder, name, tensors):
-    path = folder / "theirs.safetensors"
+def save_new(save, path):
+    path.unlink(missing_ok=True)
+    save(path)
+
+
+def save_and_sync(tensors, path):
     save_file(tensors, path)
-    for extension in ["safetensors", "shmbuf"]:
-        ours = folder / f"ours.{extension}"
-        shmbuf.save(ours, tensors)
-        compare(
-            f"file/save/{extension}/{name}",
-            lambda ours=ours: shmbuf.save(ours, tensors),
-            "safetensors",
-            lambda: save_file(tensors, path),
-        )
-        compare(
-            f"file/load-and-read/{extension}/{name}",
-            lambda ours=ours: read_every_page(shmbuf.load(ours)),
-            "safetensors",
-            lambda: read_every_page(load_file(path)),
-        )
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def file_cases(folder, name, tensors, extension):
+    ours, theirs = folder / f"ours.{extension}", folder / "theirs.safetensors"
+    save_file(tensors, theirs)
+    shmbuf.save(ours, tensors)
+    compare(
+        f"file/save/{extension}/{name}",
+        lambda: save_new(lambda path: shmbuf.save(path, tensors), ours),
+        "safetensors",
+        lambda: save_new(lambda path: save_file(tensors, path), theirs),
+    )
+    compare(
+        f"file/replace/{extension}/{name}",
+        lambda: shmbuf.save(ours, tensors),
+        "safetensors and fsync",
+        lambda: save_and_sync(tensors, theirs),
+    )
+    compare(
+        f"file/load/{extension}/{name}",
+        lambda: shmbuf.load(ours),
+        "safetensors.numpy",
+        lambda: safetensors_numpy.load_file(theirs),
+    )
+    compare(
+        f"file/map-and-read/{extension}/{name}",
+        lambda: read_every_page(shmbuf.load(ours, mmap=True)),
+        "safetensors.torch",
+        lambda: read_every_page(load_file(theirs)),
+    )
+
+
+def npy_case(folder, name, size):
+    path = folder / f"{name}.npy"
+    np.save(path, np.ones(size, np.uint8))
+    compare(f"file/load/npy/{name}", lambda: shmbuf.load(path), "numpy.load", lambda: np.load(path))
 
 
 def main():
@@ -74,8 +103,15 @@ def main():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         store_cases(Path(folder))
     with tempfile.TemporaryDirectory() as folder:
-        file_cases(Path(folder), "128MiB", weights(128 * MIB))
-        file_cases(Path(folder), "2000-small", {f"w{i}": torch.randn(256) for i in range(2000)})
+        models = {
+            "128MiB": weights(128 * MIB),
+            "2000-small": {f"w{i}": torch.randn(256) for i in range(2000)},
+        }
+        for name, tensors in models.items():
+            for extension in ["safetensors", "shmbuf"]:
+                file_cases(Path(folder), name, tensors, extension)
+        npy_case(Path(folder), "4KiB", PAGE)
+        npy_case(Path(folder), "128MiB", 128 * MIB)
 
 
 if __name__ == "__main__":

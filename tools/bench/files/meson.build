@@ -1,1 +1,1 @@
-bench_sources += files('convert.c')
+bench_sources += files('convert.c', 'load.c')
