@@ -116,7 +116,8 @@ static int exchange_headers(struct call *call)
 	if (err)
 		return err;
 	own->flags = call->flags;
-	memcpy(&own->signature, &call->signature, size);
+	/* GCC makes `rep movs` of a memcpy() here, which is slow to start. */
+	memmove(&own->signature, &call->signature, size);
 	err = group_advance(group, call->timeout);
 	if (err)
 		return err;

@@ -22,7 +22,8 @@ struct request {
 	struct shmbuf_tensor *out;
 	int root;
 	bool gets_no_result, only_root_sends;
-	struct shmbuf_reduce_options options; /* one that does not reduce has only the stream */
+	const struct shmbuf_reduce_options *options; /* of a reduction, where it is never NULL */
+	shmbuf_stream stream;
 };
 
 /* Contiguous tensors that are used in place of the caller's, where those will not do. */
@@ -46,11 +47,12 @@ static int describe_tensor(struct call *call, const struct request *request)
 	call->signature.root = request->root;
 	call->signature.dtype = tensor->dtype;
 	call->signature.rank = tensor->rank;
-	memcpy(call->signature.shape, tensor->shape, tensor->rank * sizeof(tensor->shape[0]));
+	/* GCC makes `rep movs` of a memcpy() here, which is slow to start. */
+	memmove(call->signature.shape, tensor->shape, tensor->rank * sizeof(tensor->shape[0]));
 	call->bytes = shmbuf_tensor_nbytes(tensor);
 	call->senders = request->only_root_sends ? RANK_BIT(request->root) : all_ranks(call->group);
 	call->device = tensor->device;
-	call->stream = request->options.stream;
+	call->stream = request->stream;
 	call->flags = call->flags_of_any = tensor->device == SHMBUF_CPU ? 0 : FLAG_ON_GPU;
 	return 0;
 }
@@ -59,7 +61,7 @@ static int describe_tensor(struct call *call, const struct request *request)
 static int use_residual(struct call *call, const struct request *request, const struct codec *codec,
 			struct shmbuf_encode_options *encoding)
 {
-	const struct shmbuf_reduce_options *options = &request->options;
+	const struct shmbuf_reduce_options *options = request->options;
 	struct shmbuf_tensor *given = options->residual;
 	struct residual *kept;
 
@@ -99,7 +101,7 @@ static int describe_codec(struct call *call, const struct request *request,
 			  struct shmbuf_encode_options *encoding)
 {
 	struct shmbuf_codec_spec spec;
-	int err = shmbuf_codec_parse(request->options.codec, &spec);
+	int err = shmbuf_codec_parse(request->options->codec, &spec);
 
 	if (err)
 		return err;
@@ -107,6 +109,7 @@ static int describe_codec(struct call *call, const struct request *request,
 		return 0;
 	call->signature.codec = spec.codec;
 	call->signature.codec_parameter = spec.parameter;
+	*encoding = (struct shmbuf_encode_options){ .stream = call->stream };
 
 	const struct codec *codec = codec_find(spec.codec);
 
@@ -239,11 +242,11 @@ static int prepare(struct call *call, const struct request *request,
 {
 	int err = describe_tensor(call, request);
 
-	if (!err && collectives[request->collective].reduces)
-		err = describe_reduction(call, &request->options);
+	if (!err && request->options)
+		err = describe_reduction(call, request->options);
 	if (!err)
 		err = use_operands(call, request, temporaries);
-	if (!err && request->options.codec)
+	if (!err && request->options && request->options->codec)
 		err = describe_codec(call, request, encoding);
 	if (err)
 		return err;
@@ -308,7 +311,7 @@ static int deliver(const struct call *call, struct shmbuf_tensor *out)
 
 static int run(struct shmbuf_group *group, const struct request *request, double timeout)
 {
-	struct shmbuf_encode_options encoding = { .stream = request->options.stream };
+	struct shmbuf_encode_options encoding; /* set if there is a codec */
 	struct temporaries temporaries;
 	struct call call;
 	int err = call_begin(&call, group, request->collective, timeout);
@@ -325,14 +328,22 @@ static int run(struct shmbuf_group *group, const struct request *request, double
 	return call_end(&call, err);
 }
 
+static int run_reduction(struct shmbuf_group *group, struct request *request,
+			 const struct shmbuf_reduce_options *options, double timeout)
+{
+	static const struct shmbuf_reduce_options defaults;
+
+	request->options = options ? options : &defaults;
+	request->stream = request->options->stream;
+	return run(group, request, timeout);
+}
+
 int shmbuf_group_all_reduce(struct shmbuf_group *group, struct shmbuf_tensor *tensor,
 			    const struct shmbuf_reduce_options *options, double timeout)
 {
 	struct request request = { COLLECTIVE_ALL_REDUCE, tensor, .out = tensor };
 
-	if (options)
-		request.options = *options;
-	return run(group, &request, timeout);
+	return run_reduction(group, &request, options, timeout);
 }
 
 int shmbuf_group_reduce(struct shmbuf_group *group, struct shmbuf_tensor *out,
@@ -342,9 +353,7 @@ int shmbuf_group_reduce(struct shmbuf_group *group, struct shmbuf_tensor *out,
 	struct request request = { COLLECTIVE_REDUCE, tensor, .out = out, .root = root,
 				   .gets_no_result = root != group->rank };
 
-	if (options)
-		request.options = *options;
-	return run(group, &request, timeout);
+	return run_reduction(group, &request, options, timeout);
 }
 
 int shmbuf_group_broadcast(struct shmbuf_group *group, struct shmbuf_tensor *tensor, int root,
@@ -356,7 +365,7 @@ int shmbuf_group_broadcast(struct shmbuf_group *group, struct shmbuf_tensor *ten
 				   .root = root,
 				   .gets_no_result = root == group->rank,
 				   .only_root_sends = true,
-				   .options.stream = stream };
+				   .stream = stream };
 
 	return run(group, &request, timeout);
 }
@@ -366,7 +375,7 @@ int shmbuf_group_all_gather(struct shmbuf_group *group, struct shmbuf_tensor *ou
 			    double timeout)
 {
 	struct request request = { COLLECTIVE_ALL_GATHER, tensor, .out = out,
-				   .options.stream = stream };
+				   .stream = stream };
 
 	return run(group, &request, timeout);
 }
