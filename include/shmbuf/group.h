@@ -6,11 +6,13 @@
  *     shmbuf_group_close(group);
  *
  * Every rank makes the same calls in the same order, one at a time. Tensors are raw, with any
- * strides, on the host or a GPU; ranks need not agree on where. No peer writes a tensor after the
- * call has returned. A timeout bounds each wait for a peer. The calls fail in two ways:
+ * strides and alignment, on the host or a GPU; ranks need not agree on where. No rank ever writes
+ * another's tensor. A timeout bounds each wait for a peer. The calls fail in three ways:
  *
  *   -EINVAL      The ranks disagree on the call, or one cannot make it. That one gets its own code.
  *                Nothing has changed, and the group goes on working.
+ *   -ERANGE      An integer sum does not fit its dtype. Every rank gets this, nothing has changed,
+ *                and the group goes on working.
  *   -EOWNERDEAD  A rank died, closed the group or gave up in mid-call; or, with -ETIMEDOUT, did not
  *                come in time. The output is undefined, and every later call fails alike. Close the
  *                group, and join a new one, under the same name if you like.
@@ -75,16 +77,14 @@ struct shmbuf_reduce_options {
 	uint64_t reserved[4];
 };
 
-/**
- * In place. Every rank gets the bits that shmbuf_accumulate() gives for the inputs in rank order.
- */
+/** In place. Every rank gets the bits of shmbuf_accumulate() for the inputs in rank order. */
 SHMBUF_API int shmbuf_group_all_reduce(struct shmbuf_group *group, struct shmbuf_tensor *tensor,
 				       const struct shmbuf_reduce_options *options, double timeout);
 
 /**
  * The same result, for `root` alone.
- * @param out  On the root: `tensor` itself, or one of its shape, dtype and device. Unused
- * elsewhere.
+ * @param out  On the root: `tensor` itself, a zeroed one, or one of its shape, dtype and device.
+ *             The other ranks may give NULL.
  */
 SHMBUF_API int shmbuf_group_reduce(struct shmbuf_group *group, struct shmbuf_tensor *out,
 				   const struct shmbuf_tensor *tensor, int root,

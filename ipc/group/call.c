@@ -9,6 +9,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#define PREFETCH_BYTES (4 * KIB)
+
 int call_begin(struct call *call, struct shmbuf_group *group, enum collective collective,
 	       double timeout)
 {
@@ -104,6 +106,23 @@ static int report_decline(const struct shmbuf_group *group)
 		    group->name, (int)sizeof(reason), reason);
 }
 
+/*
+ * Lets the peers' tensors come from their caches while the headers are compared. Unless this is
+ * inlined, GCC drops the call as one that has no effect.
+ */
+static inline __attribute__((always_inline)) void prefetch_inline_buffers(const struct call *call)
+{
+	const struct shmbuf_group *group = call->group;
+	size_t bytes = MIN(call->bytes, PREFETCH_BYTES);
+
+	FOR_EACH_PEER(rank, group) {
+		const char *buffer = inline_buffer(group, rank, group->phase);
+
+		for (size_t at = 0; at < bytes && call->senders & RANK_BIT(rank); at += CACHE_LINE)
+			__builtin_prefetch(buffer + at);
+	}
+}
+
 /* Post the signature and the flags, and read the peers'. Sets `in_progress` if all agree. */
 static int exchange_headers(struct call *call)
 {
@@ -121,6 +140,8 @@ static int exchange_headers(struct call *call)
 	err = group_advance(group, call->timeout);
 	if (err)
 		return err;
+	if (call->target && call_is_inline(call))
+		prefetch_inline_buffers(call);
 	call->flags_of_any = call->flags_of_all = call->flags;
 	FOR_EACH_PEER(rank, group) {
 		const struct phase_header *header = header_of(group, rank);

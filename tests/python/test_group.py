@@ -62,6 +62,43 @@ def test_reduce_broadcast_and_all_gather(on_ranks):
         np.testing.assert_array_equal(stacks, [[values(0), values(1)]] * 2)
 
 
+def misaligned(array):
+    copy = np.empty(array.nbytes + 1, "uint8")[1:].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    assert not copy.flags.aligned
+    return copy
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (300, 401)])
+def test_inputs_and_outputs_may_be_misaligned(on_ranks, shape):
+    both = np.stack([values(0, shape), values(1, shape)])
+
+    def body(group):
+        own = both[group.rank]
+        assert (group.all_reduce(misaligned(own)) == both.sum(0)).all()
+        assert (group.broadcast(misaligned(own), root=1) == both[1]).all()
+        assert (group.all_gather(misaligned(own), misaligned(0 * both)) == both).all()
+        total = group.reduce(misaligned(own), out=misaligned(own))
+        assert group.rank or (total == both.sum(0)).all()
+        residual = misaligned(0 * own)
+        sent = group.all_reduce(misaligned(own), codec="int8", residual=residual)
+        np.testing.assert_allclose(sent + group.all_reduce(residual), both.sum(0), atol=1e-5)
+
+    on_ranks(2, body)
+
+
+@pytest.mark.parametrize("dtype", ["complex128", "clongdouble"])
+def test_dtypes_without_arithmetic_are_copied_but_not_reduced(on_ranks, dtype):
+    def body(group):
+        own = np.arange(3000).astype(dtype) * 1j + group.rank
+        with pytest.raises(ValueError, match="cannot reduce"):
+            group.all_reduce(own)
+        assert (group.all_gather(own, np.empty((2, 3000), dtype))[group.rank] == own).all()
+        return group.broadcast(own, root=1)
+
+    np.testing.assert_array_equal(on_ranks(2, body), [np.arange(3000) * 1j + 1] * 2)
+
+
 @pytest.mark.parametrize("codec", ["int8", "threshold:0.5", "adaptive:0.3"])
 def test_what_a_codec_holds_back_is_in_the_residuals(on_ranks, codec):
     def body(group):

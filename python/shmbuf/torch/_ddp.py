@@ -24,8 +24,8 @@ from ._ddp_scale import Scaler, loss_scale, watch_scalers
 # Positions in a sparse message have 32 bits, and DDP's first bucket can be the whole model.
 MAX_MESSAGE_ELEMENTS = 2**30
 
-# For `adaptive` without a density. A small message costs a round trip all the same, and a small
-# model has no gradients to spare. At the densest it is a bitmap, a sixteenth of the raw size.
+# For `adaptive` without a density. A small bucket sends a larger share: its time is mostly latency,
+# and a small model suffers most from sparse updates. DENSEST gives a bitmap, 1/16 of the raw size.
 SPARSEST, DENSEST, FEWEST_SENT = 0.01, 0.1, 2**14
 
 
@@ -76,8 +76,8 @@ class HookState:
         self._keys: dict[int, str] = {}
         self._machines: Machines | None = None
         self._streams: dict[int, torch.cuda.Stream] = {}
-        self._inward = ThreadPoolExecutor(1, "shmbuf-ddp-in")
-        self._outward = ThreadPoolExecutor(1, "shmbuf-ddp-out")
+        self._local_thread = ThreadPoolExecutor(1, "shmbuf-ddp-local")
+        self._remote_thread = ThreadPoolExecutor(1, "shmbuf-ddp-remote")
         self._last_bucket: int | None = None
         self._unagreed_scale: float | None = None
         self._loss_scale = 1.0
@@ -125,12 +125,12 @@ class HookState:
         """A rank that has run out of data no longer follows the scale, but may be the leader."""
         if self._unagreed_scale is not None:
             own = torch.tensor(self._unagreed_scale, dtype=torch.float64, device="cpu")
-            self._loss_scale = max(machines.inward.all_gather(own).tolist()) or 1.0
+            self._loss_scale = max(machines.reductions.all_gather(own).tolist()) or 1.0
             self._unagreed_scale = None
 
-    def _note_overflow(self, done: "torch.futures.Future[torch.Tensor]") -> torch.Tensor:
+    def _check_sparse(self, done: "torch.futures.Future[torch.Tensor]") -> torch.Tensor:
         sparse = done.wait()
-        self._residuals.note(_is_finite(sparse._values()))
+        self._residuals.record_result(_is_finite(sparse._values()))
         return sparse
 
     def _find_residual(self, bucket: GradBucket, like: torch.Tensor) -> BucketResidual:
@@ -152,7 +152,7 @@ class HookState:
             self._start_step()
         self._last_bucket = bucket.index()
         if gradients.is_sparse:
-            return allreduce_hook(machines.group, bucket).then(self._note_overflow)
+            return allreduce_hook(machines.group, bucket).then(self._check_sparse)
         dtype = gradients.dtype
         if self._is_lossy:
             dtype = torch.promote_types(dtype, torch.float32)
@@ -165,7 +165,7 @@ class HookState:
             self._side_stream(bucket) if gradients.is_cuda else None,
             torch.futures.Future(devices=[gradients.device] if gradients.is_cuda else None),
         )
-        self._inward.submit(self._run, self._add_within_machine, job)
+        self._local_thread.submit(self._run, self._add_within_machine, job)
         # DDP sees an exception only if a callback raises it.
         return job.done.then(lambda done: done.wait())
 
@@ -190,12 +190,13 @@ class HookState:
 
     def _add_within_machine(self, machines: Machines, job: _Job) -> None:
         if self.codec == "raw" and len(machines.ranks) == 1:
-            job.done.set_result(machines.inward.all_reduce(job.gradients, "mean"))
+            job.done.set_result(machines.reductions.all_reduce(job.gradients, "mean"))
             return
         self._agree_on_scale(machines)
         share = self._take_share(machines, job)
         if job.residual:
-            # The new residual starts as the share, so it is the old one that stays unchanged.
+            # encode() changes only `residual`, so the old residual is given as the input, and the
+            # share as `residual`. The old one then survives a step that has to be discarded.
             parts = zip(_split(job.residual.kept), _split(share), strict=True)
             with job.residual.withholding_unused():
                 job.messages = [
@@ -203,7 +204,7 @@ class HookState:
                 ]
         elif machines.is_leader and self.codec != "raw":
             job.messages = [shmbuf.encode(part, self.codec) for part in _split(share)]
-        self._outward.submit(self._run, self._add_across_machines, job)
+        self._remote_thread.submit(self._run, self._add_across_machines, job)
 
     def _spec_for(self, part: torch.Tensor) -> str:
         if self.codec != "adaptive":
@@ -215,8 +216,8 @@ class HookState:
         share = job.residual.draft if job.residual else job.gradients
         weight, unscale = 1 / machines.group.size(), 1 / self._loss_scale
         if job.like.dtype == job.gradients.dtype:
-            machines.inward.reduce(job.gradients, scale=weight * unscale, out=share)
-        elif machines.inward.reduce(job.gradients, scale=weight) is not None:
+            machines.reductions.reduce(job.gradients, scale=weight * unscale, out=share)
+        elif machines.reductions.reduce(job.gradients, scale=weight) is not None:
             shmbuf.accumulate([job.gradients], share, scale=unscale)
         return share
 
@@ -229,8 +230,8 @@ class HookState:
                 messages = machines.exchange(own, job.like[: len(part)])
                 shmbuf.accumulate(messages, part, scale=self._loss_scale)
         if job.residual:
-            self._residuals.propose(job.residual)
-            self._residuals.note(_is_finite(job.gradients))
+            self._residuals.mark_written(job.residual)
+            self._residuals.record_result(_is_finite(job.gradients))
         job.done.set_result(job.gradients)
 
 

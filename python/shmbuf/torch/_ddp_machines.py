@@ -32,7 +32,7 @@ def _is_reachable(name: str) -> bool:
 
 
 def find_machines(group: dist.ProcessGroup, label: str | None) -> dict[str, list[int]]:
-    """A fresh name for each machine, and its ranks. Host names prove nothing, so each one tries."""
+    """A fresh name for each machine, and its ranks: those that can connect to each other."""
     own = f"ddp-{secrets.token_hex(8)}"
     with shmbuf.listen(own):
         reachable = (
@@ -52,7 +52,7 @@ def find_machines(group: dist.ProcessGroup, label: str | None) -> dict[str, list
 
 
 class Machines:
-    """One rank's ways to the others. The first rank of each machine, its leader, speaks for it."""
+    """A rank's groups. Only a machine's first rank, its leader, talks to other machines."""
 
     def __init__(self, group: dist.ProcessGroup, label: str | None, timeout: float) -> None:
         machines = find_machines(group, label)
@@ -61,9 +61,9 @@ class Machines:
         self.ranks = [[dist.get_global_rank(group, r) for r in each] for each in machines.values()]
         self.group = group
         self.is_leader = rank == 0
-        # One bucket is added up while the one before is spread, so each has a group to itself.
-        self.inward = shmbuf.Group(f"{name}-in", rank, size, timeout)
-        self.outward = shmbuf.Group(f"{name}-out", rank, size, timeout)
+        # One thread reduces a bucket while another broadcasts the one before, so each has a group.
+        self.reductions = shmbuf.Group(f"{name}-in", rank, size, timeout)
+        self.broadcasts = shmbuf.Group(f"{name}-out", rank, size, timeout)
         self._leaders: dist.ProcessGroup | None = None
         if len(machines) > 1:
             is_world = group is dist.group.WORLD
@@ -76,14 +76,14 @@ class Machines:
             self._leaders = leaders if isinstance(leaders, dist.ProcessGroup) else None
 
     def close(self) -> None:
-        self.inward.close()
-        self.outward.close()
+        self.reductions.close()
+        self.broadcasts.close()
 
     def add_up(self, share: torch.Tensor) -> None:
         """Replace every rank's tensor by the sum of the leaders'."""
         if self.is_leader:
             dist.all_reduce(share, group=self._leaders)
-        self.outward.broadcast(share)
+        self.broadcasts.broadcast(share)
 
     def exchange(self, message: shmbuf.Tensor | None, like: torch.Tensor) -> list[shmbuf.Tensor]:
         """Every machine's message, given the leaders'. Each decodes to a tensor like `like`."""
@@ -92,14 +92,14 @@ class Machines:
         if message is not None:
             header = torch.tensor([CODEC_NAMES.index(message.codec), message.nbytes], device=device)
             self._gather_from_leaders(headers, header)
-        codecs, sizes = self.outward.broadcast(headers.cpu()).T.tolist()
+        codecs, sizes = self.broadcasts.broadcast(headers.cpu()).T.tolist()
         payloads = torch.empty((count, max(sizes)), dtype=torch.uint8, device=device)
         if message is not None:
             own = from_dlpack(message.payload)
             self._gather_from_leaders(
                 payloads, torch.nn.functional.pad(own, (0, max(sizes) - len(own)))
             )
-        self.outward.broadcast(payloads)
+        self.broadcasts.broadcast(payloads)
         return [
             shmbuf.from_payload(payload[:size], CODEC_NAMES[codec], like.dtype, like.shape)
             for payload, codec, size in zip(payloads, codecs, sizes, strict=True)

@@ -79,12 +79,12 @@ class Residuals:
             self._buckets[layout] = bucket
         return self._buckets[layout]
 
-    def propose(self, bucket: BucketResidual) -> None:
-        """Say that the bucket's draft is written."""
+    def mark_written(self, bucket: BucketResidual) -> None:
+        """Have commit() keep this bucket's draft."""
         self._drafted.append(bucket)
 
-    def note(self, is_finite: bool) -> None:
-        """Say how some of this step's gradients came out. Any thread may."""
+    def record_result(self, is_finite: bool) -> None:
+        """Record whether a bucket of this step came out finite. Any thread may call this."""
         if not is_finite:
             self._overflowed = True
 
