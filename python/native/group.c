@@ -24,11 +24,7 @@ static void raise_group_error(int err)
 {
 	struct shmbuf_lost_rank lost = shmbuf_last_lost_rank();
 
-	if (PyErr_Occurred())
-		return;
-	if (err == -ERANGE)
-		PyErr_Format(PyExc_OverflowError, "%s", shmbuf_last_error());
-	else if (err == -EOWNERDEAD || err == -ETIMEDOUT)
+	if ((err == -EOWNERDEAD || err == -ETIMEDOUT) && !PyErr_Occurred())
 		py_raise_with(err, Py_BuildValue("{sisisi}", "rank", lost.rank, "peer", lost.rank,
 						 "pid", lost.pid));
 	else
