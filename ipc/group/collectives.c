@@ -374,8 +374,7 @@ int shmbuf_group_all_gather(struct shmbuf_group *group, struct shmbuf_tensor *ou
 			    const struct shmbuf_tensor *tensor, shmbuf_stream stream,
 			    double timeout)
 {
-	struct request request = { COLLECTIVE_ALL_GATHER, tensor, .out = out,
-				   .stream = stream };
+	struct request request = { COLLECTIVE_ALL_GATHER, tensor, .out = out, .stream = stream };
 
 	return run(group, &request, timeout);
 }

@@ -40,18 +40,26 @@ static uint64_t missing_ranks(const struct shmbuf_group *group)
 	return ranks;
 }
 
-static int check_identity(struct shmbuf_group *group, const struct identity *who)
+/*
+ * Two claims to one rank may come from a process that has left and tries again, and they are read
+ * in either order. Returns -EPIPE if this is the old one.
+ */
+static int check_identity(struct shmbuf_group *group, const struct member *peer)
 {
-	/* What seems a second claim to a rank may come from one that has left and tries again. */
+	const struct identity *who = &peer->identity;
+	bool is_free =
+		who->rank >= 0 && who->rank < group->size && !group->members[who->rank].control;
 	int err = group_poll(group, NULL, 0, 0);
 
 	if (err)
 		return err;
+	if (!is_free && poll(&(struct pollfd){ peer->socket }, 1, 0) > 0)
+		return -EPIPE;
 	if (who->size != group->size)
 		error_record("the ranks of the group '%s' disagree on its size: rank 0 says %d, "
 			     "and rank %d says %d",
 			     group->name, group->size, who->rank, who->size);
-	else if (who->rank < 0 || who->rank >= group->size || group->members[who->rank].control)
+	else if (!is_free)
 		error_record("two processes joined the group '%s' as rank %d", group->name,
 			     who->rank);
 	else
@@ -72,12 +80,13 @@ static int admit(struct shmbuf_group *group, int socket, double timeout)
 		err = member_take_hello(&peer, &record, fd);
 	if (!err)
 		err = control_consume(socket);
+	if (!err)
+		err = check_identity(group, &peer);
 
 	/* Something that is no rank, or has gone already, does not keep the group from forming. */
-	bool ignored = err == -EPIPE || err == -EPROTO || err == -EBADMSG;
+	bool ignored =
+		!group->control->failed && (err == -EPIPE || err == -EPROTO || err == -EBADMSG);
 
-	if (!err)
-		err = check_identity(group, &peer.identity);
 	record = group_hello(group, &fd);
 	if (err) {
 		/* The control block tells a peer of another version, or a refused one, the cause.

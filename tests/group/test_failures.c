@@ -1,5 +1,7 @@
 /* What each rank is told when another disagrees, leaves, stops or dies. */
+#include "ipc/common/rendezvous.h"
 #include "ipc/group/group_private.h"
+#include "shmbuf/base/process.h"
 #include "tests/faults/faults_support.h"
 #include "tests/group/ranks.h"
 
@@ -474,6 +476,41 @@ TEST(ranks_that_disagree_on_the_size_or_a_number_fail_to_join)
 		child_join(trio[i]);
 }
 
+static bool note_waiting(void)
+{
+	shared->ready++;
+	return false;
+}
+
+static void join_and_reduce(void)
+{
+	check_all_reduce(join(), 10, PRIVATE);
+}
+
+/* Rank 0 is stopped while rank 1 gives up and comes again, so it finds both connections at once. */
+TEST(a_rank_that_tries_again_is_not_taken_for_a_second_one)
+{
+	pid_t first = start_rank(0, 3, join_and_reduce);
+	struct shmbuf_group *group;
+	char address[sizeof(group_name) + 8];
+
+	snprintf(address, sizeof(address), "group:%s", group_name);
+	fd_close(rendezvous_connect(address, &(struct deadline){ .timeout = PATIENCE }));
+	stop(first);
+	assert_fails(shmbuf_group_join(group_name, 1, 3, BRIEF, &group), ETIMEDOUT, "rank 0");
+	shmbuf_set_interrupt_check(note_waiting);
+
+	pid_t second = start_rank(1, 3, join_and_reduce);
+
+	shmbuf_set_interrupt_check(NULL);
+	await_count(&shared->ready, 1);
+	kill(first, SIGCONT);
+	await_count(&shared->ready, 3);
+	child_join(start_rank(2, 3, join_and_reduce));
+	child_join(first);
+	child_join(second);
+}
+
 TEST(joining_checks_its_arguments)
 {
 	char long_name[SHMBUF_MAX_GROUP_NAME + 2] = "";
@@ -507,6 +544,7 @@ int main(void)
 		FRESH(a_peer_that_points_outside_its_segment_is_refused),
 		FRESH(joining_names_who_is_missing),
 		FRESH(ranks_that_disagree_on_the_size_or_a_number_fail_to_join),
+		FRESH(a_rank_that_tries_again_is_not_taken_for_a_second_one),
 		FRESH(joining_checks_its_arguments),
 	};
 
