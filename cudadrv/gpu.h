@@ -94,11 +94,4 @@ static inline unsigned gpu_grid(const struct gpu_call *call, uint64_t items, uin
 	return wanted < 1 ? 1 : (unsigned)(wanted < most ? wanted : most);
 }
 
-#define GPU_LAUNCH(call, name, block_count, thread_count, arguments)                               \
-	gpu_launch(call, &(struct gpu_launch){ .kernel = (name),                                   \
-					       .blocks = (block_count),                            \
-					       .threads = (thread_count),                          \
-					       .args = (arguments),                                \
-					       .args_size = sizeof(*(arguments)) })
-
 #endif

@@ -77,6 +77,7 @@ DEVICE uint16_t float_to_half(float value)
 #include "cudadrv/launch.h"
 #include "shmbuf/base/host_device.h"
 
+/* To cap its registers, a kernel may instead give KERNEL() a multiple of its threads. */
 #define DEFINE_KERNEL(name) KERNEL(name, name##_kernel_args, name##_kernel_threads)
 
 #ifdef __CUDACC__

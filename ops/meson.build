@@ -1,5 +1,6 @@
 lib_sources += files(
   'batch.c',
+  'direct.c',
   'dtypes.c',
   'job.c',
   'plan.c',

@@ -95,7 +95,7 @@ void plan_temporary(struct plan *plan, struct shmbuf_tensor *out, enum shmbuf_dt
 		*out = *like;
 }
 
-static union scalar constant_as(enum shmbuf_dtype work, const struct shmbuf_operand *number)
+union scalar constant_as(enum shmbuf_dtype work, const struct shmbuf_operand *number)
 {
 	if (work == SHMBUF_FLOAT32)
 		return (union scalar){ .single = (float)number_value(number) };

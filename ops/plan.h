@@ -40,6 +40,9 @@ int plan_end(struct plan *plan);
 void plan_temporary(struct plan *plan, struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
 		    const struct shmbuf_tensor *like, unsigned axes);
 
+/* A plain number as a constant of that work type. */
+union scalar constant_as(enum shmbuf_dtype work, const struct shmbuf_operand *number);
+
 /* The operands of a kernel; those that are zeroed come last. */
 typedef struct shmbuf_operand kernel_inputs[KERNEL_INPUTS];
 

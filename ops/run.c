@@ -212,6 +212,10 @@ static int run_builtin(const struct shmbuf_op_call *call, unsigned *causes)
 	bool is_new = tensor_is_unset(call->out);
 	struct decoded decoded;
 	struct job job;
+
+	if (is_new && !causes && run_directly(call))
+		return 0;
+
 	int err = job_describe(&job, call);
 
 	if (!err && is_new)

@@ -9,6 +9,9 @@
 /* Check all but the operands of a built-in operation; and the tensors of a registered one. */
 int op_check_call(const struct shmbuf_op_call *call);
 
+/* Run a built-in call with a zeroed `out` if it needs no plan. Otherwise do nothing, and say so. */
+bool run_directly(const struct shmbuf_op_call *call);
+
 /* A raw copy of `tensor` in the default pool of `device`. SHMBUF_SAME_DEVICE is the tensor's. */
 int decode_on(int device, struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 	      shmbuf_stream stream);

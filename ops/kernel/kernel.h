@@ -44,7 +44,7 @@ struct kernel_args {
 struct kernel {
 	struct kernel_args args;
 	uint8_t inputs;
-	bool is_flat; /* little work, on runs of elements of the work type */
+	bool is_flat; /* small and contiguous; then only counts and first axes are read */
 	uint8_t dtypes[WALK_OPERANDS];
 	char *data[WALK_OPERANDS]; /* NULL for a constant */
 	union scalar constants[KERNEL_INPUTS];

@@ -82,8 +82,7 @@ static void assert_same_bits(struct shmbuf_tensor *a, struct shmbuf_tensor *b, c
 	struct shmbuf_tensor first = copy_on(SHMBUF_CPU, a), second = copy_on(SHMBUF_CPU, b);
 
 	if (memcmp(first.data, second.data, shmbuf_tensor_nbytes(a)) != 0)
-		fail_msg("%s gives other %s values on misaligned memory", about,
-			 shmbuf_dtype_name(a->dtype));
+		fail_msg("%s gives two different %s results", about, shmbuf_dtype_name(a->dtype));
 	shmbuf_tensor_release(&first);
 	shmbuf_tensor_release(&second);
 	shmbuf_tensor_release(a);
@@ -219,6 +218,36 @@ TEST(sparse_tensors_and_summaries_on_a_gpu_take_any_alignment)
 {
 	require_gpus(1);
 	run_sparse_and_summaries_misaligned(SHMBUF_CUDA(0));
+}
+
+/* A new result of a small call needs no plan. The same call with an output goes through one. */
+TEST(a_small_call_gives_the_same_bits_with_and_without_an_output)
+{
+	for (int op = 1; op < SHMBUF_OP_SOFTMAX; op++) {
+		for (int round = 0; round < 8; round++) {
+			int64_t shape[] = { 1 + random_below(3), 1 + random_below(70) };
+			enum shmbuf_dtype dtype = round % 2 ? SHMBUF_FLOAT32 : SHMBUF_FLOAT64;
+			struct shmbuf_tensor x = random_tensor(dtype, round % 3, shape, 9),
+					     first = { 0 };
+			struct shmbuf_tensor y = random_tensor(dtype, round % 3, shape, 9), second;
+			struct shmbuf_operand others[] = {
+				{ &y }, SHMBUF_REAL(0.3), SHMBUF_INTEGER(-3), { &x }
+			};
+			struct shmbuf_op_call call = { op, &first, { { &x } } };
+
+			for (int i = 1; i < 3 && shmbuf_op_run(&call); i++)
+				call.in[i] = others[op < SHMBUF_OP_DOT ? round / 2 : 0];
+			shmbuf_tensor_release(&first);
+			assert_ok(shmbuf_op_run(&call));
+			assert_ok(shmbuf_tensor_zeros(&second, NULL, first.dtype, first.rank,
+						      first.shape));
+			call.out = &second;
+			assert_ok(shmbuf_op_run(&call));
+			assert_same_bits(&first, &second, shmbuf_op_name(op));
+			shmbuf_tensor_release(&x);
+			shmbuf_tensor_release(&y);
+		}
+	}
 }
 
 TEST(a_dtype_that_is_only_carried_is_refused_by_name)
@@ -477,6 +506,7 @@ int main(void)
 		cmocka_unit_test(every_operation_on_a_gpu_takes_any_alignment),
 		cmocka_unit_test(sparse_tensors_and_summaries_take_any_alignment),
 		cmocka_unit_test(sparse_tensors_and_summaries_on_a_gpu_take_any_alignment),
+		cmocka_unit_test(a_small_call_gives_the_same_bits_with_and_without_an_output),
 		cmocka_unit_test(a_dtype_that_is_only_carried_is_refused_by_name),
 		cmocka_unit_test(options_of_a_later_release_are_refused),
 		cmocka_unit_test(windows_and_all_pairs_stay_within_their_operands),
