@@ -228,7 +228,7 @@ int shmbuf_cuda_stream_synchronize(int device, shmbuf_stream stream)
 /* Adds an event that covers every stream of the device; an old driver can only wait for them. */
 static int fence_device(int device, struct shmbuf_cuda_event **fence)
 {
-	struct shmbuf_cuda_event *event;
+	struct shmbuf_cuda_event *event = NULL;
 	struct gpu *gpu;
 	int err = device_enter(device, &gpu);
 
@@ -236,7 +236,7 @@ static int fence_device(int device, struct shmbuf_cuda_event **fence)
 		return err;
 	err = cu.CtxRecordEvent ? event_take(device, &event)
 				: driver_check(cu.CtxSynchronize(), "cuCtxSynchronize");
-	if (!err && cu.CtxRecordEvent) {
+	if (event) {
 		event->next = *fence;
 		*fence = event;
 		err = CU(CtxRecordEvent, gpu->context, event->handle);
