@@ -222,15 +222,17 @@ static int read_shape(struct nd4j_reader *nd4j)
 	if (parse_type(record.type, &type) || (type != SHMBUF_INT32 && type != SHMBUF_INT64) ||
 	    record.length > MAX_SHAPE_WORDS)
 		return malformed("shape");
-	for (int64_t i = 0; i < record.length; i++)
-		if ((err = read_integer(nd4j, shmbuf_dtype_size(type), &nd4j->words[i])))
-			return err;
+	for (int64_t i = 0; i < record.length && !err; i++)
+		err = read_integer(nd4j, shmbuf_dtype_size(type), &nd4j->words[i]);
+	if (err)
+		return err;
 
 	int64_t rank = words[0];
 
 	if (rank < 0 || rank > ND4J_MAX_RANK || record.length < 1 + 2 * rank + ND4J_TRAILING_WORDS)
 		return malformed("shape");
-	if ((err = tensor_describe(&nd4j->array, SHMBUF_FLOAT64, (int)rank, words + 1)))
+	err = tensor_describe(&nd4j->array, SHMBUF_FLOAT64, (int)rank, words + 1);
+	if (err)
 		return rank > SHMBUF_MAX_RANK ? err : -EBADMSG;
 	/* The stride of an axis with one element is arbitrary. */
 	for (int axis = 0; axis < rank; axis++)
