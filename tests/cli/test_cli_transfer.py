@@ -454,3 +454,16 @@ def test_a_result_that_fits_is_exact(cli, name, rows, dtype, options, expected):
     cli.succeeds(reduce_rows(cli, name, rows, dtype, f"--reduce {options}"))
     [result] = shmbuf.load("out.shmbuf").values()
     np.testing.assert_equal(result.numpy().tolist(), expected)
+
+
+@pytest.mark.parametrize(("size", "cause"), [(1 << 16, "changed while"), (1, "cut short")])
+def test_a_file_that_is_rewritten_under_a_sender_is_not_sent(cli, name, size, cause):
+    np.save("x.npy", np.zeros(1 << 16))
+    os.utime("x.npy", (0, 0))
+    sender = cli.start("send", name, "x.npy")
+    cli.await_channel(sender.pid, waits_for="peers")
+    np.save("x.npy", np.ones(size))
+    with shmbuf.listen(name) as channel:
+        assert cause in cli.fails(sender)
+        with pytest.raises(shmbuf.PeerDied):
+            channel.recv()

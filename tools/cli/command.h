@@ -4,6 +4,8 @@
 
 #include "cli/render/render.h"
 
+#include <sys/stat.h>
+
 enum option_id {
 	OPTION_END,
 	OPTION_BATCH,
@@ -131,8 +133,20 @@ int check_replacement(const struct request *request, const char *input, const ch
 int select_tensors(const struct request *request, const struct shmbuf_message *message,
 		   struct shmbuf_message *out);
 
-/* Writes `message` to the request's output, unless `verify`, which may be NULL, then fails. */
+/*
+ * `send` and `inspect` map their input, which spares a copy of all of it. Another program's write
+ * shows through a mapping, so they call check_unchanged() before they use what they have read.
+ */
+struct input_file {
+	const char *path;
+	struct stat opened;
+};
+
+struct input_file note_input(const char *path);
+int check_unchanged(const struct input_file *file);
+
+/* Writes `message` to the request's output. `source` is the file that it maps, or NULL. */
 int save_message(const struct request *request, const struct shmbuf_message *message,
-		 int (*verify)(const void *context), const void *context);
+		 const struct input_file *source);
 
 #endif

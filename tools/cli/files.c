@@ -1,8 +1,6 @@
 /* Opens the files that the command line names, and keeps inputs from being overwritten. */
 #include "cli/command.h"
 
-#include <sys/stat.h>
-
 int input_end(const char *name, struct shmbuf_file_end *out)
 {
 	*out = (struct shmbuf_file_end){ is_standard_stream(name) ? NULL : name, STDIN_FILENO };
@@ -51,6 +49,25 @@ int open_input(const struct request *request, const char *name, struct shmbuf_re
 	struct shmbuf_file_end end;
 
 	return input_end(name, &end) ? -1 : check(shmbuf_reader_open(end, request->timeout, out));
+}
+
+struct input_file note_input(const char *path)
+{
+	struct input_file file = { path };
+
+	if (stat(path, &file.opened))
+		file.opened.st_mode = 0;
+	return file;
+}
+
+int check_unchanged(const struct input_file *file)
+{
+	struct stat before = file->opened, now = note_input(file->path).opened;
+
+	if (now.st_ino != before.st_ino || now.st_size != before.st_size ||
+	    memcmp(&now.st_mtim, &before.st_mtim, sizeof(now.st_mtim)) != 0)
+		return refuse("'%s' changed while it was being read", file->path);
+	return 0;
 }
 
 static bool have_same_values(const char *first, const char *second)
@@ -147,7 +164,7 @@ int select_tensors(const struct request *request, const struct shmbuf_message *m
 }
 
 int save_message(const struct request *request, const struct shmbuf_message *message,
-		 int (*verify)(const void *context), const void *context)
+		 const struct input_file *source)
 {
 	struct shmbuf_writer *writer;
 
@@ -156,8 +173,8 @@ int save_message(const struct request *request, const struct shmbuf_message *mes
 
 	int err = check(shmbuf_writer_write(writer, message));
 
-	if (!err && verify)
-		err = verify(context);
+	if (!err && source)
+		err = check_unchanged(source);
 	if (!err)
 		err = check(shmbuf_writer_commit(writer));
 	(err ? shmbuf_writer_abort : shmbuf_writer_close)(writer);

@@ -237,7 +237,7 @@ const struct command *find_command(const char *name)
 	return *command;
 }
 
-/* Stored entries and the files of `inspect` are mapped, and nothing else can raise SIGBUS. */
+/* Stored entries and some input files are mapped, and nothing else can raise SIGBUS. */
 static void report_vanished_input(int number)
 {
 	static const char text[] = "shmbuf: an input file was cut short, or its disk failed, while "

@@ -4,7 +4,6 @@
 
 #include <fcntl.h>
 #include <limits.h>
-#include <sys/stat.h>
 
 #define REUSED "it was released while it was being read"
 
@@ -19,9 +18,7 @@ struct inspection {
 	const struct shmbuf_status *process;
 	const struct memory *memory;
 
-	/* Of a file or an entry, when its headers were read. */
-	const char *path;
-	struct stat file;
+	struct input_file file; /* of a file or an entry */
 };
 
 static void add_block_statistics(json_t *row, const struct block *block)
@@ -57,9 +54,8 @@ static int export_block(const struct request *request, const struct block *block
 	if (!obstacle && block_was_released(block))
 		obstacle = REUSED;
 
-	int err =
-		obstacle ? refuse("cannot export '%s': %s", entry.name, obstacle)
-			 : save_message(request, &(struct shmbuf_message){ &entry, 1 }, NULL, NULL);
+	int err = obstacle ? refuse("cannot export '%s': %s", entry.name, obstacle)
+			   : save_message(request, &(struct shmbuf_message){ &entry, 1 }, NULL);
 
 	shmbuf_tensor_release(&entry.tensor);
 	shmbuf_tensor_release(&live);
@@ -225,25 +221,11 @@ static int add_table(struct inspection *inspection, struct shmbuf_reader *reader
 	if (only && !json_array_size(rows))
 		return refuse("'%s' has no tensor '%s'", inspection->request->operands[0], only);
 
-	int64_t messages = S_ISREG(inspection->file.st_mode) ? count_messages(reader) : 1;
+	int64_t messages = S_ISREG(inspection->file.opened.st_mode) ? count_messages(reader) : 1;
 
 	if (messages > 1)
 		put(report, "messages", json_integer(messages));
 	return messages < 0 ? -1 : 0;
-}
-
-/* The file is mapped, so that it need not fit in memory. Another program's write then alters it. */
-static int check_file_unchanged(const void *context)
-{
-	const struct inspection *inspection = context;
-	const struct stat *before = &inspection->file;
-	struct stat now;
-
-	if (stat(inspection->path, &now) || now.st_ino != before->st_ino ||
-	    now.st_size != before->st_size ||
-	    memcmp(&now.st_mtim, &before->st_mtim, sizeof(now.st_mtim)) != 0)
-		return refuse("'%s' changed while it was being read", inspection->name);
-	return 0;
 }
 
 static int add_file_statistics(struct inspection *inspection, const struct shmbuf_message *message)
@@ -257,7 +239,7 @@ static int add_file_statistics(struct inspection *inspection, const struct shmbu
 		progress_show(done += decoded_size(&message->entries[i].tensor), total);
 	}
 	progress_clear();
-	return check_file_unchanged(inspection);
+	return check_unchanged(&inspection->file);
 }
 
 static int add_values(struct inspection *inspection, struct shmbuf_reader *reader)
@@ -277,7 +259,7 @@ static int add_values(struct inspection *inspection, struct shmbuf_reader *reade
 	if (!err && request->has[OPTION_STATS])
 		err = add_file_statistics(inspection, &selected);
 	if (!err && request->output)
-		err = save_message(request, &selected, check_file_unchanged, inspection);
+		err = save_message(request, &selected, &inspection->file);
 	shmbuf_message_release(&message);
 	return err;
 }
@@ -286,7 +268,7 @@ static int read_file(struct inspection *inspection,
 		     int (*add)(struct inspection *inspection, struct shmbuf_reader *reader))
 {
 	struct shmbuf_reader *reader = NULL;
-	int err = open_input(inspection->request, inspection->path, &reader);
+	int err = open_input(inspection->request, inspection->file.path, &reader);
 
 	if (!err)
 		err = add(inspection, reader);
@@ -298,8 +280,8 @@ static int inspect_path(struct inspection *inspection, const char *path)
 {
 	bool wants_values = inspection->request->has[OPTION_STATS] || inspection->request->output;
 
-	inspection->path = path;
-	if (!stat(path, &inspection->file) && S_ISFIFO(inspection->file.st_mode) && wants_values)
+	inspection->file = note_input(path);
+	if (S_ISFIFO(inspection->file.opened.st_mode) && wants_values)
 		return refuse(
 			"--stats and -o read their input twice, and so need a file, not a pipe");
 	if (read_file(inspection, add_table))

@@ -1,8 +1,6 @@
 /* send: connects to a channel, and sends the messages of files. */
 #include "cli/command.h"
 
-#include <sys/stat.h>
-
 /* After so many seconds without a listener, the user is told what the wait is for. */
 #define QUIET_WAIT 1.0
 
@@ -51,33 +49,56 @@ static int connect_once(struct sender *sender)
 	return check(shmbuf_channel_connect(name, NULL, request->timeout, &sender->channel));
 }
 
-/* Releases the message. */
-static int send_message(struct sender *sender, struct shmbuf_message *message)
+/* Replaces each tensor by its encoding or a copy, in a pool, from where it is sent as it is. */
+static int move_to_pool(const struct request *request, struct shmbuf_message *message)
 {
-	const struct request *request = sender->request;
-	struct shmbuf_send_options options = { .codec = request->codec };
-	int err = stop_was_requested() ? -1 : connect_once(sender);
+	struct shmbuf_message encoded;
 
-	if (!err)
-		err = check(
-			shmbuf_channel_send(sender->channel, message, &options, request->timeout));
-	shmbuf_message_release(message);
-	sender->messages += !err;
-	return err;
+	if (request->codec) {
+		if (check(shmbuf_message_encode(&encoded, message, request->codec, NULL, NULL)))
+			return -1;
+		shmbuf_message_release(message);
+		*message = encoded;
+	}
+	for (size_t i = 0; i < message->count; i++) {
+		struct shmbuf_tensor *tensor = &message->entries[i].tensor, copy;
+
+		if (!tensor->buffer || shmbuf_buffer_pool(tensor->buffer))
+			continue;
+		if (check(shmbuf_tensor_clone(&copy, tensor, NULL, NULL)))
+			return -1;
+		shmbuf_tensor_release(tensor);
+		*tensor = copy;
+	}
+	return 0;
+}
+
+static int send_message(struct sender *sender, struct shmbuf_message *message,
+			const struct input_file *file)
+{
+	/* Connecting first lets a listener that reduces wait for this message, to save a pass. */
+	if (stop_was_requested() || connect_once(sender) || move_to_pool(sender->request, message))
+		return -1;
+	if (S_ISREG(file->opened.st_mode) && check_unchanged(file))
+		return -1;
+	sender->messages++;
+	return check(shmbuf_channel_send(sender->channel, message, NULL, sender->request->timeout));
 }
 
 static int send_file(struct sender *sender, const char *name)
 {
+	struct input_file file = note_input(is_standard_stream(name) ? "/dev/stdin" : name);
 	struct shmbuf_reader *reader = NULL;
 	int err = open_input(sender->request, name, &reader);
 
 	while (!err) {
-		struct shmbuf_message message;
+		struct shmbuf_message message = { 0 };
 		int result = shmbuf_reader_read(reader, &sender->loading, &message);
 
 		if (result == -EPIPE)
 			break;
-		err = check(result) ? -1 : send_message(sender, &message);
+		err = check(result) ? -1 : send_message(sender, &message, &file);
+		shmbuf_message_release(&message);
 	}
 	shmbuf_reader_close(reader);
 	return err;
@@ -100,7 +121,10 @@ static int finish(const struct sender *sender)
 
 static int run_send(const struct request *request)
 {
-	struct sender sender = { request, { .dtype = request->dtype, .encoded = !request->codec } };
+	struct sender sender = { request,
+				 { .dtype = request->dtype,
+				   .mapping = SHMBUF_MAP_ALWAYS,
+				   .encoded = !request->codec } };
 	size_t file_count = request->operand_count - 1;
 	double start = seconds_now();
 
@@ -108,8 +132,7 @@ static int run_send(const struct request *request)
 
 	int err = check_files(request);
 
-	/* What is loaded into a pool is sent without a copy. */
-	if (!err && (request->device != SHMBUF_CPU || !request->codec))
+	if (!err && request->device != SHMBUF_CPU)
 		err = check(device_pool(request->device, &sender.loading.pool));
 	progress_begin("sending", PROGRESS_MESSAGES);
 	for (size_t i = 1; i <= file_count && !err; i++) {

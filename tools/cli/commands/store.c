@@ -61,7 +61,7 @@ static int run_get(const struct request *request)
 	int err = select_tensors(request, &message, &selected);
 
 	if (!err)
-		err = save_message(request, &selected, NULL, NULL);
+		err = save_message(request, &selected, NULL);
 	shmbuf_message_release(&message);
 	return err;
 }
