@@ -137,8 +137,8 @@ struct codec {
 			    size_t count, void *values, enum put put, uint64_t *cursor);
 
 	/*
-	 * encode_job_allocate() and fill the payload that holds those of `pieces`. An exact codec
-	 * may leave this out, or return -ENOTSUP, to have them decoded and encoded again.
+	 * Codecs without `size`: encode_job_allocate() and fill the payload that holds those of
+	 * `pieces`. An exact codec may return -ENOTSUP to have them decoded and encoded again.
 	 */
 	int (*join)(struct encode_job *job, const struct payload *pieces, size_t count);
 };

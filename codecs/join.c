@@ -59,16 +59,6 @@ static int encode_again(struct encode_job *job, const struct payload *pieces, si
 	return err;
 }
 
-static int join_opened(struct encode_job *job, const struct payload *pieces, size_t count)
-{
-	if (job->codec->size)
-		return concatenate(job, pieces, count);
-
-	int err = job->codec->join ? job->codec->join(job, pieces, count) : -ENOTSUP;
-
-	return err == -ENOTSUP ? encode_again(job, pieces, count) : err;
-}
-
 int codec_join(struct shmbuf_tensor *out, const struct shmbuf_tensor *pieces, size_t count,
 	       struct shmbuf_pool *pool)
 {
@@ -85,8 +75,11 @@ int codec_join(struct shmbuf_tensor *out, const struct shmbuf_tensor *pieces, si
 
 	if (!err)
 		err = tensor_describe(&whole, pieces->dtype, 1, &job.count);
-	if (!err)
-		err = join_opened(&job, opened, count);
+	if (!err) {
+		err = (job.codec->size ? concatenate : job.codec->join)(&job, opened, count);
+		if (err == -ENOTSUP)
+			err = encode_again(&job, opened, count);
+	}
 	if (err)
 		shmbuf_tensor_release(&job.out);
 	else

@@ -59,22 +59,6 @@ static int check_options(const struct shmbuf_accumulate_options *options, size_t
 	return tensor_is_unset(out) ? 0 : sum_check_out(out);
 }
 
-/* The values that a total can take. */
-struct bounds {
-	__int128 least, most;
-};
-
-static void bounds_add(struct bounds *bounds, enum shmbuf_dtype dtype)
-{
-	bounds->least += integer_range_of(dtype).min;
-	bounds->most += dtype == SHMBUF_BOOL ? 1 : integer_range_of(dtype).max;
-}
-
-static bool bounds_exceed(struct bounds bounds, struct integer_range range)
-{
-	return bounds.least < range.min || bounds.most > range.max;
-}
-
 /* The result will be stored as `dtype`. A bool or a float can stand for any value. */
 static void limit_to(struct sum_rule *rule, enum shmbuf_dtype dtype)
 {
@@ -90,23 +74,20 @@ static void limit_to(struct sum_rule *rule, enum shmbuf_dtype dtype)
 static void plan_integers(struct sum *sum, enum shmbuf_dtype dtype, bool writes_back)
 {
 	struct sum_rule *rule = &sum->rule;
-	struct bounds total = { 0 };
+	__int128 least = 0, most = 0;
 
 	limit_to(rule, dtype);
 	for (size_t i = 0; i < sum->input_count; i++) {
-		bounds_add(&total, sum->inputs[i].dtype);
+		enum shmbuf_dtype input = sum->inputs[i].dtype;
+
+		least += integer_range_of(input).min;
+		most += input == SHMBUF_BOOL ? 1 : integer_range_of(input).max;
 		if (writes_back)
-			limit_to(rule, sum->inputs[i].dtype);
+			limit_to(rule, input);
 	}
-	rule->wide = bounds_exceed(total, integer_range_of(SHMBUF_INT64));
-	if (!is_integer(dtype))
-		return;
-	total.least = integer_quotient(total.least, rule->divisor);
-	total.most = integer_quotient(total.most, rule->divisor);
-	if (rule->add)
-		bounds_add(&total, dtype);
-	rule->wide |= bounds_exceed(total, integer_range_of(SHMBUF_INT64));
-	if (!bounds_exceed(total, rule_limits(rule)))
+	if (is_integer(dtype) && !rule->add &&
+	    !integer_faults(integer_quotient(least, rule->divisor), rule_limits(rule)) &&
+	    !integer_faults(integer_quotient(most, rule->divisor), rule_limits(rule)))
 		rule->min_of = rule->max_of = SHMBUF_NO_DTYPE;
 }
 

@@ -53,8 +53,11 @@ void payload_put_values(const struct payload *payload, int64_t first, size_t cou
 	_Alignas(CACHE_LINE) float staged[TILE_BYTES / sizeof(float)];
 
 	/* The elements that a sparse payload omits must add nothing, and only -0 never does. */
-	for (size_t i = 0; codec->sparse && i < count; i++)
-		staged[i] = put == PUT_ADD ? -0.0F : 0.0F;
+	if (codec->sparse && put == PUT_ADD)
+		for (size_t i = 0; i < count; i++)
+			staged[i] = -0.0F;
+	else if (codec->sparse)
+		memset(staged, 0, count * sizeof(float));
 	codec->read_values(payload, 1, first, count, staged, codec->sparse ? PUT_ADD : PUT_STORE,
 			   cursor);
 	if (payload->unrounded)
@@ -150,89 +153,92 @@ static void add_float_run(const struct run *run)
 		kernels->store(dtype, run->out, work, values, run->count, pass->put);
 }
 
-/* A run of integer totals. Unless the rule is `wide`, they are int64, and `high` is not used. */
-struct totals {
-	_Alignas(CACHE_LINE) uint64_t low[CODEC_TILE];
-	int64_t high[CODEC_TILE];
-};
-
-static void put_integers(const struct run *run, struct totals *totals, enum shmbuf_dtype dtype,
-			 const void *from, enum put put)
+static void add_to_totals(const struct run *run, __int128 *totals, enum shmbuf_dtype dtype,
+			  const void *from)
 {
-	const struct convert_kernels *kernels = run->pass->kernels;
+	int64_t values[CODEC_TILE];
 
-	if (run->pass->sum->rule.wide)
-		kernels->load_wide(totals->low, totals->high, dtype, from, run->count, put);
-	else
-		kernels->load(SHMBUF_INT64, totals->low, dtype, from, run->count, put);
+	run->pass->kernels->load(SHMBUF_INT64, values, dtype, from, run->count, PUT_STORE);
+	for (size_t i = 0; i < run->count; i++)
+		totals[i] += dtype == SHMBUF_UINT64 ? (__int128)(uint64_t)values[i] : values[i];
 }
 
-static __int128 total_at(const struct totals *totals, size_t i, bool wide)
-{
-	return wide ? totals->high[i] * ((__int128)1 << 64) + totals->low[i]
-		    : (int64_t)totals->low[i];
-}
-
-/* These two finish a run, and return its faults. */
-static unsigned store_totals(const struct run *run, struct totals *totals)
+/* Integers, in 128 bits: for a mean, a float output, or values near the limits of int64. */
+static unsigned add_wide_run(const struct run *run)
 {
 	const struct pass *pass = run->pass;
 	const struct sum_rule *rule = &pass->sum->rule;
 	struct integer_range limits = rule_limits(rule);
 	enum shmbuf_dtype dtype = pass->sum->out->dtype;
+	enum shmbuf_dtype work = is_integer(dtype) ? SHMBUF_INT64 : SHMBUF_FLOAT64;
+	__int128 totals[CODEC_TILE];
+	union {
+		uint64_t integers[CODEC_TILE];
+		double floats[CODEC_TILE];
+	} values;
 	unsigned faults = 0;
 
-	for (size_t i = 0; rule->divisor != 1 && i < run->count; i++) {
-		__int128 mean = integer_quotient(total_at(totals, i, rule->wide), rule->divisor);
-
-		totals->low[i] = (uint64_t)mean;
-		totals->high[i] = (int64_t)(mean >> 64);
+	memset(totals, 0, run->count * sizeof(totals[0]));
+	for (size_t k = 0; k < pass->sum->input_count; k++)
+		add_to_totals(run, totals, pass->inputs[k].dtype,
+			      elements_of(run, &pass->inputs[k], &values));
+	if (work == SHMBUF_INT64) {
+		for (size_t i = 0; rule->divisor != 1 && i < run->count; i++)
+			totals[i] = integer_quotient(totals[i], rule->divisor);
+		if (rule->add)
+			add_to_totals(run, totals, dtype, run->out);
+		for (size_t i = 0; rule->max_of && i < run->count; i++)
+			faults |= integer_faults(totals[i], limits);
+		for (size_t i = 0; i < run->count; i++)
+			values.integers[i] =
+				dtype == SHMBUF_BOOL ? totals[i] != 0 : (uint64_t)totals[i];
+	} else {
+		for (size_t i = 0; i < run->count; i++)
+			values.floats[i] =
+				f64_from_i128(totals[i]) / (double)rule->divisor * rule->scale;
+		if (rule->add)
+			pass->kernels->load(work, &values, dtype, run->out, run->count, PUT_ADD);
+		for (size_t i = 0; rule->max_of && i < run->count; i++)
+			faults |= float_faults(values.floats[i], limits);
 	}
-	if (rule->add)
-		put_integers(run, totals, dtype, run->out, PUT_ADD);
-	if (rule->max_of)
-		faults = pass->kernels->outside(totals->low, rule->wide ? totals->high : NULL,
-						run->count, limits.min, limits.max);
-	for (size_t i = 0; dtype == SHMBUF_BOOL && rule->wide && i < run->count; i++)
-		totals->low[i] |= (uint64_t)totals->high[i];
-	pass->kernels->store(dtype, run->out, SHMBUF_INT64, totals->low, run->count, pass->put);
+	pass->kernels->store(dtype, run->out, work, &values, run->count, pass->put);
 	return faults;
 }
 
-static unsigned store_totals_as_floats(const struct run *run, const struct totals *totals)
+/* The usual sum of integers, in 64 bits. Returns false, and stores nothing, if that may wrap. */
+static bool add_narrow_run(const struct run *run, unsigned *faults)
 {
 	const struct pass *pass = run->pass;
-	const struct sum_rule *rule = &pass->sum->rule;
-	enum shmbuf_dtype dtype = pass->sum->out->dtype;
-	double values[CODEC_TILE];
-	unsigned faults = 0;
+	const struct sum *sum = pass->sum;
+	struct integer_range limits = rule_limits(&sum->rule);
+	enum shmbuf_dtype dtype = sum->out->dtype;
+	_Alignas(CACHE_LINE) int64_t totals[CODEC_TILE], tile[CODEC_TILE];
+	uint64_t bound = 0;
 
-	for (size_t i = 0; i < run->count; i++)
-		values[i] = f64_from_i128(total_at(totals, i, rule->wide)) / (double)rule->divisor *
-			    rule->scale;
-	if (rule->add)
-		pass->kernels->load(SHMBUF_FLOAT64, values, dtype, run->out, run->count, PUT_ADD);
-	for (size_t i = 0; rule->max_of && i < run->count; i++)
-		faults |= float_faults(values[i], rule_limits(rule));
-	pass->kernels->store(dtype, run->out, SHMBUF_FLOAT64, values, run->count, pass->put);
-	return faults;
+	for (size_t k = 0; k < sum->input_count; k++)
+		bound |= pass->kernels->load_integers(totals, pass->inputs[k].dtype,
+						      elements_of(run, &pass->inputs[k], tile),
+						      run->count, k ? PUT_ADD : PUT_STORE);
+	if (sum->rule.add)
+		bound |= pass->kernels->load_integers(totals, dtype, run->out, run->count, PUT_ADD);
+	if (bound >= INT64_MAX / (sum->input_count + 1))
+		return false;
+	if (sum->rule.max_of && limits.min > INT64_MIN)
+		*faults = pass->kernels->outside(totals, run->count, limits.min,
+						 (int64_t)MIN(limits.max, INT64_MAX));
+	pass->kernels->store(dtype, run->out, SHMBUF_INT64, totals, run->count, pass->put);
+	return true;
 }
 
 static void add_integer_run(const struct run *run)
 {
-	struct pass *pass = run->pass;
-	_Alignas(CACHE_LINE) char tile[TILE_BYTES];
-	struct totals totals;
+	const struct sum *sum = run->pass->sum;
+	unsigned faults = 0;
 
-	for (size_t i = 0; i < pass->sum->input_count; i++)
-		put_integers(run, &totals, pass->inputs[i].dtype,
-			     elements_of(run, &pass->inputs[i], tile), i ? PUT_ADD : PUT_STORE);
-
-	unsigned faults = is_integer(pass->sum->out->dtype) ? store_totals(run, &totals)
-							    : store_totals_as_floats(run, &totals);
-
+	if (sum->rule.divisor != 1 || !is_integer(sum->out->dtype) || !add_narrow_run(run, &faults))
+		faults = add_wide_run(run);
 	if (faults)
-		pass->faults |= faults;
+		run->pass->faults |= faults;
 }
 
 static void cast_run(const struct run *run)

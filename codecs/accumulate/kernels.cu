@@ -407,14 +407,14 @@ DEVICE unsigned store_totals(const struct sum_args &args, char *out, unsigned co
 	if (args.rule.add)
 		add_integers(args.dtype, out, count, totals);
 	EACH(i, SHARE) {
-		bool below = totals[i]<limits.min, above = totals[i]> limits.max;
+		unsigned fault = integer_faults(totals[i], limits);
 
-		faults |= (below ? SUM_TOO_LOW : 0) | (above ? SUM_TOO_HIGH : 0);
+		faults |= fault;
 		words[i] = (uint64_t)totals[i];
 		if (args.dtype == SHMBUF_BOOL)
 			words[i] = totals[i] != 0;
-		else if (args.rule.is_cast && (below || above))
-			words[i] = below ? (uint64_t)limits.min : limits.max;
+		else if (args.rule.is_cast && fault)
+			words[i] = fault == SUM_TOO_LOW ? (uint64_t)limits.min : limits.max;
 	}
 	store_integers(args.dtype, out, count, words);
 	return faults;

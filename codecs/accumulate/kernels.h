@@ -11,7 +11,6 @@ struct sum_rule {
 	bool add;
 	bool is_cast;	  /* of one input: integers saturate */
 	bool finite_only; /* of floats: any other result becomes 0 */
-	bool wide;	  /* of integers: the running total may not fit int64 */
 
 	/* The dtypes whose minimum and maximum bound the result; 0 if it needs no check. */
 	enum shmbuf_dtype min_of, max_of;
@@ -28,6 +27,11 @@ SCALAR struct integer_range rule_limits(const struct sum_rule *rule)
 					integer_range_of(rule->max_of).max };
 
 	return limits;
+}
+
+SCALAR unsigned integer_faults(__int128 value, struct integer_range limits)
+{
+	return (value < limits.min ? SUM_TOO_LOW : 0) | (value > limits.max ? SUM_TOO_HIGH : 0);
 }
 
 /* For a float result that is written back to integers, and so rounded. */

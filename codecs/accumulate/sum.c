@@ -60,7 +60,7 @@ bool sum_may_fault(const struct sum *sum)
 	return sum->rule.max_of;
 }
 
-static int run_on(const struct sum *sum, int device)
+static int accumulate_on(const struct sum *sum, int device)
 {
 	return device == SHMBUF_CPU ? accumulate_on_cpu(sum) : accumulate_on_gpu(device, sum);
 }
@@ -74,7 +74,7 @@ static int run_ready(const struct sum *sum, int device)
 
 	if (!(sum->keeps_out && sum_may_fault(sum)) &&
 	    (device != SHMBUF_CPU || shmbuf_tensor_is_contiguous(out)))
-		return run_on(sum, device);
+		return accumulate_on(sum, device);
 
 	int err = sum->rule.add ? tensor_clone_to(&packed, out, out->device, sum->stream)
 				: sum_allocate_out(&packed, out->dtype, out->rank, out->shape, NULL,
@@ -83,7 +83,7 @@ static int run_ready(const struct sum *sum, int device)
 	if (err)
 		return err;
 	inner.out = &packed;
-	err = run_on(&inner, device);
+	err = accumulate_on(&inner, device);
 	if (!err)
 		err = shmbuf_tensor_copy(out, &packed, sum->stream);
 	shmbuf_tensor_release(&packed);

@@ -36,14 +36,12 @@ struct convert_kernels {
 	void (*store)(enum shmbuf_dtype dtype, void *to, enum shmbuf_dtype work, const void *values,
 		      size_t count, enum put put);
 
-	/* Load or add integers of any dtype, into the two halves of 128-bit totals. */
-	void (*load_wide)(uint64_t *low, int64_t *high, enum shmbuf_dtype dtype, const void *from,
-			  size_t count, enum put put);
+	/* As load() into int64, which may wrap. Returns a bound on the elements' magnitudes. */
+	uint64_t (*load_integers)(int64_t *values, enum shmbuf_dtype dtype, const void *from,
+				  size_t count, enum put put);
 
-	/* Bit 0: a total is below `min`. Bit 1: one is above `max`. Without `high` they are int64.
-	 */
-	unsigned (*outside)(const uint64_t *low, const int64_t *high, size_t count, int64_t min,
-			    uint64_t max);
+	/* Bit 0: a value is below `min`. Bit 1: one is above `max`. */
+	unsigned (*outside)(const int64_t *values, size_t count, int64_t min, int64_t max);
 
 	/* Round floats, in place, to what float16 or bfloat16 holds. */
 	void (*round)(enum shmbuf_dtype dtype, float *values, size_t count);
@@ -58,6 +56,9 @@ struct convert_kernels {
 
 	/* The largest finite magnitude. */
 	double (*peak)(enum shmbuf_dtype work, const void *values, size_t count);
+
+	/* The code of the largest magnitude among 16-bit floats. That of a NaN, if there is one. */
+	int16_t (*largest_half)(const int16_t *codes, size_t count);
 
 	void (*stream_end)(void);
 };

@@ -13,18 +13,21 @@ static void half_write(const struct encode_walk *walk, int64_t first, size_t cou
 {
 	const struct convert_kernels *kernels = ISA_SELECT(convert_kernels);
 	const struct encode_job *job = walk->job;
-	enum shmbuf_dtype half = job->codec->plain_dtype, work = walk->work;
+	enum shmbuf_dtype half = job->codec->plain_dtype;
 	double limit = half_limit(half, job->input->dtype), clamped[CODEC_TILE];
+	int16_t *codes = (int16_t *)job->out.data + first;
 
-	if (kernels->peak(work, values, count) > limit) {
-		convert_run(SHMBUF_FLOAT64, clamped, work, values, count);
-		for (size_t i = 0; i < count; i++)
-			if (isfinite(clamped[i]))
-				clamped[i] = fmin(fmax(clamped[i], -limit), limit);
-		values = clamped;
-		work = SHMBUF_FLOAT64;
-	}
-	kernels->store(half, (char *)job->out.data + first * 2, work, values, count, walk->put);
+	kernels->store(half, codes, walk->work, values, count, PUT_STORE);
+
+	int16_t largest = kernels->largest_half(codes, count);
+
+	if ((half == SHMBUF_FLOAT16 ? f32_from_f16(largest) : f32_from_bf16(largest)) <= limit)
+		return;
+	convert_run(SHMBUF_FLOAT64, clamped, walk->work, values, count);
+	for (size_t i = 0; i < count; i++)
+		if (isfinite(clamped[i]))
+			clamped[i] = fmin(fmax(clamped[i], -limit), limit);
+	convert_run(half, codes, SHMBUF_FLOAT64, clamped, count);
 }
 
 /* Without a residual, the input need not be widened first. */

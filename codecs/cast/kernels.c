@@ -195,43 +195,33 @@ static void load_i64(loose_u64 *values, enum shmbuf_dtype dtype, const char *fro
 	}
 }
 
-static void load_wide(uint64_t *restrict low, int64_t *restrict high, enum shmbuf_dtype dtype,
-		      const void *from, size_t count, enum put put)
+static uint64_t load_integers(int64_t *restrict values, enum shmbuf_dtype dtype, const void *from,
+			      size_t count, enum put put)
 {
-	uint64_t is_signed = dtype != SHMBUF_UINT64, widened[BATCH];
-	size_t size = element_size(dtype);
+	const loose_i64 *longs = from;
+	int64_t is_signed = dtype == SHMBUF_INT64 ? -1 : 0;
+	uint64_t bits = 0;
 
-	for (size_t done = 0; done < count; done += BATCH, low += BATCH, high += BATCH) {
-		const loose_u64 *values = (const void *)((const char *)from + done * size);
-		size_t some = MIN(BATCH, count - done);
-
-		if (size < 8) {
-			load_i64(widened, dtype, (const char *)values, some, PUT_STORE);
-			values = widened;
-		}
-		PUT_EACH(low, some, put, values[i]);
-		/* The carry out of the low half, less 1 for a negative value. */
-		PUT_EACH(high, some, put,
-			 (low[i] < values[i]) - (int64_t)(values[i] >> 63 & is_signed));
+	if (element_size(dtype) < 8) {
+		load_i64((loose_u64 *)values, dtype, from, count, put);
+		return UINT32_MAX;
 	}
+	for (size_t i = 0; i < count; i++) {
+		bits |= longs[i] ^ (longs[i] >> 63 & is_signed);
+		values[i] = (int64_t)((put == PUT_ADD ? (uint64_t)values[i] : 0) + longs[i]);
+	}
+	return bits;
 }
 
-static unsigned outside(const uint64_t *low, const int64_t *high, size_t count, int64_t min,
-			uint64_t max)
+static unsigned outside(const int64_t *values, size_t count, int64_t min, int64_t max)
 {
-	int64_t signed_max = (int64_t)MIN(max, (uint64_t)INT64_MAX), below = 0, above = 0;
+	int64_t least = 0, most = 0;
 
-	for (size_t i = 0; !high && i < count; i++) {
-		below |= (int64_t)low[i] < min;
-		above |= (int64_t)low[i] > signed_max;
+	for (size_t i = 0; i < count; i++) {
+		least = MIN(least, values[i]);
+		most = MAX(most, values[i]);
 	}
-	for (size_t i = 0; high && i < count; i++) {
-		int64_t min_high = min >> 63;
-
-		below |= (high[i] < min_high) | ((high[i] == min_high) & (low[i] < (uint64_t)min));
-		above |= (high[i] > 0) | ((high[i] == 0) & (low[i] > max));
-	}
-	return (unsigned)(below | above << 1);
+	return (least < min) | (most > max) << 1;
 }
 
 static void store_i64(enum shmbuf_dtype dtype, char *to, const loose_u64 *values, size_t count)
@@ -488,16 +478,30 @@ static double peak(enum shmbuf_dtype work, const void *values, size_t count)
 	return work == SHMBUF_FLOAT64 ? f64_from_bits(wide) : f32_from_bits(narrow);
 }
 
+static int16_t largest_half(const int16_t *codes, size_t count)
+{
+	int16_t largest = 0;
+
+	for (size_t i = 0; i < count; i++) {
+		int16_t magnitude = (int16_t)(codes[i] & INT16_MAX);
+
+		if (magnitude > largest)
+			largest = magnitude;
+	}
+	return largest;
+}
+
 const struct convert_kernels ISA(convert_kernels) = {
 	.cast = cast,
 	.load = load,
 	.sum = sum_f32,
 	.store = store,
-	.load_wide = load_wide,
+	.load_integers = load_integers,
 	.outside = outside,
 	.round = round_values,
 	.scale = scale_values,
 	.subtract = subtract,
 	.peak = peak,
+	.largest_half = largest_half,
 	.stream_end = vec_stream_end,
 };

@@ -63,7 +63,7 @@ struct lossless_layout {
 
 HOST_DEVICE struct lossless_layout lossless_layout_of(enum shmbuf_dtype dtype)
 {
-	const struct lossless_layout layouts[] = {
+	static const struct lossless_layout layouts[] = {
 		{ 1, LOSSLESS_AS_IS, 0 },  /* none */
 		{ 1, LOSSLESS_AS_IS, 0 },  /* bool */
 		{ 1, LOSSLESS_ZIGZAG, 0 }, /* int8 */

@@ -49,51 +49,44 @@ static struct chunk_coder coder_for(enum shmbuf_dtype dtype)
 				     .layout = lossless_layout_of(dtype) };
 }
 
-static int launch_encode(struct gpu_call *call, struct encode_job *job, uint64_t raw_size)
-{
-	struct lossless_encode_args args = { .raw_size = raw_size,
-					     .layout = lossless_layout_of(job->input->dtype) };
-	uint64_t blocks = chunk_count(raw_size, LOSSLESS_BLOCK);
-	uint64_t progress_size = (LOSSLESS_FIRST_BLOCK + blocks) * sizeof(*args.progress);
-	struct shmbuf_tensor in;
-	int err = gpu_operand(call, job->input, GPU_READ | GPU_CONTIGUOUS, &in);
-
-	if (err)
-		return err;
-	err = gpu_scratch_zeroed(call, progress_size, (void **)&args.progress);
-	if (err)
-		return err;
-	args.raw = in.data;
-	args.payload = job->out.data;
-	err = launch_lossless_encode(call, blocks, 0, args);
-	return err ? err
-		   : gpu_read(call, &job->out.encoded_size, args.progress + LOSSLESS_PAYLOAD_SIZE,
-			      sizeof(job->out.encoded_size));
-}
-
 static int encode_on_gpu(struct encode_job *job)
 {
+	struct lossless_encode_args args = { .layout = lossless_layout_of(job->input->dtype) };
+	struct shmbuf_tensor in;
 	struct gpu_call call;
-	uint64_t raw_size;
-
-	if (!job->count)
-		return encode_job_allocate(job, 0);
-
-	int err = chunks_allocate(job, &raw_size);
+	int err = chunks_allocate(job, &args.raw_size);
 
 	if (err)
 		return err;
 	err = gpu_begin(&call, job->input->device, job->stream);
 	if (err)
 		return err;
-	return gpu_end(&call, launch_encode(&call, job, raw_size));
+
+	uint64_t blocks = chunk_count(args.raw_size, LOSSLESS_BLOCK);
+
+	err = gpu_operand(&call, job->input, GPU_READ | GPU_CONTIGUOUS, &in);
+	if (!err)
+		err = gpu_scratch_zeroed(&call,
+					 (LOSSLESS_FIRST_BLOCK + blocks) * sizeof(*args.progress),
+					 (void **)&args.progress);
+	if (!err) {
+		args.raw = in.data;
+		args.payload = job->out.data;
+		err = launch_lossless_encode(&call, blocks, 0, args);
+	}
+	if (!err)
+		err = gpu_read(&call, &job->out.encoded_size, args.progress + LOSSLESS_PAYLOAD_SIZE,
+			       sizeof(job->out.encoded_size));
+	return gpu_end(&call, err);
 }
 
 static int lossless_encode(struct encode_job *job)
 {
 	struct chunk_coder coder = coder_for(job->input->dtype);
 
-	return job->input->device == SHMBUF_CPU ? chunks_encode(&coder, job) : encode_on_gpu(job);
+	if (job->input->device == SHMBUF_CPU)
+		return chunks_encode(&coder, job);
+	return job->count ? encode_on_gpu(job) : encode_job_allocate(job, 0);
 }
 
 static int decode_on_gpu(const struct payload *payload, void *elements, shmbuf_stream stream)

@@ -21,7 +21,7 @@ struct scaled_format {
 
 SCALAR struct scaled_format scaled_format_of(int codec)
 {
-	const struct scaled_format formats[] = {
+	static const struct scaled_format formats[] = {
 		{ SHMBUF_FLOAT8_E4M3FN, 448, 416, 448, -448, NAN },
 		{ SHMBUF_FLOAT8_E5M2, 57344, 49152, 57344, -57344, NAN },
 		{ SHMBUF_INT8, 127, 126, 127, -127, -128 },

@@ -37,12 +37,12 @@ VEC vi32 vf32_pack_f16(vf32 a, vf32 b)
 /*
  * A mask as an integer that is safe to widen. GCC 12 merges a comparison with the zero extension
  * that follows it. If it then spills the result, it stores only the mask's bytes and reloads the
- * whole integer. The empty statement keeps the two apart, and costs no instruction.
+ * whole integer. The empty statement keeps the two apart.
  */
 #define MASK_BITS(comparison)                                                                      \
 	({                                                                                         \
 		__auto_type mask_ = (comparison);                                                  \
-		__asm__("" : "+k"(mask_));                                                         \
+		__asm__("" : "+r"(mask_));                                                         \
 		mask_;                                                                             \
 	})
 
