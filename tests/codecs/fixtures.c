@@ -1,3 +1,4 @@
+/* The tensors and comparisons of fixtures.h. */
 #include "tests/codecs/fixtures.h"
 
 #include "tests/cuda/gpu_support.h"

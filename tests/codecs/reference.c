@@ -1,3 +1,4 @@
+/* The plain casts and codecs that the kernels are compared with. */
 #include "tests/codecs/reference.h"
 
 #include <math.h>

@@ -1,3 +1,4 @@
+/* shmbuf_cast() between the computable dtypes. */
 #include "tests/codecs/fixtures.h"
 
 #include <fenv.h>

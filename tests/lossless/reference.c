@@ -1,3 +1,4 @@
+/* A plain decoder of the `lossless` payload, which shares no code with the library. */
 #include "tests/lossless/reference.h"
 
 #include "tests/support/support.h"

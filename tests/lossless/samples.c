@@ -1,3 +1,4 @@
+/* The sample tensors and comparisons of samples.h. */
 #include "tests/lossless/samples.h"
 
 #include "shmbuf/base/util.h"

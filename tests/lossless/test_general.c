@@ -1,3 +1,4 @@
+/* The `zstd` and `gzip` codecs. */
 #include "shmbuf/base/util.h"
 #include "tests/lossless/samples.h"
 

@@ -1,3 +1,4 @@
+/* The `lossless` codec on the host: round trips, sizes, ranges and sums. */
 #include "codecs/codec.h"
 #include "shmbuf/base/util.h"
 #include "tests/lossless/reference.h"

@@ -1,3 +1,4 @@
+/* Reading and writing a codec's bytes with no arithmetic, as the limit on its speed. */
 #include "tools/bench/codecs/bare_move.h"
 
 #include "shmbuf/base/threads.h"

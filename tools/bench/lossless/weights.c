@@ -1,3 +1,4 @@
+/* Loading real model weights for the benchmarks of the exact codecs. */
 #include "tools/bench/lossless/weights.h"
 
 #include "shmbuf/base/util.h"

@@ -1,3 +1,4 @@
+/* Real model weights, for the benchmarks of the exact codecs. */
 #ifndef TOOLS_BENCH_LOSSLESS_WEIGHTS_H
 #define TOOLS_BENCH_LOSSLESS_WEIGHTS_H
 
