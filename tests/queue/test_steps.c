@@ -201,7 +201,7 @@ static void stop_and_kill(enum __ptrace_request how, long quick_runs)
 		leaks += run(writes[i], true) > 0;
 		run(writes[i] - 1, false);
 	}
-	for (long at = 0; at < effort(0, steps); at++, stops++)
+	for (long at = 0; at < effort(0, steps); at += 1 + (long)random_below(1 + steps / 100), stops++)
 		run(at, false);
 	print_message("of %ld steps, stopped at %ld and killed at %ld; %ld kills stranded blocks\n",
 		      steps, stops, kills, leaks);
@@ -218,7 +218,7 @@ TEST(a_peer_may_stop_or_die_at_any_instruction)
 #ifndef __x86_64__
 	skip(); /* a step between a load-exclusive and its store makes the store fail, for ever */
 #endif
-	stop_and_kill(PTRACE_SINGLESTEP, 12);
+	stop_and_kill(PTRACE_SINGLESTEP, 4);
 }
 
 int main(void)

@@ -46,7 +46,7 @@ def _rebuild_dense(data: torch.Tensor, dtype: torch.dtype, axes: Any, lazy_bits:
     offset = data.storage_offset() * data.itemsize // dtype.itemsize
     tensor = _view_of(data.untyped_storage(), dtype, offset, *(axes or _layout_of(data)[1:]))
     if lazy_bits:
-        torch._utils.set_tensor_metadata(tensor, lazy_bits)  # type: ignore[no-untyped-call]
+        torch._utils.set_tensor_metadata(tensor, lazy_bits)
     return tensor
 
 
@@ -169,11 +169,11 @@ class _Pickler(pickle.Pickler):
             # That way, the receiver would keep a sparse tensor for ever, for torch.load to check.
             rebuild, arguments = _REDUCERS[kind](tensor.detach())
             return _finish_tensor, (_Call(rebuild, *arguments), kind, tensor.requires_grad)
-        torch.utils.hooks.warn_if_has_hooks(tensor)  # type: ignore[no-untyped-call]
+        torch.utils.hooks.warn_if_has_hooks(tensor)
 
         # As with PyTorch's queues, only a subclass arrives lazily conjugated or negated.
         data = tensor.as_subclass(torch.Tensor).detach()
-        lazy_bits = torch._utils.get_tensor_metadata(data)  # type: ignore[no-untyped-call]
+        lazy_bits = torch._utils.get_tensor_metadata(data)
         if lazy_bits and not is_subclass:
             values = data.as_strided((_span_of(data),), (1,)).resolve_conj().resolve_neg()
             data, lazy_bits = values.as_strided(data.shape, data.stride()), {}
@@ -182,7 +182,7 @@ class _Pickler(pickle.Pickler):
         if dense is None:
             dense = self._carry_bits(data, lazy_bits)
         arguments = dense, kind, tensor.requires_grad
-        state = _get_obj_state(tensor) or None  # type: ignore[no-untyped-call]
+        state = _get_obj_state(tensor) or None
         return _finish_tensor, arguments, state, None, None, _set_obj_state
 
     def _carry_bits(self, data: torch.Tensor, lazy_bits: Any) -> object:

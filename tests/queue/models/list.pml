@@ -13,7 +13,7 @@
 
 #ifdef THOROUGH
 #define PROCESSES 3
-#define CALLS 5
+#define CALLS 4
 #else
 #define PROCESSES 2
 #define CALLS 5

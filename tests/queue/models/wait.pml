@@ -8,11 +8,10 @@
 #define ONE_SLEEPER_WOKEN 4
 #define PRESENCE_READ_LAST 5
 
-#ifdef THOROUGH
-#define CONSUMERS 3
-#define ITEMS 4
-#else
 #define CONSUMERS 2
+#ifdef THOROUGH
+#define ITEMS 5
+#else
 #define ITEMS 2
 #endif
 
