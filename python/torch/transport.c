@@ -49,6 +49,8 @@ static PyObject *raw_queue_new(PyTypeObject *type, PyObject *arguments, PyObject
 
 	if (!err)
 		return (PyObject *)self;
+	if (fd >= 0)
+		close(fd);
 	Py_DECREF(self);
 	return py_raise(err);
 }
@@ -65,6 +67,8 @@ static PyObject *put(PyObject *self, PyObject *arguments)
 	double timeout;
 	int err = -ETIMEDOUT;
 
+	if (Py_TYPE(self) != raw_queue_type)
+		Py_RETURN_NOTIMPLEMENTED;
 	if (!PyArg_ParseTuple(arguments, "Od", &batch, &timeout))
 		return NULL;
 
@@ -262,6 +266,7 @@ int py_init_torch(PyObject *module __attribute__((unused)))
 		{ Py_tp_new, raw_queue_new },
 		{ Py_tp_dealloc, raw_queue_dealloc },
 		{ Py_tp_methods, methods },
+		{ Py_nb_lshift, put },
 		{ 0 },
 	};
 	static PyType_Spec spec = { "shmbuf.torch._native.RawQueue", sizeof(struct raw_queue), 0,

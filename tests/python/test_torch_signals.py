@@ -141,7 +141,7 @@ def test_the_move_of_this_batch_or_the_next_to_a_device(workers):
 def test_a_wait_of_a_queue(timeout):
     items, done = Queue(1), FORK.Event()
     bystander = start(done.wait)
-    for kind in KINDS:
+    for kind in [*KINDS, StopIteration]:
         with interrupted_by(kind, once_asleep=True):
             items.get(timeout=timeout)
         items.put(kind)

@@ -1,6 +1,7 @@
 """A stand-in for PyTorch's multiprocessing Queue."""
 
 import collections
+import functools
 import os
 import queue
 import threading
@@ -28,8 +29,15 @@ os.register_at_fork(after_in_child=_undelivered.clear)
 def _requeue(*queues: RawQueue) -> None:
     """Leave the undelivered items of these queues, or of all, to other consumers."""
     for raw in queues or list(_undelivered):
-        for batch in _undelivered.pop(raw, ()):
-            raw.requeue(batch)
+        while _undelivered.get(raw):
+            raw.requeue(_undelivered[raw][0])
+            del _undelivered[raw][0]
+        _undelivered.pop(raw, None)
+
+
+@functools.cache
+def _requeue_at_exit(pid: int) -> None:
+    Finalize(None, _requeue, exitpriority=0)  # atexit's functions do not run in a child
 
 
 def _await_change(raw: RawQueue, for_room: bool) -> None:
@@ -66,23 +74,19 @@ class Queue(Generic[T]):
         """Add a snapshot of `obj`, unless this raises: `queue.Full` if no room comes in time."""
         raw = self._open()
 
-        # Python may run a signal handler after a call, but not after a step of an iterator. So with
-        # map(), none can raise once the item is in.
+        # With `<<` for `raw.put`, no signal handler can raise here once the item is in.
         if block and timeout is None:
             batch = pack(obj, True)
-            while True:
-                (added,) = map(raw.put, (batch,), (_CHECK_SECONDS,))
-                if added:
-                    return
+            while not raw << (batch, _CHECK_SECONDS):
                 _await_change(raw, for_room=True)
+            return
 
         # Packing a shared tensor or a pipe opens a descriptor, which only a consumer closes.
         seconds = max(timeout, 0) if block and timeout else 0
         end = time.monotonic() + seconds
         if not raw.has_room(seconds):
             raise queue.Full
-        (added,) = map(raw.put, (pack(obj, True),), (max(end - time.monotonic(), 0),))
-        if not added:
+        if not raw << (pack(obj, True), max(end - time.monotonic(), 0)):
             raise queue.Full
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
@@ -90,7 +94,7 @@ class Queue(Generic[T]):
         raw = self._open()
         taken: list[PickledBatch] = []
         try:
-            if raw in _undelivered:
+            if raw in _undelivered and _undelivered[raw]:
                 taken = _undelivered[raw]
                 del _undelivered[raw]
             elif block and timeout is None:
@@ -102,7 +106,7 @@ class Queue(Generic[T]):
         finally:
             if taken:
                 _undelivered[raw] += taken
-                Finalize(None, _requeue, exitpriority=0)  # atexit does not run in a child
+                _requeue_at_exit(os.getpid())
         return item
 
     def put_nowait(self, obj: T) -> None:
