@@ -106,14 +106,17 @@ static int add_part(struct pickled_batch *self, const struct shmbuf_tensor *view
 		return fail_alloc();
 	}
 
-	uint64_t span = tensor_span(view).high;
-
-	*part = (struct part){ *view, Py_NewRef(object), owner, span, span, count, is_tensor };
+	part->view = *view;
+	part->object = Py_NewRef(object);
+	part->owner = owner;
+	part->span = part->narrow_span = tensor_span(view).high;
+	part->number = count;
+	part->is_tensor = is_tensor;
 	if (!shmbuf_tensor_is_contiguous(view)) {
 		struct shmbuf_tensor narrow = *view;
 
 		narrow_gaps(&narrow);
-		part->narrow_span = MIN((uint64_t)tensor_span(&narrow).high, span);
+		part->narrow_span = MIN((uint64_t)tensor_span(&narrow).high, part->span);
 	}
 	self->parts = parts;
 	parts[self->part_count++] = part;

@@ -201,7 +201,8 @@ static void stop_and_kill(enum __ptrace_request how, long quick_runs)
 		leaks += run(writes[i], true) > 0;
 		run(writes[i] - 1, false);
 	}
-	for (long at = 0; at < effort(0, steps); at += 1 + (long)random_below(1 + steps / 100), stops++)
+	for (long at = 0; at < effort(0, steps);
+	     at += 1 + (long)random_below(1 + steps / 100), stops++)
 		run(at, false);
 	print_message("of %ld steps, stopped at %ld and killed at %ld; %ld kills stranded blocks\n",
 		      steps, stops, kills, leaks);

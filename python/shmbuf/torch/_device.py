@@ -96,7 +96,7 @@ class DeviceIterator(Iterator[Any]):
         return moved
 
     def _start_next(self) -> None:
-        """Look past PyTorch's iterator: advancing it would run the sampler a batch early."""
+        """Bypass PyTorch's iterator: advancing it would run the sampler a batch early."""
         self._ahead = None
         batches: Any = self._batches
         results = getattr(batches, "_data_queue", None)

@@ -20,6 +20,8 @@ from ._native import LARGEST_INLINE, PickledBatch, RawQueue
 
 # That of PyTorch's queues. It decides the flags and the byte order in which an array arrives.
 _PROTOCOL = pickle.DEFAULT_PROTOCOL
+_FIRST_PART = pickle.BININT1 + b"\0" + pickle.BINPERSID + pickle.STOP  # a pickle of that alone
+_SCALARS = {type(None), bool, int, float, str, bytes}
 _LARGEST_SNAPSHOT = 256 * 2**20
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -221,19 +223,27 @@ class _Unpickler(pickle.Unpickler):
 
 def pack(obj: object, for_queue: bool = False) -> PickledBatch:
     """For a queue, tensors in PyTorch's shared memory go its way, and so stay shared."""
-    file = io.BytesIO()
-    pickler = _Pickler(file, _PROTOCOL)
-    pickler.batch = batch = PickledBatch(for_queue)
-    pickler.for_queue = for_queue
-    pickler.shared_storages = {}
-    pickler.persistent_id = batch.persistent_id  # type: ignore[method-assign]
-    pickler.dump(obj)
-    batch.finish(file.getvalue())
+    batch = PickledBatch(for_queue)
+
+    # A pickler of our own costs more than the rest of a put, and the commonest items need none.
+    if type(obj) in _SCALARS:
+        batch.finish(pickle.dumps(obj, _PROTOCOL))
+    elif type(obj) is torch.Tensor and batch.persistent_id(obj) is not None:
+        batch.finish(_FIRST_PART)
+    else:
+        file = io.BytesIO()
+        pickler = _Pickler(file, _PROTOCOL)
+        pickler.batch = batch
+        pickler.for_queue = for_queue
+        pickler.shared_storages = {}
+        pickler.persistent_id = batch.persistent_id  # type: ignore[method-assign]
+        pickler.dump(obj)
+        batch.finish(file.getvalue())
     return batch
 
 
 def pack_task(task: object) -> PickledBatch:
-    """The usual task, a number and a list of integers, needs none of `pack`'s preparations."""
+    """The usual task, a number and a list of integers, needs no pickler of our own either."""
     indices = task[1] if type(task) is tuple else None
     if type(indices) is not list or not indices or type(indices[0]) is not int:
         return pack(task)
@@ -254,6 +264,8 @@ def unpack_first(
         parts = taken[0].parts(copy)
         if len(parts) == 1:
             result = pickle.loads(parts[0])
+        elif len(parts) == 2 and type(parts[1]) is bytearray and parts[1] == _FIRST_PART:
+            result = parts[0]
         else:
             unpickler = _Unpickler(io.BytesIO(parts[len(parts) - 1]))
             unpickler.persistent_load = parts.__getitem__  # type: ignore[method-assign]

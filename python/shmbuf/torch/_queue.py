@@ -94,7 +94,7 @@ class Queue(Generic[T]):
         raw = self._open()
         taken: list[PickledBatch] = []
         try:
-            if raw in _undelivered and _undelivered[raw]:
+            if _undelivered.get(raw):
                 taken = _undelivered[raw]
                 del _undelivered[raw]
             elif block and timeout is None:
