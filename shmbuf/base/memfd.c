@@ -81,7 +81,7 @@ int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_
 	return 0;
 }
 
-/* One small page shows the kernel where the huge one belongs; more would only be copied. */
+/* MADV_COLLAPSE needs one small page in the range. It would only have to copy any more. */
 bool memfd_seed_huge(int fd, uint64_t offset)
 {
 	return pwrite(fd, "", 1, (off_t)offset) == 1;

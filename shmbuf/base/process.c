@@ -11,7 +11,7 @@ uint32_t process_birth_stamp;
 
 static pthread_mutex_t fork_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 
-/* Not allocated: a socket that has just been accepted must not be lost for want of memory. */
+/* Static, so that owning a socket that has just been accepted cannot fail for lack of memory. */
 static bool owned_fds[1 << 20];
 static size_t owned_end;
 
@@ -65,7 +65,10 @@ void fd_close(int fd)
 	fork_unblock();
 }
 
-/* The stamp moves before and after, so that what another thread makes in between counts too. */
+/*
+ * The stamp changes both before and after the fork, so that an object which another thread makes
+ * during it also counts as held across it.
+ */
 static void before_fork(void)
 {
 	fork_block();

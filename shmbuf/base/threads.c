@@ -1,3 +1,4 @@
+/* The worker threads behind parallel_for(). */
 #include "shmbuf/base/threads.h"
 
 #include "shmbuf/base/futex.h"
@@ -14,35 +15,38 @@
 #define MAX_DEFAULT_THREADS 32 /* memory is saturated long before */
 #define SPIN_NS (50 * NS_PER_US)
 
-/* Each thread starts on the same share every time, which its cache may still hold. */
-struct share {
+/*
+ * A thread's part of the indices. It does its own first, whose data its cache may hold from the
+ * last call, and then steals from the others.
+ */
+struct range {
 	_Alignas(CACHE_LINE) _Atomic size_t next;
 	size_t end;
 };
 
-static struct crew {
+static struct workers {
 	_Atomic bool taken;
 	unsigned started;
 	void (*task)(void *context, size_t index);
 	void *context;
-	unsigned share_count;
+	unsigned range_count;
 
 	_Alignas(CACHE_LINE) _Atomic uint32_t round;
 	_Atomic bool open; /* whether workers may still join this round */
 	_Atomic uint32_t sleepers;
 	_Alignas(CACHE_LINE) _Atomic uint32_t working;
 	_Atomic bool caller_sleeps;
-	struct share shares[MAX_THREADS];
-} crew;
+	struct range ranges[MAX_THREADS];
+} workers;
 
 static _Atomic unsigned thread_count;
 
 ON_FORK_CHILD(forget_workers)
 {
-	crew.taken = crew.open = crew.caller_sleeps = false;
-	crew.started = 0;
-	crew.sleepers = 0;
-	crew.working = 0;
+	workers.taken = workers.open = workers.caller_sleeps = false;
+	workers.started = 0;
+	workers.sleepers = 0;
+	workers.working = 0;
 }
 
 #if defined(__x86_64__)
@@ -98,13 +102,13 @@ unsigned shmbuf_get_num_threads(void)
 	return count;
 }
 
-static void run_shares(unsigned first)
+static void run_ranges(unsigned first)
 {
-	for (unsigned turn = 0; turn < crew.share_count; turn++) {
-		struct share *share = &crew.shares[(first + turn) % crew.share_count];
+	for (unsigned turn = 0; turn < workers.range_count; turn++) {
+		struct range *range = &workers.ranges[(first + turn) % workers.range_count];
 
-		for (size_t index; (index = share->next++) < share->end;)
-			crew.task(crew.context, index);
+		for (size_t index; (index = range->next++) < range->end;)
+			workers.task(workers.context, index);
 	}
 }
 
@@ -123,31 +127,31 @@ static bool spin_while_equal(_Atomic uint32_t *word, uint32_t seen)
 	return false;
 }
 
-static void *work(void *own_share)
+static void *work(void *own_range)
 {
-	unsigned number = (struct share *)own_share - crew.shares;
+	unsigned number = (struct range *)own_range - workers.ranges;
 
 	write_float_mode(IEEE_FLOAT_MODE);
 	for (;;) {
-		uint32_t round = crew.round;
+		uint32_t round = workers.round;
 
-		/* Pairs with run_on_crew(): it sees us working, or we see the round closed. */
-		crew.working++;
-		if (crew.open && number < crew.share_count)
-			run_shares(number);
-		if (--crew.working == 0 && crew.caller_sleeps)
-			futex_wake_all(&crew.working);
+		/* Pairs with run_on_workers(): it sees us working, or we see the round closed. */
+		workers.working++;
+		if (workers.open && number < workers.range_count)
+			run_ranges(number);
+		if (--workers.working == 0 && workers.caller_sleeps)
+			futex_wake_all(&workers.working);
 
-		if (number < shmbuf_get_num_threads() && spin_while_equal(&crew.round, round))
+		if (number < shmbuf_get_num_threads() && spin_while_equal(&workers.round, round))
 			continue;
-		crew.sleepers++;
-		futex_wait(&crew.round, round, -1);
-		crew.sleepers--;
+		workers.sleepers++;
+		futex_wait(&workers.round, round, -1);
+		workers.sleepers--;
 	}
 	return NULL;
 }
 
-/* A worker that cannot be started is no error: the others take its share. */
+/* A worker that cannot be started is no error: the others take its range. */
 static void start_workers(unsigned count)
 {
 	sigset_t all, previous;
@@ -158,39 +162,39 @@ static void start_workers(unsigned count)
 	sigdelset(&all, SIGSEGV);
 	sigdelset(&all, SIGBUS);
 	pthread_sigmask(SIG_SETMASK, &all, &previous);
-	while (crew.started < count &&
-	       !pthread_create(&thread, NULL, work, &crew.shares[crew.started + 1])) {
+	while (workers.started < count &&
+	       !pthread_create(&thread, NULL, work, &workers.ranges[workers.started + 1])) {
 		pthread_setname_np(thread, "shmbuf-worker");
 		pthread_detach(thread);
-		crew.started++;
+		workers.started++;
 	}
 	pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
-static void run_on_crew(size_t count, unsigned threads)
+static void run_on_workers(size_t count, unsigned threads)
 {
-	crew.share_count = threads;
+	workers.range_count = threads;
 	for (unsigned i = 0; i < threads; i++) {
-		atomic_store_explicit(&crew.shares[i].next, count * i / threads,
+		atomic_store_explicit(&workers.ranges[i].next, count * i / threads,
 				      memory_order_relaxed);
-		crew.shares[i].end = count * (i + 1) / threads;
+		workers.ranges[i].end = count * (i + 1) / threads;
 	}
-	crew.open = true;
-	crew.round++;
-	if (crew.started < threads - 1)
+	workers.open = true;
+	workers.round++;
+	if (workers.started < threads - 1)
 		start_workers(threads - 1);
-	if (crew.sleepers)
-		futex_wake_all(&crew.round);
+	if (workers.sleepers)
+		futex_wake_all(&workers.round);
 
-	run_shares(0);
+	run_ranges(0);
 
-	crew.open = false;
-	for (uint32_t working; (working = crew.working);) {
-		if (spin_while_equal(&crew.working, working))
+	workers.open = false;
+	for (uint32_t working; (working = workers.working);) {
+		if (spin_while_equal(&workers.working, working))
 			continue;
-		crew.caller_sleeps = true;
-		futex_wait(&crew.working, working, -1);
-		crew.caller_sleeps = false;
+		workers.caller_sleeps = true;
+		futex_wait(&workers.working, working, -1);
+		workers.caller_sleeps = false;
 	}
 }
 
@@ -202,11 +206,11 @@ void parallel_for(size_t count, void (*task)(void *context, size_t index), void 
 
 	if (unusual_mode)
 		write_float_mode(IEEE_FLOAT_MODE);
-	if (threads > 1 && !atomic_exchange(&crew.taken, true)) {
-		crew.task = task;
-		crew.context = context;
-		run_on_crew(count, threads);
-		atomic_store_explicit(&crew.taken, false, memory_order_release);
+	if (threads > 1 && !atomic_exchange(&workers.taken, true)) {
+		workers.task = task;
+		workers.context = context;
+		run_on_workers(count, threads);
+		atomic_store_explicit(&workers.taken, false, memory_order_release);
 	} else {
 		for (size_t index = 0; index < count; index++)
 			task(context, index);

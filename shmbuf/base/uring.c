@@ -14,9 +14,10 @@ static int keep_from_children(struct io_uring *ring)
 {
 	int err = io_uring_ring_dontfork(ring);
 
-	if (!err && (ring->ring_fd = fd_own(ring->ring_fd)) < 0)
-		return -EMFILE;
-	return err;
+	if (err)
+		return err;
+	ring->ring_fd = fd_own(ring->ring_fd);
+	return ring->ring_fd < 0 ? -EMFILE : 0;
 }
 
 int uring_open(struct io_uring *ring, unsigned entries)

@@ -44,8 +44,10 @@ static inline void bins_remove(struct bins *bins, struct extent *extent)
 	unsigned bin = bin_of(extent->size);
 
 	LIST_REMOVE(extent, in_bin);
-	if (LIST_EMPTY(&bins->lists[bin]) &&
-	    !(bins->columns_in_use[bin / BIN_COLUMNS] &= ~(1U << bin % BIN_COLUMNS)))
+	if (!LIST_EMPTY(&bins->lists[bin]))
+		return;
+	bins->columns_in_use[bin / BIN_COLUMNS] &= ~(1U << bin % BIN_COLUMNS);
+	if (!bins->columns_in_use[bin / BIN_COLUMNS])
 		bins->rows_in_use &= ~((uint64_t)1 << bin / BIN_COLUMNS);
 }
 

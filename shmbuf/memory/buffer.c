@@ -50,7 +50,7 @@ struct shmbuf_buffer *shmbuf_buffer_ref(struct shmbuf_buffer *buffer)
 	return buffer;
 }
 
-/* The only holder has no one to race with, which spares the usual case a locked instruction. */
+/* With a count of 1 no other thread has a handle, so the usual case needs no locked instruction. */
 static bool drop_reference(struct shmbuf_buffer *buffer)
 {
 	return atomic_load_explicit(&buffer->refs, memory_order_acquire) == 1 ||

@@ -14,7 +14,7 @@ _Atomic bool fence_has_work;
 
 /* Deleters push here without a lock. */
 static struct shmbuf_buffer *_Atomic unfenced;
-static struct segment *_Atomic doomed;
+static struct segment *_Atomic dropped_segments;
 static _Atomic uint64_t waiting_bytes;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -26,7 +26,7 @@ ON_FORK_CHILD(forget_fences)
 	lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	fence_has_work = false;
 	unfenced = NULL;
-	doomed = NULL;
+	dropped_segments = NULL;
 	waiting_bytes = 0;
 	batch_count = 0;
 }
@@ -42,8 +42,8 @@ void fence_defer_buffer(struct shmbuf_buffer *buffer)
 
 void fence_defer_segment(struct segment *segment)
 {
-	segment->next_fenced = doomed;
-	while (!atomic_compare_exchange_weak(&doomed, &segment->next_fenced, segment))
+	segment->next_fenced = dropped_segments;
+	while (!atomic_compare_exchange_weak(&dropped_segments, &segment->next_fenced, segment))
 		;
 	fence_has_work = true;
 }
@@ -114,7 +114,7 @@ void fence_collect_now(bool wait)
 		passed->mirror = NULL;
 		passed->finish(passed, passed->held_across_fork);
 	}
-	for (struct segment *segment = atomic_exchange(&doomed, NULL), *next; segment;
+	for (struct segment *segment = atomic_exchange(&dropped_segments, NULL), *next; segment;
 	     segment = next) {
 		next = segment->next_fenced;
 		segment_destroy_now(segment);

@@ -22,7 +22,10 @@ static struct block *block_new(struct heap *heap)
 		return block;
 	}
 	block = calloc(1, sizeof(*block));
-	if (block && !(block->buffer.record = status_claim())) {
+	if (!block)
+		return NULL;
+	block->buffer.record = status_claim();
+	if (!block->buffer.record) {
 		free(block);
 		return NULL;
 	}
@@ -152,8 +155,11 @@ SLOW_PATH static int carve(struct heap *heap, uint64_t size, struct block **out)
 
 	struct block *block = container_of(extent, struct block, extent), *rest = NULL;
 
-	if (extent->size > size && !(rest = block_new(heap)))
-		return fail_alloc();
+	if (extent->size > size) {
+		rest = block_new(heap);
+		if (!rest)
+			return fail_alloc();
+	}
 	bins_remove(bins, extent);
 	if (rest) {
 		split(block, rest, size);
@@ -167,11 +173,13 @@ SLOW_PATH static int carve(struct heap *heap, uint64_t size, struct block **out)
 int heap_alloc(struct heap *heap, uint64_t size, struct block **out)
 {
 	struct block *block = heap->recycled;
-	int err;
+	int err = 0;
 
 	if (likely(block && size == heap->recycled_size))
 		heap->recycled = block->next_recycled;
-	else if ((err = carve(heap, size, &block)))
+	else
+		err = carve(heap, size, &block);
+	if (err)
 		return err;
 
 	struct segment *segment = block->slab->segment;
@@ -198,7 +206,10 @@ void heap_free(struct heap *heap, struct block *block)
 		make_hole(heap, block);
 		return;
 	}
-	/* A peer read it last. A prefetch of a GPU's address does nothing. */
+	/*
+	 * Its first line is in a peer's cache, and the next allocation will write to it. On a GPU's
+	 * address a prefetch is harmless.
+	 */
 	prefetch_to_write(block->buffer.data);
 	block->next_recycled = heap->recycled;
 	heap->recycled = block;

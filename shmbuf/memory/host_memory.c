@@ -60,7 +60,10 @@ static void collapse_piece(void *context, size_t piece)
 		batch->huge[piece] && memfd_collapse_huge(batch->data + piece * HUGE_PAGE);
 }
 
-/* A huge page goes to the node of its seed, so any thread may do the slow part: clearing it. */
+/*
+ * A huge page lands on the NUMA node of the small page that seeded it. So this thread seeds, and
+ * any thread may collapse, which clears the page and is the slow part.
+ */
 static int commit_batch(struct segment *segment, struct placer *placer, uint64_t start,
 			bool try_huge)
 {
@@ -100,7 +103,9 @@ static int commit(struct segment *segment, struct placer *placer)
 		uint64_t huge_before = segment->record->segment.huge;
 		int err = host_check_headroom(size - start);
 
-		if (err || (err = commit_batch(segment, placer, start, try_huge)))
+		if (!err)
+			err = commit_batch(segment, placer, start, try_huge);
+		if (err)
 			return err;
 		try_huge = segment->record->segment.huge > huge_before;
 	}

@@ -4,7 +4,7 @@
 
 _Atomic uint32_t segments_dropped;
 
-/* Settling can drop a segment, which comes back here; glibc's default lets readers nest. */
+/* Reclaiming can drop a segment, which takes this lock again; glibc lets read locks nest. */
 static pthread_rwlock_t lock = PTHREAD_RWLOCK_INITIALIZER;
 static LIST_HEAD(, lender) lenders;
 

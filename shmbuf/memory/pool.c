@@ -1,4 +1,4 @@
-/* A pool's policy: when to ask for blocks back, when and how far to grow, and when to shrink. */
+/* A pool's policy: when to reclaim blocks, when and how far to grow, and when to shrink. */
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/latch.h"
 #include "shmbuf/base/memfd.h"
@@ -38,7 +38,10 @@ int shmbuf_pool_create(const struct shmbuf_pool_options *options, struct shmbuf_
 
 	struct shmbuf_pool *pool = calloc(1, sizeof(*pool));
 
-	if (!pool || !(pool->record = status_claim())) {
+	if (!pool)
+		return fail_alloc();
+	pool->record = status_claim();
+	if (!pool->record) {
 		free(pool);
 		return fail_alloc();
 	}
@@ -151,7 +154,7 @@ static int try_alloc(struct shmbuf_pool *pool, uint64_t size, struct block **out
 	return err;
 }
 
-/* A quarter of what the class has, in whole blocks of the size that is being asked for. */
+/* A size class grows by a quarter, rounded down to whole blocks of the size being allocated. */
 static uint64_t growth_step(uint64_t class_size, uint64_t size, uint64_t room)
 {
 	uint64_t step = MIN(MIN(class_size / 4, MAX_GROWTH), room / 2);
@@ -192,7 +195,10 @@ static int grow_and_alloc(struct shmbuf_pool *pool, uint64_t size, struct block 
 	return err;
 }
 
-/* Size classes peak at different times, so one that grows takes from the others' idle segments. */
+/*
+ * Size classes peak at different times. Before one grows, drop idle segments of the others, so that
+ * the pool stays near its peak of live bytes.
+ */
 static void drop_surplus(struct shmbuf_pool *pool, uint64_t wanted)
 {
 	const struct heap *heap = &pool->heap;
@@ -204,7 +210,7 @@ static void drop_surplus(struct shmbuf_pool *pool, uint64_t wanted)
 	shrink_and_unlock(pool, heap->cached - MIN(heap->cached, surplus), ANY_CLASS);
 }
 
-/* Idle segments that did not fit the request are the first thing to give up for one that does. */
+/* No idle segment fits this request, so drop those of `class_to_drop` before making a new one. */
 static int alloc_or_grow(struct shmbuf_pool *pool, uint64_t size, unsigned class_to_drop,
 			 struct block **out)
 {
@@ -323,7 +329,7 @@ int shmbuf_pool_alloc(struct shmbuf_pool *pool, uint64_t size, struct shmbuf_buf
 	struct shmbuf_buffer *buffer = &block->buffer;
 
 	buffer->pool = pool;
-	buffer->finish = block_end_loan; /* the handles hold the block as one loan does */
+	buffer->finish = block_end_loan; /* all its handles together count as one loan */
 	buffer_start(buffer, block->slab->segment, size, ROLE_HELD);
 	*out = buffer;
 	return 0;

@@ -1,4 +1,4 @@
-/* The defaults: of a pool's options, and the process-wide pools. */
+/* Checking a pool's options and filling in their defaults, and the process-wide default pools. */
 #include "shmbuf/memory/pool_config.h"
 
 #include "shmbuf/base/error.h"
@@ -40,17 +40,26 @@ static int size_from_environment(const char *variable, uint64_t *size)
 	return 0;
 }
 
+static int check_options(const struct shmbuf_pool_options *options)
+{
+	if (options->device < 0)
+		return fail(EINVAL, "%d is neither SHMBUF_CPU nor a SHMBUF_CUDA() device",
+			    options->device);
+	if ((unsigned)options->placement > SHMBUF_PLACE_GPU)
+		return fail(EINVAL, "unknown placement %d", options->placement);
+	return check_reserved(options);
+}
+
 int pool_options_resolve(const struct shmbuf_pool_options *options, struct shmbuf_pool_options *out)
 {
 	uint64_t available, total;
 
 	*out = options ? *options : (struct shmbuf_pool_options){ 0 };
-	if (out->device < 0)
-		return fail(EINVAL, "%d is neither SHMBUF_CPU nor a SHMBUF_CUDA() device",
-			    out->device);
 
-	int err = memory_kind_of(out->device)->headroom(out->device, &available, &total);
+	int err = check_options(out);
 
+	if (!err)
+		err = memory_kind_of(out->device)->headroom(out->device, &available, &total);
 	if (err)
 		return err;
 	if (!out->label)
@@ -77,7 +86,7 @@ static struct default_pool *_Atomic default_pools;
 static struct default_pool *first_inherited;
 static pthread_mutex_t creation_lock = PTHREAD_MUTEX_INITIALIZER;
 
-ON_FORK_CHILD(start_defaults_afresh)
+ON_FORK_CHILD(forget_default_pools)
 {
 	first_inherited = default_pools;
 	creation_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
@@ -123,12 +132,13 @@ int shmbuf_pool_default(const struct shmbuf_pool_options *options, struct shmbuf
 {
 	static const struct shmbuf_pool_options host;
 	const struct shmbuf_pool_options *key = options ? options : &host;
+	int err = options ? check_options(options) : 0;
 
-	if (find_default(key, out))
-		return 0;
+	if (err || find_default(key, out))
+		return err;
 	pthread_mutex_lock(&creation_lock);
-	int err = find_default(key, out) ? 0 : create_default(key, out);
-
+	if (!find_default(key, out))
+		err = create_default(key, out);
 	pthread_mutex_unlock(&creation_lock);
 	return err;
 }

@@ -280,6 +280,16 @@ TEST(a_node_that_does_not_exist_is_named)
 	shmbuf_pool_destroy(pool);
 }
 
+TEST(unknown_options_are_refused)
+{
+	struct shmbuf_pool_options later = { .reserved[3] = 1 }, misplaced = { .placement = 4 };
+	struct shmbuf_pool *pool;
+
+	assert_fails(shmbuf_pool_create(&later, &pool), ENOTSUP, "does not know");
+	assert_fails(shmbuf_pool_default(&later, &pool), ENOTSUP, "does not know");
+	assert_fails(shmbuf_pool_create(&misplaced, &pool), EINVAL, "unknown placement 4");
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -295,6 +305,7 @@ int main(void)
 		cmocka_unit_test(threads_share_a_pool),
 		cmocka_unit_test(the_environment_gives_the_default_budget),
 		cmocka_unit_test(a_node_that_does_not_exist_is_named),
+		cmocka_unit_test(unknown_options_are_refused),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);
