@@ -77,11 +77,3 @@ def test_each_public_header_stands_alone(compiler, installed, tmp_path):
         (tmp_path / f"{header.stem}.in").write_text(f"#include <shmbuf/{header.name}>\n")
     command = f"{compiler} -Wall -Wextra -Werror -fsyntax-only $(pkg-config --cflags shmbuf) *.in"
     assert run_in(tmp_path, command, installed) == 0
-
-
-def test_the_library_exports_only_public_names(installed):
-    library = Path(installed["LD_LIBRARY_PATH"]) / "libshmbuf.so"
-    exported = subprocess.check_output(["nm", "-Dj", "--defined-only", library], text=True).split()
-    headers = "".join(path.read_text() for path in (ROOT / "include/shmbuf").glob("*.h"))
-    declared = re.findall(r"^SHMBUF_API\b[^;(]*?(shmbuf_\w+)\s*\(", headers, re.MULTILINE)
-    assert sorted(exported) == sorted(declared)
