@@ -6,6 +6,7 @@ lib_sources += files(
   'latch.c',
   'memfd.c',
   'process.c',
+  'progress.c',
   'threads.c',
   'uring.c',
 )

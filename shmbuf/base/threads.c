@@ -151,8 +151,7 @@ static void *work(void *own_range)
 	return NULL;
 }
 
-/* A worker that cannot be started is no error: the others take its range. */
-static void start_workers(unsigned count)
+bool thread_start(const char *name, void *(*body)(void *context), void *context)
 {
 	sigset_t all, previous;
 	pthread_t thread;
@@ -162,13 +161,23 @@ static void start_workers(unsigned count)
 	sigdelset(&all, SIGSEGV);
 	sigdelset(&all, SIGBUS);
 	pthread_sigmask(SIG_SETMASK, &all, &previous);
-	while (workers.started < count &&
-	       !pthread_create(&thread, NULL, work, &workers.ranges[workers.started + 1])) {
-		pthread_setname_np(thread, "shmbuf-worker");
-		pthread_detach(thread);
-		workers.started++;
-	}
+
+	bool started = !pthread_create(&thread, NULL, body, context);
+
 	pthread_sigmask(SIG_SETMASK, &previous, NULL);
+	if (started) {
+		pthread_setname_np(thread, name);
+		pthread_detach(thread);
+	}
+	return started;
+}
+
+/* A worker that cannot be started is no error: the others take its range. */
+static void start_workers(unsigned count)
+{
+	while (workers.started < count &&
+	       thread_start("shmbuf-worker", work, &workers.ranges[workers.started + 1]))
+		workers.started++;
 }
 
 static void run_on_workers(size_t count, unsigned threads)

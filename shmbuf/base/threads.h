@@ -1,7 +1,12 @@
+/* The library's threads. */
 #ifndef SHMBUF_BASE_THREADS_H
 #define SHMBUF_BASE_THREADS_H
 
+#include <stdbool.h>
 #include <stddef.h>
+
+/* Start a detached thread of the library, with signals blocked. */
+bool thread_start(const char *name, void *(*body)(void *context), void *context);
 
 /*
  * Run task(context, 0 .. count - 1) on the worker threads and the caller, and return when all are
