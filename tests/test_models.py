@@ -1,4 +1,4 @@
-"""Search each model of the queue with Spin: as it is, and with each of its flaws."""
+"""Search each Spin model under tests/: as it is, and with each of its flaws."""
 
 import re
 import shutil
@@ -7,18 +7,24 @@ from pathlib import Path
 
 import pytest
 
-MODELS = sorted((Path(__file__).parent / "models").glob("*.pml"))
+TESTS = Path(__file__).parent
+STORE_BUFFERS = TESTS / "faults/models/memory.pml"  # no model itself; others include it
+MODELS = sorted(set(TESTS.glob("*/models/*.pml")) - {STORE_BUFFERS})
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("spin"), reason="needs spin"),
-    pytest.mark.parametrize("model", MODELS, ids=lambda model: model.stem),
+    pytest.mark.parametrize("model", MODELS, ids=lambda path: f"{path.parts[-3]}-{path.stem}"),
 ]
 
 
 def build_verifier(model: Path, folder: Path, *, thorough: bool) -> None:
+    shutil.copy(STORE_BUFFERS, folder)
+    shutil.copy(model, folder)
     size = ["-DTHOROUGH"] if thorough else []
-    subprocess.run(["spin", *size, "-a", model], cwd=folder, check=True)
-    flags = ["-w", "-O2" if thorough else "-O0", "-DSAFETY", "-DNOREDUCE", "-DMEMLIM=2048"]
+    subprocess.run(["spin", *size, "-a", model.name], cwd=folder, check=True)
+    flags = ["-w", "-O2" if thorough else "-O0", "-DSAFETY", "-DMEMLIM=2048"]
+    if re.search(r"\bprovided \(", model.read_text()):
+        flags.append("-DNOREDUCE")  # partial order reduction can miss states under such a clause
     subprocess.run(["cc", *flags, "-o", "pan", "pan.c"], cwd=folder, check=True)
 
 
@@ -40,7 +46,8 @@ def test_the_protocol_holds_and_each_flaw_is_caught(model, tmp_path):
     assert_sound(tmp_path)
 
     # The flaws are the definitions that follow the opening comment.
-    flaws = re.findall(r"#define (\w+) (\d+)", model.read_text().split("\n\n")[0])
+    paragraph = model.read_text().split("*/\n")[1].split("\n\n")[0]
+    flaws = re.findall(r"#define (\w+) (\d+)", paragraph)
     assert len(flaws) >= 3
     caught = r"pan:1: (assertion violated|invalid end state)"
     assert [name for name, flaw in flaws if not re.search(caught, search(tmp_path, flaw))] == []
