@@ -107,7 +107,7 @@ struct codec {
 
 	uint32_t chunk_size; /* exact codecs: the raw bytes that are compressed together */
 
-	/* Optional: see codec_settle(). Gives the spec for the pieces of this job's input. */
+	/* Optional: see codec_resolve(). Gives the spec for the pieces of this job's input. */
 	int (*resolve)(struct encode_job *job, struct shmbuf_codec_spec *spec);
 
 	int (*encode)(struct encode_job *job);
@@ -166,8 +166,8 @@ int codec_encode(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
  * multiple of CODEC_TILE elements as tensors of their own. It turns flexible and adaptive, which
  * depend on all the data, into threshold or bitmap, and leaves the other specs alone.
  */
-int codec_settle(struct shmbuf_codec_spec *spec, const struct shmbuf_tensor *whole,
-		 shmbuf_stream stream);
+int codec_resolve(struct shmbuf_codec_spec *spec, const struct shmbuf_tensor *whole,
+		  shmbuf_stream stream);
 
 /* One encoded host tensor, of one axis, that decodes to what the host `pieces` do in turn. */
 int codec_join(struct shmbuf_tensor *out, const struct shmbuf_tensor *pieces, size_t count,

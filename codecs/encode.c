@@ -207,8 +207,8 @@ int shmbuf_encode(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 	return err ? err : codec_encode(out, tensor, &parsed, options);
 }
 
-int codec_settle(struct shmbuf_codec_spec *spec, const struct shmbuf_tensor *whole,
-		 shmbuf_stream stream)
+int codec_resolve(struct shmbuf_codec_spec *spec, const struct shmbuf_tensor *whole,
+		  shmbuf_stream stream)
 {
 	int err = check_input(whole);
 

@@ -188,7 +188,7 @@ static int emit_part(struct shmbuf_writer *writer, struct shmbuf_tensor *part)
 	if (needs_whole(writer) ? encoded || cast : encoded && !decodes_in_runs(part))
 		err = cast_in_place(part, writer->dtype, stream);
 	if (!err && needs_whole(writer))
-		err = codec_settle(&writer->tensor_spec, part, stream);
+		err = codec_resolve(&writer->tensor_spec, part, stream);
 	return err ? err : emit_runs(writer, part);
 }
 

@@ -91,7 +91,7 @@ TEST(joined_pieces_are_the_payload_of_the_whole)
 
 		trying("%s", *text);
 		assert_ok(shmbuf_codec_parse(*text, &spec));
-		assert_ok(codec_settle(&spec, values, NULL));
+		assert_ok(codec_resolve(&spec, values, NULL));
 		for (int i = 0; i < 3; i++) {
 			struct shmbuf_tensor *piece = unset_tensor();
 
