@@ -77,8 +77,12 @@ static_dep = declare_dependency(
 shared_lib = shared_library('shmbuf',
   link_whole: static_lib,
   dependencies: lib_deps,
-  # Worker threads and fork handlers outlive a dlclose().
-  link_args: '-Wl,-z,nodelete',
+  link_args: [
+    '-Wl,--version-script=' + meson.current_source_dir() / 'libshmbuf.map',
+    # Worker threads and fork handlers outlive a dlclose().
+    '-Wl,-z,nodelete',
+  ],
+  link_depends: 'libshmbuf.map',
   # The number of the ABI, which docs/c.md defines.
   soversion: 1,
   install: true,

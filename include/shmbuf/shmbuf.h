@@ -13,6 +13,8 @@
 #include <shmbuf/message.h>
 #include <shmbuf/ops.h>
 #include <shmbuf/pool.h>
+#include <shmbuf/queue.h>
+#include <shmbuf/status.h>
 #include <shmbuf/store.h>
 #include <shmbuf/tensor.h>
 #include <shmbuf/view.h>

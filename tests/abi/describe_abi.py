@@ -20,12 +20,17 @@ def declarations():
     return [node for node in tree["inner"] if node.get("name", "").startswith("shmbuf_")]
 
 
-def fields(record):
+def fields(record, prefix=""):
+    """Each field's path and type. A struct or union that is defined in place gives its own."""
+    nested = None
     for node in record.get("inner", []):
-        if node["kind"] == "RecordDecl":  # an anonymous union
-            yield from fields(node)
-        elif node["kind"] == "FieldDecl" and "name" in node:
-            yield node["name"], node["type"]["qualType"]
+        if node["kind"] == "RecordDecl" and "name" not in node:
+            nested = node
+        elif node["kind"] == "FieldDecl" and nested:
+            yield from fields(nested, f"{prefix}{node['name']}." if "name" in node else prefix)
+            nested = None
+        elif node["kind"] == "FieldDecl":
+            yield prefix + node["name"], node["type"]["qualType"]
 
 
 def measurements(node):

@@ -1,6 +1,7 @@
 """The rule of docs/c.md: a release adds to the ABI, and changes nothing that is in it."""
 
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import describe_abi
 import pytest
 
 PINNED = Path(__file__).with_name("abi.txt").read_text().splitlines()
+
+pytestmark = pytest.mark.skipif(not shutil.which("clang-19"), reason="needs clang-19")
 
 
 @pytest.fixture(scope="module")

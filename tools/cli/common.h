@@ -3,7 +3,6 @@
 #define CLI_COMMON_H
 
 #include <shmbuf/shmbuf.h>
-#include <shmbuf/status.h>
 
 #include <errno.h>
 #include <inttypes.h>
