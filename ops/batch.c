@@ -80,7 +80,8 @@ void shmbuf_batch_destroy(struct shmbuf_batch *batch)
 static void hold(struct held_call *held, const struct shmbuf_op_call *call)
 {
 	held->call = *call;
-	shmbuf_tensor_share(held->call.out = &held->out, call->out);
+	shmbuf_tensor_share(&held->out, call->out);
+	held->call.out = &held->out;
 	for (int i = 0; i < SHMBUF_OP_INPUTS; i++) {
 		if (call->in[i].tensor) {
 			shmbuf_tensor_share(&held->inputs[i], call->in[i].tensor);

@@ -1,4 +1,4 @@
-/* Running a GPU test in a process of its own, and the tensors, streams and channels that it uses. */
+/* Running a GPU test in its own process, and the tensors, streams and channels that it uses. */
 #include "tests/cuda/fixtures.h"
 
 #include <cuda.h>

@@ -14,19 +14,19 @@
 #define COUNT 1000
 
 /* What a test and its peers tell each other outside the channel. */
-static struct board {
+static struct shared {
 	sem_t to_peer, to_test;
 	char uuid[48];
 	uint64_t segment;
-} *board;
+} *shared;
 
 static pid_t start_peer(void (*body)(void *context), int argument)
 {
-	if (!board) {
-		board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE,
-			     MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-		sem_init(&board->to_peer, true, 0);
-		sem_init(&board->to_test, true, 0);
+	if (!shared) {
+		shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE,
+			      MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+		sem_init(&shared->to_peer, true, 0);
+		sem_init(&shared->to_test, true, 0);
 	}
 	return child_start(body, &argument);
 }
@@ -61,12 +61,12 @@ static void send_and_stay(void *device)
 	uint64_t copied = all_copied();
 
 	assert_ok(shmbuf_cuda_describe_device(tensor.device, &info));
-	strcpy(board->uuid, info.uuid);
-	board->segment = tensor.buffer->segment->identity.id;
+	strcpy(shared->uuid, info.uuid);
+	shared->segment = tensor.buffer->segment->identity.id;
 	assert_ok(send_tensor(channel, &tensor, NULL));
 	assert_int_equal(all_copied(), copied);
 	assert_ok(shmbuf_cuda_stream_synchronize(*(int *)device, NULL));
-	sem_post(&board->to_test);
+	sem_post(&shared->to_test);
 	pause();
 }
 
@@ -77,12 +77,12 @@ static void a_tensor_crosses_by_reference_and_outlives_its_killed_producer(void)
 	pid_t producer = start_peer(send_and_stay, GPU0);
 	struct shmbuf_tensor tensor, none;
 
-	await(&board->to_test);
+	await(&shared->to_test);
 	child_kill(producer);
 	assert_false(shmbuf_cuda_is_started());
 	tensor = receive(channel);
 	assert_int_equal(tensor.device, GPU0);
-	assert_int_equal(tensor.buffer->segment->identity.id, board->segment);
+	assert_int_equal(tensor.buffer->segment->identity.id, shared->segment);
 	assert_int_equal(all_copied(), 0);
 	assert_fails(receive_tensor(channel, &none, PATIENCE), EOWNERDEAD, NULL);
 	shmbuf_channel_close(channel);
@@ -109,7 +109,7 @@ static void devices_are_matched_by_uuid(void)
 
 	assert_int_equal(tensor.device, GPU0);
 	assert_ok(shmbuf_cuda_describe_device(GPU0, &info));
-	assert_string_equal(info.uuid, board->uuid);
+	assert_string_equal(info.uuid, shared->uuid);
 	assert_true(holds_ramp(&tensor, 1, NULL));
 	child_kill(producer);
 }
@@ -121,7 +121,7 @@ static void send_from_gpu_then_host(void *device)
 	struct shmbuf_cuda_device_info info;
 
 	assert_ok(shmbuf_cuda_describe_device(tensor.device, &info));
-	strcpy(board->uuid, info.uuid);
+	strcpy(shared->uuid, info.uuid);
 	assert_ok(send_tensor(channel, &tensor, NULL));
 	tensor = ramp_on(SHMBUF_CPU, COUNT, 2);
 	assert_ok(send_tensor(channel, &tensor, NULL));
@@ -135,7 +135,7 @@ static void expect_unseen_gpu(int device, const char *visible)
 
 	child_join(start_peer(send_from_gpu_then_host, device));
 	setenv("CUDA_VISIBLE_DEVICES", visible, 1);
-	assert_fails(receive_tensor(channel, &tensor, PATIENCE), ENODEV, board->uuid);
+	assert_fails(receive_tensor(channel, &tensor, PATIENCE), ENODEV, shared->uuid);
 	tensor = receive(channel);
 	assert_true(holds_ramp(&tensor, 2, NULL));
 }
@@ -226,8 +226,8 @@ static void send_behind_a_gate(void *fate)
 	assert_ok(shmbuf_tensor_copy(&second, &values, stream));
 	assert_ok(send_tensor(channel, &second, stream));
 	assert_ok(send_tensor(channel, &third, NULL));
-	sem_post(&board->to_test);
-	await(&board->to_peer);
+	sem_post(&shared->to_test);
+	await(&shared->to_peer);
 	if (*(int *)fate == FAULTS)
 		CUSIM(break)(CUDA_ERROR_ILLEGAL_ADDRESS);
 	else
@@ -242,7 +242,7 @@ static pid_t take_all_before_the_gate(struct shmbuf_channel *channel, enum fate 
 	struct shmbuf_tensor tensor = receive(channel);
 
 	assert_true(holds_ramp(&tensor, 1, NULL));
-	await(&board->to_test);
+	await(&shared->to_test);
 	assert_fails(receive_tensor(channel, &tensor, 0.02), ETIMEDOUT, NULL);
 	return producer;
 }
@@ -252,7 +252,7 @@ static void a_message_shows_only_once_filled_and_keeps_its_place(void)
 	struct shmbuf_channel *channel = listen_here(SHMBUF_BROADCAST);
 	pid_t producer = take_all_before_the_gate(channel, FINISHES);
 
-	sem_post(&board->to_peer);
+	sem_post(&shared->to_peer);
 	for (int seed = 2; seed <= 3; seed++) {
 		struct shmbuf_tensor tensor = receive(channel);
 
@@ -280,7 +280,7 @@ static void a_sticky_error_reaches_the_receiver(void)
 	pid_t producer = take_all_before_the_gate(channel, FAULTS);
 	struct shmbuf_tensor tensor;
 
-	sem_post(&board->to_peer);
+	sem_post(&shared->to_peer);
 	assert_fails(receive_tensor(channel, &tensor, PATIENCE), EIO, "GPU failed");
 	tensor = receive(channel);
 	assert_true(holds_ramp(&tensor, 3, NULL));

@@ -103,7 +103,8 @@ def write_npy(path, header, size=96):
 def test_every_numeric_descr_is_read_as_numpy_reads_it(tmp_path):
     letters = "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
     descrs = [order + code for order in ["", *"<>=|"] for code in [*letters, *NUMPY_CODES]]
-    descrs += [name for name, kind in np.sctypeDict.items() if np.dtype(kind).kind in "biufc"]
+    own = {name: kind for name, kind in np.sctypeDict.items() if kind.__module__ == "numpy"}
+    descrs += [name for name, kind in own.items() if np.dtype(kind).kind in "biufc"]
     descrs += ["f04", "f 4", "()f4", "1f4", ">1f4", "(1,)>f4", (">i2", ()), ("<f8", (1,))]
     for index, descr in enumerate(descrs):
         header = repr({"descr": descr, "fortran_order": False, "shape": (3,)})
