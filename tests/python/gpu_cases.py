@@ -208,6 +208,27 @@ def case_a_mirror_copies_only_what_is_stale():
     assert shmbuf.copy_counters()[1:3] == (tensor.nbytes, tensor.nbytes)
 
 
+def case_every_read_on_the_host_sees_a_write_to_the_mirror():
+    import numpy as np
+
+    for read in (
+        lambda t: t.numpy().flat[0],
+        lambda t: np.from_dlpack(t).flat[0],
+        lambda t: memoryview(t)[0],
+        lambda t: t[0].item(),
+        lambda t: t.item(0),
+        lambda t: t.tolist()[0],
+        lambda t: np.frombuffer(bytes(t), np.float32)[0],
+    ):
+        tensor = host(1)
+        mirror = tensor.acquire("cuda:0", "rw")
+        shmbuf.accumulate([mirror, mirror], mirror)
+        before = shmbuf.copy_counters()
+        assert tensor[1:].T.reshape(-1).view("uint8").payload.size
+        assert shmbuf.copy_counters() == before
+        assert read(tensor) == 2
+
+
 def case_pinned_memory_is_exported_as_the_hosts():
     tensor = host(1)
     assert not tensor.is_pinned and tensor.pin().is_pinned

@@ -34,6 +34,9 @@ static inline void copy_tensor_fields(struct shmbuf_tensor *to, const struct shm
 }
 
 /* Raise if it is spent or encoded. */
+int tensor_check_viewable(const struct shmbuf_tensor *tensor);
+
+/* The same before its elements are used: also fetch newer ones from a GPU's mirror. */
 int tensor_check_raw(const struct shmbuf_tensor *tensor);
 
 /* Make `stream` wait for the last work that this module queued on the tensor. */

@@ -57,14 +57,21 @@ void tensor_end_borrow(struct py_tensor *self)
 	release_if_spent(self);
 }
 
-int tensor_check_raw(const struct shmbuf_tensor *tensor)
+int tensor_check_viewable(const struct shmbuf_tensor *tensor)
 {
 	if (tensor->flags & SHMBUF_SPENT)
-		return py_check(shmbuf_tensor_check(tensor));
+		return py_check(tensor_check_fields(tensor));
 	if (tensor->codec != SHMBUF_RAW)
 		return py_fail(PyExc_BufferError,
 			       "the tensor is encoded; shmbuf.decode() gives its values");
 	return 0;
+}
+
+int tensor_check_raw(const struct shmbuf_tensor *tensor)
+{
+	if (tensor_check_viewable(tensor))
+		return PY_RAISED;
+	return unlikely(tensor_has_mirror(tensor)) ? py_check(shmbuf_tensor_check(tensor)) : 0;
 }
 
 enum attribute {

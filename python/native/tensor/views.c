@@ -25,7 +25,7 @@ static PyObject *new_view(PyObject *object, int err, struct shmbuf_tensor *view)
 static int borrow_raw(PyObject *object, struct shmbuf_tensor *out)
 {
 	*out = *tensor_of(object);
-	return tensor_check_raw(out);
+	return tensor_check_viewable(out);
 }
 
 static int insert_axis(struct shmbuf_tensor *view, int axis)
@@ -90,7 +90,7 @@ int apply_index(struct shmbuf_tensor *view, PyObject *index)
 {
 	int axis = 0;
 
-	if (tensor_check_raw(view))
+	if (tensor_check_viewable(view))
 		return PY_RAISED;
 	if (PyLong_CheckExact(index) && view->rank)
 		return py_check(index_axis(view, &axis, index));
@@ -213,7 +213,7 @@ PyObject *tensor_view(PyObject *object, PyObject *given)
 PyObject *tensor_payload(PyObject *object, void *Py_UNUSED(closure))
 {
 	struct shmbuf_tensor view = *tensor_of(object);
-	int err = shmbuf_tensor_check(&view);
+	int err = tensor_check_fields(&view);
 
 	if (!err && !shmbuf_tensor_is_contiguous(&view))
 		err = fail(EINVAL, "the tensor's bytes are not one run; copy() it first");
