@@ -14,66 +14,71 @@
 #define MAX_STACK_DEPTH 64
 
 static PyObject *unwinding_module;
-#define call_unwinding(function)                                                                   \
-	py_call_python("shmbuf._unwinding", &unwinding_module, function, "()")
 
 static struct {
-	void *traceback, *frame, *system_exit, *system_exit_clear;
+	void *traceback, *frame, *system_exit;
 } deallocators;
 
 static bool collecting_garbage;
 
-struct stack_walk {
-	unsigned depth, tracebacks;
-	unsigned frames_inside; /* counted up to the first traceback */
-	bool system_exit;
+/* The functions that are running, innermost first. */
+struct c_stack {
+	void *functions[MAX_STACK_DEPTH];
+	unsigned depth;
 };
 
-static _Unwind_Reason_Code visit_function(struct _Unwind_Context *context, void *argument)
+static _Unwind_Reason_Code note_function(struct _Unwind_Context *context, void *argument)
 {
-	void *function = (void *)_Unwind_GetRegionStart(context);
-	struct stack_walk *walk = argument;
+	struct c_stack *stack = argument;
 
-	walk->frames_inside += function == deallocators.frame && !walk->tracebacks;
-	walk->tracebacks += function == deallocators.traceback;
-	walk->system_exit |=
-		function == deallocators.system_exit || function == deallocators.system_exit_clear;
-	return ++walk->depth < MAX_STACK_DEPTH ? _URC_NO_REASON : _URC_END_OF_STACK;
+	stack->functions[stack->depth++] = (void *)_Unwind_GetRegionStart(context);
+	return stack->depth < MAX_STACK_DEPTH ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
-static bool is_truthy(PyObject *result)
+/* The place of the first call of `function` from `first` on, or the stack's depth. */
+static unsigned find_call(const struct c_stack *stack, unsigned first, const void *function)
 {
-	bool truthy = result && PyObject_IsTrue(result) == 1;
+	while (first < stack->depth && stack->functions[first] != function)
+		first++;
+	return MIN(first, stack->depth);
+}
 
-	Py_XDECREF(result);
-	PyErr_Clear();
-	return truthy;
+/*
+ * A traceback starts at the function that caught its exception. That one and its callers, which are
+ * freed within its frame, may have gone on to return. The later entries are those that raised.
+ */
+static bool frees_function_that_raised(const struct c_stack *stack)
+{
+	unsigned frame = find_call(stack, 0, deallocators.frame);
+	unsigned entry = find_call(stack, frame, deallocators.traceback);
+
+	return find_call(stack, entry + 1, deallocators.traceback) <
+	       find_call(stack, frame + 1, deallocators.frame);
 }
 
 static enum ending ending_by_deallocators(void)
 {
-	bool finalizing = !Py_IsInitialized();
-	struct stack_walk walk = { 0 };
+	struct c_stack stack = { .depth = 0 };
 
-	_Unwind_Backtrace(visit_function, &walk);
-	if (finalizing || collecting_garbage) {
-		/*
-		 * An exception that was caught and stored also keeps functions that went on to
-		 * return: the one that caught it, which comes first in the traceback, and its
-		 * callers, which are freed within that one's frame.
-		 */
-		if (walk.tracebacks > 1 && walk.frames_inside == 1 && !walk.system_exit)
-			return ENDING_ABORT;
-		return finalizing ? ENDING_BY_EXIT_STATUS : ENDING_CLOSE;
-	}
-	/* Of a long traceback, Python frees the frames later, with nothing below them. */
-	if (!walk.tracebacks && !walk.frames_inside)
-		return ENDING_CLOSE;
+	_Unwind_Backtrace(note_function, &stack);
+
+	bool may_be_exit = find_call(&stack, 0, deallocators.system_exit) < stack.depth;
+	bool raised = !may_be_exit && frees_function_that_raised(&stack);
+
+	if (!Py_IsInitialized())
+		return raised ? ENDING_ABORT : ENDING_BY_EXIT_STATUS;
+	if (collecting_garbage || find_call(&stack, 0, deallocators.frame) == stack.depth)
+		return raised ? ENDING_ABORT : ENDING_CLOSE;
 	if (!PyEval_GetFrame() && gettid() == getpid())
 		return ENDING_BY_EXIT_STATUS; /* the exception has left the main program */
-	if (walk.system_exit)
-		return is_truthy(call_unwinding("process_exit_code")) ? ENDING_ABORT : ENDING_CLOSE;
-	return ENDING_ABORT;
+
+	PyObject *failed = py_call_python("shmbuf._unwinding", &unwinding_module, "frees_failure",
+					  "(ii)", raised, may_be_exit);
+
+	raised = failed ? PyObject_IsTrue(failed) == 1 : raised;
+	Py_XDECREF(failed);
+	PyErr_Clear();
+	return raised ? ENDING_ABORT : ENDING_CLOSE;
 }
 
 enum ending ending_by_exception(PyObject *error)
@@ -100,7 +105,7 @@ static Py_hash_t current_failure(void)
 	if (!handled && !PySys_GetObject("last_traceback"))
 		return 0;
 
-	PyObject *found = call_unwinding("current");
+	PyObject *found = py_call_python("shmbuf._unwinding", &unwinding_module, "current", "()");
 	Py_hash_t number = found ? 0 : -1;
 
 	if (found && found != Py_None &&
@@ -144,9 +149,29 @@ static PyObject *note_collection(PY_UNUSED, PyObject *const *args, Py_ssize_t na
 	Py_RETURN_NONE;
 }
 
-static void *deallocator_of(void *type)
+static void note_stack(PyObject *capsule)
 {
-	return PyType_GetSlot(type, Py_tp_dealloc);
+	_Unwind_Backtrace(note_function, PyCapsule_GetPointer(capsule, NULL));
+}
+
+/*
+ * The linker may have made SystemExit's deallocator a jump to another, so it is found by a trial:
+ * the outermost function that frees a SystemExit's argument, and not an Exception's.
+ */
+static void *find_system_exit_deallocator(void)
+{
+	PyObject *types[] = { PyExc_Exception, PyExc_SystemExit };
+	struct c_stack stacks[ARRAY_SIZE(types)] = { 0 };
+	void *found = PyType_GetSlot((PyTypeObject *)PyExc_SystemExit, Py_tp_dealloc);
+
+	for (size_t i = 0; i < ARRAY_SIZE(types); i++)
+		Py_XDECREF(PyObject_CallFunction(types[i], "N",
+						 PyCapsule_New(&stacks[i], NULL, note_stack)));
+	/* The two stacks are alike again from this function on, until they are cut off. */
+	for (unsigned i = 0; i < MIN(stacks[1].depth, MAX_STACK_DEPTH / 4); i++)
+		if (find_call(&stacks[0], 0, stacks[1].functions[i]) == stacks[0].depth)
+			found = stacks[1].functions[i];
+	return found;
 }
 
 /* Also starts to watch the garbage collector. */
@@ -164,16 +189,14 @@ static int find_deallocators(void)
 	if (callbacks)
 		py_append(&callbacks, PyCFunction_New(&callback, NULL));
 	if (callbacks) {
-		deallocators.traceback = deallocator_of(&PyTraceBack_Type);
-		deallocators.frame = deallocator_of(frame_type);
-		deallocators.system_exit = deallocator_of(PyExc_SystemExit);
-		deallocators.system_exit_clear =
-			PyType_GetSlot((PyTypeObject *)PyExc_SystemExit, Py_tp_clear);
+		deallocators.traceback = PyType_GetSlot(&PyTraceBack_Type, Py_tp_dealloc);
+		deallocators.frame = PyType_GetSlot((PyTypeObject *)frame_type, Py_tp_dealloc);
+		deallocators.system_exit = find_system_exit_deallocator();
 	}
 	Py_XDECREF(gc);
 	Py_XDECREF(frame_type);
 	Py_XDECREF(types);
-	return py_discard(callbacks);
+	return py_discard(callbacks) || PyErr_Occurred() ? PY_RAISED : 0;
 }
 
 int ending_note_open(struct py_channel *self)

@@ -1,4 +1,4 @@
-"""Whether Channel.close() is being called because the program is failing."""
+"""Whether a channel is being closed or dropped because the program is failing."""
 
 import dis
 import sys
@@ -6,6 +6,7 @@ import threading
 from types import FrameType
 
 _UNCONDITIONAL_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+_HANDLER_CLEAN_UP = ("LOAD_CONST", "STORE_", "DELETE_", "POP_TOP")
 
 
 def _handler_raises(frame: FrameType) -> bool:
@@ -25,7 +26,7 @@ def _handler_raises(frame: FrameType) -> bool:
             continue
         seen.add(i)
         name = code[i].opname
-        if name == "RERAISE" or (name == "RAISE_VARARGS" and code[i].arg == 0):
+        if name == "RERAISE":
             return True
         recovers |= name == "POP_EXCEPT"
         if name in ("POP_EXCEPT", "RAISE_VARARGS", "RETURN_VALUE", "RETURN_CONST"):
@@ -63,9 +64,27 @@ def current() -> tuple[BaseException, int] | None:
     return error, hash((id(error), id(origin), origin and origin.tb_lasti))
 
 
-def process_exit_code() -> int:
-    """The code that multiprocessing took from the SystemExit that the calling frame is freeing."""
-    frame = sys._getframe(1)
-    if frame.f_globals.get("__name__") != "multiprocessing.process":
-        return 0
-    return int(frame.f_locals.get("exitcode", 0))
+def _has_just_handled(frame: FrameType) -> bool:
+    """Whether it is leaving a handler: at POP_EXCEPT, or in the clean-up that follows."""
+    code = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
+    for step in reversed(code[-4:]):
+        if not step.opname.startswith(_HANDLER_CLEAN_UP):
+            return step.opname == "POP_EXCEPT"
+    return False
+
+
+def frees_failure(raised: bool, may_be_exit: bool) -> bool:
+    """Whether the caller, in freeing a frame that has ended, frees one that failed.
+
+    `raised` is set if the traceback shows that. It does not if the frame is freed late, as part of
+    a long traceback or of an exception's cause, or if its exception was caught by a task.
+    """
+    frame = sys._getframe().f_back
+    if frame is None:
+        return raised
+    module = frame.f_globals.get("__name__")
+    if module == "multiprocessing.process" and frame.f_code.co_name == "_bootstrap":
+        return bool(frame.f_locals.get("exitcode"))
+    if raised or may_be_exit:
+        return raised
+    return str(module).startswith("asyncio.") or _has_just_handled(frame)

@@ -150,6 +150,77 @@ def keeps_an_exception_and_returns(name):
 
 
 @case("finished")
+def stores_an_exception_and_returns(name):
+    def retrying(errors):
+        _channel = opened(name)
+        try:
+            fail()
+        except RuntimeError as error:
+            errors.append(error)
+
+    errors = []
+    retrying(errors)
+    errors.clear()
+
+
+@case("finished")
+def calls_a_library_that_stores_an_exception(name):
+    def library(errors):
+        try:
+            fail()
+        except RuntimeError as error:
+            errors.append(error)
+
+    def produce(errors):
+        _channel = opened(name)
+        library(errors)
+
+    errors = []
+    produce(errors)
+    errors.clear()
+
+
+@case("finished")
+def is_outlived_by_its_frame(name):
+    def produce():
+        _channel = opened(name)
+        return sys._getframe()
+
+    produce()
+
+
+@case("finished")
+def closes_before_deciding_not_to_raise(name):
+    channel = opened(name)
+    try:
+        fail()
+    except RuntimeError as error:
+        channel.close()
+        if not error.args:
+            raise
+
+
+@case("finished")
+def exits_into_a_handler(name):
+    _channel = opened(name)
+    sys.exit(0)
+
+
+@case("failed")
+def raises_in_a_task_that_nobody_awaits(name):
+    async def produce():
+        _channel = opened(name)
+        fail()
+
+    async def main():
+        asyncio.get_running_loop().set_exception_handler(lambda loop, context: None)
+        asyncio.create_task(produce())  # noqa: RUF006
+        await asyncio.sleep(0.01)
+
+    asyncio.run(main())
+
+
+@case("finished")
 def returns_with_a_local(name):
     _channel = opened(name)
     with contextlib.suppress(RuntimeError):
@@ -308,6 +379,7 @@ def in_process(last):
         ("threading.Thread(target=main, args=(lambda: 1 / 0,)).start()", "failed"),
         ("in_process(lambda: None)", "finished"),
         ("in_process(lambda: 1 / 0)", "failed"),
+        ("in_process(lambda: mistyped)", "failed"),
         ("in_process(lambda: sys.exit(0))", "finished"),
         ("in_process(lambda: sys.exit(2))", "failed"),
     ],
