@@ -1,9 +1,10 @@
-/* Frames on pipes and sockets. Runs with io_uring and without. */
+/* Frames on pipes and sockets. */
 #include "tests/files/samples.h"
 
 #include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -305,6 +306,55 @@ TEST(a_long_stream_is_converted_with_steady_progress)
 	release_messages(&stream);
 }
 
+static void assert_wait_is_not_interrupted(void)
+{
+	sigset_t none;
+
+	sigemptyset(&none);
+	assert_int_equal(sigtimedwait(&none, NULL, &(struct timespec){ .tv_nsec = 60000000 }), -1);
+	assert_int_equal(errno, EAGAIN);
+}
+
+static void drain_slowly(void *context)
+{
+	struct stream *stream = context;
+	static char data[1 << 20];
+
+	close(stream->out);
+	while (read(stream->in, data, sizeof(data)) > 0)
+		usleep(5000);
+}
+
+TEST(the_programs_own_waits_are_never_interrupted)
+{
+	struct stream stream = { .messages = { random_floats(PIECE) } };
+	struct shmbuf_message *message = stream.messages;
+	struct shmbuf_writer *writer;
+	int file = memfd_create("file", 0);
+
+	assert_ok(shmbuf_file_write(file, message, NULL, PATIENCE));
+	close(file);
+	assert_wait_is_not_interrupted();
+	for (enum kind kind = PIPE; kind < KINDS; kind += SOCKET) {
+		struct shmbuf_tensor piece;
+
+		connect_ends(&stream, kind);
+
+		pid_t reader = child_start(drain_slowly, &stream);
+
+		assert_ok(shmbuf_writer_open((struct shmbuf_file_end){ .fd = stream.out }, NULL,
+					     PATIENCE, &writer));
+		assert_ok(shmbuf_writer_begin(writer, message));
+		assert_ok(shmbuf_tensor_clone(&piece, &message->entries[0].tensor, NULL, NULL));
+		assert_ok(shmbuf_writer_append(writer, &piece));
+		shmbuf_writer_close(writer);
+		assert_wait_is_not_interrupted();
+		close_ends(&stream);
+		child_join(reader);
+	}
+	release_messages(&stream);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -316,6 +366,7 @@ int main(void)
 		cmocka_unit_test(silence_ends_in_a_timeout_or_an_interrupt),
 		cmocka_unit_test(a_reader_that_has_gone_is_an_error),
 		cmocka_unit_test(a_long_stream_is_converted_with_steady_progress),
+		cmocka_unit_test(the_programs_own_waits_are_never_interrupted),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -38,9 +38,9 @@ int output_wait(struct output *output)
 }
 
 /* Only a hint, which does not wait for the disk. The sync reports any error. */
-static void start_write_back(struct output *output)
+static void start_write_back(struct output *output, uint64_t written)
 {
-	uint64_t end = output->transfer.moved / WRITE_BACK_UNIT * WRITE_BACK_UNIT;
+	uint64_t end = written / WRITE_BACK_UNIT * WRITE_BACK_UNIT;
 
 	if (end > output->written_back)
 		sync_file_range(output->transfer.fd, (off_t)output->written_back,
@@ -52,6 +52,7 @@ static void start_write_back(struct output *output)
 static int start_write(struct output *output, const struct bytes *bytes)
 {
 	int err = output_wait(output);
+	uint64_t written = output->transfer.moved;
 
 	output->started += output->staged + bytes->size;
 	if (!err && output->prepare)
@@ -65,7 +66,7 @@ static int start_write(struct output *output, const struct bytes *bytes)
 	output->stage ^= 1;
 	output->staged = 0;
 	if (output->write_back)
-		start_write_back(output);
+		start_write_back(output, written);
 	return 0;
 }
 

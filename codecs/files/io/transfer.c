@@ -1,20 +1,23 @@
-/* Reads and writes that wait with a timeout, through io_uring or by plain calls. */
+/* Reads and writes that wait with a timeout, and go on in the background meanwhile. */
 #include "codecs/files/io/transfer.h"
 
 #include "shmbuf/base/deadline.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
+#include "shmbuf/base/threads.h"
 #include "shmbuf/base/util.h"
 
 #include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
 #include <signal.h>
+#include <sys/eventfd.h>
+#include <sys/ioctl.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
-/* Below this, making a ring costs more than the overlap saves. */
-#define SMALLEST_QUEUED (256 * KIB)
+/* Below this, waking a thread costs more than the overlap saves. */
+#define SMALLEST_IN_BACKGROUND (256 * KIB)
 
 /* The most that an unprivileged process may ask for, by default. */
 #define PIPE_CAPACITY ((int)MIB)
@@ -28,11 +31,6 @@
  * dup() and fork() share, and which has no effect without O_ASYNC. No program uses this signal.
  */
 #define CUT_MARK SIGSTKFLT
-
-enum request {
-	REQUEST_TRANSFER,
-	REQUEST_CANCEL
-};
 
 static int report(const struct transfer *transfer, int code)
 {
@@ -121,12 +119,16 @@ static void advance(struct transfer *transfer, size_t moved)
 	}
 }
 
-/* Without RWF_NOWAIT, only this much is sure not to block once poll() has reported room. */
-static ssize_t write_atomic_size(const struct transfer *transfer)
+/* Without RWF_NOWAIT: once poll() has reported room, PIPE_BUF fits, or an empty pipe's capacity. */
+static ssize_t write_what_fits(const struct transfer *transfer)
 {
 	const struct iovec *span = &transfer->spans[!transfer->spans[0].iov_len];
+	int unread = 1, room = PIPE_BUF;
 
-	return write(transfer->fd, span->iov_base, MIN(span->iov_len, PIPE_BUF));
+	if (S_ISFIFO(transfer->opened.st_mode) && !ioctl(transfer->fd, FIONREAD, &unread) &&
+	    !unread)
+		room = fcntl(transfer->fd, F_GETPIPE_SZ);
+	return write(transfer->fd, span->iov_base, MIN(span->iov_len, (size_t)MAX(room, PIPE_BUF)));
 }
 
 static ssize_t move_when_ready(struct transfer *transfer)
@@ -140,134 +142,112 @@ static ssize_t move_when_ready(struct transfer *transfer)
 
 	ssize_t moved = pwritev2(transfer->fd, transfer->spans, 2, AT_POSITION, RWF_NOWAIT);
 
-	if (moved >= 0 || errno != EOPNOTSUPP)
-		return moved;
-	return transfer->timeout < 0 ? writev(transfer->fd, transfer->spans, 2)
-				     : write_atomic_size(transfer);
+	return moved >= 0 || errno != EOPNOTSUPP ? moved : write_what_fits(transfer);
 }
 
-/* Gives the bytes moved, 0 at the end, -EAGAIN if nothing moved in time, or an error. */
-static ssize_t move_directly(struct transfer *transfer, int64_t wait_ns)
+/* Whether the descriptor is ready. The wait also ends when `stop_fd`, which may be -1, is. */
+static bool await_ready(const struct transfer *transfer, int stop_fd, const struct timespec *wait)
 {
-	struct pollfd wanted = { transfer->fd, transfer->writing ? POLLOUT : POLLIN };
-	struct timespec wait = timespec_from_ns(wait_ns);
-	int ready = S_ISREG(transfer->opened.st_mode) ? 1 : ppoll(&wanted, 1, &wait, NULL);
+	struct pollfd wanted[] = { { transfer->fd, transfer->writing ? POLLOUT : POLLIN },
+				   { stop_fd, POLLIN } };
 
-	if (!ready)
-		return -EAGAIN;
-
-	ssize_t moved = ready < 0 ? -1 : move_when_ready(transfer);
-
-	return moved < 0 ? -errno : moved;
+	return S_ISREG(transfer->opened.st_mode) ||
+	       (ppoll(wanted, ARRAY_SIZE(wanted), wait, NULL) > 0 && wanted[0].revents);
 }
 
-static bool open_ring(struct transfer *transfer)
+/* Once the descriptor is ready. Returns whether anything moved. */
+static bool move_some(struct transfer *transfer)
 {
-	if (transfer->ring_state != RING_UNTRIED)
-		return transfer->ring_state == RING_OPEN;
+	ssize_t moved = move_when_ready(transfer);
 
-	/* A request on a pipe ends when the pipe is full or empty, so its size is the overlap. */
+	if (moved > 0)
+		advance(transfer, moved);
+	else if (!moved && !transfer->writing)
+		transfer->ended = true;
+	else if (!moved || (errno != EAGAIN && errno != EINTR))
+		transfer->error = moved ? errno : EIO;
+	return moved > 0;
+}
+
+static bool is_pending(const struct transfer *transfer)
+{
+	return transfer_left(transfer) && !transfer->ended && !transfer->error;
+}
+
+static void *move_in_background(void *context)
+{
+	struct transfer *transfer = context;
+
+	pthread_mutex_lock(&transfer->lock);
+	while (transfer->thread == THREAD_RUNNING) {
+		uint64_t turn = transfer->turn;
+
+		if (turn % 2 == 0 || !is_pending(transfer)) {
+			pthread_cond_wait(&transfer->changed, &transfer->lock);
+			continue;
+		}
+		pthread_mutex_unlock(&transfer->lock);
+
+		bool ready = await_ready(transfer, transfer->stop_fd, NULL);
+
+		pthread_mutex_lock(&transfer->lock);
+		/* In a later turn, the caller may have used up what was ready. */
+		if (ready && turn == transfer->turn)
+			move_some(transfer);
+	}
+	transfer->thread = THREAD_ABSENT;
+	pthread_cond_signal(&transfer->changed);
+	pthread_mutex_unlock(&transfer->lock);
+	return NULL;
+}
+
+static bool start_thread(struct transfer *transfer)
+{
+	if (transfer->thread != THREAD_UNTRIED)
+		return transfer->thread == THREAD_RUNNING;
+
+	/* A larger pipe takes fewer calls, and rides out longer pauses of its other end. */
 	if (S_ISFIFO(transfer->opened.st_mode) && fcntl(transfer->fd, F_GETPIPE_SZ) < PIPE_CAPACITY)
 		fcntl(transfer->fd, F_SETPIPE_SZ, PIPE_CAPACITY);
-	transfer->ring_state = uring_open(&transfer->ring, 2) ? RING_ABSENT : RING_OPEN;
-	return transfer->ring_state == RING_OPEN;
-}
-
-static void close_ring(struct transfer *transfer)
-{
-	if (transfer->ring_state == RING_OPEN)
-		uring_close(&transfer->ring);
-	transfer->ring_state = RING_ABSENT;
-}
-
-/*
- * io_uring leaves a file's position behind when a request fails after moving some bytes, as on a
- * full disk, and the next would overwrite those. So requests name their offset, and reap() seeks.
- */
-static void enqueue(struct transfer *transfer)
-{
-	if (transfer_left(transfer) < SMALLEST_QUEUED || !open_ring(transfer))
-		return;
-
-	struct io_uring_sqe *sqe = io_uring_get_sqe(&transfer->ring);
-	int fd = transfer->fd;
-
-	transfer->offset = has_positions(transfer) ? lseek(fd, 0, SEEK_CUR) : AT_POSITION;
-	if (S_ISSOCK(transfer->opened.st_mode) && transfer->writing)
-		io_uring_prep_sendmsg(sqe, fd, &transfer->header, MSG_WAITALL | MSG_NOSIGNAL);
-	else if (S_ISSOCK(transfer->opened.st_mode))
-		io_uring_prep_recvmsg(sqe, fd, &transfer->header, MSG_WAITALL);
-	else if (transfer->writing)
-		io_uring_prep_writev(sqe, fd, transfer->spans, 2, transfer->offset);
-	else
-		io_uring_prep_readv(sqe, fd, transfer->spans, 2, transfer->offset);
-	/* Some file systems would copy into the page cache on this thread. */
-	io_uring_sqe_set_flags(sqe, S_ISREG(transfer->opened.st_mode) ? IOSQE_ASYNC : 0);
-	io_uring_sqe_set_data64(sqe, REQUEST_TRANSFER);
-	transfer->queued = io_uring_submit(&transfer->ring) == 1;
-	if (!transfer->queued)
-		close_ring(transfer);
-}
-
-/* Whether the queued request is over, and if so with what result. NULL waits without end. */
-static bool reap(struct transfer *transfer, struct __kernel_timespec *wait, ssize_t *result)
-{
-	struct io_uring_cqe *cqe;
-
-	while (!io_uring_wait_cqe_timeout(&transfer->ring, &cqe, wait)) {
-		bool over = io_uring_cqe_get_data64(cqe) == REQUEST_TRANSFER;
-
-		*result = cqe->res;
-		io_uring_cqe_seen(&transfer->ring, cqe);
-		if (over) {
-			if (*result > 0 && transfer->offset != AT_POSITION)
-				lseek(transfer->fd, transfer->offset + *result, SEEK_SET);
-			transfer->queued = false;
-			return true;
-		}
-	}
+	transfer->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	transfer->changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+	transfer->thread = THREAD_RUNNING;
+	transfer->stop_fd = OWNED_FD(eventfd(0, EFD_CLOEXEC));
+	if (transfer->stop_fd >= 0 && thread_start("shmbuf-io", move_in_background, transfer))
+		return true;
+	fd_close(transfer->stop_fd);
+	transfer->thread = THREAD_ABSENT;
 	return false;
 }
 
-/* The kernel may use the spans until the request is reaped. It reports what it had moved. */
-static ssize_t cancel(struct transfer *transfer)
+/* Waits only for a system call of the thread's that is under way. */
+static void take_back(struct transfer *transfer)
 {
-	struct io_uring_sqe *sqe = io_uring_get_sqe(&transfer->ring);
-	ssize_t result = -ECANCELED;
-
-	io_uring_prep_cancel64(sqe, REQUEST_TRANSFER, 0);
-	io_uring_sqe_set_data64(sqe, REQUEST_CANCEL);
-	do
-		io_uring_submit(&transfer->ring);
-	while (!reap(transfer, NULL, &result));
-	return result == -ECANCELED ? -EAGAIN : result;
-}
-
-static ssize_t move_in_ring(struct transfer *transfer, int64_t wait_ns)
-{
-	struct __kernel_timespec wait = { wait_ns / NS_PER_S, wait_ns % NS_PER_S };
-	ssize_t result;
-
-	if (!reap(transfer, &wait, &result))
-		return wait_ns ? -EAGAIN : cancel(transfer);
-	if (result != -EAGAIN && result != -ECANCELED)
-		return result;
-	/* The ring will not wait on this descriptor, or cannot start a worker for it. */
-	close_ring(transfer);
-	return move_directly(transfer, wait_ns);
+	if (transfer->turn % 2 == 0)
+		return;
+	transfer->turn++;
+	pthread_mutex_lock(&transfer->lock);
+	/* The thread blocks the signals that come with these. The caller's own attempt raises them.
+	 */
+	if (transfer->error == EPIPE || transfer->error == EFBIG)
+		transfer->error = 0;
+	pthread_mutex_unlock(&transfer->lock);
 }
 
 void transfer_start(struct transfer *transfer, struct iovec first, struct iovec second)
 {
+	take_back(transfer);
+	transfer->error = 0;
 	transfer->spans[0] = first;
 	transfer->spans[1] = second;
-	enqueue(transfer);
-
-	/* What fits in the kernel's buffer can drain meanwhile. An error recurs in the finish. */
-	if (!transfer->queued && transfer->writing && transfer_left(transfer)) {
-		ssize_t moved = move_directly(transfer, 0);
-
-		advance(transfer, MAX(moved, 0));
+	if (transfer_left(transfer) >= SMALLEST_IN_BACKGROUND && start_thread(transfer)) {
+		pthread_mutex_lock(&transfer->lock);
+		transfer->turn++;
+		pthread_mutex_unlock(&transfer->lock);
+		pthread_cond_signal(&transfer->changed);
+	} else if (transfer->writing && is_pending(transfer) &&
+		   await_ready(transfer, -1, &(struct timespec){ 0 })) {
+		move_some(transfer); /* what fits in the kernel's buffer can drain meanwhile */
 	}
 }
 
@@ -275,40 +255,38 @@ int transfer_finish(struct transfer *transfer)
 {
 	struct deadline deadline = { .timeout = transfer->timeout };
 
-	while (transfer_left(transfer) && !transfer->ended) {
+	take_back(transfer);
+	while (is_pending(transfer)) {
 		int64_t wait_ns = deadline_slice_ns(&deadline);
+		struct timespec wait = timespec_from_ns(wait_ns);
 
-		if (!transfer->queued)
-			enqueue(transfer);
-
-		ssize_t moved = transfer->queued ? move_in_ring(transfer, wait_ns)
-						 : move_directly(transfer, wait_ns);
-
-		if (moved > 0) {
-			advance(transfer, moved);
+		if (await_ready(transfer, -1, &wait) &&
+		    (move_some(transfer) || !is_pending(transfer)))
 			deadline = (struct deadline){ .timeout = transfer->timeout };
-		} else if (!moved && !transfer->writing) {
-			transfer->ended = true;
-		} else if (moved != -EAGAIN && moved != -EINTR) {
-			return report(transfer, moved ? (int)-moved : EIO);
-		} else if (!wait_ns) {
+		else if (!wait_ns)
 			return fail(ETIMEDOUT, "%s %s nothing for %g s", transfer->name,
 				    transfer->writing ? "took" : "gave", transfer->timeout);
-		} else if (check_interrupt()) {
+		else if (check_interrupt())
 			return -EINTR;
-		}
 	}
-	return 0;
+	return transfer->error ? report(transfer, transfer->error) : 0;
 }
 
 void transfer_close(struct transfer *transfer)
 {
-	if (transfer->queued) {
-		ssize_t moved = cancel(transfer);
-
-		transfer->moved += MAX(moved, 0);
+	take_back(transfer);
+	if (transfer->thread != THREAD_RUNNING) {
+		transfer->thread = THREAD_ABSENT;
+		return;
 	}
-	close_ring(transfer);
+	pthread_mutex_lock(&transfer->lock);
+	transfer->thread = THREAD_STOPPING;
+	eventfd_write(transfer->stop_fd, 1);
+	pthread_cond_signal(&transfer->changed);
+	while (transfer->thread != THREAD_ABSENT)
+		pthread_cond_wait(&transfer->changed, &transfer->lock);
+	pthread_mutex_unlock(&transfer->lock);
+	fd_close(transfer->stop_fd);
 }
 
 void transfer_truncate(struct transfer *transfer, uint64_t size)

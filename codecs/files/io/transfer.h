@@ -1,14 +1,16 @@
 /*
- * One read or write in flight on a descriptor. A large one goes through io_uring, so that it
- * proceeds while the caller encodes; a small one, or any where io_uring is denied, by plain calls.
+ * One read or write in flight on a descriptor. Between its start and its finish, a thread moves a
+ * large one while the caller encodes. An io_uring would do that too, but the kernel interrupts the
+ * threads that have used one, and the program's own waits would then fail with EINTR.
  * The descriptor's flags are left as they are, since other processes may share them.
  */
 #ifndef CODECS_FILES_IO_TRANSFER_H
 #define CODECS_FILES_IO_TRANSFER_H
 
-#include "shmbuf/base/uring.h"
-
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
@@ -20,19 +22,23 @@ struct transfer {
 	struct stat opened;
 	off_t origin; /* where the descriptor of a regular file stood; else -1 */
 
+	/* Between a start and the next finish or close, these are the thread's, under `lock`. */
 	struct iovec spans[2]; /* what has yet to move */
 	struct msghdr header;
 	uint64_t moved; /* bytes, in all */
 	bool ended;	/* a read met the end of the stream */
+	int error;	/* a positive errno */
 
 	enum {
-		RING_UNTRIED,
-		RING_OPEN,
-		RING_ABSENT
-	} ring_state;
-	bool queued;
-	off_t offset; /* of what is queued, or -1 on a stream */
-	struct io_uring ring;
+		THREAD_UNTRIED,
+		THREAD_RUNNING,
+		THREAD_STOPPING,
+		THREAD_ABSENT
+	} thread;
+	_Atomic uint64_t turn; /* odd while it is the thread's */
+	pthread_mutex_t lock;
+	pthread_cond_t changed;
+	int stop_fd;
 };
 
 /* Get an owned descriptor for what is at `path`. Waits for a FIFO's other end. */
