@@ -9,6 +9,7 @@
 #include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 /* Touching memory past a cgroup's limit ends in an OOM kill, so headroom is read this often. */
@@ -17,11 +18,15 @@
 /* A tensor that claims to be this many times as large as its file is checked before it is made. */
 #define PLAUSIBLE_RATIO 16
 
+static const struct shmbuf_load_options defaults;
+
 struct loader {
 	struct shmbuf_reader *reader;
 	bool keep_encoded;
 	struct shmbuf_pool *host_pool; /* NULL for private memory */
-	uint64_t unchecked;	       /* bytes allocated since headroom was read */
+	struct shmbuf_pool *gpu_pool;
+	struct shmbuf_codec_spec spec;
+	uint64_t unchecked; /* bytes allocated since headroom was read */
 	struct bytes arena;
 	int64_t interrupt_due_ns;
 };
@@ -120,6 +125,71 @@ static int decode_parts(struct loader *loader, size_t index, struct shmbuf_tenso
 	return reader_fail(loader->reader, index, err);
 }
 
+/* A sparse tensor may be far larger than its file. Believe that only after seeing every piece. */
+static int check_claimed_size(const struct shmbuf_reader *reader,
+			      const struct shmbuf_tensor *claimed)
+{
+	if (!reader->input.size || reader->extent.codec == SHMBUF_RAW ||
+	    !reader->extent.checksummed ||
+	    shmbuf_tensor_nbytes(claimed) / PLAUSIBLE_RATIO <= reader->input.size)
+		return 0;
+
+	/* Reading a frame from a file changes nothing outside this struct. */
+	struct shmbuf_reader ahead = *reader;
+	int err = 0;
+
+	while (!err && ahead.index == reader->index) {
+		struct shmbuf_tensor part;
+		struct payload payload;
+
+		err = reader_next(&ahead, &part);
+		if (err)
+			return err;
+		err = payload_open(&payload, &part, 0, part.shape[0]);
+		shmbuf_tensor_release(&part);
+	}
+	return reader_fail(reader, reader->index, err);
+}
+
+/* Encode the current tensor a part at a time, while each is in the cache. For fixed-size codecs. */
+static int encode_parts(struct loader *loader, struct shmbuf_tensor *out)
+{
+	const struct codec *codec = codec_find(loader->spec.codec);
+	size_t index = loader->reader->index;
+	struct shmbuf_tensor part = { 0 };
+	int err = check_claimed_size(loader->reader, out);
+
+	if (err)
+		return err;
+	out->codec = codec->id;
+	out->encoded_size = codec->size(codec, out->dtype, shmbuf_tensor_count(out));
+	err = tensor_attach(out, loader->host_pool, SHMBUF_CPU, out->encoded_size);
+	for (char *to = out->data; !err && loader->reader->index == index;) {
+		struct shmbuf_tensor piece = { 0 };
+
+		err = next_part(loader, &part);
+		if (err)
+			return err;
+		if (part.codec != SHMBUF_RAW || part.dtype != out->dtype)
+			err = cast_in_place(&part, out->dtype, NULL);
+		if (!err)
+			err = codec_encode(&piece, &part, &loader->spec, NULL);
+		if (!err) {
+			struct bytes payload = run_bytes(&piece);
+			struct shmbuf_tensor from = run_of_bytes(&payload, SHMBUF_UINT8);
+			struct shmbuf_tensor place = from;
+
+			place.data = to;
+			place.buffer = out->buffer;
+			to += piece.encoded_size;
+			err = shmbuf_tensor_copy(&place, &from, NULL);
+		}
+		shmbuf_tensor_release(&piece);
+	}
+	shmbuf_tensor_release(&part);
+	return reader_fail(loader->reader, index, err);
+}
+
 /* Make one encoded tensor of `part` and those that follow it. */
 static int join_parts(struct loader *loader, size_t index, struct shmbuf_tensor *out,
 		      struct shmbuf_tensor *part)
@@ -150,32 +220,6 @@ static int join_parts(struct loader *loader, size_t index, struct shmbuf_tensor 
 		shmbuf_tensor_release(&parts[--count]);
 	free(parts);
 	return err;
-}
-
-/* A sparse tensor may be far larger than its file. Believe that only after seeing every piece. */
-static int check_claimed_size(const struct shmbuf_reader *reader,
-			      const struct shmbuf_tensor *claimed)
-{
-	if (!reader->input.size || reader->extent.codec == SHMBUF_RAW ||
-	    !reader->extent.checksummed ||
-	    shmbuf_tensor_nbytes(claimed) / PLAUSIBLE_RATIO <= reader->input.size)
-		return 0;
-
-	/* Reading a frame from a file changes nothing outside this struct. */
-	struct shmbuf_reader ahead = *reader;
-	int err = 0;
-
-	while (!err && ahead.index == reader->index) {
-		struct shmbuf_tensor part;
-		struct payload payload;
-
-		err = reader_next(&ahead, &part);
-		if (err)
-			return err;
-		err = payload_open(&payload, &part, 0, part.shape[0]);
-		shmbuf_tensor_release(&part);
-	}
-	return reader_fail(reader, reader->index, err);
 }
 
 /* `out` is described, with the dtype that it is to have. Release it after a failure too. */
@@ -222,19 +266,64 @@ static int check_options(const struct shmbuf_load_options *options)
 	return err ? err : check_cast_dtype(options->dtype);
 }
 
+static int loader_open(struct loader *loader, struct shmbuf_reader *reader,
+		       const struct shmbuf_load_options *options)
+{
+	bool to_gpu = options->pool && shmbuf_pool_device(options->pool) != SHMBUF_CPU;
+	int err = check_options(options);
+
+	if (!err)
+		err = reader_check_owner(reader);
+	if (err)
+		return err;
+	*loader = (struct loader){ reader, options->encoded && !options->codec,
+				   to_gpu ? NULL : options->pool, to_gpu ? options->pool : NULL };
+	input_set_mapped(&reader->input,
+			 options->mapping == SHMBUF_MAP_ALWAYS && !loader->host_pool);
+	return shmbuf_codec_parse(options->codec, &loader->spec);
+}
+
+/* Load the reader's current tensor to where the options want it. `out` may be its description. */
+static int load_next(struct loader *loader, enum shmbuf_dtype dtype, struct shmbuf_tensor *out)
+{
+	const struct shmbuf_tensor *described = reader_tensor(loader->reader);
+	struct shmbuf_encode_options to_pool = { .pool = loader->gpu_pool ?: loader->host_pool };
+	bool encodes =
+		loader->spec.codec != SHMBUF_RAW && shmbuf_codec_applies(&loader->spec, dtype);
+	bool in_parts = encodes && !loader->gpu_pool && codec_find(loader->spec.codec)->size &&
+			shmbuf_tensor_count(described) > RUN_ELEMENTS;
+	size_t index = loader->reader->index;
+	struct shmbuf_tensor loaded = { 0 };
+	int err = tensor_describe(&loaded, dtype, described->rank, described->shape);
+
+	if (!err)
+		err = in_parts ? encode_parts(loader, &loaded) : load_tensor(loader, &loaded);
+	if (!err && loader->gpu_pool) {
+		struct shmbuf_tensor on_host = loaded;
+
+		loaded = (struct shmbuf_tensor){ 0 };
+		err = shmbuf_tensor_clone(&loaded, &on_host, loader->gpu_pool, NULL);
+		shmbuf_tensor_release(&on_host);
+	}
+	if (!err && encodes && !in_parts)
+		err = reader_fail(loader->reader, index,
+				  codec_encode(out, &loaded, &loader->spec, &to_pool));
+	else if (!err)
+		shmbuf_tensor_share(out, &loaded);
+	shmbuf_tensor_release(&loaded);
+	return err;
+}
+
 /* Leaves the message in the reader's table. */
 static int load_tensors(struct shmbuf_reader *reader, const struct shmbuf_load_options *options,
 			enum load_mode mode)
 {
-	bool to_gpu = options->pool && shmbuf_pool_device(options->pool) != SHMBUF_CPU;
-	struct loader loader = { reader, options->encoded, to_gpu ? NULL : options->pool };
+	struct loader loader;
 	struct cast_rule rule;
-	int err = check_options(options);
+	int err = loader_open(&loader, reader, options);
 
 	if (err)
 		return err;
-	input_set_mapped(&reader->input,
-			 options->mapping == SHMBUF_MAP_ALWAYS && !loader.host_pool);
 	reader->trust_mapped = mode == LOAD_UNVERIFIED && !options->pool && !options->dtype;
 	err = reader_begin(reader, mode == LOAD_NEXT);
 	if (err)
@@ -244,17 +333,9 @@ static int load_tensors(struct shmbuf_reader *reader, const struct shmbuf_load_o
 		return err;
 	open_arena(&loader, rule);
 	for (size_t i = 0; i < reader->table.count && !err; i++) {
-		struct shmbuf_tensor *entry = &reader->table.entries[i].tensor, loaded = { 0 };
+		struct shmbuf_tensor *entry = &reader->table.entries[i].tensor;
 
-		err = tensor_describe(&loaded, cast_rule_apply(rule, entry->dtype), entry->rank,
-				      entry->shape);
-		if (!err)
-			err = load_tensor(&loader, &loaded);
-		if (!err && to_gpu)
-			err = shmbuf_tensor_clone(entry, &loaded, options->pool, NULL);
-		else if (!err)
-			shmbuf_tensor_share(entry, &loaded);
-		shmbuf_tensor_release(&loaded);
+		err = load_next(&loader, cast_rule_apply(rule, entry->dtype), entry);
 	}
 	bytes_arena_close(&loader.arena);
 	return err;
@@ -263,7 +344,6 @@ static int load_tensors(struct shmbuf_reader *reader, const struct shmbuf_load_o
 int load_message(struct shmbuf_reader *reader, const struct shmbuf_load_options *options,
 		 enum load_mode mode, struct shmbuf_message *out)
 {
-	static const struct shmbuf_load_options defaults;
 	const struct input *input = &reader->input;
 	int err = load_tensors(reader, options ? options : &defaults, mode);
 
@@ -287,6 +367,39 @@ int shmbuf_reader_read(struct shmbuf_reader *reader, const struct shmbuf_load_op
 	if (err == -EPIPE && !reader->input.position)
 		return fail(EBADMSG, "%s is empty", reader->name);
 	return err;
+}
+
+int shmbuf_reader_read_tensor(struct shmbuf_reader *reader, const char *name,
+			      const struct shmbuf_load_options *options, struct shmbuf_tensor *out)
+{
+	const struct shmbuf_message *table = &reader->table;
+	struct shmbuf_tensor loaded;
+	struct loader loader;
+
+	if (options && options->dtype)
+		return fail(EINVAL,
+			    "a tensor that is read by itself is not cast; use shmbuf_cast()");
+
+	int err = loader_open(&loader, reader, options ? options : &defaults);
+
+	if (!err && reader->index >= table->count)
+		err = reader_begin(reader, reader->input.position);
+	while (!err && reader->index < table->count &&
+	       strcmp(table->entries[reader->index].name, name) != 0)
+		err = reader_skip(reader);
+	if (err)
+		return err;
+	if (reader->index == table->count)
+		return fail(ENOENT, "%s has no further tensor '%.256s'", reader->name, name);
+	err = load_next(&loader, reader_tensor(reader)->dtype, &loaded);
+	if (err)
+		return err;
+	err = input_check_unchanged(&reader->input, reader->format == &frame_format);
+	if (err)
+		shmbuf_tensor_release(&loaded);
+	else
+		*out = loaded;
+	return reader_fail(reader, SIZE_MAX, err);
 }
 
 static int load_from(struct shmbuf_file_end from, const struct shmbuf_load_options *options,

@@ -194,18 +194,26 @@ static int read_table(struct shmbuf_reader *reader)
 	return err == -EINVAL ? -EBADMSG : err;
 }
 
+int reader_check_owner(const struct shmbuf_reader *reader)
+{
+	if (is_inherited(reader->fork_stamp))
+		return fail(EBADF, "the reader of %s belongs to the parent process", reader->name);
+	return 0;
+}
+
 int reader_begin(struct shmbuf_reader *reader, bool may_end)
 {
 	struct input *input = &reader->input;
+	int err = reader_check_owner(reader);
 
-	if (is_inherited(reader->fork_stamp))
-		return fail(EBADF, "the reader of %s belongs to the parent process", reader->name);
+	while (!err && reader->index < reader->table.count)
+		err = reader_skip(reader);
+	if (err)
+		return err;
 	release_message(reader);
 	reader->start = input->position;
 	reader->index = reader->first = 0;
-
-	int err = input_peek(input, SIGNATURE_SIZE);
-
+	err = input_peek(input, SIGNATURE_SIZE);
 	if (err)
 		return reader_fail(reader, SIZE_MAX, err);
 	if (!input->available && !may_end)

@@ -59,7 +59,11 @@ struct shmbuf_reader {
 int reader_open(struct shmbuf_file_end from, const char *name, double timeout,
 		struct shmbuf_reader **out);
 
-/* Read the next message's table. At the end of the input: -EPIPE if it `may_end`, else -EBADMSG. */
+/* Fails in a forked child. */
+int reader_check_owner(const struct shmbuf_reader *reader);
+
+/* Pass over what is left of this message, and read the next one's table. At the end of the input:
+ * -EPIPE if it `may_end`, else -EBADMSG. */
 int reader_begin(struct shmbuf_reader *reader, bool may_end);
 
 /* The description of tensor `index`. */

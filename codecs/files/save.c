@@ -214,7 +214,6 @@ int save_to(struct shmbuf_file_end to, const struct shmbuf_message *message,
 
 	if (err)
 		return err;
-	writer->must_keep_meta = true;
 	err = shmbuf_writer_write(writer, message);
 	if (!err)
 		err = shmbuf_writer_commit(writer);
@@ -261,7 +260,6 @@ int convert_from(struct shmbuf_reader *reader, struct shmbuf_file_end to,
 
 	if (err)
 		return err;
-	writer->must_keep_meta = !reader->input.size; /* a file still has it afterwards */
 	while (!err) {
 		err = reader_begin(reader, writer->messages);
 		if (err == -EPIPE) {

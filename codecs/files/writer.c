@@ -61,11 +61,6 @@ static int check_format_holds(const struct shmbuf_writer *writer,
 		return fail(EINVAL,
 			    "there are %zu tensors, but %s holds one; use .safetensors or .shmbuf",
 			    table->count, format->title);
-	if (table->meta_size && !format->holds_several && writer->must_keep_meta)
-		return fail(EINVAL,
-			    "there is meta, but %s holds none; leave it out, or use .safetensors "
-			    "or .shmbuf",
-			    format->title);
 	return 0;
 }
 

@@ -19,7 +19,6 @@ struct shmbuf_writer {
 	struct shmbuf_save_options options;
 	struct shmbuf_codec_spec spec;
 	bool keep_encoded;
-	bool must_keep_meta; /* refuse meta that the format cannot hold */
 	bool committed, failed, aborted;
 	uint64_t messages;
 

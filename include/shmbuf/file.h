@@ -46,7 +46,12 @@ struct shmbuf_load_options {
 	enum shmbuf_mapping mapping;
 	bool encoded;		  /* leave a frame's encoded tensors so, unless they are cast */
 	struct shmbuf_pool *pool; /* copy into this, on any device. NULL: memory of no pool */
-	uint64_t reserved[4];
+	/*
+	 * After any cast, encode as shmbuf_message_encode() would, but while reading, so that the
+	 * raw message is never in memory. Payloads go to `pool`, or else to the default pool.
+	 */
+	const char *codec;
+	uint64_t reserved[3];
 };
 
 /**
@@ -85,7 +90,7 @@ SHMBUF_API int shmbuf_file_load(const char *path, const struct shmbuf_load_optio
 /**
  * Write tensors with any strides, at any alignment and on any device, in bounded memory. The file
  * appears whole or not at all, also if the process is killed, and is synced before it replaces
- * another. .npy and ND4J's files hold one tensor without its name, and refuse meta.
+ * another. .npy and ND4J's files hold one tensor alone, without its name or the meta.
  */
 SHMBUF_API int shmbuf_file_save(const char *path, const struct shmbuf_message *message,
 				const struct shmbuf_save_options *options);
@@ -204,7 +209,7 @@ SHMBUF_API void shmbuf_file_info_release(struct shmbuf_file_info *info);
 
 /**
  * Reading the messages of a file or stream in turn. One thread at a time. After a failure other
- * than -EPIPE, or a timeout before a message's first byte, it can only be closed.
+ * than -EPIPE, -ENOENT, or a timeout before a message's first byte, it can only be closed.
  */
 struct shmbuf_reader;
 
@@ -219,6 +224,16 @@ SHMBUF_API int shmbuf_reader_open(struct shmbuf_file_end from, double timeout,
 SHMBUF_API int shmbuf_reader_read(struct shmbuf_reader *reader,
 				  const struct shmbuf_load_options *options,
 				  struct shmbuf_message *out);
+
+/**
+ * Load one tensor of the current message, or of the next if none is under way, and pass over those
+ * before it. So a file of any size can be read a tensor at a time, in the order of its table.
+ * @param options  Its `dtype` must be unset.
+ * @return As shmbuf_reader_read(), or -ENOENT if the rest of the message has no such tensor.
+ */
+SHMBUF_API int shmbuf_reader_read_tensor(struct shmbuf_reader *reader, const char *name,
+					 const struct shmbuf_load_options *options,
+					 struct shmbuf_tensor *out);
 
 /**
  * Describe the next message and pass over it. Returns as shmbuf_reader_read() does. A stream's

@@ -163,6 +163,18 @@ static int parse_saving(PyObject *codec, PyObject *dtype, PyObject *format,
 	return format_name ? py_check(shmbuf_format_parse(format_name, &out->format)) : 0;
 }
 
+/* A message's own meta is left out like its name, but an argument must not go unheeded. */
+static int check_holds_meta(struct shmbuf_file_end to, enum shmbuf_format format)
+{
+	if (!format && to.path && py_check(shmbuf_format_of_path(to.path, &format)))
+		return PY_RAISED;
+	if (format != SHMBUF_FORMAT_NPY && format != SHMBUF_FORMAT_ND4J)
+		return 0;
+	return py_fail(PyExc_ValueError,
+		       "the %s format holds no meta; leave it out, or use .safetensors or .shmbuf",
+		       shmbuf_format_name(format));
+}
+
 static PyObject *save(PY_UNUSED, PY_PARAMETERS)
 {
 	PY_SIGNATURE("save", 2, 3, file, tensors, codec, meta, dtype, format, stream, timeout);
@@ -179,6 +191,8 @@ static PyObject *save(PY_UNUSED, PY_PARAMETERS)
 		return NULL;
 	if (py_begin(&call, arg.stream) || input_target(&call, arg.file, &to, &options) ||
 	    py_input_message(&call, arg.tensors, arg.meta, &outgoing))
+		return py_abort(&call);
+	if (arg.meta && outgoing.message.meta_size && check_holds_meta(to, options.format))
 		return py_abort(&call);
 	options.stream = call.stream;
 	PY_UNLOCKED(err = save_to(to, &outgoing.message, &options, timeout));

@@ -456,14 +456,43 @@ def test_a_result_that_fits_is_exact(cli, name, rows, dtype, options, expected):
     np.testing.assert_equal(result.numpy().tolist(), expected)
 
 
-@pytest.mark.parametrize(("size", "cause"), [(1 << 16, "changed while"), (1, "cut short")])
-def test_a_file_that_is_rewritten_under_a_sender_is_not_sent(cli, name, size, cause):
-    np.save("x.npy", np.zeros(1 << 16))
-    os.utime("x.npy", (0, 0))
-    sender = cli.start("send", name, "x.npy")
+@pytest.mark.parametrize("size", [1 << 16, 1])
+@pytest.mark.parametrize("file", ["x.npy", "x.shmbuf"])
+def test_a_file_that_is_rewritten_under_a_sender_is_sent_old_or_new(cli, name, file, size):
+    shmbuf.save(file, np.zeros(1 << 16))
+    shmbuf.save("new" + file, np.ones(size))
+    sender = cli.start("send", name, file)
     cli.await_channel(sender.pid, waits_for="peers")
-    np.save("x.npy", np.ones(size))
+    with open("new" + file, "rb") as new, open(file, "wb") as old:
+        old.write(new.read())
     with shmbuf.listen(name) as channel:
-        assert cause in cli.fails(sender)
-        with pytest.raises(shmbuf.PeerDied):
-            channel.recv()
+        assert channel.recv(30).tensor.tolist() in ([0] * (1 << 16), [1] * size)
+    cli.succeeds(sender)
+
+
+@pytest.mark.parametrize("codec", ["bf16", "int8", "threshold:1", "lossless", "raw"])
+def test_a_file_is_encoded_as_if_it_had_been_loaded_whole(cli, name, codec):
+    values = np.random.default_rng(0).standard_normal((3, 700_001), np.float32)
+    np.save("fortran.npy", np.asfortranarray(values))
+    shmbuf.save("pieces.shmbuf", {"w": values, "ids": np.arange(3), "b": values[0, :9]}, "fp16")
+    shmbuf.save("plain.safetensors", {"w": values.astype(np.float64)})
+    files = ["fortran.npy", "pieces.shmbuf", "plain.safetensors"]
+    with shmbuf.listen(name) as channel:
+        sender = cli.start("send", name, *files, "--codec", codec, "--dtype", "float32")
+        for file in files:
+            got = channel.recv(60, decode=False)
+            for key, tensor in shmbuf.load(file, dtype="float32").items():
+                if codec == "lossless" or (key != "ids" and codec != "raw"):
+                    tensor = shmbuf.encode(tensor, codec)
+                assert (got[key].codec, got[key].shape) == (tensor.codec, tensor.shape)
+                assert bytes(got[key].payload) == bytes(tensor.payload)
+    cli.succeeds(sender)
+
+
+@pytest.mark.parametrize("options", [[], ["--numbered"], ["--reduce", "sum"]])
+def test_a_npy_takes_the_tensor_of_a_message_with_meta(cli, name, options):
+    shmbuf.save("x.safetensors", {"w": np.arange(5)}, meta={"format": "pt"})
+    receiver = cli.listen(name, "--count", 1, "-o", "y.npy", *options)
+    cli("send", name, "x.safetensors")
+    assert b"holds no meta" in receiver.communicate(timeout=60)[1] and not receiver.returncode
+    assert np.load("y.0.npy" if "--numbered" in options else "y.npy").tolist() == list(range(5))

@@ -203,9 +203,6 @@ TEST(what_a_format_cannot_hold_is_refused)
 	add_random(&one, "__metadata__", SHMBUF_BFLOAT16, SHAPE(2));
 	assert_fails(shmbuf_file_save(npy, &mixed, NULL), EINVAL, "5 tensors");
 	assert_fails(shmbuf_file_save(npy, &one, NULL), EINVAL, "NumPy has no bfloat16");
-	assert_fails(
-		shmbuf_file_save(npy, &(struct shmbuf_message){ mixed.entries, 1, "m", 1 }, NULL),
-		EINVAL, "there is meta");
 	assert_fails(shmbuf_file_save(safetensors, &one, NULL), EINVAL, "keeps that name");
 	one.entries[0].name = "\xff";
 	assert_fails(shmbuf_file_save(safetensors, &one, NULL), EINVAL, "UTF-8");

@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 /* Each piece lies in the same memory, which is spoiled as soon as the call returns. */
@@ -181,12 +182,40 @@ TEST(a_floating_cast_spares_the_other_tensors)
 	assert_fails(shmbuf_file_cast_dtypes(&no_floats, SHMBUF_FLOAT16, got), EINVAL, "'scales'");
 }
 
+TEST(a_reader_takes_single_tensors_in_the_order_of_the_file)
+{
+	struct shmbuf_message message = mixed_message(), second;
+	const struct shmbuf_entry *entries = message.entries;
+	struct shmbuf_reader *reader;
+	struct shmbuf_tensor got;
+	int fd = memfd_create("messages", 0);
+
+	for (int i = 0; i < 3; i++)
+		assert_ok(shmbuf_file_write(fd, &message, SAVE(.codec = "lossless"), 0));
+	lseek(fd, 0, SEEK_SET);
+	assert_ok(shmbuf_reader_open(FD(fd), 0, &reader));
+	for (size_t i = 1; i < 4; i += 2) {
+		assert_ok(shmbuf_reader_read_tensor(reader, entries[i].name, NULL, &got));
+		assert_same_tensor(&got, &entries[i].tensor);
+		shmbuf_tensor_release(&got);
+	}
+	assert_ok(shmbuf_reader_read(reader, NULL, &second));
+	assert_same_message(&second, &message);
+	assert_fails(shmbuf_reader_read_tensor(reader, "absent", NULL, &got), ENOENT, "'absent'");
+	assert_fails(shmbuf_reader_read_tensor(reader, entries->name, NULL, &got), EPIPE, "ended");
+	shmbuf_reader_close(reader);
+	shmbuf_message_release(&second);
+	shmbuf_message_release(&message);
+	close(fd);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(pieces_of_any_size_give_the_file_that_one_save_gives),
 		cmocka_unit_test(pieces_that_do_not_fit_the_table_leave_no_file),
 		cmocka_unit_test(a_reader_takes_messages_in_turn_until_the_end),
+		cmocka_unit_test(a_reader_takes_single_tensors_in_the_order_of_the_file),
 		cmocka_unit_test(a_stream_that_was_given_up_between_messages_is_cut_short),
 		cmocka_unit_test(a_floating_cast_spares_the_other_tensors),
 	};

@@ -313,7 +313,7 @@ TEST(unknown_options_are_refused)
 	const char *path = scratch_path("options.shmbuf");
 	struct shmbuf_message empty = { 0 }, loaded;
 	struct shmbuf_put_options puts[] = { { .reserved[0] = 1 }, { .save.reserved[3] = 1 } };
-	struct shmbuf_open_options opens[] = { { .reserved[0] = 1 }, { .load.reserved[3] = 1 } };
+	struct shmbuf_open_options opens[] = { { .reserved[0] = 1 }, { .load.reserved[2] = 1 } };
 	struct shmbuf_file_info info;
 
 	assert_fails(shmbuf_file_save(path, &empty, SAVE(.reserved[1] = 1)), ENOTSUP, "reserved");

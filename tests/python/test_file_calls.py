@@ -117,18 +117,22 @@ def test_what_a_buffered_stream_has_read_ahead_is_not_lost(tmp_path):
             shmbuf.load(text)
 
 
-def test_meta_is_left_out_of_a_npy_only_where_it_is_not_lost(tmp_path):
-    source, target = tmp_path / "a.shmbuf", tmp_path / "a.npy"
-    shmbuf.save(source, WEIGHTS["ids"], meta="step 7")
-    with pytest.raises(ValueError, match="there is meta"):
-        shmbuf.save(target, shmbuf.load(source))
+def test_a_npy_takes_the_tensor_of_a_message_but_refuses_a_meta_argument(tmp_path):
+    source = tmp_path / "a.safetensors"
+    shmbuf.save(source, WEIGHTS["ids"], meta={"format": "pt"})
+    shmbuf.save(tmp_path / "saved.npy", shmbuf.load(source))
+    shmbuf.convert(source, tmp_path / "converted.npy")
     left, right = socket.socketpair()
-    with left, right, pytest.raises(ValueError, match="there is meta"):
+    with left, right:
         shmbuf.convert(source, left)
-        shmbuf.convert(right, target)
-    shmbuf.save(target, shmbuf.load(source), meta=b"")
-    shmbuf.convert(source, target)
-    assert np.array_equal(np.load(target), WEIGHTS["ids"])
+        left.close()
+        shmbuf.convert(right, tmp_path / "streamed.npy")
+    for name in ("saved", "converted", "streamed"):
+        assert np.array_equal(np.load(tmp_path / f"{name}.npy"), WEIGHTS["ids"])
+    for options in ({"file": tmp_path / "b.bin"}, {"file": tmp_path / "b", "format": "npy"}):
+        with pytest.raises(ValueError, match="holds no meta"):
+            shmbuf.save(tensors=WEIGHTS["ids"], meta="step 7", **options)
+        assert not options["file"].exists()
 
 
 def test_a_file_that_transforms_its_bytes_is_refused(tmp_path):

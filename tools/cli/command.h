@@ -129,24 +129,7 @@ struct shmbuf_save_options save_options(const struct request *request, const cha
 /* Without --force, refuses an `output` that looks like a second input, not an earlier result. */
 int check_replacement(const struct request *request, const char *input, const char *output);
 
-/* The one entry that --tensor names, or all of them: a view of `message`, not to be released. */
-int select_tensors(const struct request *request, const struct shmbuf_message *message,
-		   struct shmbuf_message *out);
-
-/*
- * `send` and `inspect` map their input, which spares a copy of all of it. Another program's write
- * shows through a mapping, so they call check_unchanged() before they use what they have read.
- */
-struct input_file {
-	const char *path;
-	struct stat opened;
-};
-
-struct input_file note_input(const char *path);
-int check_unchanged(const struct input_file *file);
-
-/* Writes `message` to the request's output. `source` is the file that it maps, or NULL. */
-int save_message(const struct request *request, const struct shmbuf_message *message,
-		 const struct input_file *source);
+/* Writes `message` to the request's output. */
+int save_message(const struct request *request, const struct shmbuf_message *message);
 
 #endif

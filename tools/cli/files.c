@@ -51,42 +51,30 @@ int open_input(const struct request *request, const char *name, struct shmbuf_re
 	return input_end(name, &end) ? -1 : check(shmbuf_reader_open(end, request->timeout, out));
 }
 
-struct input_file note_input(const char *path)
+/* A result has its tensors in the order of its input. */
+static bool have_same_values(const char *input, const char *output,
+			     const struct shmbuf_message *table)
 {
-	struct input_file file = { path };
+	struct shmbuf_load_options options = { .encoded = true };
+	struct shmbuf_reader *a = NULL, *b = NULL;
+	bool same = !shmbuf_reader_open((struct shmbuf_file_end){ input }, SHMBUF_FOREVER, &a) &&
+		    !shmbuf_reader_open((struct shmbuf_file_end){ output }, SHMBUF_FOREVER, &b);
 
-	if (stat(path, &file.opened))
-		file.opened.st_mode = 0;
-	return file;
-}
+	for (size_t i = 0; i < table->count && same; i++) {
+		struct shmbuf_tensor x = { 0 }, y = { 0 };
 
-int check_unchanged(const struct input_file *file)
-{
-	struct stat before = file->opened, now = note_input(file->path).opened;
+		same = !shmbuf_reader_read_tensor(a, table->entries[i].name, &options, &x) &&
+		       !shmbuf_reader_read_tensor(b, table->entries[i].name, &options, &y);
 
-	if (now.st_ino != before.st_ino || now.st_size != before.st_size ||
-	    memcmp(&now.st_mtim, &before.st_mtim, sizeof(now.st_mtim)) != 0)
-		return refuse("'%s' changed while it was being read", file->path);
-	return 0;
-}
+		uint64_t size = same ? shmbuf_tensor_nbytes(&y) : 0;
 
-static bool have_same_values(const char *first, const char *second)
-{
-	struct shmbuf_load_options options = { .mapping = SHMBUF_MAP_ALWAYS, .encoded = true };
-	struct shmbuf_message a = { 0 }, b = { 0 };
-	bool same =
-		!shmbuf_file_load(first, &options, &a) && !shmbuf_file_load(second, &options, &b);
-
-	for (size_t i = 0; i < b.count && same; i++) {
-		const struct shmbuf_tensor *x = shmbuf_message_find(&a, b.entries[i].name);
-		const struct shmbuf_tensor *y = &b.entries[i].tensor;
-		uint64_t size = shmbuf_tensor_nbytes(y);
-
-		same = x && x->dtype == y->dtype && shmbuf_tensor_nbytes(x) == size &&
-		       (!size || !memcmp(x->data, y->data, size));
+		same = same && x.dtype == y.dtype && shmbuf_tensor_nbytes(&x) == size &&
+		       (!size || !memcmp(x.data, y.data, size));
+		shmbuf_tensor_release(&x);
+		shmbuf_tensor_release(&y);
 	}
-	shmbuf_message_release(&a);
-	shmbuf_message_release(&b);
+	shmbuf_reader_close(a);
+	shmbuf_reader_close(b);
 	return same;
 }
 
@@ -118,7 +106,7 @@ static char *find_difference(const struct request *request, const char *input,
 	json_decref(positions);
 	if (found || !same_format || (converted && (request->dtype || request->codec)))
 		return found;
-	return have_same_values(input, output) ? NULL : format_text("other values");
+	return have_same_values(input, output, &out->table) ? NULL : format_text("other values");
 }
 
 int check_replacement(const struct request *request, const char *input, const char *output)
@@ -150,21 +138,7 @@ int check_replacement(const struct request *request, const char *input, const ch
 	return err;
 }
 
-int select_tensors(const struct request *request, const struct shmbuf_message *message,
-		   struct shmbuf_message *out)
-{
-	*out = *message;
-	if (!request->tensor)
-		return 0;
-	out->count = 1;
-	for (size_t i = 0; i < message->count; i++, out->entries++)
-		if (!strcmp(out->entries->name, request->tensor))
-			return 0;
-	return refuse("'%s' has no tensor '%s'", request->operands[0], request->tensor);
-}
-
-int save_message(const struct request *request, const struct shmbuf_message *message,
-		 const struct input_file *source)
+int save_message(const struct request *request, const struct shmbuf_message *message)
 {
 	struct shmbuf_writer *writer;
 
@@ -173,8 +147,6 @@ int save_message(const struct request *request, const struct shmbuf_message *mes
 
 	int err = check(shmbuf_writer_write(writer, message));
 
-	if (!err && source)
-		err = check_unchanged(source);
 	if (!err)
 		err = check(shmbuf_writer_commit(writer));
 	(err ? shmbuf_writer_abort : shmbuf_writer_close)(writer);

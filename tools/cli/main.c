@@ -237,17 +237,6 @@ const struct command *find_command(const char *name)
 	return *command;
 }
 
-/* Stored entries and some input files are mapped, and nothing else can raise SIGBUS. */
-static void report_vanished_input(int number)
-{
-	static const char text[] = "shmbuf: an input file was cut short, or its disk failed, while "
-				   "it was being read\n";
-
-	(void)number;
-	(void)!write(STDERR_FILENO, text, sizeof(text) - 1);
-	_exit(EXIT_FAILURE);
-}
-
 static int dispatch(int argc, char **argv)
 {
 	if (argc < 2 || !strcmp(argv[1], "--help") || !strcmp(argv[1], "-h")) {
@@ -275,7 +264,6 @@ static int dispatch(int argc, char **argv)
 int main(int argc, char **argv)
 {
 	setlocale(LC_CTYPE, "C.UTF-8");
-	signal(SIGBUS, report_vanished_input);
 	signal(SIGXFSZ, SIG_IGN); /* so that a write past the limit is an error like any other */
 
 	int result = dispatch(argc, argv);

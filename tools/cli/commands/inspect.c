@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <limits.h>
+#include <sys/stat.h>
 
 #define REUSED "it was released while it was being read"
 
@@ -18,7 +19,10 @@ struct inspection {
 	const struct shmbuf_status *process;
 	const struct memory *memory;
 
-	struct input_file file; /* of a file or an entry */
+	/* Of a file or an entry. */
+	const char *path;
+	struct stat file;
+	struct shmbuf_file_info info;
 };
 
 static void add_block_statistics(json_t *row, const struct block *block)
@@ -55,7 +59,7 @@ static int export_block(const struct request *request, const struct block *block
 		obstacle = REUSED;
 
 	int err = obstacle ? refuse("cannot export '%s': %s", entry.name, obstacle)
-			   : save_message(request, &(struct shmbuf_message){ &entry, 1 }, NULL);
+			   : save_message(request, &(struct shmbuf_message){ &entry, 1 });
 
 	shmbuf_tensor_release(&entry.tensor);
 	shmbuf_tensor_release(&live);
@@ -189,15 +193,15 @@ static int add_table(struct inspection *inspection, struct shmbuf_reader *reader
 {
 	const char *only = inspection->request->tensor;
 	json_t *report = inspection->report, *rows = json_array();
-	struct shmbuf_file_info info;
+	struct shmbuf_file_info *info = &inspection->info;
 	uint64_t decoded = 0;
 
 	put(report, "tensors", rows);
-	if (check(shmbuf_reader_describe(reader, &info)))
+	if (check(shmbuf_reader_describe(reader, info)))
 		return -1;
-	for (size_t i = 0; i < info.table.count; i++) {
-		const struct shmbuf_entry *entry = &info.table.entries[i];
-		const struct shmbuf_stored *stored = &info.stored[i];
+	for (size_t i = 0; i < info->table.count; i++) {
+		const struct shmbuf_entry *entry = &info->table.entries[i];
+		const struct shmbuf_stored *stored = &info->stored[i];
 
 		decoded += stored->size;
 		if (only && strcmp(only, entry->name) != 0)
@@ -209,66 +213,87 @@ static int add_table(struct inspection *inspection, struct shmbuf_reader *reader
 		put(row, "lossy", json_boolean(stored->lossy));
 		append(rows, row);
 	}
-	put(report, "format", json_string(shmbuf_format_name(info.format)));
-	put(report, "size", json_amount(info.file_size));
+	put(report, "format", json_string(shmbuf_format_name(info->format)));
+	put(report, "size", json_amount(info->file_size));
 	put(report, "decoded_bytes", json_amount(decoded));
-	put(report, "ratio", json_ratio(decoded, info.message_size));
-	put(report, "meta_bytes", json_amount(info.table.meta_size));
-	if (info.table.meta_size)
+	put(report, "ratio", json_ratio(decoded, info->message_size));
+	put(report, "meta_bytes", json_amount(info->table.meta_size));
+	if (info->table.meta_size)
 		json_object_set_new(report, "meta",
-				    json_stringn(info.table.meta, info.table.meta_size));
-	shmbuf_file_info_release(&info);
+				    json_stringn(info->table.meta, info->table.meta_size));
 	if (only && !json_array_size(rows))
 		return refuse("'%s' has no tensor '%s'", inspection->request->operands[0], only);
 
-	int64_t messages = S_ISREG(inspection->file.opened.st_mode) ? count_messages(reader) : 1;
+	int64_t messages = S_ISREG(inspection->file.st_mode) ? count_messages(reader) : 1;
 
 	if (messages > 1)
 		put(report, "messages", json_integer(messages));
 	return messages < 0 ? -1 : 0;
 }
 
-static int add_file_statistics(struct inspection *inspection, const struct shmbuf_message *message)
+/* The table was read first, so it must still be that of these values. */
+static int check_unchanged(const struct inspection *inspection)
 {
-	const json_t *rows = json_object_get(inspection->report, "tensors");
-	uint64_t done = 0, total = measure_message(message).decoded;
+	const struct stat *before = &inspection->file;
+	struct stat now;
 
-	progress_begin("reading", PROGRESS_BYTES);
-	for (size_t i = 0; i < MIN(message->count, json_array_size(rows)); i++) {
-		add_statistics(json_array_get(rows, i), &message->entries[i].tensor);
-		progress_show(done += decoded_size(&message->entries[i].tensor), total);
-	}
-	progress_clear();
-	return check_unchanged(&inspection->file);
+	if (stat(inspection->path, &now) || now.st_ino != before->st_ino ||
+	    now.st_size != before->st_size ||
+	    memcmp(&now.st_mtim, &before->st_mtim, sizeof(now.st_mtim)) != 0)
+		return refuse("'%s' changed while it was being read", inspection->path);
+	return 0;
 }
 
+/* Holds one tensor at a time. */
 static int add_values(struct inspection *inspection, struct shmbuf_reader *reader)
 {
-	struct shmbuf_load_options options = { .mapping = SHMBUF_MAP_ALWAYS, .encoded = true };
+	struct shmbuf_load_options options = { .encoded = true };
 	const struct request *request = inspection->request;
-	struct shmbuf_message message, selected;
+	const struct shmbuf_message *table = &inspection->info.table;
+	const json_t *rows = json_object_get(inspection->report, "tensors");
+	uint64_t done = 0, total = measure_message(table).decoded;
+	int err = 0;
 
-	if (request->output && json_object_get(inspection->report, "messages"))
-		return refuse("-o exports one message, but '%s' holds several; convert it instead",
-			      inspection->name);
-	if (check(shmbuf_reader_read(reader, &options, &message)))
-		return -1;
+	progress_begin("reading", PROGRESS_BYTES);
+	for (size_t i = 0, row = 0; i < table->count && !err; i++) {
+		struct shmbuf_entry entry = { table->entries[i].name };
 
-	int err = select_tensors(request, &message, &selected);
-
-	if (!err && request->has[OPTION_STATS])
-		err = add_file_statistics(inspection, &selected);
-	if (!err && request->output)
-		err = save_message(request, &selected, &inspection->file);
-	shmbuf_message_release(&message);
+		if (request->tensor && strcmp(request->tensor, entry.name) != 0)
+			continue;
+		if (check(shmbuf_reader_read_tensor(reader, entry.name, &options, &entry.tensor)))
+			return -1;
+		err = check_unchanged(inspection);
+		if (!err && request->has[OPTION_STATS])
+			add_statistics(json_array_get(rows, row++), &entry.tensor);
+		done += decoded_size(&entry.tensor);
+		progress_show(done, total);
+		if (!err && request->output && request->tensor)
+			err = save_message(request,
+					   &(struct shmbuf_message){ &entry, 1, table->meta,
+								     table->meta_size });
+		shmbuf_tensor_release(&entry.tensor);
+	}
+	progress_clear();
 	return err;
+}
+
+static int export_file(const struct inspection *inspection)
+{
+	const struct request *request = inspection->request;
+	struct shmbuf_save_options options = save_options(request, "writing");
+	struct shmbuf_file_end to;
+
+	if (output_end(request->output, &to))
+		return -1;
+	return check(shmbuf_file_convert((struct shmbuf_file_end){ inspection->path }, to, &options,
+					 request->timeout, NULL));
 }
 
 static int read_file(struct inspection *inspection,
 		     int (*add)(struct inspection *inspection, struct shmbuf_reader *reader))
 {
 	struct shmbuf_reader *reader = NULL;
-	int err = open_input(inspection->request, inspection->file.path, &reader);
+	int err = open_input(inspection->request, inspection->path, &reader);
 
 	if (!err)
 		err = add(inspection, reader);
@@ -278,15 +303,22 @@ static int read_file(struct inspection *inspection,
 
 static int inspect_path(struct inspection *inspection, const char *path)
 {
-	bool wants_values = inspection->request->has[OPTION_STATS] || inspection->request->output;
+	const struct request *request = inspection->request;
 
-	inspection->file = note_input(path);
-	if (S_ISFIFO(inspection->file.opened.st_mode) && wants_values)
+	inspection->path = path;
+	if (!stat(path, &inspection->file) && S_ISFIFO(inspection->file.st_mode) &&
+	    (request->has[OPTION_STATS] || request->output))
 		return refuse(
 			"--stats and -o read their input twice, and so need a file, not a pipe");
 	if (read_file(inspection, add_table))
 		return -1;
-	return wants_values ? read_file(inspection, add_values) : 0;
+	if (request->output && json_object_get(inspection->report, "messages"))
+		return refuse("-o exports one message, but '%s' holds several; convert it instead",
+			      inspection->name);
+	if ((request->has[OPTION_STATS] || (request->output && request->tensor)) &&
+	    read_file(inspection, add_values))
+		return -1;
+	return request->output && !request->tensor ? export_file(inspection) : 0;
 }
 
 static int inspect_file(struct inspection *inspection)
@@ -492,6 +524,7 @@ static int run_inspect(const struct request *request)
 	else if (!err && !exports_here)
 		print_report(request, inspection.report);
 	json_decref(inspection.report);
+	shmbuf_file_info_release(&inspection.info);
 	survey_release(&inspection.survey);
 	return err;
 }

@@ -7,6 +7,7 @@ struct receiver {
 	struct shmbuf_pool *pool;     /* with --device */
 	struct shmbuf_writer *writer; /* opened before its data comes, so a bad path loses none */
 	bool holds_one;
+	bool holds_no_meta;
 };
 
 /* out.npy becomes out.3.npy. */
@@ -39,7 +40,9 @@ static int check_format(struct receiver *receiver)
 	if (!format && !is_standard_stream(request->output) &&
 	    check(shmbuf_format_of_path(request->output, &format)))
 		return -1;
-	if (!format || format == SHMBUF_FORMAT_FRAME || request->has[OPTION_REDUCE])
+	receiver->holds_no_meta = format == SHMBUF_FORMAT_NPY || format == SHMBUF_FORMAT_ND4J;
+	if (!format || format == SHMBUF_FORMAT_FRAME || request->has[OPTION_REDUCE] ||
+	    request->has[OPTION_NUMBERED])
 		return 0;
 	if (MAX(request->count, request->senders) > 1)
 		return misuse("%s holds one message, not %" PRIu64 "; add --reduce or --numbered, "
@@ -68,14 +71,28 @@ static int prepare_output(struct receiver *receiver)
 				      option_names[shaping[i]].name);
 	if (!request->output)
 		return 0;
-	if (request->has[OPTION_NUMBERED])
-		return request->has[OPTION_REDUCE] || is_standard_stream(request->output)
-			       ? misuse("--numbered goes with neither --reduce nor -o -")
-			       : open_numbered(receiver);
+	if (request->has[OPTION_NUMBERED] &&
+	    (request->has[OPTION_REDUCE] || is_standard_stream(request->output)))
+		return misuse("--numbered goes with neither --reduce nor -o -");
 
 	int err = check_format(receiver);
 
-	return err ? err : open_output(request, request->output, &receiver->writer);
+	if (err)
+		return err;
+	return request->has[OPTION_NUMBERED]
+		       ? open_numbered(receiver)
+		       : open_output(request, request->output, &receiver->writer);
+}
+
+/* To refuse the message would lose its tensor as well. */
+static void report_meta(struct receiver *receiver, const struct shmbuf_message *message)
+{
+	if (!message->meta_size || !receiver->holds_no_meta)
+		return;
+	complain("the format of %s holds no meta, so that is left out; .safetensors and .shmbuf "
+		 "keep it",
+		 receiver->request->output);
+	receiver->holds_no_meta = false; /* once is enough */
 }
 
 static void print_arrival(const struct shmbuf_message *message)
@@ -99,6 +116,7 @@ static int deliver(struct receiver *receiver, struct shmbuf_message *message)
 			      request->output);
 	if (!receiver->writer)
 		print_arrival(message);
+	report_meta(receiver, message);
 	if (receiver->pool && check(shmbuf_message_decode(message, request->device, NULL)))
 		return -1;
 	if (receiver->writer && check(shmbuf_writer_write(receiver->writer, message)))
@@ -161,6 +179,7 @@ static int receive_reduced(struct receiver *receiver)
 				       receiver->pool };
 	int err = inbox_reduce(&receiver->inbox, &reduction);
 
+	report_meta(receiver, &reduction.table);
 	progress_begin("writing", PROGRESS_BYTES);
 	if (!err)
 		err = reduction_finish(&reduction, receiver->writer);

@@ -9,11 +9,14 @@ struct sender {
 	struct shmbuf_load_options loading;
 	struct shmbuf_channel *channel;
 	uint64_t messages;
+	bool connects_first; /* the first file has no checksum that could still fail */
 };
 
 /* Reads every header first, so that a bad last file sends nothing. Pipes are left out. */
-static int check_files(const struct request *request)
+static int check_files(struct sender *sender)
 {
+	const struct request *request = sender->request;
+
 	for (size_t i = 1; i < request->operand_count; i++) {
 		const char *name = request->operands[i];
 		struct shmbuf_file_info info;
@@ -27,6 +30,9 @@ static int check_files(const struct request *request)
 			continue;
 		if (check(shmbuf_file_describe(name, &info)))
 			return -1;
+		if (i == 1)
+			sender->connects_first = info.format == SHMBUF_FORMAT_NPY ||
+						 info.format == SHMBUF_FORMAT_SAFETENSORS;
 		shmbuf_file_info_release(&info);
 	}
 	return 0;
@@ -49,37 +55,9 @@ static int connect_once(struct sender *sender)
 	return check(shmbuf_channel_connect(name, NULL, request->timeout, &sender->channel));
 }
 
-/* Replaces each tensor by its encoding or a copy, in a pool, from where it is sent as it is. */
-static int move_to_pool(const struct request *request, struct shmbuf_message *message)
+static int send_message(struct sender *sender, struct shmbuf_message *message)
 {
-	struct shmbuf_message encoded;
-
-	if (request->codec) {
-		if (check(shmbuf_message_encode(&encoded, message, request->codec, NULL, NULL)))
-			return -1;
-		shmbuf_message_release(message);
-		*message = encoded;
-	}
-	for (size_t i = 0; i < message->count; i++) {
-		struct shmbuf_tensor *tensor = &message->entries[i].tensor, copy;
-
-		if (!tensor->buffer || shmbuf_buffer_pool(tensor->buffer))
-			continue;
-		if (check(shmbuf_tensor_clone(&copy, tensor, NULL, NULL)))
-			return -1;
-		shmbuf_tensor_release(tensor);
-		*tensor = copy;
-	}
-	return 0;
-}
-
-static int send_message(struct sender *sender, struct shmbuf_message *message,
-			const struct input_file *file)
-{
-	/* Connecting first lets a listener that reduces wait for this message, to save a pass. */
-	if (stop_was_requested() || connect_once(sender) || move_to_pool(sender->request, message))
-		return -1;
-	if (S_ISREG(file->opened.st_mode) && check_unchanged(file))
+	if (stop_was_requested() || connect_once(sender))
 		return -1;
 	sender->messages++;
 	return check(shmbuf_channel_send(sender->channel, message, NULL, sender->request->timeout));
@@ -87,7 +65,6 @@ static int send_message(struct sender *sender, struct shmbuf_message *message,
 
 static int send_file(struct sender *sender, const char *name)
 {
-	struct input_file file = note_input(is_standard_stream(name) ? "/dev/stdin" : name);
 	struct shmbuf_reader *reader = NULL;
 	int err = open_input(sender->request, name, &reader);
 
@@ -97,7 +74,7 @@ static int send_file(struct sender *sender, const char *name)
 
 		if (result == -EPIPE)
 			break;
-		err = check(result) ? -1 : send_message(sender, &message, &file);
+		err = check(result) ? -1 : send_message(sender, &message);
 		shmbuf_message_release(&message);
 	}
 	shmbuf_reader_close(reader);
@@ -121,19 +98,22 @@ static int finish(const struct sender *sender)
 
 static int run_send(const struct request *request)
 {
-	struct sender sender = { request,
-				 { .dtype = request->dtype,
-				   .mapping = SHMBUF_MAP_ALWAYS,
-				   .encoded = !request->codec } };
+	struct sender sender = {
+		request, { .dtype = request->dtype, .encoded = true, .codec = request->codec }
+	};
 	size_t file_count = request->operand_count - 1;
 	double start = seconds_now();
 
 	catch_stop_signals();
 
-	int err = check_files(request);
+	int err = check_files(&sender);
 
-	if (!err && request->device != SHMBUF_CPU)
+	/* What is read into a pool is sent from there, with no further copy. */
+	if (!err)
 		err = check(device_pool(request->device, &sender.loading.pool));
+	/* A listener that reduces waits for those that have connected, to save a pass. */
+	if (!err && sender.connects_first)
+		err = connect_once(&sender);
 	progress_begin("sending", PROGRESS_MESSAGES);
 	for (size_t i = 1; i <= file_count && !err; i++) {
 		err = send_file(&sender, request->operands[i]);

@@ -47,6 +47,20 @@ static int run_put(const struct request *request)
 	return err;
 }
 
+/* The one entry that --tensor names, or all of them: a view of `message`, not to be released. */
+static int select_tensors(const struct request *request, const struct shmbuf_message *message,
+			  struct shmbuf_message *out)
+{
+	*out = *message;
+	if (!request->tensor)
+		return 0;
+	out->count = 1;
+	for (size_t i = 0; i < message->count; i++, out->entries++)
+		if (!strcmp(out->entries->name, request->tensor))
+			return 0;
+	return refuse("'%s' has no tensor '%s'", request->operands[0], request->tensor);
+}
+
 static int run_get(const struct request *request)
 {
 	struct shmbuf_open_options options = { .load.encoded = true, .verify = true };
@@ -61,7 +75,7 @@ static int run_get(const struct request *request)
 	int err = select_tensors(request, &message, &selected);
 
 	if (!err)
-		err = save_message(request, &selected, NULL);
+		err = save_message(request, &selected);
 	shmbuf_message_release(&message);
 	return err;
 }
