@@ -5,7 +5,6 @@ import pickle
 import threading
 from types import SimpleNamespace
 
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -165,8 +164,6 @@ class LegacyWithInterface(DLPackOnly):
 @pytest.mark.parametrize(
     "make_immutable",
     [
-        jnp.array,
-        lambda x: DLPackOnly(jnp.array(x)),
         frozen,
         lambda x: DLPackOnly(frozen(x)),
         lambda x: interface_only(frozen(x)),
@@ -176,7 +173,10 @@ class LegacyWithInterface(DLPackOnly):
     ],
 )
 def test_an_immutable_array_is_read_but_never_written(make_immutable, name):
-    given = make_immutable(np.zeros_like(VALUES))
+    assert_never_written(make_immutable(np.zeros_like(VALUES)), name)
+
+
+def assert_never_written(given, name):
     with shmbuf.Group(name, 0, 1) as group:
         for write in (*WRITES.values(), group.all_reduce):
             with pytest.raises(ValueError, match="read-only"):
@@ -191,7 +191,7 @@ def test_a_bare_capsule_is_written_only_if_its_flags_allow_it():
     shmbuf.decode(VALUES, out.__dlpack__(max_version=(1, 0)))
     assert np.array_equal(out, VALUES)
     with pytest.raises(ValueError, match="read-only"):
-        shmbuf.decode(VALUES, jnp.array(out).__dlpack__())
+        shmbuf.decode(VALUES, out.__dlpack__())
 
 
 def test_pytorchs_lazy_bits_are_found_without_a_call():
@@ -390,17 +390,28 @@ def test_every_dtype_of_numpy_is_carried(dtype, name):
     assert shmbuf.asarray(given[0, 0]).dtype == dtype
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    ["bool", "int32", "float32", "bfloat16", "float8_e4m3fnuz", "float4_e2m1fn", "int4", "uint2"],
-)
-def test_jax_arrays_go_in_and_come_out(dtype):
-    expected = np.array([[1, 0, 3], [2, 1, 1]]).astype(NUMPY_DTYPES[dtype])
-    tensor = shmbuf.decode(jnp.asarray(expected))
-    back = jnp.asarray(tensor)
-    tensor.view("uint8")[:] = 0
-    assert (tensor.dtype, back.dtype) == (dtype, expected.dtype)
-    assert np.array_equal(back, expected)
+def test_jax_arrays_go_in_and_come_out_but_are_never_written(run_python, name):
+    """In a process of its own, since JAX starts threads and other tests fork."""
+    run_python(f"import test_inputs; test_inputs.check_jax({name!r})")
+
+
+def check_jax(name):
+    import jax.numpy as jnp
+
+    zeros = jnp.zeros(VALUES.shape)
+    assert_never_written(zeros, name)
+    assert_never_written(DLPackOnly(zeros), name)
+    with pytest.raises(ValueError, match="read-only"):
+        shmbuf.decode(VALUES, zeros.__dlpack__())
+
+    narrow = ["bfloat16", "float8_e4m3fnuz", "float4_e2m1fn", "int4", "uint2"]
+    for dtype in ["bool", "int32", "float32", *narrow]:
+        expected = np.array([[1, 0, 3], [2, 1, 1]]).astype(NUMPY_DTYPES[dtype])
+        tensor = shmbuf.decode(jnp.asarray(expected))
+        back = jnp.asarray(tensor)
+        tensor.view("uint8")[:] = 0
+        assert (tensor.dtype, back.dtype) == (dtype, expected.dtype)
+        assert np.array_equal(back, expected), dtype
 
 
 def test_a_dtype_that_a_library_lacks_names_the_way_to_its_bytes():
