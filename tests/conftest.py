@@ -1,7 +1,12 @@
-"""Points the tests, and every process that they start, at a build: SHMBUF_BUILD, else build/."""
+"""Points the tests, and every process that they start, at a build: SHMBUF_BUILD, else build/.
+
+Tests that use a GPU have the marker `gpu`, by which tools/on-gpu selects them. The `gpu_env`
+fixture gives it, and so does a `skipif` whose reason names a GPU. All other tests see no GPU.
+"""
 
 import itertools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -13,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BUILD = Path(os.environ.get("SHMBUF_BUILD", ROOT / "build")).resolve()
 
 _numbers = itertools.count()
+_LACKS_GPU = re.compile(r"\b(no|needs?|without|requires?)\b.*\b(GPUs?|CUDA|CuPy)\b", re.IGNORECASE)
 
 
 def _prepended(variable, *folders):
@@ -22,6 +28,35 @@ def _prepended(variable, *folders):
 sys.path.insert(0, str(BUILD / "python"))
 os.environ["PYTHONPATH"] = _prepended("PYTHONPATH", BUILD / "python", ROOT / "tests/python")
 os.environ["PATH"] = _prepended("PATH", BUILD / "tools")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: uses a GPU, real or simulated")
+
+
+def pytest_itemcollected(item):
+    reasons = [mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif")]
+    is_gpu_example = "[gpu.md:" in item.name
+    if "gpu_env" in item.fixturenames or is_gpu_example or any(map(_LACKS_GPU.search, reasons)):
+        item.add_marker("gpu")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    reason = report.longrepr[2] if report.skipped and isinstance(report.longrepr, tuple) else ""
+    if _LACKS_GPU.search(reason) and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"{reason}; a test that uses a GPU needs the marker `gpu`"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _hide_gpus_from_unmarked_tests(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("gpu"):
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
 
 
 def pytest_runtest_setup(item):
@@ -74,6 +109,32 @@ def gpu_env():
     if not driver.exists():
         pytest.skip("this build has no simulated CUDA driver")
     return {"LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", driver.parent)}
+
+
+@pytest.fixture
+def run_module_case(run_python, record_property):
+    """Call a module's `case_NAME` in a new interpreter.
+
+    A case prints "skip: REASON" to skip, and "finding: TEXT" for the summary of tools/on-gpu.
+    One that hangs prints its threads' stacks.
+    """
+
+    def run(module, case, *arguments, env=None):
+        seconds = float(os.environ.get("PYTEST_TIMEOUT", 120)) - 5
+        source = f"""
+            import faulthandler
+            faulthandler.enable()
+            faulthandler.dump_traceback_later({seconds}, exit=True)
+            import {module}
+            {module}.case_{case}(*{arguments!r})
+        """
+        output = run_python(source, env=env)
+        for finding in re.findall(r"^finding: (.*)", output, re.MULTILINE):
+            record_property("finding", finding)
+        if reason := re.search(r"^skip: (.*)", output, re.MULTILINE):
+            pytest.skip(reason[1])
+
+    return run
 
 
 @pytest.fixture

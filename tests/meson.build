@@ -25,12 +25,26 @@ subdir('faults')
 subdir('group')
 subdir('queue')
 
+selection = declare_dependency(
+  link_whole: static_library('test_selection', 'support/selection.c', dependencies: test_support),
+  link_args: '-Wl,--wrap=dlopen',
+  dependencies: dependency('dl'),
+)
+
 foreach row : c_tests
   program = executable('test_' + row['name'], row['sources'],
-    dependencies: [test_support] + row.get('deps', []))
-  foreach variant, env : row.get('envs', {'': {}})
+    dependencies: [test_support, selection] + row.get('deps', []))
+  envs = row.get('envs', {'': {}})
+  if 'simulated' in envs and row['name'] in partly_on_gpu
+    envs = {
+      '': {'SHMBUF_TEST_EXCEPT': '*gpu*'},
+      'simulated': envs['simulated'] + {'SHMBUF_TEST_ONLY': '*gpu*'},
+    }
+  endif
+  foreach variant, env : envs
     test(variant == '' ? row['name'] : row['name'] + '/' + variant, program,
-      env: {'SHMBUF_TEST_SOURCE': meson.project_source_root()} + env,
+      env: {'SHMBUF_TEST_SOURCE': meson.project_source_root(), 'SHMBUF_TEST_GPU': 'none'} + env,
+      suite: 'SHMBUF_TEST_GPU' in env ? ['gpu'] : [],
       depends: row.get('depends', []),
       timeout: 180,
     )

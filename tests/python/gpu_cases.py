@@ -17,10 +17,41 @@ COUNT = 1000
 NAME = f"test-gpu-{os.getpid()}"
 
 
+def skip(reason):
+    print(f"skip: {reason}", flush=True)
+    sys.exit()
+
+
 def need_devices(count):
     if shmbuf.cuda.device_count() < count:
-        print(f"skip: it needs {count} GPUs")
-        sys.exit()
+        skip(f"it needs {count} GPUs")
+
+
+class Driver:
+    """The driver's functions, checked, with the first GPU's context current.
+
+    An int is passed as 64 bits, which also serves for a narrower parameter.
+    """
+
+    def __init__(self):
+        self.library, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        self.cuInit(0)
+        self.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+        self.cuCtxPushCurrent_v2(context)
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            wide = (ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments)
+            result = getattr(self.library, name)(*wide)
+            assert not result, f"{name} failed with error {result}"
+
+        return call
+
+    def result(self, name, *arguments):
+        """What a function stores through its first parameter."""
+        value = ctypes.c_uint64()
+        getattr(self, name)(ctypes.byref(value), *arguments)
+        return value.value
 
 
 def host(value):
@@ -42,12 +73,9 @@ def raises(error, call, *arguments, **options):
 def delayed_stream():
     """A stream of the first GPU whose next work starts 50 ms from now."""
     stream = shmbuf.cuda.Stream("cuda:0")
-    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-    handle, sleep = ctypes.c_void_p(stream.cuda_stream), ctypes.CDLL(None).usleep
-    assert not driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-    assert not driver.cuCtxPushCurrent_v2(context)
-    assert not driver.cuLaunchHostFunc(handle, sleep, ctypes.c_void_p(50_000))
-    assert not driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+    driver = Driver()
+    driver.cuLaunchHostFunc(stream.cuda_stream, ctypes.CDLL(None).usleep, 50_000)
+    driver.result("cuCtxPopCurrent_v2")
     return stream
 
 

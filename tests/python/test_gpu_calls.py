@@ -7,7 +7,5 @@ CASES = [name.removeprefix("case_") for name in vars(gpu_cases) if name.startswi
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_on_a_gpu(run_python, gpu_env, case):
-    output = run_python(f"import gpu_cases; gpu_cases.case_{case}()", env=gpu_env)
-    if output.startswith("skip: "):
-        pytest.skip(output.removeprefix("skip: "))
+def test_on_a_gpu(run_module_case, gpu_env, case):
+    run_module_case("gpu_cases", case, env=gpu_env)

@@ -73,14 +73,18 @@ def test_batches_are_pinned_in_place_and_safe_to_copy_on_any_stream():
 
 
 @needs_gpu
-@pytest.mark.parametrize("workers", [0, 2])
-def test_batches_on_the_gpu_stay_right_for_queued_work(workers):
-    means = []
-    for images, labels in DataLoader(Samples(200, numbered), 4, num_workers=workers, device="cuda"):
-        assert images.is_cuda
-        torch.cuda._sleep(BUSY_CYCLES)
-        means.append(images.amax((1, 2, 3)) + labels)
-    assert torch.cat(means).tolist() == [*range(0, 400, 2)]
+@pytest.mark.parametrize("on_side_stream", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "pin_memory": True}]
+)
+def test_batches_on_the_gpu_stay_right_for_queued_work(options, on_side_stream):
+    sums = []
+    with torch.cuda.stream(torch.cuda.Stream() if on_side_stream else None):
+        for images, labels in DataLoader(Samples(200, numbered), 4, device="cuda", **options):
+            assert images.is_cuda
+            torch.cuda._sleep(BUSY_CYCLES)
+            sums.append(images.amax((1, 2, 3)) + images.amin((1, 2, 3)) + labels)
+        assert torch.cat(sums).tolist() == [*range(0, 600, 3)]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="PyTorch finds no two GPUs")

@@ -64,5 +64,6 @@ BENCH_GROUP(gpu_copies)
 	gpu_case(1, compare, &(struct job){ GPU0, SHMBUF_CPU, 3 * MIB }, "upload/3MiB");
 	gpu_case(1, compare, &(struct job){ GPU0, PAGEABLE, 256 * MIB }, "upload/pageable");
 	gpu_case(1, compare, &(struct job){ SHMBUF_CPU, GPU0, 256 * MIB }, "download/256MiB");
+	gpu_case(1, compare, &(struct job){ PAGEABLE, GPU0, 256 * MIB }, "download/pageable");
 	gpu_case(1, compare, &(struct job){ GPU0, GPU0, 256 * MIB, true }, "transpose/256MiB");
 }

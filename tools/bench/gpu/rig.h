@@ -16,7 +16,8 @@
 
 /*
  * Run `body` as the case "gpu/NAME", or skip it if there are not that many GPUs. It gets a process
- * of its own, which has not started CUDA, and whose end frees all that it allocated.
+ * of its own, which has not started CUDA, and whose end frees all that it allocated. With
+ * SHMBUF_BENCH_LIST set, this only prints the name.
  */
 __attribute__((format(printf, 4, 5))) void gpu_case(int gpus, void (*body)(void *context),
 						    void *context, const char *format, ...);
@@ -28,6 +29,12 @@ uint64_t rig_size(uint64_t size);
 
 /* A vector of ordinary values, since a GPU moves zeros with less power and so at a higher clock. */
 struct shmbuf_tensor rig_vector(int place, enum shmbuf_dtype dtype, uint64_t size);
+
+/* A vector of `size` bytes that repeats a host vector. */
+struct shmbuf_tensor rig_repeat(int place, const struct shmbuf_tensor *period, uint64_t size);
+
+/* Short calls are queued in runs of this many, so that the wait at the end is not what is timed. */
+#define RIG_RUN (rig_is_simulated() ? 1 : 10)
 
 /* The limits are measured on the driver's own kinds of memory. These leave GPU0 current. */
 CUdeviceptr rig_device_memory(uint64_t size);

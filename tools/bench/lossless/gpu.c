@@ -1,30 +1,45 @@
-/* `lossless` on a GPU, beside a device copy of the raw tensor. */
+/* `lossless` on a GPU, beside a device copy of the raw bytes, and beside the rate that is its
+ * target. */
 #include "tools/bench/gpu/rig.h"
 #include "tools/bench/lossless/weights.h"
 
-#define TARGET_GB_PER_S 800
-#define TIMED_RUNS 5
+#define TARGET_BYTES_PER_S 800e9
+#define TIMED_RUNS 9
+#define SUMMED 8
+#define MADE_UP_SIZE (4 * MIB)
+#define REAL_SIZE (128 * MIB)
 
 struct job {
 	void (*run)(void *context);
 	enum shmbuf_dtype dtype;
 	uint64_t size;
-	struct shmbuf_tensor raw, encoded, decoded;
+	int count;
+
+	struct shmbuf_tensor raw, encoded[SUMMED], out;
 };
 
 static void encode(void *context)
 {
 	struct job *job = context;
 
-	shmbuf_tensor_release(&job->encoded);
-	bench_check(shmbuf_encode(&job->encoded, &job->raw, "lossless", NULL));
+	shmbuf_tensor_release(job->encoded);
+	bench_check(shmbuf_encode(job->encoded, &job->raw, "lossless", NULL));
+	rig_finish();
 }
 
 static void decode(void *context)
 {
 	struct job *job = context;
 
-	bench_check(shmbuf_decode(&job->decoded, &job->encoded, NULL, NULL));
+	bench_check(shmbuf_decode(&job->out, job->encoded, NULL, NULL));
+	rig_finish();
+}
+
+static void accumulate(void *context)
+{
+	struct job *job = context;
+
+	bench_check(shmbuf_accumulate(&job->out, job->encoded, job->count, NULL));
 	rig_finish();
 }
 
@@ -32,7 +47,8 @@ static void copy(void *context)
 {
 	struct job *job = context;
 
-	bench_check(shmbuf_tensor_copy(&job->decoded, &job->raw, NULL));
+	for (int i = 0; i < job->count; i++)
+		bench_check(shmbuf_tensor_copy(&job->out, &job->raw, NULL));
 	rig_finish();
 }
 
@@ -41,37 +57,46 @@ static void compare(void *context)
 	struct job *job = context;
 	uint64_t size = rig_size(job->size);
 	struct shmbuf_tensor weights;
+	double times[TIMED_RUNS];
+	size_t runs = rig_is_simulated() ? 1 : TIMED_RUNS;
 
-	if (!real_weights(&weights, job->dtype, size))
+	if (!has_real_weights())
+		made_up_weights(&weights, job->dtype, MIN(size, MADE_UP_SIZE));
+	else if (!real_weights(&weights, job->dtype, MIN(size, REAL_SIZE)))
 		return;
-	job->raw = rig_vector(GPU0, job->dtype, size);
-	bench_check(shmbuf_tensor_copy(&job->raw, &weights, NULL));
-	encode(job);
+	job->raw = rig_repeat(GPU0, &weights, size);
+	for (int i = 0; i < job->count; i++)
+		bench_check(shmbuf_encode(&job->encoded[i], &job->raw, "lossless", NULL));
 	decode(job);
-	bench_compare(job->run, "a device copy", copy, job);
+	bench_compare(job->run, "a device copy of the raw bytes", copy, job);
+	for (size_t i = 0; i < runs; i++) {
+		double start = bench_now();
 
-	double start = bench_now();
-
-	for (int i = 0; i < TIMED_RUNS; i++)
 		job->run(job);
-	bench_report_amount("GB/s", (double)size * TIMED_RUNS / (bench_now() - start) / 1e9,
-			    "the target on an H100", TARGET_GB_PER_S);
+		times[i] = bench_now() - start;
+	}
+	bench_report(bench_median(times, runs), "800 GB/s of raw bytes",
+		     (double)size * job->count / TARGET_BYTES_PER_S);
 }
 
 BENCH_GROUP(gpu_lossless)
 {
 	static const enum shmbuf_dtype dtypes[] = { SHMBUF_BFLOAT16, SHMBUF_FLOAT32 };
-	static const unsigned mebibytes[] = { 16, 1024 };
+	static const unsigned mebibytes[] = { 1024, 16 };
+	const char *weights = has_real_weights() ? "gpt2" : "made-up";
 
 	for (size_t i = 0; i < ARRAY_SIZE(dtypes); i++) {
+		const char *dtype = shmbuf_dtype_name(dtypes[i]);
+
 		for (size_t j = 0; j < ARRAY_SIZE(mebibytes); j++) {
-			const char *dtype = shmbuf_dtype_name(dtypes[i]);
 			uint64_t size = mebibytes[j] * MIB;
 
-			gpu_case(1, compare, &(struct job){ encode, dtypes[i], size },
-				 "lossless/encode/%s/%uMiB", dtype, mebibytes[j]);
-			gpu_case(1, compare, &(struct job){ decode, dtypes[i], size },
-				 "lossless/decode/%s/%uMiB", dtype, mebibytes[j]);
+			gpu_case(1, compare, &(struct job){ encode, dtypes[i], size, 1 },
+				 "lossless/encode/%s/%uMiB/%s", dtype, mebibytes[j], weights);
+			gpu_case(1, compare, &(struct job){ decode, dtypes[i], size, 1 },
+				 "lossless/decode/%s/%uMiB/%s", dtype, mebibytes[j], weights);
 		}
+		gpu_case(1, compare, &(struct job){ accumulate, dtypes[i], 256 * MIB, SUMMED },
+			 "lossless/accumulate-8/%s/256MiB/%s", dtype, weights);
 	}
 }

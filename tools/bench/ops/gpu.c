@@ -1,89 +1,83 @@
 /* Large operations on a GPU, beside a copy on it that moves as many bytes in all. */
-#include "tools/bench/bench.h"
+#include "tools/bench/gpu/rig.h"
 
-#define SIDE 8192
-#define REPEATS 10 /* between two waits */
+#define EVERY_AXIS (-1)
 
-struct work {
+struct job {
+	int op;
+	enum shmbuf_dtype dtype;
+	int inputs, axis;
+
 	struct shmbuf_op_call call;
-	struct shmbuf_tensor from, to; /* of the copy */
+	CUdeviceptr copy_to, copy_from;
+	uint64_t copy_size;
 };
 
 static void ours(void *context)
 {
-	struct work *work = context;
+	struct job *job = context;
 
-	for (int i = 0; i < REPEATS; i++)
-		bench_check(shmbuf_op_run(&work->call));
-	bench_check(shmbuf_cuda_stream_synchronize(SHMBUF_CUDA(0), NULL));
+	for (int i = 0; i < RIG_RUN; i++)
+		bench_check(shmbuf_op_run(&job->call));
+	rig_finish();
 }
 
 static void copy(void *context)
 {
-	struct work *work = context;
+	const struct job *job = context;
 
-	for (int i = 0; i < REPEATS; i++)
-		bench_check(shmbuf_tensor_copy(&work->to, &work->from, NULL));
-	bench_check(shmbuf_cuda_stream_synchronize(SHMBUF_CUDA(0), NULL));
+	for (int i = 0; i < RIG_RUN; i++)
+		bench_check(CU(MemcpyAsync, job->copy_to, job->copy_from, job->copy_size, NULL));
+	rig_finish();
 }
 
-static bool has_real_gpu(void)
+static void compare(void *context)
 {
-	struct shmbuf_cuda_driver_info driver;
+	struct job *job = context;
+	int64_t side = rig_is_simulated() ? 64 : 8192;
+	uint64_t size = (uint64_t)(side * side) * shmbuf_dtype_size(job->dtype);
+	struct shmbuf_tensor in[2], out = { 0 };
 
-	return shmbuf_cuda_device_count() > 0 && !shmbuf_cuda_describe_driver(&driver) &&
-	       !driver.simulated;
-}
-
-/* `axis` is -1 for every axis. */
-static void compare(int op, enum shmbuf_dtype dtype, int inputs, int axis)
-{
-	struct shmbuf_tensor in[2] = { 0 }, out = { 0 };
-	struct work work = { { op, &out, .axes = axis < 0 ? NULL : &axis,
-			       .axis_count = axis >= 0 } };
-	struct shmbuf_pool *pool;
-
-	if (!bench_case("ops/gpu/%s%s/%s", shmbuf_op_name(op),
-			axis < 0 ? ""
-			: axis	 ? "-axis1"
-				 : "-axis0",
-			shmbuf_dtype_name(dtype)))
-		return;
-	if (!has_real_gpu()) {
-		bench_skip("there is no GPU");
-		return;
+	job->call = (struct shmbuf_op_call){ job->op, &out };
+	if (job->axis != EVERY_AXIS) {
+		job->call.axes = &job->axis;
+		job->call.axis_count = 1;
 	}
-	bench_check(shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = SHMBUF_CUDA(0) },
-					&pool));
-	for (int i = 0; i < inputs; i++) {
-		bench_check(shmbuf_tensor_zeros(&in[i], pool, dtype, 2, (int64_t[]){ SIDE, SIDE }));
-		work.call.in[i].tensor = &in[i];
+	for (int i = 0; i < job->inputs; i++) {
+		in[i] = rig_vector(GPU0, job->dtype, size);
+		in[i].rank = 2;
+		in[i].shape[0] = in[i].shape[1] = in[i].strides[0] = side;
+		in[i].strides[1] = 1;
+		job->call.in[i].tensor = &in[i];
 	}
-	bench_check(shmbuf_op_run(&work.call));
-
-	int64_t half =
-		(int64_t)(inputs * shmbuf_tensor_nbytes(in) + shmbuf_tensor_nbytes(&out)) / 2;
-
-	bench_check(shmbuf_tensor_zeros(&work.from, pool, SHMBUF_UINT8, 1, &half));
-	bench_check(shmbuf_tensor_zeros(&work.to, pool, SHMBUF_UINT8, 1, &half));
-	bench_compare(ours, "a copy", copy, &work);
-	shmbuf_tensor_release(&work.to);
-	shmbuf_tensor_release(&work.from);
-	shmbuf_tensor_release(&out);
-	shmbuf_tensor_release(&in[1]);
-	shmbuf_tensor_release(&in[0]);
+	bench_check(shmbuf_op_run(&job->call));
+	job->copy_size = round_up((job->inputs * size + shmbuf_tensor_nbytes(&out)) / 2, 256);
+	job->copy_from = rig_device_memory(job->copy_size);
+	job->copy_to = rig_device_memory(job->copy_size);
+	bench_compare(ours, "a device copy", copy, job);
 }
 
 BENCH_GROUP(ops_gpu)
 {
-	compare(SHMBUF_OP_ADD, SHMBUF_FLOAT32, 2, -1);
-	compare(SHMBUF_OP_ADD, SHMBUF_BFLOAT16, 2, -1);
-	compare(SHMBUF_OP_ADD, SHMBUF_FLOAT64, 2, -1);
-	compare(SHMBUF_OP_EXP, SHMBUF_FLOAT32, 1, -1);
-	compare(SHMBUF_OP_SUM, SHMBUF_FLOAT32, 1, -1);
-	compare(SHMBUF_OP_SUM, SHMBUF_FLOAT32, 1, 0);
-	compare(SHMBUF_OP_SUM, SHMBUF_FLOAT32, 1, 1);
-	compare(SHMBUF_OP_NORM, SHMBUF_BFLOAT16, 1, -1);
-	compare(SHMBUF_OP_ARGMAX, SHMBUF_FLOAT32, 1, -1);
-	compare(SHMBUF_OP_DOT, SHMBUF_FLOAT32, 2, -1);
+	static const char *const axes[] = { "", "-axis0", "-axis1" };
+	static struct job jobs[] = {
+		{ SHMBUF_OP_ADD, SHMBUF_FLOAT32, 2, EVERY_AXIS },
+		{ SHMBUF_OP_ADD, SHMBUF_BFLOAT16, 2, EVERY_AXIS },
+		{ SHMBUF_OP_ADD, SHMBUF_FLOAT64, 2, EVERY_AXIS },
+		{ SHMBUF_OP_ADD, SHMBUF_INT32, 2, EVERY_AXIS },
+		{ SHMBUF_OP_MULTIPLY, SHMBUF_INT64, 2, EVERY_AXIS },
+		{ SHMBUF_OP_MAXIMUM, SHMBUF_UINT8, 2, EVERY_AXIS },
+		{ SHMBUF_OP_EXP, SHMBUF_FLOAT32, 1, EVERY_AXIS },
+		{ SHMBUF_OP_SUM, SHMBUF_FLOAT32, 1, EVERY_AXIS },
+		{ SHMBUF_OP_SUM, SHMBUF_FLOAT32, 1, 0 },
+		{ SHMBUF_OP_SUM, SHMBUF_FLOAT32, 1, 1 },
+		{ SHMBUF_OP_SUM, SHMBUF_INT32, 1, EVERY_AXIS },
+		{ SHMBUF_OP_NORM, SHMBUF_BFLOAT16, 1, EVERY_AXIS },
+		{ SHMBUF_OP_ARGMAX, SHMBUF_FLOAT32, 1, EVERY_AXIS },
+		{ SHMBUF_OP_DOT, SHMBUF_FLOAT32, 2, EVERY_AXIS },
+	};
+
+	for (struct job *job = jobs; job < jobs + ARRAY_SIZE(jobs); job++)
+		gpu_case(1, compare, job, "ops/%s%s/%s", shmbuf_op_name(job->op),
+			 axes[job->axis + 1], shmbuf_dtype_name(job->dtype));
 }

@@ -1,1 +1,4 @@
-bench_sources += files('copy.c', 'gpu.c')
+bench_sources += files('copy.c')
+if have_cuda
+  bench_sources += files('gpu.c')
+endif
