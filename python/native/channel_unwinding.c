@@ -60,13 +60,14 @@ static enum ending ending_by_deallocators(void)
 {
 	struct c_stack stack = { .depth = 0 };
 
+	/* An exception that is still stored now may merely share the channel with the program. */
+	if (!Py_IsInitialized())
+		return ENDING_BY_EXIT_STATUS;
 	_Unwind_Backtrace(note_function, &stack);
 
 	bool may_be_exit = find_call(&stack, 0, deallocators.system_exit) < stack.depth;
 	bool raised = !may_be_exit && frees_function_that_raised(&stack);
 
-	if (!Py_IsInitialized())
-		return raised ? ENDING_ABORT : ENDING_BY_EXIT_STATUS;
 	if (collecting_garbage || find_call(&stack, 0, deallocators.frame) == stack.depth)
 		return raised ? ENDING_ABORT : ENDING_CLOSE;
 	if (!PyEval_GetFrame() && gettid() == getpid())

@@ -69,7 +69,7 @@ def _has_just_handled(frame: FrameType) -> bool:
     code = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
     for step in reversed(code[-4:]):
         if not step.opname.startswith(_HANDLER_CLEAN_UP):
-            return step.opname == "POP_EXCEPT"
+            return bool(step.opname == "POP_EXCEPT")
     return False
 
 
@@ -77,7 +77,7 @@ def frees_failure(raised: bool, may_be_exit: bool) -> bool:
     """Whether the caller, in freeing a frame that has ended, frees one that failed.
 
     `raised` is set if the traceback shows that. It does not if the frame is freed late, as part of
-    a long traceback or of an exception's cause, or if its exception was caught by a task.
+    a long traceback or of an exception's cause.
     """
     frame = sys._getframe().f_back
     if frame is None:
@@ -87,4 +87,4 @@ def frees_failure(raised: bool, may_be_exit: bool) -> bool:
         return bool(frame.f_locals.get("exitcode"))
     if raised or may_be_exit:
         return raised
-    return str(module).startswith("asyncio.") or _has_just_handled(frame)
+    return _has_just_handled(frame)

@@ -206,18 +206,18 @@ def exits_into_a_handler(name):
     sys.exit(0)
 
 
-@case("failed")
-def raises_in_a_task_that_nobody_awaits(name):
+@case("finished")
+def recovers_from_a_timeout_and_a_cancellation(name):
     async def produce():
         _channel = opened(name)
-        fail()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.Event().wait(), 0.001)
+        with contextlib.suppress(asyncio.CancelledError):
+            asyncio.current_task().cancel()
+            await asyncio.Event().wait()
 
-    async def main():
-        asyncio.get_running_loop().set_exception_handler(lambda loop, context: None)
-        asyncio.create_task(produce())  # noqa: RUF006
-        await asyncio.sleep(0.01)
-
-    asyncio.run(main())
+    asyncio.run(produce())
+    gc.collect()
 
 
 @case("finished")
@@ -373,6 +373,7 @@ def in_process(last):
         ("c = opened(); raise KeyboardInterrupt", "failed"),
         ("c = opened(); atexit.register(c.close); 1 / 0", "failed"),
         ("atexit.register(lambda: opened().close()); 1 / 0", "finished"),
+        ("c = opened()\ntry: (lambda c: 1 / 0)(c)\nexcept Exception as e: last = e", "finished"),
         ("main(lambda: 1 / 0)", "failed"),
         ("main(sys.exit)", "finished"),
         ("main(lambda: sys.exit('no'))", "failed"),
