@@ -86,9 +86,10 @@ def as_numpy(array: Any) -> object:
     if not is_scalar and not _is_kind(type(array), "jax", "Array"):
         interface = getattr(array, "__array_interface__", None)
         if interface is None:
+            advice = "; numpy.asarray() converts it" if hasattr(array, "__array__") else ""
             raise TypeError(
                 "a tensor must be an array with DLPack, the buffer protocol or NumPy's array "
-                f"interface, not {type(array).__name__}"
+                f"interface, not {type(array).__name__}{advice}"
             )
         if isinstance(interface, dict) and interface.get("mask") is not None:
             raise TypeError(f"the {type(array).__name__} would lose its mask")

@@ -489,6 +489,11 @@ def test_a_file_is_encoded_as_if_it_had_been_loaded_whole(cli, name, codec):
     cli.succeeds(sender)
 
 
+def test_a_cast_that_cannot_be_made_is_refused_before_connecting(cli, name):
+    np.save("x.npy", np.zeros(4, np.complex64))
+    assert "cannot be cast" in cli.error("send", name, "x.npy", "--dtype", "float32")
+
+
 @pytest.mark.parametrize("options", [[], ["--numbered"], ["--reduce", "sum"]])
 def test_a_npy_takes_the_tensor_of_a_message_with_meta(cli, name, options):
     shmbuf.save("x.safetensors", {"w": np.arange(5)}, meta={"format": "pt"})

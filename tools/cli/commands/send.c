@@ -33,7 +33,14 @@ static int check_files(struct sender *sender)
 		if (i == 1)
 			sender->connects_first = info.format == SHMBUF_FORMAT_NPY ||
 						 info.format == SHMBUF_FORMAT_SAFETENSORS;
+
+		enum shmbuf_dtype *dtypes = NEW_ARRAY(enum shmbuf_dtype, info.table.count);
+		int err = shmbuf_file_cast_dtypes(&info.table, request->dtype, dtypes);
+
+		free(dtypes);
 		shmbuf_file_info_release(&info);
+		if (err)
+			return refuse("%s: %s", name, shmbuf_last_error());
 	}
 	return 0;
 }
