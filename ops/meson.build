@@ -1,3 +1,5 @@
+lib_deps += dependency('sleef', include_type: 'system')
+
 lib_sources += files(
   'batch.c',
   'direct.c',

@@ -116,8 +116,16 @@ extern const struct reduce_loops reduce_loops_u64_portable;
 		[SHMBUF_FLOAT32] = &LOOPS_OF(name, f32), [SHMBUF_FLOAT64] = &LOOPS_OF(name, f64),  \
 	}
 
+/* An output may be an input, which a compiler would otherwise test for and then go scalar. */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed" /* some formulas have no vector instruction */
+#define LANES_ARE_INDEPENDENT _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
+#else
+#define LANES_ARE_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 /* With a fixed count, the compiler vectorises the loop and adds no scalar remainder loop. */
 /* NOLINTNEXTLINE(bugprone-macro-parentheses) */
-#define EACH_LANE(lane) _Pragma("GCC ivdep") for (int lane = 0; (lane) < STRIP; (lane)++)
+#define EACH_LANE(lane) LANES_ARE_INDEPENDENT for (int lane = 0; (lane) < STRIP; (lane)++)
 
 #endif

@@ -1,30 +1,6 @@
 /* The vector loop of each formula, compiled for each instruction set. */
 #include "ops/cpu/loops.h"
-#include "shmbuf/simd/vec.h"
-
-/*
- * Lets the compiler call glibc's vector functions, which <math.h> declares only under -ffast-math.
- * Elsewhere the same loops call the scalar ones.
- */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-
-#define VECTOR_FUNCTION(name)                                                                      \
-	__attribute__((simd("notinbranch"))) __typeof__(name) name;                                \
-	__attribute__((simd("notinbranch"))) __typeof__(name##f) name##f
-
-VECTOR_FUNCTION(exp);
-VECTOR_FUNCTION(log);
-VECTOR_FUNCTION(sin);
-VECTOR_FUNCTION(cos);
-VECTOR_FUNCTION(pow);
-
-#if __GLIBC_PREREQ(2, 35)
-VECTOR_FUNCTION(expm1);
-VECTOR_FUNCTION(log1p);
-VECTOR_FUNCTION(tanh);
-#endif
-
-#endif
+#include "ops/cpu/vec_math.h"
 
 /* With AVX2, the compiler's own narrowing of a test takes three times the instructions. */
 #ifdef BUILD_AVX2
@@ -76,6 +52,25 @@ VEC void pack_truths(uint8_t *to, const int32_t *masks)
 			}                                                                          \
 			if ((is_test) && PACKS_TRUTHS)                                             \
 				pack_truths((uint8_t *)out + i, truths);                           \
+		}                                                                                  \
+	}
+
+/* No compiler vectorises a call to a library, so here the expression works on whole vectors. */
+#define VECTOR(name) PASTE(PASTE(v, SUFFIX), _##name)
+#define VECTOR_INPUT(k)                                                                            \
+	VEC_AT(vector, input##k.data + (i & (input##k.mask | (STRIP - 1))) * sizeof(T))
+#define DEFINE_VECTOR_FORMULA(name, inputs, expression)                                            \
+	static void TYPED(map_##name)(void *out, const struct loop_input *in, size_t count)        \
+	{                                                                                          \
+		typedef PASTE(v, SUFFIX) vector;                                                   \
+		struct loop_input input0 = in[0], input1 = in[1 % (inputs)],                       \
+				  input2 = in[2 % (inputs)];                                       \
+                                                                                                   \
+		for (size_t i = 0; i < count; i += VEC_BYTES / sizeof(T)) {                        \
+			__attribute__((unused)) vector a = VECTOR_INPUT(0), b = VECTOR_INPUT(1),   \
+						       c = VECTOR_INPUT(2);                        \
+                                                                                                   \
+			VEC_AT(vector, (char *)out + i * sizeof(T)) = expression;                  \
 		}                                                                                  \
 	}
 /* NOLINTEND(bugprone-macro-parentheses) */

@@ -14,10 +14,6 @@
 	X(ADD, 2, WRAPPING(a) + WRAPPING(b))                                                       \
 	X(SUBTRACT, 2, WRAPPING(a) - WRAPPING(b))                                                  \
 	X(MULTIPLY, 2, WRAPPING(a) * WRAPPING(b))                                                  \
-	X(FLOOR_DIVIDE, 2, TYPED(floor_divide)(a, b))                                              \
-	X(REMAINDER, 2, TYPED(remainder)(a, b))                                                    \
-	X(FMOD, 2, TYPED(fmod)(a, b))                                                              \
-	X(POWER, 2, TYPED(power)(a, b))                                                            \
 	X(MINIMUM, 2, TYPED(minimum)(a, b))                                                        \
 	X(MAXIMUM, 2, TYPED(maximum)(a, b))                                                        \
 	X(CLIP, 3, TYPED(minimum)(TYPED(maximum)(a, b), c))                                        \
@@ -27,7 +23,31 @@
 	X(ABS, 1, TYPED(abs)(a))                                                                   \
 	X(SIGN, 1, a > 0 ? 1 : a == 0 ? 0 : TYPED(is_nan)(a) ? a : (T)-1)                          \
 	X(SQUARE, 1, WRAPPING(a) * WRAPPING(a))                                                    \
-	X(RELU, 1, a <= 0 ? 0 : a)
+	X(RELU, 1, a <= 0 ? 0 : a)                                                                 \
+	X(FLOOR_DIVIDE, 2, TYPED(floor_divide)(a, b))                                              \
+	X(REMAINDER, 2, TYPED(remainder)(a, b))                                                    \
+	X(FMOD, 2, TYPED(fmod)(a, b))
+
+#define INTEGER_FORMULAS(X) X(POWER, 2, TYPED(power)(a, b))
+
+/* For floats. F() names the form of a function: that for one element, or that for a vector. */
+#define MATH_FORMULAS(X, F)                                                                        \
+	X(POWER, 2, F(pow)(a, b))                                                                  \
+	X(EXPM1, 1, F(expm1)(a))                                                                   \
+	X(LOG, 1, F(log)(a))                                                                       \
+	X(LOG1P, 1, F(log1p)(a))                                                                   \
+	X(SIN, 1, F(sin)(a))                                                                       \
+	X(COS, 1, F(cos)(a))                                                                       \
+	X(TANH, 1, F(tanh)(a))                                                                     \
+	X(ABS_POWER, 2, F(pow)(F(fabs)(a), b))                                                     \
+	X(SHIFTED_LOG, 2, F(log)(a) + b)
+
+#define EXP_FORMULAS(X, F)                                                                         \
+	X(EXP, 1, F(exp)(a))                                                                       \
+	X(SIGMOID, 1, 1 / (1 + F(exp)(-a)))                                                        \
+	X(SHIFTED_EXP, 2, F(exp)(a - b))                                                           \
+	X(SOFTMAX, 3, F(exp)(a - b) / c)                                                           \
+	X(SOFTMAX_DERIVATIVE, 3, F(times_complement)(F(exp)(a - b) / c))
 
 #define COMMON_TESTS(X)                                                                            \
 	X(EQUAL, 2, a == b)                                                                        \
@@ -57,23 +77,10 @@
 	X(ROUND, 1, MATH(rint)(a))                                                                 \
 	X(SQRT, 1, MATH(sqrt)(a))                                                                  \
 	X(RSQRT, 1, 1 / MATH(sqrt)(a))                                                             \
-	X(EXP, 1, TYPED(exp)(a))                                                                   \
-	X(EXPM1, 1, MATH(expm1)(a))                                                                \
-	X(LOG, 1, MATH(log)(a))                                                                    \
-	X(LOG1P, 1, MATH(log1p)(a))                                                                \
-	X(SIN, 1, MATH(sin)(a))                                                                    \
-	X(COS, 1, MATH(cos)(a))                                                                    \
-	X(TANH, 1, MATH(tanh)(a))                                                                  \
-	X(SIGMOID, 1, 1 / (1 + TYPED(exp)(-a)))                                                    \
 	X(LEAKY_RELU, 2, a > 0 ? a : a * b)                                                        \
 	X(NAN_TO_NUM, 4, TYPED(nan_to_num)(a, b, c, d))                                            \
-	X(ABS_POWER, 2, TYPED(power)(TYPED(abs)(a), b))                                            \
 	X(ABS_DIFFERENCE, 2, TYPED(abs)(a - b))                                                    \
 	X(SQUARED_DIFFERENCE, 2, (a - b) * (a - b))                                                \
-	X(SHIFTED_EXP, 2, TYPED(exp)(a - b))                                                       \
-	X(SHIFTED_LOG, 2, MATH(log)(a) + b)                                                        \
-	X(SOFTMAX, 3, TYPED(exp)(a - b) / c)                                                       \
-	X(SOFTMAX_DERIVATIVE, 3, TYPED(times_complement)(TYPED(exp)(a - b) / c))                   \
 	X(SOFTMAX_BACKWARD, 3, (a - c) * b)                                                        \
 	X(LOG_SOFTMAX, 3, a - b - c)                                                               \
 	X(COSINE_SIMILARITY, 3, TYPED(cosine)(a, b, c))                                            \
@@ -94,6 +101,8 @@
 #define FORMULA_NAME(name, inputs, expression) F_##name,
 enum formula {
 	COMMON_FORMULAS(FORMULA_NAME)
+	MATH_FORMULAS(FORMULA_NAME, MATH)
+	EXP_FORMULAS(FORMULA_NAME, TYPED)
 	FLOAT_FORMULAS(FORMULA_NAME)
 	COMMON_TESTS(FORMULA_NAME)
 	MIXED_SIGN_TESTS(FORMULA_NAME)

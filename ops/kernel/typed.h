@@ -44,11 +44,6 @@ SCALAR T TYPED(floor_divide)(T a, T b)
 	return b == 0 ? a / b : whole == 0 ? MATH(copysign)((T)0, a / b) : whole;
 }
 
-SCALAR T TYPED(power)(T a, T b)
-{
-	return MATH(pow)(a, b);
-}
-
 /*
  * libmvec's expf() goes scalar for results near zero, which every masked softmax has. This is
  * 2^n * e^r with a polynomial for e^r. 2^n comes in two factors, to reach the subnormals.
@@ -185,11 +180,14 @@ SCALAR bool TYPED(beats)(T a, T b, bool is_max)
 /* Calls X for each formula of this type that gives a T, and TEST for each that gives a bool. */
 #if defined(MATH)
 #define EACH_FORMULA(X, TEST)                                                                      \
-	COMMON_FORMULAS(X) FLOAT_FORMULAS(X) COMMON_TESTS(TEST) FLOAT_TESTS(TEST)
+	COMMON_FORMULAS(X)                                                                         \
+	MATH_FORMULAS(X, MATH) EXP_FORMULAS(X, TYPED) FLOAT_FORMULAS(X) COMMON_TESTS(TEST)         \
+		FLOAT_TESTS(TEST)
 #elif defined(T_IS_UINT64)
-#define EACH_FORMULA(X, TEST) COMMON_FORMULAS(X) COMMON_TESTS(TEST) MIXED_SIGN_TESTS(TEST)
+#define EACH_FORMULA(X, TEST)                                                                      \
+	COMMON_FORMULAS(X) INTEGER_FORMULAS(X) COMMON_TESTS(TEST) MIXED_SIGN_TESTS(TEST)
 #else
-#define EACH_FORMULA(X, TEST) COMMON_FORMULAS(X) COMMON_TESTS(TEST)
+#define EACH_FORMULA(X, TEST) COMMON_FORMULAS(X) INTEGER_FORMULAS(X) COMMON_TESTS(TEST)
 #endif
 
 #include TYPED_CODE
