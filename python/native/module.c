@@ -3,6 +3,10 @@
 
 #include <unistd.h>
 
+#if defined(PYPY_VERSION) || defined(Py_GIL_DISABLED)
+#error "shmbuf needs CPython 3.11 or later, with the GIL: not PyPy, and not a free-threaded build"
+#endif
+
 PyObject *py_support_module, *py_interop_module, *py_records_module;
 
 PyTypeObject *py_add_type(PyObject *module, PyType_Spec *spec)
@@ -116,19 +120,51 @@ static int (*const parts[])(PyObject *module) = {
 	py_init_cuda,	 py_init_group,	 py_init_ops,	  py_init_torch,
 };
 
-PyMODINIT_FUNC PyInit__native(void)
+/* The types and the callbacks belong to the process, so only one interpreter may use them. */
+static PyObject *first_contents;
+static bool finalized;
+
+static void note_finalized(void)
 {
-	static PyModuleDef definition = { PyModuleDef_HEAD_INIT, .m_name = "shmbuf._native",
-					  .m_size = -1, .m_methods = functions };
-	PyObject *module = PyModule_Create(&definition);
-	int err = !module || PyModule_AddStringConstant(module, "__version__", shmbuf_version());
+	finalized = true;
+}
+
+static int fill_module(PyObject *module)
+{
+	if (PyInterpreterState_GetID(PyInterpreterState_Get()) != 0) {
+		PyErr_SetString(PyExc_ImportError,
+				"shmbuf cannot be imported in a subinterpreter; use the main "
+				"interpreter, or another process");
+		return -1;
+	}
+	if (finalized) {
+		PyErr_SetString(
+			PyExc_ImportError,
+			"shmbuf cannot be imported again after Py_Finalize(); use a new process");
+		return -1;
+	}
+	/* After a removal from sys.modules, live objects must still be of the module's types. */
+	if (first_contents)
+		return PyDict_Merge(PyModule_GetDict(module), first_contents, false);
+
+	int err = PyModule_AddStringConstant(module, "__version__", shmbuf_version());
 
 	for (size_t i = 0; !err && i < ARRAY_SIZE(parts); i++)
 		err = parts[i](module);
-	if (err) {
-		Py_XDECREF(module);
-		return NULL;
-	}
+	if (err)
+		return -1;
 	shmbuf_set_interrupt_check(signal_handler_raised);
-	return module;
+	Py_AtExit(note_finalized);
+	first_contents = PyDict_Copy(PyModule_GetDict(module));
+	return first_contents ? 0 : -1;
+}
+
+/* With a single phase, Python would copy the module into a subinterpreter without asking. */
+PyMODINIT_FUNC PyInit__native(void)
+{
+	static PyModuleDef_Slot slots[] = { { Py_mod_exec, fill_module }, { 0 } };
+	static PyModuleDef definition = { PyModuleDef_HEAD_INIT, .m_name = "shmbuf._native",
+					  .m_methods = functions, .m_slots = slots };
+
+	return PyModuleDef_Init(&definition);
 }
