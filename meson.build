@@ -20,6 +20,11 @@ add_project_arguments(
   language: 'c',
 )
 
+if not cc.has_header_symbol('sys/mman.h', 'MADV_POPULATE_WRITE', prefix: '#define _GNU_SOURCE')
+  add_project_arguments('-include', meson.current_source_dir() / 'shmbuf/base/old_glibc.h',
+    language: 'c')
+endif
+
 includes = include_directories('.', 'include')
 
 # Each folder adds to these. Files in isa_sources are compiled once for each tier.
@@ -90,11 +95,7 @@ shared_lib = shared_library('shmbuf',
 shmbuf_dep = declare_dependency(link_with: shared_lib, include_directories: 'include')
 
 install_subdir('include/shmbuf', install_dir: get_option('includedir'), install_tag: 'devel')
-import('pkgconfig').generate(
-  name: 'shmbuf',
-  description: 'Tensors in shared memory, between processes and GPUs',
-  libraries: ['-L${libdir}', '-lshmbuf'],
-)
+subdir('tools/package')
 
 subdir('tools')
 if get_option('python')
