@@ -8,8 +8,9 @@
  *     }
  *
  * A plain name is private to this user and network namespace. A name with a '/' is a socket path.
- * A channel starts no thread: it accepts peers and notices deaths inside calls. Several threads may
- * use one at once. In a forked child an inherited channel gives -EBADF.
+ * The process's progress thread accepts peers, notices deaths and takes memory back, so none of
+ * that waits for a call. Several threads may use a channel at once. In a forked child an inherited
+ * one gives -EBADF.
  */
 #ifndef SHMBUF_CHANNEL_H
 #define SHMBUF_CHANNEL_H
@@ -31,7 +32,7 @@ struct shmbuf_channel;
 /** Who gets a listener's message when the send names no peer. */
 enum shmbuf_mode {
 	SHMBUF_BROADCAST = 0, /* every peer connected now; waits for the first, and for room */
-	SHMBUF_SHARE = 1,     /* the peer with the shortest queue, of those with room */
+	SHMBUF_SHARE = 1,     /* the first peer to be free: by default each queues one message */
 	SHMBUF_LATEST = 2, /* every peer and later joiners; never waits, a peer gets the newest */
 };
 
@@ -62,7 +63,8 @@ struct shmbuf_send_options {
 	enum shmbuf_transfer transfer;
 	const char *codec;    /* encode raw tensors with this spec; NULL sends all as they are */
 	shmbuf_stream stream; /* the stream that fills the message's device tensors */
-	uint64_t reserved[4];
+	bool fail_at_budget;  /* give -ENOMEM at once, and do not wait for memory to come back */
+	uint64_t reserved[3];
 };
 
 struct shmbuf_peer {
@@ -86,9 +88,11 @@ SHMBUF_API int shmbuf_channel_connect(const char *name,
  * Send a message. Once this has returned 0, it arrives even if this process is killed.
  * On failure nothing was sent to anyone, and the caller keeps every tensor. A send that finds 1024
  * or more messages queued sleeps until half are taken, or for 20 ms, before it tries again.
- * @return 0, -ETIMEDOUT, -EPIPE if there is no one left to send to, or -EOWNERDEAD if the addressee
- *         died, or, once, if another peer died with messages still queued for it. The other peers
- *         have not got this message then, so send it again.
+ * At its pool's budget, a send that has to copy waits for memory that other processes have.
+ * @return 0, -ETIMEDOUT, -ENOMEM if no such memory can come, -EPIPE if there is no one left to send
+ *         to, -ENOTCONN if the addressee has left, or -EOWNERDEAD if it died, or, once, if another
+ *         peer died with messages still queued for it. The other peers have not got this message
+ *         then, so send it again.
  */
 SHMBUF_API int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmbuf_message *message,
 				   const struct shmbuf_send_options *options, double timeout);
@@ -134,7 +138,16 @@ SHMBUF_API int shmbuf_channel_fd(struct shmbuf_channel *channel);
  */
 SHMBUF_API int shmbuf_channel_prepare_poll(struct shmbuf_channel *channel);
 
-/** "io_uring", or "poll" where that is denied or SHMBUF_WAIT=poll is set. */
+/**
+ * For event loops that send: a second fd, the channel's own, or a negative errno. After a send or a
+ * flush with a timeout of 0 has given -ETIMEDOUT, it becomes readable when that is worth repeating.
+ * Then clear it, and repeat every such call.
+ */
+SHMBUF_API int shmbuf_channel_send_fd(struct shmbuf_channel *channel);
+SHMBUF_API void shmbuf_channel_clear_send_fd(struct shmbuf_channel *channel);
+
+/** Where the progress thread sleeps: "io_uring", or "poll" where that is denied or SHMBUF_WAIT=poll
+ * is set. */
 SHMBUF_API const char *shmbuf_channel_backend(const struct shmbuf_channel *channel);
 
 /**

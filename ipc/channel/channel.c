@@ -1,4 +1,4 @@
-/* Opening and closing a channel. */
+/* Opening and closing a channel, and what the progress thread and the pools ask of it. */
 #include "ipc/channel/channel_private.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
@@ -6,45 +6,90 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-static void reclaim(struct lender *lender, bool may_lock)
+/* A release rings no doorbell, so the returns are polled while any loan is out. */
+#define RECLAIM_NS (250 * NS_PER_MS)
+
+SLOW_PATH void channel_schedule_reclaim(struct shmbuf_channel *channel)
 {
-	struct shmbuf_channel *channel = container_of(lender, struct shmbuf_channel, lender);
+	channel->reclaim_scheduled = true;
+	progress_schedule(&channel->task, RECLAIM_NS);
+}
 
-	if (may_lock)
-		channel_lock(channel);
-	else if (!latch_try(&channel->lock))
-		return;
-	if (may_lock && !channel->shut_down)
-		channel_progress(channel);
-	for (size_t i = 0; i < channel->link_count; i++) {
-		struct link *link = channel->links[i];
+static void reclaim_links(struct shmbuf_channel *channel)
+{
+	bool again = false;
 
-		if (may_lock)
-			link_reclaim(link);
-		else
-			export_table_forget_dropped(&link->lending.exports, link->socket);
+	for (size_t i = 0; i < channel->link_count; i++)
+		again |= link_reclaim(channel->links[i]);
+	if (again && !channel->reclaim_scheduled)
+		channel_schedule_reclaim(channel);
+}
+
+static void make_progress(struct progress_task *task)
+{
+	struct shmbuf_channel *channel = container_of(task, struct shmbuf_channel, task);
+
+	channel_lock(channel);
+	if (!channel->shut_down) {
+		int64_t now = now_ns();
+
+		channel_poll(channel);
+		if (channel->loop_timer)
+			channel_wake_event_loop(channel);
+		/* Not for every event on a socket, since it visits all the links. */
+		if (now >= channel->next_reclaim_ns) {
+			channel->next_reclaim_ns = now + RECLAIM_NS / 2;
+			channel->reclaim_scheduled = false;
+			reclaim_links(channel);
+		} else {
+			channel_schedule_reclaim(channel);
+		}
 	}
 	channel_unlock(channel);
 }
 
-static void list_holders(struct lender *lender, const struct shmbuf_pool *pool, FILE *text)
+static void reclaim(struct lender *lender)
 {
 	struct shmbuf_channel *channel = container_of(lender, struct shmbuf_channel, lender);
 
 	channel_lock(channel);
+	if (!channel->shut_down)
+		channel_poll(channel);
+	reclaim_links(channel);
+	channel_unlock(channel);
+}
+
+static void announce_drops(struct lender *lender)
+{
+	progress_schedule(&container_of(lender, struct shmbuf_channel, lender)->task, 0);
+}
+
+static uint64_t list_holders(struct lender *lender, const struct shmbuf_pool *pool, FILE *text)
+{
+	struct shmbuf_channel *channel = container_of(lender, struct shmbuf_channel, lender);
+	uint64_t own_bytes = 0;
+
+	channel_lock(channel);
 	for (size_t i = 0; i < channel->link_count; i++) {
 		const struct link *link = channel->links[i];
-		uint64_t bytes = lending_bytes(&link->lending, pool);
 
-		if (bytes)
+		if (link_has_ended(link))
+			continue;
+
+		struct lent_bytes lent = lending_bytes(link->loans, pool);
+
+		if (lent.all)
 			fprintf(text, ", %s with peer %" PRIu64 " (pid %d) of '%s'",
-				format_size(bytes).text, link->peer.id, link->peer.pid,
+				format_size(lent.all).text, link->peer.id, link->peer.pid,
 				channel->name);
+		own_bytes += link->in_this_process ? lent.without_handles : 0;
 	}
 	channel_unlock(channel);
+	return own_bytes;
 }
 
 static int check_options(const char *name, const struct shmbuf_channel_options *options)
@@ -75,7 +120,10 @@ static int check_options(const char *name, const struct shmbuf_channel_options *
 
 static void channel_free(struct shmbuf_channel *channel)
 {
-	waiter_close(channel->waiter);
+	progress_remove(&channel->task);
+	fd_close(channel->epoll);
+	fd_close(channel->send_fd);
+	doorbell_finish(&channel->doorbell);
 	send_pools_finish(&channel->pools);
 	status_free(channel->record);
 	free(channel->allowed_uids);
@@ -104,6 +152,8 @@ static int channel_new(const char *name, const struct shmbuf_channel_options *op
 	int err = check_options(name, options);
 	size_t uids = options->allow_uid_count;
 
+	if (!err)
+		err = drain_start();
 	if (err)
 		return err;
 
@@ -118,7 +168,10 @@ static int channel_new(const char *name, const struct shmbuf_channel_options *op
 	channel->mode = options->mode;
 	channel->depth = options->depth;
 	channel->expected_peers = options->stay_open ? UINT64_MAX : MAX(options->peers, 1);
-	channel->lender = (struct lender){ .settle = reclaim, .list_holders = list_holders };
+	channel->lender = (struct lender){ reclaim, announce_drops, list_holders };
+	channel->task.run = make_progress;
+	channel->epoll = channel->send_fd = -1;
+	doorbell_init(&channel->doorbell);
 	channel->pools.given = options->pool;
 	channel->pools.label = channel->name;
 	channel->pools.exclusive = uids > 0;
@@ -128,9 +181,11 @@ static int channel_new(const char *name, const struct shmbuf_channel_options *op
 		err = fail_alloc();
 		goto free_channel;
 	}
-	err = waiter_open(&channel->waiter);
-	if (err)
+	channel->epoll = OWNED_FD(epoll_create1(EPOLL_CLOEXEC));
+	if (channel->epoll < 0) {
+		err = fail_errno("cannot open the channel '%s'", name);
 		goto free_channel;
+	}
 	for (size_t i = 0; i < uids; i++)
 		channel->allowed_uids[i] = options->allow_uids[i];
 	channel->allowed_uid_count = uids;
@@ -152,11 +207,13 @@ int shmbuf_channel_listen(const char *name, const struct shmbuf_channel_options 
 	err = listener_open(&channel->listener, name, channel->allowed_uid_count > 0);
 	if (err)
 		goto free_channel;
-	err = waiter_add(channel->waiter, channel->listener.fd, &channel->listener);
-	if (err)
-		goto close_listener;
 	channel->listening = true;
 	show(channel);
+	err = channel_watch(channel, channel->listener.fd, &channel->listener);
+	if (!err)
+		err = progress_add(&channel->task, channel->epoll);
+	if (err)
+		goto close_listener;
 	lender_add(&channel->lender);
 	*out = channel;
 	return 0;
@@ -171,6 +228,7 @@ static int open_link(struct shmbuf_channel *channel, const char *name, struct de
 {
 	struct link *link;
 	int socket = rendezvous_connect(name, deadline);
+	int64_t connected = now_ticks();
 	int err = socket < 0 ? socket : link_new(socket, channel->depth, &link);
 
 	if (err) {
@@ -184,14 +242,19 @@ static int open_link(struct shmbuf_channel *channel, const char *name, struct de
 	if (!err)
 		err = channel_reserve_peer(channel);
 	if (!err)
-		err = waiter_add(channel->waiter, socket, link);
+		err = progress_add(&channel->task, -1);
 	if (!err)
-		err = link_send_hello(link, channel->pools.exclusive);
+		err = channel_watch(channel, socket, link);
+	if (!err)
+		err = link_send_hello(link, channel->pools.exclusive, deadline);
 	if (err) {
 		link_free(link);
 		return err;
 	}
 	channel_add_peer(channel, link);
+	progress_watch(&channel->task, channel->epoll);
+	while ((uint64_t)(now_ticks() - connected) < LISTENER_POLL_TICKS)
+		cpu_relax();
 	return 0;
 }
 
@@ -214,12 +277,8 @@ static int try_welcome(struct shmbuf_channel *channel, void *context)
 /* Nothing is sent to another user before that user has agreed to the connection. */
 static int await_welcome(struct shmbuf_channel *channel, const struct deadline *deadline)
 {
-	double left = deadline->timeout;
-
-	if (deadline->end_ns)
-		left = (double)MAX(deadline->end_ns - now_ns(), 0) / NS_PER_S;
 	channel_lock(channel);
-	int err = channel_run(channel, WAITING_FOR_PEERS, try_welcome, NULL, left);
+	int err = channel_run(channel, WAITING_FOR_PEERS, try_welcome, NULL, *deadline);
 
 	channel_unlock(channel);
 	return err;
@@ -256,17 +315,6 @@ int shmbuf_channel_connect(const char *name, const struct shmbuf_channel_options
 	return 0;
 }
 
-/* Shutting down a socket's reading side ends a sleep on it, and tells its peer nothing. */
-static void wake_sleeping_thread(struct shmbuf_channel *channel)
-{
-	if (channel->listening)
-		shutdown(channel->listener.fd, SHUT_RD);
-	else if (channel->sleeping && channel->link_count && !link_has_ended(channel->links[0]))
-		shutdown(channel->links[0]->socket, SHUT_RD);
-	while (channel->sleeping)
-		channel_await_event(channel, -1);
-}
-
 static void end_stream(struct shmbuf_channel *channel, bool abort)
 {
 	if (!channel || is_inherited(channel->fork_stamp))
@@ -276,14 +324,13 @@ static void end_stream(struct shmbuf_channel *channel, bool abort)
 	if (!channel->shut_down) {
 		channel->shut_down = true;
 		channel->aborted = abort;
-		wake_sleeping_thread(channel);
-		descriptor_free(channel->newest);
-		channel->newest = NULL;
-		channel->newest_unsent = false;
+		channel_drop_newest(channel);
 		if (channel->listening) {
-			/* Those who have connected would otherwise take the close for a death. */
+			/* Refuse more; those who have connected must not take the close for a
+			 * death. */
+			shutdown(channel->listener.fd, SHUT_RD);
 			channel_accept(channel);
-			waiter_remove(channel->waiter, channel->listener.fd);
+			epoll_ctl(channel->epoll, EPOLL_CTL_DEL, channel->listener.fd, NULL);
 			listener_close(&channel->listener, channel->name);
 		}
 		channel_drop_peers(channel);
@@ -291,6 +338,8 @@ static void end_stream(struct shmbuf_channel *channel, bool abort)
 		channel_notify(channel);
 	}
 	channel_unlock(channel);
+	if (channel->sends_from_gpu)
+		drain_poll_all();
 	fence_collect(false);
 }
 
@@ -325,5 +374,6 @@ int shmbuf_channel_pool(struct shmbuf_channel *channel, struct shmbuf_pool **out
 
 const char *shmbuf_channel_backend(const struct shmbuf_channel *channel)
 {
-	return waiter_uses_io_uring(channel->waiter) ? "io_uring" : "poll";
+	(void)channel;
+	return progress_uses_io_uring() ? "io_uring" : "poll";
 }

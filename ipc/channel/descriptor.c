@@ -289,7 +289,7 @@ int descriptor_keep(const struct descriptor *descriptor, struct descriptor **out
 		return fail_alloc();
 	*kept = *descriptor;
 	kept->source = NULL;
-	kept->header.flags |= SLOT_READ_ONLY;
+	kept->device = SHMBUF_CPU;
 
 	int err = make_storage(kept, descriptor->block_count);
 
@@ -426,8 +426,7 @@ static int table_read_row(struct table_reader *reader, struct shmbuf_entry *entr
 }
 
 struct unpacking {
-	const struct link_half *peer;
-	struct borrowing *borrowing;
+	struct loans *loans;
 	uint32_t next_loan;
 	size_t loans_left;
 	struct shmbuf_buffer *spilled;
@@ -437,11 +436,14 @@ struct unpacking {
 static int borrow_next(struct unpacking *unpacking, struct loan_extent *extent,
 		       struct shmbuf_buffer **out)
 {
-	extent->id = unpacking->next_loan;
-	if (--unpacking->loans_left)
-		unpacking->next_loan = *(const volatile uint32_t *)&unpacking->peer
-						->next_loan[extent->id % MAX_LOANS];
-	return borrow(unpacking->borrowing, extent, out);
+	uint32_t id = extent->id = unpacking->next_loan;
+	int err = borrow(unpacking->loans, extent, out);
+
+	/* With a buffer, the id has been checked, and the extension is mapped if it needs that. */
+	if (*out && --unpacking->loans_left)
+		unpacking->next_loan = *(const volatile uint32_t *)LINK_ENTRY(unpacking->loans,
+									      other, next_loan, id);
+	return err;
 }
 
 static int find_spilled_table(struct unpacking *unpacking, const struct slot *slot,
@@ -532,11 +534,10 @@ static void start_tensor(struct shmbuf_entry *entry, bool read_only)
 }
 
 int descriptor_unpack(struct shmbuf_message *out, const struct slot *slot,
-		      const struct slot_header *header, const struct link_half *peer,
-		      struct borrowing *borrowing, struct status_traffic *traffic)
+		      const struct slot_header *header, struct loans *loans,
+		      struct status_traffic *traffic)
 {
-	struct unpacking unpacking = { .peer = peer,
-				       .borrowing = borrowing,
+	struct unpacking unpacking = { .loans = loans,
 				       .next_loan = header->first_loan,
 				       .loans_left = header->count };
 	struct shmbuf_message message = { .seq = slot->seq };

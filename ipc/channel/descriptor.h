@@ -57,7 +57,7 @@ int descriptor_pack(struct descriptor *descriptor, const struct shmbuf_message *
 		    const struct shmbuf_send_options *options, struct send_pools *pools);
 void descriptor_release(struct descriptor *descriptor);
 
-/* A copy that needs its message no longer, and is read-only. */
+/* A copy that needs its message no longer, to be posted once the message has been filled. */
 int descriptor_keep(const struct descriptor *descriptor, struct descriptor **out);
 void descriptor_free(struct descriptor *kept);
 
@@ -72,7 +72,7 @@ static inline bool unpack_may_retry(int err)
  * not been announced yet, -EBADMSG if the peer is broken, or why a segment cannot be mapped.
  */
 int descriptor_unpack(struct shmbuf_message *out, const struct slot *slot,
-		      const struct slot_header *header, const struct link_half *peer,
-		      struct borrowing *borrowing, struct status_traffic *traffic);
+		      const struct slot_header *header, struct loans *loans,
+		      struct status_traffic *traffic);
 
 #endif

@@ -17,6 +17,10 @@
 #define LOAN_BITS 20
 #define MAX_LOANS (1U << LOAN_BITS)
 
+/* The slots and loans that a link has without its extension. */
+#define BASE_SLOTS SHMBUF_DEFAULT_SMALL_DEPTH
+#define BASE_LOANS (1U << 14)
+
 /* Processors fetch cache lines in pairs. */
 #define OWN_LINES _Alignas(128)
 #define OWN_PAGES _Alignas(65536)
@@ -58,18 +62,19 @@ enum wake_reason {
 
 struct link_half {
 	/*
-	 * Before it sleeps, this end increments its request. The other end rings once for each new
-	 * value: through the socket, or if the value is odd through its `wake_sequence`, a futex.
-	 * wait.c describes the handshake.
+	 * Before it sleeps, this end makes a new request: a count, above the kinds of doorbell to
+	 * ring. The other end copies it to its answer, and then rings. wait.c has the handshake.
 	 */
 	OWN_LINES _Atomic uint32_t wake_requests[WAKE_REASONS];
 	_Atomic uint64_t room_from; /* no doorbell for room until this many have been taken */
 	_Atomic uint32_t closed;    /* a hang-up without this is a death */
 	_Atomic uint32_t depth;	    /* as the user set it, or 0 */
 	_Atomic uint32_t gpu_failed;
-	_Atomic uint32_t aborted; /* the hang-up to come is a death that this end chose */
+	_Atomic uint32_t aborted;   /* the hang-up to come is a death that this end chose */
+	_Atomic uint32_t thread;    /* the id of the one that connected */
+	_Atomic uint32_t heartbeat; /* after the hang-up: see drain.c */
 
-	OWN_LINES _Atomic uint32_t wake_sequence;
+	OWN_LINES _Atomic uint32_t wake_answers[WAKE_REASONS];
 	OWN_LINES _Atomic uint64_t taken; /* messages read from the other half's queue */
 
 	/* Latest mode, which ring.c describes. */
@@ -78,19 +83,35 @@ struct link_half {
 	_Atomic uint64_t latest_taken[LATEST_SLOTS];
 	OWN_LINES struct slot latest[LATEST_SLOTS];
 
-	struct slot queue[SHMBUF_MAX_DEPTH];
-	uint32_t next_loan[MAX_LOANS];
+	struct slot queue[BASE_SLOTS];
+	uint32_t next_loan[BASE_LOANS];
 
 	/* The other half's loans, in the order that they ended. See `struct return_cursor`. */
-	_Atomic uint64_t returns[2 * MAX_LOANS];
+	_Atomic uint64_t returns[2 * BASE_LOANS];
 
 	/* Written by this end's GPU streams. */
 	OWN_PAGES _Atomic uint32_t done[LATEST_DONE_WORDS + SHMBUF_MAX_DEPTH];
 };
 
-struct link_memory {
-	struct link_half connector, listener;
+/* The entries that lie past the ends of a half's arrays, under the same indices. */
+struct link_extension {
+	struct slot queue[SHMBUF_MAX_DEPTH];
+	uint32_t next_loan[MAX_LOANS];
+	_Atomic uint64_t returns[2 * MAX_LOANS];
 };
+
+/* By `enum link_side`. An end maps only the halves, until it meets an index past them. */
+struct link_memory {
+	struct link_half halves[2];
+	struct link_extension extensions[2];
+};
+
+enum link_side {
+	SIDE_CONNECTOR,
+	SIDE_LISTENER,
+};
+
+#define HALVES_SIZE offsetof(struct link_memory, extensions)
 
 _Static_assert(sizeof(struct slot) == SLOT_SIZE, "slots have a fixed size");
 _Static_assert(SHMBUF_MAX_TENSORS < MAX_LOANS / 2, "the largest message can be lent");
@@ -114,11 +135,17 @@ static inline size_t return_index(struct return_cursor cursor)
 	return mask + 1 + (cursor.count & mask);
 }
 
+enum return_flags {
+	RETURN_IN_DOUBT =
+		1 << LOAN_BITS,		/* a child that the borrower could not follow may read it */
+	RETURN_PINNED = 2 << LOAN_BITS, /* the borrower has pinned its segment */
+	RETURN_FLAGS = 3 << LOAN_BITS,
+};
+
 /* The count tells a new word from a stale one, and the top bit from one never written. */
-static inline uint64_t return_word(struct return_cursor cursor, bool retire, uint32_t loan)
+static inline uint64_t return_word(struct return_cursor cursor, uint32_t flags, uint32_t loan)
 {
-	return (uint64_t)1 << 63 | cursor.count << (LOAN_BITS + 1) | (uint64_t)retire << LOAN_BITS |
-	       loan;
+	return (uint64_t)1 << 63 | cursor.count << (LOAN_BITS + 2) | flags | loan;
 }
 
 static inline void return_advance(struct return_cursor *cursor, uint32_t loan)

@@ -3,13 +3,12 @@
 
 #include "cudadrv/completion.h"
 #include "shmbuf/base/error.h"
-#include "shmbuf/base/futex.h"
 #include "shmbuf/base/memfd.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 /* The most that are read at a time, so that a peer that floods its socket starves no other. */
 #define RECORDS_PER_READ 1024
@@ -34,52 +33,57 @@ int link_new(int socket, unsigned depth, struct link **out)
 	link->socket = socket;
 	link->depth = depth;
 	link->peer = (struct shmbuf_peer){ .pid = peer.pid, .uid = peer.uid };
+	link->in_this_process = peer.pid == getpid();
+	link->doorbell.fd = -1;
 	link->out.capacity = 1;
 	*out = link;
 	return 0;
 }
 
-static int attach(struct link *link, int fd, bool as_listener)
+static int attach(struct link *link, int fd, enum link_side side)
 {
-	struct link_memory *memory;
-	void *mapping;
+	int err = loans_open(fd, side, &link->record->link.id, &link->loans);
 
-	fork_block();
-	int err = memfd_map(fd, sizeof(*memory), &mapping, &link->record->link.id);
-
-	if (!err)
-		madvise(mapping, sizeof(*memory), MADV_DONTFORK);
-	fork_unblock();
 	if (err)
 		return err;
-	memory = mapping;
-	madvise(memory, sizeof(*memory), MADV_NOHUGEPAGE);
-
-	struct link_half *own = as_listener ? &memory->listener : &memory->connector;
-
-	link->borrowing = borrowing_open(own);
-	if (!link->borrowing) {
-		munmap(memory, sizeof(*memory));
-		return fail_alloc();
-	}
-	link->memory = memory;
-	link->own = own;
-	link->other = as_listener ? &memory->connector : &memory->listener;
-	own->depth = link->depth;
+	link->own = link->loans->own;
+	link->other = link->loans->other;
+	link->in.slot = link->other->queue;
+	if (link->depth)
+		link->own->depth = link->depth;
+	if (side == SIDE_CONNECTOR && link->in_this_process)
+		link->own->thread = gettid();
 	return 0;
 }
 
-int link_send_hello(struct link *link, bool await_welcome)
+static int send_when_allowed(int socket, struct control record, int fd, struct deadline *deadline)
+{
+	int64_t start_ns = 0;
+
+	for (;;) {
+		int err = control_send(socket, record, fd);
+
+		if (err != -ETOOMANYREFS)
+			return err;
+		err = deadline_back_off(deadline, &start_ns);
+		if (err == -ETIMEDOUT)
+			return fail(ETIMEDOUT,
+				    "timed out after %g s, connecting: " FDS_IN_FLIGHT_CAUSE,
+				    deadline->timeout);
+		if (err)
+			return err;
+	}
+}
+
+int link_send_hello(struct link *link, bool await_welcome, struct deadline *deadline)
 {
 	struct control hello = { .kind = CONTROL_HELLO, .value = await_welcome };
 	int fd = memfd_create_sealed(LINK_NAME, sizeof(struct link_memory));
-	int err = fd < 0 ? fd : attach(link, fd, false);
+	int err = fd < 0 ? fd : attach(link, fd, SIDE_CONNECTOR);
 
 	if (!err)
-		err = control_send(link->socket, hello, fd);
+		err = send_when_allowed(link->socket, hello, fd, deadline);
 	fd_close(fd);
-	if (err == -EAGAIN)
-		return fail(EMFILE, "too many descriptors are on their way between processes");
 	/* After a hang-up, the socket still says whether that was a refusal. */
 	return err == -EPIPE ? 0 : err;
 }
@@ -106,7 +110,7 @@ static int handle_hello(struct link *link, const struct control *record, int fd)
 		return -EPIPE;
 	}
 
-	int err = attach(link, fd, true);
+	int err = attach(link, fd, SIDE_LISTENER);
 
 	if (!err && record->value)
 		control_send(link->socket, (struct control){ .kind = CONTROL_WELCOME }, -1);
@@ -129,7 +133,7 @@ static int handle_refusal(struct link *link, uint32_t reason)
 /* Sets `*fd` to -1 if it keeps it. */
 static int handle_record(struct link *link, const struct control *record, int *fd)
 {
-	if (!link->memory)
+	if (!link->loans)
 		return handle_hello(link, record, *fd);
 
 	switch (record->kind) {
@@ -147,15 +151,17 @@ static int handle_record(struct link *link, const struct control *record, int *f
 		link->aborted = true;
 		return 0;
 	case CONTROL_DOORBELL:
-		if (record->value >= WAKE_REASONS)
-			break;
-		link->armed[record->value] = false;
+		link->doorbells_wanted |= record->value & (DOORBELL_FUTEX | DOORBELL_FD);
+		return 0;
+	case CONTROL_DOORBELL_HANDLE:
+		if (*fd >= 0)
+			doorbell_import(&link->doorbell, record->value, fd);
 		return 0;
 	}
 
-	int err = import_table_update(&link->borrowing->imports, record, fd, link->peer.pid);
+	int err = import_table_update(&link->loans->borrowing.imports, record, fd, link->peer.pid);
 
-	borrowing_sweep(link->borrowing);
+	borrowing_sweep(link->loans);
 	if (err != -EBADMSG)
 		return err;
 	link_break(link);
@@ -168,7 +174,9 @@ int link_read_socket(struct link *link)
 		struct control record;
 		int fd = -1, err = link->broken ? -EPIPE : control_peek(link->socket, &record, &fd);
 
-		if (!err)
+		/* A link works without the handle, so that is not worth waiting for a descriptor.
+		 */
+		if (!err || (err == -EMFILE && record.kind == CONTROL_DOORBELL_HANDLE))
 			err = handle_record(link, &record, &fd);
 		fd_close(fd);
 		if (!err)
@@ -179,75 +187,101 @@ int link_read_socket(struct link *link)
 	return 0;
 }
 
-void link_arm(struct link *link, enum wake_reason reason, enum doorbell doorbell)
+void link_arm(struct link *link, enum wake_reason reason, enum doorbell_kind kind, bool late)
 {
-	bool by_futex = doorbell != DOORBELL_SOCKET;
+	uint32_t request = link->own->wake_requests[reason];
+	/* The peer stores its answer before it rings, so a request with none will still be rung. */
+	unsigned pending =
+		link->other->wake_answers[reason] != request ? request & DOORBELL_KINDS : 0;
 
-	if (link->armed[reason] && !by_futex)
+	if (link_has_ended(link) || (reason == WAKE_FOR_MESSAGE && pending & kind))
 		return;
 	if (reason == WAKE_FOR_ROOM)
-		link->own->room_from = doorbell == DOORBELL_FUTEX_LATE
-					       ? (link->out.taken + link->out.sent) / 2
-					       : 0;
-	link->armed[reason] = !by_futex;
-	link->own->wake_requests[reason] = (link->own->wake_requests[reason] | 1) + 1 + by_futex;
+		link->own->room_from = late ? (link->out.taken + link->out.sent) / 2 : 0;
+	link->own->wake_requests[reason] = ((request | DOORBELL_KINDS) + 1) | pending | kind;
 }
 
-static void wake_futex(struct link *link)
-{
-	link->own->wake_sequence++;
-	futex_wake_all(&link->own->wake_sequence);
-}
-
-/* If the socket is full the peer will wake anyway, and the doorbell is tried again next time. */
+/* If the socket is full, the peer's progress thread has yet to read it, and will wake it then. */
 void link_ring_doorbell(struct link *link, enum wake_reason reason)
 {
-	uint32_t count = link->other->wake_requests[reason];
+	uint32_t request = link->other->wake_requests[reason];
 
-	if (reason == WAKE_FOR_ROOM && link->in.taken < link->other->room_from)
+	if (link_has_ended(link) ||
+	    (reason == WAKE_FOR_ROOM && link->in.taken < link->other->room_from))
 		return;
-	if (count & 1)
-		wake_futex(link);
-	if (count & 1 || link_has_ended(link) ||
-	    !control_send(link->socket,
-			  (struct control){ .kind = CONTROL_DOORBELL, .value = reason }, -1))
-		link->answered[reason] = count;
+	link->own->wake_answers[reason] = link->answered[reason] = request;
+
+	struct control record = { .kind = CONTROL_DOORBELL,
+				  .value =
+					  doorbell_ring(link->doorbell, request & DOORBELL_KINDS) };
+
+	if (record.value)
+		control_send(link->socket, record, -1);
 }
 
-static void close_done_area(struct link *link)
+void link_share_doorbell(struct link *link, struct doorbell *doorbell)
 {
-	if (link->out.done_area)
-		completion_area_close(link->out.done_area);
-	link->out.done_area = NULL;
+	unsigned kinds = link->doorbells_wanted & ~link->doorbells_sent;
+
+	/* Another user could shut the one socket down, for every peer. */
+	if (kinds & DOORBELL_FD && link->peer.uid != geteuid())
+		kinds &= ~DOORBELL_FD;
+	link->doorbells_wanted = 0;
+	for (unsigned kind = DOORBELL_FUTEX; kind <= DOORBELL_FD; kind <<= 1) {
+		struct control record = { .kind = CONTROL_DOORBELL_HANDLE, .value = kind };
+		int fd = kinds & kind ? doorbell_share(doorbell, kind) : -1;
+
+		if (fd >= 0 && !control_send(link->socket, record, fd))
+			link->doorbells_sent |= kind;
+	}
 }
 
 void link_announce_close(struct link *link, bool abort)
 {
-	if (!link->memory) {
+	if (!link->loans) {
 		control_send(link->socket,
 			     (struct control){ .kind = abort ? CONTROL_ABORTED : CONTROL_CLOSED },
 			     -1);
 		return;
 	}
-	close_done_area(link);
+	if (!link_has_ended(link)) {
+		completion_area_close(link->loans->done_area);
+		link->loans->done_area = NULL;
+	}
 	link->own->aborted = abort;
 	link->own->closed = !abort;
-	wake_futex(link);
+}
+
+/* A peer that closed, or that this end is leaving, goes on returning blocks. A dead one does not.
+ */
+static void end_loans(struct link *link)
+{
+	struct loans *loans = link->loans;
+	bool never_joined =
+		link->closed_early || link->refusal || (link->aborted && !link->other->aborted);
+	bool orderly = link->own->closed || link->own->aborted || link->other->closed ||
+		       link->other->aborted;
+
+	if (never_joined)
+		lending_cancel_untaken(loans);
+	if (!link->broken && !orderly)
+		lending_reclaim(loans);
+	if (link->broken || !orderly)
+		lending_give_up(loans);
+	drain_add(loans, link->peer.pid);
 }
 
 void link_end(struct link *link)
 {
 	if (link_has_ended(link))
 		return;
-	if (link->memory) {
-		link->aborted |= link->other->aborted;
+	if (link->loans) {
 		link->lost = link_queued(link);
 		link->peer.undelivered = link_undelivered(link);
-		close_done_area(link);
-		if (!link->broken)
-			lending_reclaim(&link->lending, link->other);
-		lending_finish(&link->lending);
+		end_loans(link);
+		link->aborted |= link->other->aborted;
 	}
+	doorbell_release(&link->doorbell);
 	fd_close(link->socket);
 	link->socket = -1;
 	link->record->link.ended = true;
@@ -258,9 +292,8 @@ void link_detach(struct link *link)
 	if (!link->record)
 		return;
 	link_end(link);
-	borrowing_close(link->borrowing);
-	if (link->memory)
-		munmap(link->memory, sizeof(*link->memory));
+	if (link->loans)
+		drain_detach(link->loans);
 	status_free(link->record);
 	link->record = NULL;
 }

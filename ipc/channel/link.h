@@ -6,37 +6,35 @@
 #define IPC_CHANNEL_LINK_H
 
 #include "ipc/channel/descriptor.h"
+#include "ipc/channel/doorbell.h"
 
 struct link_sender {
 	uint64_t sent, taken; /* of the queue; `taken` as last seen */
 	uint32_t index, capacity;
-	uint64_t newest; /* the stamp last published in latest mode */
-	struct {
-		uint64_t stamp; /* 0 once its message has been taken or skipped */
-		uint32_t first_loan;
-	} latest[LATEST_SLOTS];
+	uint64_t newest;      /* the stamp last published in latest mode */
 	uint64_t unreclaimed; /* a measure of what was lent since returns were last collected */
 	bool last_was_large;
-	struct completion_area *done_area;
 	uint32_t last_token, next_token; /* `next_token` is for the next post, and 0 for the host */
 };
 
 struct link_receiver {
 	uint64_t taken;
 	uint32_t index;
+	const struct slot *slot;     /* at `index` */
 	uint64_t claim, last_latest; /* stamps; they differ while a claim is held */
 };
 
 struct link {
 	struct link_half *own;
-	const struct link_half *other; /* both NULL until the peer has said hello */
+	const struct link_half *other; /* those of `loans` */
 	struct link_receiver in;
 	struct link_sender out;
-	struct lending lending;
-	struct borrowing *borrowing;
+	struct loans *loans; /* NULL until the peer has said hello */
 	uint32_t depth;
 	uint32_t answered[WAKE_REASONS]; /* the peer's request that was last answered */
-	bool armed[WAKE_REASONS];	 /* a doorbell on the socket is requested, or unread */
+	struct doorbell_handle doorbell; /* the peer's */
+	unsigned doorbells_wanted; /* the kinds of ours that the peer has found that it lacks */
+	unsigned doorbells_sent;
 
 	int socket; /* -1 once it has ended */
 	bool welcomed;
@@ -46,13 +44,14 @@ struct link {
 	int refusal;	   /* the errno that a listener gave */
 	char fault[128];
 	struct shmbuf_peer peer;
-	struct link_memory *memory;
+	bool in_this_process;
 	struct status_record *record;
 
 	/* The channel keeps these. */
 	bool listed, death_unreported;
 	uint64_t offered; /* one more than the seq of the last latest-mode message posted to it */
-	uint64_t lost;	  /* queued messages that the peer had not taken when it ended */
+	uint64_t blocks_attempt; /* the last of the channel's `attempts` that it held up */
+	uint64_t lost;		 /* queued messages that the peer had not taken when it ended */
 	TAILQ_ENTRY(link) entry; /* among the pending connections, or the deaths */
 };
 
@@ -61,8 +60,11 @@ struct link {
 /* Takes `socket` on success. */
 int link_new(int socket, unsigned depth, struct link **out);
 
-/* The connecting end makes the memory, so that it can send before it is accepted. */
-int link_send_hello(struct link *link, bool await_welcome);
+/*
+ * The connecting end makes the memory, so that it can send before it is accepted. This one waits,
+ * if too many descriptors are in flight, and so comes before any other thread has the channel.
+ */
+int link_send_hello(struct link *link, bool await_welcome, struct deadline *deadline);
 
 /* Tell the peer why, for a link that is about to be freed. */
 void link_refuse(struct link *link, int reason);
@@ -76,25 +78,35 @@ int link_read_socket(struct link *link);
 /* Stop trusting the peer, because of the recorded error. Its socket then reads as hung up. */
 void link_break(struct link *link);
 
-/* Wait for this end's GPU to finish its messages, and tell the peer why it will hang up. */
+/*
+ * Wait for this end's GPU to finish its messages, and tell the peer that this end will take no
+ * more, and why it will hang up.
+ */
 void link_announce_close(struct link *link, bool abort);
 
-/* Close the socket and retire the loans. The messages that have come can still be taken. */
+/* Close the socket, and leave the loans to drain. The messages that have come can still be taken.
+ */
 void link_end(struct link *link);
 
 /* Free all but what a report of the peer's death needs. */
 void link_detach(struct link *link);
 void link_free(struct link *link);
 
-enum doorbell {
-	DOORBELL_SOCKET,
-	DOORBELL_FUTEX,
-	DOORBELL_FUTEX_LATE, /* for room: once the queue is half empty */
-};
+/* Ask the peer to ring; with `late`, for room, only once the queue is half empty. */
+void link_arm(struct link *link, enum wake_reason reason, enum doorbell_kind kind, bool late);
 
-/* Ask the peer to ring the doorbell; and answer such a request. */
-void link_arm(struct link *link, enum wake_reason reason, enum doorbell doorbell);
+/* Answer such a request. */
 void link_ring_doorbell(struct link *link, enum wake_reason reason);
+
+/* Send the peer the handles that it has found that it lacks. A failure only makes it slower. */
+void link_share_doorbell(struct link *link, struct doorbell *doorbell);
+
+/* Whether the peer has asked to be woken for this, and has not been. */
+static inline bool link_peer_waits(const struct link *link, enum wake_reason reason)
+{
+	return atomic_load_explicit(&link->other->wake_requests[reason], memory_order_relaxed) !=
+	       link->answered[reason];
+}
 
 static inline bool link_has_ended(const struct link *link)
 {
@@ -120,22 +132,27 @@ uint64_t link_queued(struct link *link);
 /* The same, and one for a latest-mode message that has not been taken. */
 uint64_t link_undelivered(struct link *link);
 
-bool link_has_room(struct link *link, const struct descriptor *descriptor);
+/* For a message of `size` bytes. `default_depth` holds unless an end has set one, or it is 0. */
+bool link_has_room(struct link *link, uint64_t size, uint32_t default_depth);
 
 /*
  * Do all that can fail. Returns 0; or with no sentence -EAGAIN if the socket is full or has hung
- * up. The peer sees nothing of the message until it is posted.
+ * up, or -ETOOMANYREFS. The peer sees nothing of the message until it is posted.
  */
 int link_prepare(struct link *link, const struct descriptor *descriptor);
 
 /* Then, for a descriptor that a GPU fills: have its stream write the next post's `done` word. */
 int link_signal(struct link *link, const struct descriptor *descriptor, bool latest);
 
+struct slot *link_next_slot(const struct link *link);
 void link_post(struct link *link, const struct descriptor *descriptor, uint64_t seq);
 void link_post_latest(struct link *link, const struct descriptor *descriptor, uint64_t seq);
 
-/* End the loans that have come back, and tell the peer about segments that are gone. */
-void link_reclaim(struct link *link);
+/*
+ * End the loans that have come back, and tell the peer about segments that are gone. Returns
+ * whether there will be more of that to do.
+ */
+bool link_reclaim(struct link *link);
 
 /* Tell the peer if this end's GPU has failed, since it would wait for its messages for ever. */
 void link_check_gpu(struct link *link);
@@ -152,8 +169,8 @@ enum arrival {
 /* The cheap test for a loop over many links. If false, link_peek() would say ARRIVAL_NONE. */
 static inline bool link_may_have_message(const struct link *link)
 {
-	return atomic_load_explicit(&link->other->queue[link->in.index].number,
-				    memory_order_relaxed) == (uint32_t)(link->in.taken + 1) ||
+	return atomic_load_explicit(&link->in.slot->number, memory_order_relaxed) ==
+		       (uint32_t)(link->in.taken + 1) ||
 	       atomic_load_explicit(&link->other->newest, memory_order_relaxed) !=
 		       link->in.last_latest;
 }

@@ -2,9 +2,84 @@
 #include "ipc/channel/loans.h"
 
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/memfd.h"
 #include "shmbuf/memory/lender.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+struct borrowed {
+	struct shmbuf_buffer buffer;
+	struct loans *from;
+	struct imported_segment *import;
+	uint32_t id;
+	_Atomic bool in_use;
+};
+
+int loans_open(int fd, enum link_side side, uint64_t *id, struct loans **out)
+{
+	struct loans *loans = calloc(1, sizeof(*loans));
+	void *halves;
+
+	if (!loans)
+		return fail_alloc();
+
+	int err = memfd_map_unforked(fd, HALVES_SIZE, &halves, id);
+
+	/* The extensions are mapped later, when the descriptor has been closed. */
+	if (!err && lseek(fd, 0, SEEK_END) < (off_t)sizeof(struct link_memory)) {
+		munmap(halves, HALVES_SIZE);
+		err = fail(EBADMSG, "the link's memory is too small");
+	}
+	if (err) {
+		free(loans);
+		return err;
+	}
+	loans->memory = halves;
+	loans->own = &loans->memory->halves[side];
+	loans->other = &loans->memory->halves[!side];
+	loans->borrowing.users = 1;
+	*out = loans;
+	return 0;
+}
+
+/* With an old size of 0, mremap() makes a second mapping of a shared file, and needs no fd. */
+SLOW_PATH int loans_extend(struct loans *loans)
+{
+	if (loans->extended)
+		return 0;
+
+	enum link_side side = loans->own - loans->memory->halves;
+	struct link_memory *all = mremap(loans->memory, 0, sizeof(*all), MREMAP_MAYMOVE);
+
+	if (all == MAP_FAILED) {
+		error_record_errno("cannot map %s for a link", format_size(sizeof(*all)).text);
+		return -ENOMEM;
+	}
+	madvise(all, sizeof(*all), MADV_NOHUGEPAGE);
+	loans->extended = all;
+	loans->own_extension = &all->extensions[side];
+	loans->other_extension = &all->extensions[!side];
+	return 0;
+}
+
+SLOW_PATH void loans_free(struct loans *loans)
+{
+	struct borrowing *borrowing = &loans->borrowing;
+
+	for (size_t id = 0; id < borrowing->capacity; id++) {
+		if (borrowing->by_id[id])
+			status_free(borrowing->by_id[id]->buffer.record);
+		free(borrowing->by_id[id]);
+	}
+	free(borrowing->by_id);
+	free(loans->lending.loans);
+	if (loans->extended)
+		munmap(loans->extended, sizeof(*loans->extended));
+	munmap(loans->memory, HALVES_SIZE);
+	free(loans);
+}
 
 /* ---- Lending ---- */
 
@@ -15,49 +90,67 @@ static void set_unused(struct lending *lending, uint32_t id)
 	lending->unused_count++;
 }
 
-SLOW_PATH static int add_loans(struct lending *lending, size_t wanted)
+static void end_loan(struct lending *lending, uint32_t id, bool in_doubt)
 {
+	block_end_loan(lending->loans[id].block, in_doubt);
+	set_unused(lending, id);
+}
+
+SLOW_PATH static int add_loans(struct loans *loans, size_t wanted)
+{
+	struct lending *lending = &loans->lending;
 	size_t first = MAX(lending->capacity, 1), least = first + wanted - lending->unused_count;
-	size_t capacity = MIN(MAX(least, 2 * first + 30), MAX_LOANS);
+	size_t limit = least <= BASE_LOANS ? BASE_LOANS : MAX_LOANS;
+	size_t capacity = MIN(MAX(least, 2 * first + 30), limit);
 
 	if (capacity < least)
 		return fail(ENOMEM, "a peer would hold more than the limit of %u tensors",
 			    MAX_LOANS);
 
-	struct loan *loans = reallocarray(lending->loans, capacity, sizeof(*loans));
+	int err = capacity > BASE_LOANS ? loans_extend(loans) : 0;
 
-	if (!loans)
+	if (err)
+		return err;
+
+	struct loan *grown = reallocarray(lending->loans, capacity, sizeof(*grown));
+
+	if (!grown)
 		return fail_alloc();
-	lending->loans = loans;
+	lending->loans = grown;
 	lending->capacity = capacity;
-	loans[0] = (struct loan){ 0 };
+	grown[0] = (struct loan){ 0 };
 	for (size_t id = capacity - 1; id >= first; id--)
 		set_unused(lending, id);
 	return 0;
 }
 
-int lending_prepare(struct lending *lending, int socket, struct shmbuf_buffer *const *blocks,
+int lending_prepare(struct loans *loans, int socket, struct shmbuf_buffer *const *blocks,
 		    size_t count)
 {
-	int err = unlikely(lending->unused_count < count) ? add_loans(lending, count) : 0;
+	int err = unlikely(loans->lending.unused_count < count) ? add_loans(loans, count) : 0;
 
 	for (size_t i = 0; i < count && !err; i++)
-		err = export_table_announce(&lending->exports, socket, blocks[i]->segment);
+		err = export_table_announce(&loans->lending.exports, socket, blocks[i]->segment);
 	return err;
 }
 
-uint32_t lending_write_chain(const struct lending *lending, struct link_half *own, size_t count)
+uint32_t lending_write_chain(struct loans *loans, size_t count)
 {
+	const struct lending *lending = &loans->lending;
 	uint32_t id = lending->first_unused;
 
-	for (size_t i = 1; i < count; i++)
-		id = own->next_loan[id] = lending->loans[id].next;
+	for (size_t i = 1; i < count; i++) {
+		*LINK_ENTRY(loans, own, next_loan, id) = lending->loans[id].next;
+		id = lending->loans[id].next;
+	}
 	return count ? lending->first_unused : 0;
 }
 
-void lending_begin(struct lending *lending, struct shmbuf_buffer *const *blocks, size_t count,
+void lending_begin(struct loans *loans, struct shmbuf_buffer *const *blocks, size_t count,
 		   uint64_t stamp)
 {
+	struct lending *lending = &loans->lending;
+
 	for (size_t i = 0; i < count; i++) {
 		struct loan *loan = &lending->loans[lending->first_unused];
 
@@ -69,85 +162,88 @@ void lending_begin(struct lending *lending, struct shmbuf_buffer *const *blocks,
 	lending->unused_count -= count;
 }
 
-void lending_cancel(struct lending *lending, uint32_t first, uint64_t stamp)
+void lending_cancel(struct loans *loans, uint32_t first, uint64_t stamp)
 {
+	struct lending *lending = &loans->lending;
+
 	for (uint32_t id = first, next; id && lending->loans[id].stamp == stamp; id = next) {
 		next = lending->loans[id].next;
-		block_end_loan(lending->loans[id].block, false);
-		set_unused(lending, id);
+		end_loan(lending, id, false);
 	}
 }
 
-bool lending_reclaim(struct lending *lending, const struct link_half *peer)
+void lending_cancel_untaken(struct loans *loans)
 {
-	for (;;) {
-		/* Pairs with return_loan(), which follows the last use of the block. */
-		uint64_t word = atomic_load_explicit(&peer->returns[return_index(lending->returns)],
-						     memory_order_acquire);
-		uint32_t id = word % MAX_LOANS;
-		bool retire = word & MAX_LOANS;
+	struct lending *lending = &loans->lending;
+	uint64_t last_taken = QUEUE_STAMP(loans->other->taken);
 
-		if (word != return_word(lending->returns, retire, id))
+	for (unsigned slot = 0; slot < LATEST_SLOTS; slot++) {
+		uint64_t stamp = lending->latest[slot].stamp;
+
+		if (stamp && loans->other->latest_taken[slot] != stamp)
+			lending_cancel(loans, lending->latest[slot].first_loan, stamp);
+	}
+	for (uint32_t id = 1; id < lending->capacity; id++)
+		if (lending->loans[id].stamp > last_taken)
+			end_loan(lending, id, false);
+}
+
+bool lending_reclaim(struct loans *loans)
+{
+	struct lending *lending = &loans->lending;
+
+	for (;;) {
+		size_t index = return_index(lending->returns);
+		/* Pairs with return_loan(), which follows the last use of the block. */
+		uint64_t word = atomic_load_explicit(LINK_ENTRY(loans, other, returns, index),
+						     memory_order_acquire);
+		uint32_t id = word % MAX_LOANS, flags = word & RETURN_FLAGS;
+
+		if (word != return_word(lending->returns, flags, id))
 			return true;
 		if (id >= lending->capacity || !lending->loans[id].block)
 			return false;
-		block_end_loan(lending->loans[id].block, retire);
-		set_unused(lending, id);
+		if (unlikely(flags & RETURN_PINNED))
+			atomic_store_explicit(&lending->loans[id].block->segment->pinned_by_peer,
+					      true, memory_order_relaxed);
+		end_loan(lending, id, flags & RETURN_IN_DOUBT);
 		return_advance(&lending->returns, id);
 	}
 }
 
-uint64_t lending_bytes(const struct lending *lending, const struct shmbuf_pool *pool)
+void lending_give_up(struct loans *loans)
 {
-	uint64_t bytes = 0;
+	for (uint32_t id = 1; id < loans->lending.capacity; id++)
+		if (loans->lending.loans[id].block)
+			end_loan(&loans->lending, id, true);
+}
 
-	for (uint32_t id = 1; id < lending->capacity; id++)
-		if (lending->loans[id].block && lending->loans[id].block->pool == pool)
-			bytes += lending->loans[id].block->size;
+bool lending_is_wanted(const struct loans *loans)
+{
+	for (uint32_t id = 1; id < loans->lending.capacity; id++)
+		if (loans->lending.loans[id].block &&
+		    !block_is_unwanted(loans->lending.loans[id].block))
+			return true;
+	return false;
+}
+
+struct lent_bytes lending_bytes(const struct loans *loans, const struct shmbuf_pool *pool)
+{
+	struct lent_bytes bytes = { 0 };
+
+	for (uint32_t id = 1; id < loans->lending.capacity; id++) {
+		const struct shmbuf_buffer *block = loans->lending.loans[id].block;
+
+		if (!block || block->pool != pool)
+			continue;
+		bytes.all += block->size;
+		if (block_has_no_handle(block))
+			bytes.without_handles += round_up(MAX(block->size, 1), SHMBUF_ALIGNMENT);
+	}
 	return bytes;
 }
 
-void lending_finish(struct lending *lending)
-{
-	for (uint32_t id = 1; id < lending->capacity; id++)
-		if (lending->loans[id].block)
-			block_end_loan(lending->loans[id].block, true);
-	free(lending->loans);
-	export_table_finish(&lending->exports);
-	*lending = (struct lending){ 0 };
-}
-
 /* ---- Borrowing ---- */
-
-struct borrowed {
-	struct shmbuf_buffer buffer;
-	struct borrowing *from;
-	struct imported_segment *import;
-	uint32_t id;
-	_Atomic bool in_use;
-};
-
-struct borrowing *borrowing_open(struct link_half *own)
-{
-	struct borrowing *borrowing = calloc(1, sizeof(*borrowing));
-
-	if (borrowing) {
-		borrowing->own = own;
-		borrowing->users = 1;
-	}
-	return borrowing;
-}
-
-SLOW_PATH static void free_borrowing(struct borrowing *borrowing)
-{
-	for (size_t id = 0; id < borrowing->capacity; id++) {
-		if (borrowing->by_id[id])
-			status_free(borrowing->by_id[id]->buffer.record);
-		free(borrowing->by_id[id]);
-	}
-	free(borrowing->by_id);
-	free(borrowing);
-}
 
 /* A segment whose blocks are in use is freed by the release of the last. */
 static void release_import(struct imported_segment *import, void *context)
@@ -163,30 +259,37 @@ static void release_import(struct imported_segment *import, void *context)
 		imported_segment_free(import, NULL);
 }
 
-void borrowing_sweep(struct borrowing *borrowing)
+void borrowing_sweep(struct loans *loans)
 {
-	import_table_sweep(&borrowing->imports, release_import, borrowing);
+	import_table_sweep(&loans->borrowing.imports, release_import, &loans->borrowing);
 }
 
-void borrowing_close(struct borrowing *borrowing)
+void borrowing_close(struct loans *loans)
 {
-	if (!borrowing)
-		return;
+	struct borrowing *borrowing = &loans->borrowing;
+
 	import_table_finish(&borrowing->imports, release_import, borrowing);
 	latch_lock(&borrowing->lock);
-	bool unused = --borrowing->users == 0;
-
-	borrowing->own = NULL;
+	borrowing->users--;
 	latch_unlock(&borrowing->lock);
-	if (unused)
-		free_borrowing(borrowing);
+}
+
+bool borrowing_has_users(struct loans *loans)
+{
+	latch_lock(&loans->borrowing.lock);
+	bool used = loans->borrowing.users;
+
+	latch_unlock(&loans->borrowing.lock);
+	return used;
 }
 
 /* Needs the lock. After the last store, the peer may lend this id again at once. */
-static void return_loan(struct borrowed *borrowed, bool retire)
+static void return_loan(struct borrowed *borrowed, uint32_t flags)
 {
-	struct borrowing *borrowing = borrowed->from;
+	struct loans *loans = borrowed->from;
+	struct borrowing *borrowing = &loans->borrowing;
 	struct return_cursor cursor = borrowing->returns;
+	size_t index = return_index(cursor);
 	uint32_t id = borrowed->id;
 
 	return_advance(&borrowing->returns, id);
@@ -195,34 +298,37 @@ static void return_loan(struct borrowed *borrowed, bool retire)
 	/* Pairs with the load in borrow(). */
 	atomic_store_explicit(&borrowed->in_use, false, memory_order_release);
 	/* Pairs with the load in lending_reclaim(). */
-	if (borrowing->own)
-		atomic_store_explicit(&borrowing->own->returns[return_index(cursor)],
-				      return_word(cursor, retire, id), memory_order_release);
+	atomic_store_explicit(LINK_ENTRY(loans, own, returns, index),
+			      return_word(cursor, flags, id), memory_order_release);
 }
 
-MESSAGE_PATH static void finish_borrowed(struct shmbuf_buffer *buffer, bool held_across_fork)
+MESSAGE_PATH static void finish_borrowed(struct shmbuf_buffer *buffer, bool in_doubt)
 {
 	struct borrowed *borrowed = (struct borrowed *)buffer;
-	struct borrowing *borrowing = borrowed->from;
+	struct borrowing *borrowing = &borrowed->from->borrowing;
 	struct imported_segment *import = borrowed->import;
+	bool pinned = atomic_load_explicit(&buffer->segment->pinned, memory_order_relaxed);
 
 	status_hide(buffer->record);
 	latch_lock(&borrowing->lock);
 	segment_add_live(buffer->segment, -(int64_t)buffer->size);
-	return_loan(borrowed, held_across_fork);
+	return_loan(borrowed, (in_doubt ? RETURN_IN_DOUBT : 0) | (pinned ? RETURN_PINNED : 0));
 
 	bool import_unused = import->orphaned && !import->segment->live;
-	bool borrowing_unused = --borrowing->users == 0;
 
+	borrowing->users--;
 	latch_unlock(&borrowing->lock);
 	if (import_unused)
 		imported_segment_free(import, NULL);
-	if (borrowing_unused)
-		free_borrowing(borrowing);
 }
 
-SLOW_PATH static int add_borrowed(struct borrowing *borrowing, uint32_t id)
+SLOW_PATH static int add_borrowed(struct loans *loans, uint32_t id)
 {
+	struct borrowing *borrowing = &loans->borrowing;
+	int err = id >= BASE_LOANS ? loans_extend(loans) : 0;
+
+	if (err)
+		return err;
 	if (id >= borrowing->capacity) {
 		size_t capacity = MIN(2 * (size_t)id + 32, MAX_LOANS);
 		struct borrowed **by_id = reallocarray(borrowing->by_id, capacity, sizeof(*by_id));
@@ -244,15 +350,15 @@ SLOW_PATH static int add_borrowed(struct borrowing *borrowing, uint32_t id)
 		return fail_alloc();
 	}
 	borrowed->buffer.finish = finish_borrowed;
-	borrowed->from = borrowing;
+	borrowed->from = loans;
 	borrowed->id = id;
 	borrowing->by_id[id] = borrowed;
 	return 0;
 }
 
-int borrow(struct borrowing *borrowing, const struct loan_extent *extent,
-	   struct shmbuf_buffer **out)
+int borrow(struct loans *loans, const struct loan_extent *extent, struct shmbuf_buffer **out)
 {
+	struct borrowing *borrowing = &loans->borrowing;
 	struct imported_segment *import = import_table_find(&borrowing->imports, extent->serial);
 	uint32_t id = extent->id;
 
@@ -263,7 +369,7 @@ int borrow(struct borrowing *borrowing, const struct loan_extent *extent,
 		return fail(EBADMSG, "a tensor lies outside its segment");
 
 	bool known = id < borrowing->capacity && borrowing->by_id[id];
-	int err = likely(known) ? 0 : add_borrowed(borrowing, id);
+	int err = likely(known) ? 0 : add_borrowed(loans, id);
 
 	if (err)
 		return err;
@@ -288,7 +394,7 @@ int borrow(struct borrowing *borrowing, const struct loan_extent *extent,
 void borrow_start(struct shmbuf_buffer *buffer)
 {
 	struct borrowed *borrowed = (struct borrowed *)buffer;
-	struct borrowing *borrowing = borrowed->from;
+	struct borrowing *borrowing = &borrowed->from->borrowing;
 
 	latch_lock(&borrowing->lock);
 	borrowing->users++;
@@ -303,10 +409,10 @@ void borrow_abandon(struct shmbuf_buffer *buffer, bool give_back)
 
 	if (!borrowed)
 		return;
-	latch_lock(&borrowed->from->lock);
+	latch_lock(&borrowed->from->borrowing.lock);
 	if (give_back)
-		return_loan(borrowed, false);
+		return_loan(borrowed, 0);
 	else
 		borrowed->in_use = false;
-	latch_unlock(&borrowed->from->lock);
+	latch_unlock(&borrowed->from->borrowing.lock);
 }

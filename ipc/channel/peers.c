@@ -5,10 +5,18 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 /* A channel that only sends is never told of deaths that lost no message, so they pile up. */
 #define MAX_UNREPORTED_DEATHS 65536
+
+/* Past this many links, most of them ended, connections wait for the program to read some. */
+#define MAX_UNREAD_LINKS (2 * SHMBUF_MAX_PEERS)
+
+#define EVENTS_PER_POLL 64
+#define RETRY_NS (10 * NS_PER_MS) /* after a shortage */
 
 static _Thread_local struct shmbuf_peer last_dead_peer;
 
@@ -70,9 +78,25 @@ static void note_death(struct shmbuf_channel *channel, struct link *link)
 	link->death_unreported = true;
 }
 
+int channel_watch(struct shmbuf_channel *channel, int socket, void *owner)
+{
+	struct epoll_event event = { EPOLLIN, { .ptr = owner } };
+
+	return epoll_ctl(channel->epoll, EPOLL_CTL_ADD, socket, &event)
+		       ? fail_errno("cannot watch a socket")
+		       : 0;
+}
+
+/* Closing alone would do neither, while a child that is being spawned has the socket too. */
+static void hang_up(struct shmbuf_channel *channel, struct link *link)
+{
+	epoll_ctl(channel->epoll, EPOLL_CTL_DEL, link->socket, NULL);
+	shutdown(link->socket, SHUT_RDWR);
+}
+
 static void end_link(struct shmbuf_channel *channel, struct link *link)
 {
-	waiter_remove(channel->waiter, link->socket);
+	hang_up(channel, link);
 	link_end(link);
 	if (!link->listed) {
 		remove_pending(channel, link);
@@ -88,12 +112,14 @@ int channel_read_link(struct shmbuf_channel *channel, struct link *link)
 {
 	int result = link_read_socket(link);
 
-	if (link->memory && !link->listed) {
+	if (link->loans && !link->listed) {
 		remove_pending(channel, link);
 		channel_add_peer(channel, link);
 	}
 	if (result == -EPIPE)
 		end_link(channel, link);
+	else if (link->doorbells_wanted)
+		link_share_doorbell(link, &channel->doorbell);
 	channel_notify(channel);
 	return result;
 }
@@ -130,7 +156,7 @@ static int admit(struct shmbuf_channel *channel, int socket, struct link **out)
 	if (refusal)
 		link_refuse(link, refusal);
 	else
-		err = waiter_add(channel->waiter, socket, link);
+		err = channel_watch(channel, socket, link);
 	if (err)
 		link->socket = -1;
 	if (refusal || err)
@@ -163,9 +189,44 @@ int channel_accept(struct shmbuf_channel *channel)
 {
 	int err = 0;
 
-	for (int i = 0; i <= SHMBUF_MAX_PEERS && !err; i++)
+	for (int i = 0; i <= SHMBUF_MAX_PEERS && !err; i++) {
+		if (channel->link_count >= MAX_UNREAD_LINKS && on_progress_thread()) {
+			progress_back_off(&channel->task, RETRY_NS);
+			break;
+		}
 		err = accept_one(channel);
+	}
 	return err == -EAGAIN ? 0 : err;
+}
+
+int channel_poll(struct shmbuf_channel *channel)
+{
+	struct epoll_event events[EVENTS_PER_POLL];
+	bool put_back = channel->listening && listener_has_put_back(&channel->listener);
+	int shortage = put_back ? channel_accept(channel) : 0;
+	size_t rounds = (channel->link_count + channel->pending_count) / EVENTS_PER_POLL + 1;
+
+	for (int count = EVENTS_PER_POLL; count == EVENTS_PER_POLL && rounds--;) {
+		count = epoll_wait(channel->epoll, events, EVENTS_PER_POLL, 0);
+		for (int i = 0; i < count; i++) {
+			void *owner = events[i].data.ptr;
+			int err = owner == &channel->listener ? channel_accept(channel)
+							      : channel_read_link(channel, owner);
+
+			if (err && err != -EAGAIN && err != -EPIPE)
+				shortage = err;
+		}
+		if (count > 0 || put_back)
+			channel_reap(channel);
+	}
+	channel->short_of_resources = shortage;
+	if (shortage) {
+		progress_back_off(&channel->task, RETRY_NS);
+		channel_notify(channel);
+	}
+	if (unlikely(channel->newest_unsent))
+		channel_offer_newest(channel);
+	return shortage;
 }
 
 static void unlist(struct link *link)
@@ -219,12 +280,11 @@ struct shmbuf_peer shmbuf_last_dead_peer(void)
 	return last_dead_peer;
 }
 
-static void hang_up(struct shmbuf_channel *channel, struct link *link)
+static void close_link(struct shmbuf_channel *channel, struct link *link)
 {
-	if (link_has_ended(link))
-		return;
 	link_announce_close(link, channel->aborted);
-	waiter_remove(channel->waiter, link->socket);
+	if (!link_has_ended(link))
+		hang_up(channel, link);
 }
 
 void channel_drop_peers(struct shmbuf_channel *channel)
@@ -234,13 +294,13 @@ void channel_drop_peers(struct shmbuf_channel *channel)
 	for (link = TAILQ_FIRST(&channel->pending); link; link = next) {
 		next = TAILQ_NEXT(link, entry);
 		link_read_socket(link);
-		hang_up(channel, link);
+		close_link(channel, link);
 		remove_pending(channel, link);
 		link_free(link);
 	}
 	while (channel->link_count) {
 		link = channel->links[--channel->link_count];
-		hang_up(channel, link);
+		close_link(channel, link);
 		unlist(link);
 	}
 	for (link = TAILQ_FIRST(&channel->deaths); link; link = next) {
@@ -271,7 +331,8 @@ int shmbuf_channel_wait_peers(struct shmbuf_channel *channel, size_t count, doub
 	if (err)
 		return err;
 	channel_poll(channel);
-	err = channel_run(channel, WAITING_FOR_PEERS, try_count_peers, &count, timeout);
+	err = channel_run(channel, WAITING_FOR_PEERS, try_count_peers, &count,
+			  (struct deadline){ timeout });
 	if (err == -ETIMEDOUT)
 		err = fail(ETIMEDOUT, "timed out after %g s: '%s' has %zu of %zu peers", timeout,
 			   channel->name, channel->link_count, count);

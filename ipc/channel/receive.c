@@ -13,15 +13,10 @@
 #define TURN_BYTES (256 * KIB)
 #define MESSAGE_WEIGHT (TURN_BYTES / SHMBUF_DEFAULT_SMALL_DEPTH)
 
-#define EVENT_LOOP_BACKOFF_NS (200 * NS_PER_US)
-
 /* A segment is announced before the first message that uses it, so it is in the socket. */
 SLOW_PATH static int take_after_reading_socket(struct shmbuf_channel *channel, struct link *link,
 					       struct shmbuf_message *out)
 {
-	if (channel->sleeping)
-		return -EAGAIN;
-
 	int read = link_has_ended(link) ? -EPIPE : channel_read_link(channel, link);
 	int err = link_take(link, out);
 
@@ -131,25 +126,15 @@ int shmbuf_channel_recv(struct shmbuf_channel *channel, struct shmbuf_message *o
 
 	if (err)
 		return err;
-	err = channel_run(channel, WAITING_FOR_MESSAGE, try_receive, out, timeout);
+	err = channel_run(channel, WAITING_FOR_MESSAGE, try_receive, out,
+			  (struct deadline){ timeout });
 	if (!err)
 		channel->record->channel.waiting = WAITING_NOT;
 	channel_unlock(channel);
 	return err;
 }
 
-int shmbuf_channel_fd(struct shmbuf_channel *channel)
-{
-	int result = channel_enter(channel);
-
-	if (result)
-		return result;
-	result = waiter_pollable(channel->waiter);
-	channel_unlock(channel);
-	return result;
-}
-
-static enum arrival best_arrival(struct shmbuf_channel *channel)
+enum arrival channel_best_arrival(struct shmbuf_channel *channel)
 {
 	enum arrival best = ARRIVAL_NONE;
 
@@ -161,44 +146,4 @@ static enum arrival best_arrival(struct shmbuf_channel *channel)
 		best = MAX(best, arrival);
 	}
 	return best;
-}
-
-static int prepare_poll(struct shmbuf_channel *channel)
-{
-	int err = waiter_pollable(channel->waiter);
-
-	if (err < 0)
-		return err;
-	channel->polled_outside = false;
-	if (!stream_has_ended(channel) && best_arrival(channel) >= ARRIVAL_READY)
-		return 1;
-	err = channel_poll(channel);
-	channel_arm(channel, WAKE_FOR_MESSAGE, DOORBELL_SOCKET);
-
-	enum arrival arrival = best_arrival(channel);
-
-	if (arrival >= ARRIVAL_READY)
-		return 1;
-	if (err)
-		return err;
-
-	bool no_doorbell = arrival == ARRIVAL_FILLING || channel->newest_unsent || fence_has_work;
-
-	waiter_set_alarm(channel->waiter, no_doorbell ? EVENT_LOOP_BACKOFF_NS : 0);
-	channel->polled_outside = true;
-	channel_show_waiting(channel, WAITING_FOR_MESSAGE);
-	return 0;
-}
-
-int shmbuf_channel_prepare_poll(struct shmbuf_channel *channel)
-{
-	fence_collect(false);
-
-	int result = channel_enter(channel);
-
-	if (result)
-		return result;
-	result = prepare_poll(channel);
-	channel_unlock(channel);
-	return result;
 }

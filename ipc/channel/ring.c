@@ -44,8 +44,7 @@ static void link_notify(struct link *link, enum wake_reason reason)
 {
 	/* Pairs with the fence in channel_arm(): this sees the request, or the peer the change. */
 	atomic_thread_fence(memory_order_seq_cst);
-	if (atomic_load_explicit(&link->other->wake_requests[reason], memory_order_relaxed) !=
-	    link->answered[reason])
+	if (link_peer_waits(link, reason))
 		link_ring_doorbell(link, reason);
 }
 
@@ -73,19 +72,21 @@ uint64_t link_undelivered(struct link *link)
 	       (newest && link->other->latest_taken[stamp_slot(newest)] != newest);
 }
 
-static uint32_t depth_for(const struct link *link, bool small)
+static uint32_t depth_for(const struct link *link, uint64_t size, uint32_t default_depth)
 {
 	uint32_t own = link->depth;
 	uint32_t other = atomic_load_explicit(&link->other->depth, memory_order_relaxed);
 
 	if (own || other)
 		return MIN(own ? own : SHMBUF_MAX_DEPTH, other ? other : SHMBUF_MAX_DEPTH);
-	return small ? SHMBUF_DEFAULT_SMALL_DEPTH : SHMBUF_DEFAULT_DEPTH;
+	if (default_depth)
+		return default_depth;
+	return size <= SMALL_MESSAGE_BYTES ? SHMBUF_DEFAULT_SMALL_DEPTH : SHMBUF_DEFAULT_DEPTH;
 }
 
-bool link_has_room(struct link *link, const struct descriptor *descriptor)
+bool link_has_room(struct link *link, uint64_t size, uint32_t default_depth)
 {
-	uint32_t depth = depth_for(link, descriptor->size <= SMALL_MESSAGE_BYTES);
+	uint32_t depth = depth_for(link, size, default_depth);
 
 	depth = MIN(depth, link->out.capacity);
 	return link->out.sent - link->out.taken < depth || link_queued(link) < depth;
@@ -93,16 +94,20 @@ bool link_has_room(struct link *link, const struct descriptor *descriptor)
 
 int link_prepare(struct link *link, const struct descriptor *descriptor)
 {
+	struct loans *loans = link->loans;
 	int err = 0;
 
-	if (unlikely(link->lending.unused_count < descriptor->block_count))
+	if (unlikely(loans->lending.unused_count < descriptor->block_count))
 		link_reclaim(link);
-	if (descriptor->device != SHMBUF_CPU && !link->out.done_area)
+	if (unlikely(link->out.index == BASE_SLOTS - 1) &&
+	    MAX(link->out.capacity, depth_for(link, 0, 0)) > BASE_SLOTS)
+		err = loans_extend(loans);
+	if (!err && descriptor->device != SHMBUF_CPU && !loans->done_area)
 		err = completion_area_open(descriptor->device, link->own->done,
 					   round_up(sizeof(link->own->done), 65536),
-					   &link->out.done_area);
+					   &loans->done_area);
 	if (!err)
-		err = lending_prepare(&link->lending, link->socket, descriptor->blocks,
+		err = lending_prepare(loans, link->socket, descriptor->blocks,
 				      descriptor->block_count);
 	return err == -EPIPE ? -EAGAIN : err;
 }
@@ -116,7 +121,7 @@ SLOW_PATH int link_signal(struct link *link, const struct descriptor *descriptor
 	out->next_token = out->last_token;
 
 	size_t index = latest ? latest_done_index(out->next_token) : queue_done_index(out->index);
-	int err = completion_signal(out->done_area, descriptor->device, descriptor->stream,
+	int err = completion_signal(link->loans->done_area, descriptor->device, descriptor->stream,
 				    &link->own->done[index], out->next_token);
 
 	if (err)
@@ -126,20 +131,23 @@ SLOW_PATH int link_signal(struct link *link, const struct descriptor *descriptor
 
 void link_check_gpu(struct link *link)
 {
-	if (link->out.done_area && !link->own->gpu_failed && completion_health(link->out.done_area))
+	struct completion_area *area = link_has_ended(link) ? NULL : link->loans->done_area;
+
+	if (area && !link->own->gpu_failed && completion_health(area))
 		link->own->gpu_failed = true;
 }
 
-SLOW_PATH void link_reclaim(struct link *link)
+SLOW_PATH bool link_reclaim(struct link *link)
 {
 	link->out.unreclaimed = 0;
 	if (link_has_ended(link) || link->broken)
-		return;
-	if (!lending_reclaim(&link->lending, link->other)) {
+		return false;
+	if (!lending_reclaim(link->loans)) {
 		error_record("it returned a block that it did not have");
 		link_break(link);
 	}
-	export_table_forget_dropped(&link->lending.exports, link->socket);
+	return export_table_forget_dropped(&link->loans->lending.exports, link->socket) ||
+	       lending_has_loans(link->loans);
 }
 
 static uint32_t fill_slot(struct link *link, struct slot *slot, const struct descriptor *descriptor,
@@ -148,7 +156,7 @@ static uint32_t fill_slot(struct link *link, struct slot *slot, const struct des
 	struct slot_header header = descriptor->header;
 
 	header.done_token = descriptor->device == SHMBUF_CPU ? 0 : link->out.next_token;
-	header.first_loan = lending_write_chain(&link->lending, link->own, descriptor->block_count);
+	header.first_loan = lending_write_chain(link->loans, descriptor->block_count);
 	header.flags |= flags;
 	slot->header = header;
 	slot->seq = seq;
@@ -165,7 +173,7 @@ static void finish_post(struct link *link, const struct descriptor *descriptor, 
 {
 	struct status_traffic *traffic = &link->record->link.sent;
 
-	lending_begin(&link->lending, descriptor->blocks, descriptor->block_count, stamp);
+	lending_begin(link->loans, descriptor->blocks, descriptor->block_count, stamp);
 	traffic->messages++;
 	traffic->bytes += descriptor->size;
 	traffic->decoded_bytes += descriptor->decoded_size;
@@ -176,21 +184,33 @@ static void finish_post(struct link *link, const struct descriptor *descriptor, 
 		link_reclaim(link);
 }
 
+/* The ring can grow only at its last slot, where the queued messages do not wrap. */
+SLOW_PATH static void grow_or_wrap(struct link *link, const struct descriptor *descriptor)
+{
+	struct link_sender *out = &link->out;
+
+	link->record->link.depth = depth_for(link, descriptor->size, 0);
+	if (out->index != BASE_SLOTS || link->loans->extended)
+		out->capacity = MAX(out->capacity, depth_for(link, 0, 0));
+	out->index %= out->capacity;
+}
+
+struct slot *link_next_slot(const struct link *link)
+{
+	return LINK_ENTRY(link->loans, own, queue, link->out.index);
+}
+
 void link_post(struct link *link, const struct descriptor *descriptor, uint64_t seq)
 {
 	struct link_sender *out = &link->out;
-	struct slot *slot = &link->own->queue[out->index++];
+	struct slot *slot = link_next_slot(link);
 
-	/* The ring can grow only at its last slot, where the queued messages do not wrap. */
-	if (unlikely(out->index == out->capacity)) {
-		link->record->link.depth = depth_for(link, descriptor->size <= SMALL_MESSAGE_BYTES);
-		out->capacity = MAX(out->capacity, depth_for(link, true));
-		out->index %= out->capacity;
-	}
+	if (unlikely(++out->index == out->capacity))
+		grow_or_wrap(link, descriptor);
 	fill_slot(link, slot, descriptor, seq, out->index ? 0 : SLOT_WRAPS);
 	/* Pairs with next_queued(); publishes the slot, its loans and their blocks. */
 	atomic_store_explicit(&slot->number, (uint32_t)++out->sent, memory_order_release);
-	finish_post(link, descriptor, 0);
+	finish_post(link, descriptor, QUEUE_STAMP(out->sent));
 	if (out->index + PREFETCH_SLOTS < out->capacity) {
 		prefetch_to_write(slot + 1 + PREFETCH_SLOTS);
 		prefetch_to_write((char *)(slot + 1 + PREFETCH_SLOTS) + CACHE_LINE);
@@ -200,19 +220,20 @@ void link_post(struct link *link, const struct descriptor *descriptor, uint64_t 
 /* Cancel the messages that the peer has skipped, and return a slot that is free. */
 static unsigned sweep_latest(struct link *link)
 {
+	struct lending *lending = &link->loans->lending;
 	struct link_sender *out = &link->out;
 	unsigned claimed = stamp_slot(atomic_load(&link->other->claimed)), free_slot = 0;
 
 	for (unsigned slot = 0; slot < LATEST_SLOTS; slot++) {
-		uint64_t stamp = out->latest[slot].stamp;
+		uint64_t stamp = lending->latest[slot].stamp;
 
 		if (slot == claimed || slot == stamp_slot(out->newest))
 			continue;
 		if (stamp && link->other->latest_taken[slot] != stamp) {
-			lending_cancel(&link->lending, out->latest[slot].first_loan, stamp);
+			lending_cancel(link->loans, lending->latest[slot].first_loan, stamp);
 			link->record->link.skipped++;
 		}
-		out->latest[slot].stamp = 0;
+		lending->latest[slot].stamp = 0;
 		free_slot = slot;
 	}
 	return free_slot;
@@ -221,11 +242,12 @@ static unsigned sweep_latest(struct link *link)
 void link_post_latest(struct link *link, const struct descriptor *descriptor, uint64_t seq)
 {
 	struct link_sender *out = &link->out;
+	struct lending *lending = &link->loans->lending;
 	unsigned slot = sweep_latest(link);
 
-	out->latest[slot].first_loan =
+	lending->latest[slot].first_loan =
 		fill_slot(link, &link->own->latest[slot], descriptor, seq, 0);
-	out->latest[slot].stamp = out->newest = stamp_after(out->newest, slot);
+	lending->latest[slot].stamp = out->newest = stamp_after(out->newest, slot);
 	atomic_store(&link->own->newest, out->newest);
 	finish_post(link, descriptor, out->newest);
 	sweep_latest(link);
@@ -235,7 +257,7 @@ void link_post_latest(struct link *link, const struct descriptor *descriptor, ui
 
 static bool is_latest(const struct link *link, const struct slot *slot)
 {
-	return slot < link->other->queue;
+	return slot != link->in.slot;
 }
 
 static enum arrival arrival_of(const struct link *link, const struct slot *slot)
@@ -282,7 +304,7 @@ static const struct slot *next_latest(struct link *link)
 
 static const struct slot *next_queued(const struct link *link)
 {
-	const struct slot *slot = &link->other->queue[link->in.index];
+	const struct slot *slot = link->in.slot;
 	/* Pairs with the store in link_post(). */
 	uint32_t number = atomic_load_explicit(&slot->number, memory_order_acquire);
 
@@ -335,6 +357,7 @@ static void mark_taken(struct link *link, const struct slot *slot, unsigned flag
 				      memory_order_release);
 	} else {
 		in->index = flags & SLOT_WRAPS ? 0 : (in->index + 1) % SHMBUF_MAX_DEPTH;
+		in->slot = LINK_ENTRY(link->loans, other, queue, in->index);
 		atomic_store_explicit(&link->own->taken, ++in->taken, memory_order_release);
 	}
 	link->record->link.received.messages++;
@@ -349,8 +372,7 @@ SLOW_PATH static int drop_failed(struct link *link, const struct slot *slot,
 	bool killed = link_has_ended(link) && !link_peer_closed(link) && !link->other->gpu_failed;
 
 	if (!link_has_ended(link) &&
-	    !descriptor_unpack(&message, slot, header, link->other, link->borrowing,
-			       &link->record->link.received))
+	    !descriptor_unpack(&message, slot, header, link->loans, &link->record->link.received))
 		shmbuf_message_release(&message);
 	mark_taken(link, slot, header->flags);
 	return killed ? 0 : fail(EIO, "its GPU failed before the message was complete");
@@ -358,10 +380,13 @@ SLOW_PATH static int drop_failed(struct link *link, const struct slot *slot,
 
 void link_prefetch_queue(const struct link *link)
 {
-	const struct slot *queue = link->other->queue;
-	const struct slot *far = &queue[(link->in.index + 2 * PREFETCH_SLOTS) % SHMBUF_MAX_DEPTH];
-	const struct slot *near = &queue[(link->in.index + PREFETCH_SLOTS) % SHMBUF_MAX_DEPTH];
-	const struct imported_segment *last_used = LIST_FIRST(&link->borrowing->imports.segments);
+	const struct loans *loans = link->loans;
+	uint32_t mask = (loans->extended ? SHMBUF_MAX_DEPTH : BASE_SLOTS) - 1;
+	uint32_t far_index = (link->in.index + 2 * PREFETCH_SLOTS) & mask;
+	uint32_t near_index = (link->in.index + PREFETCH_SLOTS) & mask;
+	const struct slot *far = LINK_ENTRY(loans, other, queue, far_index);
+	const struct slot *near = LINK_ENTRY(loans, other, queue, near_index);
+	const struct imported_segment *last_used = LIST_FIRST(&loans->borrowing.imports.segments);
 	uint32_t offset = *(const volatile uint32_t *)&near->header.prefetch_offset;
 
 	__builtin_prefetch(far);
@@ -372,13 +397,17 @@ void link_prefetch_queue(const struct link *link)
 
 int link_take(struct link *link, struct shmbuf_message *out)
 {
+	struct loans *loans = link->loans;
 	uint32_t next_return =
-		atomic_load_explicit(&link->borrowing->next_return, memory_order_relaxed);
+		atomic_load_explicit(&loans->borrowing.next_return, memory_order_relaxed);
 
-	prefetch_to_write(&link->own->returns[next_return]);
+	prefetch_to_write(LINK_ENTRY(loans, own, returns, next_return));
 	/* A peer that replies has mostly released the request, whose loan is reclaimed below. */
-	if (link->out.last_was_large)
-		__builtin_prefetch(&link->other->returns[return_index(link->lending.returns)]);
+	if (link->out.last_was_large && !link_has_ended(link)) {
+		size_t index = return_index(loans->lending.returns);
+
+		__builtin_prefetch(LINK_ENTRY(loans, other, returns, index));
+	}
 	for (const struct slot *slot; (slot = next_slot(link));) {
 		enum arrival arrival = arrival_of(link, slot);
 		struct slot_header header = *(const volatile struct slot_header *)&slot->header;
@@ -386,13 +415,16 @@ int link_take(struct link *link, struct shmbuf_message *out)
 
 		if (unlikely(arrival == ARRIVAL_FILLING))
 			return -EINPROGRESS;
+		if (unlikely(link->in.index == BASE_SLOTS - 1) && !is_latest(link, slot) &&
+		    !(header.flags & SLOT_WRAPS) && loans_extend(loans))
+			return -ENOMEM;
 		if (unlikely(arrival == ARRIVAL_FAILED)) {
 			err = drop_failed(link, slot, &header);
 			if (err)
 				return err;
 			continue;
 		}
-		err = descriptor_unpack(out, slot, &header, link->other, link->borrowing,
+		err = descriptor_unpack(out, slot, &header, link->loans,
 					&link->record->link.received);
 		if (unlikely(err == -EBADMSG || err == -EPERM)) {
 			link_break(link);

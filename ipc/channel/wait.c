@@ -1,28 +1,21 @@
 /*
- * How a call waits. It is an attempt, which returns -EAGAIN until it can finish. Every state below
- * but the sleeps makes the attempt again, and leaves as soon as that gives a result.
+ * How a call waits. It is an attempt, which returns -EAGAIN until it can finish. The attempt is
+ * made again in SPIN, and after ARM and SLEEP, and the call leaves as soon as that gives a result.
  *
- *     attempt --> SPIN --> POLL ---- time is up ----> -ETIMEDOUT
- *                           ^  |
- *           +---------------+  v
- *           |                 ARM ---------------+---------------------+
- *           |                  | first sleep,    | otherwise           | another thread
- *           |                  v and one peer    v                     v is asleep
- *           |             FUTEX WAIT        SOCKET WAIT           EVENT WAIT
- *           |                  |                 |                     |
- *           +--------------- WOKEN <-------------+---------------------+
- *                              +----> -EINTR from the interrupt check, -EBADF after a shutdown
+ *     attempt --> SPIN --> ARM --> SLEEP --> WOKEN --> -EINTR from the interrupt check,
+ *                           ^ |                |       -EBADF after a shutdown
+ *                           | +-- time is up --|-----> POLL --> -ETIMEDOUT
+ *                           +------------------+
  *
- * SPIN         Up to 64 us, with no system call. See spin.h.
- * POLL         Read the sockets that are ready: new peers, segments, doorbells and hang-ups.
- * ARM          Ask each peer for a doorbell, then make a full fence. A peer publishes, makes a full
- *              fence, and then reads the request. So it rings, or this attempt sees its change.
- * FUTEX WAIT   On the peer's wake sequence, which wakes sooner than a socket. It misses new peers
- *              and deaths, so it lasts only a few milliseconds.
- * SOCKET WAIT  On all the sockets, in io_uring or poll(). See waiter.h.
- * EVENT WAIT   On the channel's event count, which the thread that is asleep advances on waking.
+ * SPIN   Up to 64 us, with no system call. See spin.h.
+ * ARM    Read the doorbell's word, ask each peer to ring, and make a full fence. A peer publishes,
+ *        makes a full fence, and then reads the request. So it rings, or the attempt sees its
+ * change. SLEEP  On that word, a futex. Peers ring it for messages and room, and the progress
+ * thread for what comes through the sockets: new peers, segments and hang-ups. POLL   The call
+ * reads the sockets itself, so that it never reports a timeout, or the end of the stream, only
+ * because the progress thread has yet to run.
  *
- * Only the sleeps and the interrupt check run without the lock. What rings no doorbell, such as a
+ * Only the sleep and the interrupt check run without the lock. What rings no doorbell, such as a
  * GPU that is filling a message, cuts each sleep short with a growing back-off.
  */
 #include "ipc/channel/channel_private.h"
@@ -33,33 +26,34 @@
 
 #include <inttypes.h>
 
-#define POLL_EVERY_NS (2 * NS_PER_MS)
-
-/*
- * A broadcast polls the listener at most this often where that takes a system call. A peer needs
- * longer to connect and to tell the program so, and is therefore never missed.
- */
-#define LISTENER_POLL_EVERY_NS (20 * NS_PER_US)
-
 #define LONGEST_SPIN_NS (64 * NS_PER_US)
 #define FULL_SPIN_EVERY 64
 
 /* Each poll takes a cache line from the peer. In a stream, a pause first lets it get ahead. */
 #define STREAM_PAUSE_NS (3 * NS_PER_US)
 
-/* A back-off is an eighth of the wait so far, between these. */
-#define SHORTEST_BACKOFF_NS (20 * NS_PER_US)
-#define LONGEST_BACKOFF_NS (2 * NS_PER_MS)
-
-/* A listener's is shorter, since new peers wait for it to end. */
-#define LISTENER_FUTEX_WAIT_NS POLL_EVERY_NS
-#define CONNECTOR_FUTEX_WAIT_NS (20 * NS_PER_MS)
+/* A sender that asked to be woken late looks again after this long, for a slow receiver's sake. */
+#define LATE_WAKE_NS (20 * NS_PER_MS)
 
 #define INTERRUPT_EVERY_NS (50 * NS_PER_MS)
+#define CHECK_GPU_EVERY_NS (2 * NS_PER_MS)
+#define PEERS_NAMED 3
 
 static int refuse_closed(const struct shmbuf_channel *channel)
 {
 	return fail(EBADF, "the channel '%s' is closed", channel->name);
+}
+
+/* This calls CUDA, and so cannot be left to the progress thread. */
+SLOW_PATH static void check_gpus(struct shmbuf_channel *channel)
+{
+	int64_t now = coarse_now_ns();
+
+	if (now < channel->next_gpu_check_ns)
+		return;
+	channel->next_gpu_check_ns = now + CHECK_GPU_EVERY_NS;
+	for (size_t i = 0; i < channel->link_count; i++)
+		link_check_gpu(channel->links[i]);
 }
 
 int channel_enter(struct shmbuf_channel *channel)
@@ -74,106 +68,23 @@ int channel_enter(struct shmbuf_channel *channel)
 		channel_unlock(channel);
 		return refuse_closed(channel);
 	}
-	channel_progress(channel);
+	if (unlikely(channel->sends_from_gpu))
+		check_gpus(channel);
 	return 0;
-}
-
-static void wake_threads(struct shmbuf_channel *channel)
-{
-	if (!channel->event_waiters)
-		return;
-	channel->event_count++;
-	futex_wake_all(&channel->event_count);
-}
-
-bool channel_await_event(struct shmbuf_channel *channel, int64_t ns)
-{
-	uint32_t seen = channel->event_count;
-
-	channel->event_waiters++;
-	channel_unlock(channel);
-	futex_wait(&channel->event_count, seen, ns);
-	channel_lock(channel);
-	channel->event_waiters--;
-	return channel->event_count != seen;
 }
 
 void channel_notify(struct shmbuf_channel *channel)
 {
-	wake_threads(channel);
-	if (channel->polled_outside)
-		waiter_set_alarm(channel->waiter, 1);
-	channel->polled_outside = false;
+	if (channel->sleepers)
+		doorbell_ring(doorbell_own_handle(&channel->doorbell), DOORBELL_FUTEX);
+	channel_wake_event_loop(channel);
 }
 
-static int read_ready_sockets(struct shmbuf_channel *channel)
-{
-	size_t cursor = 0;
-	int shortage = 0;
-
-	for (void *owner; (owner = waiter_next_ready(channel->waiter, &cursor));) {
-		int err = owner == &channel->listener ? channel_accept(channel)
-						      : channel_read_link(channel, owner);
-
-		if (err && err != -EAGAIN && err != -EPIPE)
-			shortage = err;
-	}
-	return shortage;
-}
-
-SLOW_PATH int channel_poll(struct shmbuf_channel *channel)
-{
-	int err = 0;
-
-	channel->next_poll_ns = coarse_now_ns() + POLL_EVERY_NS;
-	if (channel->listening && listener_has_put_back(&channel->listener) && !channel->sleeping)
-		err = channel_accept(channel);
-	/* A socket is watched again only after it is read, so a second round may find more. */
-	for (int round = 0; round < 2 && !channel->sleeping && waiter_wait(channel->waiter, 0);
-	     round++) {
-		err = read_ready_sockets(channel);
-		channel_reap(channel);
-	}
-	if (unlikely(channel->newest_unsent))
-		channel_offer_newest(channel);
-	return err;
-}
-
-SLOW_PATH static void poll_and_reclaim(struct shmbuf_channel *channel)
-{
-	channel_poll(channel);
-	for (size_t i = 0; i < channel->link_count; i++) {
-		link_check_gpu(channel->links[i]);
-		link_reclaim(channel->links[i]);
-	}
-}
-
-void channel_progress(struct shmbuf_channel *channel)
-{
-	if (unlikely(coarse_now_ns() >= channel->next_poll_ns))
-		poll_and_reclaim(channel);
-}
-
-void channel_poll_listener(struct shmbuf_channel *channel)
-{
-	if (channel->sleeping)
-		return;
-	if (!waiter_uses_io_uring(channel->waiter)) {
-		int64_t now = now_ns();
-
-		if (now - channel->listener_polled_ns < LISTENER_POLL_EVERY_NS)
-			return;
-		channel->listener_polled_ns = now;
-	}
-	if (waiter_wait(channel->waiter, 0) &&
-	    (channel->pending_count || waiter_is_ready(channel->waiter, channel->listener.fd)))
-		channel_poll(channel);
-}
-
-void channel_arm(struct shmbuf_channel *channel, enum wake_reason reason, enum doorbell doorbell)
+void channel_arm(struct shmbuf_channel *channel, enum wake_reason reason, enum doorbell_kind kind,
+		 bool late)
 {
 	for (size_t i = 0; i < channel->link_count; i++)
-		link_arm(channel->links[i], reason, doorbell);
+		link_arm(channel->links[i], reason, kind, late);
 	/* Pairs with the fence in link_notify(). */
 	atomic_thread_fence(memory_order_seq_cst);
 }
@@ -193,7 +104,6 @@ struct wait {
 	void *context;
 	struct deadline deadline;
 	int64_t start_ns, next_interrupt_ns;
-	bool has_slept;
 	bool wake_late; /* the full queue is long, so sleep until half of it is taken */
 };
 
@@ -222,52 +132,12 @@ static int attempt_spinning(struct shmbuf_channel *channel, const struct wait *w
 	return -EAGAIN;
 }
 
-/* The wake sequence for a futex wait, or NULL if the sockets have to be watched. */
-static const _Atomic uint32_t *choose_futex(const struct shmbuf_channel *channel,
-					    const struct wait *wait)
-{
-	if (wait->has_slept || wait->why == WAITING_FOR_PEERS || channel->link_count != 1 ||
-	    channel->pending_count || channel->sleeping || channel->polled_outside ||
-	    !link_is_open(channel->links[0]))
-		return NULL;
-	return &channel->links[0]->other->wake_sequence;
-}
-
-static enum doorbell choose_doorbell(const struct shmbuf_channel *channel, const struct wait *wait,
-				     bool by_futex)
-{
-	if (by_futex)
-		return wait->wake_late ? DOORBELL_FUTEX_LATE : DOORBELL_FUTEX;
-	return channel->in_futex_wait ? DOORBELL_FUTEX : DOORBELL_SOCKET;
-}
-
-/* Returns whether something woke it. */
-static bool sleep_once(struct shmbuf_channel *channel, int64_t ns,
-		       const _Atomic uint32_t *wake_sequence, uint32_t seen)
-{
-	int64_t futex_ns = channel->listening ? LISTENER_FUTEX_WAIT_NS : CONNECTOR_FUTEX_WAIT_NS;
-
-	if (channel->sleeping)
-		return channel_await_event(channel, ns);
-	channel->sleeping = true;
-	channel->in_futex_wait = wake_sequence;
-	channel_unlock(channel);
-	if (wake_sequence)
-		futex_wait(wake_sequence, seen, MIN(ns, futex_ns));
-
-	bool woken = wake_sequence ? *wake_sequence != seen : waiter_wait(channel->waiter, ns);
-
-	channel_lock(channel);
-	channel->sleeping = channel->in_futex_wait = false;
-	wake_threads(channel);
-	return woken;
-}
-
 /* The periodic work of a long wait. It may call the user or CUDA, so it drops the lock. */
 static int pause_unlocked(struct shmbuf_channel *channel, struct wait *wait)
 {
 	wait->next_interrupt_ns = coarse_now_ns() + INTERRUPT_EVERY_NS;
-	channel_progress(channel);
+	if (channel->sends_from_gpu)
+		check_gpus(channel);
 	channel_unlock(channel);
 	if (wait->why == WAITING_FOR_MESSAGE)
 		fence_collect(false);
@@ -278,106 +148,158 @@ static int pause_unlocked(struct shmbuf_channel *channel, struct wait *wait)
 	return err || !channel->shut_down ? err : refuse_closed(channel);
 }
 
+struct peer_names {
+	char text[PEERS_NAMED * 48 + 32];
+};
+
+/* The peers that a wait is for: all of them, or those that the last attempt marked. */
+static struct peer_names name_peers(const struct shmbuf_channel *channel, bool all)
+{
+	struct peer_names names = { "" };
+	size_t count = 0, length = 0;
+
+	for (size_t i = 0; i < channel->link_count; i++) {
+		const struct link *link = channel->links[i];
+
+		if ((all || link->blocks_attempt == channel->attempts) && count++ < PEERS_NAMED)
+			length += snprintf(names.text + length, sizeof(names.text) - length,
+					   "%speer %" PRIu64 " (pid %d)", length ? ", " : "",
+					   link->peer.id, link->peer.pid);
+	}
+	if (count > PEERS_NAMED)
+		snprintf(names.text + length, sizeof(names.text) - length, " and %zu more",
+			 count - PEERS_NAMED);
+	return names;
+}
+
 static int time_out(const struct shmbuf_channel *channel, const struct wait *wait)
 {
-	const char *what = "an answer";
+	struct peer_names peers = name_peers(channel, wait->why != WAITING_FOR_ROOM);
+	double timeout = wait->deadline.timeout;
+	const char *name = channel->name;
 
 	if (channel->listening && !channel->link_count && channel->expected_peers > 1 &&
 	    channel->expected_peers != UINT64_MAX)
 		return fail(ETIMEDOUT,
 			    "timed out after %g s: %" PRIu64 " of %" PRIu64
 			    " peers have come to '%s'",
-			    wait->deadline.timeout, channel->last_peer_id, channel->expected_peers,
-			    channel->name);
+			    timeout, channel->last_peer_id, channel->expected_peers, name);
 	if (wait->why == WAITING_FOR_MESSAGE)
-		what = "a message";
-	else if (wait->why == WAITING_FOR_ROOM)
-		what = channel->link_count ? "a peer to take its messages" : "a peer to connect";
-	return fail(ETIMEDOUT, "timed out after %g s, waiting for %s on '%s'",
-		    wait->deadline.timeout, what, channel->name);
+		return fail(ETIMEDOUT, "timed out after %g s, waiting for a message on '%s'%s%s",
+			    timeout, name, *peers.text ? " from " : ", which has no peer",
+			    peers.text);
+	if (!*peers.text)
+		return fail(ETIMEDOUT,
+			    "timed out after %g s, waiting for a peer to connect on '%s'", timeout,
+			    name);
+	if (wait->why == WAITING_FOR_PEERS)
+		return fail(ETIMEDOUT,
+			    "timed out after %g s, waiting for an answer on '%s' from %s", timeout,
+			    name, peers.text);
+	if (channel->fds_exhausted)
+		return fail(ETIMEDOUT, "timed out after %g s, sending to %s on '%s': %s", timeout,
+			    peers.text, name, FDS_IN_FLIGHT_CAUSE);
+	return fail(ETIMEDOUT, "timed out after %g s, waiting for %s to take messages on '%s'",
+		    timeout, peers.text, name);
 }
 
 /* Blocks behind the release fence are returned only between sleeps, and a peer may need them. */
 static int64_t sleep_length(const struct shmbuf_channel *channel, struct wait *wait, int64_t slice)
 {
-	if (!channel->needs_backoff && !channel->newest_unsent &&
-	    !(wait->why == WAITING_FOR_MESSAGE && fence_has_work))
-		return slice;
+	if (!channel->needs_backoff && !(wait->why == WAITING_FOR_MESSAGE && fence_has_work))
+		return wait->wake_late ? MIN(slice, LATE_WAKE_NS) : slice;
 
 	int64_t now = now_ns();
 
 	wait->start_ns = wait->start_ns ? wait->start_ns : now;
-	return MIN(slice,
-		   MIN(MAX((now - wait->start_ns) / 8, SHORTEST_BACKOFF_NS), LONGEST_BACKOFF_NS));
+	return MIN(slice, backoff_ns(now - wait->start_ns));
 }
 
-/* Returns -EAGAIN to go round again. */
-static int wait_once(struct shmbuf_channel *channel, struct wait *wait)
+/* The last try of a wait. For an event loop, it arms the doorbell so that the loop tries again. */
+static int give_up(struct shmbuf_channel *channel, struct wait *wait, int shortage)
 {
-	int shortage = channel_poll(channel);
+	bool for_loop =
+		wait->why == WAITING_FOR_ROOM && !wait->deadline.timeout && channel->send_fd >= 0;
+
+	if (for_loop)
+		channel_arm(channel, WAKE_FOR_ROOM, DOORBELL_RELAYED, false);
+	channel->needs_backoff = false;
+
 	int result = wait->attempt(channel, wait->context);
 
-	if (result == -EPIPE && channel->listening && !channel->sleeping) {
-		shortage = channel_accept(channel);
-		result = shortage ? shortage : wait->attempt(channel, wait->context);
-	}
 	if (result != -EAGAIN || shortage)
 		return result == -EAGAIN ? shortage : result;
+	channel->loop_sends |= for_loop;
+	if (for_loop && channel->needs_backoff)
+		channel_wake_event_loop_in(channel, SEND_BACKOFF_NS);
+	return time_out(channel, wait);
+}
 
+/* `*result` is that of the last attempt. Returns whether it is now the call's. */
+static bool wait_once(struct shmbuf_channel *channel, struct wait *wait, int *result)
+{
 	int64_t slice = deadline_slice_ns(&wait->deadline);
+	bool polled =
+		!slice || *result == -EPIPE || channel->short_of_resources || !channel->link_count;
+	int shortage = polled ? channel_poll(channel) : 0;
 
-	if (!slice)
-		return time_out(channel, wait);
+	if (!slice || shortage) {
+		*result = give_up(channel, wait, shortage);
+		*result = *result == -EPIPE && shortage ? shortage : *result;
+		return true;
+	}
 
-	const _Atomic uint32_t *wake_sequence = choose_futex(channel, wait);
-	uint32_t seen = wake_sequence ? *wake_sequence : 0;
+	_Atomic uint32_t *word = channel->doorbell.word;
+	uint32_t seen = *word;
 
 	if (wait->why != WAITING_FOR_PEERS)
 		channel_arm(channel,
 			    wait->why == WAITING_FOR_MESSAGE ? WAKE_FOR_MESSAGE : WAKE_FOR_ROOM,
-			    choose_doorbell(channel, wait, wake_sequence));
+			    DOORBELL_FUTEX, wait->wake_late);
 	channel->needs_backoff = false;
-	result = wait->attempt(channel, wait->context);
-	if (result != -EAGAIN)
-		return result;
+	*result = wait->attempt(channel, wait->context);
+	if (*result != -EAGAIN)
+		return *result != -EPIPE || polled;
+
+	int64_t ns = sleep_length(channel, wait, slice);
+
 	channel_show_waiting(channel, wait->why);
+	channel->sleepers++;
+	channel_unlock(channel);
+	futex_wait(word, seen, ns);
+	channel_lock(channel);
+	channel->sleepers--;
+	*result =
+		channel->shut_down ? refuse_closed(channel) : wait->attempt(channel, wait->context);
+	if (*result != -EAGAIN)
+		return *result != -EPIPE;
+	if (*word != seen && coarse_now_ns() < wait->next_interrupt_ns)
+		return false;
 
-	/* The attempt may have found that the link has ended, and unmapped it. */
-	if (wake_sequence && wake_sequence != choose_futex(channel, wait))
-		return -EAGAIN;
+	int err = pause_unlocked(channel, wait);
 
-	bool woken = sleep_once(channel, sleep_length(channel, wait, slice), wake_sequence, seen);
-
-	wait->has_slept = true;
-	if (channel->shut_down)
-		return refuse_closed(channel);
-	/* The doorbell is read later, so that it does not delay the message. */
-	result = wait->attempt(channel, wait->context);
-	if (result != -EAGAIN && result != -EPIPE)
-		return result;
-	result = !woken || coarse_now_ns() >= wait->next_interrupt_ns
-			 ? pause_unlocked(channel, wait)
-			 : 0;
-	return result ? result : -EAGAIN;
+	*result = err ? err : -EAGAIN;
+	return err;
 }
 
 SLOW_PATH int channel_wait(struct shmbuf_channel *channel, enum status_waiting why,
-			   channel_attempt *attempt, void *context, double timeout, int result)
+			   channel_attempt *attempt, void *context, struct deadline deadline,
+			   int result)
 {
-	struct wait wait = { why, attempt, context, { .timeout = timeout } };
+	struct wait wait = { why, attempt, context, deadline };
+	bool may_wait = deadline.timeout != 0;
 
 	wait.wake_late = why == WAITING_FOR_ROOM && channel->link_count == 1 &&
 			 channel->backlog >= SHMBUF_DEFAULT_SMALL_DEPTH;
-	if (result == -EAGAIN && timeout != 0 && why != WAITING_FOR_PEERS && channel->link_count) {
+	if (result == -EAGAIN && may_wait && why != WAITING_FOR_PEERS && channel->link_count) {
 		result = attempt_spinning(channel, &wait);
 		if (result != -EAGAIN && result != -EPIPE)
 			return result;
 	}
 	wait.next_interrupt_ns = coarse_now_ns() + INTERRUPT_EVERY_NS;
-	do
-		result = wait_once(channel, &wait);
-	while (result == -EAGAIN);
-	if (timeout != 0)
+	while (!wait_once(channel, &wait, &result))
+		continue;
+	if (may_wait)
 		channel_show_waiting(channel, WAITING_NOT);
 	return result;
 }

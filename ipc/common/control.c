@@ -31,7 +31,7 @@ int control_send(int socket, struct control record, int fd)
 	if (sendmsg(socket, &message, MSG_NOSIGNAL) >= 0)
 		return 0;
 	if (errno == EAGAIN || errno == ETOOMANYREFS)
-		return -EAGAIN;
+		return -errno;
 	return errno == EPIPE || errno == ECONNRESET ? -EPIPE
 						     : fail_errno("cannot write to a peer");
 }

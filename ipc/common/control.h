@@ -5,7 +5,7 @@
 #include "shmbuf/memory/segment.h"
 
 /* Covers these records, and a link's memory and tables. */
-#define PROTOCOL_VERSION 1
+#define PROTOCOL_VERSION 2
 
 /* `kind`, `version`, HELLO and REFUSED never change, so that a mismatch can be reported. */
 enum control_kind {
@@ -14,9 +14,10 @@ enum control_kind {
 	CONTROL_WELCOME,
 	CONTROL_SEGMENT,  /* with its fd, before its first use; `value` is its serial */
 	CONTROL_FORGET,	  /* the segment whose serial is `value` will not be used again */
-	CONTROL_DOORBELL, /* `value` is the enum wake_reason */
+	CONTROL_DOORBELL, /* `value` has the enum doorbell_kind that the sender could not ring */
 	CONTROL_CLOSED,	  /* stands in for `closed`, from a listener that has had no hello */
 	CONTROL_ABORTED,  /* the same for `aborted` */
+	CONTROL_DOORBELL_HANDLE, /* with its fd; `value` is its enum doorbell_kind */
 };
 
 struct control {
@@ -26,7 +27,14 @@ struct control {
 	struct segment_identity identity;
 };
 
-/* `fd` may be -1. Returns 0; or with no sentence -EAGAIN if full, or -EPIPE after a hang-up. */
+#define FDS_IN_FLIGHT_CAUSE                                                                        \
+	"this user has as many descriptors in flight between processes as `ulimit -n` allows; a "  \
+	"stopped process may be holding them"
+
+/*
+ * `fd` may be -1. Returns 0; or with no sentence -EAGAIN if the socket is full, -ETOOMANYREFS at
+ * the limit on descriptors in flight, or -EPIPE after a hang-up.
+ */
 int control_send(int socket, struct control record, int fd);
 
 /*

@@ -1,3 +1,3 @@
 lib_deps += dependency('libxxhash')
 
-lib_sources += files('control.c', 'rendezvous.c', 'segment_table.c', 'waiter.c')
+lib_sources += files('control.c', 'rendezvous.c', 'segment_table.c')

@@ -2,6 +2,7 @@
 #include "ipc/group/group_private.h"
 #include "shmbuf/memory/buffer.h"
 #include "shmbuf/memory/fence.h"
+#include "shmbuf/memory/lender.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -82,6 +83,11 @@ void shmbuf_group_close(struct shmbuf_group *group)
 	FOR_EACH_PEER(rank, group)
 		member_finish(&group->members[rank]);
 	residuals_clear(&group->residuals);
+	/* Peers may still be reading it, so its pages must outlive its pool. */
+	if (group->control_buffer) {
+		block_begin_loan(group->control_buffer);
+		block_end_loan(group->control_buffer, true);
+	}
 	shmbuf_buffer_unref(group->control_buffer);
 	free(group->views);
 	free(group);

@@ -14,10 +14,13 @@
  */
 static int after_send(struct shmbuf_group *group, int rank, int err, struct deadline *deadline)
 {
-	if (likely(err != -EAGAIN))
+	if (likely(err != -EAGAIN && err != -ETOOMANYREFS))
 		return err == -EPIPE ? 0 : err;
-	if (!deadline_slice_ns(deadline))
-		return group_time_out(group, deadline->timeout, RANK_BIT(rank));
+	if (!deadline_slice_ns(deadline)) {
+		int timed_out = group_time_out(group, deadline->timeout, RANK_BIT(rank));
+
+		return err == -EAGAIN ? timed_out : fail_within(timed_out, FDS_IN_FLIGHT_CAUSE);
+	}
 	err = group_poll(group, NULL, 0, RETRY_SEND_NS);
 	return err ? err : -EAGAIN;
 }

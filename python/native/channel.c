@@ -20,6 +20,8 @@ struct shmbuf_channel *py_to_channel(PyObject *object)
 
 PyObject *channel_raise(int err)
 {
+	if (err == -ENOTCONN)
+		return py_raise_peer_left();
 	if (err != -EOWNERDEAD || PyErr_Occurred())
 		return py_raise(err);
 
@@ -283,6 +285,25 @@ static PyObject *channel_recv_async(PyObject *object, PY_PARAMETERS)
 			      timeout, py_or_none(arg[1]), py_or_none(arg[2]), py_or_none(arg[3]));
 }
 
+static PyObject *channel_send_async(PyObject *object, PyObject *arguments, PyObject *keywords)
+{
+	return py_call_python("shmbuf._asyncio", &asyncio_module, "start_send", "(OOO)", object,
+			      arguments, py_or_none(keywords));
+}
+
+static PyObject *channel_send_fileno(PyObject *object, PY_UNUSED)
+{
+	int fd = shmbuf_channel_send_fd(handle(object));
+
+	return fd < 0 ? py_raise(fd) : PyLong_FromLong(fd);
+}
+
+static PyObject *channel_clear_send_fileno(PyObject *object, PY_UNUSED)
+{
+	shmbuf_channel_clear_send_fd(handle(object));
+	Py_RETURN_NONE;
+}
+
 static PyObject *channel_anext(PyObject *object)
 {
 	return py_call_python("shmbuf._asyncio", &asyncio_module, "next_message", "(O)", object);
@@ -314,7 +335,8 @@ static PyMethodDef functions[] = {
 		  "listen(name, *, mode='broadcast', depth=None, pool=None, allow_uids=None, "
 		  "stay_open=False, peers=None)\n--\n\n"
 		  "A channel that any number of peers connect to. A name with a '/' is a socket "
-		  "path.\n\nA send goes to every peer ('broadcast'), to one with room ('share'), "
+		  "path.\n\nA send goes to every peer ('broadcast'), to the first that is free "
+		  "('share'), "
 		  "or replaces what\nthey have not read ('latest'). With `stay_open`, the stream "
 		  "goes on when all have closed.\nWith `peers`, it ends only when at least that "
 		  "many have come, and all have gone."),
@@ -324,16 +346,26 @@ static PyMethodDef functions[] = {
 	{ NULL },
 };
 
+#define SEND_SIGNATURE                                                                             \
+	"($self, /, tensors=None, *, meta=None, codec=None, to=None, copy=False, keep=False, "     \
+	"stream=None, timeout=None)\n--\n\n"
 #define RECV_SIGNATURE "($self, /, timeout=None, *, decode=True, device=None, stream=None)\n--\n\n"
 
 static PyMethodDef methods[] = {
 	PY_METHOD("send", channel_send,
-		  "send($self, /, tensors=None, *, meta=None, codec=None, to=None, copy=False, "
-		  "keep=False, stream=None, timeout=None)\n--\n\n"
-		  "Send an array, or a mapping of names to arrays.\n\n"
+		  "send" SEND_SIGNATURE "Send an array, or a mapping of names to arrays.\n\n"
 		  "A pool's tensor is handed over and spent, unless `copy` sends a snapshot or "
 		  "`keep`\nshares it. Anything else is copied once. After an error, nothing was "
 		  "sent."),
+	{ "send_async", (PyCFunction)(void (*)(void))channel_send_async,
+	  METH_VARARGS | METH_KEYWORDS,
+	  "send_async" SEND_SIGNATURE "send() for asyncio. If it is cancelled, nothing was sent." },
+	{ "send_fileno", channel_send_fileno, METH_NOARGS,
+	  "send_fileno($self, /)\n--\n\nFor event loops: readable when a send that timed out at "
+	  "once is worth repeating." },
+	{ "clear_send_fileno", channel_clear_send_fileno, METH_NOARGS,
+	  "clear_send_fileno($self, /)\n--\n\nCall when send_fileno() is readable, before "
+	  "repeating the sends." },
 	PY_METHOD("recv", channel_recv,
 		  "recv" RECV_SIGNATURE "The next message of any peer.\n\n"
 		  "Raises TimeoutError, EOFError once every peer has closed, or PeerDied once for "

@@ -30,6 +30,9 @@ PyObject *channel_recv(PyObject *object, PY_PARAMETERS);
 PyObject *channel_next(PyObject *object);
 void channel_drop_unfinished(struct py_channel *self);
 
+/* In errors.c. */
+PyObject *py_raise_peer_left(void);
+
 /* py_raise(), with the attributes of a PeerDied set. */
 PyObject *channel_raise(int err);
 

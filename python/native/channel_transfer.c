@@ -1,4 +1,5 @@
 /* Channel.send() and Channel.recv(). */
+#include "ipc/channel/memory_wait.h"
 #include "python/native/channel.h"
 #include "python/native/encoder.h"
 
@@ -26,13 +27,18 @@ static int send_encoded(struct shmbuf_channel *channel, struct shmbuf_encoder *e
 {
 	struct shmbuf_pool *pool = NULL;
 	struct shmbuf_message encoded;
+	struct memory_wait wait;
 	int err = on_host ? shmbuf_channel_pool(channel, &pool) : 0;
 
-	if (!err)
-		err = shmbuf_encoder_encode_message(encoder, &encoded, message, pool,
-						    options->stream);
 	if (err)
 		return err;
+	channel_begin_memory_wait(channel, &wait, timeout);
+	err = shmbuf_encoder_encode_message(encoder, &encoded, message, pool, options->stream);
+	channel_end_memory_wait(&wait, err);
+	if (err)
+		return err;
+	if (wait.pool.deadline.end_ns)
+		timeout = (double)MAX(wait.pool.deadline.end_ns - now_ns(), 1) / NS_PER_S;
 	err = shmbuf_channel_send(channel, &encoded, options, timeout);
 	if (err)
 		shmbuf_encoder_take_back(encoder, message, &encoded, options->stream);

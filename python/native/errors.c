@@ -1,7 +1,7 @@
 /* The library's error codes as Python's exceptions. */
-#include "python/native/native.h"
+#include "python/native/channel.h"
 
-static PyObject *format_error, *peer_died;
+static PyObject *format_error, *peer_died, *peer_left;
 
 static PyObject *plain_exception_for(int code)
 {
@@ -54,6 +54,11 @@ static PyObject *raise_as(PyObject *type, int err, PyObject *attributes)
 	Py_XDECREF(error);
 	Py_XDECREF(attributes);
 	return NULL;
+}
+
+PyObject *py_raise_peer_left(void)
+{
+	return raise_as(peer_left, -ENOTCONN, NULL);
 }
 
 PyObject *py_raise_with(int err, PyObject *attributes)
@@ -115,6 +120,12 @@ int py_init_errors(PyObject *module)
 		PyExc_ConnectionError, unknown);
 	Py_DECREF(unknown);
 	if (PyModule_AddObjectRef(module, "PeerDied", peer_died))
+		return PY_RAISED;
+	peer_left = PyErr_NewExceptionWithDoc(
+		"shmbuf.PeerLeft",
+		"The peer that a send names is no longer connected. The channel goes on working.",
+		PyExc_ConnectionError, NULL);
+	if (PyModule_AddObjectRef(module, "PeerLeft", peer_left))
 		return PY_RAISED;
 	format_error = PyErr_NewExceptionWithDoc(
 		"shmbuf.FormatError", "A file, frame or payload is malformed or damaged.",

@@ -178,7 +178,8 @@ static bool has_ended(int err)
 static int send_or_spill(struct shmbuf_channel *channel, struct shmbuf_message *message,
 			 struct shmbuf_queue *spill, uint32_t worker)
 {
-	static const struct shmbuf_send_options keep = { .transfer = SHMBUF_KEEP };
+	static const struct shmbuf_send_options keep = { .transfer = SHMBUF_KEEP,
+							 .fail_at_budget = true };
 	struct shmbuf_message notice = { .meta = &worker, .meta_size = sizeof(worker) };
 	int err = shmbuf_channel_send(channel, message, &keep, SHMBUF_FOREVER);
 

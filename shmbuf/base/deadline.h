@@ -29,6 +29,16 @@ static inline int64_t coarse_now_ns(void)
 	return clock_read_ns(CLOCK_MONOTONIC_COARSE);
 }
 
+/* For short intervals on the message path: the cheapest clock. A tick is a nanosecond or less. */
+static inline int64_t now_ticks(void)
+{
+#if defined(__x86_64__)
+	return (int64_t)__builtin_ia32_rdtsc();
+#else
+	return now_ns();
+#endif
+}
+
 static inline struct timespec timespec_from_ns(int64_t ns)
 {
 	return (struct timespec){ .tv_sec = ns / NS_PER_S, .tv_nsec = ns % NS_PER_S };
@@ -42,6 +52,15 @@ struct deadline {
 
 /* How long the next sleep may last: 0 once the time is up, and never over a tenth of a second. */
 int64_t deadline_slice_ns(struct deadline *deadline);
+
+/* How long to sleep between polls of what cannot wake the caller, who has waited `so_far_ns`. */
+int64_t backoff_ns(int64_t so_far_ns);
+
+/*
+ * Sleep for that long, with no lock held. Start `*start_ns` at 0. Returns 0, -EINTR, or with no
+ * sentence -ETIMEDOUT.
+ */
+int deadline_back_off(struct deadline *deadline, int64_t *start_ns);
 
 /* Call with no lock held after a sleep that brought nothing. Returns 0, or fails with -EINTR. */
 int check_interrupt(void);

@@ -1,6 +1,8 @@
 /*
- * The lock of the message path, which takes seven for each message: pthread's would be a quarter of
- * its work. Zeroed, it is free. Like pthread's, it spares a process with one thread the atomics.
+ * The lock of the message path, which takes several for each message. Zeroed, it is free.
+ *
+ * It is a biased lock. Once one thread has taken it many times in a row, that thread takes it with
+ * plain stores. Any other, usually the progress thread, then pays for both with membarrier().
  */
 #ifndef SHMBUF_BASE_LATCH_H
 #define SHMBUF_BASE_LATCH_H
@@ -9,7 +11,6 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <sys/single_threaded.h>
 
 enum latch_state {
 	LATCH_FREE,
@@ -18,40 +19,67 @@ enum latch_state {
 };
 
 struct latch {
+	/* The only thread that it is ever biased to, since that writes `owner_inside` unguarded. */
+	void *_Atomic owner;
+	_Atomic uint32_t owner_inside;
+	_Atomic bool biased;
+
+	/* An ordinary futex lock, which guards `biased` and the rest. */
 	_Atomic uint32_t state;
+	uint32_t streak;
+	void *last_holder;
 };
 
-SLOW_PATH void latch_wait(struct latch *latch);
-SLOW_PATH void latch_wake(struct latch *latch);
+SLOW_PATH void latch_lock_unbiased(struct latch *latch);
+SLOW_PATH void latch_unlock_unbiased(struct latch *latch);
+SLOW_PATH void latch_wake_revoker(struct latch *latch);
 
-static inline bool latch_try(struct latch *latch)
+static inline bool latch_is_owner(const struct latch *latch)
 {
-	uint32_t state = LATCH_FREE;
+	return atomic_load_explicit(&latch->owner, memory_order_relaxed) ==
+	       __builtin_thread_pointer();
+}
 
-	if (!__libc_single_threaded)
-		return atomic_compare_exchange_strong(&latch->state, &state, LATCH_HELD);
-	state = atomic_load_explicit(&latch->state, memory_order_relaxed);
-	atomic_store_explicit(&latch->state, LATCH_HELD, memory_order_relaxed);
-	return state == LATCH_FREE;
+/* Pairs with the wait in revoke_bias(). After the store, the latch may be freed. */
+static inline void latch_leave(struct latch *latch)
+{
+	bool revoked = !atomic_load_explicit(&latch->biased, memory_order_relaxed);
+
+	atomic_store_explicit(&latch->owner_inside, false, memory_order_release);
+	if (unlikely(revoked))
+		latch_wake_revoker(latch);
 }
 
 static inline void latch_lock(struct latch *latch)
 {
-	if (unlikely(!latch_try(latch)))
-		latch_wait(latch);
+	if (likely(latch_is_owner(latch) &&
+		   atomic_load_explicit(&latch->biased, memory_order_relaxed))) {
+		atomic_store_explicit(&latch->owner_inside, true, memory_order_relaxed);
+		/* The membarrier() in revoke_bias() makes this a full fence when it matters. */
+		atomic_signal_fence(memory_order_seq_cst);
+		if (likely(atomic_load_explicit(&latch->biased, memory_order_acquire)))
+			return;
+		latch_leave(latch);
+	}
+	latch_lock_unbiased(latch);
 }
 
 static inline void latch_unlock(struct latch *latch)
 {
-	if (__libc_single_threaded)
-		atomic_store_explicit(&latch->state, LATCH_FREE, memory_order_release);
-	else if (unlikely(atomic_exchange(&latch->state, LATCH_FREE) == LATCH_WANTED))
-		latch_wake(latch);
+	if (likely(latch_is_owner(latch) &&
+		   atomic_load_explicit(&latch->owner_inside, memory_order_relaxed)))
+		latch_leave(latch);
+	else
+		latch_unlock_unbiased(latch);
 }
 
+/* For its holder: whether another thread is waiting. */
 static inline bool latch_is_wanted(const struct latch *latch)
 {
-	return atomic_load_explicit(&latch->state, memory_order_relaxed) == LATCH_WANTED;
+	uint32_t state = atomic_load_explicit(&latch->state, memory_order_relaxed);
+
+	return state == LATCH_WANTED ||
+	       (state && atomic_load_explicit(&latch->owner_inside, memory_order_relaxed));
 }
 
 #endif

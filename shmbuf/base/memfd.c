@@ -42,22 +42,8 @@ static int cannot_map(uint64_t size)
 	return err == -EAGAIN ? -ENOMEM : err;
 }
 
-int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_t *inode)
+static int map_aligned(int fd, uint64_t offset, uint64_t size, void **data)
 {
-	int seals = fcntl(fd, F_GET_SEALS);
-	struct statfs system;
-	struct stat info;
-
-	if (seals < 0 || !(seals & F_SEAL_SHRINK))
-		return fail(EPERM, "the shared memory is not sealed, so it could shrink");
-	if (fstat(fd, &info) || fstatfs(fd, &system))
-		return cannot_map(size);
-	/* A hole in it would raise SIGBUS when the machine has no huge page left. */
-	if (system.f_type == HUGETLBFS_MAGIC)
-		return fail(EPERM, "the shared memory is in hugetlbfs");
-	if (!size || (uint64_t)info.st_size < size || (uint64_t)info.st_size - size < offset)
-		return fail(EBADMSG, "the shared memory is not of the size announced");
-
 	uint64_t length = round_up(size, getpagesize());
 	char *space = mmap(NULL, length + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
@@ -77,8 +63,46 @@ int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_
 		munmap(space, lead);
 	munmap(space + lead + length, HUGE_PAGE - lead);
 	*data = space + lead;
-	*inode = info.st_ino;
 	return 0;
+}
+
+int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_t *inode)
+{
+	int seals = fcntl(fd, F_GET_SEALS);
+	struct statfs system;
+	struct stat info;
+
+	if (seals < 0 || !(seals & F_SEAL_SHRINK))
+		return fail(EPERM, "the shared memory is not sealed, so it could shrink");
+	if (fstat(fd, &info) || fstatfs(fd, &system))
+		return cannot_map(size);
+	/* A hole in it would raise SIGBUS when the machine has no huge page left. */
+	if (system.f_type == HUGETLBFS_MAGIC)
+		return fail(EPERM, "the shared memory is in hugetlbfs");
+	if (!size || (uint64_t)info.st_size < size || (uint64_t)info.st_size - size < offset)
+		return fail(EBADMSG, "the shared memory is not of the size announced");
+
+	*inode = info.st_ino;
+	if (size >= HUGE_PAGE)
+		return map_aligned(fd, offset, size, data);
+
+	void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)offset);
+
+	if (pages == MAP_FAILED)
+		return cannot_map(size);
+	*data = pages;
+	return 0;
+}
+
+int memfd_map_unforked(int fd, uint64_t size, void **data, uint64_t *inode)
+{
+	fork_block();
+	int err = memfd_map(fd, size, data, inode);
+
+	if (!err)
+		madvise(*data, size, MADV_DONTFORK);
+	fork_unblock();
+	return err;
 }
 
 /* MADV_COLLAPSE needs one small page in the range. It would only have to copy any more. */
@@ -99,6 +123,7 @@ int memfd_commit(int fd, uint64_t offset, char *data, uint64_t size)
 		error_record_errno("cannot commit %s of shared memory", format_size(size).text);
 		return -ENOMEM;
 	}
-	madvise(data, size, MADV_POPULATE_WRITE);
+	if (data)
+		madvise(data, size, MADV_POPULATE_WRITE);
 	return 0;
 }

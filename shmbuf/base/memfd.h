@@ -10,8 +10,11 @@
 /* Returns a descriptor from fd_own(), or a negative errno. No memory is committed yet. */
 int memfd_create_sealed(const char *name, uint64_t size);
 
-/* Check that `fd` is sealed and holds `size` bytes, and map them at a huge-page boundary. */
+/* Check that `fd` is sealed and holds `size` bytes, and map them, aligned for huge pages. */
 int memfd_map(int fd, uint64_t size, void **data, uint64_t *inode);
+
+/* The same, for memory that a forked child does not inherit. */
+int memfd_map_unforked(int fd, uint64_t size, void **data, uint64_t *inode);
 
 /* The same for the `size` bytes from `offset`, which is a multiple of HUGE_PAGE. */
 int memfd_map_range(int fd, uint64_t offset, uint64_t size, void **data, uint64_t *inode);
@@ -26,7 +29,8 @@ static inline bool memfd_commit_huge(int fd, uint64_t offset, char *data)
 	return memfd_seed_huge(fd, offset) && memfd_collapse_huge(data);
 }
 
-/* Back a mapped range with small pages. @return 0, or -ENOMEM. */
+/* Back a range with small pages, and map them at `data` unless that is NULL. @return 0, or -ENOMEM.
+ */
 int memfd_commit(int fd, uint64_t offset, char *data, uint64_t size);
 
 #endif

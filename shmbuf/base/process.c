@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 _Atomic uint32_t process_fork_stamp;
@@ -63,6 +64,14 @@ void fd_close(int fd)
 	fd_disown(fd);
 	close(fd);
 	fork_unblock();
+}
+
+/* Descriptors are numbered from the lowest free one, so a high one means that many are open. */
+bool fds_are_scarce(int fd)
+{
+	struct rlimit limit;
+
+	return !getrlimit(RLIMIT_NOFILE, &limit) && (rlim_t)fd >= limit.rlim_cur / 4;
 }
 
 /*

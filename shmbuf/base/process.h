@@ -38,6 +38,9 @@ void fd_disown(int fd);
 /* Close a descriptor that fd_own() has. Does nothing for a negative one. */
 void fd_close(int fd);
 
+/* Whether, given a descriptor that has just been made, one that is only useful should be spared. */
+bool fds_are_scarce(int fd);
+
 /* `fd = OWNED_FD(socket(...));` keeps errno. */
 #define OWNED_FD(call) (fork_block(), fd_own_and_unblock(call))
 int fd_own_and_unblock(int fd);

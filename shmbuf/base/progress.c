@@ -302,6 +302,14 @@ static struct slot *slot_of(const struct progress_task *task)
 	return added ? &progress.slots[task->slot] : NULL;
 }
 
+void progress_watch(struct progress_task *task, int fd)
+{
+	pthread_mutex_lock(&progress.lock);
+	progress.slots[task->slot].fd = fd;
+	wake_thread();
+	pthread_mutex_unlock(&progress.lock);
+}
+
 void progress_remove(struct progress_task *task)
 {
 	pthread_mutex_lock(&progress.lock);

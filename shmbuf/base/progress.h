@@ -22,6 +22,9 @@ struct progress_task {
 /* Run `task` whenever `fd`, which may be -1, is readable, and when it is scheduled. */
 int progress_add(struct progress_task *task, int fd);
 
+/* Give a descriptor to a task that was added with none. This cannot fail. */
+void progress_watch(struct progress_task *task, int fd);
+
 /*
  * On return the task is not running, unless it is the caller, and its descriptor may be closed.
  * Hold no lock that it takes. Does nothing for a task that has not been added.

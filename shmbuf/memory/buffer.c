@@ -2,7 +2,9 @@
 
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
+#include "shmbuf/base/util.h"
 #include "shmbuf/memory/fence.h"
+#include "shmbuf/memory/forks.h"
 
 #include <stdlib.h>
 
@@ -12,11 +14,11 @@ struct wrapped {
 	void *context;
 };
 
-static void finish_wrapped(struct shmbuf_buffer *buffer, bool held_across_fork)
+static void finish_wrapped(struct shmbuf_buffer *buffer, bool in_doubt)
 {
 	struct wrapped *wrapped = (struct wrapped *)buffer;
 
-	(void)held_across_fork;
+	(void)in_doubt;
 	if (wrapped->release)
 		wrapped->release(wrapped->context);
 	free(wrapped);
@@ -57,26 +59,33 @@ static bool drop_reference(struct shmbuf_buffer *buffer)
 	       atomic_fetch_sub_explicit(&buffer->refs, 1, memory_order_acq_rel) == 1;
 }
 
+void buffer_finish(struct shmbuf_buffer *buffer, bool gpu_work_is_ordered)
+{
+	if (buffer->mirror ||
+	    (!gpu_work_is_ordered && buffer->segment && segment_gpu_visible(buffer->segment)))
+		fence_defer_buffer(buffer);
+	else
+		buffer->finish(buffer, buffer->in_doubt);
+}
+
 static void unref(struct shmbuf_buffer *buffer, bool gpu_work_is_ordered)
 {
 	if (!buffer || !drop_reference(buffer))
 		return;
 
 	bool forked = buffer->fork_stamp != fork_stamp();
-	bool inherited = forked && is_inherited(buffer->fork_stamp);
 
 	/* A shared block is the parent's to release. Wrapped memory is the child's own copy. */
-	if (inherited && buffer->segment)
-		return;
-	if (buffer->record && buffer->pool)
-		__atomic_store_n(&buffer->record->buffer.role, ROLE_LENT, __ATOMIC_RELAXED);
-	if (!inherited && (buffer->mirror || (!gpu_work_is_ordered && buffer->segment &&
-					      segment_gpu_visible(buffer->segment)))) {
-		buffer->held_across_fork = forked;
-		fence_defer_buffer(buffer);
+	if (unlikely(forked && is_inherited(buffer->fork_stamp))) {
+		if (!buffer->segment)
+			buffer->finish(buffer, false);
 		return;
 	}
-	buffer->finish(buffer, forked);
+	if (buffer->record && buffer->pool)
+		__atomic_store_n(&buffer->record->buffer.role, ROLE_LENT, __ATOMIC_RELAXED);
+	if (unlikely(forked) && buffer->segment && forks_defer(buffer))
+		return;
+	buffer_finish(buffer, gpu_work_is_ordered);
 }
 
 void shmbuf_buffer_unref(struct shmbuf_buffer *buffer)

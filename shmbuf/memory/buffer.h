@@ -13,15 +13,18 @@ struct shmbuf_buffer {
 	char *data;
 	uint64_t size;
 
-	/* Runs once no handle and no queued GPU work can reach the memory. */
-	void (*finish)(struct shmbuf_buffer *buffer, bool held_across_fork);
+	/* Runs once no handle, forked child or queued GPU work is known to reach the memory. */
+	void (*finish)(struct shmbuf_buffer *buffer, bool in_doubt);
 
 	struct segment *segment;      /* NULL for wrapped memory */
 	struct shmbuf_pool *pool;     /* NULL unless this process allocated it */
 	struct status_record *record; /* NULL for wrapped memory */
 	void *mirror;		      /* cudadrv's */
-	bool held_across_fork;
-	struct shmbuf_buffer *next_fenced;
+
+	/* While it waits for forked children (forks.h), or at the release fence (fence.h). */
+	bool in_doubt; /* a child that could not be followed may read it */
+	uint32_t release_stamp;
+	struct shmbuf_buffer *next_deferred;
 };
 
 /* Make the first handle to a block whose `data`, `finish`, `pool` and `record` are set. */
@@ -32,6 +35,7 @@ static inline void buffer_start(struct shmbuf_buffer *buffer, struct segment *se
 
 	atomic_store_explicit(&buffer->refs, 1, memory_order_relaxed);
 	buffer->fork_stamp = fork_stamp();
+	buffer->in_doubt = false;
 	buffer->device = segment->device;
 	buffer->size = size;
 	buffer->segment = segment;
@@ -83,5 +87,8 @@ status_describe(struct status_buffer *record, const struct shmbuf_tensor *tensor
  * work some other way. Otherwise the same as shmbuf_buffer_unref().
  */
 void buffer_unref_ordered(struct shmbuf_buffer *buffer);
+
+/* The rest of a release, once no forked child can read the buffer. */
+void buffer_finish(struct shmbuf_buffer *buffer, bool gpu_work_is_ordered);
 
 #endif

@@ -34,8 +34,8 @@ ON_FORK_CHILD(forget_fences)
 void fence_defer_buffer(struct shmbuf_buffer *buffer)
 {
 	waiting_bytes += buffer->size;
-	buffer->next_fenced = unfenced;
-	while (!atomic_compare_exchange_weak(&unfenced, &buffer->next_fenced, buffer))
+	buffer->next_deferred = unfenced;
+	while (!atomic_compare_exchange_weak(&unfenced, &buffer->next_deferred, buffer))
 		;
 	fence_has_work = true;
 }
@@ -56,8 +56,8 @@ uint64_t fence_waiting_bytes(void)
 static void move_buffers(struct shmbuf_buffer *from, struct shmbuf_buffer **to)
 {
 	for (struct shmbuf_buffer *next; from; from = next) {
-		next = from->next_fenced;
-		from->next_fenced = *to;
+		next = from->next_deferred;
+		from->next_deferred = *to;
 		*to = from;
 	}
 }
@@ -84,7 +84,7 @@ static void start_batch(void)
 		return;
 	}
 	for (struct shmbuf_buffer *buffer = batch->buffers, *next; buffer; buffer = next) {
-		next = buffer->next_fenced;
+		next = buffer->next_deferred;
 		waiting_bytes -= buffer->size;
 		fence_defer_buffer(buffer);
 	}
@@ -107,12 +107,12 @@ void fence_collect_now(bool wait)
 	pthread_mutex_unlock(&lock);
 
 	for (struct shmbuf_buffer *next; passed; passed = next) {
-		next = passed->next_fenced;
+		next = passed->next_deferred;
 		waiting_bytes -= passed->size;
 		if (passed->mirror)
 			gpu_hooks.drop_mirror(passed);
 		passed->mirror = NULL;
-		passed->finish(passed, passed->held_across_fork);
+		passed->finish(passed, passed->in_doubt);
 	}
 	for (struct segment *segment = atomic_exchange(&dropped_segments, NULL), *next; segment;
 	     segment = next) {

@@ -187,6 +187,7 @@ int heap_alloc(struct heap *heap, uint64_t size, struct block **out)
 	if (!segment->live)
 		heap->cached -= segment->identity.size;
 	segment_add_live(segment, (int64_t)size);
+	block->slab->used = true;
 	heap->live += size;
 	heap->peak_live = MAX(heap->peak_live, heap->live);
 	block->holds = 1;
@@ -202,8 +203,10 @@ void heap_free(struct heap *heap, struct block *block)
 	segment_add_live(slab->segment, -(int64_t)block->extent.size);
 	if (!slab->segment->live)
 		heap->cached += slab->segment->identity.size;
+	slab->used = true;
 	if (block->extent.size != heap->recycled_size || slab->retired) {
-		make_hole(heap, block);
+		if (!block->in_doubt)
+			make_hole(heap, block);
 		return;
 	}
 	/*
@@ -228,11 +231,31 @@ SLOW_PATH void heap_retire(struct heap *heap, struct slab *slab)
 	heap->class_size[slab->size_class] -= slab->segment->identity.size;
 }
 
+void heap_release_holes(struct heap *heap, struct slab *slab)
+{
+	struct segment *segment = slab->segment;
+
+	for (const struct block *block = slab->first; block; block = block->after)
+		if (block->is_hole)
+			host_release_pages(segment, block->buffer.data - segment->data,
+					   block->extent.size);
+
+	uint64_t size = segment->identity.size;
+	uint64_t released = size - MIN(size, MAX(host_resident_bytes(segment), segment->live));
+
+	heap->size += slab->released - released;
+	segment->record->segment.released = slab->released = released;
+}
+
 void heap_remove(struct heap *heap, struct slab *slab, struct slab_list *dropped)
 {
 	heap_retire(heap, slab);
-	block_discard(heap, slab->first);
-	heap->size -= slab->segment->identity.size;
+	for (struct block *block = slab->first, *next; block; block = next) {
+		next = block->after;
+		block->in_doubt = false;
+		block_discard(heap, block);
+	}
+	heap->size -= slab->segment->identity.size - slab->released;
 	heap->cached -= slab->segment->identity.size;
 	TAILQ_REMOVE(&heap->slabs, slab, all);
 	TAILQ_INSERT_TAIL(dropped, slab, all);

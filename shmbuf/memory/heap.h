@@ -15,6 +15,7 @@ struct block {
 	struct shmbuf_buffer buffer;
 	uint32_t holds; /* one for all of its handles, and one for each loan; 0 when it is free */
 	bool is_hole;	/* free, and not among the recycled */
+	bool in_doubt;	/* a process that has vanished may read it, so it never becomes a hole */
 	struct extent extent;
 	struct slab *slab;
 	struct block *before, *after; /* by address */
@@ -26,7 +27,11 @@ struct slab {
 	struct segment *segment;
 	struct block *first;
 	unsigned size_class;
-	bool retired;
+	bool retired;	   /* nothing more is allocated from it */
+	bool in_doubt;	   /* it has such a block */
+	bool used;	   /* a block has come or gone since the pool last looked */
+	int64_t used_ns;   /* when it last found so */
+	uint64_t released; /* of a retired one: the bytes that the kernel has taken back */
 	TAILQ_ENTRY(slab) all;
 };
 
@@ -34,7 +39,8 @@ TAILQ_HEAD(slab_list, slab);
 
 struct heap {
 	struct slab_list slabs; /* oldest first */
-	uint64_t size, live, peak_live;
+	uint64_t size;		/* of the slabs, less what they have released */
+	uint64_t live, peak_live;
 	uint64_t cached; /* in slabs with no live block */
 	uint64_t class_size[SIZE_CLASSES];
 
@@ -62,6 +68,9 @@ int heap_alloc(struct heap *heap, uint64_t size, struct block **out);
 void heap_free(struct heap *heap, struct block *block);
 
 void heap_retire(struct heap *heap, struct slab *slab);
+
+/* Give the free pages of a retired host slab back to the kernel. */
+void heap_release_holes(struct heap *heap, struct slab *slab);
 
 /* Move a slab with no live block to `dropped`. The caller destroys its segment and frees it. */
 void heap_remove(struct heap *heap, struct slab *slab, struct slab_list *dropped);

@@ -8,7 +8,11 @@
 #include "shmbuf/memory/placement.h"
 #include "shmbuf/memory/segment.h"
 
+#include <fcntl.h>
+#include <stdio.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 /* Left for the rest of the program, which would otherwise be killed at its next page fault. */
 #define SAFETY_MARGIN (24 * MIB)
@@ -110,6 +114,44 @@ static int commit(struct segment *segment, struct placer *placer)
 		try_huge = segment->record->segment.huge > huge_before;
 	}
 	return 0;
+}
+
+void host_release_pages(struct segment *segment, uint64_t offset, uint64_t size)
+{
+	uint64_t page = getpagesize(), start = round_up(offset, page);
+	uint64_t end = (offset + size) / page * page;
+
+	if (start < end)
+		fallocate(segment->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)start,
+			  (off_t)(end - start));
+}
+
+uint64_t host_resident_bytes(const struct segment *segment)
+{
+	struct stat info;
+
+	return fstat(segment->fd, &info) ? segment->identity.size : (uint64_t)info.st_blocks * 512;
+}
+
+/*
+ * Every descriptor and mapping of a segment, in any process, refers to the open file description
+ * that its owner made. So a lock on that lasts as long as they do, and a new description sees it.
+ */
+int host_open_probe(const struct segment *segment)
+{
+	char path[64];
+
+	snprintf(path, sizeof(path), "/proc/thread-self/fd/%d", segment->fd);
+	if (fcntl(segment->fd, F_OFD_SETLK, &(struct flock){ .l_type = F_RDLCK }))
+		return -1;
+	return OWNED_FD(open(path, O_RDONLY | O_CLOEXEC));
+}
+
+bool host_is_in_use(int probe)
+{
+	struct flock lock = { .l_type = F_WRLCK };
+
+	return !fcntl(probe, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
 }
 
 static int host_import(struct segment *segment)

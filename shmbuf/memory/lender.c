@@ -28,33 +28,36 @@ void lender_remove(struct lender *lender)
 	pthread_rwlock_unlock(&lock);
 }
 
-static void settle_all(bool may_lock)
+void lenders_reclaim(void)
 {
 	struct lender *lender;
 
 	pthread_rwlock_rdlock(&lock);
 	LIST_FOREACH(lender, &lenders, all)
-		lender->settle(lender, may_lock);
+		lender->reclaim(lender);
 	pthread_rwlock_unlock(&lock);
-}
-
-void lenders_settle(void)
-{
-	settle_all(true);
 }
 
 void lenders_note_dropped_segments(void)
 {
+	struct lender *lender;
+
 	segments_dropped++;
-	settle_all(false);
+	pthread_rwlock_rdlock(&lock);
+	LIST_FOREACH(lender, &lenders, all)
+		if (lender->segments_dropped)
+			lender->segments_dropped(lender);
+	pthread_rwlock_unlock(&lock);
 }
 
-void lenders_list_holders(const struct shmbuf_pool *pool, FILE *text)
+uint64_t lenders_list_holders(const struct shmbuf_pool *pool, FILE *text)
 {
 	struct lender *lender;
+	uint64_t own_bytes = 0;
 
 	pthread_rwlock_rdlock(&lock);
 	LIST_FOREACH(lender, &lenders, all)
-		lender->list_holders(lender, pool, text);
+		own_bytes += lender->list_holders(lender, pool, text);
 	pthread_rwlock_unlock(&lock);
+	return own_bytes;
 }

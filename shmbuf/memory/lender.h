@@ -1,4 +1,4 @@
-/* How a pool's blocks are lent to other processes, and how it asks for them back. */
+/* How a pool's blocks are lent to other processes, and how it gets them back. */
 #ifndef SHMBUF_MEMORY_LENDER_H
 #define SHMBUF_MEMORY_LENDER_H
 
@@ -10,20 +10,32 @@
 void block_begin_loan(struct shmbuf_buffer *buffer);
 
 /*
- * With `retire`, someone may still be using the block, so nothing more is allocated from its
- * segment. The last handle ends its own hold this way too.
+ * With `in_doubt`, someone may still be reading the block. It is then never reused, and its segment
+ * is retired: nothing more is allocated from it. The last handle ends its own hold this way too.
  */
-void block_end_loan(struct shmbuf_buffer *buffer, bool retire);
+void block_end_loan(struct shmbuf_buffer *buffer, bool in_doubt);
+
+/* Whether its pool has been destroyed, and so has no use for it. */
+bool block_is_unwanted(const struct shmbuf_buffer *buffer);
+
+/* Whether only loans keep a block of this process out of reuse. */
+static inline bool block_has_no_handle(const struct shmbuf_buffer *buffer)
+{
+	return __atomic_load_n(&buffer->record->buffer.role, __ATOMIC_RELAXED) == ROLE_LENT;
+}
 
 struct lender {
-	/*
-	 * End the loans that have come back, and tell peers about segments that are gone. Without
-	 * `may_lock`, the caller may be inside this very lender.
-	 */
-	void (*settle)(struct lender *lender, bool may_lock);
+	/* End the loans that have come back. */
+	void (*reclaim)(struct lender *lender);
 
-	/* Append ", SIZE with WHOM" for each peer that has blocks of `pool`. */
-	void (*list_holders)(struct lender *lender, const struct shmbuf_pool *pool, FILE *text);
+	/* Optional: arrange to tell peers that segments are gone. Any locks may be held. */
+	void (*segments_dropped)(struct lender *lender);
+
+	/*
+	 * Append ", SIZE with WHOM" for each peer that has blocks of `pool`. Returns the bytes that
+	 * will not come back while this process waits, because it is that peer itself.
+	 */
+	uint64_t (*list_holders)(struct lender *lender, const struct shmbuf_pool *pool, FILE *text);
 
 	LIST_ENTRY(lender) all;
 };
@@ -32,11 +44,24 @@ struct lender {
 void lender_add(struct lender *lender);
 void lender_remove(struct lender *lender);
 
-void lenders_settle(void);
-void lenders_list_holders(const struct shmbuf_pool *pool, FILE *text);
+void lenders_reclaim(void);
+uint64_t lenders_list_holders(const struct shmbuf_pool *pool, FILE *text);
 
 /* When this changes, a lender asks segment_exists() about each segment that its peers know. */
 extern _Atomic uint32_t segments_dropped;
 void lenders_note_dropped_segments(void);
+
+/*
+ * Back-pressure. Between these calls, an allocation by this thread that finds its pool full waits
+ * for memory that other processes have. It fails with -ETIMEDOUT at the deadline, and still with
+ * -ENOMEM if none can come.
+ */
+struct pool_wait {
+	struct deadline deadline;
+	int (*before_sleep)(struct pool_wait *wait); /* optional; an error ends the wait */
+};
+
+void pool_wait_begin(struct pool_wait *wait);
+void pool_wait_end(void);
 
 #endif

@@ -2,6 +2,7 @@ lib_deps += dependency('numa')
 
 lib_sources += files(
   'fence.c',
+  'forks.c',
   'headroom.c',
   'host_memory.c',
   'lender.c',

@@ -75,6 +75,13 @@ int pool_options_resolve(const struct shmbuf_pool_options *options, struct shmbu
 	return err;
 }
 
+bool pool_options_expire(const struct shmbuf_pool_options *options)
+{
+	const char *limit = getenv("SHMBUF_CACHE");
+
+	return !(limit && *limit) && !(options && (options->pinned || options->cache_limit));
+}
+
 struct default_pool {
 	struct shmbuf_pool_options key;
 	struct shmbuf_pool *pool;

@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 
 /* Guarded by fork_block(). */
 static LIST_HEAD(, segment) segments;
@@ -109,14 +108,6 @@ int segment_create(const struct shmbuf_pool_options *options, uint64_t size, uin
 	return 0;
 }
 
-/* Descriptors are numbered from the lowest free one, so a high one means that many are open. */
-static bool descriptors_are_scarce(int fd)
-{
-	struct rlimit limit;
-
-	return !getrlimit(RLIMIT_NOFILE, &limit) && (rlim_t)fd >= limit.rlim_cur / 4;
-}
-
 int segment_import(int fd, const struct segment_identity *identity, struct segment **out)
 {
 	struct segment *segment = segment_new();
@@ -133,13 +124,18 @@ int segment_import(int fd, const struct segment_identity *identity, struct segme
 		return err;
 	}
 	/* The mapping holds the memory. The fd only serves private views and the admin commands. */
-	if (descriptors_are_scarce(fd)) {
+	if (fds_are_scarce(fd)) {
 		fd_close(fd);
 		segment->fd = -1;
 	}
 	segment_publish(segment);
 	*out = segment;
 	return 0;
+}
+
+bool segments_exist(void)
+{
+	return !LIST_EMPTY(&segments);
 }
 
 bool segment_exists(uint32_t serial)

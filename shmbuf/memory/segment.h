@@ -21,10 +21,11 @@ struct segment {
 	int fd;		 /* from fd_own(); -1 once a borrower has closed it to save descriptors */
 	int device;	 /* as this process numbers it */
 	uint32_t serial; /* unique among the segments that this process ever had */
-	uint32_t status_index; /* of `record` */
-	_Atomic bool pinned;   /* registered with CUDA in this process */
-	uint64_t live;	       /* bytes in blocks that are out; guarded by its pool or link */
-	void *gpu_state;       /* cudadrv's */
+	uint32_t status_index;	     /* of `record` */
+	_Atomic bool pinned;	     /* registered with CUDA in this process */
+	_Atomic bool pinned_by_peer; /* of this process's own: a borrower has said so */
+	uint64_t live;		     /* bytes in blocks that are out; guarded by its pool or link */
+	void *gpu_state;	     /* cudadrv's */
 	struct status_record *record;
 	LIST_ENTRY(segment) all;
 	struct segment *next_fenced;
@@ -52,6 +53,22 @@ struct memory_kind {
 /* @return 0, or -ENOMEM if the machine or the cgroup cannot spare `size` more bytes. */
 int host_check_headroom(uint64_t size);
 
+/*
+ * Give the whole pages in a range of this process's own host segment back to the kernel, whoever
+ * maps them. They must never be used again, as a GPU that has them pinned would not see new ones.
+ */
+void host_release_pages(struct segment *segment, uint64_t offset, uint64_t size);
+
+/* The bytes that the kernel has for it, not counting those that only a pin keeps. */
+uint64_t host_resident_bytes(const struct segment *segment);
+
+/*
+ * A descriptor through which host_is_in_use() can tell, after the segment has been destroyed here,
+ * whether any process or socket still has it. -1 if there can be none.
+ */
+int host_open_probe(const struct segment *segment);
+bool host_is_in_use(int probe);
+
 extern const struct memory_kind host_memory;
 const struct memory_kind *memory_kind_of(int device);
 
@@ -67,6 +84,9 @@ int segment_import(int fd, const struct segment_identity *identity, struct segme
  */
 void segment_destroy(struct segment *segment);
 void segment_destroy_now(struct segment *segment);
+
+/* Whether this process has any. Needs fork_block(). */
+bool segments_exist(void);
 
 /* Whether the segment with this serial still takes part in sharing. */
 bool segment_exists(uint32_t serial);

@@ -54,6 +54,7 @@ struct status_header {
 struct status_pool {
 	uint64_t budget;
 	uint64_t cache_limit;
+	uint64_t dropped; /* in segments that it has dropped, and that others still keep alive */
 	int32_t device;
 	char label[64];
 };
@@ -61,11 +62,12 @@ struct status_pool {
 struct status_segment {
 	uint64_t id; /* the same in every process: the memfd's inode, or random for a GPU's */
 	uint64_t size;
-	uint64_t address; /* in this process */
-	uint64_t live;	  /* bytes in blocks: all that are out if owned, else those borrowed */
-	uint64_t huge;	  /* bytes that the owner got on huge pages */
-	uint32_t pool;	  /* the index of its pool's record; 0 if it is a peer's segment */
-	int32_t fd;	  /* -1 if this process only maps it */
+	uint64_t address;  /* in this process */
+	uint64_t live;	   /* bytes in blocks: all that are out if owned, else those borrowed */
+	uint64_t huge;	   /* bytes that the owner got on huge pages */
+	uint64_t released; /* bytes of a retired one that the owner has given back to the kernel */
+	uint32_t pool;	   /* the index of its pool's record; 0 if it is a peer's segment */
+	int32_t fd;	   /* -1 if this process only maps it */
 	int32_t device;
 	int32_t placement; /* enum shmbuf_placement, as asked for */
 	int32_t node;	   /* the node that this meant, or -1 */

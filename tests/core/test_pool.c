@@ -195,21 +195,40 @@ static void allocate_from_inherited(void *pool)
 	assert_fails(shmbuf_pool_alloc(pool, 1, &refused), EBADF, "parent process");
 }
 
-TEST(a_block_held_across_a_fork_is_retired)
+/* As a daemon does. */
+static void close_descriptors_and_sleep(void *unused)
+{
+	(void)unused;
+	for (int fd = 3; fd < 1024; fd++)
+		close(fd);
+	pause();
+}
+
+TEST(a_block_held_across_a_fork_comes_back_when_the_child_has_gone)
 {
 	struct shmbuf_pool *pool = new_pool((struct shmbuf_pool_options){ 0 });
-	struct shmbuf_buffer *buffer = allocate(pool, 64), *other = allocate(pool, 64);
+	struct shmbuf_buffer *buffer = allocate(pool, 64);
 	char *data = strcpy(shmbuf_buffer_data(buffer), "before the fork");
+	int fds = count_open_fds();
 
 	child_join(child_start(use_inherited, buffer));
 	child_join(child_start(allocate_from_inherited, pool));
+
+	pid_t reader = child_start(close_descriptors_and_sleep, NULL);
+
 	shmbuf_buffer_unref(buffer);
+
+	pid_t later = child_start(close_descriptors_and_sleep, NULL);
+
 	buffer = allocate(pool, 64);
-	assert_ptr_not_equal(shmbuf_buffer_data(buffer), data);
-	assert_int_equal(stats_of(pool).retired, 2 * MIB - SHMBUF_ALIGNMENT);
-	shmbuf_buffer_unref(other);
-	assert_int_equal(stats_of(pool).retired, 0);
+	assert_ptr_equal(shmbuf_buffer_data(buffer), data + SHMBUF_ALIGNMENT);
 	shmbuf_buffer_unref(buffer);
+	assert_int_equal(stats_of(pool).live, SHMBUF_ALIGNMENT);
+	child_kill(reader);
+	assert_int_equal(stats_of(pool).live, 0);
+	assert_int_equal(stats_of(pool).idle, 2 * MIB);
+	child_kill(later);
+	assert_eventually(count_open_fds() == fds);
 	shmbuf_pool_destroy(pool);
 }
 
@@ -301,7 +320,7 @@ int main(void)
 		cmocka_unit_test(a_small_block_does_not_keep_a_large_segment),
 		cmocka_unit_test(a_large_segment_is_committed_whole),
 		cmocka_unit_test(a_pool_goes_with_its_last_buffer),
-		cmocka_unit_test(a_block_held_across_a_fork_is_retired),
+		cmocka_unit_test(a_block_held_across_a_fork_comes_back_when_the_child_has_gone),
 		cmocka_unit_test(threads_share_a_pool),
 		cmocka_unit_test(the_environment_gives_the_default_budget),
 		cmocka_unit_test(a_node_that_does_not_exist_is_named),

@@ -87,15 +87,21 @@ struct holdings holdings_count(void)
 	/* The status page stays for the life of the process. */
 	status_free(status_claim());
 	shmbuf_pool_trim(NULL);
-	return (struct holdings){ count_open_fds(),
-				  count_mappings("/memfd:") + count_mappings("[io_uring]") };
+
+	int fds = count_open_fds();
+
+	return (struct holdings){ fds, count_mappings("/memfd:") + count_mappings("[io_uring]") };
 }
 
+/* A peer that has yet to be reaped keeps a closed link's memory for a few seconds. */
 void assert_holdings(struct holdings before)
 {
 	struct holdings now = holdings_count();
 
-	if (now.fds != before.fds || now.shared_mappings != before.shared_mappings)
-		fail_msg("%d descriptors and %d shared mappings have become %d and %d", before.fds,
-			 before.shared_mappings, now.fds, now.shared_mappings);
+	for (int tries = 0; memcmp(&now, &before, sizeof(now)) != 0; now = holdings_count()) {
+		if (++tries == 1000)
+			fail_msg("%d descriptors and %d shared mappings have become %d and %d",
+				 before.fds, before.shared_mappings, now.fds, now.shared_mappings);
+		usleep(10000);
+	}
 }

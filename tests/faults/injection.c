@@ -1,6 +1,8 @@
 /* Each function fails with an error that its manual gives for a shortage or a bad disk. */
 #include "tests/faults/injection.h"
 
+#include "shmbuf/base/progress.h"
+
 #include <errno.h>
 #include <zlib.h>
 #include <zstd_errors.h>
@@ -9,7 +11,7 @@ struct injection injection;
 
 static bool fails(const char *name, int code)
 {
-	if (!injection.armed)
+	if (on_progress_thread() || !injection.armed)
 		return false;
 	if (--injection.countdown == 0)
 		injection.failed = name;

@@ -48,6 +48,9 @@ static struct shmbuf_channel_options begin(unsigned seed)
 	}
 	self.at_start = holdings_count();
 	assert_ok(shmbuf_pool_create(NULL, &self.host));
+	if (accounts->on_gpu)
+		assert_ok(shmbuf_pool_create(
+			&(struct shmbuf_pool_options){ .device = SHMBUF_CUDA(0) }, &self.device));
 	return (struct shmbuf_channel_options){ .depth = STORM_DEPTH,
 						.pool = self.host,
 						.stay_open = true };
@@ -66,7 +69,7 @@ static void end(void)
 	for (size_t i = 0; i < HELD; i++)
 		let_go(&self.held[i]);
 	shmbuf_pool_destroy(self.host);
-	shmbuf_pool_trim(self.device);
+	shmbuf_pool_destroy(self.device);
 	assert_holdings(self.at_start);
 }
 
@@ -188,9 +191,9 @@ void run_hub(void *unused)
 		hub_receive(1e-3);
 	while (hub_receive(0) != -ETIMEDOUT)
 		;
-	shmbuf_pool_trim(self.host);
+	/* Forked readers may still be at work. */
 	if (accounts->mode != SHMBUF_LATEST)
-		assert_int_equal(stats_of(self.host).size, 0);
+		assert_eventually((shmbuf_pool_trim(self.host), stats_of(self.host).size == 0));
 	end();
 }
 

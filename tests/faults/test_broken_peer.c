@@ -33,14 +33,15 @@ static void send_and_corrupt(struct shmbuf_channel *channel)
 	int err = 0;
 
 	patterned_make(&message, random_below(10), NULL, NULL);
-	for (int tries = 0; tries < TRIES && channel->link_count && (!err || err == -ETIMEDOUT);
-	     tries++) {
-		struct link_half *own = channel->links[0]->own;
+	for (int tries = 0; tries < TRIES && (!err || err == -ETIMEDOUT); tries++) {
+		channel_lock(channel);
+		for (int i = 0; i < 50 && channel->link_count; i++) {
+			struct link_half *own = channel->links[0]->own;
 
-		for (int i = 0; i < 50; i++) {
 			corrupt_briefly((uint8_t *)&own->queue[random_below(DEPTH)], CACHE_LINE);
 			corrupt_briefly((uint8_t *)own->next_loan, CACHE_LINE);
 		}
+		channel_unlock(channel);
 		err = shmbuf_channel_send(channel, &message, &keep, 0);
 	}
 	shmbuf_message_release(&message);

@@ -81,7 +81,8 @@ static void send_message(struct fixture *fixture, struct shmbuf_channel *channel
 
 	int err = shmbuf_channel_send(channel, &message, &options, 0);
 
-	require(!err || err == -ETIMEDOUT || err == -EPIPE || err == -EOWNERDEAD);
+	require(!err || err == -ETIMEDOUT || err == -EPIPE || err == -ENOTCONN ||
+		err == -EOWNERDEAD);
 	shmbuf_message_release(&message);
 }
 
@@ -113,7 +114,8 @@ static void forge_return(struct fixture *fixture, struct link_half *own)
 	struct return_cursor cursor = { .count = take_below(fixture, 8) };
 	uint32_t loan = take_below(fixture, 256);
 
-	own->returns[return_index(cursor)] = return_word(cursor, loan & 128, loan % 128);
+	own->returns[return_index(cursor)] =
+		return_word(cursor, (loan << (LOAN_BITS - 6)) & RETURN_FLAGS, loan % 64);
 }
 
 static int open_any_descriptor(struct fixture *fixture)
@@ -190,19 +192,30 @@ static void take_all(struct shmbuf_channel *channel)
 		shmbuf_message_release(&message);
 }
 
+/* The lock keeps the progress thread from freeing the link meanwhile. */
+static void corrupt_link(struct fixture *fixture, enum move move)
+{
+	channel_lock(fixture->rogue);
+
+	struct link *link = rogues_link(fixture);
+
+	if (move == SCRIBBLE && link)
+		scribble(fixture, link->own);
+	else if (move == RECORD && link && !link_has_ended(link))
+		send_record(fixture, link->socket);
+	else if (move == FORGE_RETURN && link)
+		forge_return(fixture, link->own);
+	channel_unlock(fixture->rogue);
+}
+
 static void make_move(struct fixture *fixture)
 {
 	enum move move = take_below(fixture, MOVE_END);
-	struct link *link = rogues_link(fixture);
 
 	if (move == SEND) {
 		send_message(fixture, fixture->rogue, fixture->rogues_pool);
-	} else if (move == SCRIBBLE && link) {
-		scribble(fixture, link->own);
-	} else if (move == RECORD && link && !link_has_ended(link)) {
-		send_record(fixture, link->socket);
-	} else if (move == FORGE_RETURN && link) {
-		forge_return(fixture, link->own);
+	} else if (move == SCRIBBLE || move == RECORD || move == FORGE_RETURN) {
+		corrupt_link(fixture, move);
 	} else if (move == VICTIM_RECEIVES) {
 		shmbuf_channel_prepare_poll(fixture->victim);
 		victim_receives(fixture);

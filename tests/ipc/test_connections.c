@@ -201,7 +201,7 @@ TEST(a_stream_ends_when_the_expected_peers_and_any_others_have_gone)
 TEST(options_of_a_later_release_are_refused)
 {
 	struct shmbuf_channel_options options = { .reserved[2] = 1 };
-	struct shmbuf_send_options sending = { .reserved[3] = 1 };
+	struct shmbuf_send_options sending = { .reserved[2] = 1 };
 	struct shmbuf_channel *listener = listen_fresh(NULL), *peer;
 	struct shmbuf_peer described, blank = { 0 };
 
@@ -227,7 +227,7 @@ TEST(a_flush_ends_when_all_is_taken)
 	struct shmbuf_peer described;
 
 	send_numbered(peer, 0, 1);
-	assert_fails(shmbuf_channel_flush(peer, 0.01), ETIMEDOUT, "take its messages");
+	assert_fails(shmbuf_channel_flush(peer, 0.01), ETIMEDOUT, "to take messages");
 	assert_int_equal(shmbuf_channel_peers(peer, &described, 1), 1);
 	assert_int_equal(described.undelivered, 1);
 	assert_int_equal(described.pid, getpid());

@@ -12,7 +12,7 @@ static int fill_queue(struct shmbuf_channel *channel, int64_t words)
 
 	while (!(err = try_send_numbered(channel, count, words, NULL, 0)))
 		count++;
-	assert_fails(err, ETIMEDOUT, "waiting for a peer");
+	assert_fails(err, ETIMEDOUT, "to take messages");
 	return count;
 }
 
@@ -91,7 +91,8 @@ TEST(broadcast_reaches_every_peer_read_only_or_none)
 	struct shmbuf_channel *late = connect_to_current(NULL);
 
 	send_numbered(listener, 1, 100000);
-	assert_fails(try_send_numbered(listener, 2, 1, NULL, 0), ETIMEDOUT, "take its messages");
+	assert_fails(try_send_numbered(listener, 2, 1, NULL, 0), ETIMEDOUT,
+		     "waiting for peer 1 (pid");
 	assert_ok(shmbuf_channel_recv(late, &message, PATIENCE));
 	assert_true(message.entries[0].tensor.flags & SHMBUF_READ_ONLY);
 	assert_ok(shmbuf_tensor_writable(&own, &message.entries[0].tensor, NULL));
@@ -139,7 +140,7 @@ TEST(a_reply_goes_only_to_the_named_peer)
 	assert_int_equal(receive_number(asker), 2);
 	assert_no_message(quiet);
 	shmbuf_channel_close(asker);
-	assert_fails(try_send_numbered(listener, 3, 1, &reply, 0), EPIPE, "peer 2 has left");
+	assert_fails(try_send_numbered(listener, 3, 1, &reply, 0), ENOTCONN, "peer 2 has left");
 	shmbuf_message_release(&question);
 	close_all(listener, quiet, NULL);
 }

@@ -1,5 +1,7 @@
 #include "tests/support/support.h"
 
+#include "shmbuf/base/progress.h"
+
 #include <dirent.h>
 #include <ftw.h>
 #include <math.h>
@@ -164,6 +166,12 @@ const char *data_path(const char *relative)
 
 int count_open_fds(void)
 {
+	struct progress_task task = { 0 };
+
+	/* The progress thread's descriptors stay for the life of the process. */
+	if (!progress_add(&task, -1))
+		progress_remove(&task);
+
 	DIR *folder = opendir("/proc/self/fd");
 	int count = 0;
 

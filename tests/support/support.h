@@ -10,6 +10,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>
+#include <unistd.h>
 
 #include <cmocka.h>
 #include <shmbuf/shmbuf.h>
@@ -28,6 +29,12 @@ _Noreturn __attribute__((format(printf, 3, 4))) void test_failed(const char *fil
 	check_result(__FILE__, __LINE__, #call, (call), -(code), text)
 void check_result(const char *file, int line, const char *call, int got, int want,
 		  const char *text);
+
+/* For what the progress thread does. It gives up after half a minute. */
+#define assert_eventually(condition)                                                               \
+	for (int tries_ = 0; !(condition); usleep(1000))                                           \
+		if (++tries_ == 30000)                                                             \
+	fail_msg("never true: %s", #condition)
 
 #define TEST(name) static void name(__attribute__((unused)) void **state)
 
