@@ -10,13 +10,15 @@
 
 #include <shmbuf/channel.h>
 #include <shmbuf/cuda.h>
+#include <shmbuf/group.h>
 
 struct shmbuf_status_pool {
 	uint32_t index; /* unique among the process's pools and channels */
 	int device;
 	uint64_t budget, cache_limit;
 	char label[64];
-	uint64_t reserved[4];
+	uint64_t dropped; /* bytes of segments that it has dropped, and that others keep alive */
+	uint64_t reserved[3];
 };
 
 struct shmbuf_status_segment {
@@ -33,7 +35,8 @@ struct shmbuf_status_segment {
 	pid_t owner_pid;		 /* of a peer's; 0 if that is in another PID namespace */
 	bool retired, pinned;
 	uint8_t device_uuid[16];
-	uint64_t reserved[4];
+	uint64_t released; /* bytes of `size` that the owner has given back to the kernel */
+	uint64_t reserved[3];
 };
 
 enum shmbuf_buffer_role {
@@ -84,9 +87,30 @@ struct shmbuf_status_link {
 	uint64_t reserved[4];
 };
 
+/** A process's place in a group, from the start of its join. */
+struct shmbuf_status_rank {
+	uint64_t group; /* the same in every rank; 0 until rank 0 has answered its join */
+	int rank, size;
+	uint64_t calls;	  /* collective calls that it has begun */
+	uint64_t awaited; /* while it sleeps, a bit for each rank that it waits for; else 0 */
+	int64_t since_ns; /* when that wait began */
+	char call[16];	  /* that it sleeps in, as "all_reduce" or "join" */
+	int lost_rank;	  /* -1 unless the group has failed */
+	char name[SHMBUF_MAX_GROUP_NAME + 1];
+	uint64_t reserved[4];
+};
+
+/** A call that sleeps on a queue. The queues that a process has are among its files. */
+struct shmbuf_status_queue_wait {
+	uint64_t queue;		  /* the `id` of that file */
+	enum shmbuf_wait waiting; /* for a message to get, or for room to put one */
+	int64_t since_ns;
+	uint64_t reserved[4];
+};
+
 /** Later releases add kinds: skip those that you do not know. */
 enum shmbuf_shared_kind {
-	SHMBUF_SHARED_SEGMENT = 0, /* inherited through a fork */
+	SHMBUF_SHARED_SEGMENT = 0, /* inherited through a fork, or `removed` */
 	SHMBUF_SHARED_QUEUE = 1,
 	SHMBUF_SHARED_ENTRY = 2, /* of the named store */
 };
@@ -98,7 +122,11 @@ struct shmbuf_status_file {
 	uint64_t id;   /* its inode */
 	uint64_t size; /* in memory if it is open, else up to the end of the mapping */
 	char *path;    /* of an entry, else NULL */
-	bool removed;  /* an entry that has been removed or replaced */
+	/*
+	 * An entry that has been removed or replaced; or a segment that counts in the `dropped` of
+	 * one of the process's pools, and which the process only watches through `fd`.
+	 */
+	bool removed;
 	uint64_t reserved[4];
 };
 
@@ -122,7 +150,10 @@ struct shmbuf_status {
 	uint64_t queued_fds; /* unread in its sockets, where they keep memory alive unseen */
 	uint64_t untracked;  /* objects that are missing, since the process has too many */
 	void *storage;	     /* the library's */
-	uint64_t reserved[8];
+	SHMBUF_STATUS_LIST(struct shmbuf_status_rank) ranks;
+	SHMBUF_STATUS_LIST(struct shmbuf_status_queue_wait) queue_waits;
+	uid_t user; /* effective */
+	uint64_t reserved[3];
 };
 
 enum shmbuf_status_flags {

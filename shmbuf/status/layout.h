@@ -17,9 +17,10 @@
 #define STATUS_NAME "shmbuf-status"
 #define SEGMENT_NAME "shmbuf-segment"
 #define LINK_NAME "shmbuf-link"
-#define QUEUE_NAME "shmbuf-queue"		  /* has no owner, and so no record */
+#define QUEUE_NAME "shmbuf-queue" /* has no owner; those who have it are found by its descriptor   \
+				   */
 #define STATUS_MAGIC UINT64_C(0x5441545346554253) /* "SBUFSTAT" */
-#define STATUS_VERSION 1
+#define STATUS_VERSION 2
 #define STATUS_RECORD_SIZE 256
 #define STATUS_MAX_RECORDS (1 << 19)
 
@@ -30,6 +31,8 @@ enum status_kind {
 	STATUS_BUFFER,
 	STATUS_CHANNEL,
 	STATUS_LINK,
+	STATUS_RANK,
+	STATUS_QUEUE_WAIT,
 };
 
 #define STATUS_KIND(state) ((state) & 0xff) /* the bits above count the record's uses */
@@ -133,6 +136,26 @@ struct status_link {
 	uint64_t skipped; /* of `sent.messages`, those that a newer one replaced */
 };
 
+/* A process's place in a group. */
+struct status_rank {
+	uint64_t group; /* the same in every rank: the id of rank 0's control segment, once known */
+	uint64_t calls; /* collective calls that it has begun */
+	uint64_t awaited; /* while it sleeps, a bit for each rank that it waits for */
+	int64_t since_ns; /* when that wait began */
+	uint8_t rank, size;
+	uint8_t failed;
+	uint8_t lost_rank; /* if it has failed */
+	char call[16];	   /* in which it last slept */
+	char name[SHMBUF_MAX_GROUP_NAME + 1];
+};
+
+/* One call that sleeps on a queue. See status_queue_wait_begin(). */
+struct status_queue_wait {
+	uint64_t queue; /* its memfd's inode */
+	int64_t since_ns;
+	uint8_t waiting; /* enum shmbuf_wait */
+};
+
 struct status_record {
 	_Atomic uint32_t state;
 	uint32_t next_unused; /* the writer's free list */
@@ -142,6 +165,8 @@ struct status_record {
 		struct status_buffer buffer;
 		struct status_channel channel;
 		struct status_link link;
+		struct status_rank rank;
+		struct status_queue_wait queue_wait;
 		char bytes[STATUS_RECORD_SIZE - 8];
 	};
 };

@@ -92,7 +92,8 @@ static void *decode_pool(const struct decoder *decoder, uint32_t index)
 	struct shmbuf_status_pool *pool = NEXT_ITEM(decoder->status->pools);
 
 	*pool = (struct shmbuf_status_pool){ decoder->page->first + index, from->device,
-					     from->budget, from->cache_limit };
+					     from->budget, from->cache_limit,
+					     .dropped = from->dropped };
 	COPY_TEXT(pool->label, from->label);
 	return pool;
 }
@@ -115,6 +116,7 @@ static void *decode_segment(const struct decoder *decoder, uint32_t index)
 		.owner_pid = from->owner_pid,
 		.retired = from->retired,
 		.pinned = from->pinned,
+		.released = MIN(from->released, from->size),
 	};
 	memcpy(segment->device_uuid, from->device_uuid, sizeof(segment->device_uuid));
 	return segment;
@@ -210,11 +212,51 @@ static void *decode_link(const struct decoder *decoder, uint32_t index)
 	return link;
 }
 
+static void *decode_rank(const struct decoder *decoder, uint32_t index)
+{
+	const struct status_rank *from = &decoder->page->records[index].rank;
+
+	if (from->size > SHMBUF_MAX_GROUP_SIZE || from->rank >= from->size)
+		return NULL;
+
+	struct shmbuf_status_rank *rank = NEXT_ITEM(decoder->status->ranks);
+
+	*rank = (struct shmbuf_status_rank){
+		.group = from->group,
+		.rank = from->rank,
+		.size = from->size,
+		.calls = from->calls,
+		.awaited = from->awaited & UINT64_MAX >> (64 - from->size),
+		.since_ns = from->since_ns,
+		.lost_rank = from->failed ? from->lost_rank % from->size : -1,
+	};
+	COPY_TEXT(rank->call, from->call);
+	COPY_TEXT(rank->name, from->name);
+	return rank;
+}
+
+static void *decode_queue_wait(const struct decoder *decoder, uint32_t index)
+{
+	const struct status_queue_wait *from = &decoder->page->records[index].queue_wait;
+
+	if (from->waiting != SHMBUF_WAIT_MESSAGE && from->waiting != SHMBUF_WAIT_ROOM)
+		return NULL;
+
+	struct shmbuf_status_queue_wait *wait = NEXT_ITEM(decoder->status->queue_waits);
+
+	*wait = (struct shmbuf_status_queue_wait){ from->queue, from->waiting, from->since_ns };
+	return wait;
+}
+
 /* A record refers only to records of a lower kind, so the kinds are decoded in this order. */
 static void *(*const decoders[])(const struct decoder *decoder, uint32_t index) = {
-	[STATUS_POOL] = decode_pool,	 [STATUS_SEGMENT] = decode_segment,
-	[STATUS_BUFFER] = decode_buffer, [STATUS_CHANNEL] = decode_channel,
+	[STATUS_POOL] = decode_pool,
+	[STATUS_SEGMENT] = decode_segment,
+	[STATUS_BUFFER] = decode_buffer,
+	[STATUS_CHANNEL] = decode_channel,
 	[STATUS_LINK] = decode_link,
+	[STATUS_RANK] = decode_rank,
+	[STATUS_QUEUE_WAIT] = decode_queue_wait,
 };
 
 static void *allocate_items(size_t count, size_t size, bool *failed)
@@ -242,6 +284,8 @@ int pages_decode(struct shmbuf_status *status, unsigned flags)
 	ALLOCATE(status->buffers, flags & SHMBUF_STATUS_BUFFERS ? counts[STATUS_BUFFER] : 0);
 	ALLOCATE(status->channels, counts[STATUS_CHANNEL]);
 	ALLOCATE(status->links, counts[STATUS_LINK]);
+	ALLOCATE(status->ranks, counts[STATUS_RANK]);
+	ALLOCATE(status->queue_waits, counts[STATUS_QUEUE_WAIT]);
 
 	struct decoder decoder = { status, NULL, allocate_items(longest, sizeof(void *), &failed) };
 

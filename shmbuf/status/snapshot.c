@@ -283,6 +283,16 @@ static void count_queued_fds(const struct scan *scan)
 	}
 }
 
+/* The owner of /proc/PID is the effective user, even where its files are root's. */
+static uid_t read_user(pid_t pid)
+{
+	char path[32];
+	struct stat info;
+
+	snprintf(path, sizeof(path), "/proc/%d", pid);
+	return stat(path, &info) ? (uid_t)-1 : info.st_uid;
+}
+
 static int scan_process(struct scan *scan, unsigned flags)
 {
 	struct shmbuf_status *status = scan->status;
@@ -306,7 +316,10 @@ static int scan_process(struct scan *scan, unsigned flags)
 	for (const struct page *page = status->storage; page; page = page->next)
 		unrecorded |= page->unrecorded;
 	err = unrecorded ? read_mappings(scan) : 0;
-	return err || status->storage || status->files.count ? err : -ENODATA;
+	if (err || (!status->storage && !status->files.count))
+		return err ? err : -ENODATA;
+	status->user = read_user(status->pid);
+	return 0;
 }
 
 /* `status` has only its `pid`. Release it after a failure too. */
@@ -374,6 +387,8 @@ void shmbuf_status_release(struct shmbuf_status *status)
 	free(status->buffers.items);
 	free(status->channels.items);
 	free(status->links.items);
+	free(status->ranks.items);
+	free(status->queue_waits.items);
 	free(status->files.items);
 	*status = (struct shmbuf_status){ 0 };
 }

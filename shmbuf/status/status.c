@@ -1,12 +1,13 @@
 /* This process's status page, and the allocation of its records. */
 #include "shmbuf/status/status.h"
 
-#include "shmbuf/base/process.h"
+#include "shmbuf/base/deadline.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define PAGE_BYTES ((size_t)STATUS_MAX_RECORDS * STATUS_RECORD_SIZE)
@@ -110,6 +111,19 @@ void status_free(struct status_record *record)
 		free(record);
 	}
 	pthread_mutex_unlock(&lock);
+}
+
+void status_queue_wait_begin(struct status_wait *wait, int queue_fd, enum shmbuf_wait what)
+{
+	struct stat info;
+
+	if ((wait->record && !is_inherited(wait->fork_stamp)) || fstat(queue_fd, &info))
+		return;
+	*wait = (struct status_wait){ status_claim(), fork_stamp() };
+	if (!wait->record)
+		return;
+	wait->record->queue_wait = (struct status_queue_wait){ info.st_ino, now_ns(), what };
+	status_show(wait->record, STATUS_QUEUE_WAIT);
 }
 
 void status_note_inherited(void)
