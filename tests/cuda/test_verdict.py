@@ -21,7 +21,7 @@ SAMPLE = [
     "platform/",
     "sanitizer/",
     "bench/",
-    "codecs_nd4j",
+    "codecs_alignment",
     "test/libraries",
 ]
 
@@ -66,8 +66,8 @@ def test_a_rehearsal_passes_and_says_what_needs_hardware(root, tmp_path):
         "bench/python/loader",
     }
     assert "sanitizer/memcheck: it needs a real GPU" in printed
-    assert "registering a memfd takes" in printed
-    assert all(case.endswith("(gpu)") for case in checks["test/codecs_nd4j"]["cases"])
+    assert "registering a memfd takes" in printed and "after its lock was released" in printed
+    assert all(case.endswith("(gpu)") for case in checks["test/codecs_alignment"]["cases"])
     unmeasured = [each["work"] for each in report["targets"] if each["status"] != "simulated"]
     assert unmeasured == ["loader to the GPU"]
     assert printed == (tmp_path / "summary.txt").read_text()

@@ -24,11 +24,13 @@ TIMEOUT = 15
 FORK = multiprocessing.get_context("fork")
 
 HUGE_PAGE = 2 * MIB
-MADV_COLLAPSE = 25
+
+# Linux's numbers, which some builds of Python lack.
+MADV_COLLAPSE, MFD_HUGETLB, F_OFD_GETLK, F_OFD_SETLK, CAP_IPC_LOCK = 25, 4, 36, 37, 14
+
 PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
 NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 NOT_READY = 600  # CUDA_ERROR_NOT_READY
-CAP_IPC_LOCK = 14
 
 # Far more than a context takes, so that its coming and going cannot be mistaken.
 LARGE = 4 * GIB
@@ -89,7 +91,9 @@ def map_shared(fd, size):
 
 
 def new_memfd(size, flags=0):
-    fd = os.memfd_create("shmbuf-test", flags)
+    fd = libc.memfd_create(b"shmbuf-test", flags)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
     os.ftruncate(fd, size)
     return fd
 
@@ -196,7 +200,7 @@ def case_collapsed_huge_pages_can_be_registered():
 def case_hugetlb_pages_can_be_registered():
     size = 8 * HUGE_PAGE
     try:
-        address = map_shared(new_memfd(size, os.MFD_HUGETLB), size)
+        address = map_shared(new_memfd(size, MFD_HUGETLB), size)
     except OSError as error:
         skip(f"this machine has no hugetlb pages to spare: {error}")
     check_registration("hugetlb pages", address, size)
@@ -217,15 +221,14 @@ WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
 def is_locked(fd):
-    return struct.unpack_from("h", fcntl.fcntl(fd, fcntl.F_OFD_GETLK, WHOLE_FILE)) != (
-        fcntl.F_UNLCK,
-    )
+    (kind,) = struct.unpack_from("h", fcntl.fcntl(fd, F_OFD_GETLK, WHOLE_FILE))
+    return kind != fcntl.F_UNLCK
 
 
 def count_on_the_gpu(fd, address):
     """Holds a lock through a mapping alone, as shmbuf does, and keeps work queued."""
     own = os.open(f"/proc/self/fd/{fd}", os.O_RDWR)
-    fcntl.fcntl(own, fcntl.F_OFD_SETLK, WHOLE_FILE)
+    fcntl.fcntl(own, F_OFD_SETLK, WHOLE_FILE)
     map_shared(own, HUGE_PAGE)
     os.close(own)
     driver, size = Driver(), MIB if is_simulated() else 2 * GIB

@@ -44,6 +44,8 @@ class Plan:
             "SHMBUF_TEST_GPU": "simulated" if simulated else "real",
             "PYTHONUNBUFFERED": "1",
         }
+        if (build / "reference-data").exists():
+            self.env["SHMBUF_TEST_DATA"] = str(build / "reference-data")
         self.driver = prepended("LD_LIBRARY_PATH", self.simulator) if simulated else {}
         self.no_module = "" if (build / "python").exists() else "the build has no Python module"
 

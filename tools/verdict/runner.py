@@ -14,8 +14,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-# As cmocka prints a case's result, and pytest_lines.py after it. Its totals start with a digit.
-CASE = re.compile(r"\[ +(OK|SKIPPED|FAILED|FINDING|RUN) +\] (\D.*)")
+# As cmocka prints a case's result, and pytest_lines.py after it; but not cmocka's totals.
+CASE = re.compile(r"\[ +(OK|SKIPPED|FAILED|FINDING|RUN) +\] (?!\d+ test\(s\))(.*)")
 BENCHMARK_SKIP = re.compile(r"\S+( \(simulated\))? *skipped: (.*)")
 SKIP_STATUS = 77
 

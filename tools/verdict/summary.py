@@ -65,9 +65,10 @@ def summarize(results: list[Result], simulated: bool) -> str:
     skips += [f"{each.name}: {each.reason}" for each in results if each.status == "skipped"]
     bad = [each for each in results if each.is_bad]
     targets = judge_targets(results, simulated)
+    measured = any(result.figures for result in results)
     sections = {
         "Findings": [each for each in dict.fromkeys(findings) if not each.startswith("skipped: ")],
-        "Targets": [describe_target(target) for target in targets],
+        "Targets": [describe_target(each) for each in targets if measured],
         "Skipped": [f"{why} ({n})" if n > 1 else why for why, n in Counter(skips).items()],
         "Not run": [each.name for each in bad if each.status == "not run"],
     }
