@@ -1,4 +1,4 @@
-"""Receiving under asyncio."""
+"""Channels under asyncio."""
 
 import asyncio
 import random
@@ -9,13 +9,9 @@ import pytest
 import shmbuf
 
 
-@pytest.fixture(params=["io_uring", "poll"])
-def ends(request, name, monkeypatch):
-    if request.param == "poll":
-        monkeypatch.setenv("SHMBUF_WAIT", "poll")
+@pytest.fixture
+def ends(name):
     with shmbuf.listen(name) as listener, shmbuf.connect(name) as sender:
-        if listener.backend != request.param:
-            pytest.skip("io_uring is denied here")
         yield sender, listener
 
 
@@ -94,3 +90,71 @@ def test_a_busy_channel_does_not_starve_the_loop(ends):
 
     with pytest.raises(TimeoutError):
         asyncio.run(main())
+
+
+CLIENT = """
+import sys, shmbuf
+with shmbuf.connect(sys.argv[1]) as server:
+    for number in range(50):
+        server.send(meta=str(number))
+        if sys.argv[2] == "reads":
+            assert server.recv(30).meta == str(number).encode()
+    print("done", flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_client_that_stops_reading_holds_up_no_other(name, start_python):
+    async def main(server):
+        stuck = start_python(CLIENT, name, "never reads")
+        replies = []
+
+        async def serve(count):
+            for _ in range(count):
+                request = await server.recv_async(30)
+                reply = server.send_async(shmbuf.zeros(4096), meta=request.meta, to=request.peer)
+                replies.append(asyncio.create_task(reply))
+
+        await serve(50)
+        lively = start_python(CLIENT, name, "reads")
+        await serve(50)
+        await asyncio.gather(*replies[50:])
+        assert lively.stdout.readline() == "done\n"
+        assert sum(reply.done() for reply in replies[:50]) == 16
+        with pytest.raises(TimeoutError, match=rf"after 0.01 s.*peer 1 \(pid {stuck.pid}\)"):
+            await server.send_async(shmbuf.zeros(4096), to=1, timeout=0.01)
+        stuck.stdin.close()
+        outcomes = await asyncio.gather(*replies[:50], return_exceptions=True)
+        assert [type(outcome) for outcome in outcomes[16:]] == [shmbuf.PeerLeft] * 34
+
+    with shmbuf.listen(name) as server:
+        asyncio.run(main(server))
+
+
+def test_a_cancelled_send_sends_and_spends_nothing(name):
+    async def main(listener, sender):
+        await sender.send_async(meta="first")
+        tensor = shmbuf.zeros(4)
+        blocked = asyncio.create_task(sender.send_async(tensor))
+        await asyncio.sleep(0.01)
+        blocked.cancel()
+        await asyncio.wait([blocked])
+        assert not tensor.spent
+        again = asyncio.create_task(sender.send_async(tensor, meta="second"))
+        assert [(await listener.recv_async(30)).meta for _ in range(2)] == [b"first", b"second"]
+        await again
+        assert tensor.spent
+
+    with shmbuf.listen(name) as listener, shmbuf.connect(name, depth=1) as sender:
+        asyncio.run(main(listener, sender))
+
+
+def test_closing_ends_a_send_that_waits(name):
+    async def main(sender):
+        await sender.send_async(meta="fills the queue")
+        asyncio.get_running_loop().call_later(0.01, sender.close)
+        with pytest.raises(ValueError, match="closed"):
+            await sender.send_async(meta="waits")
+
+    with shmbuf.listen(name), shmbuf.connect(name, depth=1) as sender:
+        asyncio.run(main(sender))

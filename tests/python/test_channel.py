@@ -337,3 +337,25 @@ def test_a_path_object_names_a_socket_even_in_this_folder(tmp_path, monkeypatch)
         with shmbuf.connect(tmp_path / "socket", timeout=0) as sender:
             sender.send(meta="here")
         assert listener.recv(0).meta == b"here"
+
+
+@pytest.mark.parametrize("codec", [None, "bf16", shmbuf.Encoder("bf16", residual=False)])
+def test_a_send_waits_at_the_budget(name, start_python, codec):
+    receiver = start_python(
+        """
+        import sys, shmbuf
+        with shmbuf.connect(sys.argv[1]) as channel:
+            sys.stdin.readline()
+            print(sum(message.release() or 1 for message in channel))
+        """,
+        name,
+    )
+    values = np.ones(3 << 20 if codec else 3 << 19, "float32")
+    with shmbuf.listen(name, pool=shmbuf.Pool(budget=8 << 20)) as channel:
+        channel.send(values, codec=codec)
+        with pytest.raises(TimeoutError, match=rf"6 MiB with peer 1 \(pid {receiver.pid}\)"):
+            channel.send(values, codec=codec, timeout=0.01)
+        print(file=receiver.stdin, flush=True)
+        for _ in range(9):
+            channel.send(values, codec=codec)
+    assert receiver.stdout.readline() == "10\n"

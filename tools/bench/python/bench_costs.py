@@ -165,7 +165,9 @@ def address_space():
 def main():
     for label, period in {"100us": 100e-6, "1ms": 1e-3}.items():
         if harness.wanted(case := f"costs/receiver-cpu/{label}"):
-            ours, theirs = by_turns(lambda p=period: paced_channel(p), lambda p=period: paced_pipe(p))
+            ours, theirs = by_turns(
+                lambda p=period: paced_channel(p), lambda p=period: paced_pipe(p)
+            )
             harness.report(case, ours, "multiprocessing.Pipe", theirs)
     if harness.wanted(case := "costs/connect-send-close"):
         ours, theirs = by_turns(short_channels, short_connections)
