@@ -141,7 +141,8 @@ static void check_codec(const struct shmbuf_tensor *raw, const char *spec)
 
 TEST(copies)
 {
-	static const enum shmbuf_dtype dtypes[] = { SHMBUF_UINT8, SHMBUF_INT16, SHMBUF_FLOAT32 };
+	static const enum shmbuf_dtype dtypes[] = { SHMBUF_UINT8, SHMBUF_INT16, SHMBUF_FLOAT32,
+						    SHMBUF_FLOAT64 };
 
 	require_gpus(1);
 	FOR_EACH(dtype, dtypes) {
