@@ -21,7 +21,7 @@ SCALAR void TYPED(extreme_to_acc)(int reduce, union scalar *acc, T x)
 {
 	__typeof__(acc->ACC) wide = x, so_far = acc->ACC;
 
-	acc->ACC = (TYPED(is_nan)(x) | (reduce_is_max(reduce) ? wide > so_far : wide < so_far))
+	acc->ACC = ((int)TYPED(is_nan)(x) | (reduce_is_max(reduce) ? wide > so_far : wide < so_far))
 			   ? wide
 			   : so_far;
 }
@@ -30,7 +30,7 @@ SCALAR bool TYPED(beats_acc)(int reduce, T x, const union scalar *acc)
 {
 	__typeof__(acc->ACC) wide = x, so_far = acc->ACC;
 
-	return (!TYPED(is_nan)((T)so_far)) &
+	return (int)!TYPED(is_nan)((T)so_far) &
 	       !(reduce_is_max(reduce) ? wide <= so_far : wide >= so_far);
 }
 
@@ -145,7 +145,9 @@ SCALAR void TYPED(total_of_columns)(int reduce, const struct reduce_block *block
 	for (int64_t row = 0; row < at.height; row++) {
 		const TYPED(unaligned) *x = (const void *)(at.x + row * at.x_row_stride);
 
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
 		for (int64_t i = 0; i < at.width; i++)
 			at.accs[i].natural = TYPED(combine)(reduce, at.accs[i].natural, x[i]);
 	}

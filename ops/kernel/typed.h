@@ -95,7 +95,7 @@ SCALAR T TYPED(cosine)(T dot, T x_norm, T y_norm)
 
 SCALAR bool TYPED(is_close)(T a, T b, T relative, T absolute)
 {
-	return (a == b) | ((TYPED(abs)(a - b) <= absolute + relative * TYPED(abs)(b)) &
+	return (a == b) | ((int)(TYPED(abs)(a - b) <= absolute + relative * TYPED(abs)(b)) &
 			   (TYPED(abs)(b) < INFINITY));
 }
 
@@ -109,7 +109,7 @@ SCALAR bool TYPED(is_nan)(T a)
 
 SCALAR bool TYPED(is_negative)(T a)
 {
-	return a < 1 && a != 0;
+	return (a < 1) & (a != 0);
 }
 
 SCALAR T TYPED(abs)(T a)
@@ -181,8 +181,8 @@ SCALAR bool TYPED(beats)(T a, T b, bool is_max)
 #if defined(MATH)
 #define EACH_FORMULA(X, TEST)                                                                      \
 	COMMON_FORMULAS(X)                                                                         \
-	MATH_FORMULAS(X, MATH) EXP_FORMULAS(X, TYPED) FLOAT_FORMULAS(X) COMMON_TESTS(TEST)         \
-		FLOAT_TESTS(TEST)
+	MATH_FORMULAS(X, MATH)                                                                     \
+	EXP_FORMULAS(X, TYPED) FLOAT_FORMULAS(X) COMMON_TESTS(TEST) FLOAT_TESTS(TEST)
 #elif defined(T_IS_UINT64)
 #define EACH_FORMULA(X, TEST)                                                                      \
 	COMMON_FORMULAS(X) INTEGER_FORMULAS(X) COMMON_TESTS(TEST) MIXED_SIGN_TESTS(TEST)

@@ -131,7 +131,9 @@ INLINE void gather_pieces(struct grid to, struct grid from, int64_t width, int64
 			char *target = to.data + y * to.row_stride + x * size;
 			const char *source = from.data + y * from.row_stride + x * stride * size;
 
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
 #pragma GCC unroll 1
 			for (int64_t i = 0; i < piece; i++)
 				memcpy(target + i * size, source + i * stride * size, size);
@@ -178,7 +180,9 @@ INLINE void shuffle_pieces(char *pixels, char *planes, int64_t plane_stride, int
 		int64_t x = MIN(left, count - piece);
 		char *pixel = pixels + x * channels * size, *plane = planes + x * size;
 
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
 #pragma GCC unroll 1
 		for (int64_t i = 0; i < piece; i++) {
 			for (int64_t c = 0; c < channels; c++) {
