@@ -12,6 +12,7 @@ DEVICE position locate(const copy_args &args, uint32_t first_axis, uint64_t inde
 {
 	position at = { args.to, args.from };
 
+	ROLLED
 	for (uint32_t axis = first_axis; axis < args.rank; axis++) {
 		int64_t digit =
 			axis + 1 < args.rank ? take_digit(index, args.axes[axis].size) : index;
@@ -22,16 +23,85 @@ DEVICE position locate(const copy_args &args, uint32_t first_axis, uint64_t inde
 	return at;
 }
 
-DEFINE_KERNEL(copy_words)
+/* Past the end, a thread loads its first word again, and drops it. */
+template <typename word> DEVICE void copy_each_word(const copy_args &args)
 {
-	for (uint64_t i = grid_thread(); i < args.count; i += grid_threads()) {
-		position at = locate(args, 0, i);
+	ROLLED
+	for (uint64_t first = (uint64_t)blockIdx.x * COPY_AHEAD * COPY_THREADS + threadIdx.x;
+	     first < args.count; first += COPY_AHEAD * grid_threads()) {
+		word loaded[COPY_AHEAD];
+		char *to[COPY_AHEAD];
 
-		if (args.word_size == 16)
-			*(uint4 *)at.to = *(const uint4 *)at.from;
-		else
-			store_bits(at.to, args.word_size, load_bits(at.from, args.word_size));
+		EACH(k, COPY_AHEAD) {
+			uint64_t index = first + k * COPY_THREADS;
+			position at = locate(args, 0, index < args.count ? index : first);
+
+			loaded[k] = *(const word *)at.from;
+			to[k] = at.to;
+		}
+		EACH(k, COPY_AHEAD)
+			if (first + k * COPY_THREADS < args.count)
+				*(word *)to[k] = loaded[k];
 	}
+}
+
+/* With this bound on threads the compiler takes the registers that it needs, and spills none. */
+KERNEL(copy_words, copy_args, 4 * COPY_THREADS)
+{
+	if (args.word_size == 16)
+		copy_each_word<uint4>(args);
+	else if (args.word_size == 8)
+		copy_each_word<uint64_t>(args);
+	else if (args.word_size == 4)
+		copy_each_word<uint32_t>(args);
+	else if (args.word_size == 2)
+		copy_each_word<uint16_t>(args);
+	else
+		copy_each_word<uint8_t>(args);
+}
+
+/* A thread gathers the words of one aligned piece of a row of the target, and stores them at once.
+ */
+template <typename word> DEVICE void gather_pieces(const copy_args &args)
+{
+	constexpr int WORDS = COPY_PIECE / sizeof(word);
+	const copy_axis &row = args.axes[0];
+
+	ROLLED
+	for (uint64_t i = grid_thread(); i < args.count; i += grid_threads()) {
+		uint64_t index = i, piece = take_digit(index, copy_pieces_in_row(&args));
+		position at = locate(args, 1, index);
+		int64_t first = piece * WORDS - (uintptr_t)at.to % COPY_PIECE / sizeof(word);
+		const char *from = at.from + first * row.from_stride;
+		word *to = (word *)at.to + first;
+		int skipped = first < 0 ? -first : 0,
+		    end = min((int64_t)row.size - first, (int64_t)WORDS);
+		uint32_t words[WORDS] = {}, packed[4] = {};
+
+		EACH(k, WORDS) {
+			if (k >= skipped && k < end)
+				words[k] = *(const word *)from;
+			from += row.from_stride;
+		}
+		EACH(k, WORDS)
+			packed[k * 4 / WORDS] |= words[k] << k * sizeof(word) % 4 * 8;
+		if (end - skipped == WORDS)
+			*(uint4 *)to = make_uint4(packed[0], packed[1], packed[2], packed[3]);
+		else
+			EACH(k, WORDS)
+				if (k >= skipped && k < end)
+					to[k] = (word)words[k];
+	}
+}
+
+DEFINE_KERNEL(copy_pieces)
+{
+	if (args.word_size == 4)
+		gather_pieces<uint32_t>(args);
+	else if (args.word_size == 2)
+		gather_pieces<uint16_t>(args);
+	else
+		gather_pieces<uint8_t>(args);
 }
 
 /* A warp reads along the source's fastest axis and writes along the target's. */

@@ -163,6 +163,13 @@ static bool prepare_tiles(struct copy_args *args)
 	return false;
 }
 
+/* Whether the target has contiguous rows that are worth storing a piece at a time. */
+static bool has_rows_of_small_words(const struct copy_args *args)
+{
+	return args->word_size <= 4 && args->axes[0].to_stride == args->word_size &&
+	       args->axes[0].size * args->word_size >= 2 * COPY_PIECE;
+}
+
 int strided_copy(struct gpu_call *call, const struct shmbuf_tensor *to,
 		 const struct shmbuf_tensor *from)
 {
@@ -177,7 +184,11 @@ int strided_copy(struct gpu_call *call, const struct shmbuf_tensor *to,
 		args.count *= div_round_up(args.axes[i].size, tiled && i < 2 ? COPY_TILE : 1);
 	if (tiled)
 		return launch_copy_tiles(call, gpu_grid(call, args.count, 1), 0, args);
-	return launch_copy_words(call, gpu_grid(call, args.count, COPY_THREADS), 0, args);
+	if (!has_rows_of_small_words(&args))
+		return launch_copy_words(
+			call, gpu_grid(call, args.count, COPY_AHEAD * COPY_THREADS), 0, args);
+	args.count = args.count / args.axes[0].size * copy_pieces_in_row(&args);
+	return launch_copy_pieces(call, gpu_grid(call, args.count, COPY_THREADS), 0, args);
 }
 
 /* Between tensors that the call's kernels can address. */
