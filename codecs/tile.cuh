@@ -108,10 +108,14 @@ template <typename T> DEVICE T warp_max(T value)
 	ROLLED for (int64_t first = (int64_t)blockIdx.x * CODEC_TILE; first < (count);             \
 		    first += (int64_t)gridDim.x * CODEC_TILE)
 
-/* The same, for a block that takes neighbouring tiles. */
+DEVICE int64_t span_end(int64_t count, uint32_t tiles)
+{
+	return min(count, ((int64_t)blockIdx.x + 1) * tiles * CODEC_TILE);
+}
+
+/* The same as EACH_TILE(), for a block that takes neighbouring tiles. */
 #define EACH_TILE_OF_SPAN(first, count, tiles)                                                     \
 	ROLLED for (int64_t first = (int64_t)blockIdx.x * (tiles) * CODEC_TILE;                    \
-		    first < (count) && first < (blockIdx.x + 1LL) * (tiles) * CODEC_TILE;          \
-		    first += CODEC_TILE)
+		    first < span_end(count, tiles); first += CODEC_TILE)
 
 #endif

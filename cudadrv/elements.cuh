@@ -74,6 +74,33 @@ DEVICE void store_words_as(char *array, quad_span span, const Word *words)
 	}
 }
 
+/* The same two, for elements of `size` bytes, which are no more than a word has. */
+template <int N, typename Word>
+DEVICE void load_words(unsigned size, const char *array, quad_span span, Word *words)
+{
+	if (size == sizeof(Word))
+		load_words_as<Word, N>(array, span, words);
+	else if (sizeof(Word) == 8 && size == 4)
+		load_words_as<uint32_t, N>(array, span, words);
+	else if (size == 2)
+		load_words_as<uint16_t, N>(array, span, words);
+	else
+		load_words_as<uint8_t, N>(array, span, words);
+}
+
+template <int N, typename Word>
+DEVICE void store_words(unsigned size, char *array, quad_span span, const Word *words)
+{
+	if (size == sizeof(Word))
+		store_words_as<Word, N>(array, span, words);
+	else if (sizeof(Word) == 8 && size == 4)
+		store_words_as<uint32_t, N>(array, span, words);
+	else if (size == 2)
+		store_words_as<uint16_t, N>(array, span, words);
+	else
+		store_words_as<uint8_t, N>(array, span, words);
+}
+
 /* The template argument SET lists the dtypes that a call can meet. The others get no code. */
 enum dtype_set : unsigned {
 	HALVES = 1U << SHMBUF_FLOAT16 | 1U << SHMBUF_BFLOAT16,
@@ -84,6 +111,25 @@ enum dtype_set : unsigned {
 };
 
 #define MAY_BE(constant) (SET >> (constant) & 1 && dtype == (constant))
+
+template <unsigned SET> DEVICE unsigned size_among(enum shmbuf_dtype dtype)
+{
+	return MAY_BE(SHMBUF_FLOAT32) ? 4 : !(SET & ~FLOATS) || element_size(dtype) == 2 ? 2 : 1;
+}
+
+/* The vector form of f32_from_e4m3(). A NaN's magnitude carries into the float16's top exponent
+ * bit. */
+DEVICE void floats_from_e4m3_quad(uint32_t codes, float *values)
+{
+	EACH(odd, 2) {
+		uint32_t pair = odd ? codes : codes << 8, magnitudes = pair >> 1 & 0x3f803f80;
+		uint32_t halves =
+			magnitudes | ((magnitudes + 0x00800080) & 0x40004000) | (pair & 0x80008000);
+
+		values[odd] = half_to_float(halves) * 256.0F;
+		values[odd + 2] = half_to_float(halves >> 16) * 256.0F;
+	}
+}
 
 /* The values of N elements, from their zero-extended bits. */
 template <unsigned SET, int N>
@@ -147,24 +193,8 @@ DEVICE void load_floats(enum shmbuf_dtype dtype, const char *array, quad_span sp
 {
 	uint32_t words[N];
 
-	if (MAY_BE(SHMBUF_FLOAT32))
-		load_words_as<uint32_t, N>(array, span, words);
-	else if (!(SET & ~FLOATS) || element_size(dtype) == 2)
-		load_words_as<uint16_t, N>(array, span, words);
-	else
-		load_words_as<uint8_t, N>(array, span, words);
+	load_words<N>(size_among<SET>(dtype), array, span, words);
 	floats_from_words<SET, N>(dtype, words, values);
-}
-
-template <unsigned SET, int N>
-DEVICE void store_words(enum shmbuf_dtype dtype, char *array, quad_span span, const uint32_t *words)
-{
-	if (MAY_BE(SHMBUF_FLOAT32))
-		store_words_as<uint32_t, N>(array, span, words);
-	else if (!(SET & ~FLOATS) || element_size(dtype) == 2)
-		store_words_as<uint16_t, N>(array, span, words);
-	else
-		store_words_as<uint8_t, N>(array, span, words);
 }
 
 template <unsigned SET, int N>
@@ -173,7 +203,7 @@ DEVICE void store_floats(enum shmbuf_dtype dtype, char *array, quad_span span, c
 	uint32_t words[N];
 
 	words_from_floats<SET, N>(dtype, values, words);
-	store_words<SET, N>(dtype, array, span, words);
+	store_words<N>(size_among<SET>(dtype), array, span, words);
 }
 
 /* One element of 1, 2, 4 or 8 bytes, zero-extended. */
@@ -197,13 +227,17 @@ DEVICE void store_bits(char *to, unsigned size, uint64_t bits)
 		*(uint8_t *)to = (uint8_t)bits;
 }
 
-/* One element of an integer dtype, or a bool as 0 or 1. A uint64 keeps its bits. */
-DEVICE_CALL int64_t load_integer(enum shmbuf_dtype dtype, const char *from)
+/* From the zero-extended bits of an integer, or of a bool as 0 or 1. A uint64 keeps its bits. */
+DEVICE int64_t integer_from_word(enum shmbuf_dtype dtype, uint64_t word)
 {
-	uint64_t bits = load_bits(from, element_size(dtype));
 	uint64_t sign = -(uint64_t)integer_range_of(dtype).min;
 
-	return dtype == SHMBUF_BOOL ? bits != 0 : (int64_t)((bits ^ sign) - sign);
+	return dtype == SHMBUF_BOOL ? word != 0 : (int64_t)((word ^ sign) - sign);
+}
+
+DEVICE_CALL int64_t load_integer(enum shmbuf_dtype dtype, const char *from)
+{
+	return integer_from_word(dtype, load_bits(from, element_size(dtype)));
 }
 
 /* One element of any computable dtype. */

@@ -22,9 +22,9 @@
  *   __match_any_sync; atomicAdd, Sub, Min, Max, And, Or, Xor, Exch, CAS
  *   uint2, uint4, int2, int4, float2, float4, double2, ulonglong2, ushort4, uchar4, their make_*()
  *   __ldg, __ldcs, __ldcg, __stcs; __popc, __clz, __ffs, __brev and their ll forms, __byte_perm,
- *   __funnelshift_l, _r, __umulhi, __umul64hi, min, max, memcpy, <math.h>
+ *   __funnelshift_l, _r, __umulhi, __umul64hi, unsigned __dp4a, min, max, memcpy, <math.h>
  *   __float_as_uint and its kin, __float2int_rn, __fadd_rn, __fmul_rn, __fdiv_rn, __dadd_rn, ...
- *   half_to_float() and float_to_half(), below
+ *   half_to_float(), float_to_half() and spread_signs(), below
  *
  * The simulator runs one block at a time, blocks and threads in changing order, so a block never
  * waits for another. It checks the bounds, alignment and reachability of every access, fills shared
@@ -70,6 +70,13 @@ DEVICE uint16_t float_to_half(float value)
 	return bits;
 }
 
+/* Each byte becomes 255 if its top bit is set, and else 0. */
+DEVICE uint32_t spread_signs(uint32_t bytes)
+{
+	asm("prmt.b32 %0, %0, 0, 0xba98;" : "+r"(bytes));
+	return bytes;
+}
+
 #else
 #include "tests/cuda/sim/intrinsics.cuh"
 #endif
@@ -103,6 +110,17 @@ DEVICE uint64_t take_digit(uint64_t &index, uint64_t base)
 
 	index = rest;
 	return digit;
+}
+
+/* The sum of `value` over this lane and those before it. */
+DEVICE uint32_t warp_running_sum(uint32_t value)
+{
+	EACH(bit, 5) {
+		uint32_t below = __shfl_up_sync(FULL_WARP, value, 1 << bit);
+
+		value += threadIdx.x % WARP >= 1U << bit ? below : 0;
+	}
+	return value;
 }
 
 DEVICE uint64_t grid_thread()

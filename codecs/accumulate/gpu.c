@@ -6,6 +6,7 @@
 #include "codecs/accumulate/sum.h"
 #include "codecs/encode.h"
 #include "codecs/lossless/kernels.h"
+#include "codecs/scaled/format.h"
 #include "codecs/sparse/format.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
@@ -15,6 +16,13 @@
 /* What a slice may stage: at most this, and at most this share of the GPU's memory. */
 #define MAX_STAGED_BYTES (256 * MIB)
 #define MEMORY_SHARE 64
+
+static unsigned slots_of(const struct shmbuf_tensor *input)
+{
+	if (input->codec == SHMBUF_CODEC_LOSSLESS)
+		return lossless_tile_blocks(element_size(input->dtype));
+	return input->codec == SHMBUF_CODEC_THRESHOLD;
+}
 
 static int address_input(struct gpu_call *call, const struct sum *sum,
 			 const struct shmbuf_tensor *input, struct sum_input *out)
@@ -35,31 +43,37 @@ static int address_input(struct gpu_call *call, const struct sum *sum,
 				  &view);
 	if (err)
 		return err;
-	*out = (struct sum_input){ view.data, view.encoded_size, view.dtype, view.codec };
+	*out = (struct sum_input){ view.data, view.encoded_size, view.dtype, view.codec,
+				   slots_of(&view) };
+
+	if (view.codec != SHMBUF_CODEC_FP16 && view.codec != SHMBUF_CODEC_BF16)
+		return 0;
+
+	enum shmbuf_dtype half = codec_find(view.codec)->plain_dtype;
 
 	/* Decoding these only widens them, as reading raw halves does. */
-	if (view.dtype == SHMBUF_FLOAT32 &&
-	    (view.codec == SHMBUF_CODEC_FP16 || view.codec == SHMBUF_CODEC_BF16))
-		*out = (struct sum_input){ out->data + sum->first * 2, 0,
-					   codec_find(view.codec)->plain_dtype, SHMBUF_RAW };
+	if (view.dtype == SHMBUF_FLOAT32 || view.dtype == half)
+		*out = (struct sum_input){ out->data + sum->first * 2, 0, half, SHMBUF_RAW };
 	return 0;
 }
 
 static enum shmbuf_dtype dtype_if_alike(const struct sum_args *args)
 {
-	enum shmbuf_dtype dtype = args->inputs[0].dtype;
+	const struct sum_input *model = args->inputs;
+	bool scaled = is_scaled(model->codec);
+	enum shmbuf_dtype stored = scaled ? scaled_format_of(model->codec).code : model->dtype;
 
-	if (args->table ||
-	    (dtype != SHMBUF_FLOAT32 && dtype != SHMBUF_FLOAT16 && dtype != SHMBUF_BFLOAT16))
+	if (args->table || !fits_f32(model->dtype) || is_integer(model->dtype) ||
+	    (!scaled && model->codec != SHMBUF_RAW))
 		return SHMBUF_NO_DTYPE;
 	for (size_t i = 0; i < args->input_count; i++) {
 		const struct sum_input *input = &args->inputs[i];
 
-		if (input->codec != SHMBUF_RAW || input->dtype != dtype ||
-		    (uintptr_t)input->data % (4 * element_size(dtype)))
+		if (input->codec != model->codec || input->dtype != model->dtype ||
+		    (uintptr_t)input->data % (4 * element_size(stored)))
 			return SHMBUF_NO_DTYPE;
 	}
-	return dtype;
+	return stored;
 }
 
 static int address_inputs(struct gpu_call *call, const struct sum *sum, struct sum_args *args)
@@ -113,29 +127,45 @@ static int prepare_checks(struct gpu_call *call, const struct sum *sum, struct s
 	return err ? err : read_faults(call, sum, args);
 }
 
-static int launch(struct gpu_call *call, const struct sum *sum, struct sum_args *args)
+/* Sizes the shared memory, and the blocks' spans of tiles. Returns whether an input is lossless. */
+static bool plan_slots(const struct gpu_call *call, const struct sum *sum, struct sum_args *args)
 {
-	uint64_t tiles = div_round_up(sum->count, CODEC_TILE);
-	unsigned shared_size = 0;
+	uint64_t tiles = div_round_up(sum->count, CODEC_TILE), slots = 0;
+	unsigned lossless_size = 0;
 
 	for (size_t i = 0; i < sum->input_count; i++) {
 		const struct shmbuf_tensor *input = &sum->inputs[i];
 
+		slots += slots_of(input);
 		args->has_threshold |= input->codec == SHMBUF_CODEC_THRESHOLD;
 		if (input->codec == SHMBUF_CODEC_LOSSLESS)
-			shared_size = MAX(shared_size,
-					  lossless_tile_shared_size(element_size(input->dtype)));
+			lossless_size = MAX(lossless_size,
+					    lossless_unpack_size(element_size(input->dtype)));
 	}
+	args->slot_size = MAX(lossless_size, args->has_threshold ? THRESHOLD_SLOT_SIZE : 0);
+	args->slot_count = lossless_size ? SLOT_MEMORY / lossless_size : MAX_SLOTS;
 
-	/* A block searches for its first threshold entry, so it gets enough tiles to repay that. */
+	/*
+	 * A block searches for its first threshold entry, so it gets enough tiles to repay that.
+	 * Otherwise it gets the fewest that leave no slot empty.
+	 */
 	args->tiles_per_block =
-		div_round_up(tiles, args->has_threshold ? call->multiprocessors * 8 : INT32_MAX);
+		div_round_up(tiles, args->has_threshold ? call->multiprocessors * 6 : INT32_MAX);
+	while (!args->has_threshold && args->tiles_per_block * slots % args->slot_count)
+		args->tiles_per_block++;
+	return lossless_size;
+}
 
+static int launch(struct gpu_call *call, const struct sum *sum, struct sum_args *args)
+{
+	bool has_lossless = plan_slots(call, sum, args);
 	__auto_type kernel = sum->rule.work == SHMBUF_INT64	? launch_sum_integers
 			     : sum->rule.work == SHMBUF_FLOAT64 ? launch_sum_f64
-			     : shared_size			? launch_sum_f32_lossless
+			     : has_lossless			? launch_sum_f32_lossless
 								: launch_sum_f32;
-	int err = kernel(call, div_round_up(tiles, args->tiles_per_block), shared_size, *args);
+	uint64_t span = (uint64_t)args->tiles_per_block * CODEC_TILE;
+	int err = kernel(call, div_round_up(sum->count, span), args->slot_count * args->slot_size,
+			 *args);
 
 	return err || !sum_may_fault(sum) ? err : read_faults(call, sum, args);
 }

@@ -1,180 +1,109 @@
 /* Accumulate, decoding and casts. A thread keeps its share of the sum in registers. */
 #include "cudadrv/kernel.cuh"
 
-#include "codecs/accumulate/kernels.h"
-#include "codecs/lossless/tile.cuh"
-#include "codecs/scaled/scaled.cuh"
-#include "codecs/sparse/sparse.cuh"
-
-static_assert(LOSSLESS_TILE == CODEC_TILE, "the two decode the same tiles");
+#include "codecs/accumulate/alike.cuh"
+#include "codecs/accumulate/slots.cuh"
 
 /* A tile of one input, or of the output when that is added too. */
 struct term {
 	struct sum_input input;
 	int64_t first; /* within the range */
 	unsigned count;
-	unsigned index; /* among the inputs */
-	bool starts_sum;
+	unsigned slot; /* the first, if the input has any */
 };
 
-DEVICE const struct sum_input &input_at(const struct sum_args &args, unsigned index)
+/* A threshold input adds nothing where it has no entry, so most of its quads are skipped. */
+template <typename T>
+DEVICE void add_sparse_term(const struct sum_args &args, const struct term &term, bool starts_sum,
+			    T *sum)
 {
-	return args.table ? args.table[index] : args.inputs[index];
-}
-
-/* For each of the first TILE_THREADS inputs: the next threshold entry that this block reads. */
-DEVICE uint32_t *next_entries()
-{
-	__shared__ uint32_t next[TILE_THREADS];
-
-	return next;
-}
-
-DEVICE void find_first_entries(const struct sum_args &args)
-{
-	if (!args.has_threshold || threadIdx.x >= args.input_count)
-		return;
-
-	struct sum_input input = input_at(args, threadIdx.x);
-	int64_t first = args.first + (int64_t)blockIdx.x * args.tiles_per_block * CODEC_TILE;
-
-	if (input.codec == SHMBUF_CODEC_THRESHOLD)
-		next_entries()[threadIdx.x] = find_first_entry(input.data, input.size, first);
-}
-
-/* Called by the whole block. A threshold payload's entries first become marks in shared memory. */
-DEVICE void read_sparse_term(const struct sum_args &args, const struct term &term, float *values)
-{
-	__shared__ uint32_t listed[TILE_WORDS];
 	const struct sum_input &input = term.input;
-	const struct sparse_header *header = (const struct sparse_header *)input.data;
-	int64_t first = args.first + term.first;
-	const uint32_t *words = (const uint32_t *)(header + 1) + first / MARKS_PER_WORD;
-	struct mark_values by = mark_values_for(header->threshold, input.dtype);
-	uint64_t size = bitmap_size(args.total);
-	uint32_t marks[QUADS];
+	bool skips = input.codec == SHMBUF_CODEC_THRESHOLD && !starts_sum;
+	uint32_t marks[QUADS], side_marks[QUADS] = {};
+	mark_source source;
 
 	if (input.codec == SHMBUF_CODEC_THRESHOLD) {
-		uint32_t entries = entry_count_of(input.data, input.size);
+		const threshold_slot *slot = (threshold_slot *)slot_at(args.slot_size, term.slot);
 
-		__syncthreads();
+		source = slot->source;
+		load_marks(slot->words, CODEC_TILE, marks);
+	} else {
+		int64_t first = args.first + term.first;
+		const char *words = input.data + sizeof(struct sparse_header) + marks_size(first);
 
-		uint32_t next = term.index < TILE_THREADS
-					? next_entries()[term.index]
-					: find_first_entry(input.data, input.size, first);
-
-		next = mark_entries(input.data, entries, next, first, listed);
-		if (term.index < TILE_THREADS && threadIdx.x == 0)
-			next_entries()[term.index] = next;
-		words = listed;
-		size = threshold_size(entries);
-		by.none = term.starts_sum ? 0.0F : -0.0F;
+		source = mark_source_of(input, bitmap_size(args.total), first, args.total);
+		load_marks((const uint32_t *)words, term.count, marks);
 	}
-	load_marks(words, term.count, marks);
-	EACH(i, SHARE)
-		values[i] = value_of_mark(marks, i, by);
-	if (input.size != size + marks_size(args.total))
-		return;
-	load_marks((const uint32_t *)(input.data + size + marks_size(first)), term.count, marks);
-	EACH(i, SHARE)
-		values[i] += value_of_mark(marks, i, side_map_values());
+	source.by.none = skips ? -0.0F : 0.0F;
+	if (source.side_map)
+		load_marks(source.side_map, term.count, side_marks);
+	EACH(q, QUADS) {
+		float values[QUAD];
+
+		if (skips && !((marks[q] | side_marks[q]) & QUAD_MARKS))
+			continue;
+		EACH(i, QUAD)
+			values[i] = value_of_mark(marks + q, i, source.by);
+		if (side_marks[q])
+			EACH(i, QUAD)
+				values[i] += value_of_mark(side_marks + q, i, side_map_values());
+		EACH(i, QUAD)
+			sum[q * QUAD + i] += values[i];
+	}
 }
 
-DEVICE const char *decode_lossless(const struct sum_args &args, const struct sum_input &input,
-				   int64_t first)
+/* Of the elements, or the codes, that an input stores. */
+DEVICE enum shmbuf_dtype stored_dtype(const struct sum_input &input)
 {
-	DYNAMIC_SHARED(unsigned char, shared);
-
-	__syncthreads();
-	if (!lossless_tile(input.data, input.size, input.dtype, args.total, first, shared))
-		atomicOr(args.faults, SUM_MALFORMED(SHMBUF_CODEC_LOSSLESS));
-	__syncthreads();
-	return (const char *)shared + first * element_size(input.dtype) % LOSSLESS_BLOCK;
+	if (input.codec == SHMBUF_RAW || input.codec == SHMBUF_CODEC_LOSSLESS)
+		return input.dtype;
+	return is_scaled(input.codec) ? scaled_format_of(input.codec).code
+				      : half_dtype_of(input.codec);
 }
 
-/* Where the tile's elements, or its codes, are. */
-template <bool LOSSLESS>
-DEVICE const char *elements_of(const struct sum_args &args, const struct term &term,
-			       enum shmbuf_dtype *dtype)
+template <bool LOSSLESS, typename Word>
+DEVICE void read_words(const struct sum_args &args, const struct term &term,
+		       enum shmbuf_dtype stored, Word *words)
 {
 	const struct sum_input &input = term.input;
 	int64_t first = args.first + term.first;
+	uint64_t start = (input.codec == SHMBUF_RAW ? term.first : first) * element_size(stored);
 
-	*dtype = input.dtype;
-	if (input.codec == SHMBUF_RAW)
-		return input.data + term.first * element_size(input.dtype);
-	if (is_scaled(input.codec)) {
-		*dtype = scaled_format_of(input.codec).code;
-		return input.data +
-		       scaled_place_of(*dtype, input.dtype == SHMBUF_FLOAT64, first, args.total)
-			       .codes;
-	}
+	if (is_scaled(input.codec))
+		start = scaled_place_of(stored, input.dtype == SHMBUF_FLOAT64, first, args.total)
+				.codes;
 	if (LOSSLESS && input.codec == SHMBUF_CODEC_LOSSLESS)
-		return decode_lossless(args, input, first);
-	*dtype = half_dtype_of(input.codec);
-	return input.data + first * 2;
+		load_lossless_words(args, stored, term.slot, first, term.count, words);
+	else
+		load_words<SHARE>(element_size(stored), input.data + start, share_of(term.count),
+				  words);
 }
 
 /* Of a scaled float64 input, this gives the codes as floats, still to be scaled. */
-DEVICE void read_floats(const struct sum_args &args, const struct term &term, const char *elements,
-			enum shmbuf_dtype dtype, float *values)
-{
-	const struct sum_input &input = term.input;
-
-	if (is_sparse_codec(input.codec)) {
-		read_sparse_term(args, term, values);
-		return;
-	}
-
-	bool rescales = is_scaled(input.codec) && input.dtype != SHMBUF_FLOAT64;
-	warp_blocks<float> blocks = {};
-
-	if (rescales)
-		blocks = load_blocks<float>(dtype, input.data, args.first + term.first, args.total);
-	load_floats<WITHIN_F32, SHARE>(dtype, elements, share_of(term.count), values);
-	if (rescales)
-		values_from_numbers(scaled_format_of(input.codec), blocks, values, values);
-	if (dtype != input.dtype)
-		round_share(input.dtype, values);
-}
-
 template <bool LOSSLESS>
 DEVICE void read_term(const struct sum_args &args, const struct term &term, float *values)
 {
-	enum shmbuf_dtype dtype;
-	const char *elements = elements_of<LOSSLESS>(args, term, &dtype);
+	const struct sum_input &input = term.input;
+	enum shmbuf_dtype stored = stored_dtype(input);
+	bool rescales = is_scaled(input.codec) && input.dtype != SHMBUF_FLOAT64;
+	warp_blocks<float> blocks = {};
+	uint32_t words[SHARE];
 
-	read_floats(args, term, elements, dtype, values);
-}
-
-DEVICE void load_integers(enum shmbuf_dtype dtype, const char *elements, unsigned count,
-			  uint64_t *words)
-{
-	uint64_t sign = -(uint64_t)integer_range_of(dtype).min;
-
-	if (element_size(dtype) == 8)
-		load_words_as<uint64_t, SHARE>(elements, share_of(count), words);
-	else if (element_size(dtype) == 4)
-		load_words_as<uint32_t, SHARE>(elements, share_of(count), words);
-	else if (element_size(dtype) == 2)
-		load_words_as<uint16_t, SHARE>(elements, share_of(count), words);
-	else
-		load_words_as<uint8_t, SHARE>(elements, share_of(count), words);
-	EACH(i, SHARE)
-		words[i] = dtype == SHMBUF_BOOL ? words[i] != 0 : (words[i] ^ sign) - sign;
+	if (rescales)
+		blocks =
+			load_blocks<float>(stored, input.data, args.first + term.first, args.total);
+	read_words<LOSSLESS>(args, term, stored, words);
+	floats_from_words<WITHIN_F32, SHARE>(stored, words, values);
+	if (rescales)
+		values_from_numbers(scaled_format_of(input.codec), blocks, values, values);
+	if (stored != input.dtype)
+		round_share(input.dtype, values);
 }
 
 DEVICE void store_integers(enum shmbuf_dtype dtype, char *out, unsigned count,
 			   const uint64_t *words)
 {
-	if (element_size(dtype) == 8)
-		store_words_as<uint64_t, SHARE>(out, share_of(count), words);
-	else if (element_size(dtype) == 4)
-		store_words_as<uint32_t, SHARE>(out, share_of(count), words);
-	else if (element_size(dtype) == 2)
-		store_words_as<uint16_t, SHARE>(out, share_of(count), words);
-	else
-		store_words_as<uint8_t, SHARE>(out, share_of(count), words);
+	store_words<SHARE>(element_size(dtype), out, share_of(count), words);
 }
 
 DEVICE_CALL double f64_from_integer(uint64_t word, enum shmbuf_dtype dtype, bool to_odd)
@@ -196,33 +125,32 @@ DEVICE_CALL uint64_t integer_from_f64(double value, enum shmbuf_dtype dtype)
 template <bool LOSSLESS>
 DEVICE void read_term(const struct sum_args &args, const struct term &term, double *values)
 {
-	enum shmbuf_dtype dtype;
-	const char *elements = elements_of<LOSSLESS>(args, term, &dtype);
 	const struct sum_input &input = term.input;
+	enum shmbuf_dtype stored = stored_dtype(input);
 
-	if (!fits_f32(dtype)) {
+	if (!fits_f32(stored)) {
 		uint64_t words[SHARE];
 
-		load_integers(dtype == SHMBUF_FLOAT64 ? SHMBUF_UINT64 : dtype, elements, term.count,
-			      words);
+		read_words<LOSSLESS>(args, term, stored, words);
 		EACH(i, SHARE)
-			values[i] = dtype == SHMBUF_FLOAT64
-					    ? f64_from_bits(words[i])
-					    : f64_from_integer(words[i], dtype,
-							       args.dtype != SHMBUF_FLOAT64);
+			values[i] =
+				stored == SHMBUF_FLOAT64
+					? f64_from_bits(words[i])
+					: f64_from_integer(integer_from_word(stored, words[i]),
+							   stored, args.dtype != SHMBUF_FLOAT64);
 		return;
 	}
 
 	float narrow[SHARE];
 
-	read_floats(args, term, elements, dtype, narrow);
+	read_term<LOSSLESS>(args, term, narrow);
 	EACH(i, SHARE)
 		values[i] = narrow[i];
 	if (is_scaled(input.codec) && input.dtype == SHMBUF_FLOAT64)
-		values_from_numbers(
-			scaled_format_of(input.codec),
-			load_blocks<double>(dtype, input.data, args.first + term.first, args.total),
-			narrow, values);
+		values_from_numbers(scaled_format_of(input.codec),
+				    load_blocks<double>(stored, input.data, args.first + term.first,
+							args.total),
+				    narrow, values);
 }
 
 DEVICE void store_sum(enum shmbuf_dtype dtype, char *out, unsigned count, const float *sum)
@@ -248,57 +176,18 @@ DEVICE void store_sum(enum shmbuf_dtype dtype, char *out, unsigned count, const 
 	store_integers(dtype, out, count, words);
 }
 
-/* A quad has WORDS words. A thread loads 128 bytes before it uses any, to hide the latency. */
-template <int WORDS>
-DEVICE void add_alike(const struct sum_args &args, int64_t first, unsigned count, float *sum)
-{
-	struct alignas(4 * WORDS) packed {
-		uint32_t word[WORDS];
-	};
-	constexpr int AHEAD = 32 / (QUADS * WORDS);
-
-	ROLLED
-	for (unsigned index = 0; index < args.input_count; index += AHEAD) {
-		packed loaded[AHEAD][QUADS] = {};
-
-		EACH(k, AHEAD) {
-			const packed *mine = (const packed *)args.inputs[index + k].data;
-
-			EACH(q, QUADS)
-				if (index + k < args.input_count && place_in_tile(q * 4) < count)
-					loaded[k][q] =
-						mine[(first + place_in_tile(0)) / 4 + q * WARP];
-		}
-		EACH(k, AHEAD) {
-			uint32_t words[SHARE];
-			float values[SHARE];
-
-			if (index + k >= args.input_count)
-				break;
-			EACH(i, SHARE)
-				words[i] = loaded[k][i / 4].word[i % 4 * WORDS / 4] >>
-					   (WORDS == 4 ? 0 : i % 2 * 16);
-			floats_from_words<FLOATS, SHARE>(WORDS == 4 ? SHMBUF_FLOAT32 : args.alike,
-							 words, values);
-			EACH(i, SHARE)
-				sum[i] += values[i];
-		}
-	}
-}
-
-/* The fast path, for raw inputs of one dtype. Returns false if it does not apply. */
 template <bool LOSSLESS, typename T>
-DEVICE bool add_all_inputs(const struct sum_args &args, int64_t first, unsigned count, T *sum)
+DEVICE void add_term(const struct sum_args &args, const struct term &term, bool starts_sum, T *sum)
 {
-	if constexpr (!LOSSLESS) {
-		if (!args.alike || count % 4)
-			return false;
-		if (args.alike == SHMBUF_FLOAT32)
-			add_alike<4>(args, first, count, sum);
-		else
-			add_alike<2>(args, first, count, sum);
+	T values[SHARE];
+
+	if (is_sparse_codec(term.input.codec)) {
+		add_sparse_term(args, term, starts_sum, sum);
+		return;
 	}
-	return !LOSSLESS;
+	read_term<LOSSLESS>(args, term, values);
+	EACH(i, SHARE)
+		sum[i] += values[i];
 }
 
 /* The output is read as one more input, first or last, so that the code to read stands once. */
@@ -308,33 +197,35 @@ template <typename T, bool LOSSLESS> DEVICE void sum_floats(const struct sum_arg
 	int start = args.rule.add && !rescales ? -1 : 0, last = (int)args.input_count - 1,
 	    end = last + (args.rule.add && rescales);
 	struct sum_input out = { args.out, 0, args.dtype, SHMBUF_RAW };
-	T divisor = (T)(double)args.rule.divisor, scale = (T)args.rule.scale;
+	slot_queue queue = {};
 
 	find_first_entries(args);
 	EACH_TILE_OF_SPAN(first, args.count, args.tiles_per_block) {
 		unsigned count = tile_count(first, args.count);
-		T sum[SHARE], values[SHARE];
+		T sum[SHARE];
 
 		/* -0 + x is x for every x. */
 		EACH(i, SHARE)
 			sum[i] = -(T)0;
 		ROLLED
-		for (int index = start; index <= end; index++) {
-			if (index == 0 && add_all_inputs<LOSSLESS>(args, first, count, sum)) {
-				index = last;
-			} else {
-				struct term term = {
-					index < 0 || index > last ? out : input_at(args, index),
-					first, count, (unsigned)index, index == start
-				};
+		for (int index = start;; index++) {
+			if constexpr (!LOSSLESS)
+				index = index ? index : add_alike(args, first, count, sum);
+			if (index == last + 1 && rescales)
+				EACH(i, SHARE)
+					sum[i] = sum[i] / (T)(double)args.rule.divisor *
+						 (T)args.rule.scale;
+			if (index > end)
+				break;
 
-				read_term<LOSSLESS>(args, term, values);
-				EACH(i, SHARE)
-					sum[i] += values[i];
-			}
-			if (index == last && rescales)
-				EACH(i, SHARE)
-					sum[i] = sum[i] / divisor * scale;
+			bool is_out = index < 0 || index > last;
+			unsigned slot =
+				take_slots<LOSSLESS>(args, queue, first, index,
+						     is_out ? 0 : input_at(args, index).slots);
+
+			add_term<LOSSLESS>(
+				args, { is_out ? out : input_at(args, index), first, count, slot },
+				index == start, sum);
 		}
 		if (args.rule.finite_only)
 			EACH(i, SHARE)
@@ -361,8 +252,8 @@ KERNEL(sum_f32, sum_f32_kernel_args, 3 * TILE_THREADS)
 	sum_floats<float, false>(args);
 }
 
-/* Separate, since the decoder needs many registers. Four blocks, since few warps of each decode. */
-KERNEL(sum_f32_lossless, sum_f32_lossless_kernel_args, 4 * TILE_THREADS)
+/* Separate, since the decoder and the fast path each need all of those registers. */
+KERNEL(sum_f32_lossless, sum_f32_lossless_kernel_args, 3 * TILE_THREADS)
 {
 	sum_floats<float, true>(args);
 }
@@ -382,14 +273,11 @@ DEVICE_CALL double rescaled(__int128 total, uint64_t divisor, double scale)
 	return f64_from_i128(total) / (double)divisor * scale;
 }
 
-DEVICE void add_integers(enum shmbuf_dtype dtype, const char *elements, unsigned count,
-			 __int128 *totals)
+DEVICE void add_integers(enum shmbuf_dtype dtype, const uint64_t *words, __int128 *totals)
 {
-	uint64_t words[SHARE];
-
-	load_integers(dtype, elements, count, words);
 	EACH(i, SHARE)
-		totals[i] += dtype == SHMBUF_UINT64 ? (__int128)words[i] : (int64_t)words[i];
+		totals[i] += dtype == SHMBUF_UINT64 ? (__int128)words[i]
+						    : (__int128)integer_from_word(dtype, words[i]);
 }
 
 /* These two finish a tile, and return its faults. Elements past `count` are 0, which fits. */
@@ -404,8 +292,10 @@ DEVICE unsigned store_totals(const struct sum_args &args, char *out, unsigned co
 	if (args.rule.divisor != 1)
 		EACH(i, SHARE)
 			totals[i] = mean_of(totals[i], args.rule.divisor);
-	if (args.rule.add)
-		add_integers(args.dtype, out, count, totals);
+	if (args.rule.add) {
+		load_words<SHARE>(element_size(args.dtype), out, share_of(count), words);
+		add_integers(args.dtype, words, totals);
+	}
 	EACH(i, SHARE) {
 		unsigned fault = integer_faults(totals[i], limits);
 
@@ -446,6 +336,8 @@ DEVICE unsigned store_totals_as_floats(const struct sum_args &args, char *out, u
 
 DEFINE_KERNEL(sum_integers)
 {
+	slot_queue queue = {};
+
 	EACH_TILE_OF_SPAN(first, args.count, args.tiles_per_block) {
 		unsigned count = tile_count(first, args.count);
 		char *out = args.out + first * element_size(args.dtype);
@@ -453,11 +345,12 @@ DEFINE_KERNEL(sum_integers)
 
 		ROLLED
 		for (unsigned index = 0; index < args.input_count; index++) {
-			struct term term = { input_at(args, index), first, count, index, false };
-			enum shmbuf_dtype dtype;
-			const char *elements = elements_of<true>(args, term, &dtype);
+			struct sum_input input = input_at(args, index);
+			unsigned slot = take_slots<true>(args, queue, first, index, input.slots);
+			uint64_t words[SHARE];
 
-			add_integers(dtype, elements, count, totals);
+			read_words<true>(args, { input, first, count, slot }, input.dtype, words);
+			add_integers(input.dtype, words, totals);
 		}
 
 		unsigned faults = is_integer(args.dtype)

@@ -73,8 +73,14 @@ struct sum_input {
 	const char *data; /* of a raw input: the first element of the range */
 	uint64_t size;
 	enum shmbuf_dtype dtype;
-	int codec;
+	uint16_t codec;
+	uint16_t slots; /* of shared memory, that a tile of it is unpacked into */
 };
+
+/* A block has a slot for each warp, or as many as fit in 48 KiB beside its other shared memory. */
+#define MAX_SLOTS (TILE_THREADS / 32)
+#define SLOT_MEMORY (46 * 1024)
+#define THRESHOLD_SLOT_SIZE 1056
 
 /* Block b takes `tiles_per_block` tiles, from b times that on. */
 struct sum_args {
@@ -84,8 +90,9 @@ struct sum_args {
 	struct sum_rule rule;
 	enum shmbuf_dtype dtype;
 	uint32_t tiles_per_block, input_count;
+	uint32_t slot_count, slot_size;
 	bool has_threshold;
-	enum shmbuf_dtype alike; /* if all inputs are raw, aligned floats of one dtype: that one */
+	enum shmbuf_dtype alike; /* if alike.cuh can add the inputs: the dtype that they store */
 	const struct sum_input *table; /* or NULL */
 	struct sum_input inputs[INPUTS_BY_VALUE];
 };

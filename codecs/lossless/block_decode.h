@@ -38,15 +38,17 @@ INLINE bool stage_is_valid(uint32_t stage, uint32_t count)
 	return kind == LOSSLESS_SKIP && !width && !shift && value <= count && value % 8 == 0;
 }
 
-/* Returns how many stages the plane has, or 0 if they are malformed. */
+/* Returns how many stages the plane has, or 0 if they are malformed. The lanes share `stages`. */
 INLINE uint32_t parse_stages(struct block_reader *r, uint32_t count, struct parsed_stage *stages)
 {
 	for (uint32_t depth = 0; depth < LOSSLESS_MAX_STAGES && r->at + 4 <= r->size; depth++) {
 		uint32_t word = lanes_first(load_u32(r->in + r->at));
 
-		stages[depth].word = word;
-		stages[depth].body = r->at + 4;
-		stages[depth].count = count;
+		if (lane() == 0) {
+			stages[depth].word = word;
+			stages[depth].body = r->at + 4;
+			stages[depth].count = count;
+		}
 		r->at += lossless_stage_size(lossless_stage_kind(word), lossless_stage_width(word),
 					     count);
 		if (!stage_is_valid(word, count) || r->at > r->size)
@@ -221,6 +223,9 @@ INLINE const uint8_t *read_stages(const uint8_t *in, uint8_t *plane,
 	return plane;
 }
 
+/* A GPU goes on from here in tile.cuh. */
+#if LANES == 1
+
 /*
  * The top plane of most floats starts with perhaps LOW, then CENTRE and an ESCAPE of the common
  * width. One loop undoes those and merges the planes, so that its work hides the waits for memory.
@@ -293,7 +298,7 @@ INLINE bool block_decode(uint8_t *raw, uint32_t raw_size, const uint8_t *in, uin
 
 		if (!depth)
 			return false;
-		if (LANES == 1 && stages[0].word == lossless_stage(LOSSLESS_PLAIN, 8, 0, 0)) {
+		if (stages[0].word == lossless_stage(LOSSLESS_PLAIN, 8, 0, 0)) {
 			planes[p] = in + stages[0].body;
 			continue;
 		}
@@ -316,4 +321,5 @@ INLINE bool block_decode(uint8_t *raw, uint32_t raw_size, const uint8_t *in, uin
 	return true;
 }
 
+#endif
 #endif

@@ -220,27 +220,31 @@ INLINE uint8_t group_centre(const uint8_t *group, uint32_t skew)
 	return count ? ((both & 0xffff) * 16 / count + 8 + skew) / 16 : 0;
 }
 
+INLINE void subtract_centre(uint8_t *group, uint8_t centre)
+{
+	for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STRIDE)
+		vec_store(group + i, vec_zigzag(vec_sub(vec_load(group + i), vec_splat(centre))));
+}
+
 INLINE void write_centre(struct block_writer *w, uint32_t skew)
 {
 	uint8_t *bytes = w->bytes, *body = begin_stage(w, LOSSLESS_CENTRE, 0);
 
 	if (!body)
 		return;
-	/* Two passes, so that the latency of computing each centre is hidden. */
+	/* A CPU makes two passes, to hide the latency of each centre. A GPU's other warps do that.
+	 */
 	for (size_t group = 0, count = w->count; group < count; group += LOSSLESS_GROUP) {
 		uint8_t centre = group_centre(bytes + group, skew);
 
 		if (lane() == 0)
 			body[group / LOSSLESS_GROUP] = centre;
+		if (LANES > 1)
+			subtract_centre(bytes + group, centre);
 	}
-	lanes_sync();
-	for (size_t group = 0, count = w->count; group < count; group += LOSSLESS_GROUP) {
-		uint8_t centre = body[group / LOSSLESS_GROUP];
-
-		for (uint32_t i = 0; i < LOSSLESS_GROUP; i += STRIDE)
-			vec_store(bytes + group + i, vec_zigzag(vec_sub(vec_load(bytes + group + i),
-									vec_splat(centre))));
-	}
+	for (size_t group = 0, count = w->count; LANES == 1 && group < count;
+	     group += LOSSLESS_GROUP)
+		subtract_centre(bytes + group, body[group / LOSSLESS_GROUP]);
 	end_stage(w, body, lossless_stage(LOSSLESS_CENTRE, 0, 0, w->count));
 	set_remaining(w, w->count);
 }

@@ -37,6 +37,10 @@
 #endif
 #define STRIDE (VEC_BYTES * LANES)
 
+/* The commonest width of an escape stage. Vector units and GPUs have loops of their own for it. */
+#define COMMON_WIDTH 2u
+#define HAS_COMMON_LOOPS (STRIDE > 8)
+
 #if VEC_BYTES > 8
 #include <immintrin.h>
 
@@ -157,15 +161,24 @@ INLINE void prefetch_stride(const uint8_t *from, uint32_t planes)
 #endif
 }
 
-/* The commonest width of an escape stage. Vector units have loops of their own for it. */
-#define COMMON_WIDTH 2u
-#define HAS_COMMON_LOOPS (VEC_BYTES > 8)
-
 /* Copy between working memory and the payload, where a GPU has only 4-byte alignment. */
 INLINE void copy_words(uint8_t *to, const uint8_t *from, uint32_t size)
 {
 #if LANES > 1
-	for (uint32_t i = lane() * 4; i < size; i += LANES * 4)
+	constexpr int AHEAD = 8, ROW = LANES * 4;
+	uint32_t i = lane() * 4;
+
+	ROLLED
+	for (; i + (AHEAD - 1) * ROW < size; i += AHEAD * ROW) {
+		uint32_t words[AHEAD];
+
+		EACH(k, AHEAD)
+			words[k] = load_u32(from + i + k * ROW);
+		EACH(k, AHEAD)
+			store_u32(to + i + k * ROW, words[k]);
+	}
+	ROLLED
+	for (; i < size; i += ROW)
 		store_u32(to + i, load_u32(from + i));
 #else
 	memcpy(to, from, size);

@@ -35,7 +35,11 @@ INLINE vec vec_sub(vec a, vec b)
 
 INLINE vec vec_negative(vec v)
 {
+#if LANES > 1
+	return spread_signs(v) | (vec)spread_signs(v >> 32) << 32;
+#else
 	return (v >> 7 & EACH_BYTE(1)) * 255;
+#endif
 }
 
 INLINE vec_flags vec_at_least(vec v, uint8_t limit)
@@ -52,9 +56,13 @@ INLINE vec vec_min(vec v, uint8_t limit)
 
 INLINE vec vec_sums(vec v)
 {
+#if LANES > 1
+	return __dp4a((uint32_t)v, 0x01010101U, __dp4a((uint32_t)(v >> 32), 0x01010101U, 0U));
+#else
 	uint64_t pairs = (v & EVEN_BYTES) + (v >> 8 & EVEN_BYTES);
 
 	return ((uint32_t)pairs + (uint32_t)(pairs >> 32)) * 0x10001u >> 16;
+#endif
 }
 
 INLINE uint32_t vec_total(vec sums)
@@ -97,6 +105,9 @@ INLINE uint32_t vec_compress(uint8_t *to, vec v, vec_flags flags)
 /* The first `size` bytes of the result, from the aligned words that hold them and no others. */
 INLINE vec load_bytes(const uint8_t *from, uint32_t size)
 {
+	if (size == COMMON_WIDTH) /* such fields lie on even addresses */
+		return *(const uint16_t *)from;
+
 	uint32_t skipped = (uintptr_t)from % 4, end = skipped + size;
 	const uint8_t *words = from - skipped;
 	uint32_t a = load_u32(words), b = end > 4 ? load_u32(words + 4) : 0;
@@ -107,6 +118,10 @@ INLINE vec load_bytes(const uint8_t *from, uint32_t size)
 
 INLINE void store_bytes(uint8_t *to, vec v, uint32_t size)
 {
+	if (size == COMMON_WIDTH) {
+		*(uint16_t *)to = (uint16_t)v;
+		return;
+	}
 	for (uint32_t i = 0; i < 7; i++)
 		if (i < size)
 			to[i] = (uint8_t)(v >> 8 * i);

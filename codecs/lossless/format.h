@@ -137,8 +137,9 @@ HOST_DEVICE uint32_t lossless_plane_stride(uint32_t planes)
 }
 
 /* A decoder's stages each start up to 63 bytes further on than they need to. */
-#define LOSSLESS_WORK_BYTES                                                                        \
-	(LOSSLESS_BLOCK + LOSSLESS_MAX_PLANES * LOSSLESS_GROUP + LOSSLESS_MAX_STAGES * 64)
+#define LOSSLESS_WORK_SIZE(planes)                                                                 \
+	(LOSSLESS_BLOCK + (planes) * LOSSLESS_GROUP + LOSSLESS_MAX_STAGES * 64)
+#define LOSSLESS_WORK_BYTES LOSSLESS_WORK_SIZE(LOSSLESS_MAX_PLANES)
 
 /* How far past a coded block the CPU kernels may read or write. */
 #define LOSSLESS_OVERRUN 64u

@@ -13,11 +13,19 @@ struct lossless_kernels {
 		       struct lossless_layout layout, bool streaming);
 };
 
-/* The encoder's thread blocks are one warp each, and code one block. */
+/*
+ * A warp codes a block. Shared memory bounds how many do so at a time: a multiprocessor of an H100
+ * holds this many thread blocks of this many warps.
+ */
+#define LOSSLESS_RESIDENT_BLOCKS 6
+#define LOSSLESS_WARPS 4
+
+/* The encoder's warps take blocks in turn until none is left. */
 struct lossless_encode_args {
 	const uint8_t *raw;
 	uint64_t raw_size;
 	uint8_t *payload;
+	uint8_t *coded; /* LOSSLESS_BLOCK bytes for each warp, where a block waits for its place */
 	struct lossless_layout layout;
 	/* Zeroed: the count of blocks taken, the payload's size, and a word for each block. */
 	unsigned long long *progress;
@@ -29,9 +37,6 @@ enum {
 	LOSSLESS_FIRST_BLOCK,
 };
 
-/* The decoder's thread blocks have this many warps, which each decode a block. */
-#define LOSSLESS_DECODE_WARPS 2
-
 struct lossless_decode_args {
 	struct chunked in;
 	uint8_t *raw;
@@ -39,10 +44,10 @@ struct lossless_decode_args {
 	uint32_t *malformed; /* zeroed */
 };
 
-DECLARE_KERNEL(lossless_encode, struct lossless_encode_args, 32)
-DECLARE_KERNEL(lossless_decode, struct lossless_decode_args, 32 * LOSSLESS_DECODE_WARPS)
+DECLARE_KERNEL(lossless_encode, struct lossless_encode_args, 32 * LOSSLESS_WARPS)
+DECLARE_KERNEL(lossless_decode, struct lossless_decode_args, 32 * LOSSLESS_WARPS)
 
-/* The elements that lossless_tile() decodes. These functions size its shared memory. */
+/* The elements that a sum decodes at a time, and the blocks that hold them. */
 #define LOSSLESS_TILE 4096u
 
 HOST_DEVICE unsigned lossless_tile_blocks(unsigned element_size)
@@ -50,16 +55,12 @@ HOST_DEVICE unsigned lossless_tile_blocks(unsigned element_size)
 	return (LOSSLESS_TILE * element_size + LOSSLESS_BLOCK - 1) / LOSSLESS_BLOCK;
 }
 
-/* Each decoding warp needs working memory. Beside a tile of 8-byte elements, only one's fits. */
-HOST_DEVICE unsigned lossless_tile_warps(unsigned element_size)
-{
-	return element_size == 4 ? 2 : 1;
-}
+#define LOSSLESS_STAGE_TABLE 64u
 
-HOST_DEVICE unsigned lossless_tile_shared_size(unsigned element_size)
+/* The shared memory of a warp that decodes. One that encodes has LOSSLESS_WORK_SIZE(). */
+HOST_DEVICE unsigned lossless_unpack_size(unsigned planes)
 {
-	return lossless_tile_blocks(element_size) * LOSSLESS_BLOCK +
-	       lossless_tile_warps(element_size) * LOSSLESS_WORK_BYTES;
+	return LOSSLESS_STAGE_TABLE + LOSSLESS_WORK_SIZE(planes);
 }
 
 #endif

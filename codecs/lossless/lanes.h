@@ -44,16 +44,13 @@ INLINE uint32_t lanes_or(uint32_t value)
 	return value;
 }
 
-/* The sum over the lanes before this one, of values up to 15. Ballots pipeline; shuffles do not. */
+/* The sum over the lanes before this one. */
 INLINE uint32_t lanes_prefix(uint32_t value, uint32_t *total)
 {
-	uint32_t before = 0;
+	uint32_t through = warp_running_sum(value);
 
-	for (int bit = 0; bit < 4; bit++)
-		before += __popc(__ballot_sync(FULL_WARP, value >> bit & 1) & ((1u << lane()) - 1))
-			  << bit;
-	*total = __shfl_sync(FULL_WARP, before + value, WARP - 1);
-	return before;
+	*total = __shfl_sync(FULL_WARP, through, WARP - 1);
+	return through - value;
 }
 
 INLINE uint32_t count_ones(uint32_t bits)

@@ -63,16 +63,22 @@ static int encode_on_gpu(struct encode_job *job)
 		return err;
 
 	uint64_t blocks = chunk_count(args.raw_size, LOSSLESS_BLOCK);
+	uint64_t grid = MIN(div_round_up(blocks, LOSSLESS_WARPS),
+			    (uint64_t)call.multiprocessors * LOSSLESS_RESIDENT_BLOCKS);
 
 	err = gpu_operand(&call, job->input, GPU_READ | GPU_CONTIGUOUS, &in);
 	if (!err)
 		err = gpu_scratch_zeroed(&call,
 					 (LOSSLESS_FIRST_BLOCK + blocks) * sizeof(*args.progress),
 					 (void **)&args.progress);
+	if (!err)
+		err = gpu_scratch(&call, grid * LOSSLESS_WARPS * LOSSLESS_BLOCK,
+				  (void **)&args.coded);
 	if (!err) {
 		args.raw = in.data;
 		args.payload = job->out.data;
-		err = launch_lossless_encode(&call, blocks, 0, args);
+		err = launch_lossless_encode(
+			&call, grid, LOSSLESS_WARPS * LOSSLESS_WORK_SIZE(args.layout.planes), args);
 	}
 	if (!err)
 		err = gpu_read(&call, &job->out.encoded_size, args.progress + LOSSLESS_PAYLOAD_SIZE,
@@ -102,8 +108,9 @@ static int decode_on_gpu(const struct payload *payload, void *elements, shmbuf_s
 		return err;
 	err = gpu_scratch_zeroed(&call, sizeof(malformed), (void **)&args.malformed);
 	if (!err)
-		err = launch_lossless_decode(&call, div_round_up(blocks, LOSSLESS_DECODE_WARPS), 0,
-					     args);
+		err = launch_lossless_decode(
+			&call, div_round_up(blocks, LOSSLESS_WARPS),
+			LOSSLESS_WARPS * lossless_unpack_size(args.layout.planes), args);
 	if (!err)
 		err = gpu_read(&call, &malformed, args.malformed, sizeof(malformed));
 	if (!err && malformed)

@@ -157,9 +157,27 @@ INLINE void split_stride(uint8_t *work, vec *v, uint32_t planes, uint32_t transf
 INLINE void split_as(uint8_t *work, const uint8_t *raw, uint32_t count, uint32_t planes,
 		     uint32_t transform)
 {
-	uint32_t i = 0, start;
+	uint32_t i = 0, whole = whole_strides(raw, count), start;
 
-	for (uint32_t whole = whole_strides(raw, count); i < whole; i += STRIDE) {
+#if LANES > 1
+	/* A lane loads 64 bytes before it uses any, to hide the latency. */
+	ROLLED
+	for (uint32_t ahead = LOSSLESS_MAX_PLANES / planes; i + ahead * STRIDE <= whole;
+	     i += ahead * STRIDE) {
+		vec v[LOSSLESS_MAX_PLANES];
+
+		EACH(k, (int)LOSSLESS_MAX_PLANES)
+			if ((uint32_t)k < ahead)
+				load_elements(v + k * planes, raw + (i + k * STRIDE) * planes,
+					      planes);
+		EACH(k, (int)LOSSLESS_MAX_PLANES)
+			if ((uint32_t)k < ahead)
+				split_stride(work + i + k * STRIDE, v + k * planes, planes,
+					     transform);
+	}
+	ROLLED
+#endif
+	for (; i < whole; i += STRIDE) {
 		vec v[LOSSLESS_MAX_PLANES];
 
 		load_elements(v, raw + i * planes, planes);

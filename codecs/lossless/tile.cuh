@@ -39,46 +39,51 @@ DEVICE uint64_t warp_block_start(const struct chunked *in, uint64_t block)
 	return lanes_first(load_u32(entry - 8)) | (uint64_t)lanes_first(load_u32(entry - 4)) << 32;
 }
 
-/* One whole warp decodes one block. Returns false if it is malformed. */
-DEVICE bool warp_decode(uint8_t *raw, const struct chunked *in, uint64_t block,
-			struct lossless_layout layout, uint8_t *work)
+enum block_form {
+	BLOCK_MALFORMED,
+	BLOCK_ELEMENTS, /* it was stored as it is */
+	BLOCK_PLANES,
+};
+
+/* A warp's lossless_unpack_size() bytes of shared memory hold a plane's stages, then the planes. */
+DEVICE uint8_t *warp_planes(uint8_t *work)
+{
+	static_assert(LOSSLESS_MAX_STAGES * sizeof(parsed_stage) == LOSSLESS_STAGE_TABLE,
+		      "the host sizes the table");
+	return work + LOSSLESS_STAGE_TABLE;
+}
+
+/* One whole warp decodes one block as far as its planes, or else copies it to `elements`. */
+DEVICE enum block_form warp_unpack(uint8_t *work, uint8_t *elements, const struct chunked *in,
+				   uint64_t block, uint32_t planes)
 {
 	uint64_t start = warp_block_start(in, block), end = warp_block_start(in, block + 1);
 	uint32_t raw_size = chunk_raw_size(in->raw_size, LOSSLESS_BLOCK, block);
 
 	if (!chunk_fits(in, LOSSLESS_BLOCK, block, start, end))
-		return false;
-	warp_prefetch(in->payload + start, end - start);
-	if (end - start < raw_size)
-		return start % 4 == 0 && block_decode(raw, raw_size, in->payload + start,
-						      end - start, layout, work, false);
-	warp_copy(raw, in->payload + start, raw_size);
-	return true;
-}
+		return BLOCK_MALFORMED;
 
-/*
- * Decode into `shared` the blocks that hold LOSSLESS_TILE computable elements from `first` on. All
- * threads of a block of at least two warps call this, between two __syncthreads(). It returns
- * false to a warp that found its block malformed.
- */
-DEVICE_CALL bool lossless_tile(const char *payload, uint64_t size, enum shmbuf_dtype dtype,
-			       int64_t count, int64_t first, unsigned char *shared)
-{
-	struct lossless_layout layout = lossless_layout_of(dtype);
-	struct chunked in = { (const uint8_t *)payload, size, (uint64_t)count * layout.planes };
-	uint32_t blocks = lossless_tile_blocks(layout.planes), warp = threadIdx.x / WARP;
-	uint32_t warps = lossless_tile_warps(layout.planes);
-	uint64_t start = (uint64_t)first * layout.planes, first_block = start / LOSSLESS_BLOCK;
-	bool valid = true;
+	struct block_reader r = { in->payload + start, 0, (uint32_t)(end - start) };
+	struct parsed_stage *stages = (struct parsed_stage *)work;
 
-	for (uint32_t i = warp; warp < warps && i < blocks; i += warps) {
-		if ((first_block + i) * LOSSLESS_BLOCK < in.raw_size)
-			valid &= warp_decode(
-				shared + i * LOSSLESS_BLOCK, &in, first_block + i, layout,
-				shared + blocks * LOSSLESS_BLOCK + warp * LOSSLESS_WORK_BYTES);
-		lanes_sync();
+	warp_prefetch(r.in, r.size);
+	if (r.size == raw_size) {
+		warp_copy(elements, r.in, raw_size);
+		return BLOCK_ELEMENTS;
 	}
-	return valid;
+	if (start % 4)
+		return BLOCK_MALFORMED;
+	ROLLED
+	for (uint32_t p = 0; p < planes; p++) {
+		uint32_t depth = parse_stages(&r, raw_size / planes, stages);
+
+		lanes_sync();
+		if (!depth ||
+		    !read_stages(r.in, warp_planes(work) + p * lossless_plane_stride(planes),
+				 stages, depth))
+			return BLOCK_MALFORMED;
+	}
+	return r.at == r.size ? BLOCK_PLANES : BLOCK_MALFORMED;
 }
 
 #endif

@@ -19,6 +19,11 @@ struct scaled_format {
 	float lower_top, infinity, minus_infinity, nan;
 };
 
+SCALAR bool is_scaled(int codec)
+{
+	return codec >= SHMBUF_CODEC_FP8E4M3 && codec <= SHMBUF_CODEC_INT16;
+}
+
 SCALAR struct scaled_format scaled_format_of(int codec)
 {
 	static const struct scaled_format formats[] = {

@@ -13,11 +13,6 @@ template <typename T> struct warp_blocks {
 	T scale[WARP_BLOCKS], offset[WARP_BLOCKS];
 };
 
-DEVICE bool is_scaled(int codec)
-{
-	return codec >= SHMBUF_CODEC_FP8E4M3 && codec <= SHMBUF_CODEC_INT16;
-}
-
 DEVICE unsigned block_in_tile(int block)
 {
 	return (threadIdx.x / WARP * WARP_BLOCKS + block) * CODEC_BLOCK;
@@ -45,17 +40,37 @@ DEVICE warp_blocks<T> load_blocks(enum shmbuf_dtype code, const char *payload, i
 	return blocks;
 }
 
-/* `values` may be `numbers`. */
+/* For blocks whose values are all finite. `values` may be `numbers`, here and below. */
+template <typename T>
+DEVICE void finite_values_from_numbers(enum shmbuf_dtype code, const warp_blocks<T> &blocks,
+				       const float *numbers, T *values)
+{
+	auto convert = [&](enum shmbuf_dtype constant) {
+		EACH(i, SHARE)
+			values[i] = SCALED_VALUE(constant, numbers[i],
+						 (T)fabs(blocks.scale[i / BLOCK_SHARE]),
+						 blocks.offset[i / BLOCK_SHARE]);
+	};
+
+	if (scaled_has_offset(code))
+		convert(SHMBUF_UINT8);
+	else
+		convert(SHMBUF_INT8);
+}
+
 template <typename T>
 DEVICE void values_from_numbers(struct scaled_format format, const warp_blocks<T> &blocks,
 				const float *numbers, T *values)
 {
+	T finite[SHARE];
+
+	finite_values_from_numbers(format.code, blocks, numbers, finite);
 	EACH(i, SHARE) {
-		T scale = blocks.scale[i / BLOCK_SHARE], offset = blocks.offset[i / BLOCK_SHARE];
 		float number = numbers[i];
 
-		values[i] = SCALED_VALUE(format.code, number, (T)fabs(scale), offset);
-		if (scale < 0 && scaled_value_of_special(format, number) != 0)
+		values[i] = finite[i];
+		if (blocks.scale[i / BLOCK_SHARE] < 0 &&
+		    scaled_value_of_special(format, number) != 0)
 			values[i] = scaled_value_of_special(format, number);
 	}
 }
@@ -150,8 +165,8 @@ template <typename T> DEVICE void encode_scaled(const struct fixed_args &args)
 		if (count < CODEC_TILE)
 			EACH(i, SHARE)
 				codes[i] = place_in_tile(i) < count ? codes[i] : 0;
-		store_words<CODES, SHARE>(
-			format.code,
+		store_words<SHARE>(
+			size_among<CODES>(format.code),
 			args.payload +
 				scaled_place_of(format.code, sizeof(T) == 8, first, total).codes,
 			share_of(scaled_codes_size(format.code, count) / element_size(format.code)),

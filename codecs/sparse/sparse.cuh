@@ -8,8 +8,9 @@
 
 #define TILE_WORDS (CODEC_TILE / MARKS_PER_WORD)
 #define TILE_WARPS (TILE_THREADS / WARP)
+#define QUAD_MARKS ((MARK_HIT | MARK_SIGN) * 15)
 
-static_assert(TILE_WORDS == TILE_THREADS, "a thread clears, or lists, one word of a tile");
+static_assert(TILE_WORDS == TILE_THREADS, "a thread lists one word of a tile");
 
 DEVICE unsigned shift_in_word()
 {
@@ -83,39 +84,40 @@ DEVICE bool sparse_is_valid(int codec, const char *payload, uint64_t size, int64
 	return valid;
 }
 
-/* After a barrier, the whole block marks the tile's entries from `next` on. Returns the next. */
+/* One warp marks the tile's entries from `next` on. Returns the next. */
 DEVICE uint32_t mark_entries(const char *payload, uint32_t entries, uint32_t next, int64_t first,
 			     uint32_t *tile)
 {
+	constexpr int AHEAD = 4;
 	int taken;
 
-	tile[threadIdx.x] = 0;
-	__syncthreads();
+	EACH(i, TILE_WORDS / WARP)
+		tile[i * WARP + threadIdx.x % WARP] = 0;
+	__syncwarp();
 	do {
-		uint64_t index = (uint64_t)next + threadIdx.x;
-		int32_t entry = index < entries
+		int32_t loaded[AHEAD];
+
+		EACH(k, AHEAD) {
+			uint64_t index = (uint64_t)next + k * WARP + threadIdx.x % WARP;
+
+			loaded[k] =
+				index < entries
 					? entry_at(payload + sizeof(struct sparse_header), index)
 					: 0;
-		uint32_t place = entry_position(entry) - 1 - (uint32_t)first;
+		}
+		taken = 0;
+		EACH(k, AHEAD) {
+			uint32_t place = entry_position(loaded[k]) - 1 - (uint32_t)first;
 
-		if (place < CODEC_TILE)
-			atomicOr(&tile[place / MARKS_PER_WORD],
-				 (entry < 0 ? MARK_HIT | MARK_SIGN : MARK_HIT)
-					 << place % MARKS_PER_WORD);
-		taken = __syncthreads_count(place < CODEC_TILE);
+			if (place < CODEC_TILE)
+				atomicOr(&tile[place / MARKS_PER_WORD],
+					 (loaded[k] < 0 ? MARK_HIT | MARK_SIGN : MARK_HIT)
+						 << place % MARKS_PER_WORD);
+			taken += __popc(__ballot_sync(FULL_WARP, place < CODEC_TILE));
+		}
 		next += taken;
-	} while (taken == TILE_THREADS);
+	} while (taken == AHEAD * WARP);
 	return next;
-}
-
-DEVICE uint32_t warp_running_sum(uint32_t value)
-{
-	EACH(bit, 5) {
-		uint32_t below = __shfl_up_sync(FULL_WARP, value, 1 << bit);
-
-		value += threadIdx.x % WARP >= 1U << bit ? below : 0;
-	}
-	return value;
 }
 
 /* The sum of `value` over the threads before this one, and over all. */

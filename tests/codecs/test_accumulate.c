@@ -135,6 +135,74 @@ TEST(inputs_of_one_kind_are_added_in_order)
 	}
 }
 
+/* From 1 to 19 of them, which fill a GPU's batches of inputs, or leave the last one short. */
+TEST(payloads_of_one_codec_are_added_in_order)
+{
+	static const char *const specs[] = { "fp8e4m3",	    "fp8e5m2", "int8", "uint8",
+					     "int16",	    "fp16",    "bf16", "threshold:0.5",
+					     "threshold:3", "lossless" };
+
+	for (int round = 0; round < 3 * (int)ARRAY_SIZE(specs); round++) {
+		enum shmbuf_dtype dtype = lossy_dtypes[round % 3];
+		int64_t count = 4096 + 4 * (1 + (int64_t)random_below(600)) + (round % 7 == 6);
+		uint64_t total = round % 2 ? 9 + random_below(11) : 1 + random_below(8);
+		uint64_t not_finite = random_below(2 * total);
+		struct shmbuf_accumulate_options options = { .op = random_below(2),
+							     .add = random_below(2) };
+		struct inputs inputs = { 0 };
+
+		for (uint64_t k = 0; k < total; k++) {
+			struct shmbuf_tensor *values = normal_values(dtype, count, 1);
+
+			add_input(&inputs, k == not_finite ? with_non_finite(values) : values,
+				  specs[round / 3]);
+		}
+		if (round % 4 == 1) {
+			options.first = 4096;
+			options.count = count - 4096;
+		}
+		trying("%s of %s", specs[round / 3], shmbuf_dtype_name(dtype));
+		check_sum(&inputs, random_below(2) ? dtype : SHMBUF_FLOAT32, options);
+		release_tensors();
+	}
+}
+
+TEST(every_float8_code_is_added)
+{
+	for (enum shmbuf_dtype dtype = SHMBUF_FLOAT8_E4M3FN; dtype <= SHMBUF_FLOAT8_E5M2; dtype++) {
+		struct shmbuf_tensor *codes = zeros(dtype, 4 * 257);
+		struct inputs inputs = { 0 };
+
+		for (int64_t i = 0; i < codes->shape[0]; i++)
+			set_code(codes, i, i % 257 % 256);
+		for (int k = 0; k < 3; k++)
+			add_input(&inputs, codes, "raw");
+		check_sum(&inputs, SHMBUF_FLOAT32, (struct shmbuf_accumulate_options){ 0 });
+	}
+}
+
+/* A block of a GPU takes several tiles, and unpacks inputs of the next while it is at one. */
+TEST(unpacked_inputs_are_added_across_tiles)
+{
+	static const char *const mixes[][3] = { { "lossless", "raw", "lossless" },
+						{ "raw", "lossless", "int8" },
+						{ "threshold:1", "threshold:3", "bitmap:1" },
+						{ "lossless", "threshold:2", "lossless" } };
+
+	for (size_t round = 0; round < 2 * ARRAY_SIZE(mixes); round++) {
+		struct inputs inputs = { 0 };
+
+		for (size_t k = 0; k < 3; k++)
+			add_input(&inputs,
+				  normal_values(lossy_dtypes[(round + k) % 4], 7 * 4096 + 5, 1),
+				  mixes[round / 2][k]);
+		trying("round %zu", round);
+		check_sum(&inputs, SHMBUF_FLOAT32,
+			  (struct shmbuf_accumulate_options){ .add = round % 2 });
+		release_tensors();
+	}
+}
+
 TEST(hundreds_of_inputs_are_added_in_order)
 {
 	struct inputs inputs = { 0 };
@@ -419,6 +487,9 @@ int main(void)
 		EVERYWHERE(any_mix_of_codecs_dtypes_and_options_matches_the_reference),
 		EVERYWHERE(each_codec_is_added_as_it_decodes),
 		ON_BOTH_DEVICES(inputs_of_one_kind_are_added_in_order),
+		ON_BOTH_DEVICES(payloads_of_one_codec_are_added_in_order),
+		ON_BOTH_DEVICES(every_float8_code_is_added),
+		ON_BOTH_DEVICES(unpacked_inputs_are_added_across_tiles),
 		ON_BOTH_DEVICES(hundreds_of_inputs_are_added_in_order),
 		ON_EACH_ISA(a_sum_that_bypasses_the_caches_gets_the_same_bits),
 		EVERYWHERE(integers_are_added_exactly),

@@ -75,11 +75,16 @@ static void check_block(enum shmbuf_dtype dtype, int64_t count, uint8_t *block, 
 		wrap_payload(SHMBUF_CODEC_LOSSLESS, dtype, count, block, size);
 	struct shmbuf_tensor on_gpu = copy_on(GPU, &payload), want = new_tensor(dtype, count);
 
-	if (reference_decode(want.data, shmbuf_tensor_nbytes(&want), dtype, block, size))
+	if (reference_decode(want.data, shmbuf_tensor_nbytes(&want), dtype, block, size)) {
 		assert_decodes_to(&on_gpu, &want);
-	else
+	} else {
 		assert_fails(shmbuf_decode(&(struct shmbuf_tensor){ 0 }, &on_gpu, NULL, NULL),
 			     EBADMSG, "malformed");
+		if (shmbuf_dtype_is_computable(dtype))
+			assert_fails(
+				shmbuf_accumulate(&(struct shmbuf_tensor){ 0 }, &on_gpu, 1, NULL),
+				EBADMSG, "malformed");
+	}
 	shmbuf_tensor_release(&want);
 	shmbuf_tensor_release(&on_gpu);
 }
@@ -152,6 +157,32 @@ TEST(accumulate_on_a_gpu_gives_the_sum_of_the_raw_tensors)
 	}
 }
 
+/* A sum of one input is a cast. Its tiles span coded blocks, stored blocks and a short last one. */
+TEST(accumulate_reads_every_layout_and_kind_of_block)
+{
+	require_gpus(1);
+	for (int dtype = SHMBUF_INT8; shmbuf_dtype_is_computable(dtype); dtype++) {
+		int64_t count = 6 * BLOCK / shmbuf_dtype_size(dtype) + 77;
+		struct shmbuf_tensor raw = sample_tensor(dtype, count, PATCHWORK), want = { 0 };
+
+		for (size_t i = BLOCK; i < 2 * BLOCK; i++)
+			((uint8_t *)raw.data)[i] = (uint8_t)random_u64();
+
+		struct shmbuf_tensor encoded = encoded_as("lossless", &raw), got = { 0 };
+		struct shmbuf_tensor on_gpu[] = { copy_on(GPU, &raw), copy_on(GPU, &encoded) };
+
+		assert_ok(shmbuf_accumulate(&want, &on_gpu[0], 1, NULL));
+		assert_ok(shmbuf_accumulate(&got, &on_gpu[1], 1, NULL));
+		assert_same_bytes(&got, &want);
+		shmbuf_tensor_release(&on_gpu[0]);
+		shmbuf_tensor_release(&on_gpu[1]);
+		shmbuf_tensor_release(&encoded);
+		shmbuf_tensor_release(&raw);
+		shmbuf_tensor_release(&want);
+		shmbuf_tensor_release(&got);
+	}
+}
+
 TEST(zstd_and_gzip_take_tensors_on_a_gpu)
 {
 	require_gpus(1);
@@ -177,6 +208,7 @@ int main(void)
 		cmocka_unit_test(any_chain_of_stages_decodes_and_a_malformed_block_is_refused),
 		cmocka_unit_test(a_bad_offset_is_refused),
 		cmocka_unit_test(accumulate_on_a_gpu_gives_the_sum_of_the_raw_tensors),
+		cmocka_unit_test(accumulate_reads_every_layout_and_kind_of_block),
 		cmocka_unit_test(zstd_and_gzip_take_tensors_on_a_gpu),
 	};
 

@@ -163,6 +163,18 @@ DEVICE unsigned __brev(unsigned x)
 	return __brevll(x) >> 32;
 }
 
+DEVICE unsigned __dp4a(unsigned a, unsigned b, unsigned sum)
+{
+	for (int i = 0; i < 32; i += 8)
+		sum += (a >> i & 0xff) * (b >> i & 0xff);
+	return sum;
+}
+
+DEVICE uint32_t spread_signs(uint32_t bytes)
+{
+	return (bytes >> 7 & 0x01010101) * 255;
+}
+
 DEVICE unsigned __byte_perm(unsigned low, unsigned high, unsigned selector)
 {
 	uint64_t bytes = (uint64_t)high << 32 | low;
