@@ -15,7 +15,7 @@
 /* And, in the kernels for floats, this many quads, to keep enough loads in flight. */
 #define FLOAT_QUADS 2
 
-/* The kernel for dense rows takes more, of this many inputs at most. Any others are constants. */
+/* The kernels for dense rows take more, of this many inputs at most. Any others are constants. */
 #define DENSE_QUADS 4
 #define DENSE_INPUTS 2
 
@@ -46,6 +46,8 @@ DECLARE_KERNEL(map_floats, struct launch_args, KERNEL_THREADS)
 DECLARE_KERNEL(reduce_floats, struct launch_args, KERNEL_THREADS)
 DECLARE_KERNEL(dense_map, struct launch_args, KERNEL_THREADS)
 DECLARE_KERNEL(dense_reduce, struct launch_args, KERNEL_THREADS)
+DECLARE_KERNEL(dense_map_integers, struct launch_args, KERNEL_THREADS)
+DECLARE_KERNEL(dense_reduce_integers, struct launch_args, KERNEL_THREADS)
 DECLARE_KERNEL(map_or_reduce, struct launch_args, KERNEL_THREADS)
 
 SCALAR uint64_t quads_in_row(const struct walk *walk)

@@ -112,8 +112,13 @@ DEVICE void compute(const kernel &kernel, const walk &walk, const position *at, 
 	}
 }
 
+template <typename T> DEVICE unsigned dense_size(shmbuf_dtype dtype)
+{
+	return is_float<T> ? size_among<FLOATS>(dtype) : integer_size(dtype);
+}
+
 /* Call `use` with the formula's values at every `stride`-th quad of a row that is_dense(). */
-template <typename Use>
+template <typename T, typename Use>
 DEVICE void compute_dense(const kernel &kernel, const position &row, uint64_t quads, uint64_t first,
 			  uint32_t stride, Use use)
 {
@@ -123,23 +128,24 @@ DEVICE void compute_dense(const kernel &kernel, const position &row, uint64_t qu
 		EACH(i, DENSE_INPUTS)
 			if (i < kernel.inputs && kernel.data[i])
 				EACH(n, DENSE_QUADS)
-					early[n][i] = fetch_whole((shmbuf_dtype)kernel.dtypes[i],
-								  kernel.data[i] + row.offsets[i],
-								  first + n * stride < quads
-									  ? first + n * stride
-									  : first);
+					early[n][i] = fetch_whole(
+						dense_size<T>((shmbuf_dtype)kernel.dtypes[i]),
+						kernel.data[i] + row.offsets[i],
+						first + n * stride < quads ? first + n * stride
+									   : first);
 		EACH(n, DENSE_QUADS) {
-			quad<float> in[KERNEL_INPUTS];
+			quad<T> in[KERNEL_INPUTS];
 
 			if (first + n * stride >= quads)
 				break;
 			EACH(i, KERNEL_INPUTS) {
-				in[i] = early[n][i % DENSE_INPUTS];
-				if (i >= DENSE_INPUTS || !kernel.data[i])
+				if (i < DENSE_INPUTS && kernel.data[i])
+					in[i] = widen_whole<T>((shmbuf_dtype)kernel.dtypes[i],
+							       early[n][i % DENSE_INPUTS]);
+				else
 					EACH(j, QUAD)
-						in[i].at[j] = kernel.constants[i].single;
-				else if (kernel.dtypes[i] != SHMBUF_FLOAT32)
-					widen_halves((shmbuf_dtype)kernel.dtypes[i], in[i]);
+						memcpy(&in[i].at[j], &kernel.constants[i],
+						       sizeof(T));
 			}
 			use((int64_t)(first + n * stride) * QUAD,
 			    kernel.args.formula == F_COPY
@@ -149,17 +155,17 @@ DEVICE void compute_dense(const kernel &kernel, const position &row, uint64_t qu
 	}
 }
 
-DEVICE void run_dense_map(const kernel &kernel)
+template <typename T> DEVICE void run_dense_map(const kernel &kernel)
 {
 	const int64_t out_stride = kernel.kept.axes[0].strides[KERNEL_OUT];
 
-	compute_dense(kernel, {}, quads_in_row(&kernel.kept), grid_thread(), grid_threads(),
-		      [&](int64_t element, const quad<float> &values) {
-			      put({ (shmbuf_dtype)kernel.dtypes[KERNEL_OUT],
-				    kernel.data[KERNEL_OUT] + element * out_stride, out_stride,
-				    QUAD },
-				  values);
-		      });
+	compute_dense<T>(kernel, {}, quads_in_row(&kernel.kept), grid_thread(), grid_threads(),
+			 [&](int64_t element, const quad<T> &values) {
+				 put({ (shmbuf_dtype)kernel.dtypes[KERNEL_OUT],
+				       kernel.data[KERNEL_OUT] + element * out_stride, out_stride,
+				       QUAD },
+				     values);
+			 });
 }
 
 /* Past the end, a thread does its first quad again, and drops the result. */
@@ -240,16 +246,17 @@ DEVICE void accumulate(const kernel &kernel, const position &output, uint64_t fi
 	}
 }
 
+template <typename T>
 DEVICE void accumulate_dense(const kernel &kernel, const position &output, uint64_t first,
 			     uint64_t stride, partial &so_far)
 {
 	const int reduce = kernel.args.reduce;
 
-	compute_dense(kernel, output, quads_in_row(&kernel.reduced), first, stride,
-		      [&](int64_t element, const quad<float> &values) {
-			      join<float>(reduce, so_far,
-					  reduce_quad(reduce, values, { {}, element, QUAD }));
-		      });
+	compute_dense<T>(kernel, output, quads_in_row(&kernel.reduced), first, stride,
+			 [&](int64_t element, const quad<T> &values) {
+				 join<T>(reduce, so_far,
+					 reduce_quad(reduce, values, { {}, element, QUAD }));
+			 });
 }
 
 /* A test's values are 0 and 1 of the work type, so here its count may be a float. */
@@ -293,14 +300,18 @@ DEVICE void run_reduce(const kernel &kernel, const partition &partition, uint64_
 		partial so_far = { reduce_identity(reduce, wide_dtype<T>), INT64_MAX };
 		position at = locate({}, kernel.kept, output < outputs ? output : 0, 1);
 
-		if (output < outputs && partition.joins)
+		if (output < outputs && partition.joins) {
 			for (uint32_t i = lane; i < partition.parts; i += lanes)
 				join<T>(reduce, so_far,
 					partition.partials[output * partition.parts + i]);
-		else if (output < outputs && DENSE)
-			accumulate_dense(kernel, at, part * lanes + lane, parts * lanes, so_far);
-		else if (output < outputs)
-			accumulate<T, N>(kernel, at, part * lanes + lane, parts * lanes, so_far);
+		} else if (output < outputs) {
+			if constexpr (DENSE)
+				accumulate_dense<T>(kernel, at, part * lanes + lane, parts * lanes,
+						    so_far);
+			else
+				accumulate<T, N>(kernel, at, part * lanes + lane, parts * lanes,
+						 so_far);
+		}
 		for (uint32_t half = lanes / 2; half; half /= 2) {
 			if (lane >= half && lane < 2 * half)
 				shared[threadIdx.x] = so_far;
@@ -345,10 +356,11 @@ DEFINE_KERNEL(reduce_floats)
 	run_reduce<float, FLOAT_QUADS>(args.kernel, args.partition, blockIdx.x, gridDim.x, shared);
 }
 
-/* These two have few registers and instructions for each load, as the memory's full speed needs. */
+/* These four have few registers and instructions for each load, as the memory's full speed needs.
+ */
 DEFINE_KERNEL(dense_map)
 {
-	run_dense_map(args.kernel);
+	run_dense_map<float>(args.kernel);
 }
 
 DEFINE_KERNEL(dense_reduce)
@@ -357,6 +369,19 @@ DEFINE_KERNEL(dense_reduce)
 
 	run_reduce<float, DENSE_QUADS, true>(args.kernel, args.partition, blockIdx.x, gridDim.x,
 					     shared);
+}
+
+DEFINE_KERNEL(dense_map_integers)
+{
+	run_dense_map<int64_t>(args.kernel);
+}
+
+DEFINE_KERNEL(dense_reduce_integers)
+{
+	__shared__ partial shared[KERNEL_THREADS];
+
+	run_reduce<int64_t, DENSE_QUADS, true>(args.kernel, args.partition, blockIdx.x, gridDim.x,
+					       shared);
 }
 
 DEFINE_KERNEL(map_or_reduce)

@@ -9,6 +9,13 @@
 /* A thread takes at least this many quads before the reduced axes are shared among blocks. */
 #define FEWEST_QUADS 8
 
+static bool has_dense_kernel(enum shmbuf_dtype work, enum shmbuf_dtype input)
+{
+	if (work == SHMBUF_INT64)
+		return is_integer(input) && element_size(input) <= 4;
+	return input == SHMBUF_FLOAT32 || input == SHMBUF_FLOAT16 || input == SHMBUF_BFLOAT16;
+}
+
 static bool input_is_dense(const struct kernel *kernel, const struct walk *row, int input)
 {
 	enum shmbuf_dtype dtype = kernel->dtypes[input];
@@ -18,16 +25,17 @@ static bool input_is_dense(const struct kernel *kernel, const struct walk *row, 
 	for (int axis = 0; kernel->args.reduce && axis < kernel->kept.rank; axis++)
 		starts |= kernel->kept.axes[axis].size > 1 ? kernel->kept.axes[axis].strides[input]
 							   : 0;
-	return (dtype == SHMBUF_FLOAT32 || dtype == SHMBUF_FLOAT16 || dtype == SHMBUF_BFLOAT16) &&
-	       row->axes[0].strides[input] == size && starts % (QUAD * size) == 0;
+	return has_dense_kernel(kernel->args.work, dtype) && row->axes[0].strides[input] == size &&
+	       starts % (QUAD * size) == 0;
 }
 
-/* Whether a map, or each output of a reduction, reads one run of whole, aligned quads of floats. */
+/* Whether a map, or each output of a reduction, reads one run of whole, aligned quads. */
 static bool is_dense(const struct kernel *kernel)
 {
 	const struct walk *row = kernel->args.reduce ? &kernel->reduced : &kernel->kept;
 
-	if (kernel->args.work != SHMBUF_FLOAT32 || row->rank != 1 || row->axes[0].size % QUAD)
+	if ((kernel->args.work != SHMBUF_FLOAT32 && kernel->args.work != SHMBUF_INT64) ||
+	    row->rank != 1 || row->axes[0].size % QUAD)
 		return false;
 	for (int i = 0; i < kernel->inputs; i++)
 		if (kernel->data[i] && (i >= DENSE_INPUTS || !input_is_dense(kernel, row, i)))
@@ -41,6 +49,9 @@ static int launch(struct gpu_call *call, const struct launch_args *args, uint64_
 	unsigned blocks = gpu_grid(call, items, per_block);
 	bool reduces = args->kernel.args.reduce;
 
+	if (is_dense(&args->kernel) && args->kernel.args.work == SHMBUF_INT64)
+		return (reduces ? launch_dense_reduce_integers
+				: launch_dense_map_integers)(call, blocks, 0, *args);
 	if (is_dense(&args->kernel))
 		return (reduces ? launch_dense_reduce : launch_dense_map)(call, blocks, 0, *args);
 	if (args->kernel.args.work == SHMBUF_FLOAT32)

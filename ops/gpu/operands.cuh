@@ -79,28 +79,74 @@ DEVICE bool is_whole_bytes(const quad_place &place)
 	return (place.dtype == SHMBUF_UINT8 || place.dtype == SHMBUF_BOOL) && is_whole(place, 1);
 }
 
+/* For the 64-bit work types: whether integer_from_word() gives the value of such an element. */
+template <typename T> DEVICE bool widens_as_integer(shmbuf_dtype dtype)
+{
+	return sizeof(T) == 8 && is_integer(dtype) && !(is_float<T> && dtype == SHMBUF_UINT64);
+}
+
+/* element_size() of an integer dtype, with no branch. */
+DEVICE unsigned integer_size(shmbuf_dtype dtype)
+{
+	return dtype == SHMBUF_BOOL ? 1 : 1 << (dtype - SHMBUF_INT8) % 4U;
+}
+
+template <typename T> DEVICE bool is_whole_narrow_integers(const quad_place &place)
+{
+	unsigned size = integer_size(place.dtype);
+
+	return widens_as_integer<T>(place.dtype) & (size < 8) & (place.count == QUAD) &
+	       (place.stride == size) & !((uintptr_t)place.data & (QUAD * size - 1));
+}
+
 template <typename T> DEVICE_CALL quad<T> load_any_quad(quad_place from)
 {
+	uint64_t words[QUAD];
 	quad<T> values;
 
+	if (widens_as_integer<T>(from.dtype)) {
+		EACH(i, QUAD)
+			words[i] = load_bits(from.data + min(i, from.count - 1) * from.stride,
+					     integer_size(from.dtype));
+		EACH(i, QUAD)
+			values.at[i] = (T)integer_from_word(from.dtype, words[i]);
+		return values;
+	}
 	EACH(i, QUAD)
 		values.at[i] =
 			load<T>(from.dtype, from.data + min(i, from.count - 1) * from.stride);
 	return values;
 }
 
-/* The `index`-th quad of an aligned run of float32, or of 16-bit floats. */
-DEVICE quad<float> fetch_whole(shmbuf_dtype dtype, const char *run, uint64_t index)
+/* The bytes of the `index`-th quad of an aligned run, whose elements have at most 4 each. */
+DEVICE quad<float> fetch_whole(unsigned size, const char *run, uint64_t index)
 {
-	if (dtype == SHMBUF_FLOAT32) {
+	if (size == 4) {
 		float4 words = ((const float4 *)run)[index];
 
 		return { { words.x, words.y, words.z, words.w } };
 	}
+	if (size == 1)
+		return { { ((const float *)run)[index] } };
 
 	float2 words = ((const float2 *)run)[index];
 
 	return { { words.x, words.y } };
+}
+
+template <typename T> DEVICE_CALL quad<T> widen_integers(shmbuf_dtype dtype, quad<float> bytes)
+{
+	unsigned size = integer_size(dtype);
+	quad<T> values;
+
+	EACH(i, QUAD) {
+		uint32_t word = size == 4   ? f32_bits(bytes.at[i])
+				: size == 2 ? f32_bits(bytes.at[i / 2]) >> i % 2 * 16 & 0xffff
+					    : f32_bits(bytes.at[0]) >> i * 8 & 0xff;
+
+		values.at[i] = (T)integer_from_word(dtype, word);
+	}
+	return values;
 }
 
 DEVICE void widen_halves(shmbuf_dtype dtype, quad<float> &values)
@@ -109,6 +155,18 @@ DEVICE void widen_halves(shmbuf_dtype dtype, quad<float> &values)
 	uint32_t words[] = { low & 0xffff, low >> 16, high & 0xffff, high >> 16 };
 
 	floats_from_words<HALVES, QUAD>(dtype, words, values.at);
+}
+
+/* The values of what fetch_whole() gave: floats for a float `T`, and else integers. */
+template <typename T> DEVICE quad<T> widen_whole(shmbuf_dtype dtype, quad<float> bytes)
+{
+	if constexpr (is_float<T>) {
+		if (dtype != SHMBUF_FLOAT32)
+			widen_halves(dtype, bytes);
+		return bytes;
+	} else {
+		return widen_integers<T>(dtype, bytes);
+	}
 }
 
 /*
@@ -121,9 +179,19 @@ template <typename T> DEVICE quad<T> fetch(const quad_place &from)
 
 	if constexpr (sizeof(T) == 4) {
 		if (is_whole_floats(from))
-			return fetch_whole(from.dtype, from.data, 0);
+			return fetch_whole(size_among<FLOATS>(from.dtype), from.data, 0);
 		if (is_whole_bytes(from))
-			return { { *(const float *)from.data } };
+			return fetch_whole(1, from.data, 0);
+	} else if (is_whole_narrow_integers<T>(from)) {
+		quad<float> bytes = fetch_whole(integer_size(from.dtype), from.data, 0);
+
+		memcpy(&values, &bytes, sizeof(bytes));
+		return values;
+	} else if (from.dtype == own_dtype<T> && is_whole(from, 8)) {
+		packed_quad<T> packed = *(const packed_quad<T> *)from.data;
+
+		memcpy(&values, &packed, sizeof(packed));
+		return values;
 	}
 	if (from.dtype != own_dtype<T>)
 		return load_any_quad<T>(from);
@@ -144,7 +212,25 @@ template <typename T> DEVICE void widen(const quad_place &from, quad<T> &values)
 		} else if (is_whole_halves(from)) {
 			widen_halves(from.dtype, values);
 		}
+	} else if (is_whole_narrow_integers<T>(from)) {
+		quad<float> bytes;
+
+		memcpy(&bytes, &values, sizeof(bytes));
+		values = widen_integers<T>(from.dtype, bytes);
 	}
+}
+
+template <typename T> DEVICE_CALL void store_integers(quad_place to, quad<T> values)
+{
+	unsigned size = integer_size(to.dtype);
+
+	if (to.stride == size) {
+		store_words<QUAD>(size, to.data, { 0, 0, (unsigned)to.count }, values.at);
+		return;
+	}
+	EACH(i, QUAD)
+		if (i < to.count)
+			store_bits(to.data + i * to.stride, size, values.at[i]);
 }
 
 template <typename T> DEVICE void put(const quad_place &to, const quad<T> &values)
@@ -162,6 +248,12 @@ template <typename T> DEVICE void put(const quad_place &to, const quad<T> &value
 	if constexpr (sizeof(T) == 4) {
 		if (is_whole_floats(to)) {
 			store_floats<FLOATS, QUAD>(to.dtype, to.data, whole, values.at);
+			return;
+		}
+	}
+	if constexpr (!is_float<T>) {
+		if (is_integer(to.dtype) && to.dtype != SHMBUF_BOOL) {
+			store_integers(to, values);
 			return;
 		}
 	}

@@ -85,6 +85,36 @@ def test_dense_rows_of_floats_on_a_gpu(run_python, gpu_env):
     )
 
 
+def test_rows_of_integers_on_a_gpu(run_python, gpu_env):
+    run_python(
+        """
+        import numpy as np, shmbuf
+        from shmbuf import ops
+
+        random = np.random.default_rng(1)
+        for dtype in "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64":
+            limits = np.iinfo(dtype)
+            x, y = random.integers(limits.min, limits.max, (2, 3, 1500), dtype, endpoint=True)
+            a, b = (shmbuf.asarray(each).to("cuda:0") for each in (x, y))
+            for got, want in [
+                (ops.add(a, b), x + y),
+                (ops.subtract(3, a), 3 - x),
+                (ops.less(a, b), x < y),
+                (ops.add(a, ops.less(a, b)), x + (x < y)),
+                (ops.maximum(a, b[0]), np.maximum(x, y[0])),
+                (ops.multiply(a[:, 1::2], b[:, :750]), x[:, 1::2] * y[:, :750]),
+                (ops.add(a[1], b[2], out=a.copy().reshape(-1, 3)[:, 0]), x[1] + y[2]),
+                (ops.divide(a, 4, out=np.empty(x.shape)), x / 4),
+                (ops.sum(a), x.sum()),
+                (ops.argmax(a, 1), x.argmax(1)),
+                (ops.argmin(a[:, 1:-2], 1), x[:, 1:-2].argmin(1)),
+            ]:
+                assert np.array_equal(shmbuf.asarray(got).to("cpu").numpy(), want), dtype
+        """,
+        env=gpu_env,
+    )
+
+
 def test_operands_may_lie_on_any_device(run_python, gpu_env):
     run_python(
         """
