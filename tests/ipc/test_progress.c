@@ -1,8 +1,7 @@
 /* Promises 9 and 10: what happens without a call from the program, and what the budget counts. */
 #include "tests/ipc/ipc_support.h"
 
-#include <dirent.h>
-#include <fcntl.h>
+#include <glob.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -39,24 +38,21 @@ static int tear_down(void **state)
 /* What the kernel has for the segments that a process has open. This makes no call of shmbuf's. */
 static int64_t resident_bytes(pid_t pid)
 {
-	char path[64], target[64];
+	char pattern[64];
 	int64_t bytes = 0;
+	glob_t paths;
 
-	snprintf(path, sizeof(path), "/proc/%d/fd", pid);
-
-	DIR *folder = opendir(path);
-
-	assert_non_null(folder);
-	for (struct dirent *entry; (entry = readdir(folder));) {
+	snprintf(pattern, sizeof(pattern), "/proc/%d/fd/*", pid);
+	assert_int_equal(glob(pattern, 0, NULL, &paths), 0);
+	for (size_t i = 0; i < paths.gl_pathc; i++) {
+		char target[64] = "";
 		struct stat info;
 
-		memset(target, 0, sizeof(target));
-		if (readlinkat(dirfd(folder), entry->d_name, target, sizeof(target) - 1) > 0 &&
-		    strstr(target, "shmbuf-segment") &&
-		    !fstatat(dirfd(folder), entry->d_name, &info, 0))
+		if (readlink(paths.gl_pathv[i], target, sizeof(target) - 1) > 0 &&
+		    strstr(target, "shmbuf-segment") && !stat(paths.gl_pathv[i], &info))
 			bytes += info.st_blocks * 512;
 	}
-	closedir(folder);
+	globfree(&paths);
 	return bytes;
 }
 
