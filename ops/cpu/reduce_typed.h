@@ -145,9 +145,7 @@ SCALAR void TYPED(total_of_columns)(int reduce, const struct reduce_block *block
 	for (int64_t row = 0; row < at.height; row++) {
 		const TYPED(unaligned) *x = (const void *)(at.x + row * at.x_row_stride);
 
-#ifndef __clang__
-#pragma GCC ivdep
-#endif
+		LANES_ARE_INDEPENDENT
 		for (int64_t i = 0; i < at.width; i++)
 			at.accs[i].natural = TYPED(combine)(reduce, at.accs[i].natural, x[i]);
 	}

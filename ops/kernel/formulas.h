@@ -123,7 +123,7 @@ SCALAR bool formula_is_test(int formula)
 #define TYPED(name) PASTE(name##_, SUFFIX)
 #define WRAPPING(value) ((WRAPPING_T)(value))
 
-#if defined(__FP_FAST_FMA) && !defined(__cplusplus)
+#if (defined(__FMA__) || defined(__ARM_FEATURE_FMA)) && !defined(__cplusplus)
 #define MULTIPLY_ADD(a, b, c) MATH(fma)(a, b, c)
 #else
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
