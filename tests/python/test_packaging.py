@@ -1,6 +1,7 @@
 """What an installation holds, how programs find it, and where the module can be imported."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -47,6 +48,12 @@ int main(void)
     }
 }
 """
+
+# Later versions of these exist, but the source also builds with what glibc 2.28 has.
+IN_GLIBC_2_28 = re.compile(
+    r"__libc_start_main|__isoc23_\w+|_ZGV\w+|dl\w+|[fl]?stat(at)?(64)?|(exp|log|pow)[2f]*"
+    r"|(fmod|hypot|remainder)f?|pthread_(?!\w*clock|attr_\w+sigmask)\w+|shm_(open|unlink)"
+)
 
 
 @pytest.fixture
@@ -98,6 +105,15 @@ def test_cmake_finds_a_custom_prefix_and_the_installed_program_runs(staged, tmp_
 
 def test_the_command_runs_from_a_custom_prefix(staged):
     assert shmbuf.__version__ in run_plainly("bin/shmbuf --version", staged / "root")
+
+
+def test_no_function_is_called_that_glibc_2_28_lacks(staged, root):
+    listing = run_plainly("nm -Du wheel/bin/shmbuf wheel/shmbuf/_native.abi3.so", staged)
+    versions = re.findall(r"(\w+)@GLIBC_2\.(\d+)", listing)
+    supplied = re.findall(r"(\w+)\(", (root / "shmbuf/base/old_glibc.h").read_text())
+    newer = {name for name, minor in versions if int(minor) > 28 and name not in supplied}
+    assert versions
+    assert not {name for name in newer if not IN_GLIBC_2_28.fullmatch(name)}
 
 
 @pytest.mark.parametrize("first", ["", "import shmbuf"], ids=["first", "after the main one"])
