@@ -1,5 +1,6 @@
-"""Install and test the wheel of dist/ in a root whose only system files are those of glibc 2.28."""
+"""Install and test the wheel of dist/ in a root that has glibc 2.28 and no other system library."""
 
+import os
 import re
 import subprocess
 import sys
@@ -21,15 +22,16 @@ TESTS = [
 ]
 
 
-def in_root(mounts: dict[str, Path], *command: str | Path) -> None:
+def in_root(mounts: dict[str, Path], *command: str | Path, terminal: int | None = None) -> None:
     glibc = next(conda.toolchain().glob("*/sysroot/lib64"))
     root = ["--ro-bind", glibc, "/lib64", "--symlink", "lib64", "/lib"]
     root += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--chdir", "/tmp"]
     for inside, outside in mounts.items():
         root += ["--bind", outside, inside]
-    root += ["--setenv", "PATH", Path(command[0]).parent]
+    root += ["--setenv", "PATH", Path(command[0]).parent, "--setenv", "TERM", "vt100"]
     print("\n==", *command, flush=True)
-    if subprocess.run(["bwrap", "--die-with-parent", "--clearenv", *root, *command]).returncode:
+    bwrap = ["bwrap", "--die-with-parent", "--clearenv", *root, *command]
+    if subprocess.run(bwrap, stdin=terminal, stdout=terminal).returncode:
         sys.exit(f"{command[0]} failed in the root")
 
 
@@ -44,6 +46,10 @@ def check(python_spec: str, wheel: Path) -> None:
     # The command runs without Python's libraries in sight.
     own = {f"/opt/{part}": prefix / part for part in ("bin/shmbuf", "libexec/shmbuf")}
     in_root(own, "/opt/bin/shmbuf", "demo")
+    # So does the live view, with a terminal's description where a host keeps it.
+    places = [Path(folder, "terminfo/v/vt100") for folder in ("/lib", "/usr/share")]
+    own["/usr/share/terminfo/v/vt100"] = next(filter(Path.exists, places))
+    in_root(own, "/opt/bin/shmbuf", "top", "--count=1", terminal=os.openpty()[1])
     tests = [f"/source/{test}" for test in TESTS]
     in_root(mounts, *python, "pytest", "--quiet", "-p", "no:cacheprovider", *tests)
 

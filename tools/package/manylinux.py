@@ -75,13 +75,16 @@ def place_command(tree: Path) -> None:
 
 
 def use_hosts_terminfo(tree: Path, toolchain: Path) -> None:
-    """Conda leaves room after a path in a library, so that it can be replaced."""
+    """Conda's ncurses looks in its own prefix, for 78/xterm where a Linux host has x/xterm."""
     library = next(tree.rglob("libtinfo*"))
-    own = bytes(toolchain / "share/terminfo").ljust(len(TERMINFO_FOLDERS), b"\0") + b"\0"
     content = library.read_bytes()
-    if own not in content:
-        sys.exit(f"{library.name} does not name {toolchain}/share/terminfo")
-    library.write_bytes(content.replace(own, TERMINFO_FOLDERS.ljust(len(own), b"\0")))
+    # Conda leaves room after a path in a library, so that it can be replaced.
+    own_folder = bytes(toolchain / "share/terminfo").ljust(len(TERMINFO_FOLDERS), b"\0")
+    for old, new in [(own_folder, TERMINFO_FOLDERS), (b"%s/./%02x/%s", b"%s/%c/%s")]:
+        if old + b"\0" not in content:
+            sys.exit(f"{library.name} lacks the string {old!r}, which is to be replaced")
+        content = content.replace(old + b"\0", new.ljust(len(old) + 1, b"\0"))
+    library.write_bytes(content)
 
 
 def add_notices(tree: Path, libraries: list[dict]) -> None:
