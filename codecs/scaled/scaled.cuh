@@ -62,15 +62,12 @@ template <typename T>
 DEVICE void values_from_numbers(struct scaled_format format, const warp_blocks<T> &blocks,
 				const float *numbers, T *values)
 {
-	T finite[SHARE];
-
-	finite_values_from_numbers(format.code, blocks, numbers, finite);
 	EACH(i, SHARE) {
+		T scale = blocks.scale[i / BLOCK_SHARE], offset = blocks.offset[i / BLOCK_SHARE];
 		float number = numbers[i];
 
-		values[i] = finite[i];
-		if (blocks.scale[i / BLOCK_SHARE] < 0 &&
-		    scaled_value_of_special(format, number) != 0)
+		values[i] = SCALED_VALUE(format.code, number, (T)fabs(scale), offset);
+		if (scale < 0 && scaled_value_of_special(format, number) != 0)
 			values[i] = scaled_value_of_special(format, number);
 	}
 }
