@@ -4,6 +4,8 @@
 #include "tests/lossless/reference.h"
 #include "tests/lossless/samples.h"
 
+#include <pthread.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #define GPU SHMBUF_CUDA(0)
@@ -183,6 +185,52 @@ TEST(accumulate_reads_every_layout_and_kind_of_block)
 	}
 }
 
+struct scribbler {
+	struct shmbuf_tensor payloads[2];
+	atomic_bool stop;
+};
+
+/* Flips a few bytes at a time, and then back, so that most of each payload stays well formed. */
+static void *scribble(void *context)
+{
+	struct scribbler *s = context;
+
+	for (uint64_t step = 0; !s->stop; step++) {
+		uint64_t batch = step / 64, hash = (batch * 32 + step % 32) * 0x9e3779b97f4a7c15;
+		const struct shmbuf_tensor *payload = &s->payloads[batch % 2];
+
+		((volatile uint8_t *)payload->data)[(hash >> 32) % payload->encoded_size] ^=
+			hash >> 24;
+	}
+	return NULL;
+}
+
+/* The kernel reads a host pool in place, and a fault in it would fail every later call. */
+TEST(a_sum_stays_in_bounds_while_its_payloads_change)
+{
+	require_gpus(1);
+
+	struct shmbuf_tensor raw = sample_tensor(SHMBUF_BFLOAT16, 3 * BLOCK, NORMAL);
+	struct shmbuf_tensor out = copy_on(GPU, &raw);
+	struct scribbler s = { { encoded_as("lossless", &raw),
+				 encoded_as("threshold:0.01", &raw) } };
+	pthread_t thread;
+
+	assert_ok(pthread_create(&thread, NULL, scribble, &s));
+	for (int round = 0; round < 40; round++) {
+		int err = shmbuf_accumulate(&out, s.payloads, 1 + round % 2, NULL);
+
+		assert_true(!err || err == -EBADMSG);
+	}
+	s.stop = true;
+	pthread_join(thread, NULL);
+	check_sample(SHMBUF_BFLOAT16, BLOCK, NORMAL);
+	shmbuf_tensor_release(&s.payloads[0]);
+	shmbuf_tensor_release(&s.payloads[1]);
+	shmbuf_tensor_release(&out);
+	shmbuf_tensor_release(&raw);
+}
+
 TEST(zstd_and_gzip_take_tensors_on_a_gpu)
 {
 	require_gpus(1);
@@ -209,6 +257,7 @@ int main(void)
 		cmocka_unit_test(a_bad_offset_is_refused),
 		cmocka_unit_test(accumulate_on_a_gpu_gives_the_sum_of_the_raw_tensors),
 		cmocka_unit_test(accumulate_reads_every_layout_and_kind_of_block),
+		cmocka_unit_test(a_sum_stays_in_bounds_while_its_payloads_change),
 		cmocka_unit_test(zstd_and_gzip_take_tensors_on_a_gpu),
 	};
 
