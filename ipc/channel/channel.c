@@ -10,6 +10,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+/* A connection that closes sooner than this, and never sleeps, spares the progress thread. */
+#define FIRST_WATCH_NS (5 * NS_PER_MS)
+
 /* A release rings no doorbell, so the returns are polled while any loan is out. */
 #define RECLAIM_NS (250 * NS_PER_MS)
 
@@ -37,6 +40,7 @@ static void make_progress(struct progress_task *task)
 	if (!channel->shut_down) {
 		int64_t now = now_ns();
 
+		channel->unwatched = false;
 		channel_poll(channel);
 		if (channel->loop_timer)
 			channel_wake_event_loop(channel);
@@ -252,7 +256,8 @@ static int open_link(struct shmbuf_channel *channel, const char *name, struct de
 		return err;
 	}
 	channel_add_peer(channel, link);
-	progress_watch(&channel->task, channel->epoll);
+	channel->unwatched = true;
+	progress_watch(&channel->task, channel->epoll, FIRST_WATCH_NS);
 	while ((uint64_t)(now_ticks() - connected) < LISTENER_POLL_TICKS)
 		cpu_relax();
 	return 0;

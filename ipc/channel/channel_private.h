@@ -39,6 +39,7 @@ struct shmbuf_channel {
 
 	int epoll;		   /* of the listener and every link's socket */
 	struct progress_task task; /* watches `epoll` */
+	bool unwatched;		   /* but not before its first run */
 	bool reclaim_scheduled;
 	int64_t next_reclaim_ns, next_gpu_check_ns;
 	int64_t listener_polled; /* in now_ticks() */
@@ -78,7 +79,7 @@ struct shmbuf_channel {
  * A send to all must include every peer whose connect has returned, even if the progress thread has
  * yet to run. It polls for them at most this often, and a connect lasts at least this long.
  */
-#define LISTENER_POLL_TICKS 60000
+#define LISTENER_POLL_TICKS 32000
 
 /* How soon an event loop tries to send again, when what it waits for rings no doorbell. */
 #define SEND_BACKOFF_NS (2 * NS_PER_MS)
@@ -101,8 +102,8 @@ int channel_accept(struct shmbuf_channel *channel);
 /* As link_read_socket(), and ends the link if it is over. */
 int channel_read_link(struct shmbuf_channel *channel, struct link *link);
 
-/* Let go of the links that have ended and have no more messages. */
-void channel_reap(struct shmbuf_channel *channel);
+/* Let go of a link that has ended, unless it has more messages. */
+void channel_reap(struct shmbuf_channel *channel, size_t index);
 
 /* Returns -EOWNERDEAD. */
 int channel_report_death(struct shmbuf_channel *channel, struct link *link);

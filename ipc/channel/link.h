@@ -48,7 +48,7 @@ struct link {
 	struct status_record *record;
 
 	/* The channel keeps these. */
-	bool listed, death_unreported;
+	bool listed, newly_ended, death_unreported;
 	uint64_t offered; /* one more than the seq of the last latest-mode message posted to it */
 	uint64_t blocks_attempt; /* the last of the channel's `attempts` that it held up */
 	uint64_t lost;		 /* queued messages that the peer had not taken when it ended */

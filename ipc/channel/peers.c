@@ -98,6 +98,7 @@ static void end_link(struct shmbuf_channel *channel, struct link *link)
 {
 	hang_up(channel, link);
 	link_end(link);
+	link->newly_ended = true;
 	if (!link->listed) {
 		remove_pending(channel, link);
 		link_free(link);
@@ -112,6 +113,8 @@ int channel_read_link(struct shmbuf_channel *channel, struct link *link)
 {
 	int result = link_read_socket(link);
 
+	if (result == -EAGAIN && !link->loans)
+		return result;
 	if (link->loans && !link->listed) {
 		remove_pending(channel, link);
 		channel_add_peer(channel, link);
@@ -199,6 +202,46 @@ int channel_accept(struct shmbuf_channel *channel)
 	return err == -EAGAIN ? 0 : err;
 }
 
+static void unlist(struct link *link)
+{
+	link->listed = false;
+	(link->death_unreported ? link_detach : link_free)(link);
+}
+
+/* Returns whether it let go of the link. */
+static bool reap(struct shmbuf_channel *channel, struct link *link)
+{
+	if (link_peek(link) != ARRIVAL_NONE)
+		return false;
+	/* A peer that closed cleanly counts as dead if one of its last messages was bad. */
+	if (link->broken && !link->death_unreported && (link->other->closed || link->closed_early))
+		note_death(channel, link);
+	unlist(link);
+	return true;
+}
+
+void channel_reap(struct shmbuf_channel *channel, size_t index)
+{
+	if (reap(channel, channel->links[index]))
+		memmove(&channel->links[index], &channel->links[index + 1],
+			(--channel->link_count - index) * sizeof(*channel->links));
+}
+
+static void reap_newly_ended(struct shmbuf_channel *channel)
+{
+	size_t kept = 0;
+
+	for (size_t i = 0; i < channel->link_count; i++) {
+		struct link *link = channel->links[i];
+		bool newly_ended = link->newly_ended;
+
+		link->newly_ended = false;
+		if (!newly_ended || !reap(channel, link))
+			channel->links[kept++] = link;
+	}
+	channel->link_count = kept;
+}
+
 int channel_poll(struct shmbuf_channel *channel)
 {
 	struct epoll_event events[EVENTS_PER_POLL];
@@ -217,7 +260,7 @@ int channel_poll(struct shmbuf_channel *channel)
 				shortage = err;
 		}
 		if (count > 0 || put_back)
-			channel_reap(channel);
+			reap_newly_ended(channel);
 	}
 	channel->short_of_resources = shortage;
 	if (shortage) {
@@ -227,32 +270,6 @@ int channel_poll(struct shmbuf_channel *channel)
 	if (unlikely(channel->newest_unsent))
 		channel_offer_newest(channel);
 	return shortage;
-}
-
-static void unlist(struct link *link)
-{
-	link->listed = false;
-	(link->death_unreported ? link_detach : link_free)(link);
-}
-
-void channel_reap(struct shmbuf_channel *channel)
-{
-	size_t kept = 0;
-
-	for (size_t i = 0; i < channel->link_count; i++) {
-		struct link *link = channel->links[i];
-
-		if (!link_has_ended(link) || link_peek(link) != ARRIVAL_NONE) {
-			channel->links[kept++] = link;
-			continue;
-		}
-		/* A peer that closed cleanly counts as dead if one of its last messages was bad. */
-		if (link->broken && !link->death_unreported &&
-		    (link->other->closed || link->closed_early))
-			note_death(channel, link);
-		unlist(link);
-	}
-	channel->link_count = kept;
 }
 
 int channel_report_death(struct shmbuf_channel *channel, struct link *link)

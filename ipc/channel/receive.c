@@ -83,8 +83,8 @@ SLOW_PATH MESSAGE_PATH static int take_turn(struct shmbuf_channel *channel, size
 		channel->receive_turn = turn + over;
 		channel->turn_weight = over ? 0 : weight;
 	}
-	if (unlikely(link_has_ended(link)) && link_peek(link) == ARRIVAL_NONE)
-		channel_reap(channel);
+	if (unlikely(link_has_ended(link)))
+		channel_reap(channel, turn);
 	return err;
 }
 

@@ -142,7 +142,7 @@ SLOW_PATH bool link_reclaim(struct link *link)
 	link->out.unreclaimed = 0;
 	if (link_has_ended(link) || link->broken)
 		return false;
-	if (!lending_reclaim(link->loans)) {
+	if (lending_has_loans(link->loans) && !lending_reclaim(link->loans)) {
 		error_record("it returned a block that it did not have");
 		link_break(link);
 	}

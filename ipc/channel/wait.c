@@ -83,6 +83,8 @@ void channel_notify(struct shmbuf_channel *channel)
 void channel_arm(struct shmbuf_channel *channel, enum wake_reason reason, enum doorbell_kind kind,
 		 bool late)
 {
+	if (unlikely(channel->unwatched))
+		progress_schedule(&channel->task, 0);
 	for (size_t i = 0; i < channel->link_count; i++)
 		link_arm(channel->links[i], reason, kind, late);
 	/* Pairs with the fence in link_notify(). */

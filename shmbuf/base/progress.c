@@ -302,14 +302,6 @@ static struct slot *slot_of(const struct progress_task *task)
 	return added ? &progress.slots[task->slot] : NULL;
 }
 
-void progress_watch(struct progress_task *task, int fd)
-{
-	pthread_mutex_lock(&progress.lock);
-	progress.slots[task->slot].fd = fd;
-	wake_thread();
-	pthread_mutex_unlock(&progress.lock);
-}
-
 void progress_remove(struct progress_task *task)
 {
 	pthread_mutex_lock(&progress.lock);
@@ -351,6 +343,15 @@ static void schedule(struct progress_task *task, int64_t ns, bool back_off)
 
 void progress_schedule(struct progress_task *task, int64_t ns)
 {
+	schedule(task, ns, false);
+}
+
+void progress_watch(struct progress_task *task, int fd, int64_t ns)
+{
+	pthread_mutex_lock(&progress.lock);
+	progress.slots[task->slot].fd = fd;
+	progress.slots[task->slot].backing_off = true;
+	pthread_mutex_unlock(&progress.lock);
 	schedule(task, ns, false);
 }
 

@@ -22,8 +22,11 @@ struct progress_task {
 /* Run `task` whenever `fd`, which may be -1, is readable, and when it is scheduled. */
 int progress_add(struct progress_task *task, int fd);
 
-/* Give a descriptor to a task that was added with none. This cannot fail. */
-void progress_watch(struct progress_task *task, int fd);
+/*
+ * Give a descriptor to a task that was added with none. It is watched from the task's next run,
+ * which is within `ns`. This cannot fail.
+ */
+void progress_watch(struct progress_task *task, int fd, int64_t ns);
 
 /*
  * On return the task is not running, unless it is the caller, and its descriptor may be closed.
