@@ -3,6 +3,7 @@
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
 #include "shmbuf/memory/fence.h"
+#include "shmbuf/memory/gpu_hooks.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -282,6 +283,7 @@ static int try_welcome(struct shmbuf_channel *channel, void *context)
 /* Nothing is sent to another user before that user has agreed to the connection. */
 static int await_welcome(struct shmbuf_channel *channel, const struct deadline *deadline)
 {
+	progress_schedule(&channel->task, 0);
 	channel_lock(channel);
 	int err = channel_run(channel, WAITING_FOR_PEERS, try_welcome, NULL, *deadline);
 
@@ -320,12 +322,26 @@ int shmbuf_channel_connect(const char *name, const struct shmbuf_channel_options
 	return 0;
 }
 
+/* A close waits for the GPU. Doing so first, without the lock, holds up no other channel. */
+static void wait_for_gpu(struct shmbuf_channel *channel)
+{
+	void *fence;
+
+	if (!channel->sends_from_gpu || channel->shut_down)
+		return;
+	channel_unlock(channel);
+	if (!gpu_hooks.fence_record(&fence))
+		gpu_hooks.fence_passed(fence, true);
+	channel_lock(channel);
+}
+
 static void end_stream(struct shmbuf_channel *channel, bool abort)
 {
 	if (!channel || is_inherited(channel->fork_stamp))
 		return;
 	fence_collect(false);
 	channel_lock(channel);
+	wait_for_gpu(channel);
 	if (!channel->shut_down) {
 		channel->shut_down = true;
 		channel->aborted = abort;
@@ -342,9 +358,13 @@ static void end_stream(struct shmbuf_channel *channel, bool abort)
 		status_hide(channel->record);
 		channel_notify(channel);
 	}
+
+	bool used_gpu = channel->sends_from_gpu;
+
+	/* A thread that the shutdown has woken may free the channel as soon as it is unlocked. */
 	channel_unlock(channel);
-	if (channel->sends_from_gpu)
-		drain_poll_all();
+	if (used_gpu)
+		drain_close_done_areas();
 	fence_collect(false);
 }
 

@@ -92,20 +92,24 @@ void doorbell_silence(struct doorbell *doorbell)
 			break;
 }
 
-/* Keeping any other socket open could hide the peer's death. */
-static bool is_datagram_socket(int fd)
+static int socket_option(int fd, int name)
 {
-	int type;
+	int value;
 
-	return !getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){ sizeof(type) }) &&
-	       type == SOCK_DGRAM;
+	return getsockopt(fd, SOL_SOCKET, name, &value, &(socklen_t){ sizeof(value) }) ? -1 : value;
+}
+
+/* Keeping any other socket could hide the peer's death, or have this end write to a network. */
+static bool is_local_datagram_socket(int fd)
+{
+	return socket_option(fd, SO_TYPE) == SOCK_DGRAM && socket_option(fd, SO_DOMAIN) == AF_UNIX;
 }
 
 void doorbell_import(struct doorbell_handle *handle, enum doorbell_kind kind, int *fd)
 {
 	if (kind == DOORBELL_FUTEX && !handle->word)
 		map_word(*fd, &handle->word);
-	if (kind == DOORBELL_FD && handle->fd < 0 && is_datagram_socket(*fd) &&
+	if (kind == DOORBELL_FD && handle->fd < 0 && is_local_datagram_socket(*fd) &&
 	    !fds_are_scarce(*fd)) {
 		handle->fd = *fd;
 		*fd = -1;

@@ -22,6 +22,7 @@
 /* Taken after a channel's lock, and before a pool's. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, loans) draining;
+static _Atomic size_t areas_to_close; /* done areas that no thread has begun to close */
 
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct progress_task task;
@@ -30,6 +31,7 @@ ON_FORK_CHILD(forget_ended_links)
 {
 	lock = start_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	LIST_INIT(&draining);
+	areas_to_close = 0;
 	task.slot = 0;
 }
 
@@ -68,18 +70,13 @@ static void poll_loans(struct loans *loans)
 {
 	loans->own->heartbeat++;
 	reclaim(loans);
-	/* This calls CUDA, so it waits for one of the program's threads. */
-	if (!on_progress_thread()) {
-		completion_area_close(loans->done_area);
-		loans->done_area = NULL;
-	}
 	if (!loans->done_area && !lending_has_loans(loans) && !borrowing_has_users(loans)) {
 		LIST_REMOVE(loans, drain.entry);
 		loans_free(loans);
 	}
 }
 
-void drain_poll_all(void)
+static void poll_all(void)
 {
 	pthread_mutex_lock(&lock);
 	for (struct loans *loans = LIST_FIRST(&draining), *next; loans; loans = next) {
@@ -94,13 +91,13 @@ void drain_poll_all(void)
 static void run_task(struct progress_task *unused)
 {
 	(void)unused;
-	drain_poll_all();
+	poll_all();
 }
 
 static void reclaim_all(struct lender *unused)
 {
 	(void)unused;
-	drain_poll_all();
+	poll_all();
 }
 
 static uint64_t list_holders(struct lender *unused, const struct shmbuf_pool *pool, FILE *text)
@@ -146,6 +143,7 @@ void drain_add(struct loans *loans, pid_t peer)
 	if (LIST_EMPTY(&draining))
 		progress_schedule(&task, POLL_NS);
 	LIST_INSERT_HEAD(&draining, loans, drain.entry);
+	areas_to_close += loans->done_area != NULL;
 	poll_loans(loans);
 	pthread_mutex_unlock(&lock);
 }
@@ -155,5 +153,27 @@ void drain_detach(struct loans *loans)
 	pthread_mutex_lock(&lock);
 	borrowing_close(loans);
 	poll_loans(loans);
+	pthread_mutex_unlock(&lock);
+}
+
+/* The wait for the GPU is outside the lock, which the progress thread needs. */
+void drain_close_done_areas(void)
+{
+	if (!areas_to_close)
+		return;
+	pthread_mutex_lock(&lock);
+	while (areas_to_close) {
+		struct loans *loans = LIST_FIRST(&draining);
+
+		while (!loans->done_area || loans->drain.closing)
+			loans = LIST_NEXT(loans, drain.entry);
+		loans->drain.closing = true;
+		areas_to_close--;
+		pthread_mutex_unlock(&lock);
+		completion_area_close(loans->done_area);
+		pthread_mutex_lock(&lock);
+		loans->done_area = NULL;
+		poll_loans(loans);
+	}
 	pthread_mutex_unlock(&lock);
 }

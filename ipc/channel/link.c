@@ -4,6 +4,7 @@
 #include "cudadrv/completion.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/memfd.h"
+#include "shmbuf/base/progress.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -202,6 +203,15 @@ void link_arm(struct link *link, enum wake_reason reason, enum doorbell_kind kin
 }
 
 /* If the socket is full, the peer's progress thread has yet to read it, and will wake it then. */
+void link_relay_doorbell(struct link *link)
+{
+	struct control record = { .kind = CONTROL_DOORBELL, .value = link->doorbells_owed };
+	int err = control_send(link->socket, record, -1);
+
+	if (!err || err == -EAGAIN || err == -EPIPE)
+		link->doorbells_owed = 0;
+}
+
 void link_ring_doorbell(struct link *link, enum wake_reason reason)
 {
 	uint32_t request = link->other->wake_requests[reason];
@@ -210,13 +220,11 @@ void link_ring_doorbell(struct link *link, enum wake_reason reason)
 	    (reason == WAKE_FOR_ROOM && link->in.taken < link->other->room_from))
 		return;
 	link->own->wake_answers[reason] = link->answered[reason] = request;
-
-	struct control record = { .kind = CONTROL_DOORBELL,
-				  .value =
-					  doorbell_ring(link->doorbell, request & DOORBELL_KINDS) };
-
-	if (record.value)
-		control_send(link->socket, record, -1);
+	link->doorbells_owed |= doorbell_ring(link->doorbell, request & DOORBELL_KINDS);
+	if (link->doorbells_owed)
+		link_relay_doorbell(link);
+	if (link->doorbells_owed)
+		progress_schedule(link->task, 0);
 }
 
 void link_share_doorbell(struct link *link, struct doorbell *doorbell)

@@ -35,6 +35,7 @@ struct link {
 	struct doorbell_handle doorbell; /* the peer's */
 	unsigned doorbells_wanted; /* the kinds of ours that the peer has found that it lacks */
 	unsigned doorbells_sent;
+	unsigned doorbells_owed; /* the kinds of the peer's that a failed write left unrung */
 
 	int socket; /* -1 once it has ended */
 	bool welcomed;
@@ -48,6 +49,7 @@ struct link {
 	struct status_record *record;
 
 	/* The channel keeps these. */
+	struct progress_task *task; /* the channel's, which calls link_reclaim() */
 	bool listed, newly_ended, death_unreported;
 	uint64_t offered; /* one more than the seq of the last latest-mode message posted to it */
 	uint64_t blocks_attempt; /* the last of the channel's `attempts` that it held up */
@@ -97,6 +99,9 @@ void link_arm(struct link *link, enum wake_reason reason, enum doorbell_kind kin
 
 /* Answer such a request. */
 void link_ring_doorbell(struct link *link, enum wake_reason reason);
+
+/* Ring `doorbells_owed` through the socket. */
+void link_relay_doorbell(struct link *link);
 
 /* Send the peer the handles that it has found that it lacks. A failure only makes it slower. */
 void link_share_doorbell(struct link *link, struct doorbell *doorbell);
@@ -149,8 +154,8 @@ void link_post(struct link *link, const struct descriptor *descriptor, uint64_t 
 void link_post_latest(struct link *link, const struct descriptor *descriptor, uint64_t seq);
 
 /*
- * End the loans that have come back, and tell the peer about segments that are gone. Returns
- * whether there will be more of that to do.
+ * End the loans that have come back, tell the peer about segments that are gone, and ring any
+ * doorbell that is owed. Returns whether there will be more of that to do.
  */
 bool link_reclaim(struct link *link);
 

@@ -62,6 +62,7 @@ struct loans {
 	struct {
 		pid_t pid;
 		bool cancelled; /* the loans of the messages that the peer never took */
+		bool closing;	/* a thread is closing `done_area` */
 		uint32_t beat;
 		int64_t beat_ns; /* when the peer's heartbeat last changed */
 		LIST_ENTRY(loans) entry;
@@ -92,8 +93,8 @@ void drain_add(struct loans *loans, pid_t peer);
 /* Then the link lets go. */
 void drain_detach(struct loans *loans);
 
-/* Do now what the progress thread would, and what it may not. */
-void drain_poll_all(void);
+/* The part that calls CUDA, and waits for the GPU. Call with no channel locked. */
+void drain_close_done_areas(void);
 
 /* ---- Lending ---- */
 

@@ -44,6 +44,7 @@ void channel_add_peer(struct shmbuf_channel *channel, struct link *link)
 
 	channel->links[channel->link_count++] = link;
 	channel->newest_unsent = channel->newest != NULL;
+	link->task = &channel->task;
 	link->listed = true;
 	shown->peer = link->peer.id = ++channel->last_peer_id;
 	shown->peer_pid = link->peer.pid;

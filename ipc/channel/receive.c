@@ -17,6 +17,7 @@
 SLOW_PATH static int take_after_reading_socket(struct shmbuf_channel *channel, struct link *link,
 					       struct shmbuf_message *out)
 {
+	uint64_t claim = link->in.claim;
 	int read = link_has_ended(link) ? -EPIPE : channel_read_link(channel, link);
 	int err = link_take(link, out);
 
@@ -24,6 +25,9 @@ SLOW_PATH static int take_after_reading_socket(struct shmbuf_channel *channel, s
 		return err;
 	if (read != -EAGAIN && read != -EPIPE)
 		return read ? read : -EAGAIN;
+	/* In latest mode this may be a newer message, which was sent after the read. */
+	if (link->in.claim != claim)
+		return -EAGAIN;
 	error_record("it used a segment that it never sent");
 	link_break(link);
 	return -EAGAIN;

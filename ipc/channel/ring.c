@@ -146,8 +146,10 @@ SLOW_PATH bool link_reclaim(struct link *link)
 		error_record("it returned a block that it did not have");
 		link_break(link);
 	}
+	if (unlikely(link->doorbells_owed))
+		link_relay_doorbell(link);
 	return export_table_forget_dropped(&link->loans->lending.exports, link->socket) ||
-	       lending_has_loans(link->loans);
+	       lending_has_loans(link->loans) || link->doorbells_owed;
 }
 
 static uint32_t fill_slot(struct link *link, struct slot *slot, const struct descriptor *descriptor,

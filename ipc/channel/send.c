@@ -463,6 +463,8 @@ MESSAGE_PATH int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmb
 					     &deadline);
 	if (err)
 		return err;
+	if (unlikely(sending.descriptor.device != SHMBUF_CPU))
+		drain_close_done_areas();
 	sending.to = options->to;
 	sending.is_rehearsal = false;
 	err = channel_enter(channel);

@@ -7,12 +7,15 @@
  *                           | +-- time is up --|-----> POLL --> -ETIMEDOUT
  *                           +------------------+
  *
- * SPIN   Up to 64 us, with no system call. See spin.h.
- * ARM    Read the doorbell's word, ask each peer to ring, and make a full fence. A peer publishes,
- *        makes a full fence, and then reads the request. So it rings, or the attempt sees its
- * change. SLEEP  On that word, a futex. Peers ring it for messages and room, and the progress
- * thread for what comes through the sockets: new peers, segments and hang-ups. POLL   The call
- * reads the sockets itself, so that it never reports a timeout, or the end of the stream, only
+ * SPIN lasts up to 64 us, with no system call. See spin.h.
+ *
+ * ARM reads the doorbell's word, asks each peer to ring, and makes a full fence. A peer publishes,
+ * makes a full fence, and then reads the request. So it rings, or the attempt sees its change.
+ *
+ * SLEEP is on that word, a futex. Peers ring it for messages and room, and the progress thread for
+ * what comes through the sockets: new peers, segments and hang-ups.
+ *
+ * POLL reads the sockets, so that a call never reports a timeout, or the end of the stream, only
  * because the progress thread has yet to run.
  *
  * Only the sleep and the interrupt check run without the lock. What rings no doorbell, such as a
@@ -34,6 +37,9 @@
 
 /* A sender that asked to be woken late looks again after this long, for a slow receiver's sake. */
 #define LATE_WAKE_NS (20 * NS_PER_MS)
+
+/* A worker that begins to wait for this end may be given more jobs, and rings no doorbell. */
+#define WORKER_CHECK_NS (100 * NS_PER_MS)
 
 #define INTERRUPT_EVERY_NS (50 * NS_PER_MS)
 #define CHECK_GPU_EVERY_NS (2 * NS_PER_MS)
@@ -234,6 +240,8 @@ static int give_up(struct shmbuf_channel *channel, struct wait *wait, int shorta
 	channel->loop_sends |= for_loop;
 	if (for_loop && channel->needs_backoff)
 		channel_wake_event_loop_in(channel, SEND_BACKOFF_NS);
+	else if (for_loop && channel->mode == SHMBUF_SHARE && channel->link_count)
+		channel_wake_event_loop_in(channel, WORKER_CHECK_NS);
 	return time_out(channel, wait);
 }
 

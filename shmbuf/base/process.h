@@ -16,6 +16,12 @@ static inline uint32_t fork_stamp(void)
 	return atomic_load_explicit(&process_fork_stamp, memory_order_relaxed);
 }
 
+/* Whether a child may have a copy of an object with this stamp. It is odd during a fork. */
+static inline bool has_forked_since(uint32_t stamp)
+{
+	return (stamp & ~1U) != fork_stamp();
+}
+
 /* Whether an object with this stamp was made by an ancestor of this process. */
 static inline bool is_inherited(uint32_t stamp)
 {

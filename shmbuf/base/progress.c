@@ -15,7 +15,7 @@
 #define NEVER INT64_MAX
 #define BATCH 64
 #define LONGEST_SLEEP_NS (3600 * NS_PER_S)
-#define RETRY_NS (10 * NS_PER_MS) /* after the kernel had no memory to watch a descriptor */
+#define RETRY_NS (10 * NS_PER_MS) /* after the kernel has refused to watch a descriptor */
 #define NO_SLOT UINT64_MAX	  /* the user data of a cancellation */
 
 struct slot {
@@ -114,25 +114,27 @@ static bool cancel(size_t index)
 	return true;
 }
 
-/* Called without the lock. Returns the number of `ready` slots. */
-static size_t sleep_for(int64_t ns, uint64_t ready[BATCH])
+/* Called without the lock. Returns the number of `ready` slots, or -1 if it could not sleep. */
+static int sleep_for(int64_t ns, uint64_t ready[BATCH])
 {
-	size_t count = 0;
+	int count = 0;
 
 	if (!progress_uses_io_uring()) {
 		struct epoll_event events[BATCH];
 		int found = epoll_wait(progress.epoll_fd, events, BATCH,
 				       (int)div_round_up(ns, NS_PER_MS));
 
-		for (; (int)count < found; count++)
+		for (; count < found; count++)
 			ready[count] = events[count].data.u64;
-		return count;
+		return found < 0 && errno != EINTR ? -1 : count;
 	}
 
 	struct __kernel_timespec limit = { ns / NS_PER_S, ns % NS_PER_S };
 	struct io_uring_cqe *completion;
+	int err = io_uring_wait_cqe_timeout(&progress.ring, &completion, &limit);
 
-	io_uring_wait_cqe_timeout(&progress.ring, &completion, &limit);
+	if (err && err != -ETIME && err != -EINTR)
+		return -1;
 	while (count < BATCH && !io_uring_peek_cqe(&progress.ring, &completion)) {
 		if (completion->user_data != NO_SLOT)
 			ready[count++] = completion->user_data;
@@ -199,11 +201,18 @@ static void *run_tasks(void *unused)
 		progress.asleep_until_ns = next_ns;
 		pthread_mutex_unlock(&progress.lock);
 
-		size_t count = sleep_for(MIN(MAX(next_ns - now, 0), LONGEST_SLEEP_NS), ready);
+		int count = sleep_for(MIN(MAX(next_ns - now, 0), LONGEST_SLEEP_NS), ready);
 
+		/* A seccomp filter may have come since the start. Polling still gets the work done.
+		 */
+		if (count < 0)
+			nanosleep(&(struct timespec){ .tv_nsec = RETRY_NS }, NULL);
 		pthread_mutex_lock(&progress.lock);
 		progress.asleep_until_ns = 0;
-		for (size_t i = 0; i < count; i++) {
+		for (size_t index = 0; count < 0 && index < progress.count; index++)
+			if (progress.slots[index].fd >= 0)
+				progress.slots[index].due_ns = 0;
+		for (int i = 0; i < count; i++) {
 			progress.slots[ready[i]].armed = false;
 			progress.slots[ready[i]].due_ns = 0;
 		}

@@ -73,7 +73,7 @@ static void unref(struct shmbuf_buffer *buffer, bool gpu_work_is_ordered)
 	if (!buffer || !drop_reference(buffer))
 		return;
 
-	bool forked = buffer->fork_stamp != fork_stamp();
+	bool forked = has_forked_since(buffer->fork_stamp);
 
 	/* A shared block is the parent's to release. Wrapped memory is the child's own copy. */
 	if (unlikely(forked && is_inherited(buffer->fork_stamp))) {

@@ -491,8 +491,11 @@ static int sleep_for_memory(struct pool_wait *wait, int64_t *start_ns)
 {
 	int err = wait->before_sleep ? wait->before_sleep(wait) : 0;
 
+	/* The interrupt check may run a signal handler, whose allocations are not this call's. */
+	thread_wait = NULL;
 	if (!err)
 		err = deadline_back_off(&wait->deadline, start_ns);
+	thread_wait = wait;
 	if (err == -ETIMEDOUT)
 		return fail_within(err, "timed out after %g s, waiting for memory",
 				   wait->deadline.timeout);

@@ -2,6 +2,7 @@
 
 #include "shmbuf/status/status.h"
 
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -104,4 +105,9 @@ void assert_holdings(struct holdings before)
 				 before.fds, before.shared_mappings, now.fds, now.shared_mappings);
 		usleep(10000);
 	}
+}
+
+void assert_readable(int fd)
+{
+	assert_int_equal(poll(&(struct pollfd){ fd, POLLIN }, 1, PATIENCE * 1000), 1);
 }

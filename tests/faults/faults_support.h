@@ -27,4 +27,7 @@ struct holdings {
 struct holdings holdings_count(void);
 void assert_holdings(struct holdings before);
 
+/* Wait until it is. */
+void assert_readable(int fd);
+
 #endif

@@ -11,7 +11,7 @@ struct injection injection;
 
 static bool fails(const char *name, int code)
 {
-	if (on_progress_thread() || !injection.armed)
+	if (!injection.armed || on_progress_thread() != injection.on_progress_thread)
 		return false;
 	if (--injection.countdown == 0)
 		injection.failed = name;

@@ -53,3 +53,18 @@ c_tests += {
   'sources': files('test_broken_peer.c'),
   'deps': [faults_support],
 }
+
+c_tests += {
+  'name': 'faults_races',
+  'sources': files('test_races.c'),
+  'deps': [faults_support, declare_dependency(link_args: '-Wl,--wrap=control_peek')],
+  'envs': both_back_ends,
+}
+
+if have_cuda
+  c_tests += {
+    'name': 'faults_gpu_progress',
+    'sources': files('test_gpu_progress.c'),
+    'deps': [gpu_fixtures],
+  } + gpu_test
+endif

@@ -7,6 +7,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #define DEPTH 2
@@ -130,6 +131,18 @@ TEST(a_peer_that_passes_its_own_socket_as_a_segment_is_dropped)
 	shmbuf_channel_close(listener);
 }
 
+TEST(a_doorbell_that_leads_to_a_network_is_not_kept)
+{
+	struct doorbell_handle handle = { NULL, -1 };
+	int fd = socket(AF_INET, SOCK_DGRAM, 0);
+
+	if (fd < 0)
+		skip();
+	doorbell_import(&handle, DOORBELL_FD, &fd);
+	assert_int_equal(handle.fd, -1);
+	close(fd);
+}
+
 TEST(memory_in_hugetlbfs_is_not_mapped)
 {
 	int fd = memfd_create("huge", MFD_HUGETLB | MFD_ALLOW_SEALING);
@@ -176,6 +189,7 @@ int main(void)
 		cmocka_unit_test(
 			a_slot_that_changes_while_it_is_read_gives_a_sound_message_or_none),
 		cmocka_unit_test(a_peer_that_passes_its_own_socket_as_a_segment_is_dropped),
+		cmocka_unit_test(a_doorbell_that_leads_to_a_network_is_not_kept),
 		cmocka_unit_test(memory_in_hugetlbfs_is_not_mapped),
 		cmocka_unit_test(a_segment_that_is_announced_again_and_again_is_mapped_once),
 		cmocka_unit_test(another_user_would_find_nothing_of_the_senders_stack_in_a_slot),

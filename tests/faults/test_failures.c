@@ -1,11 +1,13 @@
 /*
  * Each scenario runs once for every allocation and system call that it makes, and that one fails.
  * The call that it falls in must succeed, or say why not and then succeed when it is made again.
+ * One that falls on the progress thread must not show at all.
  */
 #include "tests/faults/faults_support.h"
 #include "tests/faults/injection.h"
 
 #include "shmbuf/base/error.h"
+#include "shmbuf/status/layout.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -165,11 +167,13 @@ static void talk(const char *name, enum shmbuf_mode mode)
 	receive_patterned(listener, 2);
 	receive_patterned(listener, 3);
 	STEP(shmbuf_channel_wait_peers(listener, 1, PATIENCE));
-	STEP(shmbuf_channel_prepare_poll(peer));
 	send_patterned(listener, 8);
-	/* A latest-mode send that fell short is made up for in the channel's next call. */
-	assert_true(shmbuf_channel_peers(listener, NULL, 0) > 0);
 	receive_patterned(peer, 8);
+	/* This one needs no new segment, so only its doorbell can wake the loop. */
+	STEP(shmbuf_channel_prepare_poll(peer));
+	send_patterned(listener, 9);
+	assert_readable(shmbuf_channel_fd(peer));
+	receive_patterned(peer, 9);
 	STEP(shmbuf_channel_flush(listener, PATIENCE));
 	ATTEMPT((shmbuf_channel_close(listener), 0));
 	assert_stream_ends(peer);
@@ -361,6 +365,74 @@ TEST(a_process_starts)
 	}
 }
 
+/* Only the progress thread can make the descriptor readable, since the test makes no call. */
+static void receive_in_event_loop(struct shmbuf_channel *channel, uint64_t number)
+{
+	struct shmbuf_message message;
+	int ready;
+
+	while (!(ready = shmbuf_channel_prepare_poll(channel)))
+		assert_readable(shmbuf_channel_fd(channel));
+	assert_int_equal(ready, 1);
+	assert_ok(shmbuf_channel_recv(channel, &message, PATIENCE));
+	assert_int_equal(patterned_check(&message), number);
+	shmbuf_message_release(&message);
+}
+
+static void send_without_failures(struct shmbuf_channel *channel, uint64_t number)
+{
+	struct shmbuf_message message;
+
+	patterned_make(&message, number, pool, NULL);
+	assert_ok(shmbuf_channel_send(channel, &message, NULL, PATIENCE));
+	shmbuf_message_release(&message);
+}
+
+/* It admits a late joiner, relays a doorbell, reads a hang-up, and in the long form drops memory.
+ */
+static void work_for_the_progress_thread(void)
+{
+	struct shmbuf_channel *listener = listen_fresh(
+		&(struct shmbuf_channel_options){ .mode = SHMBUF_LATEST, .stay_open = true });
+
+	send_without_failures(listener, 3);
+
+	struct shmbuf_channel *peer = connect_to_current(NULL);
+
+	receive_in_event_loop(peer, 3);
+	assert_int_equal(shmbuf_channel_prepare_poll(listener), 0);
+	send_without_failures(peer, 4);
+	assert_readable(shmbuf_channel_fd(listener));
+	receive_in_event_loop(listener, 4);
+	shmbuf_channel_close(listener);
+	while (!shmbuf_channel_prepare_poll(peer))
+		assert_readable(shmbuf_channel_fd(peer));
+	assert_stream_ends(peer);
+	shmbuf_channel_close(peer);
+	shmbuf_pool_destroy(pool);
+	if (effort(false, true))
+		assert_eventually(!count_mappings(SEGMENT_NAME) && !count_mappings(LINK_NAME));
+}
+
+TEST(a_channel_goes_on_when_a_call_of_the_progress_thread_fails)
+{
+	struct holdings before = holdings_count();
+	long count = 0;
+
+	/* The number of its calls depends on the scheduler, so one short run does not end this. */
+	for (int short_runs = 0; short_runs < 3; short_runs += injection.countdown > 0) {
+		assert_ok(shmbuf_pool_create(NULL, &pool));
+		injection.on_progress_thread = true;
+		injection.lasting = false;
+		injection.countdown = ++count;
+		injection.armed = true;
+		work_for_the_progress_thread();
+		injection.armed = false;
+		assert_holdings(before);
+	}
+	print_message("%ld failures\n", count);
+}
+
 static int set_up(void **state)
 {
 	static float floats[2][COUNT];
@@ -392,6 +464,7 @@ int main(void)
 		SCENARIO(pools),
 		SCENARIO(a_channel_by_name),
 		SCENARIO(a_channel_by_path_in_an_event_loop),
+		cmocka_unit_test(a_channel_goes_on_when_a_call_of_the_progress_thread_fails),
 		SCENARIO(lossy_codecs),
 		SCENARIO(exact_codecs),
 		SCENARIO(accumulate),
