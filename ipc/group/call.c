@@ -20,11 +20,20 @@ int call_begin(struct call *call, struct shmbuf_group *group, enum collective co
 			    group->name);
 	if (unlikely(group->control->closed))
 		return group_check_members(group);
-	if (unlikely(group->control->failed))
-		return group_fail_as(group, group->rank);
-	/* Pairs with the release in call_end(), which another thread may have made. */
-	if (unlikely(atomic_exchange_explicit(&group->busy, true, memory_order_acquire)))
-		return fail(EBUSY, "another thread is in a call of the group '%s'", group->name);
+
+	int err = group_enter(group);
+
+	if (unlikely(err))
+		return err;
+	if (unlikely(group->control->failed)) {
+		err = group_fail_as(group, group->rank);
+		group_leave(group);
+		return err;
+	}
+	group->call = call;
+	group->record->rank.calls++;
+	atomic_store_explicit(&group->last_caller, __builtin_thread_pointer(),
+			      memory_order_relaxed);
 	fence_collect(false);
 	*call = (struct call){ .group = group,
 			       .timeout = timeout,
@@ -130,14 +139,15 @@ static int exchange_headers(struct call *call)
 	struct phase_header *own = next_header(group);
 	size_t size = signature_size(&call->signature);
 	bool agreed = true;
-	int err = group_announce_drops(group, call->timeout);
 
-	if (err)
-		return err;
+	group_forget_dropped(group);
+	own->generation = group->generation;
 	own->flags = call->flags;
 	/* GCC makes `rep movs` of a memcpy() here, which is slow to start. */
 	memmove(&own->signature, &call->signature, size);
-	err = group_advance(group, call->timeout);
+
+	int err = group_advance(group, call->timeout);
+
 	if (err)
 		return err;
 	if (call->target && call_is_inline(call))
@@ -248,16 +258,8 @@ int call_end(struct call *call, int err)
 	}
 	while (call->held_count)
 		shmbuf_buffer_unref(call->held[--call->held_count]);
-	FOR_EACH_PEER(rank, group) {
-		struct import_table *imports = &group->members[rank].imports;
-
-		if (unlikely(imports->needs_sweep)) {
-			import_table_sweep(imports, imported_segment_free, NULL);
-			fence_collect(false);
-		}
-	}
-	/* Pairs with the acquire in call_begin(). */
-	atomic_store_explicit(&group->busy, false, memory_order_release);
+	group_sweep(group);
+	group_leave(group);
 	return err;
 }
 

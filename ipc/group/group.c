@@ -53,18 +53,23 @@ int group_new(const char *name, int rank, int size, struct shmbuf_group **out)
 	group->rank = rank;
 	group->size = size;
 	group->fork_stamp = fork_stamp();
+	group->user = USER_CALL;
+	group->last_caller = __builtin_thread_pointer();
 	snprintf(group->name, sizeof(group->name), "%s", name);
 	for (int i = 0; i < size; i++)
 		group->members[i].socket = -1;
 	group->views = calloc(2 * size, sizeof(*group->views));
+	group->record = status_claim();
 
-	int err = group->views ? make_control_block(group) : fail_alloc();
+	int err = group->views && group->record ? make_control_block(group) : fail_alloc();
 
 	if (err) {
+		status_free(group->record);
 		free(group->views);
 		free(group);
 		return err;
 	}
+	group_register(group);
 	*out = group;
 	return 0;
 }
@@ -80,6 +85,9 @@ void shmbuf_group_close(struct shmbuf_group *group)
 	if (!group || is_inherited(group->fork_stamp))
 		return;
 	shmbuf_group_shutdown(group);
+	group_stop_upkeep(group);
+	group_unregister(group);
+	status_free(group->record);
 	FOR_EACH_PEER(rank, group)
 		member_finish(&group->members[rank]);
 	residuals_clear(&group->residuals);
@@ -104,13 +112,19 @@ int shmbuf_group_size(const struct shmbuf_group *group)
 	return group->size;
 }
 
-/* "rank 2 (pid 345)" */
-static struct rank_text {
-	char text[48];
-} format_rank(const struct shmbuf_group *group, int rank)
+/* Rank 0 knows of a rank before its hello has reached the others. 0 if no one knows. */
+static pid_t pid_of(const struct shmbuf_group *group, int rank)
+{
+	const struct control_block *first = group->members[0].control;
+	pid_t pid = group->members[rank].identity.pid;
+
+	return pid || !first ? pid : first->pids[rank];
+}
+
+struct rank_text format_rank(const struct shmbuf_group *group, int rank)
 {
 	struct rank_text out;
-	int pid = group->members[rank].identity.pid;
+	int pid = pid_of(group, rank);
 
 	snprintf(out.text, sizeof(out.text), pid ? "rank %d (pid %d)" : "rank %d", rank, pid);
 	return out;
@@ -132,12 +146,15 @@ static int publish_failure(struct shmbuf_group *group, int err, int rank, pid_t 
 	 * in group_advance(): a peer that has read such a change also sees `failed`.
 	 */
 	atomic_thread_fence(memory_order_seq_cst);
+	group->record->rank.lost_rank = rank;
+	group->record->rank.failed = true;
+	group_end_wait(group);
 	return err;
 }
 
 int group_fail(struct shmbuf_group *group, int err, int lost_rank)
 {
-	return publish_failure(group, err, lost_rank, group->members[lost_rank].identity.pid);
+	return publish_failure(group, err, lost_rank, pid_of(group, lost_rank));
 }
 
 void group_give_up(struct shmbuf_group *group, int err)
@@ -182,27 +199,14 @@ int group_check_members(struct shmbuf_group *group)
 			return group_fail_as(group, rank);
 	FOR_EACH_PEER(rank, group) {
 		const struct member *member = &group->members[rank];
-		bool closed = member->control && member->control->closed;
 
-		if (!closed && !member->hung_up)
+		/* Why a rank left before its hello came here, only rank 0 can tell, and will. */
+		if (!member->control || (!member->control->closed && !member->hung_up))
 			continue;
-		error_record(closed ? "%s has closed the group '%s'" : "%s of the group '%s' died",
+		error_record(member->control->closed ? "%s has closed the group '%s'"
+						     : "%s of the group '%s' died",
 			     format_rank(group, rank).text, group->name);
 		return group_fail(group, -EOWNERDEAD, rank);
 	}
 	return 0;
-}
-
-int group_time_out(struct shmbuf_group *group, double timeout, uint64_t late_ranks)
-{
-	char late[SENTENCE_BYTES / 2] = "";
-	size_t length = 0;
-
-	for (int rank = 0; rank < group->size && length < sizeof(late); rank++)
-		if (late_ranks & RANK_BIT(rank))
-			length += snprintf(late + length, sizeof(late) - length, "%s%s",
-					   length ? ", " : "", format_rank(group, rank).text);
-	error_record("rank %d of the group '%s' timed out after %g s, waiting for %s", group->rank,
-		     group->name, timeout, late);
-	return group_fail(group, -ETIMEDOUT, __builtin_ctzll(late_ranks));
 }

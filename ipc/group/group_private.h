@@ -8,6 +8,8 @@
 #include "ipc/group/layout.h"
 #include "shmbuf/base/deadline.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/progress.h"
+#include "shmbuf/memory/lender.h"
 
 #include <poll.h>
 
@@ -26,6 +28,15 @@ struct member {
 	uint16_t generation; /* as last read from its header */
 	int socket;	     /* -1 until it is known */
 	bool hello_sent, hung_up;
+	struct progress_task socket_task;
+	struct shmbuf_group *group; /* for that task */
+};
+
+/* Who may touch the members' sockets and tables. Joining counts as a call. */
+enum group_user {
+	USER_NONE,
+	USER_CALL,
+	USER_PROGRESS, /* never for long, so a call waits for it */
 };
 
 struct shmbuf_group {
@@ -33,7 +44,11 @@ struct shmbuf_group {
 	struct control_block *control;
 	uint32_t phase; /* the last that this rank posted */
 	uint32_t fork_stamp;
-	_Atomic bool busy;
+	_Atomic uint32_t user;	   /* enum group_user; a futex */
+	const struct call *call;   /* in progress; NULL while joining */
+	void *_Atomic last_caller; /* the thread pointer */
+	_Atomic bool drops_due;	   /* the peers may know segments that are gone */
+	uint16_t generation;	   /* for its next header */
 
 	/* Every rank has the same values here, so that all take the same route. */
 	bool oversubscribed; /* there are more ranks than CPUs */
@@ -45,6 +60,10 @@ struct shmbuf_group {
 	struct residuals residuals;
 	struct shmbuf_buffer *control_buffer;
 	struct shmbuf_tensor *views; /* two for each rank, for the call in progress */
+	struct status_record *record;
+	struct progress_task drop_task;
+	struct lender lender;
+	LIST_ENTRY(shmbuf_group) all;
 	char name[SHMBUF_MAX_GROUP_NAME + 1];
 	struct member members[];
 };
@@ -124,6 +143,12 @@ static inline char *call_destination(const struct call *call, int sender)
 
 int group_new(const char *name, int rank, int size, struct shmbuf_group **out);
 
+/* "rank 2 (pid 345)" */
+struct rank_text {
+	char text[48];
+};
+struct rank_text format_rank(const struct shmbuf_group *group, int rank);
+
 /* End the group for every rank, with the recorded sentence. Returns `err`. */
 int group_fail(struct shmbuf_group *group, int err, int lost_rank);
 
@@ -133,12 +158,69 @@ void group_give_up(struct shmbuf_group *group, int err);
 /* End it with the failure that `rank` has published, which may be this rank. */
 int group_fail_as(struct shmbuf_group *group, int rank);
 
-/* End it because `rank` broke the protocol, or because the `late_ranks` did not come in time. */
+/* End it because `rank` broke the protocol. */
 int group_reject(struct shmbuf_group *group, int rank, const char *what);
-int group_time_out(struct shmbuf_group *group, double timeout, uint64_t late_ranks);
 
 /* Fail if a peer has failed, closed or died, or if the group has been shut down. */
 int group_check_members(struct shmbuf_group *group);
+
+/* ---- blame.c ---- */
+
+/* Show it on the status page, and count it among this process's groups. */
+void group_register(struct shmbuf_group *group);
+void group_unregister(struct shmbuf_group *group);
+
+enum wait_cause {
+	WAIT_FOR_PHASE,
+	WAIT_FOR_SOCKETS, /* until the ranks connect, send a hello, or make room for a record */
+	WAIT_FOR_FDS,	  /* until this user has fewer descriptors in flight */
+};
+
+/* Call before each sleep of a long wait, and the second function when it is over. */
+void group_show_wait(struct shmbuf_group *group, enum wait_cause cause, uint64_t ranks);
+void group_hide_wait(struct shmbuf_group *group);
+
+static inline void group_end_wait(struct shmbuf_group *group)
+{
+	if (unlikely(group->record->rank.awaited))
+		group_hide_wait(group);
+}
+
+/* End the group because the `late_ranks` did not come in time, and name those that are stuck. */
+int group_time_out(struct shmbuf_group *group, double timeout, uint64_t late_ranks);
+
+/* ---- upkeep.c ---- */
+
+int group_start_upkeep(struct shmbuf_group *group);
+void group_stop_upkeep(struct shmbuf_group *group);
+
+/* Become USER_CALL once the progress thread has left. @return 0 or -EBUSY. */
+int group_enter(struct shmbuf_group *group);
+
+/* Pairs with the next thread's acquire, in group_enter() or try_enter(). */
+static inline void group_leave(struct shmbuf_group *group)
+{
+	group->call = NULL;
+	atomic_store_explicit(&group->user, USER_NONE, memory_order_release);
+}
+
+void group_announce_drops(struct shmbuf_group *group);
+void member_sweep(struct member *member);
+
+/* Tell the peers to forget the segments that are gone. Never waits: what fails is tried again. */
+static inline void group_forget_dropped(struct shmbuf_group *group)
+{
+	if (unlikely(group->drops_due))
+		group_announce_drops(group);
+}
+
+/* Unmap what the peers have dropped. No view of their tensors may be in use. */
+static inline void group_sweep(struct shmbuf_group *group)
+{
+	FOR_EACH_PEER(rank, group)
+		if (unlikely(group->members[rank].imports.needs_sweep))
+			member_sweep(&group->members[rank]);
+}
 
 /* ---- sockets.c ---- */
 
@@ -167,9 +249,6 @@ int group_poll(struct shmbuf_group *group, const struct pollfd *more, size_t mor
 	       int64_t ns);
 
 int group_announce(struct shmbuf_group *group, const struct segment *segment, double timeout);
-
-/* Tell the peers to forget the segments that are gone, and set the next header's generation. */
-int group_announce_drops(struct shmbuf_group *group, double timeout);
 
 /* ---- phase.c ---- */
 

@@ -1,5 +1,6 @@
 /*
- * Forming a group. Rank 0 listens until all have connected, and then gives each two ranks a socket.
+ * Forming a group. Rank 0 listens until all have connected. It gives each that comes a socket to
+ * each that came before, so that little is left to do when the last one does.
  * Every socket starts with a hello each way, which brings the sender's control block.
  */
 #include "ipc/common/rendezvous.h"
@@ -20,15 +21,15 @@ struct pending {
 	size_t count;
 };
 
-/* @return 0, -EACCES, or the error of asking. */
-static int check_user(int socket)
+/* @return the peer's pid, which is 0 from another namespace; -EACCES; or the error of asking. */
+static pid_t check_user(int socket)
 {
 	struct ucred peer;
 	socklen_t size = sizeof(peer);
 
 	if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size))
 		return fail_errno("cannot tell who a peer is");
-	return peer.uid == geteuid() ? 0 : fail(EACCES, "the peer belongs to another user");
+	return peer.uid == geteuid() ? peer.pid : fail(EACCES, "the peer belongs to another user");
 }
 
 static uint64_t missing_ranks(const struct shmbuf_group *group)
@@ -67,6 +68,28 @@ static int check_identity(struct shmbuf_group *group, const struct member *peer)
 	return group_fail(group, -EINVAL, 0);
 }
 
+static int connect_pair(struct shmbuf_group *group, int a, int b, double timeout)
+{
+	int ends[2] = { -1, -1 }, ranks[] = { a, b }, err = 0;
+
+	fork_block();
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends))
+		err = fail_errno("cannot make a socket");
+	ends[0] = fd_own(ends[0]);
+	ends[1] = fd_own(ends[1]);
+	fork_unblock();
+	if (!err && (ends[0] < 0 || ends[1] < 0))
+		err = fail(EMFILE, "cannot make a socket: too many open files");
+	for (int i = 0; i < 2; i++) {
+		struct control record = { .kind = RECORD_PEER, .value = ranks[1 - i] };
+
+		if (!err)
+			err = group_send(group, ranks[i], record, ends[i], timeout);
+		fd_close(ends[i]);
+	}
+	return err;
+}
+
 /* Returns -EAGAIN if its hello has not come yet. Otherwise the socket is a member's, or closed. */
 static int admit(struct shmbuf_group *group, int socket, double timeout)
 {
@@ -96,10 +119,17 @@ static int admit(struct shmbuf_group *group, int socket, double timeout)
 		member_finish(&peer);
 		return ignored ? 0 : err;
 	}
+
+	int rank = peer.identity.rank;
+
 	peer.hello_sent = true;
-	group->members[peer.identity.rank] = peer;
-	group->control->present |= RANK_BIT(peer.identity.rank);
-	return group_send(group, peer.identity.rank, record, fd, timeout);
+	group->members[rank] = peer;
+	group->control->pids[rank] = peer.identity.pid;
+	err = group_send(group, rank, record, fd, timeout);
+	for (int other = 1; other < group->size && !err; other++)
+		if (other != rank && group->members[other].control)
+			err = connect_pair(group, rank, other, timeout);
+	return err;
 }
 
 static int accept_pending(struct pending *pending)
@@ -112,7 +142,7 @@ static int accept_pending(struct pending *pending)
 
 		int err = check_user(socket);
 
-		if (!err) {
+		if (err >= 0) {
 			pending->fds[pending->count++] = (struct pollfd){ socket, POLLIN };
 			continue;
 		}
@@ -144,30 +174,9 @@ static int wait_for_ranks(struct shmbuf_group *group, const struct pollfd *more,
 {
 	int64_t slice = deadline_slice_ns(deadline);
 
+	group_show_wait(group, WAIT_FOR_SOCKETS, late);
 	return slice ? group_poll(group, more, more_count, slice)
 		     : group_time_out(group, deadline->timeout, late);
-}
-
-static int connect_pair(struct shmbuf_group *group, int a, int b, double timeout)
-{
-	int ends[2] = { -1, -1 }, ranks[] = { a, b }, err = 0;
-
-	fork_block();
-	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends))
-		err = fail_errno("cannot make a socket");
-	ends[0] = fd_own(ends[0]);
-	ends[1] = fd_own(ends[1]);
-	fork_unblock();
-	if (!err && (ends[0] < 0 || ends[1] < 0))
-		err = fail(EMFILE, "cannot make a socket: too many open files");
-	for (int i = 0; i < 2; i++) {
-		struct control record = { .kind = RECORD_PEER, .value = ranks[1 - i] };
-
-		if (!err)
-			err = group_send(group, ranks[i], record, ends[i], timeout);
-		fd_close(ends[i]);
-	}
-	return err;
 }
 
 static int join_as_rank_0(struct shmbuf_group *group, const char *address,
@@ -191,9 +200,6 @@ static int join_as_rank_0(struct shmbuf_group *group, const char *address,
 	listener_close(&pending.listener, address);
 	while (--pending.count)
 		fd_close(pending.fds[pending.count].fd);
-	for (int a = 1; a < group->size && !err; a++)
-		for (int b = a + 1; b < group->size && !err; b++)
-			err = connect_pair(group, a, b, deadline->timeout);
 	return err;
 }
 
@@ -222,6 +228,7 @@ static int connect_to_rank_0(struct shmbuf_group *group, const char *address,
 	if (first->control || (first->socket >= 0 && !first->hung_up))
 		return 0;
 	member_finish(first);
+	group_show_wait(group, WAIT_FOR_SOCKETS, RANK_BIT(0));
 
 	int socket = rendezvous_connect(address, deadline);
 
@@ -230,7 +237,30 @@ static int connect_to_rank_0(struct shmbuf_group *group, const char *address,
 	if (socket < 0)
 		return socket;
 	first->socket = socket;
-	return check_user(socket);
+
+	pid_t pid = check_user(socket);
+
+	first->identity.pid = MAX(pid, 0);
+	return MIN(pid, 0);
+}
+
+/* A hello comes from its sender, but the socket for it from rank 0, which may itself be waiting. */
+static uint64_t ranks_that_owe_a_record(const struct shmbuf_group *group)
+{
+	uint64_t ranks = 0;
+
+	FOR_EACH_PEER(rank, group)
+		if (!group->members[rank].control)
+			ranks |= RANK_BIT(group->members[rank].socket < 0 ? 0 : rank);
+	return ranks;
+}
+
+static void show_group_id(struct shmbuf_group *group)
+{
+	const struct segment *first =
+		group->rank ? group->members[0].control_segment : group->control_buffer->segment;
+
+	group->record->rank.group = first ? first->identity.id : 0;
 }
 
 static int join_as_other_rank(struct shmbuf_group *group, const char *address,
@@ -242,16 +272,10 @@ static int join_as_other_rank(struct shmbuf_group *group, const char *address,
 		if (!err)
 			err = send_hellos(group, deadline->timeout);
 
-		const struct control_block *first = group->members[0].control;
-		uint64_t missing = missing_ranks(group);
-
-		if (err || !missing)
+		show_group_id(group);
+		if (err || !missing_ranks(group))
 			return err;
-
-		/* Ranks that have not come at all are to blame before those that wait for them. */
-		uint64_t absent = first ? missing & ~first->present : RANK_BIT(0);
-
-		err = wait_for_ranks(group, NULL, 0, deadline, absent ? absent : missing);
+		err = wait_for_ranks(group, NULL, 0, deadline, ranks_that_owe_a_record(group));
 		if (err)
 			return err;
 	}
@@ -276,11 +300,15 @@ static int form(struct shmbuf_group *group, double timeout)
 
 	snprintf(address, sizeof(address), "%s%s", name_is_path(group->name) ? "" : NAME_PREFIX,
 		 group->name);
+	show_group_id(group);
 	if (group->size > 1)
 		err = (group->rank ? join_as_other_rank : join_as_rank_0)(group, address,
 									  &deadline);
+	if (!err)
+		err = group_start_upkeep(group);
 	if (err)
 		return err;
+	group_end_wait(group);
 	divide_cpus(group);
 	return group_advance(group, timeout);
 }
@@ -308,6 +336,8 @@ int shmbuf_group_join(const char *name, int rank, int size, double timeout,
 	err = form(group, timeout);
 	if (err)
 		goto close_group;
+	group->record->rank.call[0] = '\0';
+	group_leave(group);
 	*out = group;
 	return 0;
 close_group:

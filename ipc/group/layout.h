@@ -20,7 +20,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 
-#define GROUP_VERSION 2
+#define GROUP_VERSION 3
 #define INLINE_BYTES (32 * KIB)
 #define SLOT_BYTES (988 * KIB)
 #define SENTENCE_BYTES 1024
@@ -84,9 +84,14 @@ struct failure {
 
 struct control_block {
 	struct identity identity;
-	_Atomic uint64_t present; /* in rank 0's: a bit for each rank that has joined */
+	_Atomic int32_t pids[SHMBUF_MAX_GROUP_SIZE]; /* in rank 0's: of those that have joined */
 	_Atomic uint32_t closed;
 	struct failure failure;
+
+	/* These only decide whom a timeout blames: see blame.c. */
+	_Atomic int64_t waited_ns; /* when it last said that it waits; CLOCK_MONOTONIC */
+	_Atomic uint64_t awaited;  /* a bit for each rank whose socket it waits for */
+	_Atomic uint32_t lacks_fds;
 
 	LINE_PAIR _Atomic uint32_t sleeps_on; /* 1 + the rank whose phase it sleeps on, or 0 */
 	_Atomic uint32_t failed;	      /* an errno, set once; released after `failure` */

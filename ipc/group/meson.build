@@ -1,4 +1,5 @@
 lib_sources += files(
+  'blame.c',
   'call.c',
   'collectives.c',
   'group.c',
@@ -6,5 +7,6 @@ lib_sources += files(
   'join.c',
   'phase.c',
   'sockets.c',
+  'upkeep.c',
   'whole.c',
 )

@@ -97,6 +97,12 @@ static int sleep_for(struct shmbuf_group *group, int rank, struct deadline *dead
 			return group_check_members(group);
 		if (!slice)
 			return group_time_out(group, deadline->timeout, late);
+		group_show_wait(group, WAIT_FOR_PHASE, late);
+		/* A call's first phase may last for hours, and has no view of a peer's tensor. */
+		if (group->call && !group->call->in_progress) {
+			group_forget_dropped(group);
+			group_sweep(group);
+		}
 		err = check_interrupt();
 		if (err)
 			return err;
@@ -145,5 +151,6 @@ int group_advance(struct shmbuf_group *group, double timeout)
 		if (err)
 			return err;
 	}
+	group_end_wait(group);
 	return 0;
 }

@@ -14,12 +14,20 @@
  */
 static int after_send(struct shmbuf_group *group, int rank, int err, struct deadline *deadline)
 {
-	if (likely(err != -EAGAIN && err != -ETOOMANYREFS))
+	if (likely(err != -EAGAIN && err != -ETOOMANYREFS)) {
+		if (group->call)
+			group_end_wait(group);
 		return err == -EPIPE ? 0 : err;
+	}
+	group_show_wait(group, err == -EAGAIN ? WAIT_FOR_SOCKETS : WAIT_FOR_FDS, RANK_BIT(rank));
 	if (!deadline_slice_ns(deadline)) {
-		int timed_out = group_time_out(group, deadline->timeout, RANK_BIT(rank));
-
-		return err == -EAGAIN ? timed_out : fail_within(timed_out, FDS_IN_FLIGHT_CAUSE);
+		if (err == -EAGAIN)
+			return group_time_out(group, deadline->timeout, RANK_BIT(rank));
+		error_record(
+			"%s of the group '%s' timed out after %g s, passing memory to rank %d: %s",
+			format_rank(group, group->rank).text, group->name, deadline->timeout, rank,
+			FDS_IN_FLIGHT_CAUSE);
+		return group_fail(group, -ETIMEDOUT, group->rank);
 	}
 	err = group_poll(group, NULL, 0, RETRY_SEND_NS);
 	return err ? err : -EAGAIN;
@@ -52,27 +60,6 @@ int group_announce(struct shmbuf_group *group, const struct segment *segment, do
 		if (err)
 			return err;
 	}
-	return 0;
-}
-
-int group_announce_drops(struct shmbuf_group *group, double timeout)
-{
-	struct deadline deadline = { .timeout = timeout };
-	uint32_t generation = 0;
-	int err;
-
-	FOR_EACH_PEER(rank, group) {
-		struct member *member = &group->members[rank];
-
-		do {
-			err = export_table_forget_dropped(&member->exports, member->socket);
-			err = after_send(group, rank, err, &deadline);
-		} while (err == -EAGAIN);
-		if (err)
-			return err;
-		generation += member->exports.generation;
-	}
-	next_header(group)->generation = generation;
 	return 0;
 }
 

@@ -3,7 +3,7 @@ group_support = declare_dependency(
   dependencies: faults_support,
 )
 
-foreach name : ['collectives', 'failures', 'storm']
+foreach name : ['collectives', 'failures', 'progress', 'storm']
   c_tests += {
     'name': 'group_' + name,
     'sources': files('test_@0@.c'.format(name)),

@@ -346,7 +346,7 @@ static void *shut_down_when_busy(void *context)
 {
 	struct shmbuf_group *group = context;
 
-	while (!group->busy)
+	while (group->user != USER_CALL)
 		usleep(200);
 	assert_fails(shmbuf_group_barrier(group, PATIENCE), EBUSY, "another thread");
 	shmbuf_group_shutdown(group);
