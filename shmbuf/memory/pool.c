@@ -330,7 +330,9 @@ static int grow_and_alloc(struct shmbuf_pool *pool, uint64_t size, struct block 
 
 	latch_unlock(&pool->lock);
 	if (least > room)
-		return fail(ENOMEM, "its budget is %s", format_size(budget).text);
+		return fail(ENOMEM, "its budget is %s, of which %s is free, and a segment needs %s",
+			    format_size(budget).text, format_size(room).text,
+			    format_size(least).text);
 
 	int err = pool->upkeep.slot ? 0 : progress_add(&pool->upkeep, -1);
 

@@ -44,7 +44,6 @@ def installed():
         "PATH": os.pathsep.join(map(str, folders)),
         "PYTHONPATH": str(staged / "wheel"),
         "PKG_CONFIG_PATH": str(pc_file.parent),
-        "PKG_CONFIG_SYSROOT_DIR": str(staged / "root"),
         "LD_LIBRARY_PATH": str(pc_file.parents[1]),
     }
 
