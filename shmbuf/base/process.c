@@ -1,9 +1,11 @@
 #include "shmbuf/base/process.h"
 
+#include "shmbuf/base/host.h"
 #include "shmbuf/base/util.h"
 
 #include <errno.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -72,6 +74,20 @@ bool fds_are_scarce(int fd)
 	struct rlimit limit;
 
 	return !getrlimit(RLIMIT_NOFILE, &limit) && (rlim_t)fd >= limit.rlim_cur / 4;
+}
+
+struct fd_path fd_path(int fd)
+{
+	struct fd_path path;
+
+	snprintf(path.text, sizeof(path.text), PROC_SELF "/fd/%d", fd);
+	return path;
+}
+
+/* glibc has this one built in, so the call allocates nothing and cannot fail. */
+locale_t c_locale(void)
+{
+	return newlocale(LC_ALL_MASK, "C", NULL);
 }
 
 /*

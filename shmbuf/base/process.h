@@ -2,6 +2,7 @@
 #ifndef SHMBUF_BASE_PROCESS_H
 #define SHMBUF_BASE_PROCESS_H
 
+#include <locale.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -46,6 +47,15 @@ void fd_close(int fd);
 
 /* Whether, given a descriptor that has just been made, one that is only useful should be spared. */
 bool fds_are_scarce(int fd);
+
+/* `fd_path(fd).text` opens the file anew, and lives until the end of the statement. */
+struct fd_path {
+	char text[40];
+};
+struct fd_path fd_path(int fd);
+
+/* For the `_l` functions, so that a number means the same whatever locale the program has set. */
+locale_t c_locale(void);
 
 /* `fd = OWNED_FD(socket(...));` keeps errno. */
 #define OWNED_FD(call) (fork_block(), fd_own_and_unblock(call))

@@ -1,7 +1,8 @@
-/* The worker threads behind parallel_for(). */
+/* Starting the library's threads, and the workers behind parallel_for(). */
 #include "shmbuf/base/threads.h"
 
 #include "shmbuf/base/futex.h"
+#include "shmbuf/base/host.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/base/util.h"
 
@@ -10,10 +11,12 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define MAX_THREADS 256
 #define MAX_DEFAULT_THREADS 32 /* memory is saturated long before */
 #define SPIN_NS (50 * NS_PER_US)
+#define LAST_THREAD_POLL_US 50000
 
 /*
  * A thread's part of the indices. It does its own first, whose data its cache may hold from the
@@ -81,9 +84,13 @@ static unsigned default_thread_count(void)
 
 	if (count > 0)
 		return MIN(count, MAX_THREADS);
+
+	unsigned quota = div_round_up(host_cpu_quota(), 1000);
+	unsigned most = quota ? MIN(quota, MAX_DEFAULT_THREADS) : MAX_DEFAULT_THREADS;
+
 	if (sched_getaffinity(0, sizeof(cpus), &cpus))
-		return MAX_DEFAULT_THREADS; /* more CPUs than the set holds */
-	return MIN(CPU_COUNT(&cpus), MAX_DEFAULT_THREADS);
+		return most; /* more CPUs than the set holds */
+	return MIN((unsigned)CPU_COUNT(&cpus), most);
 }
 
 void shmbuf_set_num_threads(unsigned count)
@@ -151,25 +158,102 @@ static void *work(void *own_range)
 	return NULL;
 }
 
+/* Under the lock, `count` is never more than the threads of the library that exist. */
+static struct own_threads {
+	pthread_mutex_t lock;
+	uint64_t count;
+} own_threads = { PTHREAD_MUTEX_INITIALIZER };
+
+static void count_own_thread(int change)
+{
+	pthread_mutex_lock(&own_threads.lock);
+	own_threads.count += change;
+	pthread_mutex_unlock(&own_threads.lock);
+}
+
+struct start {
+	void *(*body)(void *context);
+	void *context;
+};
+
+static void *run_counted(void *allocated)
+{
+	struct start start = *(struct start *)allocated;
+
+	free(allocated);
+	count_own_thread(1);
+	start.body(start.context);
+	count_own_thread(-1);
+	return NULL;
+}
+
 bool thread_start(const char *name, void *(*body)(void *context), void *context)
 {
+	struct start *start = malloc(sizeof(*start));
 	sigset_t all, previous;
 	pthread_t thread;
 
+	if (!start)
+		return false;
+	*start = (struct start){ body, context };
 	sigfillset(&all);
 	/* A fault in a task belongs to the program's handler. */
 	sigdelset(&all, SIGSEGV);
 	sigdelset(&all, SIGBUS);
 	pthread_sigmask(SIG_SETMASK, &all, &previous);
 
-	bool started = !pthread_create(&thread, NULL, body, context);
+	bool started = !pthread_create(&thread, NULL, run_counted, start);
 
 	pthread_sigmask(SIG_SETMASK, &previous, NULL);
-	if (started) {
-		pthread_setname_np(thread, name);
-		pthread_detach(thread);
+	if (!started) {
+		free(start);
+		return false;
 	}
-	return started;
+	pthread_setname_np(thread, name);
+	pthread_detach(thread);
+	return true;
+}
+
+/*
+ * After main() has called pthread_exit(), the process ends with its last thread. The library's
+ * never end, so this does it for them. The kernel goes on counting the main thread.
+ */
+static void *exit_with_last_thread(void *unused)
+{
+	for (struct kernel_file status;; usleep(LAST_THREAD_POLL_US)) {
+		pthread_mutex_lock(&own_threads.lock);
+		kernel_file_read(&status, PROC_SELF, "status");
+
+		bool alone = kernel_file_number(&status, "Threads:", 0) == own_threads.count + 1;
+
+		pthread_mutex_unlock(&own_threads.lock);
+		if (alone)
+			exit(0);
+	}
+	return unused;
+}
+
+static void main_thread_ends(void *unused)
+{
+	if (!access(PROC_SELF "/status", R_OK))
+		thread_start("shmbuf-exit", exit_with_last_thread, unused);
+}
+
+static pthread_key_t main_thread_key;
+
+static void mark_main_thread(void)
+{
+	own_threads = (struct own_threads){ PTHREAD_MUTEX_INITIALIZER };
+	if (gettid() == getpid())
+		pthread_setspecific(main_thread_key, &main_thread_key);
+}
+
+__attribute__((constructor)) static void follow_main_thread(void)
+{
+	if (pthread_key_create(&main_thread_key, main_thread_ends))
+		return;
+	mark_main_thread();
+	pthread_atfork(NULL, NULL, mark_main_thread);
 }
 
 /* A worker that cannot be started is no error: the others take its range. */

@@ -1,103 +1,118 @@
+/* Reads the headroom under the machine's, the cgroups' and the NUMA nodes' limits. */
 #include "shmbuf/memory/headroom.h"
 
+#include "shmbuf/base/host.h"
 #include "shmbuf/base/util.h"
+#include "shmbuf/memory/placement.h"
 
-#include <limits.h>
+#include <numa.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
-struct cgroup_files {
-	const char *line_mark; /* what precedes the path in /proc/self/cgroup */
-	const char *mount, *limit, *usage, *active_cache, *inactive_cache;
-};
+#define UNKNOWN_MEMORY ((uint64_t)1 << 50)
+#define NO_LIMIT ((uint64_t)1 << 60)
 
-static const struct cgroup_files cgroup_versions[] = {
-	{ "::", "/sys/fs/cgroup", "memory.max", "memory.current", "active_file ",
-	  "inactive_file " },
-	{ ":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes",
-	  "total_active_file ", "total_inactive_file " },
-};
-
-/* The number after `key` on the first line that starts with it; `absent` if there is none. */
-static uint64_t read_number(const char *folder, const char *name, const char *key, uint64_t absent)
+static uint64_t minus(uint64_t amount, uint64_t taken)
 {
-	char text[PATH_MAX + 64], *end;
-	uint64_t number = absent;
-
-	snprintf(text, sizeof(text), "%s/%s", folder, name);
-	FILE *file = fopen(text, "re");
-
-	if (!file)
-		return absent;
-	while (fgets(text, sizeof(text), file)) {
-		if (strncmp(text, key, strlen(key)) != 0)
-			continue;
-		number = strtoull(text + strlen(key), &end, 10);
-		if (end == text + strlen(key))
-			number = absent;
-		break;
-	}
-	fclose(file);
-	return number;
+	return amount - MIN(amount, taken);
 }
 
-static void apply_cgroup(struct headroom *room, const struct cgroup_files *files,
-			 const char *folder)
+static uint64_t kib_at(const struct kernel_file *meminfo, const char *key, uint64_t absent)
 {
-	uint64_t limit = read_number(folder, files->limit, "", UINT64_MAX);
+	return kernel_file_number(meminfo, key, absent / KIB) * KIB;
+}
 
-	if (limit >= (uint64_t)1 << 60)
-		return;
-
-	uint64_t usage = read_number(folder, files->usage, "", 0);
-	uint64_t cache = read_number(folder, "memory.stat", files->active_cache, 0) +
-			 read_number(folder, "memory.stat", files->inactive_cache, 0);
-	uint64_t available = limit - MIN(limit, usage - MIN(usage, cache));
-
-	room->total = MIN(room->total, limit);
+static void apply(struct headroom *room, enum headroom_limit limit, uint64_t total,
+		  uint64_t available)
+{
+	room->total = MIN(room->total, total);
 	if (available < room->available) {
 		room->available = available;
-		room->set_by_cgroup = true;
+		room->limit = limit;
 	}
 }
 
-/* Walking up also finds the limit in a container that mounts only its own group. */
-static void apply_ancestry(struct headroom *room, const struct cgroup_files *files,
-			   const char *path)
+/*
+ * File cache, and the slab that file lookups fill. Part of that slab indexes the pages in use, and
+ * stays. Version 1 has one figure for all kernel memory, page tables too, so more is left out.
+ */
+static uint64_t reclaimable(const char *folder, int version, uint64_t usage)
 {
-	char folder[PATH_MAX];
+	struct kernel_file stat;
 
-	snprintf(folder, sizeof(folder), "%s%.*s", files->mount, (int)strcspn(path, "\n"), path);
-	for (;;) {
-		apply_cgroup(room, files, folder);
-		if (strlen(folder) <= strlen(files->mount))
-			return;
-		*strrchr(folder, '/') = '\0';
+	kernel_file_read(&stat, folder, "memory.stat");
+	if (version == 1)
+		return kernel_file_number(&stat, "total_active_file ", 0) +
+		       kernel_file_number(&stat, "total_inactive_file ", 0) +
+		       minus(kernel_number(folder, "memory.kmem.usage_in_bytes", 0), usage / 16);
+	return kernel_file_number(&stat, "active_file ", 0) +
+	       kernel_file_number(&stat, "inactive_file ", 0) +
+	       minus(kernel_file_number(&stat, "slab_reclaimable ", 0), usage / 256);
+}
+
+/* Past memory.high the kernel stalls the process until it has reclaimed, which may be never. */
+static void apply_cgroup(void *room, const char *folder, int version)
+{
+	uint64_t max = kernel_number(folder, version == 1 ? "memory.limit_in_bytes" : "memory.max",
+				     NO_LIMIT);
+	uint64_t high = version == 1 ? NO_LIMIT : kernel_number(folder, "memory.high", NO_LIMIT);
+	uint64_t limit = MIN(max, high);
+
+	if (limit >= NO_LIMIT)
+		return;
+
+	uint64_t usage =
+		kernel_number(folder, version == 1 ? "memory.usage_in_bytes" : "memory.current", 0);
+
+	apply(room, high < max ? LIMIT_CGROUP_HIGH : LIMIT_CGROUP, limit,
+	      minus(limit, minus(usage, reclaimable(folder, version, usage))));
+}
+
+/* A node has no MemAvailable. The kernel keeps back its watermarks, and part of its low zones. */
+static void apply_nodes(struct headroom *room, uint64_t machine_total)
+{
+	struct node_set usable = placement_usable_nodes();
+	uint64_t total = 0, spare = 0;
+	bool confined = false;
+
+	for (int node = 0; node <= numa_max_node(); node++)
+		confined |= !node_set_has(&usable, node);
+	for (int node = 0; confined && node <= numa_max_node(); node++) {
+		struct kernel_file meminfo;
+		char name[32];
+
+		snprintf(name, sizeof(name), "node%d/meminfo", node);
+		if (!node_set_has(&usable, node) ||
+		    !kernel_file_read(&meminfo, "/sys/devices/system/node", name))
+			continue;
+		total += kib_at(&meminfo, "MemTotal:", 0);
+		spare += kib_at(&meminfo, "MemFree:", 0) + kib_at(&meminfo, "Active(file):", 0) +
+			 kib_at(&meminfo, "Inactive(file):", 0) +
+			 kib_at(&meminfo, "SReclaimable:", 0) / 2;
 	}
+	if (!total || total >= machine_total)
+		return;
+
+	uint64_t watermarks = kernel_number("/proc/sys/vm", "min_free_kbytes", 0) * KIB * 3 / 2;
+
+	apply(room, LIMIT_NODES, total, minus(spare, watermarks + total / 128));
 }
 
 struct headroom headroom_read(void)
 {
-	const uint64_t unknown_kib = (uint64_t)1 << 40;
-	struct headroom room = {
-		.available = read_number("/proc", "meminfo", "MemAvailable:", unknown_kib) * KIB,
-		.total = read_number("/proc", "meminfo", "MemTotal:", unknown_kib) * KIB,
-	};
-	FILE *groups = fopen("/proc/self/cgroup", "re");
-	char line[PATH_MAX];
+	struct kernel_file meminfo;
 
-	if (!groups)
-		return room;
-	while (fgets(line, sizeof(line), groups)) {
-		for (size_t i = 0; i < ARRAY_SIZE(cgroup_versions); i++) {
-			const struct cgroup_files *files = &cgroup_versions[i];
-			const char *mark = strstr(line, files->line_mark);
+	kernel_file_read(&meminfo, "/proc", "meminfo");
 
-			if (mark && mark == strchr(line, ':'))
-				apply_ancestry(&room, files, mark + strlen(files->line_mark));
-		}
-	}
-	fclose(groups);
+	struct headroom room = { kib_at(&meminfo, "MemAvailable:", UNKNOWN_MEMORY),
+				 kib_at(&meminfo, "MemTotal:", UNKNOWN_MEMORY) };
+	uint64_t commit_limit = kib_at(&meminfo, "CommitLimit:", NO_LIMIT);
+	uint64_t uncommitted = minus(commit_limit, kib_at(&meminfo, "Committed_AS:", 0));
+
+	if (numa_max_node() > 0)
+		apply_nodes(&room, room.total);
+	if (host_overcommit_is_strict())
+		apply(&room, LIMIT_COMMIT, commit_limit, uncommitted);
+	cgroups_visit("memory", apply_cgroup, &room);
+	room.set_by_cgroup = room.limit == LIMIT_CGROUP || room.limit == LIMIT_CGROUP_HIGH;
 	return room;
 }

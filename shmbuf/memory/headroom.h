@@ -1,14 +1,24 @@
+/* How much host memory this process can still commit without being killed or stalled. */
 #ifndef SHMBUF_MEMORY_HEADROOM_H
 #define SHMBUF_MEMORY_HEADROOM_H
 
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Host memory under the tightest of the machine's and every enclosing cgroup's limits. */
+enum headroom_limit {
+	LIMIT_MACHINE,
+	LIMIT_CGROUP,
+	LIMIT_CGROUP_HIGH,
+	LIMIT_NODES,
+	LIMIT_COMMIT,
+};
+
+/* Under the tightest of those limits, in every enclosing cgroup. */
 struct headroom {
-	uint64_t available; /* counts file cache, which the kernel can drop */
+	uint64_t available; /* counts the caches that the kernel can drop */
 	uint64_t total;
-	bool set_by_cgroup; /* `available` is a cgroup's */
+	enum headroom_limit limit; /* that sets `available` */
+	bool set_by_cgroup;
 };
 
 struct headroom headroom_read(void);

@@ -1,5 +1,6 @@
 /* Host segments: placed, made huge, and committed, in that order. */
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/host.h"
 #include "shmbuf/base/memfd.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/base/threads.h"
@@ -9,7 +10,7 @@
 #include "shmbuf/memory/segment.h"
 
 #include <fcntl.h>
-#include <stdio.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -42,17 +43,25 @@ static int host_headroom(int device, uint64_t *available, uint64_t *total)
 
 int host_check_headroom(uint64_t size)
 {
+	static const char *const subjects[] = {
+		[LIMIT_MACHINE] = "the machine has",
+		[LIMIT_CGROUP] = "the cgroup has",
+		[LIMIT_CGROUP_HIGH] = "below its memory.high the cgroup has",
+		[LIMIT_NODES] = "the NUMA nodes that cpuset.mems and the memory policy allow have",
+		[LIMIT_COMMIT] = "under vm.overcommit_memory=2 the machine has",
+	};
 	struct headroom room = headroom_read();
 
 	if (size <= usable(&room))
 		return 0;
-	return fail(ENOMEM, "%s more is needed, but the %s has only %s to spare, of %s",
-		    format_size(size).text, room.set_by_cgroup ? "cgroup" : "machine",
-		    format_size(usable(&room)).text, format_size(room.total).text);
+	return fail(ENOMEM, "%s more is needed, but %s only %s to spare, of %s",
+		    format_size(size).text, subjects[room.limit], format_size(usable(&room)).text,
+		    format_size(room.total).text);
 }
 
 struct batch {
 	char *data;
+	uint64_t piece_size; /* a huge page */
 	bool huge[RECHECK_BYTES / HUGE_PAGE];
 };
 
@@ -61,7 +70,7 @@ static void collapse_piece(void *context, size_t piece)
 	struct batch *batch = context;
 
 	batch->huge[piece] =
-		batch->huge[piece] && memfd_collapse_huge(batch->data + piece * HUGE_PAGE);
+		batch->huge[piece] && memfd_collapse_huge(batch->data + piece * batch->piece_size);
 }
 
 /*
@@ -69,46 +78,43 @@ static void collapse_piece(void *context, size_t piece)
  * any thread may collapse, which clears the page and is the slow part.
  */
 static int commit_batch(struct segment *segment, struct placer *placer, uint64_t start,
-			bool try_huge)
+			uint64_t size, bool try_huge)
 {
-	size_t pieces = MIN(segment->identity.size - start, RECHECK_BYTES) / HUGE_PAGE;
-	struct batch batch = { .data = segment->data + start };
+	struct batch batch = { segment->data + start, MAX(host_huge_page_size(), HUGE_PAGE) };
+	size_t pieces = try_huge ? size / batch.piece_size : 0;
 	int err = 0;
 
-	for (size_t piece = 0; piece < pieces && try_huge; piece++) {
-		placer_next_piece(placer, start / HUGE_PAGE + piece);
-		batch.huge[piece] = memfd_seed_huge(segment->fd, start + piece * HUGE_PAGE);
-	}
+	for (size_t piece = 0; piece < pieces; piece++)
+		batch.huge[piece] = memfd_seed_huge(segment->fd, start + piece * batch.piece_size);
 	/* Workers started now would inherit the CPUs that first touch confines this thread to. */
 	if (segment->identity.size >= THREADED_BYTES && !placer->by_first_touch)
 		parallel_for(pieces, collapse_piece, &batch);
 	else
 		for (size_t piece = 0; piece < pieces; piece++)
 			collapse_piece(&batch, piece);
-	for (size_t piece = 0; piece < pieces && !err; piece++) {
-		uint64_t offset = start + piece * HUGE_PAGE;
-
-		if (batch.huge[piece]) {
+	for (uint64_t done = 0; done < size && !err; done += HUGE_PAGE) {
+		if (batch.huge[done / batch.piece_size]) {
 			segment->record->segment.huge += HUGE_PAGE;
 			continue;
 		}
-		placer_next_piece(placer, offset / HUGE_PAGE);
-		err = memfd_commit(segment->fd, offset, segment->data + offset, HUGE_PAGE);
+		placer_next_piece(placer, (start + done) / HUGE_PAGE);
+		err = memfd_commit(segment->fd, start + done, batch.data + done, HUGE_PAGE);
 	}
 	return err;
 }
 
 static int commit(struct segment *segment, struct placer *placer)
 {
-	uint64_t size = segment->identity.size;
+	uint64_t size = segment->identity.size, step = MAX(RECHECK_BYTES, host_huge_page_size());
 	bool try_huge = !placer_interleaves(placer);
 
-	for (uint64_t start = 0; start < size; start += RECHECK_BYTES) {
+	for (uint64_t start = 0; start < size; start += step) {
 		uint64_t huge_before = segment->record->segment.huge;
 		int err = host_check_headroom(size - start);
 
 		if (!err)
-			err = commit_batch(segment, placer, start, try_huge);
+			err = commit_batch(segment, placer, start, MIN(size - start, step),
+					   try_huge);
 		if (err)
 			return err;
 		try_huge = segment->record->segment.huge > huge_before;
@@ -139,19 +145,14 @@ uint64_t host_resident_bytes(const struct segment *segment)
  */
 int host_open_probe(const struct segment *segment)
 {
-	char path[64];
-
-	snprintf(path, sizeof(path), "/proc/thread-self/fd/%d", segment->fd);
-	if (fcntl(segment->fd, F_OFD_SETLK, &(struct flock){ .l_type = F_RDLCK }))
+	if (flock(segment->fd, LOCK_SH | LOCK_NB))
 		return -1;
-	return OWNED_FD(open(path, O_RDONLY | O_CLOEXEC));
+	return OWNED_FD(open(fd_path(segment->fd).text, O_RDONLY | O_CLOEXEC));
 }
 
 bool host_is_in_use(int probe)
 {
-	struct flock lock = { .l_type = F_WRLCK };
-
-	return !fcntl(probe, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
+	return flock(probe, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK;
 }
 
 static int host_import(struct segment *segment)

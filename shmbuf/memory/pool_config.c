@@ -22,15 +22,16 @@ static int size_from_environment(const char *variable, uint64_t *size)
 	if (!text || !*text)
 		return 0;
 
-	double amount = strtod(text, &unit);
+	double amount = strtod_l(text, &unit, c_locale());
 	bool has_number = unit != text;
 
 	unit += strspn(unit, " ");
-	const char *prefix = *unit ? strchr(prefixes, toupper((unsigned char)*unit)) : NULL;
+	const char *prefix =
+		*unit ? strchr(prefixes, toupper_l((unsigned char)*unit, c_locale())) : NULL;
 
 	if (prefix) {
 		amount = ldexp(amount, 10 * (int)(prefix - prefixes + 1));
-		unit += 1 + (tolower((unsigned char)unit[1]) == 'i');
+		unit += 1 + (unit[1] == 'i' || unit[1] == 'I');
 	}
 	if (!has_number || !(amount >= 0 && amount < 0x1p63) ||
 	    (*unit && strcasecmp(unit, "B") != 0))
