@@ -2,6 +2,7 @@
 #include "codecs/files/bytes.h"
 
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/host.h"
 #include "shmbuf/base/memfd.h"
 #include "shmbuf/base/threads.h"
 #include "shmbuf/memory/segment.h"
@@ -43,7 +44,7 @@ int bytes_alloc(struct bytes *out, uint64_t size)
 	struct shmbuf_buffer *buffer;
 	int err;
 
-	if (size > LARGEST_POOLED) {
+	if (size > LARGEST_POOLED || round_up(MAX(size, 1), HUGE_PAGE) > host_file_size_limit()) {
 		err = host_check_headroom(size);
 		return err ? err : bytes_alloc_private(out, size);
 	}
@@ -53,12 +54,25 @@ int bytes_alloc(struct bytes *out, uint64_t size)
 	return err;
 }
 
+/* Those of files and of arenas. */
+static _Atomic uint64_t mapping_count;
+
 static void unmap(void *context)
 {
 	struct bytes *pages = context;
 
 	munmap(pages->data, pages->size);
 	free(pages);
+	mapping_count--;
+}
+
+bool bytes_mappings_are_scarce(void)
+{
+	static _Atomic uint64_t allowance;
+
+	if (!allowance)
+		allowance = host_mapping_limit() / 2;
+	return mapping_count >= allowance;
 }
 
 /* Give `out`, which lies within `pages`, a buffer that unmaps those. A failure does so at once. */
@@ -71,6 +85,7 @@ static int own_pages(struct bytes *out, struct bytes pages)
 		return fail_alloc();
 	}
 	*kept = pages;
+	mapping_count++;
 
 	int err = shmbuf_buffer_wrap(out->data, out->size, SHMBUF_CPU, unmap, kept, &out->buffer);
 
@@ -81,23 +96,13 @@ static int own_pages(struct bytes *out, struct bytes pages)
 
 int bytes_map(struct bytes *out, int fd, uint64_t offset, uint64_t size, int sharing)
 {
-	uint64_t lead = offset % HUGE_PAGE, reserved = lead + size + HUGE_PAGE;
-	char *space = mmap(NULL, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	uint64_t lead = offset % (size < HUGE_PAGE ? (uint64_t)getpagesize() : HUGE_PAGE);
+	char *pages = mmap_aligned(lead + size, sharing | MAP_NORESERVE, fd, offset - lead);
 
-	if (space == MAP_FAILED)
-		return fail_errno("cannot map %s", format_size(size).text);
-
-	char *pages = (char *)round_up((uintptr_t)space, HUGE_PAGE);
-
-	if (mmap(pages, lead + size, PROT_READ | PROT_WRITE, sharing | MAP_NORESERVE | MAP_FIXED,
-		 fd, (off_t)(offset - lead)) == MAP_FAILED) {
-		int err = fail_errno("cannot map %s", format_size(size).text);
-
-		munmap(space, reserved);
-		return err;
-	}
+	if (pages == MAP_FAILED)
+		return fail_to_map(size);
 	*out = (struct bytes){ pages + lead, size };
-	return own_pages(out, (struct bytes){ space, reserved });
+	return own_pages(out, (struct bytes){ pages, lead + size });
 }
 
 void bytes_arena_open(struct bytes *arena, uint64_t size)
@@ -112,7 +117,7 @@ int bytes_arena_take(struct bytes *arena, uint64_t size, struct bytes *out)
 {
 	struct bytes pages = { arena->data, round_up(size, getpagesize()) };
 
-	if (pages.size > arena->size)
+	if (pages.size > arena->size || bytes_mappings_are_scarce())
 		return bytes_alloc_private(out, size);
 	arena->data += pages.size;
 	arena->size -= pages.size;

@@ -30,6 +30,9 @@ int bytes_alloc_private(struct bytes *out, uint64_t size);
  */
 int bytes_map(struct bytes *out, int fd, uint64_t offset, uint64_t size, int sharing);
 
+/* Whether loaded tensors have half of vm.max_map_count. The rest is left to the program. */
+bool bytes_mappings_are_scarce(void);
+
 /*
  * An arena lets allocations that are smaller than a huge page share huge pages. Each still goes
  * back to the kernel by itself. One that is used up, or could not be made, falls back on the heap.

@@ -67,12 +67,20 @@ static int follow_links(const char *path, char target[PATH_MAX])
 	return -1;
 }
 
+/* glibc tries faccessat2() of Linux 5.8, which old container profiles deny with EPERM. */
+static int check_writable(const char *path)
+{
+	if (!faccessat(AT_FDCWD, path, W_OK, AT_EACCESS))
+		return 0;
+	return errno == EPERM ? access(path, W_OK) : -1;
+}
+
 /* A file that replaces `old` keeps its mode, and its owners as far as we may set them. */
 static int open_replacement(struct atomic_file *file, const char *path, const struct stat *old)
 {
 	char target[PATH_MAX], folder[PATH_MAX];
 
-	if ((old && faccessat(AT_FDCWD, path, W_OK, AT_EACCESS)) || follow_links(path, target))
+	if ((old && check_writable(path)) || follow_links(path, target))
 		return -1;
 	memcpy(folder, target, strlen(target) + 1);
 

@@ -2,6 +2,7 @@
 #include "codecs/files/writer.h"
 #include "ipc/store/directory.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/host.h"
 #include "shmbuf/base/memfd.h"
 #include "shmbuf/memory/placement.h"
 #include "shmbuf/memory/segment.h"
@@ -31,8 +32,8 @@ static void commit_units(struct pages *pages, struct placer *placer, const struc
 {
 	for (uint64_t done = 0; done < mapped->size; done += HUGE_PAGE) {
 		uint64_t offset = pages->ready + done, size = MIN(HUGE_PAGE, mapped->size - done);
-		bool try_huge = pages->unit == HUGE_PAGE && pages->huge_tries_left &&
-				!placer_interleaves(placer);
+		bool try_huge = pages->unit == HUGE_PAGE && size == HUGE_PAGE &&
+				pages->huge_tries_left && !placer_interleaves(placer);
 
 		placer_next_piece(placer, offset / HUGE_PAGE);
 		if (try_huge && memfd_commit_huge(pages->fd, offset, mapped->data + done))
@@ -49,7 +50,7 @@ static int prepare_pages(void *context, uint64_t end)
 	struct bytes mapped;
 	int err;
 
-	end = round_up(end, pages->unit);
+	end = MIN(round_up(end, pages->unit), host_file_size_limit() & -(uint64_t)getpagesize());
 	if (end <= pages->ready)
 		return 0;
 	if (end > pages->checked) {

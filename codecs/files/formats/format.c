@@ -2,6 +2,7 @@
 #include "codecs/files/formats/format.h"
 
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/process.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -60,8 +61,8 @@ const char *shmbuf_format_name(enum shmbuf_format format)
 int shmbuf_format_parse(const char *name, enum shmbuf_format *out)
 {
 	for (size_t id = SHMBUF_FORMAT_FRAME; id < ARRAY_SIZE(formats); id++) {
-		if (!strcasecmp(name, formats[id]->name) ||
-		    !strcasecmp(name, formats[id]->extension + 1)) {
+		if (!strcasecmp_l(name, formats[id]->name, c_locale()) ||
+		    !strcasecmp_l(name, formats[id]->extension + 1, c_locale())) {
 			*out = id;
 			return 0;
 		}
@@ -76,7 +77,7 @@ int shmbuf_format_of_path(const char *path, enum shmbuf_format *out)
 	struct stat info;
 
 	for (size_t id = SHMBUF_FORMAT_FRAME; id < ARRAY_SIZE(formats); id++) {
-		if (extension && !strcasecmp(extension, formats[id]->extension)) {
+		if (extension && !strcasecmp_l(extension, formats[id]->extension, c_locale())) {
 			*out = id;
 			return 0;
 		}

@@ -10,6 +10,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static void name_temporary(struct atomic_file *file, const char *name, uint64_t seed)
@@ -26,10 +27,14 @@ int atomic_file_open(struct atomic_file *file, int directory, const char *name, 
 		return -1;
 	}
 	name_temporary(file, name, 0);
-	file->will_sync = !faccessat(directory, name, F_OK, 0);
+	file->will_sync = !fstatat(directory, name, &(struct stat){ 0 }, 0);
 	file->fd = OWNED_FD(openat(directory, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, mode));
-	if (file->fd >= 0 || (errno != EOPNOTSUPP && errno != EISDIR))
-		return file->fd < 0 ? -1 : 0;
+	if (file->fd < 0 && errno != EOPNOTSUPP && errno != EISDIR && errno != ENOENT)
+		return -1;
+	/* Only through /proc can such a file be given a name. */
+	if (file->fd >= 0 && !access(fd_path(file->fd).text, F_OK))
+		return 0;
+	fd_close(file->fd);
 
 	file->will_sync = true;
 	do {
@@ -43,10 +48,7 @@ int atomic_file_open(struct atomic_file *file, int directory, const char *name, 
 
 static int link_as(const struct atomic_file *file, const char *name)
 {
-	char path[32];
-
-	snprintf(path, sizeof(path), "/proc/self/fd/%d", file->fd);
-	return linkat(AT_FDCWD, path, file->directory, name, AT_SYMLINK_FOLLOW);
+	return linkat(AT_FDCWD, fd_path(file->fd).text, file->directory, name, AT_SYMLINK_FOLLOW);
 }
 
 static int move_into_place(const struct atomic_file *file)

@@ -12,7 +12,7 @@ struct atomic_file {
 	char name[NAME_MAX + 1];
 	char temporary[32];
 	bool will_sync; /* as far as the opening could tell */
-	bool named;	/* it lies at `temporary`, because the file system has no O_TMPFILE */
+	bool named;	/* it lies at `temporary`, for lack of O_TMPFILE or of /proc */
 };
 
 #define ATOMIC_FILE_CLOSED ((struct atomic_file){ .directory = -1, .fd = -1 })

@@ -43,8 +43,9 @@ void input_set_mapped(struct input *input, bool mapped)
 		return;
 	bytes_release(&input->mapping);
 	input->available = 0;
-	if (mapped && !bytes_map(&input->mapping, input->transfer.fd, input->transfer.origin,
-				 input->size, MAP_PRIVATE)) {
+	if (mapped && !bytes_mappings_are_scarce() &&
+	    !bytes_map(&input->mapping, input->transfer.fd, input->transfer.origin, input->size,
+		       MAP_PRIVATE)) {
 		input->next = input->mapping.data + input->position;
 		input->available = input->size - input->position;
 	}

@@ -3,6 +3,7 @@
 
 #include "shmbuf/base/deadline.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/host.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/base/threads.h"
 #include "shmbuf/base/util.h"
@@ -32,8 +33,25 @@
  */
 #define CUT_MARK SIGSTKFLT
 
+/* The kernel shortens a write that crosses `ulimit -f`, and answers the next with SIGXFSZ. */
+static bool is_at_size_limit(const struct transfer *transfer)
+{
+	uint64_t limit = host_file_size_limit();
+
+	if (limit == UINT64_MAX || !S_ISREG(transfer->opened.st_mode))
+		return false;
+
+	off_t at = lseek(transfer->fd, 0,
+			 fcntl(transfer->fd, F_GETFL) & O_APPEND ? SEEK_END : SEEK_CUR);
+
+	return at >= 0 && (uint64_t)at >= limit;
+}
+
 static int report(const struct transfer *transfer, int code)
 {
+	if (code == EFBIG && is_at_size_limit(transfer))
+		return fail(EFBIG, "cannot write to %s: File too large: `ulimit -f` allows %s",
+			    transfer->name, format_size(host_file_size_limit()).text);
 	errno = code;
 	return fail_errno("cannot %s %s", transfer->writing ? "write to" : "read", transfer->name);
 }
@@ -137,6 +155,10 @@ static ssize_t move_when_ready(struct transfer *transfer)
 		return readv(transfer->fd, transfer->spans, 2);
 	if (S_ISSOCK(transfer->opened.st_mode))
 		return sendmsg(transfer->fd, &transfer->header, MSG_DONTWAIT | MSG_NOSIGNAL);
+	if (has_positions(transfer) && is_at_size_limit(transfer)) {
+		errno = EFBIG;
+		return -1;
+	}
 	if (has_positions(transfer))
 		return writev(transfer->fd, transfer->spans, 2);
 
@@ -227,9 +249,8 @@ static void take_back(struct transfer *transfer)
 		return;
 	transfer->turn++;
 	pthread_mutex_lock(&transfer->lock);
-	/* The thread blocks the signals that come with these. The caller's own attempt raises them.
-	 */
-	if (transfer->error == EPIPE || transfer->error == EFBIG)
+	/* The thread blocks SIGPIPE. The caller's own attempt raises it. */
+	if (transfer->error == EPIPE)
 		transfer->error = 0;
 	pthread_mutex_unlock(&transfer->lock);
 }
