@@ -80,9 +80,12 @@ int control_peek(int socket, struct control *record, int *fd)
 	return err;
 }
 
+/* gVisor leaves the record queued after a read into no buffer. */
 int control_consume(int socket)
 {
-	if (receive(socket, &(struct msghdr){ 0 }, 0) < 0)
+	struct iovec data = { &(struct control){ 0 }, sizeof(struct control) };
+
+	if (receive(socket, &(struct msghdr){ .msg_iov = &data, .msg_iovlen = 1 }, 0) < 0)
 		return fail_errno("cannot read from a peer");
 	return 0;
 }

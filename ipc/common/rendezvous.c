@@ -1,14 +1,17 @@
 /* Listening on a name or a socket path, and connecting to one. */
 #include "ipc/common/rendezvous.h"
 
+#include "ipc/common/control.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
+#include "shmbuf/base/user.h"
 #include "shmbuf/base/util.h"
 
 #include <shmbuf/channel.h>
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/socket.h>
@@ -26,42 +29,91 @@
 #define FIRST_PAUSE_NS (100 * NS_PER_US)
 #define LONGEST_PAUSE_NS (10 * NS_PER_MS)
 
+/* Where a plain name's socket file lies, if it needs one. */
+#define SOCKET_FOLDER "/dev/shm"
+
+#define NO_CREDENTIALS "this kernel does not say who a peer is"
+#define OPEN_TO_OTHERS (S_IWGRP | S_IWOTH)
+
 struct address {
 	struct sockaddr_un un;
 	socklen_t size;
 };
 
-static int address_of(const char *name, struct address *out)
-{
-	size_t length = name ? strlen(name) : 0;
-	char *text = out->un.sun_path;
-	size_t room = sizeof(out->un.sun_path);
+/* Whether SO_PEERCRED is about the peer. new_socket() finds out. */
+static _Atomic bool kernel_names_peers;
 
-	if (!length)
-		return fail(EINVAL, "a channel needs a name");
-
-	size_t limit = name_is_path(name) ? room - 1 : SHMBUF_MAX_CHANNEL_NAME;
-
-	if (length > limit)
-		return fail(E2BIG, "the %s '%.40s...' is past the limit of %zu bytes",
-			    name_is_path(name) ? "socket path" : "channel name", name, limit);
-	out->un.sun_family = AF_UNIX;
-	if (name_is_path(name))
-		length = snprintf(text, room, "%s", name) + 1;
-	else if (length <= LONGEST_PLAIN_NAME)
-		length = snprintf(text, room, "%cshmbuf/%u/%s", 0, geteuid(), name);
-	else
-		length = snprintf(text, room, "%cshmbuf/%u/%.64s/%016" PRIx64, 0, geteuid(), name,
-				  (uint64_t)XXH3_64bits(name, length));
-	out->size = offsetof(struct sockaddr_un, sun_path) + length;
-	return 0;
-}
-
+/* Linux gives no pid for the peer of a socket that has none. */
 static int new_socket(void)
 {
 	int fd = OWNED_FD(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+	struct ucred peer;
 
-	return fd < 0 ? fail_errno("cannot make a socket") : fd;
+	if (fd >= 0 &&
+	    !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) })) {
+		kernel_names_peers = !peer.pid;
+		return fd;
+	}
+
+	int err = fail_errno("cannot make a socket");
+
+	fd_close(fd);
+	return err;
+}
+
+int rendezvous_peer(int socket, struct ucred *out)
+{
+	if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, out, &(socklen_t){ sizeof(*out) }))
+		return fail_errno("cannot tell who a peer is");
+	if (!kernel_names_peers)
+		out->pid = 0;
+	return 0;
+}
+
+static bool uid_proves_nothing(uid_t uid)
+{
+	return !kernel_names_peers || uid_is_ambiguous(uid);
+}
+
+static int check_name(const char *name)
+{
+	if (!name || !*name)
+		return fail(EINVAL, "a channel needs a name");
+
+	size_t limit = name_is_path(name) ? sizeof((struct sockaddr_un){ 0 }.sun_path) - 1
+					  : SHMBUF_MAX_CHANNEL_NAME;
+
+	if (strlen(name) > limit)
+		return fail(E2BIG, "the %s '%.40s...' is past the limit of %zu bytes",
+			    name_is_path(name) ? "socket path" : "channel name", name, limit);
+	return 0;
+}
+
+static struct address address_of(const char *name, uid_t network_user, bool as_file)
+{
+	struct address address = { { AF_UNIX } };
+	char *text = address.un.sun_path;
+	size_t room = sizeof(address.un.sun_path), length = strlen(name);
+	uint64_t hash = XXH3_64bits(name, length);
+
+	if (name_is_path(name))
+		length = snprintf(text, room, "%s", name) + 1;
+	else if (as_file)
+		length = snprintf(text, room, SOCKET_FOLDER "/.shmbuf-%u-%.48s-%016" PRIx64,
+				  uid_for_folder(SOCKET_FOLDER), name, hash) +
+			 1;
+	else if (length <= LONGEST_PLAIN_NAME)
+		length = snprintf(text, room, "%cshmbuf/%u/%s", 0, network_user, name);
+	else
+		length = snprintf(text, room, "%cshmbuf/%u/%.64s/%016" PRIx64, 0, network_user,
+				  name, hash);
+	address.size = offsetof(struct sockaddr_un, sun_path) + length;
+	return address;
+}
+
+static bool is_file(const struct address *address)
+{
+	return address->un.sun_path[0];
 }
 
 /* Returns false, without a pause, once the time is up. */
@@ -113,8 +165,9 @@ static int bind_and_listen(struct listener *listener, const struct address *addr
 				      "the name '%s' is in use: a process is listening on it", name)
 			       : fail_errno("cannot listen on '%s'", name);
 
-	bool failed = name_is_path(name) &&
-		      (lstat(name, &info) || chmod(name, other_users ? 0666 : 0600));
+	const char *path = address->un.sun_path;
+	bool failed =
+		is_file(address) && (lstat(path, &info) || chmod(path, other_users ? 0666 : 0600));
 
 	listener->inode = info.st_ino;
 	if (failed)
@@ -127,7 +180,7 @@ static int bind_and_listen(struct listener *listener, const struct address *addr
 static int try_listen(struct listener *listener, const struct address *address, const char *name,
 		      bool other_users)
 {
-	if (!name_is_path(name))
+	if (!is_file(address))
 		return bind_and_listen(listener, address, name, other_users);
 	if (flock(listener->folder, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK)
 		return fail(EADDRINUSE, "cannot listen on '%s': its folder is locked", name);
@@ -151,75 +204,192 @@ static int open_folder(const char *path)
 	return fd < 0 ? fail_errno("cannot listen on '%s'", path) : fd;
 }
 
-int listener_open(struct listener *listener, const char *name, bool other_users)
+static int listen_on(struct listener *listener, const char *name, uid_t user, bool other_users)
 {
+	struct address address = address_of(name, user, uid_proves_nothing(geteuid()));
 	struct deadline deadline = { .timeout = NAME_RELEASE_SECONDS };
 	int64_t pause_ns = FIRST_PAUSE_NS;
-	struct address address;
-	int err = address_of(name, &address);
+	int err;
+
+	if (other_users && !kernel_names_peers)
+		return fail(ENOTSUP, "cannot allow other users on '%s': " NO_CREDENTIALS, name);
+	if (is_file(&address)) {
+		snprintf(listener->file, sizeof(listener->file), "%s",
+			 file_of(address.un.sun_path));
+		listener->folder = open_folder(address.un.sun_path);
+		if (listener->folder < 0)
+			return listener->folder;
+	}
+	do
+		err = try_listen(listener, &address, name, other_users);
+	while (err == -EADDRINUSE && pause_before_retry(&deadline, &pause_ns));
+	return err;
+}
+
+int listener_open(struct listener *listener, const char *name, bool other_users)
+{
+	uid_t user = uid_for_network();
+	int err = check_name(name);
 
 	*listener = (struct listener){ .fd = -1, .folder = -1, .put_back = -1 };
 	if (err)
 		return err;
-	if (name_is_path(name)) {
-		listener->folder = open_folder(name);
-		if (listener->folder < 0)
-			return listener->folder;
-	}
-	err = listener->fd = new_socket();
-	if (listener->fd >= 0) {
-		do
-			err = try_listen(listener, &address, name, other_users);
-		while (err == -EADDRINUSE && pause_before_retry(&deadline, &pause_ns));
-	}
+	listener->fd = new_socket();
+	err = listener->fd < 0 ? listener->fd : listen_on(listener, name, user, other_users);
 	if (err)
 		listener_close(listener, name);
 	return err;
+}
+
+/* False if another listener has replaced it. */
+static bool stat_own_file(const struct listener *listener, struct stat *info)
+{
+	return listener->folder >= 0 &&
+	       !fstatat(listener->folder, listener->file, info, AT_SYMLINK_NOFOLLOW) &&
+	       info->st_ino == listener->inode;
 }
 
 void listener_close(struct listener *listener, const char *name)
 {
 	struct stat info;
 
-	if (listener->folder >= 0 &&
-	    !fstatat(listener->folder, file_of(name), &info, AT_SYMLINK_NOFOLLOW) &&
-	    info.st_ino == listener->inode)
-		unlinkat(listener->folder, file_of(name), 0);
+	(void)name;
+	if (stat_own_file(listener, &info))
+		unlinkat(listener->folder, listener->file, 0);
 	fd_close(listener->folder);
 	fd_close(listener->fd);
 	fd_close(listener->put_back);
 	listener->fd = listener->folder = listener->put_back = -1;
 }
 
-int listener_accept(struct listener *listener)
+/* An outer namespace's root passes any file's permissions, but cannot be signalled. */
+static bool is_proved(const struct listener *listener, const struct ucred *peer)
+{
+	struct stat info;
+
+	if (!uid_proves_nothing(peer->uid))
+		return true;
+	return peer->uid == geteuid() && stat_own_file(listener, &info) &&
+	       !(info.st_mode & OPEN_TO_OTHERS) &&
+	       !(peer->pid && kill(peer->pid, 0) && errno == EPERM);
+}
+
+/* Returns -EACCES after refusing a peer. */
+static int accept_if_proved(struct listener *listener)
 {
 	int fd = listener->put_back;
+	struct ucred peer;
 
 	listener->put_back = -1;
 	if (fd < 0)
 		fd = OWNED_FD(accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
-	if (fd >= 0)
+	if (fd < 0)
+		return errno == EAGAIN ? -EAGAIN : fail_errno("cannot accept a peer");
+
+	int err = rendezvous_peer(fd, &peer);
+
+	if (err) {
+		listener_put_back(listener, fd);
+		return err;
+	}
+	if (is_proved(listener, &peer))
 		return fd;
-	return errno == EAGAIN ? -EAGAIN : fail_errno("cannot accept a peer");
+	control_send(fd, (struct control){ .kind = CONTROL_REFUSED, .value = EACCES }, -1);
+	fd_close(fd);
+	return -EACCES;
+}
+
+int listener_accept(struct listener *listener)
+{
+	for (int refused = 0; refused < SHMBUF_MAX_PEERS; refused++) {
+		int fd = accept_if_proved(listener);
+
+		if (fd != -EACCES)
+			return fd;
+	}
+	return -EAGAIN;
+}
+
+/* Returns 0, or -EAGAIN with no sentence if no one is listening yet. */
+static int connect_to(int socket, const struct address *address, const char *name)
+{
+	if (!connect(socket, (const struct sockaddr *)&address->un, address->size))
+		return 0;
+	if (errno == ECONNREFUSED || errno == ENOENT || errno == EAGAIN)
+		return -EAGAIN;
+	return fail_errno("cannot connect to '%s'", name);
+}
+
+/* Through a descriptor, so that the file that is checked is the one that is reached. */
+static int connect_to_file(int socket, const char *name)
+{
+	int flags = O_PATH | O_CLOEXEC | (name_is_path(name) ? 0 : O_NOFOLLOW);
+	int file = open(address_of(name, 0, true).un.sun_path, flags);
+	struct ucred peer;
+	struct stat info;
+
+	if (file < 0)
+		return errno == ENOENT ? -EAGAIN : fail_errno("cannot connect to '%s'", name);
+
+	struct address address = address_of(fd_path(file).text, 0, true);
+	int err = connect_to(socket, &address, name);
+
+	if (!err)
+		err = rendezvous_peer(socket, &peer);
+	/* A listener whose file is open to others cannot tell this user from them. */
+	if (!err && peer.uid == geteuid() && uid_proves_nothing(peer.uid) &&
+	    (!file_is_own(file) || fstat(file, &info) || info.st_mode & OPEN_TO_OTHERS))
+		err = fail(EACCES,
+			   "cannot prove who listens on '%s': %s, and the socket file is not "
+			   "private to this user",
+			   name,
+			   kernel_names_peers ? "this user namespace hides who it is"
+					      : NO_CREDENTIALS);
+	close(file);
+	return err;
+}
+
+static bool has_own_file(const char *name)
+{
+	struct stat info;
+
+	return !lstat(address_of(name, 0, true).un.sun_path, &info) && info.st_uid == geteuid();
+}
+
+static int try_connect(int socket, const struct address *address, const char *name)
+{
+	if (uid_proves_nothing(geteuid()))
+		return connect_to_file(socket, name);
+
+	int err = connect_to(socket, address, name);
+
+	/* This user's listener may be in a namespace where it needs a file. */
+	if (err == -EAGAIN && !is_file(address) && has_own_file(name))
+		return connect_to_file(socket, name);
+	return err;
 }
 
 int rendezvous_connect(const char *name, struct deadline *deadline)
 {
 	int64_t pause_ns = FIRST_PAUSE_NS;
-	struct address address;
-	int err = address_of(name, &address);
-	int fd = err ? err : new_socket();
+	int err = check_name(name);
+
+	if (err)
+		return err;
+
+	struct address address = address_of(name, uid_for_network(), false);
+	int fd = new_socket();
 
 	if (fd < 0)
 		return fd;
-	while (!err && connect(fd, (const struct sockaddr *)&address.un, address.size)) {
-		if (errno != ECONNREFUSED && errno != ENOENT && errno != EAGAIN)
-			err = fail_errno("cannot connect to '%s'", name);
-		else if (!pause_before_retry(deadline, &pause_ns))
+	for (err = try_connect(fd, &address, name); err == -EAGAIN;) {
+		if (pause_before_retry(deadline, &pause_ns))
+			err = check_interrupt();
+		else
 			err = fail(ETIMEDOUT, "timed out after %g s: no one is listening on '%s'",
 				   deadline->timeout, name);
-		else
-			err = check_interrupt();
+		if (!err)
+			err = try_connect(fd, &address, name);
 	}
 	if (err)
 		fd_close(fd);

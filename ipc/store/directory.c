@@ -3,6 +3,7 @@
 
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
+#include "shmbuf/base/user.h"
 #include "shmbuf/base/util.h"
 
 #include <fcntl.h>
@@ -52,8 +53,10 @@ static int locate(struct store_directory *directory, const char *named)
 		directory->reason = "SHMBUF_DIR names it";
 		length = snprintf(directory->path, capacity, "%s", named);
 	} else {
-		length = snprintf(directory->path, capacity, "%s/shmbuf-%u",
-				  choose_parent(&directory->reason), geteuid());
+		const char *parent = choose_parent(&directory->reason);
+
+		length = snprintf(directory->path, capacity, "%s/shmbuf-%u", parent,
+				  uid_for_folder(parent));
 	}
 	return (size_t)length < capacity ? 0 : fail(ENAMETOOLONG, "the store's path is too long");
 }
@@ -64,6 +67,11 @@ static int check_private(const struct store_directory *directory)
 
 	if (fstat(directory->fd, &info))
 		return fail_errno("cannot open the store %s", directory->path);
+	if (uid_is_ambiguous(info.st_uid) && !file_is_own(directory->fd))
+		return fail(EPERM,
+			    "the store %s belongs to a user outside this user namespace; set "
+			    "SHMBUF_DIR to a directory of your own",
+			    directory->path);
 	if (info.st_uid != geteuid())
 		return fail(EPERM,
 			    "the store %s belongs to user %u; set SHMBUF_DIR to a directory of "
