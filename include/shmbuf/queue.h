@@ -8,8 +8,7 @@
  * Unlike a channel's, its memory is written by every process that has it, so they must trust one
  * another. They share no lock, and one that is stopped or killed at any instruction delays no
  * other. An item is in the queue whole or not at all, and goes to one consumer at most. What a dead
- * process held is reclaimed by the next put that needs it, except the blocks that were changing
- * hands at that instant: at most one item's, which lie unused until the queue goes.
+ * process held is reclaimed without any call, by the progress thread of one that has the queue.
  */
 #ifndef SHMBUF_QUEUE_H
 #define SHMBUF_QUEUE_H
@@ -22,19 +21,26 @@ struct shmbuf_queue;
 
 struct shmbuf_queue_options {
 	uint32_t max_items;   /* a put waits while there are this many; 0: no limit */
-	uint64_t budget;      /* most bytes in items and in the tensors that consumers keep; */
+	uint64_t budget;      /* most bytes of host memory that the queue takes in all; */
 	uint64_t cache_limit; /* and most idle bytes. For 0, see struct shmbuf_pool_options */
 	uint64_t reserved[4];
 };
 
+struct shmbuf_queue_put_options {
+	shmbuf_stream stream; /* fills the GPU tensors; of the first one's GPU */
+	bool sole_user;	      /* as for shmbuf_queue_wait() */
+	uint64_t reserved[4];
+};
+
 struct shmbuf_queue_info {
-	uint64_t memory; /* bytes in unread items, in tensors that consumers keep, and idle */
+	uint64_t memory; /* host bytes: unread items, tensors that consumers keep, and idle ones */
 	uint64_t idle;
 	uint64_t budget;
 	uint32_t items;
 	uint32_t max_items;
 	pid_t last_producer, last_consumer; /* for people to read; 0 if there was none */
-	uint64_t reserved[4];
+	uint64_t gpu_memory; /* in segments that its tensors lie in; updated once a second */
+	uint64_t reserved[3];
 };
 
 enum shmbuf_queue_event {
@@ -56,24 +62,44 @@ SHMBUF_API int shmbuf_queue_fd(const struct shmbuf_queue *queue);
 SHMBUF_API int shmbuf_queue_attach(int fd, struct shmbuf_queue **out);
 
 /**
- * Add a copy of a message of host tensors, raw or encoded; the caller keeps the message. Once this
- * has returned 0, the item stays even if this process is killed. On failure nothing was added.
- * @return 0, -ETIMEDOUT while it is full, -ENOMEM past the budget, or -ENOTSUP for a GPU tensor.
+ * GPU tensors need a second descriptor, which is handed on in the same way. Without it, a handle's
+ * put or get of one gives -ENOTSUP. The first call returns -1 for such a handle.
+ * @param fd  Taken. With -1, the handle only closes the one that it has. No other call may overlap.
+ */
+SHMBUF_API int shmbuf_queue_gpu_fd(const struct shmbuf_queue *queue);
+SHMBUF_API void shmbuf_queue_attach_gpu(struct shmbuf_queue *queue, int fd);
+
+/**
+ * Add a message of raw or encoded tensors; the caller keeps it. Once this has returned 0, the item
+ * stays even if this process is killed. On failure nothing was added.
+ *
+ * A writable C-order tensor in one of this process's GPU pools goes by reference, so both sides see
+ * later writes. Any other is copied, on its own device. The call waits for the GPU's work on them,
+ * whatever the timeout. At a budget, it waits for memory that others have yet to take or release.
+ * @return 0, -ETIMEDOUT, or -ENOMEM if no such memory can come; likewise -ETOOMANYREFS at the limit
+ *         on descriptors in flight.
  */
 SHMBUF_API int shmbuf_queue_put(struct shmbuf_queue *queue, const struct shmbuf_message *message,
 				double timeout);
 
+/** The same with options, which may be NULL. With `sole_user` it may also give -EOWNERDEAD. */
+SHMBUF_API int shmbuf_queue_put_with(struct shmbuf_queue *queue,
+				     const struct shmbuf_message *message,
+				     const struct shmbuf_queue_put_options *options,
+				     double timeout);
+
 /**
- * Take the oldest item. Its tensors are in C order, lie in the queue's memory, and are the caller's
- * to write. On failure the item is still queued. A consumer that dies loses what it has taken.
+ * Take the oldest item. Its tensors are in C order, complete, on the device that they were on, and
+ * the caller's to write. On failure the item is still queued. A consumer that dies loses what it
+ * has taken.
  * @param out  Set only on success. Release with shmbuf_message_release(), before or after closing.
- * @return 0, or -ETIMEDOUT while it is empty.
+ * @return 0, -ETIMEDOUT while it is empty, or -ENODEV if this process cannot use the item's GPU.
  */
 SHMBUF_API int shmbuf_queue_get(struct shmbuf_queue *queue, struct shmbuf_message *out,
 				double timeout);
 
-/** For a consumer that cannot handle what it took: a put that ignores `max_items`, so never waits.
- */
+/** For a consumer that cannot handle what it took: a put that ignores `max_items`, and never waits
+ * for memory. */
 SHMBUF_API int shmbuf_queue_requeue(struct shmbuf_queue *queue,
 				    const struct shmbuf_message *message);
 

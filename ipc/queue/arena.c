@@ -1,4 +1,4 @@
-/* The allocator in a queue's memory: power-of-two size classes, each with lock-free stacks. */
+/* The layout of a queue's memory: its header, the chunks of each size class, and its budget. */
 #include "ipc/queue/arena.h"
 
 #include "ipc/queue/lease.h"
@@ -15,32 +15,54 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define ARENA_MAGIC UINT64_C(0x3245555146554253) /* "SBUFQUE2" */
-#define FIRST_CHUNK (64 * KIB)
-#define MAX_INDEX ((UINT32_C(1) << ARENA_INDEX_BITS) - 1)
+#define ARENA_MAGIC UINT64_C(0x3345555146554253) /* "SBUFQUE3" */
+#define FIRST_CHUNK (512 * KIB)
+#define MAX_CLASS_BYTES (UINT64_C(1) << 48)
 
 /* Headroom is read each time that the arena grows past a multiple of this. */
 #define HEADROOM_STEP HUGE_PAGE
 
-static uint64_t class_size(unsigned size_class)
+unsigned arena_page_bits;
+
+__attribute__((constructor)) static void read_page_size(void)
 {
-	return ARENA_SMALLEST << size_class;
+	arena_page_bits = __builtin_ctz(getpagesize());
 }
 
-static uint32_t block_id(unsigned size_class, uint32_t index)
+static uint64_t header_size(uint32_t slots)
 {
-	return size_class << ARENA_INDEX_BITS | index;
+	return round_up(sizeof(struct arena_header) + slots * sizeof(struct lease_slot),
+			getpagesize());
 }
 
-static uint64_t chunk_blocks(unsigned size_class, unsigned chunk)
+static uint64_t chunk_units(unsigned size_class, unsigned chunk)
 {
-	return MAX(FIRST_CHUNK / class_size(size_class), 1) << chunk;
+	return MAX(FIRST_CHUNK >> __builtin_ctzll(unit_size(size_class)), 1) << chunk;
+}
+
+static uint64_t chunk_states_size(unsigned size_class, unsigned chunk)
+{
+	return round_up(chunk_units(size_class, chunk) * sizeof(struct block_state), getpagesize());
 }
 
 static uint64_t chunk_size(unsigned size_class, unsigned chunk)
 {
-	return chunk_blocks(size_class, chunk) *
-	       (class_size(size_class) + sizeof(struct block_state));
+	return chunk_units(size_class, chunk) * unit_size(size_class) +
+	       chunk_states_size(size_class, chunk);
+}
+
+static unsigned chunk_of(unsigned size_class, uint32_t unit)
+{
+	uint64_t first = chunk_units(size_class, 0);
+
+	return __builtin_clzll(first) - __builtin_clzll(unit + first);
+}
+
+static uint32_t most_units(unsigned size_class)
+{
+	return MIN(UINT64_C(1) << (ARENA_INDEX_BITS - slab_bits(size_class)),
+		   MAX_CLASS_BYTES >> __builtin_ctzll(unit_size(size_class))) -
+	       1;
 }
 
 static int fail_damaged(void)
@@ -77,33 +99,85 @@ static int extend(int fd, uint64_t offset, uint64_t size)
 	return 0;
 }
 
-/* Whoever first needs a chunk places it; of two who do so at once, one leaves a gap. */
-static int place_chunk(struct arena *arena, unsigned size_class, unsigned chunk)
+uint64_t arena_used(const struct arena_header *header)
 {
-	uint64_t size = chunk_size(size_class, chunk), unplaced = 0;
-	uint64_t states = chunk_blocks(size_class, chunk) * sizeof(struct block_state);
-	uint64_t offset = atomic_fetch_add(&arena->header->end, round_up(size, HUGE_PAGE));
-	int err = states < HEADROOM_STEP ? 0 : host_check_headroom(states);
-
-	if (!err)
-		err = extend(arena->fd, offset + size - states, states);
-	if (err)
-		return err;
-	atomic_compare_exchange_strong(&arena->header->classes[size_class].chunk_offsets[chunk],
-				       &unplaced, offset);
-	return 0;
+	return MAX(header->committed, 0) + header_size(header->slot_count);
 }
 
-static int map_chunk(struct arena *arena, unsigned size_class, unsigned chunk)
+uint64_t arena_idle(const struct arena_header *header)
 {
-	_Atomic uint64_t *offset = &arena->header->classes[size_class].chunk_offsets[chunk];
+	int64_t idle = header->idle;
+
+	for (unsigned size_class = 0; class_has_slabs(size_class); size_class++)
+		idle += header->classes[size_class].idle;
+	return MAX(idle, 0);
+}
+
+uint64_t arena_states_size(const struct arena *arena, unsigned size_class)
+{
+	uint64_t size = 0;
+
+	for (unsigned chunk = 0; chunk < ARENA_CHUNKS; chunk++)
+		if (arena->header->classes[size_class].chunk_offsets[chunk])
+			size += chunk_states_size(size_class, chunk);
+	return size;
+}
+
+int arena_reserve(struct arena *arena, uint64_t size)
+{
+	struct arena_header *header = arena->header;
+	int64_t committed = header->committed;
+	uint64_t used;
+
+	do {
+		used = MAX(committed, 0) + header_size(header->slot_count);
+		if (used + size > header->budget)
+			return fail(EDQUOT, "its budget is %s, of which %s is free",
+				    format_size(header->budget).text,
+				    format_size(header->budget - MIN(used, header->budget)).text);
+	} while (!atomic_compare_exchange_weak(&header->committed, &committed, committed + size));
+	if ((used + size) / HEADROOM_STEP == used / HEADROOM_STEP || !host_check_headroom(size))
+		return 0;
+	header->committed -= (int64_t)size;
+	return -EDQUOT;
+}
+
+/* Of two processes that place a chunk at once, one leaves a gap. */
+static int place_chunk(struct arena *arena, unsigned size_class, unsigned chunk)
+{
+	struct arena_header *header = arena->header;
+	uint64_t size = chunk_size(size_class, chunk), unplaced = 0;
+	uint64_t states = chunk_states_size(size_class, chunk);
+	int err = arena_reserve(arena, states);
+
+	if (err)
+		return err;
+
+	uint64_t offset = atomic_fetch_add(&header->end, round_up(size, HUGE_PAGE));
+
+	err = extend(arena->fd, offset + size - states, states);
+	if (!err && atomic_compare_exchange_strong(
+			    &header->classes[size_class].chunk_offsets[chunk], &unplaced, offset))
+		return 0;
+	if (!err)
+		fallocate(arena->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset,
+			  (off_t)size);
+	header->committed -= (int64_t)states;
+	return err;
+}
+
+SLOW_PATH static int map_chunk(struct arena *arena, unsigned size_class, unsigned chunk)
+{
+	uint64_t offset = arena->header->classes[size_class].chunk_offsets[chunk];
 	uint64_t size = chunk_size(size_class, chunk);
 	char *unmapped = NULL;
-	void *data;
-	int err = *offset ? 0 : place_chunk(arena, size_class, chunk);
+	void *data = NULL;
 
-	if (!err)
-		err = map_range(arena, *offset, size, &data);
+	if (!offset)
+		return fail_damaged();
+
+	int err = map_range(arena, offset, size, &data);
+
 	if (err)
 		return err;
 	if (!atomic_compare_exchange_strong(&arena->chunks[size_class][chunk], &unmapped, data))
@@ -111,19 +185,56 @@ static int map_chunk(struct arena *arena, unsigned size_class, unsigned chunk)
 	return 0;
 }
 
-int arena_find(struct arena *arena, uint32_t id, struct arena_block *out)
+/* The chunk is mapped before the unit is counted, so that a failure strands nothing. */
+int arena_add_unit(struct arena *arena, unsigned size_class, struct arena_block *out)
 {
-	unsigned size_class = id >> ARENA_INDEX_BITS;
-	uint32_t index = id & MAX_INDEX;
+	struct arena_class *shared = &arena->header->classes[size_class];
+	uint32_t unit = shared->count;
 
-	if (size_class >= ARENA_CLASSES || index == MAX_INDEX ||
-	    index >= arena->header->classes[size_class].count ||
-	    index > ((uint64_t)1 << 48) / class_size(size_class))
+	do {
+		if (unit >= most_units(size_class))
+			return fail(EDQUOT, "it has as many blocks of that size as it can number");
+
+		unsigned chunk = chunk_of(size_class, unit);
+		int err = shared->chunk_offsets[chunk] ? 0 : place_chunk(arena, size_class, chunk);
+
+		if (!err && !arena->chunks[size_class][chunk])
+			err = map_chunk(arena, size_class, chunk);
+		if (err)
+			return err;
+	} while (!atomic_compare_exchange_strong(&shared->count, &unit, unit + 1));
+	return arena_find_unit(arena, unit_id(size_class, unit), out);
+}
+
+/* Unless another process has added one since there were `count`. */
+int arena_add_slot(struct arena *arena, uint32_t count)
+{
+	if (count >= MAX_LEASES)
+		return fail(EUSERS, "more than %d processes hold memory of one queue", MAX_LEASES);
+
+	int err = extend(arena->fd, 0, header_size(count + 1));
+
+	if (!err)
+		atomic_compare_exchange_strong(&arena->header->slot_count, &count, count + 1);
+	return err;
+}
+
+int arena_find_unit(struct arena *arena, uint32_t id, struct arena_block *out)
+{
+	unsigned size_class = class_of(id);
+
+	if (size_class >= ARENA_CLASSES)
 		return fail_damaged();
 
-	uint64_t first = chunk_blocks(size_class, 0), size = class_size(size_class);
-	unsigned chunk = __builtin_clzll(first) - __builtin_clzll(index + first);
-	uint64_t blocks = first << chunk, place = index + first - blocks;
+	const struct arena_class *shared = &arena->header->classes[size_class];
+	uint32_t unit = index_of(id) >> slab_bits(size_class);
+
+	if (unit >= shared->count || unit >= most_units(size_class))
+		return fail_damaged();
+
+	unsigned chunk = chunk_of(size_class, unit);
+	uint64_t size = unit_size(size_class), units = chunk_units(size_class, chunk);
+	uint64_t place = unit + chunk_units(size_class, 0) - units;
 	int err = arena->chunks[size_class][chunk] ? 0 : map_chunk(arena, size_class, chunk);
 
 	if (err)
@@ -132,217 +243,86 @@ int arena_find(struct arena *arena, uint32_t id, struct arena_block *out)
 	char *data = arena->chunks[size_class][chunk];
 
 	*out = (struct arena_block){
-		.id = id,
+		.id = unit_id(size_class, unit),
 		.data = data + place * size,
 		.capacity = size,
-		.offset = arena->header->classes[size_class].chunk_offsets[chunk] + place * size,
-		.state = (struct block_state *)(data + blocks * size) + place,
+		.offset = shared->chunk_offsets[chunk] + place * size,
+		.state = (struct block_state *)(data + units * size) + place,
 	};
 	return 0;
 }
 
-/* The tag changes with every push and pop, so that a stale exchange fails. */
-static uint64_t next_top(uint64_t top, uint32_t id)
+/* A slab's states run backwards from its end. */
+struct arena_block block_in_unit(const struct arena_block *unit, uint32_t place)
 {
-	return ((top >> 32) + 1) << 32 | id;
+	uint64_t size = class_size(class_of(unit->id));
+
+	if (size == unit->capacity)
+		return *unit;
+	return (struct arena_block){
+		.id = unit->id + place,
+		.data = unit->data + place * size,
+		.capacity = size,
+		.offset = unit->offset + place * size,
+		.state = (struct block_state *)(unit->data + unit->capacity) - 1 - place,
+	};
 }
 
-static void push(_Atomic uint64_t *stack, const struct arena_block *block)
+MESSAGE_PATH int arena_find(struct arena *arena, uint32_t id, struct arena_block *out)
 {
-	uint64_t top = *stack;
+	struct arena_block unit;
+	int err = arena_find_unit(arena, id, &unit);
 
-	do
-		block->state->next_free = (uint32_t)top;
-	while (!atomic_compare_exchange_weak(stack, &top, next_top(top, block->id)));
+	if (err)
+		return err;
+	*out = block_in_unit(&unit, id - unit.id);
+	if (out->capacity < unit.capacity && out->data + out->capacity > (char *)out->state)
+		return fail_damaged();
+	return 0;
 }
 
-/* @return 0, -ENOENT if the stack is empty, or another negative errno. */
-static int pop(struct arena *arena, _Atomic uint64_t *stack, struct arena_block *out)
+int arena_visit(struct arena *arena, unsigned size_class,
+		void (*visit)(const struct arena_block *block, void *context), void *context)
 {
-	for (uint64_t top = *stack; (uint32_t)top != NO_BLOCK;) {
-		int err = arena_find(arena, (uint32_t)top, out);
-
-		if (err ||
-		    atomic_compare_exchange_weak(stack, &top, next_top(top, out->state->next_free)))
-			return err;
-	}
-	return -ENOENT;
-}
-
-static bool has_own_pages(const struct arena_block *block)
-{
-	return block->capacity >= (uint64_t)getpagesize();
-}
-
-static int pop_cached(struct arena *arena, unsigned size_class, struct arena_block *out)
-{
-	int err = pop(arena, &arena->header->classes[size_class].cached, out);
-
-	if (!err && has_own_pages(out))
-		arena->header->idle -= (int64_t)out->state->committed;
-	return err;
-}
-
-/* Stop counting a block that is on no stack, and give its pages, if it has any, to the system. */
-static void decommit(struct arena *arena, const struct arena_block *block)
-{
-	arena->header->committed -= (int64_t)atomic_exchange(&block->state->committed, 0);
-	if (has_own_pages(block))
-		madvise(block->data, block->capacity, MADV_REMOVE);
-	push(&arena->header->classes[block->id >> ARENA_INDEX_BITS].decommitted, block);
-}
-
-void arena_free(struct arena *arena, const struct arena_block *block)
-{
-	struct arena_header *header = arena->header;
-	int64_t committed = (int64_t)block->state->committed;
-
-	arena_set_owner(block, OWNER_NONE);
-	if (has_own_pages(block)) {
-		if (arena->closed || header->idle + committed > (int64_t)header->cache_limit) {
-			decommit(arena, block);
-			return;
-		}
-		header->idle += committed;
-	}
-	push(&header->classes[block->id >> ARENA_INDEX_BITS].cached, block);
-}
-
-/* Free the blocks of a class whose lease has ended. */
-static void reclaim(struct arena *arena, unsigned size_class)
-{
-	uint64_t known = OWNER_NONE;
-	bool alive = true;
-	struct arena_block block;
+	uint32_t blocks = unit_blocks(size_class);
 
 	for (uint32_t index = 0; index < arena->header->classes[size_class].count; index++) {
-		if (arena_find(arena, block_id(size_class, index), &block))
-			return;
+		struct arena_block unit;
+		int err = arena_find_unit(arena, unit_id(size_class, index), &unit);
 
-		uint64_t owner = block.state->owner;
-
-		if (owner < FIRST_LEASE)
-			continue;
-		if (owner != known)
-			alive = lease_is_alive(arena, owner);
-		known = owner;
-		if (!alive &&
-		    atomic_compare_exchange_strong(&block.state->owner, &owner, OWNER_NONE))
-			arena_free(arena, &block);
-	}
-}
-
-/* Blocks under a page keep their pages, but stop counting: a backlog must not use up the budget. */
-static void trim(struct arena *arena)
-{
-	struct arena_block block;
-
-	for (unsigned size_class = 0; size_class < ARENA_CLASSES; size_class++) {
-		if (class_size(size_class) >= (uint64_t)getpagesize())
-			reclaim(arena, size_class);
-		while (!pop_cached(arena, size_class, &block))
-			decommit(arena, &block);
-	}
-}
-
-/* Before each of the first blocks is added, and then about eight times for each doubling. */
-static bool reclaim_is_due(uint32_t count)
-{
-	return count < 64 || __builtin_ctz(count) + __builtin_clz(count) >= 28;
-}
-
-static int take_block(struct arena *arena, unsigned size_class, struct arena_block *out)
-{
-	struct arena_class *shared = &arena->header->classes[size_class];
-	int err = pop_cached(arena, size_class, out);
-
-	if (err == -ENOENT && reclaim_is_due(shared->count)) {
-		reclaim(arena, size_class);
-		err = pop_cached(arena, size_class, out);
-	}
-	if (err == -ENOENT)
-		err = pop(arena, &shared->decommitted, out);
-	if (err != -ENOENT)
-		return err;
-
-	uint32_t index = shared->count;
-
-	do {
-		if (index >= MAX_INDEX)
-			return fail(ENOMEM, "a queue holds at most %u items", MAX_INDEX);
-	} while (!atomic_compare_exchange_weak(&shared->count, &index, index + 1));
-	return arena_find(arena, block_id(size_class, index), out);
-}
-
-static int check_room(const struct arena *arena, uint64_t more)
-{
-	uint64_t committed = MAX(arena->header->committed, 0), budget = arena->header->budget;
-
-	if (committed + more > budget)
-		return fail(ENOMEM, "its budget is %s", format_size(budget).text);
-	if ((committed + more) / HEADROOM_STEP == committed / HEADROOM_STEP)
-		return 0;
-	return host_check_headroom(more);
-}
-
-static int commit(struct arena *arena, const struct arena_block *block, uint64_t size)
-{
-	uint64_t unit = MIN(block->capacity, HUGE_PAGE), end = round_up(size, unit);
-	uint64_t start = block->state->committed;
-
-	if (start >= end)
-		return 0;
-
-	int err = check_room(arena, end - start);
-
-	if (err) {
-		trim(arena);
-		err = check_room(arena, end - start);
-	}
-	for (uint64_t at = start; !err && at < end; at += unit) {
-		if (unit < HUGE_PAGE ||
-		    !memfd_commit_huge(arena->fd, block->offset + at, block->data + at))
-			err = memfd_commit(arena->fd, block->offset + at, block->data + at, unit);
 		if (err)
-			break;
-		block->state->committed = at + unit;
-		arena->header->committed += (int64_t)unit;
+			return err;
+
+		/* Reading a slab that has no memory would give it some. */
+		for (uint32_t place = 0; place < blocks && unit.state->committed; place++) {
+			struct arena_block block = block_in_unit(&unit, place);
+
+			visit(&block, context);
+		}
 	}
-	return err;
+	return 0;
 }
 
-int arena_alloc(struct arena *arena, uint64_t size, uint64_t owner, struct arena_block *out)
+static int write_header(int fd, const struct shmbuf_pool_options *wanted,
+			const struct shmbuf_pool_options *limits)
 {
-	if (size > class_size(ARENA_CLASSES - 1))
-		return fail(ENOMEM, "a queue cannot hold %s in one piece", format_size(size).text);
+	const char *variable = getenv("SHMBUF_BUDGET");
 
-	unsigned size_class = __builtin_clzll(ARENA_SMALLEST - 1) -
-			      __builtin_clzll(MAX(size, ARENA_SMALLEST) - 1);
-	int err = take_block(arena, size_class, out);
-
-	if (err)
-		return err;
-	if (out->capacity < size)
-		return fail_damaged();
-	arena_set_owner(out, owner);
-	err = commit(arena, out, MAX(size, 1));
-	if (err)
-		arena_free(arena, out);
-	return err;
-}
-
-static int write_header(int fd, const struct shmbuf_pool_options *limits)
-{
-	struct arena_header header = { .magic = ARENA_MAGIC,
-				       .budget = limits->budget,
-				       .cache_limit = limits->cache_limit,
-				       .end = round_up(sizeof(header), HUGE_PAGE) };
+	/* The clock counts whole seconds, and is read once in each. */
+	struct arena_header header = {
+		.magic = ARENA_MAGIC,
+		.budget = limits->budget,
+		.gpu_budget = wanted->budget || (variable && *variable) ? limits->budget : 0,
+		.cache_limit = limits->cache_limit,
+		.idle_seconds = pool_options_expire(wanted) ? IDLE_SECONDS - 1 : 0,
+		.end = round_up(header_size(MAX_LEASES), HUGE_PAGE),
+	};
 
 	for (unsigned size_class = 0; size_class < ARENA_CLASSES; size_class++)
 		header.classes[size_class] = (struct arena_class){ NO_BLOCK, NO_BLOCK };
 	errno = ENOSPC; /* a short write sets none */
 	if (pwrite(fd, &header, sizeof(header), 0) != sizeof(header) ||
-	    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
+	    ftruncate(fd, (off_t)header.end) || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
 		return fail_errno("cannot make a queue's memory");
 	return 0;
 }
@@ -361,7 +341,7 @@ int arena_create_file(uint64_t budget, uint64_t cache_limit)
 
 	if (fd < 0)
 		return fail_errno("cannot make a queue's memory");
-	err = write_header(fd, &limits);
+	err = write_header(fd, &wanted, &limits);
 	if (err)
 		close(fd);
 	return err ? err : fd;
@@ -394,7 +374,7 @@ int arena_attach(int fd, struct arena **out)
 	if (!err)
 		err = presence_mark(fd);
 	if (!err)
-		err = map_range(arena, 0, sizeof(copy), &header);
+		err = map_range(arena, 0, header_size(MAX_LEASES), &header);
 	if (err) {
 		free(arena);
 		return err;
@@ -408,15 +388,24 @@ int arena_attach(int fd, struct arena **out)
 /* A block that is still in use keeps the whole file, so the idle ones are given up first. */
 void arena_close(struct arena *arena)
 {
+	struct lease *lease = arena->lease;
+	bool in_use = arena->refs > 1 + !!lease || (lease && lease->refs > 1);
+
 	arena->closed = true;
+	if (in_use)
+		status_note_unrecorded();
+	if (in_use && !lease_get(arena, &lease)) {
+		change_begin(lease);
+		arena_trim_all(arena);
+		change_end(lease);
+		lease_unref(lease);
+	}
+	fork_block();
 	lease_unref(arena->lease);
 	arena->lease = NULL;
-	if (arena->refs > 1) {
-		trim(arena);
-		status_note_unrecorded();
-	}
 	close(arena->fd);
 	arena->fd = -1;
+	fork_unblock();
 	arena_unref(arena);
 }
 
@@ -429,6 +418,6 @@ void arena_unref(struct arena *arena)
 			if (arena->chunks[size_class][chunk])
 				munmap(arena->chunks[size_class][chunk],
 				       chunk_size(size_class, chunk));
-	munmap(arena->header, sizeof(*arena->header));
+	munmap(arena->header, header_size(MAX_LEASES));
 	free(arena);
 }

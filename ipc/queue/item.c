@@ -37,13 +37,27 @@ static uint64_t names_offset(uint64_t count)
 	return sizeof(struct item) + count * sizeof(struct item_entry);
 }
 
-uint64_t item_size(const struct shmbuf_message *message)
+uint64_t item_block_size(const struct shmbuf_message *message, size_t index)
 {
-	uint64_t size = names_offset(message->count) + message->meta_size;
+	if (index && message->entries[index - 1].tensor.device != SHMBUF_CPU)
+		return class_size(TICKET_CLASS);
 
-	for (size_t i = 0; i < message->count; i++)
+	uint64_t size = index ? shmbuf_tensor_nbytes(&message->entries[index - 1].tensor)
+			      : names_offset(message->count) + message->meta_size;
+
+	for (size_t i = 0; !index && i < message->count; i++)
 		size += strlen(message->entries[i].name) + 1;
-	return size;
+	return MAX(size, class_size(FIRST_DATA_CLASS));
+}
+
+bool item_tensor_block(const struct arena_block *block, size_t index, uint32_t *out)
+{
+	const volatile struct item *item = (const struct item *)block->data;
+
+	if (names_offset(index + 1) > block->capacity || index >= item->count)
+		return false;
+	*out = item->entries[index].block;
+	return true;
 }
 
 static int describe_entry(struct shmbuf_tensor *out, const struct item_entry *entry, char *data)
@@ -57,7 +71,7 @@ static int describe_entry(struct shmbuf_tensor *out, const struct item_entry *en
 }
 
 static int write_tensor(struct item_entry *entry, const struct arena_block *block,
-			const struct shmbuf_tensor *from)
+			const struct shmbuf_tensor *from, struct gpu_put *gpu)
 {
 	uint64_t size = shmbuf_tensor_nbytes(from);
 	struct shmbuf_tensor to;
@@ -65,6 +79,8 @@ static int write_tensor(struct item_entry *entry, const struct arena_block *bloc
 	*entry = (struct item_entry){ from->encoded_size, block->id, from->dtype, from->rank,
 				      from->codec };
 	memcpy(entry->shape, from->shape, from->rank * sizeof(*from->shape));
+	if (from->device != SHMBUF_CPU)
+		return gpu_lend(gpu, from, block);
 	if (size && size <= LONGEST_PLAIN_COPY && shmbuf_tensor_is_contiguous(from)) {
 		memcpy(block->data, from->data, size);
 		return 0;
@@ -75,14 +91,15 @@ static int write_tensor(struct item_entry *entry, const struct arena_block *bloc
 	return err ? err : shmbuf_tensor_copy(&to, from, NULL);
 }
 
-int item_write(const struct arena_block *blocks, const struct shmbuf_message *message)
+int item_write(const struct arena_block *blocks, const struct shmbuf_message *message,
+	       struct gpu_put *gpu)
 {
 	struct item *item = (struct item *)blocks[0].data;
 	char *names = blocks[0].data + names_offset(message->count), *end = names;
 
 	for (size_t i = 0; i < message->count; i++) {
 		int err = write_tensor(&item->entries[i], &blocks[i + 1],
-				       &message->entries[i].tensor);
+				       &message->entries[i].tensor, gpu);
 
 		if (err)
 			return err;
@@ -103,15 +120,21 @@ static void release_block(void *context)
 	free(leased);
 }
 
-static int read_tensor(struct arena *arena, struct item_entry entry, struct shmbuf_tensor *out,
-		       struct leased_block **leased)
+static int read_tensor(struct item_reader *reader, struct lease *lease, struct item_entry entry,
+		       size_t index)
 {
+	struct shmbuf_tensor *out = &reader->message.entries[index].tensor;
+	struct leased_block **leased = &reader->tensor_blocks[index];
 	struct arena_block block;
-	int err = arena_find(arena, entry.block, &block);
+	int err = arena_find(lease->arena, entry.block, &block);
 
 	if (err)
 		return err;
-	if (describe_entry(out, &entry, block.data) || shmbuf_tensor_nbytes(out) > block.capacity)
+	if (describe_entry(out, &entry, block.data))
+		return fail_damaged_item();
+	if (class_of(block.id) == TICKET_CLASS)
+		return gpu_borrow(reader->gpu, lease, &block, out);
+	if (shmbuf_tensor_nbytes(out) > block.capacity)
 		return fail_damaged_item();
 	*leased = malloc(sizeof(**leased));
 	if (!*leased)
@@ -158,8 +181,7 @@ int item_read(struct item_reader *reader, struct lease *lease)
 		message->entries[i].name = name;
 		name += strlen(name) + 1;
 
-		int err = read_tensor(lease->arena, shared->entries[i], &message->entries[i].tensor,
-				      &reader->tensor_blocks[i]);
+		int err = read_tensor(reader, lease, shared->entries[i], i);
 
 		if (err)
 			return err;
@@ -171,8 +193,11 @@ void item_claim(struct item_reader *reader, struct lease *lease)
 {
 	struct shmbuf_message *message = &reader->message;
 
-	arena_set_owner(&reader->block, lease->id);
 	for (size_t i = 0; i < message->count; i++) {
+		if (message->entries[i].tensor.device != SHMBUF_CPU) {
+			gpu_claim(message->entries[i].tensor.buffer, lease);
+			continue;
+		}
 		arena_set_owner(&reader->tensor_blocks[i]->block, lease->id);
 		reader->tensor_blocks[i]->lease = lease_ref(lease);
 	}

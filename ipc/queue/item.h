@@ -2,23 +2,27 @@
 #ifndef IPC_QUEUE_ITEM_H
 #define IPC_QUEUE_ITEM_H
 
-#include "ipc/queue/lease.h"
+#include "ipc/queue/gpu_loans.h"
 
 #include <shmbuf/message.h>
 
 /* An item that has been read, but may yet go to another consumer. */
 struct item_reader {
+	struct queue_gpu *gpu;
 	struct arena_block block;
 	struct shmbuf_message message;
 	struct leased_block **tensor_blocks; /* in the message's storage */
 	const char *shared_meta;
 };
 
-/* The size of the item's own block. */
-uint64_t item_size(const struct shmbuf_message *message);
+/* The size of each of a message's blocks: its own at `index` 0, and then its tensors'. */
+uint64_t item_block_size(const struct shmbuf_message *message, size_t index);
 
-/* `blocks` are the item's own, and then its tensors'. */
-int item_write(const struct arena_block *blocks, const struct shmbuf_message *message);
+int item_write(const struct arena_block *blocks, const struct shmbuf_message *message,
+	       struct gpu_put *gpu);
+
+/* The block of a queued item's tensor. False past the last. */
+bool item_tensor_block(const struct arena_block *item, size_t index, uint32_t *out);
 
 /*
  * Do all that can fail in taking `reader->block`, while it is still queued. Another consumer may
@@ -27,7 +31,8 @@ int item_write(const struct arena_block *blocks, const struct shmbuf_message *me
  */
 int item_read(struct item_reader *reader, struct lease *lease);
 
-/* Once the item is off the list: give its tensors to the lease, and free its own block. */
+/* Within the change that took it off the list: give its tensors to the lease, and free its own
+ * block. */
 void item_claim(struct item_reader *reader, struct lease *lease);
 
 #endif

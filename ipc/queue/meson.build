@@ -1,1 +1,14 @@
-lib_sources += files('arena.c', 'item.c', 'lease.c', 'queue.c')
+lib_sources += files(
+  'alloc.c',
+  'arena.c',
+  'get.c',
+  'gpu_borrow.c',
+  'gpu_loans.c',
+  'item.c',
+  'lease.c',
+  'list.c',
+  'mailbox.c',
+  'put.c',
+  'queue.c',
+  'sweep.c',
+)

@@ -107,7 +107,8 @@ static int fill(const struct shmbuf_tensor *batch, PyObject *samples)
 
 	for (int64_t i = 0; !err && i < batch->shape[0]; i++) {
 		PyObject *owner;
-		int found = plain_tensor_describe(PyTuple_GetItem(samples, i), &sample, &owner);
+		int found =
+			plain_tensor_describe(PyTuple_GetItem(samples, i), false, &sample, &owner);
 
 		if (found <= 0)
 			return found;
@@ -134,7 +135,7 @@ static PyObject *stack(PY_UNUSED, PyObject *arguments)
 	if (!PyArg_ParseTuple(arguments, "OO!", &object, &PyTuple_Type, &samples))
 		return NULL;
 
-	int found = plain_tensor_describe(object, &model, &owner);
+	int found = plain_tensor_describe(object, false, &model, &owner);
 
 	if (found <= 0)
 		return py_none_or_raise(found);

@@ -5,9 +5,13 @@
  * and last the pickle, which refers to them by number. Each part is a view of a region of bytes,
  * and tensors that overlap have one region between them. The meta is a run of records, one for each
  * part. A small region follows its first record; a large one is the message's next tensor.
+ * So is any region on a GPU, which only a queue carries.
  */
+#include "python/native/tensor/methods.h"
 #include "python/torch/torch.h"
 #include "shmbuf/tensor/tensor.h"
+
+#include <shmbuf/cuda.h>
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,6 +26,7 @@ enum region_place {
 	REGION_INLINE,
 	REGION_TENSOR,
 	REGION_PREVIOUS, /* that of the record before */
+	REGION_NONE,	 /* the part is a shmbuf.Tensor, and the message's next tensor as it is */
 };
 
 /* After it come `rank` sizes and `rank` strides, and then an inline region, padded to 8 bytes. */
@@ -56,8 +61,10 @@ struct pickled_batch {
 	size_t meta_capacity;
 	struct part **parts;
 	size_t part_count;
-	PyObject *numbers; /* id(object) -> the number of its part */
-	bool for_queue;	   /* which leaves tensors in PyTorch's shared memory to the pickler */
+	PyObject *numbers;    /* id(object) -> the number of its part */
+	bool for_queue;	      /* which leaves tensors in PyTorch's shared memory to the pickler */
+	shmbuf_stream stream; /* NULL unless all its GPU tensors are on one device */
+	int stream_device;
 };
 
 static PyTypeObject *batch_type;
@@ -138,15 +145,77 @@ static int add_bytes(struct pickled_batch *self, PyObject *object)
 	return err ? err : add_part(self, &bytes, object, Py_NewRef(object), false);
 }
 
+static shmbuf_stream stream_on(const struct pickled_batch *self, int device)
+{
+	return device == self->stream_device ? self->stream : NULL;
+}
+
+/* Have the put wait for what is queued on `filler` now. */
+static int order_after(struct pickled_batch *self, int device, shmbuf_stream filler)
+{
+	int first = self->stream_device, err = 0;
+
+	if (first == SHMBUF_CPU) {
+		self->stream_device = device;
+		self->stream = filler;
+	} else if (first != device && self->stream) {
+		err = shmbuf_cuda_stream_wait(first, NULL, first, self->stream);
+		self->stream = NULL;
+	}
+	if (err || filler == stream_on(self, device))
+		return err;
+	return shmbuf_cuda_stream_wait(device, stream_on(self, device), device, filler);
+}
+
+static int order_after_torch(struct pickled_batch *self, int device)
+{
+	PyObject *handle = py_support("torch_stream", "(i)", SHMBUF_CUDA_ORDINAL(device));
+	shmbuf_stream stream = NULL;
+	int err = handle ? py_to_stream(handle, &stream) : PY_RAISED;
+
+	Py_XDECREF(handle);
+	return err ? err : order_after(self, device, stream);
+}
+
+/* Adds nothing for one on the host, which is pickled. */
+static int add_own_tensor(struct pickled_batch *self, PyObject *object)
+{
+	struct shmbuf_tensor view;
+	struct py_call call;
+
+	if (!self->for_queue || tensor_of(object)->device == SHMBUF_CPU)
+		return 0;
+
+	int err = py_begin(&call, NULL);
+
+	if (!err)
+		err = py_input(&call, object, &view);
+	if (!err)
+		err = order_after(self, view.device, call.stream);
+	if (!err)
+		err = add_part(self, &view, object, Py_NewRef(object), false);
+	if (!err) {
+		shmbuf_buffer_ref(view.buffer);
+		tensor_base(py_as_tensor(object))->sent_as_copy = true;
+	}
+	return py_end(&call, err);
+}
+
 /* Adds nothing for a tensor that is left to the pickler. */
 static int add_tensor(struct pickled_batch *self, PyObject *object)
 {
 	struct shmbuf_tensor view;
 	PyObject *owner;
-	int found = plain_tensor_describe(object, &view, &owner);
+	int found = plain_tensor_describe(object, self->for_queue && shmbuf_cuda_is_built(), &view,
+					  &owner);
 
 	if (found <= 0)
 		return found;
+	if (view.device != SHMBUF_CPU) {
+		int err = add_part(self, &view, object, owner, true);
+
+		return err ? err : order_after_torch(self, view.device);
+	}
 	if (!self->for_queue || !torch_is_shared(object))
 		return add_part(self, &view, object, owner, true);
 	Py_DECREF(owner);
@@ -156,9 +225,14 @@ static int add_tensor(struct pickled_batch *self, PyObject *object)
 static PyObject *add_object(struct pickled_batch *self, PyObject *object, PyObject *key)
 {
 	size_t count = self->part_count;
-	int err = (PyObject *)Py_TYPE(object) == torch_tensor_type ? add_tensor(self, object)
-								   : add_bytes(self, object);
+	int err;
 
+	if ((PyObject *)Py_TYPE(object) == torch_tensor_type)
+		err = add_tensor(self, object);
+	else if (py_as_tensor(object))
+		err = add_own_tensor(self, object);
+	else
+		err = add_bytes(self, object);
 	if (err || self->part_count == count)
 		return py_none_or_raise(err);
 
@@ -175,7 +249,7 @@ static PyObject *persistent_id(PyObject *batch, PyObject *object)
 	struct pickled_batch *self = (struct pickled_batch *)batch;
 	PyObject *type = (PyObject *)Py_TYPE(object);
 
-	if (type != torch_tensor_type && type != pickle_buffer_type)
+	if (type != torch_tensor_type && type != pickle_buffer_type && !py_as_tensor(object))
 		Py_RETURN_NONE;
 
 	PyObject *key = PyLong_FromVoidPtr(object);
@@ -210,12 +284,24 @@ static int append_meta(struct pickled_batch *self, const void *bytes, size_t siz
 	return 0;
 }
 
+static int add_entry(struct pickled_batch *self, struct shmbuf_tensor tensor)
+{
+	char name[24];
+
+	snprintf(name, sizeof(name), "%zu", self->message.count);
+	shmbuf_buffer_ref(tensor.buffer);
+
+	int err = shmbuf_message_add(&self->message, name, &tensor);
+
+	shmbuf_tensor_release(&tensor);
+	return err;
+}
+
 /* `buffer` is the one that holds the region, or NULL. */
 static int write_bytes(struct pickled_batch *self, const struct region *region,
 		       enum region_place place, struct shmbuf_buffer *buffer)
 {
 	struct shmbuf_tensor bytes;
-	char name[24];
 
 	if (place != REGION_TENSOR)
 		return place == REGION_INLINE ? append_meta(self, region->start, region->size) : 0;
@@ -225,17 +311,16 @@ static int write_bytes(struct pickled_batch *self, const struct region *region,
 
 	if (err)
 		return err;
-	snprintf(name, sizeof(name), "%zu", self->message.count);
-	bytes.buffer = shmbuf_buffer_ref(buffer);
-	err = shmbuf_message_add(&self->message, name, &bytes);
-	shmbuf_tensor_release(&bytes);
-	return err;
+	bytes.device = region->parts[0]->view.device;
+	bytes.buffer = buffer;
+	return add_entry(self, bytes);
 }
 
 static int write_region(struct pickled_batch *self, const struct region *region,
 			struct shmbuf_buffer *buffer)
 {
-	bool large = region->size > (self->message.meta_size > LONGEST_META ? 0 : LARGEST_INLINE);
+	bool large = region->size > (self->message.meta_size > LONGEST_META ? 0 : LARGEST_INLINE) ||
+		     region->parts[0]->view.device != SHMBUF_CPU;
 	enum region_place place = large ? REGION_TENSOR : REGION_INLINE;
 	int err = 0;
 
@@ -261,7 +346,7 @@ static int write_region(struct pickled_batch *self, const struct region *region,
 	return err;
 }
 
-/* Replace a part's view by a copy with narrow gaps. A worker's is then sent with no other. */
+/* Replace a part's view by a copy with narrow gaps. A worker's or a GPU's then needs no other. */
 static int compact(const struct pickled_batch *self, struct part *part)
 {
 	struct shmbuf_tensor from = part->view;
@@ -269,8 +354,15 @@ static int compact(const struct pickled_batch *self, struct part *part)
 	narrow_gaps(&part->view);
 	part->span = tensor_span(&part->view).high;
 
-	int err =
-		(self->for_queue ? tensor_attach_private : collate_attach)(&part->view, part->span);
+	int device = from.device, err;
+
+	if (device != SHMBUF_CPU)
+		err = tensor_attach(&part->view, NULL, device, part->span);
+	else if (self->for_queue)
+		err = tensor_attach_private(&part->view, part->span);
+	else
+		err = collate_attach(&part->view, part->span);
+
 	struct shmbuf_tensor to = part->view;
 
 	if (err)
@@ -278,7 +370,8 @@ static int compact(const struct pickled_batch *self, struct part *part)
 	for (int axis = 0; axis < to.rank; axis++)
 		if (!to.strides[axis])
 			to.shape[axis] = from.shape[axis] = 1;
-	PY_UNLOCKED_IF(part->span >= PY_SMALL_WORK, err = shmbuf_tensor_copy(&to, &from, NULL));
+	PY_UNLOCKED_IF(part->span >= PY_SMALL_WORK || device != SHMBUF_CPU,
+		       err = shmbuf_tensor_copy(&to, &from, stream_on(self, device)));
 	return err;
 }
 
@@ -292,7 +385,8 @@ static struct region find_region(struct part **parts, size_t available)
 		const struct part *next = parts[region.count];
 		uint64_t offset = (uintptr_t)next->view.data - (uintptr_t)region.start;
 
-		if (!next->is_tensor || !next->span || offset >= region.size)
+		if (!next->is_tensor || !next->span || offset >= region.size ||
+		    next->view.device != parts[0]->view.device)
 			break;
 		region.size = MAX(region.size, offset + next->span);
 		region.narrow_size += next->narrow_span;
@@ -324,6 +418,14 @@ static bool align_region(struct region *region)
 static int write_parts(struct pickled_batch *self, struct region region)
 {
 	struct part *first = region.parts[0];
+
+	if (py_as_tensor(first->object)) {
+		struct record record = { .number = first->number, .place = REGION_NONE };
+		int err = append_meta(self, &record, sizeof(record));
+
+		return err ? err : add_entry(self, first->view);
+	}
+
 	bool aligned = region.count == 1 || align_region(&region);
 	struct shmbuf_buffer *block = first->is_tensor && region.narrow_size > LARGEST_INLINE
 					      ? collate_find_block(region.start, region.size)
@@ -373,7 +475,7 @@ struct reader {
 	const struct shmbuf_message *message;
 	size_t offset, tensors_used;
 	bool copy;		     /* large regions too */
-	struct shmbuf_tensor region; /* only `data` and `buffer` are used */
+	struct shmbuf_tensor region; /* only `data`, `device` and `buffer` are used */
 	uint64_t region_size;
 };
 
@@ -393,6 +495,15 @@ static const void *take_meta(struct reader *reader, uint64_t size)
 	return start;
 }
 
+static const struct shmbuf_tensor *take_tensor(struct reader *reader)
+{
+	const struct shmbuf_message *message = reader->message;
+
+	return reader->tensors_used < message->count
+		       ? &message->entries[reader->tensors_used++].tensor
+		       : NULL;
+}
+
 /* Inline bytes stay in the meta, without a buffer. */
 static int read_region(struct reader *reader, const struct record *record)
 {
@@ -402,15 +513,17 @@ static int read_region(struct reader *reader, const struct record *record)
 
 	shmbuf_tensor_release(region);
 	reader->region_size = size;
+	region->device = SHMBUF_CPU;
 	if (record->place == REGION_INLINE) {
 		bytes = take_meta(reader, size);
-	} else if (reader->tensors_used < reader->message->count) {
-		const struct shmbuf_tensor *sent =
-			&reader->message->entries[reader->tensors_used++].tensor;
+	} else {
+		const struct shmbuf_tensor *sent = take_tensor(reader);
 
-		if (sent->device != SHMBUF_CPU || !shmbuf_tensor_is_contiguous(sent) ||
-		    shmbuf_tensor_nbytes(sent) != size)
+		if (!sent || !shmbuf_tensor_is_contiguous(sent) ||
+		    shmbuf_tensor_nbytes(sent) != size ||
+		    (sent->device != SHMBUF_CPU && (reader->copy || !record->is_tensor)))
 			return fail_damaged();
+		region->device = sent->device;
 		bytes = sent->data;
 		region->buffer = reader->copy ? NULL : shmbuf_buffer_ref(sent->buffer);
 	}
@@ -443,6 +556,7 @@ static int read_view(struct reader *reader, const struct record *record, struct 
 	if (record->offset > reader->region_size || (record->is_tensor && !reader->region.buffer))
 		return fail_damaged();
 	out->data = (char *)reader->region.data + record->offset;
+	out->device = reader->region.device;
 	if (shmbuf_tensor_check(out))
 		return fail_damaged();
 
@@ -451,6 +565,16 @@ static int read_view(struct reader *reader, const struct record *record, struct 
 	out->buffer = reader->region.buffer;
 	if (span.low < 0 || (uint64_t)span.high > reader->region_size - record->offset)
 		return fail_damaged();
+	return 0;
+}
+
+static int read_own_tensor(struct reader *reader, struct shmbuf_tensor *out)
+{
+	const struct shmbuf_tensor *sent = take_tensor(reader);
+
+	if (!sent || !sent->buffer)
+		return fail_damaged();
+	*out = *sent;
 	return 0;
 }
 
@@ -463,7 +587,8 @@ static int read_part(struct reader *reader, PyObject *parts)
 	if (!record)
 		return fail_damaged();
 
-	int err = read_view(reader, record, &view);
+	int err = record->place == REGION_NONE ? read_own_tensor(reader, &view)
+					       : read_view(reader, record, &view);
 
 	if (err)
 		return err;
@@ -506,6 +631,11 @@ struct shmbuf_message *pickled_batch_message(PyObject *batch)
 		return &((struct pickled_batch *)batch)->message;
 	py_raise_type("batch", "a PickledBatch", batch);
 	return NULL;
+}
+
+shmbuf_stream pickled_batch_stream(PyObject *batch)
+{
+	return ((struct pickled_batch *)batch)->stream;
 }
 
 static void batch_dealloc(PyObject *batch)

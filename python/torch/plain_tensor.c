@@ -1,4 +1,4 @@
-/* Tells whether a torch.Tensor is nothing more than host memory, and describes it if so. */
+/* Tells whether a torch.Tensor is nothing more than its memory, and describes it if so. */
 #include "python/native/interop/interop.h"
 #include "python/torch/torch.h"
 
@@ -76,7 +76,8 @@ static bool is_more_than_memory(PyObject *object, enum shmbuf_dtype described)
 		is_true(call_method(object, torch.is_conj)));
 }
 
-int plain_tensor_describe(PyObject *object, struct shmbuf_tensor *out, PyObject **owner)
+int plain_tensor_describe(PyObject *object, bool gpu_too, struct shmbuf_tensor *out,
+			  PyObject **owner)
 {
 	if (load_torch())
 		return PY_RAISED;
@@ -88,7 +89,7 @@ int plain_tensor_describe(PyObject *object, struct shmbuf_tensor *out, PyObject 
 	 */
 	if (!*owner || describe_capsule(*owner, out))
 		PyErr_Clear();
-	else if (out->device == SHMBUF_CPU && !is_more_than_memory(object, out->dtype))
+	else if ((gpu_too || out->device == SHMBUF_CPU) && !is_more_than_memory(object, out->dtype))
 		return 1;
 	Py_XDECREF(*owner);
 	return PyErr_Occurred() ? PY_RAISED : 0;

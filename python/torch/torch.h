@@ -16,6 +16,9 @@ PyObject *pickled_batch_new(void);
 /* The message of a PickledBatch, valid while that lives. NULL with an exception for any other. */
 struct shmbuf_message *pickled_batch_message(PyObject *batch);
 
+/* The stream for a put of a PickledBatch's GPU tensors. */
+shmbuf_stream pickled_batch_stream(PyObject *batch);
+
 /* Set by load_torch(), which waits for the first use since it imports PyTorch. */
 extern PyObject *torch_tensor_type, *pickle_buffer_type;
 int load_torch(void);
@@ -24,11 +27,12 @@ int load_torch(void);
 bool torch_is_shared(PyObject *tensor);
 
 /*
- * Describe a plain torch.Tensor on the host, whose memory holds its values.
+ * Describe a plain torch.Tensor whose memory holds its values, on the host unless `gpu_too`.
  * @return 1 with a new reference to what keeps that memory alive, 0 for anything else, or
  * PY_RAISED.
  */
-int plain_tensor_describe(PyObject *object, struct shmbuf_tensor *out, PyObject **owner);
+int plain_tensor_describe(PyObject *object, bool gpu_too, struct shmbuf_tensor *out,
+			  PyObject **owner);
 
 /* Give a described tensor `size` bytes of ordinary memory. */
 int tensor_attach_private(struct shmbuf_tensor *tensor, uint64_t size);

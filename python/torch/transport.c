@@ -31,12 +31,12 @@ static void raw_queue_dealloc(PyObject *self)
 
 static PyObject *raw_queue_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
-	static char *names[] = { "max_items", "budget", "cache_limit", "fd", NULL };
+	static char *names[] = { "max_items", "budget", "fd", "gpu_fd", NULL };
 	struct shmbuf_queue_options options = { 0 };
-	int fd = -1;
+	int fd = -1, gpu_fd = INT_MIN;
 
-	if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|IKKi", names, &options.max_items,
-					 &options.budget, &options.cache_limit, &fd))
+	if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|IKii", names, &options.max_items,
+					 &options.budget, &fd, &gpu_fd))
 		return NULL;
 
 	struct raw_queue *self = (struct raw_queue *)PyType_GenericAlloc(type, 0);
@@ -47,10 +47,14 @@ static PyObject *raw_queue_new(PyTypeObject *type, PyObject *arguments, PyObject
 	int err = fd < 0 ? shmbuf_queue_create(&options, &self->queue)
 			 : shmbuf_queue_attach(fd, &self->queue);
 
+	if (!err && gpu_fd != INT_MIN)
+		shmbuf_queue_attach_gpu(self->queue, gpu_fd);
 	if (!err)
 		return (PyObject *)self;
 	if (fd >= 0)
 		close(fd);
+	if (gpu_fd >= 0)
+		close(gpu_fd);
 	Py_DECREF(self);
 	return py_raise(err);
 }
@@ -60,34 +64,56 @@ static PyObject *done_in_time(int err)
 	return err && err != -ETIMEDOUT ? py_raise(err) : PyBool_FromLong(!err);
 }
 
+/* PeerDied gets the pid of the last consumer, or else producer, unless that is this process. */
+static PyObject *raise_if_abandoned(PyObject *self, int err, bool by_consumers)
+{
+	struct shmbuf_queue_info info;
+
+	if (err != -EOWNERDEAD || shmbuf_queue_describe(shmbuf_queue_fd(queue_of(self)), &info))
+		return done_in_time(err);
+
+	pid_t pid = by_consumers ? info.last_consumer : info.last_producer;
+
+	return py_raise_with(err, pid && pid != getpid() ? Py_BuildValue("{si}", "pid", pid)
+							 : Py_BuildValue("{sO}", "pid", Py_None));
+}
+
 /* A small put or get that need not wait keeps the GIL: a busy thread would hold it for 5 ms. */
 static PyObject *put(PyObject *self, PyObject *arguments)
 {
 	PyObject *batch;
 	double timeout;
-	int err = -ETIMEDOUT;
+	int sole_user = false, err = -ETIMEDOUT;
 
 	if (Py_TYPE(self) != raw_queue_type)
 		Py_RETURN_NOTIMPLEMENTED;
-	if (!PyArg_ParseTuple(arguments, "Od", &batch, &timeout))
+	if (!PyArg_ParseTuple(arguments, "Od|p", &batch, &timeout, &sole_user))
 		return NULL;
 
 	const struct shmbuf_message *message = pickled_batch_message(batch);
 
 	if (!message)
 		return NULL;
+
+	struct shmbuf_queue_put_options options = { pickled_batch_stream(batch), sole_user };
+
 	if (!message->count && message->meta_size < PY_SMALL_WORK)
 		err = shmbuf_queue_put(queue_of(self), message, 0);
 	if (err == -ETIMEDOUT)
-		PY_UNLOCKED(err = shmbuf_queue_put(queue_of(self), message, timeout));
-	return done_in_time(err);
+		PY_UNLOCKED(
+			err = shmbuf_queue_put_with(queue_of(self), message, &options, timeout));
+	return raise_if_abandoned(self, err, true);
 }
 
 static PyObject *requeue(PyObject *self, PyObject *batch)
 {
 	const struct shmbuf_message *message = pickled_batch_message(batch);
+	int err;
 
-	return message ? py_none_or_raise(shmbuf_queue_requeue(queue_of(self), message)) : NULL;
+	if (!message)
+		return NULL;
+	PY_UNLOCKED_IF(message->count, err = shmbuf_queue_requeue(queue_of(self), message));
+	return py_none_or_raise(err);
 }
 
 /* Append an empty batch to `list`, so that nothing can fail once a message is taken. */
@@ -142,19 +168,13 @@ static PyObject *has_room(PyObject *self, PyObject *arguments)
 	return done_in_time(err);
 }
 
-static PyObject *wait_as_sole_user(PyObject *self, PyObject *for_room)
+static PyObject *wait_as_sole_user(PyObject *self, PY_UNUSED)
 {
-	enum shmbuf_queue_event event = for_room == Py_True ? SHMBUF_QUEUE_ROOM : SHMBUF_QUEUE_ITEM;
-	struct shmbuf_queue_info info;
 	int err;
 
-	PY_UNLOCKED(err = shmbuf_queue_wait(queue_of(self), event, true, SHMBUF_FOREVER));
-	if (err != -EOWNERDEAD)
-		return py_none_or_raise(err);
-	err = shmbuf_queue_describe(shmbuf_queue_fd(queue_of(self)), &info);
-	if (err)
-		return py_raise(err);
-	return PyLong_FromLong(for_room == Py_True ? info.last_consumer : info.last_producer);
+	PY_UNLOCKED(
+		err = shmbuf_queue_wait(queue_of(self), SHMBUF_QUEUE_ITEM, true, SHMBUF_FOREVER));
+	return raise_if_abandoned(self, err, false);
 }
 
 static PyObject *length(PyObject *self, PY_UNUSED)
@@ -164,9 +184,15 @@ static PyObject *length(PyObject *self, PY_UNUSED)
 	return result < 0 ? py_raise(result) : PyLong_FromLong(result);
 }
 
-static PyObject *descriptor(PyObject *self, PY_UNUSED)
+static PyObject *descriptors(PyObject *self, PY_UNUSED)
 {
-	return PyLong_FromLong(shmbuf_queue_fd(queue_of(self)));
+	return Py_BuildValue("ii", shmbuf_queue_fd(queue_of(self)),
+			     shmbuf_queue_gpu_fd(queue_of(self)));
+}
+
+static PyObject *last_error(PY_UNUSED, PyObject *Py_UNUSED(arguments))
+{
+	return py_from_text(shmbuf_last_error());
 }
 
 static bool has_ended(int err)
@@ -185,7 +211,7 @@ static int send_or_spill(struct shmbuf_channel *channel, struct shmbuf_message *
 
 	if (err != -ENOMEM)
 		return err;
-	err = shmbuf_queue_put(spill, message, 0);
+	err = shmbuf_queue_requeue(spill, message);
 	return err ? err : shmbuf_channel_send(channel, &notice, NULL, SHMBUF_FOREVER);
 }
 
@@ -251,16 +277,16 @@ int py_init_torch(PyObject *module __attribute__((unused)))
 	static PyMethodDef functions[] = {
 		{ "send", send_batch, METH_VARARGS },
 		{ "receive", receive, METH_VARARGS },
+		{ "last_error", last_error, METH_NOARGS },
 		{ NULL },
 	};
 	static PyMethodDef methods[] = {
-		{ "put", put, METH_VARARGS },
 		{ "requeue", requeue, METH_O },
 		{ "get", get, METH_VARARGS },
 		{ "has_room", has_room, METH_VARARGS },
-		{ "wait_as_sole_user", wait_as_sole_user, METH_O },
+		{ "wait_as_sole_user", wait_as_sole_user, METH_NOARGS },
 		{ "length", length, METH_NOARGS },
-		{ "fileno", descriptor, METH_NOARGS },
+		{ "descriptors", descriptors, METH_NOARGS },
 		{ NULL },
 	};
 	static PyType_Slot slots[] = {

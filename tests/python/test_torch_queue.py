@@ -168,7 +168,7 @@ def test_a_backlog_of_small_items_gives_the_budget_back(monkeypatch):
             for number in itertools.count():
                 items.put((number, bytes(1500)))
         assert [items.get()[0] for _ in range(items.qsize())] == [*range(number)]
-        assert number > 900
+        assert number > 800
         items.put(filled(3))
         assert holds(items.get(), 3)
 
@@ -436,11 +436,50 @@ def test_passing_the_budget_is_an_error_that_loses_nothing(monkeypatch):
     items = Queue()
     for number in range(8):
         items.put(filled(number))
-    with pytest.raises(MemoryError, match=r"allocate 2(\.0)? MiB.*budget is 9.*8 unread items"):
+    with pytest.raises(MemoryError, match=r"allocate 2.* MiB.*budget is 9.*free.*8 unread items"):
         items.put(filled(8, 2 * MIB))
     assert all(holds(items.get(), number) for number in range(8))
     items.put(filled(9, 8 * MIB))
     assert holds(items.get(), 9)
+
+
+def test_a_put_at_the_budget_waits_for_a_consumer_and_a_timeout_names_it(monkeypatch):
+    monkeypatch.setenv("SHMBUF_BUDGET", "2M")
+    items, taken, go = Queue(), FORK.Event(), FORK.Event()
+
+    def consume():
+        first = items.get()
+        taken.set()
+        go.wait()
+        del first
+        assert all(holds(items.get(), number) for number in range(20))
+
+    items.put(filled(0))
+    consumer = start(consume)
+    taken.wait()
+    with pytest.raises(queue.Full, match=f"is free.* with pid {consumer.pid}"):
+        items.put(filled(0), timeout=0.01)
+    go.set()
+    for number in range(20):
+        items.put(filled(number))
+    join(consumer)
+    with pytest.raises(queue.Empty, match=f"empty.* pid {os.getpid()}"):
+        items.get(timeout=0.001)
+
+
+def test_a_put_does_not_wait_for_a_consumer_that_keeps_all_and_wants_more(monkeypatch):
+    monkeypatch.setenv("SHMBUF_BUDGET", "3M")
+
+    def check():
+        items = Queue()
+        consumer = start(lambda: list(iter(items.get, None)))
+        with pytest.raises(MemoryError, match=f"pid {consumer.pid}"):
+            while True:
+                items.put([filled(1)])
+        items.put(None)
+        join(consumer)
+
+    in_child(check)
 
 
 def test_idle_memory_past_the_cache_limit_is_given_back(monkeypatch, measured):

@@ -3,13 +3,21 @@ queue_support = declare_dependency(
   dependencies: faults_support,
 )
 
-foreach name : ['api', 'steps', 'storm']
+foreach name : ['api', 'memory', 'steps', 'storm']
   c_tests += {
     'name': 'queue_' + name,
     'sources': files('test_' + name + '.c'),
     'deps': [queue_support],
   }
 endforeach
+
+if have_cuda
+  c_tests += {
+    'name': 'queue_gpu',
+    'sources': files('test_gpu.c'),
+    'deps': [queue_support, gpu_fixtures],
+  } + gpu_test
+endif
 
 c_tests += {
   'name': 'queue_failures',

@@ -1,9 +1,11 @@
 /* Numbered items for a queue, and an audit of its blocks. */
 #include "tests/queue/queue_support.h"
 
-#include "ipc/queue/arena.h"
+#include "ipc/queue/queue_private.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #define MOST_WORDS (3 * MIB / 8)
 
@@ -72,41 +74,84 @@ struct shmbuf_queue_info info_of(struct shmbuf_queue *queue)
 	return info;
 }
 
-static void mark_free(struct arena *arena, uint32_t id, bool *is_free)
+struct pid_text pid_text(pid_t pid)
 {
-	struct arena_block block;
+	struct pid_text out;
 
-	for (; id != NO_BLOCK; id = block.state->next_free) {
-		uint32_t index = id % (UINT32_C(1) << ARENA_INDEX_BITS);
+	snprintf(out.text, sizeof(out.text), "pid %d", pid);
+	return out;
+}
 
-		assert_ok(arena_find(arena, id, &block));
-		assert_int_equal(block.state->owner, OWNER_NONE);
-		assert_false(is_free[index]);
-		is_free[index] = true;
+uint64_t resident_bytes(struct shmbuf_queue *queue)
+{
+	struct stat file;
+
+	assert_int_equal(fstat(shmbuf_queue_fd(queue), &file), 0);
+	return (uint64_t)file.st_blocks * S_BLKSIZE;
+}
+
+void await_resident(struct shmbuf_queue *queue, uint64_t bytes)
+{
+	for (int tries = 0; resident_bytes(queue) > bytes; usleep(10000))
+		if (++tries > 3000)
+			fail_msg("the queue still has %llu bytes",
+				 (unsigned long long)resident_bytes(queue));
+}
+
+static void count_unleased(const struct arena_block *block, void *count)
+{
+	*(int *)count += block->state->owner < FIRST_LEASE;
+}
+
+static void count_unleased_units(struct arena *arena, unsigned size_class, int *count)
+{
+	const struct arena_class *shared = &arena->header->classes[size_class];
+	uint32_t units = shared->count;
+	struct arena_block unit;
+
+	for (uint32_t i = 0; i < shared->count; i++) {
+		assert_ok(arena_find_unit(arena, unit_id(size_class, i), &unit));
+		*count += !unit.state->committed;
+	}
+	for (uint32_t id = shared->decommitted; id != NO_BLOCK; id = unit.state->next_free) {
+		assert_ok(arena_find_unit(arena, id, &unit));
+		assert_true(!unit.state->committed && units--);
+		--*count;
 	}
 }
 
+/* A block that is on a stack twice makes it a circle. */
 int count_lost_blocks(struct shmbuf_queue *queue)
 {
+	struct arena *arena = queue->arena;
 	struct arena_block block;
-	struct arena *arena;
-	int lost = -1; /* the dummy node is not */
+	int lost = -1 - !!queue->root->mailboxes; /* the dummy node and the table are not */
 
 	assert_int_equal(shmbuf_queue_length(queue), 0);
-	assert_ok(arena_attach(dup(shmbuf_queue_fd(queue)), &arena));
+	progress_remove(&queue->upkeep);
 	for (uint32_t size_class = 0; size_class < ARENA_CLASSES; size_class++) {
-		struct arena_class *shared = &arena->header->classes[size_class];
-		bool *is_free = calloc(shared->count + 1, sizeof(*is_free));
+		const struct arena_class *shared = &arena->header->classes[size_class];
+		uint32_t blocks = shared->count * unit_blocks(size_class);
 
-		mark_free(arena, (uint32_t)shared->cached, is_free);
-		mark_free(arena, (uint32_t)shared->decommitted, is_free);
-		for (uint32_t i = 0; i < shared->count; i++) {
-			assert_ok(arena_find(arena, size_class << ARENA_INDEX_BITS | i, &block));
-			lost += !is_free[i] && block.state->owner < FIRST_LEASE &&
-				block.state->committed;
+		assert_ok(arena_visit(arena, size_class, count_unleased, &lost));
+		count_unleased_units(arena, size_class, &lost);
+		for (uint32_t id = shared->cached; id != NO_BLOCK; id = block.state->next_free) {
+			assert_ok(arena_find(arena, id, &block));
+			assert_true(block.state->owner == OWNER_NONE && blocks--);
+			lost--;
 		}
-		free(is_free);
 	}
-	arena_close(arena);
+	assert_ok(progress_add(&queue->upkeep, -1));
+	progress_schedule(&queue->upkeep, NS_PER_S);
 	return lost;
+}
+
+void audit(struct shmbuf_queue *queue)
+{
+	progress_remove(&queue->upkeep);
+	queue_upkeep(queue, true);
+	assert_false(queue->arena->header->sweep_wanted);
+	assert_int_equal(count_lost_blocks(queue), 0);
+	assert_int_equal(info_of(queue).memory, resident_bytes(queue));
+	assert_int_equal(queue->arena->header->idle, 0);
 }

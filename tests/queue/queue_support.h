@@ -2,14 +2,12 @@
 #ifndef TESTS_QUEUE_SUPPORT_H
 #define TESTS_QUEUE_SUPPORT_H
 
-#include "tests/faults/faults_support.h"
+#include "shmbuf/base/util.h"
+#include "tests/support/support.h"
 
 #include <shmbuf/queue.h>
 
 #include <unistd.h>
-
-/* A node, the item's own block, and its tensor's. */
-#define BLOCKS_PER_ITEM 3
 
 struct shmbuf_queue *new_queue(struct shmbuf_queue_options options);
 
@@ -24,10 +22,29 @@ int64_t take_item(struct shmbuf_queue *queue, double timeout);
 
 struct shmbuf_queue_info info_of(struct shmbuf_queue *queue);
 
+/* `pid_text(7).text` is "pid 7". */
+struct pid_text {
+	char text[24];
+};
+struct pid_text pid_text(pid_t pid);
+
+/* What the kernel holds for the queue's file. */
+uint64_t resident_bytes(struct shmbuf_queue *queue);
+
+/* Sleep, making no call on the queue, until the kernel holds no more than `bytes` for it. */
+void await_resident(struct shmbuf_queue *queue, uint64_t bytes);
+
+/* Like holdings_count(), with the progress thread's descriptors open already. */
+#define queue_holdings()                                                                           \
+	(shmbuf_queue_close(new_queue((struct shmbuf_queue_options){ 0 })), holdings_count())
+
 /*
  * For an empty queue with no call in progress. Checks that no block is both free and in use, or
- * free twice, and counts those with memory that are neither and that no lease's end will free.
+ * free twice, and counts those that are neither and that no lease's end will free.
  */
 int count_lost_blocks(struct shmbuf_queue *queue);
+
+/* The same after the upkeep has run: none is lost, and the counts are the kernel's. */
+void audit(struct shmbuf_queue *queue);
 
 #endif

@@ -1,4 +1,5 @@
 /* The contracts of <shmbuf/queue.h>. */
+#include "tests/faults/faults_support.h"
 #include "tests/queue/queue_support.h"
 
 #include "ipc/queue/arena.h"
@@ -8,9 +9,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 
 #define DEFAULTS ((struct shmbuf_queue_options){ 0 })
-#define MIB_WORDS ((int64_t)MIB / 8)
 
 TEST(a_message_arrives_with_its_names_dtypes_shapes_and_meta)
 {
@@ -88,9 +89,13 @@ TEST(bad_arguments_are_refused_and_add_nothing)
 		     "two tensors");
 	assert_fails(shmbuf_queue_put(queue, &(struct shmbuf_message){ .reserved[0] = 1 }, 0),
 		     ENOTSUP, "reserved");
-	entries[0].tensor.device = SHMBUF_CUDA(0);
-	assert_fails(shmbuf_queue_put(queue, &message, 0), ENOTSUP, "on a GPU");
-	assert_int_equal(count_lost_blocks(queue), 0);
+	assert_fails(shmbuf_queue_put_with(queue, &message,
+					   &(struct shmbuf_queue_put_options){ .reserved[0] = 1 },
+					   0),
+		     ENOTSUP, "reserved");
+	entries[0].tensor.device = SHMBUF_CUDA(63);
+	assert_fails(shmbuf_queue_put(queue, &message, 0), ENODEV, "");
+	audit(queue);
 	shmbuf_queue_close(queue);
 
 	assert_int_equal(pipe(ends), 0);
@@ -141,8 +146,10 @@ TEST(an_item_outlives_its_producer_and_the_description_says_who_that_was)
 	assert_ok(shmbuf_queue_describe(shmbuf_queue_fd(queue), &info));
 	assert_true(info.items == 1 && info.max_items == 5 && info.budget == 8 * MIB);
 	assert_true(info.last_producer == child && !info.last_consumer && info.memory);
-	assert_memory_equal(info.reserved, (uint64_t[4]){ 0 }, sizeof(info.reserved));
+	assert_memory_equal(info.reserved, (uint64_t[3]){ 0 }, sizeof(info.reserved));
 	assert_int_equal(take_item(queue, 0), 7);
+	assert_fails(shmbuf_queue_wait(queue, SHMBUF_QUEUE_ITEM, false, 0), ETIMEDOUT,
+		     pid_text(child).text);
 	shmbuf_queue_close(queue);
 }
 
@@ -210,38 +217,41 @@ TEST(consumers_do_not_wait_for_each_other)
 	child_join(second);
 }
 
-static void take_and_keep(void *queue)
+static void wait_for_item_then_room(void *queue)
 {
-	static struct shmbuf_message message;
-
-	assert_ok(shmbuf_queue_get(queue, &message, 0));
+	assert_int_equal(take_item(queue, PATIENCE), 0);
+	assert_ok(put_item(queue, 1, 1, 0));
+	assert_ok(put_item(queue, 2, 1, PATIENCE));
+	raise(SIGSTOP);
 }
 
-TEST(what_dead_consumers_held_is_reclaimed)
+static enum shmbuf_wait shown_wait(pid_t pid)
 {
-	struct shmbuf_queue *queue = new_queue((struct shmbuf_queue_options){ .budget = 2 * MIB });
+	enum shmbuf_wait waiting = SHMBUF_WAIT_NONE;
+	struct shmbuf_status status;
 
-	for (int i = 0; i < 6; i++) {
-		assert_ok(put_item(queue, i, MIB_WORDS, 0));
-		child_join(child_start(take_and_keep, queue));
-	}
-	assert_in_range(info_of(queue).memory, MIB, 2 * MIB);
-	assert_int_equal(count_lost_blocks(queue), 0);
-	shmbuf_queue_close(queue);
+	if (shmbuf_status_read(pid, 0, &status))
+		return waiting;
+	if (status.queue_waits.count)
+		waiting = status.queue_waits.items->waiting;
+	shmbuf_status_release(&status);
+	return waiting;
 }
 
-TEST(a_put_past_the_budget_changes_nothing)
+TEST(a_call_that_sleeps_shows_in_its_process_status)
 {
-	struct shmbuf_queue *queue = new_queue((struct shmbuf_queue_options){ .budget = 3 * MIB });
+	struct shmbuf_queue *queue = new_queue((struct shmbuf_queue_options){ 1 });
+	pid_t child = child_start(wait_for_item_then_room, queue);
 
-	assert_ok(put_item(queue, 0, MIB_WORDS, 0));
-	assert_ok(put_item(queue, 1, MIB_WORDS, 0));
-	assert_fails(put_item(queue, 2, MIB_WORDS, 0), ENOMEM, "2 unread items");
-	assert_int_equal(take_item(queue, 0), 0);
+	while (shown_wait(child) != SHMBUF_WAIT_MESSAGE)
+		usleep(1000);
+	assert_ok(put_item(queue, 0, 1, 0));
+	while (shown_wait(child) != SHMBUF_WAIT_ROOM)
+		usleep(1000);
 	assert_int_equal(take_item(queue, 0), 1);
-	assert_int_equal(count_lost_blocks(queue), 0);
-	assert_ok(put_item(queue, 3, 2 * MIB_WORDS, 0));
-	assert_int_equal(take_item(queue, 0), 3);
+	assert_int_equal(waitpid(child, NULL, WUNTRACED), child);
+	assert_int_equal(shown_wait(child), SHMBUF_WAIT_NONE);
+	child_kill(child);
 	shmbuf_queue_close(queue);
 }
 
@@ -289,8 +299,7 @@ int main(int count, char **arguments)
 		cmocka_unit_test(another_program_attaches_and_counts_as_a_peer_until_it_ends),
 		cmocka_unit_test(a_descriptor_that_was_opened_afresh_counts_as_a_peer),
 		cmocka_unit_test(consumers_do_not_wait_for_each_other),
-		cmocka_unit_test(what_dead_consumers_held_is_reclaimed),
-		cmocka_unit_test(a_put_past_the_budget_changes_nothing),
+		cmocka_unit_test(a_call_that_sleeps_shows_in_its_process_status),
 		cmocka_unit_test(a_damaged_item_is_an_error_or_stays_within_the_queue),
 	};
 

@@ -2,6 +2,7 @@
  * A queue's life runs once for every allocation and system call that it makes, and that one fails.
  * The call that it falls in must succeed, or say why not and then succeed when it is made again.
  */
+#include "tests/faults/faults_support.h"
 #include "tests/faults/injection.h"
 #include "tests/queue/queue_support.h"
 
@@ -87,13 +88,13 @@ static void live_once(void)
 	assert_ok(shmbuf_queue_attach(dup(shmbuf_queue_fd(producer)), &consumer));
 	assert_ok(wait_briefly(consumer));
 	shmbuf_queue_close(consumer);
-	assert_int_equal(count_lost_blocks(producer), 0);
+	audit(producer);
 	shmbuf_queue_close(producer);
 }
 
 TEST(a_failed_call_loses_no_item_block_or_descriptor)
 {
-	struct holdings before = holdings_count();
+	struct holdings before = queue_holdings();
 	long count = 0;
 
 	for (int lasting = 0; lasting < effort(1, 2); lasting++) {

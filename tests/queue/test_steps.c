@@ -1,11 +1,12 @@
 /*
- * A traced peer is held at an instruction, or a system call, of a put, a get and a release. There
- * it is killed; or this process uses the queue, recycling the blocks that the peer has in hand, and
- * then lets it go on.
+ * A traced peer is held at an instruction, or a system call, of a put, a get, a release and the
+ * upkeep. There it is killed; or this process uses the queue, recycling the blocks that the peer
+ * has in hand, and then lets it go on.
  */
+#include "tests/faults/faults_support.h"
 #include "tests/queue/queue_support.h"
 
-#include "ipc/queue/arena.h"
+#include "ipc/queue/queue_private.h"
 
 #include <limits.h>
 #include <sched.h>
@@ -51,8 +52,10 @@ static void traced_peer(void *unused)
 	peer->got = (int64_t)check_item(&message);
 	peer->get_done = true;
 	shmbuf_message_release(&message);
-	if (stepping == PTRACE_SYSCALL)
+	if (stepping == PTRACE_SYSCALL) {
+		queue_upkeep(queue, true);
 		shmbuf_queue_close(queue);
+	}
 	raise(SIGSTOP);
 }
 
@@ -93,17 +96,18 @@ static void drain(void)
 	}
 }
 
-/* Of the header, and of the state and the first words of each block. */
+/* Of the header, and of the slabs of the smallest blocks. */
 static uint64_t hash_of(struct arena *arena)
 {
-	uint64_t hash = XXH3_64bits(arena->header, sizeof(*arena->header));
-	struct arena_block block;
+	uint64_t hash = XXH3_64bits(arena->header,
+				    sizeof(*arena->header) +
+					    arena->header->slot_count * sizeof(struct lease_slot));
+	struct arena_block unit;
 
 	for (uint32_t size_class = 0; size_class < 4; size_class++) {
 		for (uint32_t i = 0; i < arena->header->classes[size_class].count; i++) {
-			assert_ok(arena_find(arena, size_class << ARENA_INDEX_BITS | i, &block));
-			hash = XXH3_64bits_withSeed(block.state, sizeof(*block.state), hash);
-			hash = XXH3_64bits_withSeed(block.data, 16, hash);
+			assert_ok(arena_find_unit(arena, unit_id(size_class, i), &unit));
+			hash = XXH3_64bits_withSeed(unit.data, unit.capacity, hash);
 		}
 	}
 	return hash;
@@ -126,7 +130,7 @@ static pid_t set_up(void)
 	return child;
 }
 
-/* Returns how many blocks were lost. */
+/* Returns how many blocks were stranded until the sweep. */
 static int check_aftermath(bool killed)
 {
 	for (int round = 0; round < 2; round++) {
@@ -141,7 +145,8 @@ static int check_aftermath(bool killed)
 	int lost = count_lost_blocks(queue);
 
 	assert_in_range(__builtin_popcountll(wanted & ~seen), 0, peer->put_done && !peer->get_done);
-	assert_in_range(lost, 0, killed ? BLOCKS_PER_ITEM : 0);
+	assert_true(killed || !lost);
+	audit(queue);
 	shmbuf_queue_close(queue);
 	return lost;
 }
@@ -189,7 +194,7 @@ static long find_writes(long *writes, long *count)
 
 static void stop_and_kill(enum __ptrace_request how, long quick_runs)
 {
-	struct holdings before = holdings_count();
+	struct holdings before = queue_holdings();
 	long writes[MAX_WRITES], count = 0, kills = 0, stops = 0, leaks = 0;
 
 	stepping = how;

@@ -1,4 +1,5 @@
 /* Several producers and consumers at once: as threads, and as processes that are killed. */
+#include "tests/faults/faults_support.h"
 #include "tests/queue/queue_support.h"
 
 #include <pthread.h>
@@ -64,7 +65,7 @@ static void consume(void *unused)
 static void set_up(uint32_t max_items)
 {
 	ledger = shared_memory(sizeof(*ledger));
-	queue = new_queue((struct shmbuf_queue_options){ max_items, .cache_limit = 64 * KIB });
+	queue = new_queue((struct shmbuf_queue_options){ max_items, 640 * KIB, 64 * KIB });
 }
 
 static void check_aftermath(long consumer_kills, long kills)
@@ -81,12 +82,12 @@ static void check_aftermath(long consumer_kills, long kills)
 
 	int lost = count_lost_blocks(queue);
 
-	print_message("%ld items; %ld kills took %ld of them, and stranded %d blocks\n", put, kills,
-		      missing, lost);
+	print_message("%ld items; %ld kills took %ld of them, and left %d blocks to sweep\n", put,
+		      kills, missing, lost);
 	assert_true(put > 0);
 	assert_in_range(missing, 0, consumer_kills);
-	assert_in_range(lost, 0, kills * BLOCKS_PER_ITEM);
-	assert_in_range(info_of(queue).memory, 0, 4 * MIB + (uint64_t)lost * 16 * KIB);
+	audit(queue);
+	assert_in_range(info_of(queue).memory, 0, MIB);
 	shmbuf_queue_close(queue);
 	munmap(ledger, sizeof(*ledger));
 }
@@ -127,7 +128,7 @@ static pid_t start_role(int role)
 
 TEST(kills_and_stops_at_random_cost_only_what_a_consumer_was_taking)
 {
-	struct holdings before = holdings_count();
+	struct holdings before = queue_holdings();
 	long kills = effort(200, 10000), consumer_kills = 0;
 	pid_t children[2 * EACH];
 

@@ -11,27 +11,34 @@ LARGEST_INLINE: int
 class PickledBatch:
     def __new__(cls, for_queue: bool, /) -> Self: ...
     def persistent_id(self, obj: object, /) -> int | None:
-        """Take a plain tensor or a PickleBuffer as the next part, and give its number."""
+        """Take a plain tensor, a PickleBuffer or a GPU Tensor as the next part; give its number."""
 
     def finish(self, pickle: bytes, /) -> None: ...
     def parts(self, copy: bool, /) -> dict[int, Any]: ...
 
 class RawQueue:
-    def __new__(
-        cls, max_items: int = 0, budget: int = 0, cache_limit: int = 0, fd: int = -1
-    ) -> Self: ...
-    def put(self, batch: PickledBatch, timeout: float, /) -> bool: ...
-    def __lshift__(self, arguments: tuple[PickledBatch, float], /) -> bool:
-        """`put`. Python may run a signal handler after a call, but not after an operator."""
+    def __new__(cls, max_items: int = 0, budget: int = 0, fd: int = -1, gpu_fd: int = ...) -> Self:
+        """With a `gpu_fd` of -1, it carries no GPU tensors."""
 
-    def requeue(self, batch: PickledBatch, /) -> None: ...
+    def __lshift__(self, arguments: tuple[PickledBatch, float, bool], /) -> bool:
+        """Put a batch, within a timeout, perhaps as the sole user.
+
+        Python may run a signal handler after a call, but not after an operator.
+        """
+
+    def requeue(self, batch: PickledBatch, /) -> None:
+        """A put that never waits."""
+
     def get(self, into: list[PickledBatch], timeout: float, /) -> bool: ...
     def has_room(self, timeout: float, /) -> bool: ...
-    def wait_as_sole_user(self, for_room: bool, /) -> int | None:
-        """Wait for an item or for room. If no one is left to give it: the last who did, or 0."""
+    def wait_as_sole_user(self) -> bool:
+        """Wait for an item. Raises PeerDied if no one is left to put one."""
 
     def length(self) -> int: ...
-    def fileno(self) -> int: ...
+    def descriptors(self) -> tuple[int, int]: ...
+
+def last_error() -> str:
+    """Why this thread's last call timed out."""
 
 def stack(model: torch.Tensor, samples: tuple[Any, ...], /) -> tuple[torch.Tensor, bool] | None:
     """A batch for samples like `model`, and whether they are in it. None if that is not plain."""

@@ -16,6 +16,8 @@ from torch._utils import _get_obj_state, _set_obj_state
 from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.dlpack import from_dlpack
 
+import shmbuf
+
 from ._native import LARGEST_INLINE, PickledBatch, RawQueue
 
 # That of PyTorch's queues. It decides the flags and the byte order in which an array arrives.
@@ -28,6 +30,8 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 # A ForkingPickler would copy this table, which takes longer than pickling a batch does.
 _REDUCERS: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_reducers"]
 
+# Otherwise "cuda" tensors are left to PyTorch. Its ROCm builds use that name too.
+_CUDA = shmbuf.cuda.is_built() and not torch.version.hip
 
 # PyTorch has imported NumPy, if that is installed.
 _NDARRAY = getattr(sys.modules.get("numpy"), "ndarray", None)
@@ -92,7 +96,7 @@ def _rebuild_shared(
 
 
 def _view_of(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
 
 
 def _layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -126,6 +130,28 @@ class _Call:
         return self._call
 
 
+def _rebuild_sparse(parts: Any, shape: Any, layout: torch.layout, coalesced: bool) -> torch.Tensor:
+    options: dict[str, Any] = {"device": parts[0].device, "check_invariants": False}
+    if layout == torch.sparse_coo:
+        return torch.sparse_coo_tensor(parts[0], parts[1], shape, is_coalesced=coalesced, **options)
+    compressed, plain, values = parts
+    return torch.sparse_compressed_tensor(
+        compressed, plain, values, shape, layout=layout, **options
+    )
+
+
+def _reduce_sparse(tensor: torch.Tensor) -> _Call:
+    layout = tensor.layout
+    if layout == torch.sparse_coo:
+        parts = [tensor._indices(), tensor._values()]
+    elif layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    else:
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    coalesced = layout == torch.sparse_coo and tensor.is_coalesced()
+    return _Call(_rebuild_sparse, parts, tensor.shape, layout, coalesced)
+
+
 def _has_own_pickling(kind: type) -> bool:
     if kind in (torch.Tensor, torch.nn.Parameter):
         return False
@@ -146,15 +172,19 @@ class _Pickler(pickle.Pickler):
     shared_storages: dict[int, _Call]
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, torch.Tensor) and obj.is_cpu and not _has_own_pickling(type(obj)):
+        is_tensor = isinstance(obj, torch.Tensor)
+        if is_tensor and self._carries(obj.device) and not _has_own_pickling(type(obj)):
             return self._reduce_tensor(obj)
-        if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
+        if type(obj) is torch.UntypedStorage and self._carries(obj.device):
             return _rebuild_storage, (self._carry(_view_of(obj, torch.uint8)),)
         if reduce := _REDUCERS.get(type(obj)):
             return reduce(obj)
         if type(obj) is _NDARRAY and _NDARRAY not in copyreg.dispatch_table:
             return _reduce_array(obj)
         return NotImplemented
+
+    def _carries(self, device: torch.device) -> bool:
+        return device.type == "cpu" or (self.for_queue and device.type == "cuda" and _CUDA)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         kind = type(tensor)
@@ -169,8 +199,7 @@ class _Pickler(pickle.Pickler):
                 return tensor.__reduce_ex__(_PROTOCOL)
 
             # That way, the receiver would keep a sparse tensor for ever, for torch.load to check.
-            rebuild, arguments = _REDUCERS[kind](tensor.detach())
-            return _finish_tensor, (_Call(rebuild, *arguments), kind, tensor.requires_grad)
+            return _finish_tensor, (_reduce_sparse(tensor.detach()), kind, tensor.requires_grad)
         torch.utils.hooks.warn_if_has_hooks(tensor)
 
         # As with PyTorch's queues, only a subclass arrives lazily conjugated or negated.
@@ -200,7 +229,7 @@ class _Pickler(pickle.Pickler):
 
     def _carry(self, data: torch.Tensor) -> object:
         """What to pickle for a plain tensor, or None if the batch cannot take it."""
-        if not (self.for_queue and data.is_shared()):
+        if not (self.for_queue and data.is_cpu and data.is_shared()):
             return data if self.batch.persistent_id(data) is not None else None
         if _INTEGER_OF_SIZE.get(data.itemsize, data.dtype) != data.dtype:
             return None  # DLPack lacks some dtypes
@@ -280,8 +309,12 @@ def unpack_first(
     return result
 
 
-def _attach_queue(descriptor: Any) -> RawQueue:
-    return RawQueue(fd=descriptor.detach())
+def _attach_queue(memory: Any, gpu: Any) -> RawQueue:
+    return RawQueue(fd=memory.detach(), gpu_fd=gpu.detach() if gpu else -1)
 
 
-ForkingPickler.register(RawQueue, lambda queue: (_attach_queue, (DupFd(queue.fileno()),)))
+def _reduce_queue(queue: RawQueue) -> Any:
+    return _attach_queue, tuple(DupFd(fd) if fd >= 0 else None for fd in queue.descriptors())
+
+
+ForkingPickler.register(RawQueue, _reduce_queue)

@@ -9,17 +9,17 @@ import time
 from multiprocessing.util import Finalize
 from typing import Generic, TypeVar
 
-from shmbuf import PeerDied
-
-from ._native import PickledBatch, RawQueue
+from ._native import PickledBatch, RawQueue, last_error
 from ._pickling import pack, unpack_first
 
 T = TypeVar("T")
 
 _LARGEST_MAXSIZE = 2**31 - 1
 
-# A wait with no timeout asks, after this long, whether anyone is left to end it.
+# A wait with no timeout asks, after this long, whether anyone is left to end it. While other
+# threads might, it asks less and less often, so that `shmbuf ls` sees one long wait.
 _CHECK_SECONDS = 0.25
+_LONGEST_CHECK_SECONDS = 8
 
 # Items that a `get` had taken when an exception cut it short. The next one returns them.
 _undelivered: dict[RawQueue, list[PickledBatch]] = collections.defaultdict(list)
@@ -40,17 +40,9 @@ def _requeue_at_exit(pid: int) -> None:
     Finalize(None, _requeue, exitpriority=0)  # atexit's functions do not run in a child
 
 
-def _await_change(raw: RawQueue, for_room: bool) -> None:
-    """Go on with a long wait, unless another thread could end it."""
-    pid = raw.wait_as_sole_user(for_room) if threading.active_count() == 1 else None
-    if pid is None:
-        return
-    state, role = ("full", "consumer") if for_room else ("empty", "producer")
-    known = pid not in (0, os.getpid())
-    last = f"; the last was pid {pid}" if known else ""
-    error = PeerDied(f"the queue is {state}, and no {role} is left{last}")
-    error.pid = pid if known else None
-    raise error
+def _is_sole_user() -> bool:
+    """Another thread could end a wait that no process can."""
+    return threading.active_count() == 1
 
 
 class Queue(Generic[T]):
@@ -71,23 +63,26 @@ class Queue(Generic[T]):
         return self._raw
 
     def put(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
-        """Add a snapshot of `obj`, unless this raises: `queue.Full` if no room comes in time."""
-        raw = self._open()
+        """Add a snapshot of `obj`, unless this raises.
 
-        # With `<<` for `raw.put`, no signal handler can raise here once the item is in.
+        It raises `queue.Full` if no room comes in time, and MemoryError if none can come.
+        """
+        raw, seconds = self._open(), _CHECK_SECONDS
+
+        # With `<<` for a call, no signal handler can raise here once the item is in.
         if block and timeout is None:
-            batch = pack(obj, True)
-            while not raw << (batch, _CHECK_SECONDS):
-                _await_change(raw, for_room=True)
+            batch, alone = pack(obj, True), False
+            while not raw << (batch, -1 if alone else seconds, alone):
+                alone, seconds = _is_sole_user(), min(2 * seconds, _LONGEST_CHECK_SECONDS)
             return
 
         # Packing a shared tensor or a pipe opens a descriptor, which only a consumer closes.
         seconds = max(timeout, 0) if block and timeout else 0
         end = time.monotonic() + seconds
         if not raw.has_room(seconds):
-            raise queue.Full
-        if not raw << (pack(obj, True), max(end - time.monotonic(), 0)):
-            raise queue.Full
+            raise queue.Full(last_error())
+        if not raw << (pack(obj, True), max(end - time.monotonic(), 0), False):
+            raise queue.Full(last_error())
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
         """Take the oldest item. Raises `queue.Empty` if none comes in time."""
@@ -98,10 +93,13 @@ class Queue(Generic[T]):
                 taken = _undelivered[raw]
                 del _undelivered[raw]
             elif block and timeout is None:
-                while not raw.get(taken, _CHECK_SECONDS):
-                    _await_change(raw, for_room=False)
+                seconds = _CHECK_SECONDS
+                while not raw.get(taken, seconds):
+                    seconds = min(2 * seconds, _LONGEST_CHECK_SECONDS)
+                    if _is_sole_user():
+                        raw.wait_as_sole_user()
             elif not raw.get(taken, max(timeout, 0) if block and timeout else 0):
-                raise queue.Empty
+                raise queue.Empty(last_error()) if block else queue.Empty
             item: T = unpack_first(taken)
         finally:
             if taken:

@@ -31,7 +31,6 @@ _GREATEST_DEPTH = 16384
 
 # The prefetch factor is what bounds the queues of indices and of spilled batches.
 _NO_BUDGET = 2**62
-_SPILL_CACHE = 256 * 2**20
 
 
 class _Tasks:
@@ -40,8 +39,8 @@ class _Tasks:
     process: BaseProcess
 
     def __init__(self) -> None:
-        self.indices = _native.RawQueue(0, _NO_BUDGET)
-        self.spill = _native.RawQueue(0, _NO_BUDGET, _SPILL_CACHE)
+        self.indices = _native.RawQueue(0, _NO_BUDGET, gpu_fd=-1)
+        self.spill = _native.RawQueue(0, _NO_BUDGET, gpu_fd=-1)
         self.dismissed = False
         self._trainer = os.getpid()
 
@@ -50,7 +49,7 @@ class _Tasks:
         if task is None and os.getpid() != self._trainer:
             return
         self.dismissed = task is None
-        self.indices.put(pack_task(task), 0)
+        self.indices.requeue(pack_task(task))
 
     def cancel_join_thread(self) -> None:
         pass

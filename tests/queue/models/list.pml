@@ -1,7 +1,7 @@
 /*
- * The list of items and who owns its blocks: append(), take_first() and reclaim(). Every process
- * makes any puts and gets, and may die at any step. Blocks are recycled at once, lowest first. The
- * code's atomics are sequentially consistent, so there are no store buffers.
+ * The list of items and who owns its blocks: list_append(), take_first() and reclaim_block(). Every
+ * process makes any puts and gets, and may die at any step. Blocks are recycled at once, lowest
+ * first. The code's atomics are sequentially consistent, so there are no store buffers.
  */
 #define LINKS_HAVE_NO_POSITION 1
 #define OWNER_CHANGES_AFTER_LINKING 2
@@ -151,12 +151,12 @@ inline get() {
 		:: else
 		fi
 	od;
+	atomic { assert(BLOCK(tail) != BLOCK(link)); owner[BLOCK(link)] = FREE };
 	atomic {
 		mine = (flaw == ITEM_READ_AFTER_THE_HEAD_MOVED -> item[BLOCK(after)] : mine);
 		assert(number[mine] == expected);
 		owner[mine] = LEASE(me)
 	};
-	atomic { assert(BLOCK(tail) != BLOCK(link)); owner[BLOCK(link)] = FREE };
 	atomic { assert(number[mine] == expected); release(mine, LEASE(me)) }
 }
 
@@ -180,7 +180,7 @@ finished:	atomic {
 
 byte block;
 
-/* The death of process 0, and reclaim() at any moment. */
+/* The death of process 0, and reclaiming at any moment. */
 proctype environment() {
 	do
 	:: timeout

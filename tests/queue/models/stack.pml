@@ -1,6 +1,6 @@
 /*
- * A stack of free blocks: push(), pop(), and reclaim() by several processes at once. No block may
- * be in use twice. A death is a process that takes no further step, which the search includes.
+ * A stack of free blocks: push(), pop(), and reclaim_block() by several processes at once. No
+ * block may be in use twice. A death is a process that takes no further step, as the search allows.
  */
 #define TOP_HAS_NO_TAG 1
 #define RECLAIM_STORES_WITHOUT_COMPARING 2

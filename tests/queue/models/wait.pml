@@ -1,5 +1,5 @@
 /*
- * Waiting for an item: await_move(), wake_waiters(), and the verdict that no producer is left. No
+ * Waiting for an item: list_sleep(), list_wake(), and the verdict that no producer is left. No
  * sleep times out while the producer lives, so that a lost wake-up shows.
  */
 #define LINK_NOT_READ_BEFORE_SLEEPING 1

@@ -1,0 +1,46 @@
+/* What queue.c, put.c and get.c share. */
+#ifndef IPC_QUEUE_QUEUE_PRIVATE_H
+#define IPC_QUEUE_QUEUE_PRIVATE_H
+
+#include <shmbuf/queue.h>
+
+#include "ipc/common/spin.h"
+#include "ipc/queue/item.h"
+#include "ipc/queue/list.h"
+#include "shmbuf/base/progress.h"
+#include "shmbuf/status/status.h"
+
+struct shmbuf_queue {
+	struct arena *arena;
+	struct root *root;
+	struct queue_gpu gpu;
+	struct spin_history spins;
+	_Atomic pid_t consumer_thread; /* the last of this process to call get */
+	_Atomic uint32_t upkeep_stamp; /* a forked child adds the task anew */
+	struct progress_task upkeep;
+};
+
+/* One call's waiting. End `shown` before the call returns. */
+struct queue_wait {
+	struct deadline deadline;
+	struct status_wait shown;
+};
+
+/* Call first in a put, get or wait. */
+int queue_enter(struct shmbuf_queue *queue);
+
+/* Reclaim what dead processes left, and give idle memory back: all of it, if `urgent`. */
+void queue_upkeep(struct shmbuf_queue *queue, bool urgent);
+
+/* Wait until the end's link is not `seen`. May return early. */
+int queue_await_move(struct shmbuf_queue *queue, struct end *end, uint64_t seen,
+		     struct queue_wait *wait);
+
+/* Records "the queue is empty" or "full", `verdict`, and who last moved the end. */
+int queue_fail_waiting(const struct shmbuf_queue *queue, const struct end *end, int code,
+		       const char *verdict);
+
+/* Whether a thread of this process other than the caller takes items. */
+bool queue_has_consumer_thread(const struct shmbuf_queue *queue);
+
+#endif
