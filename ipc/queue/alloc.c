@@ -75,14 +75,20 @@ static int pop_cached(struct arena *arena, unsigned size_class, struct arena_blo
 void arena_decommit(struct arena *arena, const struct arena_block *unit)
 {
 	uint64_t committed = atomic_exchange(&unit->state->committed, 0);
+	int failed = madvise(unit->data, unit->capacity, MADV_REMOVE);
 
 	/* Locked pages cannot be removed, and after mlockall() all are. */
-	if (madvise(unit->data, unit->capacity, MADV_REMOVE)) {
+	if (failed) {
 		munlock(unit->data, unit->capacity);
-		madvise(unit->data, unit->capacity, MADV_REMOVE);
+		failed = madvise(unit->data, unit->capacity, MADV_REMOVE);
 	}
 	arena->header->committed -= (int64_t)committed;
-	push(&shared_class(arena, unit->id)->decommitted, unit->id, unit->state);
+
+	/* A sweep tries again, unless the kernel never removes pages. */
+	if (failed && errno == ENOMEM)
+		arena->header->sweep_wanted = true;
+	else
+		push(&shared_class(arena, unit->id)->decommitted, unit->id, unit->state);
 }
 
 void arena_free(struct arena *arena, const struct arena_block *block)

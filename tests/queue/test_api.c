@@ -93,8 +93,6 @@ TEST(bad_arguments_are_refused_and_add_nothing)
 					   &(struct shmbuf_queue_put_options){ .reserved[0] = 1 },
 					   0),
 		     ENOTSUP, "reserved");
-	entries[0].tensor.device = SHMBUF_CUDA(63);
-	assert_fails(shmbuf_queue_put(queue, &message, 0), ENODEV, "");
 	audit(queue);
 	shmbuf_queue_close(queue);
 

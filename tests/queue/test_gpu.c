@@ -147,6 +147,9 @@ static void a_message_mixes_devices_layouts_and_codecs(void)
 	open_queue(0);
 	entries[2].tensor.shape[0] = entries[2].tensor.strides[0] = 2;
 	assert_ok(shmbuf_encode(&entries[4].tensor, &entries[1].tensor, "fp16", NULL));
+	entries[3].tensor.device = SHMBUF_CUDA(63);
+	assert_fails(shmbuf_queue_put(queue, &sent, 0), ENODEV, "63");
+	entries[3].tensor.device = GPU0;
 	assert_ok(shmbuf_queue_put(queue, &sent, 0));
 	assert_ok(shmbuf_queue_get(queue, &got, 0));
 	assert_ok(shmbuf_queue_requeue(queue, &got));
