@@ -17,8 +17,9 @@
 #define STATUS_NAME "shmbuf-status"
 #define SEGMENT_NAME "shmbuf-segment"
 #define LINK_NAME "shmbuf-link"
-#define QUEUE_NAME "shmbuf-queue" /* has no owner; those who have it are found by its descriptor   \
-				   */
+#define QUEUE_NAME                                                                                 \
+	"shmbuf-queue" /* has no owner; those who have it are found by its descriptor              \
+			*/
 #define STATUS_MAGIC UINT64_C(0x5441545346554253) /* "SBUFSTAT" */
 #define STATUS_VERSION 2
 #define STATUS_RECORD_SIZE 256

@@ -9,6 +9,13 @@
 
 #define RECORDS_PER_READ 128
 
+/* A reader would take one layout for another, and so a label for a device. */
+_Static_assert(STATUS_VERSION == 2 && sizeof(struct status_pool) == 96 &&
+		       sizeof(struct status_segment) == 96 && sizeof(struct status_buffer) == 248 &&
+		       sizeof(struct status_channel) == 216 && sizeof(struct status_link) == 88 &&
+		       sizeof(struct status_rank) == 248 && sizeof(struct status_queue_wait) == 24,
+	       "a change to a record needs a new STATUS_VERSION");
+
 #define COPY_TEXT(to, from) memcpy(to, from, strnlen(from, MIN(sizeof(to), sizeof(from)) - 1))
 
 static bool read_records(int fd, struct status_record *out, size_t first, size_t count)
@@ -102,9 +109,11 @@ static void *decode_segment(const struct decoder *decoder, uint32_t index)
 {
 	const struct status_segment *from = &decoder->page->records[index].segment;
 	struct shmbuf_status_segment *segment = NEXT_ITEM(decoder->status->segments);
+	const struct shmbuf_status_pool *pool = object_at(decoder, from->pool, STATUS_POOL);
 
 	*segment = (struct shmbuf_status_segment){
-		.pool = object_at(decoder, from->pool, STATUS_POOL),
+		/* One that waits for a GPU can outlive its pool, whose record is then reused. */
+		.pool = pool && pool->device == from->device ? pool : NULL,
 		.id = from->id,
 		.size = from->size,
 		.live = MIN(from->live, from->size),

@@ -80,8 +80,8 @@ int shmbuf_status_open(const struct shmbuf_status *status, int fd, uint64_t id)
 struct scan {
 	struct shmbuf_status *status;
 	bool is_segment[TRACKED_FDS];
-	SHMBUF_STATUS_LIST(int) sockets;
-	bool forked; /* and has not called exec since */
+	SHMBUF_STATUS_LIST(int) sockets, segments; /* descriptors; the segments only in part */
+	bool forked;				   /* and has not called exec since */
 };
 
 static int read_identity(struct scan *scan)
@@ -169,14 +169,17 @@ static int read_descriptor(struct scan *scan, int folder, const char *number)
 		return add_file(scan, (struct shmbuf_status_file){ SHMBUF_SHARED_QUEUE,
 								   atoi(number), info.st_ino,
 								   info.st_blocks * S_BLKSIZE });
-	if (strncmp(target, "socket:", strlen("socket:")) != 0)
+
+	bool is_segment = !strcmp(target, MEMFD(SEGMENT_NAME));
+
+	if (!is_segment && strncmp(target, "socket:", strlen("socket:")) != 0)
 		return 0;
 
-	int *socket = ADD_ITEM(scan->sockets);
+	int *added = is_segment ? ADD_ITEM(scan->segments) : ADD_ITEM(scan->sockets);
 
-	if (!socket)
+	if (!added)
 		return -ENOMEM;
-	*socket = atoi(number);
+	*added = atoi(number);
 	return 0;
 }
 
@@ -264,15 +267,37 @@ static int read_mappings(struct scan *scan)
 	return err;
 }
 
-/* A running process that waits on all its channels reads their sockets at once, and has none. */
+/* A pool watches each segment that counts as dropped through a read-only descriptor. */
+static int find_dropped_segments(struct scan *scan)
+{
+	bool has_some = false;
+	int err = 0;
+
+	for (size_t i = 0; i < scan->status->pools.count; i++)
+		has_some |= scan->status->pools.items[i].dropped != 0;
+	for (size_t i = 0; has_some && i < scan->segments.count && !err; i++) {
+		struct shmbuf_status_file file = { SHMBUF_SHARED_SEGMENT, scan->segments.items[i],
+						   .removed = true };
+		struct stat link, info;
+		char path[64];
+
+		snprintf(path, sizeof(path), "/proc/%d/fd/%d", scan->status->pid, file.fd);
+		if (lstat(path, &link) || link.st_mode & S_IWUSR || stat(path, &info))
+			continue;
+		file.id = info.st_ino;
+		file.size = info.st_blocks * S_BLKSIZE;
+		err = add_file(scan, file);
+	}
+	return err;
+}
+
+/* Unless a process is stopped, its progress thread reads its sockets at once. */
 static void count_queued_fds(const struct scan *scan)
 {
 	static const char key[] = "scm_fds:";
 	struct shmbuf_status *status = scan->status;
-	bool may_have_some = false;
+	bool may_have_some = status->stopped && (status->channels.count || status->ranks.count);
 
-	for (size_t i = 0; i < status->channels.count; i++)
-		may_have_some |= status->stopped || !status->channels.items[i].waiting;
 	for (size_t i = 0; may_have_some && i < scan->sockets.count; i++) {
 		char text[256];
 
@@ -306,6 +331,8 @@ static int scan_process(struct scan *scan, unsigned flags)
 	if (err || descriptors < 0)
 		return err ? err : descriptors;
 	err = pages_decode(status, flags);
+	if (!err)
+		err = find_dropped_segments(scan);
 	if (err)
 		return err;
 	count_queued_fds(scan);
@@ -329,6 +356,7 @@ static int read_status(struct shmbuf_status *status, unsigned flags)
 	int err = scan_process(&scan, flags);
 
 	free(scan.sockets.items);
+	free(scan.segments.items);
 	return err;
 }
 

@@ -113,8 +113,91 @@ def test_a_block_whose_borrower_died_is_retired(cli, lent):
         except shmbuf.PeerDied:
             pass
     """)
-    pools = {row["label"]: row for row in rows(cli.json("ls"), "pools", "owner", sender.pid)}
-    assert [pools["tight"][key] for key in ("live", "idle", "retired")] == [256, 0, 2 * MIB - 256]
+
+    def figures():
+        [pool] = [p for p in cli.json("ls", "--pid", sender.pid)["pools"] if p["label"] == "tight"]
+        return [pool[key] for key in ("size", "live", "idle", "retired")]
+
+    # All but the page with the two blocks goes back to the kernel.
+    page = os.sysconf("SC_PAGESIZE")
+    cli.until(lambda: figures() == [page, 256, 0, page - 256])
+    assert sender("s = tight.stats(); answer = [s.size, s.live, s.idle, s.retired]") == figures()
+
+
+def test_a_segment_whose_pages_were_freed_is_in_no_figure(cli, pair):
+    sender, listener = pair
+    sender("pool = shmbuf.Pool('p'); channel.send(shmbuf.zeros(8 << 20, 'uint8', pool=pool))")
+    listener("channel.recv().release()")
+    cli.stop(listener.pid)
+    sender("pool.trim()")
+    [segment] = cli.json("inspect", listener.pid)["segments"]
+    assert (segment["size"], segment["released"]) == (0, 8 * MIB)
+    report = cli.json("ls", "--pid", listener.pid)
+    assert report["orphans"] == [] and report["totals"]["host"] == 0
+    assert report["processes"][0]["keeps_alive"] == 0
+
+
+def test_a_dropped_segment_counts_once_and_its_keeper_is_named(cli, interpreter, name):
+    listener = interpreter(f"channel = shmbuf.listen({name!r})")
+    sender = interpreter(f"""
+        pool = shmbuf.Pool({name!r})
+        with shmbuf.connect({name!r}) as channel:
+            channel.send(shmbuf.zeros(4 << 20, "uint8", pool=pool))
+    """)
+    child = listener("""
+        import time
+        message = channel.recv()
+        answer = os.fork()
+        if not answer:
+            time.sleep(120)
+            os._exit(0)
+    """)
+    try:
+        listener.kill()
+        report = cli.until(lambda: (r := cli.json("ls", "--pid", sender.pid))["dropped"] and r)
+        [pool], [dropped] = report["pools"], report["dropped"]
+        assert pool["size"] == pool["retired"] == pool["dropped"] == dropped["size"] == 4 * MIB
+        assert sender("answer = pool.stats().size") == report["totals"]["host"] == 4 * MIB
+        assert pids(dropped["kept_alive_by"]) == [child] and orphans_kept_by(cli, child) == []
+        assert re.search(rf"{dropped['id']} +4 MiB .*\[{child}\]", cli("ls"))
+    finally:
+        os.kill(child, signal.SIGKILL)
+    cli.until(lambda: not cli.json("ls", "--pid", sender.pid)["totals"]["host"])
+
+
+def test_idle_memory_counts_in_the_order_of_holders(cli, interpreter, name):
+    holder = interpreter(f"x = shmbuf.empty(1 << 20, 'uint8', pool=shmbuf.Pool({name!r}))")
+    idler = interpreter(f"""
+        pool = shmbuf.Pool({name!r}, cache_limit=1 << 30)
+        shmbuf.empty(8 << 20, "uint8", pool=pool)
+    """)
+    first, second = cli.json("ls", "--name", name)["processes"]
+    assert pids([first, second]) == [idler.pid, holder.pid]
+    assert (first["holds"], first["idle"], second["holds"]) == (0, 8 * MIB, MIB)
+
+
+def test_ls_filters_by_pid_user_and_name(cli, lent, interpreter, name):
+    sender, listener = lent
+    other = interpreter(f"channel = shmbuf.listen('{name}-other'); x = shmbuf.zeros(1)")
+    np.save("x.npy", np.ones(3))
+    cli("put", f"{name}-entry", "x.npy")
+
+    def found(*filters):
+        report = cli.json("ls", *filters)
+        return sorted(pids(report["processes"])), [row["name"] for row in report["entries"]]
+
+    assert found("--pid", sender.pid) == ([sender.pid], [])
+    assert found("--name", name) == (sorted([sender.pid, listener.pid]), [])
+    assert found("--name", f"{name}-*") == ([other.pid], [f"{name}-entry"])
+    assert found("--name", name, "--pid", other.pid) == ([], [])
+    assert found("--name", f"{name}*", "--user", os.geteuid() + 1) == ([], [])
+    report = cli.json("ls", "--pid", other.pid, "--user", os.geteuid())
+    [process] = report["processes"]
+    assert process["uid"] == os.geteuid() and report["totals"]["host"] == 2 * MIB
+    assert found("--name", f"{name}-e*", "--user", process["user"]) == ([], [f"{name}-entry"])
+    assert re.search(rf"{other.pid} +{process['user']} ", cli("ls"))
+    assert cli("completion", "--", "ls", "--pid", other.pid).split() == [str(other.pid)]
+    assert "user's name" in cli.error("ls", "--user", "no one at all", status=2)
 
 
 def test_figures_hold_while_a_process_is_in_mid_update(cli, interpreter):
@@ -294,6 +377,7 @@ def test_names_stay_text_in_every_output(cli, interpreter, name):
     sample = re.compile(r'shmbuf_\w+(\{(\w+="([^"\\\n]|\\[\\"n])*",?)+\})? [\d.e+-]+')
     lines = [line for line in cli("ls", "--prometheus").split("\n") if line[:1] not in ("#", "")]
     assert all(sample.fullmatch(line) for line in lines)
+    assert "(null)" not in cli("ls", "--prometheus")
     assert len({line.rsplit(" ", 1)[0] for line in lines}) == len(lines)
     label = 'label="q\\"\\\\ \x1b[2J\\né漢",device="cpu"} 256'
     assert any(line.startswith("shmbuf_pool_live_bytes") and label in line for line in lines)

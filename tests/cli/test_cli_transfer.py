@@ -501,3 +501,68 @@ def test_a_npy_takes_the_tensor_of_a_message_with_meta(cli, name, options):
     cli("send", name, "x.safetensors")
     assert b"holds no meta" in receiver.communicate(timeout=60)[1] and not receiver.returncode
     assert np.load("y.0.npy" if "--numbered" in options else "y.npy").tolist() == list(range(5))
+
+
+def test_recv_taps_a_broadcast_and_leaves_it_running(cli, name):
+    with shmbuf.listen(name) as publisher, shmbuf.connect(name) as subscriber:
+        tap = cli.start("recv", name, "--connect", "--count", 1, "-o", "x.npy")
+        publisher.wait_peers(2, timeout=60)
+        for step in range(2):
+            publisher.send(np.full(3, step))
+        cli.succeeds(tap)
+        publisher.send(np.full(3, 2))
+        assert [subscriber.recv(timeout=60).tensor.tolist()[0] for _ in range(3)] == [0, 1, 2]
+        assert np.load("x.npy").tolist() == [0, 0, 0]
+
+
+def test_a_tap_ends_with_the_stream(cli, name):
+    tap = cli.start("recv", name, "--connect")
+    with shmbuf.listen(name) as publisher:
+        for _ in range(2):
+            publisher.send(np.ones(3), timeout=60)
+    assert cli.succeeds(tap).count(b"message ") == 2
+    assert "--senders" in cli.error("recv", name, "--connect", "--senders", 1, status=2)
+
+
+def test_a_tap_takes_no_job_from_a_work_queue(cli, name):
+    with shmbuf.listen(name, mode="share"):
+        assert "from its workers" in cli.error("recv", name, "--connect")
+
+
+@pytest.mark.parametrize(
+    "source", ["files", "one file", "stream", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_send_waits_at_the_budget(cli, name, source, request):
+    """Each message has two tensors, so that the pool also fills in the middle of one."""
+    env, options, files = {"SHMBUF_BUDGET": "8M"}, ["--codec", "bf16"], []
+    for step in range(8):
+        files.append(f"{step}.shmbuf")
+        shmbuf.save(files[-1], {key: np.full(600_000, step, np.float32) for key in "ab"})
+    with open("all.shmbuf", "wb") as joined:
+        for file in files:
+            with open(file, "rb") as part:
+                joined.write(part.read())
+    gpu = request.getfixturevalue("gpu_env") if source == "gpu" else {}
+    options += ["--device", 0] if gpu else []
+    files = {"one file": ["all.shmbuf"], "stream": ["-"]}.get(source, files)
+
+    def send(*more):
+        with open("all.shmbuf", "rb") as stream:
+            return cli.start("send", name, *files, *options, *more, env=env | gpu, stdin=stream)
+
+    receiver = cli.listen(name, "--senders", 1, "--numbered", "-o", "x.safetensors", env=gpu)
+    cli.stop(receiver.pid)
+    assert "waiting for memory" in cli.fails(send("--timeout", 0.2))
+    receiver.kill()
+    receiver.wait()
+
+    receiver = cli.listen(name, "--senders", 1, "--numbered", "-o", "x.safetensors", env=gpu)
+    cli.stop(receiver.pid)
+    sender = send()
+    cli.until(lambda: cli.json("ls", "--pid", sender.pid)["totals"]["live"] >= 4_800_000)
+    os.kill(receiver.pid, signal.SIGCONT)
+    cli.succeeds(sender)
+    cli.succeeds(receiver)
+    for step in range(8):
+        loaded = shmbuf.load(f"x.{step}.safetensors")
+        assert all((np.asarray(loaded[key]) == step).all() for key in "ab")

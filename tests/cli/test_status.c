@@ -171,6 +171,30 @@ TEST(the_probe_follows_the_wait_setting)
 	assert_reserved_is_zero(&host);
 }
 
+TEST(a_snapshot_has_the_user_and_each_rank)
+{
+	struct shmbuf_status status;
+	struct shmbuf_group *group;
+
+	assert_ok(shmbuf_group_join("alone", 0, 1, 0, &group));
+	assert_ok(shmbuf_group_barrier(group, 0));
+	assert_ok(shmbuf_status_read(getpid(), 0, &status));
+	assert_int_equal(status.user, geteuid());
+	assert_int_equal(status.ranks.count, 1);
+
+	const struct shmbuf_status_rank *rank = status.ranks.items;
+
+	assert_string_equal(rank->name, "alone");
+	assert_true(rank->group && rank->size == 1 && rank->calls == 1 && !rank->awaited);
+	assert_int_equal(rank->lost_rank, -1);
+	assert_reserved_is_zero(rank);
+	shmbuf_status_release(&status);
+	shmbuf_group_close(group);
+	assert_ok(shmbuf_status_read(getpid(), 0, &status));
+	assert_int_equal(status.ranks.count, 0);
+	shmbuf_status_release(&status);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -178,6 +202,7 @@ int main(void)
 		cmocka_unit_test(a_survey_shows_both_ends_of_a_link_to_a_stopped_process),
 		cmocka_unit_test(failures_name_their_cause),
 		cmocka_unit_test(the_probe_follows_the_wait_setting),
+		cmocka_unit_test(a_snapshot_has_the_user_and_each_rank),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -10,6 +10,7 @@ enum option_id {
 	OPTION_END,
 	OPTION_BATCH,
 	OPTION_CODEC,
+	OPTION_CONNECT,
 	OPTION_COUNT,
 	OPTION_DEVICE,
 	OPTION_DTYPE,
@@ -19,9 +20,11 @@ enum option_id {
 	OPTION_JSON,
 	OPTION_KEEP_GOING,
 	OPTION_MAN,
+	OPTION_NAME,
 	OPTION_NODE,
 	OPTION_NUMBERED,
 	OPTION_OUTPUT,
+	OPTION_PID,
 	OPTION_PRODUCERS,
 	OPTION_PROMETHEUS,
 	OPTION_REDUCE,
@@ -29,6 +32,7 @@ enum option_id {
 	OPTION_STATS,
 	OPTION_TENSOR,
 	OPTION_TIMEOUT,
+	OPTION_USER,
 	OPTION_VERBOSE,
 	OPTION_WAIT,
 	OPTION_HELP,
@@ -48,8 +52,9 @@ struct request {
 	char **operands;
 	size_t operand_count;
 	bool has[OPTION_KINDS];
-	const char *codec, *output, *tensor;
-	uint64_t count, producers, senders;
+	const char *codec, *name, *output, *tensor;
+	uint64_t count, pid, producers, senders;
+	uid_t user;
 	int device, node;
 	enum shmbuf_placement placement;
 	enum shmbuf_dtype dtype;
@@ -63,12 +68,13 @@ enum operand_kind {
 	OPERAND_NONE,
 	OPERAND_FILE,
 	OPERAND_CHANNEL,
+	OPERAND_TRAFFIC, /* a channel, a group or a queue */
 	OPERAND_ENTRY,
 	OPERAND_ANYTHING,
 	OPERAND_COMMAND,
 };
 
-#define MAX_OPTIONS 14
+#define MAX_OPTIONS 15
 
 struct command {
 	const char *name, *operands, *summary;
@@ -122,6 +128,9 @@ int output_end(const char *name, struct shmbuf_file_end *out);
 
 int open_input(const struct request *request, const char *name, struct shmbuf_reader **out);
 int open_output(const struct request *request, const char *name, struct shmbuf_writer **out);
+
+/* For a file that is opened twice. */
+int check_unchanged(const char *path, const struct stat *before);
 
 /* The request's codec, dtype and format, and a progress bar with this label. */
 struct shmbuf_save_options save_options(const struct request *request, const char *label);

@@ -51,6 +51,16 @@ int open_input(const struct request *request, const char *name, struct shmbuf_re
 	return input_end(name, &end) ? -1 : check(shmbuf_reader_open(end, request->timeout, out));
 }
 
+int check_unchanged(const char *path, const struct stat *before)
+{
+	struct stat now;
+
+	if (stat(path, &now) || now.st_ino != before->st_ino || now.st_size != before->st_size ||
+	    memcmp(&now.st_mtim, &before->st_mtim, sizeof(now.st_mtim)) != 0)
+		return refuse("'%s' changed while it was being read", path);
+	return 0;
+}
+
 /* A result has its tensors in the order of its input. */
 static bool have_same_values(const char *input, const char *output,
 			     const struct shmbuf_message *table)

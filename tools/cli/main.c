@@ -4,6 +4,7 @@
 #include <ctype.h>
 #include <getopt.h>
 #include <locale.h>
+#include <pwd.h>
 #include <signal.h>
 
 #define MAX_PRODUCERS 64
@@ -14,6 +15,7 @@
 const struct option_name option_names[OPTION_KINDS] = {
 	[OPTION_BATCH] = { "batch", NULL, 'b' },
 	[OPTION_CODEC] = { "codec", "SPEC", 'c' },
+	[OPTION_CONNECT] = { "connect" },
 	[OPTION_COUNT] = { "count", "N", 'n' },
 	[OPTION_DEVICE] = { "device", "N" },
 	[OPTION_DTYPE] = { "dtype", "TYPE" },
@@ -23,9 +25,11 @@ const struct option_name option_names[OPTION_KINDS] = {
 	[OPTION_JSON] = { "json" },
 	[OPTION_KEEP_GOING] = { "keep-going" },
 	[OPTION_MAN] = { "man" },
+	[OPTION_NAME] = { "name", "NAME" },
 	[OPTION_NODE] = { "node", "NODE" },
 	[OPTION_NUMBERED] = { "numbered" },
 	[OPTION_OUTPUT] = { "output", "FILE", 'o' },
+	[OPTION_PID] = { "pid", "PID", 'p' },
 	[OPTION_PRODUCERS] = { "producers", "N" },
 	[OPTION_PROMETHEUS] = { "prometheus" },
 	[OPTION_REDUCE] = { "reduce", "sum|mean" },
@@ -33,6 +37,7 @@ const struct option_name option_names[OPTION_KINDS] = {
 	[OPTION_STATS] = { "stats" },
 	[OPTION_TENSOR] = { "tensor", "NAME" },
 	[OPTION_TIMEOUT] = { "timeout", "S", 't' },
+	[OPTION_USER] = { "user", "USER", 'u' },
 	[OPTION_VERBOSE] = { "verbose", NULL, 'v' },
 	[OPTION_WAIT] = { "wait" },
 	[OPTION_HELP] = { "help", NULL, 'h' },
@@ -95,6 +100,17 @@ static int parse_node(const char *text, struct request *request)
 	return 0;
 }
 
+static int parse_user(const char *text, uid_t *out)
+{
+	const struct passwd *entry = getpwnam(text);
+	uint64_t uid = entry ? entry->pw_uid : 0;
+
+	if (!entry && (!parse_number(text, &uid) || uid >= (uid_t)-1))
+		return wrong_value(OPTION_USER, text, "a user's name or number");
+	*out = (uid_t)uid;
+	return 0;
+}
+
 static int take_value(struct request *request, enum option_id id, const char *text)
 {
 	switch (id) {
@@ -111,11 +127,16 @@ static int take_value(struct request *request, enum option_id id, const char *te
 		return check(shmbuf_format_parse(text, &request->format));
 	case OPTION_INTERVAL:
 		return parse_seconds(id, text, SHORTEST_INTERVAL, &request->interval);
+	case OPTION_NAME:
+		request->name = text;
+		return 0;
 	case OPTION_NODE:
 		return parse_node(text, request);
 	case OPTION_OUTPUT:
 		request->output = text;
 		return *text ? 0 : wrong_value(id, text, "a file's name");
+	case OPTION_PID:
+		return parse_count(id, text, INT32_MAX, &request->pid);
 	case OPTION_PRODUCERS:
 		return parse_count(id, text, MAX_PRODUCERS, &request->producers);
 	case OPTION_REDUCE:
@@ -130,6 +151,8 @@ static int take_value(struct request *request, enum option_id id, const char *te
 		return 0;
 	case OPTION_TIMEOUT:
 		return parse_seconds(id, text, 0, &request->timeout);
+	case OPTION_USER:
+		return parse_user(text, &request->user);
 	default:
 		return 0;
 	}

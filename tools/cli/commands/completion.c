@@ -1,6 +1,8 @@
 /* completion: the candidates for the last of some words, for the shell. */
 #include "cli/command.h"
 
+#include <pwd.h>
+
 #define EXIT_OFFER_FILES 3
 
 /* A name with control characters is not offered. */
@@ -31,18 +33,46 @@ static void offer_entries(const char *typed)
 	free(entries);
 }
 
-static void offer_live(const char *typed, bool pids)
+enum live_names {
+	LIVE_PIDS = 1 << 0,
+	LIVE_USERS = 1 << 1,
+	LIVE_CHANNELS = 1 << 2,
+	LIVE_GROUPS_AND_QUEUES = 1 << 3,
+	LIVE_QUEUE_NUMBERS = 1 << 4, /* what follows "queue:" */
+};
+
+static void offer_names_of(const char *typed, const struct shmbuf_status *process, unsigned which)
+{
+	const struct passwd *user = which & LIVE_USERS ? getpwuid(process->user) : NULL;
+
+	if (which & LIVE_PIDS)
+		offer(typed, short_format("%d", process->pid).text);
+	if (user)
+		offer(typed, user->pw_name);
+	if (which & LIVE_CHANNELS)
+		FOR_EACH(channel, process->channels)
+			offer(typed, channel->name);
+	if (which & LIVE_GROUPS_AND_QUEUES)
+		FOR_EACH(rank, process->ranks)
+			offer(typed, rank->name);
+	FOR_EACH(file, process->files) {
+		if (file->kind != SHMBUF_SHARED_QUEUE || file->fd < 0)
+			continue;
+		if (which & LIVE_GROUPS_AND_QUEUES)
+			offer(typed, short_format("queue:%" PRIu64, file->id).text);
+		if (which & LIVE_QUEUE_NUMBERS)
+			offer(typed, short_format("%" PRIu64, file->id).text);
+	}
+}
+
+static void offer_live(const char *typed, unsigned which)
 {
 	struct shmbuf_survey survey;
 
 	if (shmbuf_survey_take(0, &survey))
 		return;
-	FOR_EACH(process, survey.processes) {
-		if (pids)
-			offer(typed, short_format("%d", process->pid).text);
-		FOR_EACH(channel, process->channels)
-			offer(typed, channel->name);
-	}
+	FOR_EACH(process, survey.processes)
+		offer_names_of(typed, process, which);
 	shmbuf_survey_release(&survey);
 }
 
@@ -52,8 +82,12 @@ static int offer_operand(const char *typed, enum operand_kind kind)
 		offer_commands(typed);
 	if (kind == OPERAND_ENTRY || kind == OPERAND_ANYTHING)
 		offer_entries(typed);
-	if (kind == OPERAND_CHANNEL || kind == OPERAND_ANYTHING)
-		offer_live(typed, kind == OPERAND_ANYTHING);
+	if (kind == OPERAND_CHANNEL)
+		offer_live(typed, LIVE_CHANNELS);
+	if (kind == OPERAND_TRAFFIC)
+		offer_live(typed, LIVE_CHANNELS | LIVE_GROUPS_AND_QUEUES);
+	if (kind == OPERAND_ANYTHING)
+		offer_live(typed, LIVE_PIDS | LIVE_CHANNELS | LIVE_GROUPS_AND_QUEUES);
 	return kind == OPERAND_FILE || kind == OPERAND_ANYTHING ? EXIT_OFFER_FILES : 0;
 }
 
@@ -70,6 +104,12 @@ static int offer_value(const char *typed, enum option_id id)
 	if (id == OPTION_REDUCE) {
 		offer(typed, "sum");
 		offer(typed, "mean");
+	}
+	if (id == OPTION_PID || id == OPTION_USER)
+		offer_live(typed, id == OPTION_PID ? LIVE_PIDS : LIVE_USERS);
+	if (id == OPTION_NAME) {
+		offer_operand(typed, OPERAND_TRAFFIC);
+		offer_operand(typed, OPERAND_ENTRY);
 	}
 	if (id == OPTION_NODE)
 		offer(typed, "interleave");
@@ -95,8 +135,13 @@ static int offer_argument(const struct command *command, char *const *words, siz
 {
 	const char *typed = words[count - 1];
 	enum option_id pending = OPTION_END;
-	size_t operands = 0;
+	size_t operands = 0, after_colon = strcmp(typed, ":") != 0;
 
+	if (count >= 2 + after_colon && !strcmp(words[count - 1 - after_colon], ":") &&
+	    !strcmp(words[count - 2 - after_colon], "queue")) {
+		offer_live(after_colon ? typed : "", LIVE_QUEUE_NUMBERS);
+		return 0;
+	}
 	for (size_t i = 0; i < count - 1; i++) {
 		if (!strcmp(words[i], ":"))
 			i++;

@@ -27,7 +27,8 @@ static json_t *probe_io_uring(int code)
 	char disabled[8];
 
 	if (!code)
-		return verdict("io_uring", true, json_text("waits and streams use it"), NULL);
+		return verdict("io_uring", true, json_text("the progress thread waits in it"),
+			       NULL);
 	if (!strcmp(getenv("SHMBUF_WAIT") ?: "", "poll"))
 		return io_uring_is_off("SHMBUF_WAIT is set to poll", "unset SHMBUF_WAIT");
 	if (code == ENOTSUP)
@@ -285,7 +286,7 @@ static void print_paths(const json_t *paths)
 	const int column = TITLE_COLUMNS + VERDICT_COLUMNS;
 
 	puts("Fast paths (results are the same without them)");
-	FOR_EACH_RECORD(path, paths) {
+	FOR_EACH_ROW(path, paths) {
 		printf("%-*s%-*s", TITLE_COLUMNS, text_at(path, "name"), VERDICT_COLUMNS,
 		       json_is_true(json_object_get(path, "on")) ? "on" : "off");
 		print_wrapped(stdout, text_at(path, "why"), column);
@@ -344,11 +345,11 @@ static void print_limits(json_t *limits)
 static void print_peer_matrix(const json_t *gpus)
 {
 	printf("\nPeer access (how each row reads each column)\n%-8s", "");
-	FOR_EACH_RECORD(gpu, gpus)
+	FOR_EACH_ROW(gpu, gpus)
 		printf("%12s", text_at(gpu, "device"));
-	FOR_EACH_RECORD(gpu, gpus) {
+	FOR_EACH_ROW(gpu, gpus) {
 		printf("\n%-8s", text_at(gpu, "device"));
-		FOR_EACH_RECORD(access, json_object_get(gpu, "peers"))
+		FOR_EACH_ROW(access, json_object_get(gpu, "peers"))
 			printf("%12s", json_string_value(access));
 	}
 	putchar('\n');

@@ -1,4 +1,4 @@
-/* Takes a listener's messages, up to a count or to the end of the stream. */
+/* Takes a channel's messages, up to a count or to the end of the stream. */
 #include "cli/commands/receive.h"
 
 /* The most messages in one pass over the sums. More would save little, and stall their senders. */
@@ -8,12 +8,42 @@
 #define SHORTEST_BATCH_WAIT 1e-4
 #define LONGEST_BATCH_WAIT 0.5
 
+/* What a tap took from a listener in this mode, no worker would get. */
+static int check_not_shared(const char *name)
+{
+	struct shmbuf_survey survey;
+	bool shares = false;
+
+	if (check(shmbuf_survey_take(0, &survey)))
+		return -1;
+	FOR_EACH(process, survey.processes)
+		FOR_EACH(channel, process->channels)
+			shares |= channel->listener && channel->mode == SHMBUF_SHARE &&
+				  !strcmp(channel->name, name) &&
+				  (process->user == geteuid() || strchr(name, '/'));
+	shmbuf_survey_release(&survey);
+	return shares ? refuse("'%s' shares its messages out, so a tap would take them from its "
+			       "workers",
+			       name)
+		      : 0;
+}
+
+static int open_tap(struct inbox *inbox)
+{
+	if (check_not_shared(inbox->name) ||
+	    check(shmbuf_channel_connect(inbox->name, NULL, inbox->timeout, &inbox->channel)))
+		return -1;
+	return 0;
+}
+
 int inbox_open(struct inbox *inbox)
 {
 	struct shmbuf_channel_options options = { .stay_open = inbox->count && !inbox->senders,
 						  .peers = inbox->senders };
 
 	progress_begin("receiving", PROGRESS_MESSAGES);
+	if (inbox->taps)
+		return open_tap(inbox);
 	return check(shmbuf_channel_listen(inbox->name, &options, &inbox->channel));
 }
 
@@ -75,6 +105,10 @@ enum arrival inbox_next(struct inbox *inbox, double poll, struct shmbuf_message 
 {
 	if (stop_was_requested())
 		return ARRIVAL_FAILED;
+	if (inbox->taps && inbox->count && inbox->taken == inbox->count) {
+		shmbuf_channel_shutdown(inbox->channel);
+		return ARRIVAL_END;
+	}
 	if (inbox->count && inbox->taken == inbox->count)
 		return end_at_count(inbox);
 
@@ -83,7 +117,8 @@ enum arrival inbox_next(struct inbox *inbox, double poll, struct shmbuf_message 
 	if (err && inbox->death)
 		return refuse("%s, after %s had come", inbox->death, tally(inbox).text);
 	if (err == -EPIPE && inbox->count)
-		return refuse("every sender has closed, but only %s came", tally(inbox).text);
+		return refuse("%s has closed, but only %s came",
+			      inbox->taps ? "the listener" : "every sender", tally(inbox).text);
 	if (err == -EPIPE) {
 		shmbuf_channel_shutdown(inbox->channel);
 		return ARRIVAL_END;

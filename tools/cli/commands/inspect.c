@@ -124,7 +124,7 @@ static int add_tensors(struct inspection *inspection)
 	return export_block(request, last);
 }
 
-static void add_traffic(struct inspection *inspection, struct channel_filter filter)
+static void add_traffic(struct inspection *inspection, const struct filter *filter)
 {
 	put(inspection->report, "channels", describe_channels(&inspection->survey, filter));
 	put(inspection->report, "links", describe_flows(&inspection->survey, filter));
@@ -134,18 +134,19 @@ static void add_traffic(struct inspection *inspection, struct channel_filter fil
 static int inspect_process(struct inspection *inspection)
 {
 	const struct survey *survey = &inspection->survey;
-	const struct shmbuf_status *process = inspection->process;
-	json_t *report = inspection->report, *own_row = describe_processes(survey, process);
+	const struct filter *filter = &(struct filter){ inspection->process->pid };
+	json_t *report = inspection->report, *own_row = describe_processes(survey, filter);
 
 	json_object_update(report, json_array_get(own_row, 0));
 	json_decref(own_row);
-	put(report, "pools", describe_pools(survey, process));
+	put(report, "pools", describe_pools(survey, filter));
 	put(report, "segments",
-	    describe_each(survey, SHMBUF_SHARED_SEGMENT, process, describe_segment_fully));
-	put(report, "queues", describe_each(survey, SHMBUF_SHARED_QUEUE, process, describe_queue));
+	    describe_each(survey, SHMBUF_SHARED_SEGMENT, filter, describe_segment_fully));
+	put(report, "queues", describe_each(survey, SHMBUF_SHARED_QUEUE, filter, describe_queue));
 	put(report, "entries",
-	    describe_each(survey, SHMBUF_SHARED_ENTRY, process, describe_mapped_entry));
-	add_traffic(inspection, (struct channel_filter){ .process = process });
+	    describe_each(survey, SHMBUF_SHARED_ENTRY, filter, describe_mapped_entry));
+	put(report, "groups", describe_groups(survey, filter));
+	add_traffic(inspection, filter);
 	return add_tensors(inspection);
 }
 
@@ -156,23 +157,45 @@ static int inspect_segment(struct inspection *inspection)
 	return add_tensors(inspection);
 }
 
+static bool asks_for_tensors(const struct request *request)
+{
+	return request->output || request->tensor || request->has[OPTION_STATS];
+}
+
 static int inspect_queue(struct inspection *inspection)
 {
-	const struct request *request = inspection->request;
 	const struct survey *survey = &inspection->survey;
 	const struct memory *queue =
 		survey_find_memory(survey, SHMBUF_SHARED_QUEUE, inspection->number);
+	struct short_text name = memory_name(queue);
+	json_t *stalls = json_array();
 
-	if (request->output || request->tensor || request->has[OPTION_STATS])
+	put(inspection->report, "stalls", stalls);
+	if (asks_for_tensors(inspection->request))
 		return refuse("a queue's items can be read only by its own processes");
 	json_object_update_new(inspection->report, describe_queue(survey, queue));
+	add_queue_stalls(stalls, survey, &(struct filter){ .name = name.text });
+	return 0;
+}
+
+static int inspect_group(struct inspection *inspection)
+{
+	struct filter filter = { .name = inspection->name };
+	json_t *stalls = json_array();
+
+	put(inspection->report, "name", json_text(inspection->name));
+	put(inspection->report, "groups", describe_groups(&inspection->survey, &filter));
+	put(inspection->report, "stalls", stalls);
+	if (asks_for_tensors(inspection->request))
+		return refuse("a group has no tensors of its own; inspect one of its processes");
+	add_group_stalls(stalls, &inspection->survey, &filter);
 	return 0;
 }
 
 static int inspect_channel(struct inspection *inspection)
 {
 	put(inspection->report, "name", json_text(inspection->name));
-	add_traffic(inspection, (struct channel_filter){ .name = inspection->name });
+	add_traffic(inspection, &(struct filter){ .name = inspection->name });
 	return add_tensors(inspection);
 }
 
@@ -231,19 +254,6 @@ static int add_table(struct inspection *inspection, struct shmbuf_reader *reader
 	return messages < 0 ? -1 : 0;
 }
 
-/* The table was read first, so it must still be that of these values. */
-static int check_unchanged(const struct inspection *inspection)
-{
-	const struct stat *before = &inspection->file;
-	struct stat now;
-
-	if (stat(inspection->path, &now) || now.st_ino != before->st_ino ||
-	    now.st_size != before->st_size ||
-	    memcmp(&now.st_mtim, &before->st_mtim, sizeof(now.st_mtim)) != 0)
-		return refuse("'%s' changed while it was being read", inspection->path);
-	return 0;
-}
-
 /* Holds one tensor at a time. */
 static int add_values(struct inspection *inspection, struct shmbuf_reader *reader)
 {
@@ -262,7 +272,8 @@ static int add_values(struct inspection *inspection, struct shmbuf_reader *reade
 			continue;
 		if (check(shmbuf_reader_read_tensor(reader, entry.name, &options, &entry.tensor)))
 			return -1;
-		err = check_unchanged(inspection);
+		/* The table was read first, so it must still be that of these values. */
+		err = check_unchanged(inspection->path, &inspection->file);
 		if (!err && request->has[OPTION_STATS])
 			add_statistics(json_array_get(rows, row++), &entry.tensor);
 		done += decoded_size(&entry.tensor);
@@ -373,6 +384,14 @@ static bool is_channel(struct inspection *inspection)
 	return false;
 }
 
+static bool is_group(struct inspection *inspection)
+{
+	FOR_EACH(member, inspection->survey.members)
+		if (!strcmp(member->rank->name, inspection->name))
+			return true;
+	return false;
+}
+
 static bool is_entry(struct inspection *inspection)
 {
 	char path[SHMBUF_MAX_STORE_PATH];
@@ -399,6 +418,7 @@ static const struct kind {
 } kinds[] = {
 	{ "process", "pid:", is_process, inspect_process },
 	{ "channel", "channel:", is_channel, inspect_channel },
+	{ "group", "group:", is_group, inspect_group },
 	{ "entry", "entry:", is_entry, inspect_entry },
 	{ "file", "file:", is_file, inspect_file },
 	{ "segment", "segment:", is_segment, inspect_segment, true },
@@ -419,7 +439,8 @@ static void explain_absence(const struct inspection *inspection, const char *ope
 	int err = shmbuf_status_read((pid_t)MIN(inspection->number, INT_MAX), 0, &status);
 
 	if (!err || err == -ESRCH)
-		complain("found no process, segment, channel, stored entry or file called '%s'",
+		complain("found no process, segment, channel, group, queue, stored entry or file "
+			 "called '%s'",
 			 operand);
 	else if (err == -EACCES)
 		complain("%s; %s", shmbuf_last_error(), remedy_for_denial());
@@ -456,6 +477,7 @@ static const struct column fields[] = {
 	{ "id", "id" },
 	{ "pid", "pid", CELL_COUNT },
 	{ "name", "name" },
+	{ "user", "user" },
 	{ "command", "command" },
 	{ "stopped", "stopped" },
 	{ "holds", "holds", CELL_BYTES },
@@ -469,12 +491,20 @@ static const struct column fields[] = {
 	{ "device", "device" },
 	{ "device UUID", "device_uuid" },
 	{ "size", "size", CELL_BYTES },
+	{ "released", "released", CELL_BYTES },
+	{ "budget", "budget", CELL_BYTES },
 	{ "decoded", "decoded_bytes", CELL_BYTES },
 	{ "ratio", "ratio", CELL_FIGURE },
 	{ "live", "live", CELL_BYTES },
 	{ "idle", "idle", CELL_BYTES },
+	{ "on GPUs", "gpu", CELL_BYTES },
 	{ "items", "items", CELL_COUNT },
 	{ "limit", "max_items", CELL_COUNT },
+	{ "last producer", "last_producer", CELL_PROCESSES },
+	{ "last consumer", "last_consumer", CELL_PROCESSES },
+	{ "waiting to put", "waiting_to_put", CELL_PROCESSES },
+	{ "waiting to get", "waiting_to_get", CELL_PROCESSES },
+	{ "waited", "waited_seconds", CELL_SECONDS },
 	{ "retired", "retired" },
 	{ "owner", "owner", CELL_PROCESSES },
 	{ "owner is", "owner_state" },
@@ -496,7 +526,8 @@ static void print_report(const struct request *request, const json_t *report)
 	print_fields(fields, report);
 	if (json_object_get(report, "map"))
 		printf("%-15s " BLOCK_MAP_LEGEND "\n", "");
-	print_sections(stdout, report, "pools segments blocks queues entries channels links", 0);
+	print_sections(stdout, report, "pools segments blocks queues entries channels links groups",
+		       0);
 	if (json_object_get(report, "messages"))
 		puts("\nOnly the first message is shown.");
 	print_sections(stdout, report,
@@ -536,8 +567,8 @@ const struct command inspect_command = {
 	.description =
 		"Shows the tensors of a process, segment, channel, stored entry or file: what they "
 		"are, who holds them and for how long, and where their memory lies. It reads /proc, "
-		"so it works on a stopped process, and disturbs none.\n"
-		"If a word could mean two things, put pid:, segment:, channel:, entry: or file: "
+		"so it works on a stopped process, and disturbs none. Of a group or a queue, it shows who has it and who waits.\n"
+		"If a word could mean two things, put pid:, segment:, channel:, group:, queue:, entry: or file: "
 		"before it. A tensor that is 'in transit' is in a queue, or has been released and "
 		"not yet taken back by its owner.",
 	.examples = "shmbuf inspect model.safetensors --stats\n"

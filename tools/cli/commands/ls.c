@@ -6,22 +6,28 @@ static uint64_t sum_of(const json_t *rows, const char *key)
 {
 	uint64_t sum = 0;
 
-	FOR_EACH_RECORD(row, rows)
+	FOR_EACH_ROW(row, rows)
 		sum += amount_at(row, key);
 	return sum;
+}
+
+static void add_by_device(const json_t *rows, uint64_t *host, uint64_t *gpu)
+{
+	FOR_EACH_ROW(row, rows)
+		*(strcmp(text_at(row, "device"), "cpu") ? gpu : host) += amount_at(row, "size");
 }
 
 static json_t *add_up(const struct survey *survey, const json_t *report)
 {
 	const json_t *pools = json_object_get(report, "pools");
-	uint64_t queued = sum_of(json_object_get(report, "queues"), "size"), host = 0, gpu = 0;
+	const json_t *queues = json_object_get(report, "queues");
+	uint64_t queued = sum_of(queues, "size");
+	uint64_t host = queued, gpu = sum_of(queues, "gpu_in_no_process");
 	json_t *totals = json_object();
 
-	FOR_EACH(memory, survey->memories)
-		if (memory->kind == SHMBUF_SHARED_SEGMENT)
-			*(memory->segment && memory->segment->device ? &gpu : &host) +=
-				memory->size;
-	put(totals, "host", json_amount(host + queued));
+	add_by_device(pools, &host, &gpu);
+	add_by_device(json_object_get(report, "orphans"), &host, &gpu);
+	put(totals, "host", json_amount(host));
 	put(totals, "gpu", json_amount(gpu));
 	put(totals, "stored", json_amount(sum_of(json_object_get(report, "entries"), "size")));
 	put(totals, "live", json_amount(sum_of(pools, "live")));
@@ -33,17 +39,21 @@ static json_t *add_up(const struct survey *survey, const json_t *report)
 	return totals;
 }
 
-static json_t *describe_all(const struct survey *survey)
+static json_t *describe_all(const struct survey *survey, const struct filter *filter)
 {
 	json_t *report = json_object(), *notes = describe_blind_spots(survey);
 
-	put(report, "processes", describe_processes(survey, NULL));
-	put(report, "pools", describe_pools(survey, NULL));
-	put(report, "orphans", describe_each(survey, SHMBUF_SHARED_SEGMENT, NULL, describe_orphan));
-	put(report, "queues", describe_each(survey, SHMBUF_SHARED_QUEUE, NULL, describe_queue));
-	put(report, "entries", describe_entries(survey, notes));
-	put(report, "channels", describe_channels(survey, (struct channel_filter){ 0 }));
-	put(report, "stalls", describe_stalls(survey, (struct channel_filter){ 0 }));
+	put(report, "processes", describe_processes(survey, filter));
+	put(report, "pools", describe_pools(survey, filter));
+	put(report, "orphans",
+	    describe_each(survey, SHMBUF_SHARED_SEGMENT, filter, describe_orphan));
+	put(report, "dropped",
+	    describe_each(survey, SHMBUF_SHARED_SEGMENT, filter, describe_dropped));
+	put(report, "queues", describe_each(survey, SHMBUF_SHARED_QUEUE, filter, describe_queue));
+	put(report, "entries", describe_entries(survey, filter, notes));
+	put(report, "channels", describe_channels(survey, filter));
+	put(report, "groups", describe_groups(survey, filter));
+	put(report, "stalls", describe_stalls(survey, filter));
 	put(report, "not_seen", notes);
 	put(report, "totals", add_up(survey, report));
 	return report;
@@ -58,8 +68,10 @@ static void print_report(const json_t *report)
 	       counted(processes, "process").text, processes == 1 ? "s" : "",
 	       size_text(amount_at(totals, "host")).text, size_text(amount_at(totals, "gpu")).text,
 	       size_text(amount_at(totals, "stored")).text);
-	print_sections(stdout, report,
-		       "processes pools orphans queues entries channels stalls not_seen", 0);
+	print_sections(
+		stdout, report,
+		"processes pools dropped orphans queues entries channels groups stalls not_seen",
+		0);
 }
 
 static int run_ls(const struct request *request)
@@ -67,12 +79,14 @@ static int run_ls(const struct request *request)
 	/* Not freed, since exiting is faster. Static, so that leak checkers still find them. */
 	static struct survey survey;
 	static json_t *volatile report;
+	struct filter filter = { (pid_t)request->pid, request->has[OPTION_USER], request->user,
+				 .pattern = request->name };
 
 	if (request->has[OPTION_JSON] && request->has[OPTION_PROMETHEUS])
 		return misuse("choose one of --json and --prometheus");
 	if (survey_take(&survey, 0))
 		return -1;
-	report = describe_all(&survey);
+	report = describe_all(&survey, &filter);
 	if (request->has[OPTION_JSON])
 		print_json(report);
 	else if (request->has[OPTION_PROMETHEUS])
@@ -87,17 +101,22 @@ const struct command ls_command = {
 	.operands = "",
 	.summary = "show who holds shared memory, and what has stalled",
 	.description =
-		"Lists every process, pool, channel and stored entry that you may see, the largest "
-		"first, and says what you may not. It reads /proc, so it works on stopped "
-		"processes, and disturbs none.\n"
+		"Lists every process, pool, queue, channel, group and stored entry that you may see, "
+		"the largest first, and says what you may not. It reads /proc, so it works on "
+		"stopped processes, and disturbs none.\n"
 		"A process OWNS the segments of its pools. It HOLDS the buffers that it has in "
 		"hand, whether its own or those that it BORROWS, and the segments that it KEEPS "
-		"ALIVE after their owner has gone. In a pool, LIVE bytes are in someone's hands or "
-		"in a queue, IDLE ones are kept for reuse, and RETIRED ones are freed with the rest "
-		"of their segment. The totals count each segment once.",
+		"ALIVE after their owner has let go. In a pool, LIVE bytes are in someone's hands or "
+		"in a queue, IDLE ones are kept for reuse, and RETIRED ones are out of use but not "
+		"yet freed. The totals count each byte once, and only what the filters let through.",
 	.examples = "shmbuf ls\n"
+		    "shmbuf ls --user alice --name 'grads*'\n"
 		    "shmbuf ls --prometheus > shmbuf.tmp && mv shmbuf.tmp shmbuf.prom",
 	.options = {
+		{ OPTION_PID, "only this process" },
+		{ OPTION_USER, "only the processes and entries of this user, by name or number" },
+		{ OPTION_NAME, "only what has this name, or matches this shell pattern: a process, "
+			       "pool, channel, group, queue or entry" },
 		{ OPTION_JSON, "print one JSON object" },
 		{ OPTION_PROMETHEUS, "print metrics for a textfile collector" },
 	},

@@ -32,14 +32,15 @@ int reduction_finish(struct reduction *reduction, struct shmbuf_writer *writer);
 
 void reduction_release(struct reduction *reduction);
 
-/* inbox.c: the messages that a listener is to take. */
+/* inbox.c: the messages that a listener or a tap is to take. */
 
-/* Set the first five fields, and zero the rest. */
+/* Set the first six fields, and zero the rest. */
 struct inbox {
 	const char *name;
 	uint64_t count, senders; /* 0 for any number */
 	double timeout;		 /* for each message */
 	bool keep_going;
+	bool taps; /* connect, and leave the rest of the stream to the other peers */
 
 	struct shmbuf_channel *channel;
 	uint64_t taken;

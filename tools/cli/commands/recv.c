@@ -1,4 +1,4 @@
-/* recv: listens on a channel, and saves, lists or adds up its messages. */
+/* recv: listens on a channel or taps one, and saves, lists or adds up its messages. */
 #include "cli/commands/receive.h"
 
 struct receiver {
@@ -58,6 +58,9 @@ static int prepare_output(struct receiver *receiver)
 						  OPTION_NUMBERED };
 	const struct request *request = receiver->request;
 
+	if (request->has[OPTION_CONNECT] && (request->senders || request->has[OPTION_KEEP_GOING]))
+		return misuse("--connect has one sender, the listener, and so goes with neither "
+			      "--senders nor --keep-going");
 	if (request->has[OPTION_REDUCE] && !request->count && !request->senders)
 		return misuse("--reduce needs --count N or --senders N, to know when it has "
 			      "every message");
@@ -195,7 +198,8 @@ static int run_recv(const struct request *request)
 {
 	struct receiver receiver = { request,
 				     { request->operands[0], request->count, request->senders,
-				       request->timeout, request->has[OPTION_KEEP_GOING] } };
+				       request->timeout, request->has[OPTION_KEEP_GOING],
+				       request->has[OPTION_CONNECT] } };
 	struct inbox *inbox = &receiver.inbox;
 
 	catch_stop_signals();
@@ -225,19 +229,23 @@ const struct command recv_command = {
 		"Listens on the channel NAME until --count messages have come, or --senders senders "
 		"have come and closed, or else until those that have connected so far have closed. "
 		"Without -o it only lists the messages. One past the count is an error.\n"
+		"--connect taps a broadcast instead: it connects as one more peer, and takes what "
+		"the listener sends from then on, until that closes or --count messages have come.\n"
 		"--reduce adds the messages up as they come, tensor by tensor, and needs --count or "
 		"--senders. They must agree in names, shapes and dtypes. The result has the dtype "
 		"that they had before encoding, or --dtype, and must fit it.\n"
 		"Without --reduce or --numbered, only a .shmbuf file or '-' takes several messages. "
 		"The file appears whole or not at all.",
 	.examples = "shmbuf recv grads --count 4 --reduce mean -o mean.safetensors\n"
-		    "shmbuf recv batches --senders 2 --numbered -o batch.npy",
+		    "shmbuf recv batches --senders 2 --numbered -o batch.npy\n"
+		    "shmbuf recv weights --connect --count 1 -o weights.safetensors",
 	.fewest_operands = 1,
 	.most_operands = 1,
 	.first_operand = OPERAND_CHANNEL,
 	.options = {
 		{ OPTION_COUNT, "take N messages, from any number of senders" },
 		{ OPTION_SENDERS, "take every message of N senders" },
+		{ OPTION_CONNECT, "tap the listener on NAME, and do not listen" },
 		{ OPTION_REDUCE, "keep only their sum or mean" },
 		{ OPTION_OUTPUT, "write to FILE, or with '-' to standard output" },
 		{ OPTION_NUMBERED, "write a file for each message: x.0.npy, x.1.npy, ..." },

@@ -1,8 +1,19 @@
-/* send: connects to a channel, and sends the messages of files. */
+/*
+ * send: connects to a channel, and sends the messages of files.
+ *
+ * A message is read straight into the pool, and sent from there with no further copy. But a read
+ * cannot wait for memory, nor go on after a failure. So where earlier messages may fill the pool,
+ * it is read into private memory, and the copy from there waits for the listener.
+ */
 #include "cli/command.h"
 
 /* After so many seconds without a listener, the user is told what the wait is for. */
 #define QUIET_WAIT 1.0
+
+/* A stream is read straight into the pool while at most this part of the budget is in use. */
+#define LITTLE_IN_USE (1.0 / 16)
+
+#define GPU_RETRY_MICROSECONDS 2000
 
 struct sender {
 	const struct request *request;
@@ -62,30 +73,149 @@ static int connect_once(struct sender *sender)
 	return check(shmbuf_channel_connect(name, NULL, request->timeout, &sender->channel));
 }
 
-static int send_message(struct sender *sender, struct shmbuf_message *message)
+static int send_message(struct sender *sender, struct shmbuf_message *message, const char *codec)
 {
 	if (stop_was_requested() || connect_once(sender))
 		return -1;
 	sender->messages++;
-	return check(shmbuf_channel_send(sender->channel, message, NULL, sender->request->timeout));
+	return check(shmbuf_channel_send(sender->channel, message,
+					 &(struct shmbuf_send_options){ .codec = codec },
+					 sender->request->timeout));
+}
+
+/* Replaces the entry's tensor by its payload, or a copy, on the GPU. */
+static int upload_once(const struct sender *sender, struct shmbuf_entry *entry)
+{
+	struct shmbuf_entry copy = { entry->name };
+	struct shmbuf_message encoded = { 0 };
+	int err = shmbuf_tensor_clone(&copy.tensor, &entry->tensor, sender->loading.pool, NULL);
+
+	if (!err)
+		err = shmbuf_message_encode(&encoded, &(struct shmbuf_message){ &copy, 1 },
+					    sender->request->codec ?: "raw", sender->loading.pool,
+					    NULL);
+	if (!err) {
+		shmbuf_tensor_release(&entry->tensor);
+		shmbuf_tensor_share(&entry->tensor, &encoded.entries[0].tensor);
+	}
+	shmbuf_message_release(&encoded);
+	shmbuf_tensor_release(&copy.tensor);
+	return err;
+}
+
+/* Waits for as long as the pool has more in use than `own`, the bytes of this message so far. */
+static int upload_tensor(const struct sender *sender, struct shmbuf_entry *entry, uint64_t own)
+{
+	double timeout = sender->request->timeout, start = seconds_now();
+
+	for (;; usleep(GPU_RETRY_MICROSECONDS)) {
+		struct shmbuf_pool_stats stats;
+		int err = shmbuf_channel_flush(sender->channel, 0);
+
+		if ((err != -ETIMEDOUT && check(err)) || stop_was_requested())
+			return -1;
+		if (check(shmbuf_pool_get_stats(sender->loading.pool, &stats)))
+			return -1;
+		err = upload_once(sender, entry);
+		if (err != -ENOMEM || stats.live <= own)
+			return check(err);
+		if (timeout >= 0 && seconds_now() - start >= timeout)
+			return refuse("timed out after %g s, waiting for memory: %s", timeout,
+				      shmbuf_last_error());
+	}
+}
+
+/* The library's send copies a tensor only within its device, so the wait for a GPU's is here. */
+static int send_private(struct sender *sender, struct shmbuf_message *message)
+{
+	uint64_t own = 0;
+
+	if (sender->request->device == SHMBUF_CPU)
+		return send_message(sender, message, sender->request->codec);
+	for (size_t i = 0; i < message->count; i++) {
+		struct shmbuf_entry *entry = &message->entries[i];
+		int err = upload_once(sender, entry);
+
+		if (err == -ENOMEM ? upload_tensor(sender, entry, own) : check(err))
+			return -1;
+		own += roundup(MAX(shmbuf_buffer_size(entry->tensor.buffer), 1), SHMBUF_ALIGNMENT);
+	}
+	return send_message(sender, message, NULL);
+}
+
+static bool pool_is_little_used(struct shmbuf_pool *pool)
+{
+	struct shmbuf_pool_stats stats;
+
+	return shmbuf_pool_get_stats(pool, &stats) || !stats.live ||
+	       (double)(stats.size - stats.idle + stats.largest_segment) <=
+		       (double)stats.budget * LITTLE_IN_USE;
+}
+
+struct input {
+	const char *name;
+	struct stat file;
+	struct shmbuf_reader *reader;
+	uint64_t messages; /* sent so far */
+	bool can_reopen, reopened;
+};
+
+static int reopen_at_message(const struct sender *sender, struct input *input)
+{
+	shmbuf_reader_close(input->reader);
+	input->reader = NULL;
+	input->reopened = true;
+	if (open_input(sender->request, input->name, &input->reader) ||
+	    check_unchanged(input->name, &input->file))
+		return -1;
+	for (uint64_t i = 0; i < input->messages; i++) {
+		struct shmbuf_file_info info;
+
+		if (check(shmbuf_reader_describe(input->reader, &info)))
+			return -1;
+		shmbuf_file_info_release(&info);
+	}
+	return 0;
+}
+
+/* Returns 1 at the end of the input. */
+static int send_next(struct sender *sender, struct input *input)
+{
+	struct shmbuf_load_options privately = { .dtype = sender->loading.dtype,
+						 .mapping = SHMBUF_MAP_NEVER,
+						 .encoded = !sender->loading.codec };
+	bool straight =
+		!sender->messages ||
+		(input->can_reopen ? !input->reopened : pool_is_little_used(sender->loading.pool));
+	struct shmbuf_message message = { 0 };
+	int err = shmbuf_reader_read(input->reader, straight ? &sender->loading : &privately,
+				     &message);
+
+	if (err == -EPIPE)
+		return 1;
+	if (err == -ENOMEM && straight && input->can_reopen && sender->messages)
+		return reopen_at_message(sender, input);
+	if (check(err))
+		return -1;
+	input->messages++;
+	err = straight ? send_message(sender, &message, NULL) : send_private(sender, &message);
+	shmbuf_message_release(&message);
+	return err;
 }
 
 static int send_file(struct sender *sender, const char *name)
 {
-	struct shmbuf_reader *reader = NULL;
-	int err = open_input(sender->request, name, &reader);
+	struct input input = { name };
 
-	while (!err) {
-		struct shmbuf_message message = { 0 };
-		int result = shmbuf_reader_read(reader, &sender->loading, &message);
+	input.can_reopen = !is_standard_stream(name) && !stat(name, &input.file) &&
+			   S_ISREG(input.file.st_mode);
 
-		if (result == -EPIPE)
-			break;
-		err = check(result) ? -1 : send_message(sender, &message);
-		shmbuf_message_release(&message);
-	}
-	shmbuf_reader_close(reader);
-	return err;
+	int result = open_input(sender->request, name, &input.reader);
+
+	while (!result)
+		result = send_next(sender, &input);
+	shmbuf_reader_close(input.reader);
+	return MIN(result, 0);
 }
 
 /* Even without --wait, a loss that is already known is reported. */
@@ -115,7 +245,6 @@ static int run_send(const struct request *request)
 
 	int err = check_files(&sender);
 
-	/* What is read into a pool is sent from there, with no further copy. */
 	if (!err)
 		err = check(device_pool(request->device, &sender.loading.pool));
 	/* A listener that reduces waits for those that have connected, to save a pass. */

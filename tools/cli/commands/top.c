@@ -1,4 +1,5 @@
-/* top: samples the traffic on every link, and shows it on a terminal or as text. */
+/* top: samples the traffic on every link and in every group, and shows it on a terminal or as text.
+ */
 #include "cli/command.h"
 #include "cli/proc/survey.h"
 
@@ -12,6 +13,7 @@
 
 /* Each counter gets a rate, named as it is with "_per_second" after it. */
 static const char *const flow_counters[] = { "messages", "bytes", NULL };
+static const char *const rank_counters[] = { "calls", NULL };
 static const char *const copy_counters[] = { "host_to_host", "host_to_device", "device_to_host",
 					     "device_to_device", NULL };
 
@@ -46,9 +48,9 @@ static void add_rates(json_t *rows, const json_t *earlier_rows, double seconds,
 {
 	json_t *earlier = json_object();
 
-	FOR_EACH_RECORD(row, earlier_rows)
+	FOR_EACH_ROW(row, earlier_rows)
 		json_object_set(earlier, text_at(row, "id"), row);
-	FOR_EACH_RECORD(row, rows) {
+	FOR_EACH_ROW(row, rows) {
 		const json_t *before = json_object_get(earlier, text_at(row, "id"));
 
 		for (const char *const *key = counters; *key; key++) {
@@ -62,21 +64,22 @@ static void add_rates(json_t *rows, const json_t *earlier_rows, double seconds,
 }
 
 /* Replaces `*sample`, which is NULL at first, by the next. */
-static int take_sample(json_t **sample, const char *channel)
+static int take_sample(json_t **sample, const char *name)
 {
-	struct channel_filter filter = { channel };
+	const struct filter *filter = &(struct filter){ .name = name };
 	struct survey survey;
 
 	if (survey_take(&survey, 0))
 		return -1;
 
 	json_t *next = json_object(), *flows = describe_flows(&survey, filter);
-	json_t *copies = describe_copies(&survey);
+	json_t *groups = describe_groups(&survey, filter), *copies = describe_copies(&survey);
 	double now = (double)survey.all.time_ns * 1e-9;
 	double seconds = now - figure_at(*sample, "uptime");
 
 	if (*sample) {
 		add_rates(flows, json_object_get(*sample, "links"), seconds, flow_counters);
+		add_rates(groups, json_object_get(*sample, "groups"), seconds, rank_counters);
 		add_rates(copies, json_object_get(*sample, "copies"), seconds, copy_counters);
 		sort_by_figure(flows, "bytes_per_second");
 		sort_by_figure(copies, "total");
@@ -86,9 +89,8 @@ static int take_sample(json_t **sample, const char *channel)
 	put(next, "uptime", json_real(now));
 	put(next, "processes", json_amount(survey.all.processes.count));
 	put(next, "links", flows);
-	put(next, "queues",
-	    channel ? json_array()
-		    : describe_each(&survey, SHMBUF_SHARED_QUEUE, NULL, describe_queue));
+	put(next, "groups", groups);
+	put(next, "queues", describe_each(&survey, SHMBUF_SHARED_QUEUE, filter, describe_queue));
 	put(next, "copies", copies);
 	put(next, "stalls", describe_stalls(&survey, filter));
 	put(next, "not_seen", describe_blind_spots(&survey));
@@ -108,7 +110,7 @@ static void print_sample(FILE *out, size_t width, const json_t *sample)
 	fprintf(out, "shmbuf top  %s  %s, %s\n", clock,
 		counted(amount_at(sample, "processes"), "process").text,
 		counted(json_array_size(flows), "link").text);
-	print_sections(out, sample, "rates queues copies stalls not_seen", width);
+	print_sections(out, sample, "rates calls queues copies stalls not_seen", width);
 }
 
 static void sleep_for(double seconds)
@@ -118,7 +120,7 @@ static void sleep_for(double seconds)
 	nanosleep(&(struct timespec){ whole, (long)((seconds - (double)whole) * 1e9) }, NULL);
 }
 
-static int run_batch(const struct request *request, const char *channel, double interval,
+static int run_batch(const struct request *request, const char *name, double interval,
 		     json_t **sample)
 {
 	uint64_t count = request->count		      ? request->count
@@ -127,7 +129,7 @@ static int run_batch(const struct request *request, const char *channel, double 
 
 	for (uint64_t done = 0; done < count; done++) {
 		sleep_for(interval);
-		if (take_sample(sample, channel))
+		if (take_sample(sample, name))
 			return -1;
 		if (request->has[OPTION_JSON]) {
 			print_json(*sample);
@@ -222,7 +224,7 @@ static bool show_sample(int *first_line, const json_t *sample, double seconds)
 	return true;
 }
 
-static int run_live(const struct request *request, const char *channel, double interval,
+static int run_live(const struct request *request, const char *name, double interval,
 		    json_t **sample)
 {
 	SCREEN *screen = NULL;
@@ -242,7 +244,7 @@ static int run_live(const struct request *request, const char *channel, double i
 	for (uint64_t done = 0; !err && (!request->count || done <= request->count); done++) {
 		if (!show_sample(&first_line, *sample, interval))
 			break;
-		err = take_sample(sample, channel);
+		err = take_sample(sample, name);
 	}
 	endwin();
 	delscreen(screen);
@@ -251,15 +253,15 @@ static int run_live(const struct request *request, const char *channel, double i
 
 static int run_top(const struct request *request)
 {
-	const char *channel = request->operand_count ? request->operands[0] : NULL;
+	const char *name = request->operand_count ? request->operands[0] : NULL;
 	double interval = request->has[OPTION_INTERVAL] ? request->interval : DEFAULT_INTERVAL;
 	bool live = !request->has[OPTION_BATCH] && !request->has[OPTION_JSON] &&
 		    isatty(STDIN_FILENO) && isatty(STDOUT_FILENO);
 	json_t *sample = NULL;
-	int err = take_sample(&sample, channel);
+	int err = take_sample(&sample, name);
 
 	if (!err)
-		err = (live ? run_live : run_batch)(request, channel, interval, &sample);
+		err = (live ? run_live : run_batch)(request, name, interval, &sample);
 	json_decref(sample);
 	return err;
 }
@@ -267,18 +269,19 @@ static int run_top(const struct request *request)
 const struct command top_command = {
 	.name = "top",
 	.operands = "[NAME]",
-	.summary = "watch the traffic on every link",
+	.summary = "watch the traffic on links, groups and queues",
 	.description =
-		"Shows each link, or those of the channel NAME: its messages and bytes each "
-		"second, its queue, how many times smaller its codec makes them, and which side is "
-		"waiting. A waiting sender has a slow receiver, and a waiting receiver a slow "
-		"sender. Below are the bytes that each process copies.\n"
+		"Shows each link: its messages and bytes each second, its queue, how many times "
+		"smaller its codec makes them, and which side is waiting. A waiting sender has a "
+		"slow receiver, and a waiting receiver a slow sender. Below are each rank of a group "
+		"with its calls each second, each queue, and the bytes that each process copies. "
+		"NAME picks one channel, group or queue:ID.\n"
 		"The arrow and page keys scroll, and q quits. Without a terminal, or with --json, "
 		"it prints one sample, unless --count or --batch asks for more.",
 	.examples = "shmbuf top\n"
 		    "shmbuf top grads --json --count 60 > minute.jsonl",
 	.most_operands = 1,
-	.first_operand = OPERAND_CHANNEL,
+	.first_operand = OPERAND_TRAFFIC,
 	.options = {
 		{ OPTION_BATCH, "print one sample after another, as plain text" },
 		{ OPTION_COUNT, "stop after N samples" },

@@ -88,14 +88,27 @@ static void add_other_stores(json_t *rows, const struct survey *survey, json_t *
 	globfree(&stores);
 }
 
-json_t *describe_entries(const struct survey *survey, json_t *notes)
+static bool is_taken(const struct survey *survey, const struct filter *filter, const json_t *row)
+{
+	const char *name = text_at(row, "name");
+	const json_t *owner = json_object_get(row, "uid");
+
+	FOR_EACH_ROW(mapper, json_object_get(row, "mapped_by"))
+		if (filter_takes(filter, survey_find_process(survey, (int)amount_at(mapper, "pid")),
+				 name))
+			return true;
+	return !filter->pid && filter_matches_name(filter, name) &&
+	       (!filter->has_user || (owner && json_integer_value(owner) == filter->user));
+}
+
+json_t *describe_entries(const struct survey *survey, const struct filter *filter, json_t *notes)
 {
 	bool *listed = NEW_ARRAY(bool, survey->memories.count);
 	json_t *rows = json_array();
 
 	add_own_store(rows, survey, notes);
 	add_other_stores(rows, survey, notes);
-	FOR_EACH_RECORD(row, rows) {
+	FOR_EACH_ROW(row, rows) {
 		const struct memory *memory =
 			survey_find_memory(survey, SHMBUF_SHARED_ENTRY, amount_at(row, "inode"));
 
@@ -106,6 +119,9 @@ json_t *describe_entries(const struct survey *survey, json_t *notes)
 		if (memory->kind == SHMBUF_SHARED_ENTRY && !listed[memory - survey->memories.items])
 			append(rows, describe_mapped_entry(survey, memory));
 	free(listed);
+	for (size_t i = json_array_size(rows); i--;)
+		if (!is_taken(survey, filter, json_array_get(rows, i)))
+			json_array_remove(rows, i);
 	sort_by_figure(rows, "size");
 	return rows;
 }

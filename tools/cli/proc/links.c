@@ -1,16 +1,6 @@
 /* Channels, links and stalls, as rows of a report. */
 #include "cli/proc/survey.h"
 
-/* A shorter wait for room is ordinary back-pressure. */
-#define STALL_SECONDS 1.0
-
-static bool matches(struct channel_filter filter, const struct shmbuf_status *process,
-		    const struct shmbuf_status_channel *channel)
-{
-	return (!filter.name || !strcmp(filter.name, channel->name)) &&
-	       (!filter.process || filter.process == process);
-}
-
 /* A listener that has not accepted the link has no end of it yet, and is found by its pid. */
 static const struct shmbuf_status *peer_of(const struct survey *survey, const struct link_end *end)
 {
@@ -65,14 +55,14 @@ static json_t *describe_channel(const struct survey *survey, const struct shmbuf
 	return row;
 }
 
-json_t *describe_channels(const struct survey *survey, struct channel_filter filter)
+json_t *describe_channels(const struct survey *survey, const struct filter *filter)
 {
 	json_t *rows = json_array();
 	size_t first_end = 0;
 
 	FOR_EACH(process, survey->all.processes) {
 		FOR_EACH(channel, process->channels)
-			if (matches(filter, process, channel))
+			if (filter_takes(filter, process, channel->name))
 				append(rows, describe_channel(survey, process, channel, first_end));
 		first_end += process->links.count;
 	}
@@ -115,7 +105,7 @@ static json_t *describe_flow(const struct survey *survey, const struct link_end 
 	return row;
 }
 
-json_t *describe_flows(const struct survey *survey, struct channel_filter filter)
+json_t *describe_flows(const struct survey *survey, const struct filter *filter)
 {
 	json_t *rows = json_array();
 
@@ -126,8 +116,8 @@ json_t *describe_flows(const struct survey *survey, struct channel_filter filter
 
 		/* A link is described once, from its connecting end if that is visible. */
 		if ((other && end->link->channel->listener) ||
-		    !(matches(filter, end->process, end->link->channel) ||
-		      (other && matches(filter, other->process, other->link->channel))))
+		    !(filter_takes(filter, end->process, end->link->channel->name) ||
+		      (other && filter_takes(filter, other->process, other->link->channel->name))))
 			continue;
 		if (!sends && !receives) {
 			receives = end->link->channel->waiting == SHMBUF_WAIT_MESSAGE;
@@ -139,11 +129,6 @@ json_t *describe_flows(const struct survey *survey, struct channel_filter filter
 			append(rows, describe_flow(survey, end, false));
 	}
 	return rows;
-}
-
-static struct short_text process_text(const struct shmbuf_status *process)
-{
-	return short_format("%s[%d]", process->name, process->pid);
 }
 
 static const char *state_of_peer(const struct shmbuf_status *peer, const struct link_end *end)
@@ -168,7 +153,9 @@ static void add_stall(json_t *notes, const struct survey *survey, const struct l
 
 	if (!channel->waiting || end->link->ended || end->process->stopped)
 		return;
-	if (wants_room ? queue_from(survey, end) && (stopped || seconds >= STALL_SECONDS) : stopped)
+	if (wants_room ? queue_from(survey, end) &&
+				 (stopped || is_long_wait(survey, channel->since_ns))
+		       : stopped)
 		append(notes,
 		       json_format("%s has waited %s to %s on '%s'. Its peer %s%s%s.",
 				   process_text(end->process).text, duration_text(seconds).text,
@@ -195,7 +182,7 @@ static void add_wait_for_peer(json_t *notes, const struct survey *survey,
 	bool alone = channel->waiting == SHMBUF_WAIT_PEERS ||
 		     (channel->waiting == SHMBUF_WAIT_ROOM && !has_peers(process, channel));
 
-	if (!alone || seconds < STALL_SECONDS || process->stopped)
+	if (!alone || !is_long_wait(survey, channel->since_ns) || process->stopped)
 		return;
 
 	const char *awaited = channel->listener ? "a peer to connect to" : "a listener on";
@@ -204,35 +191,39 @@ static void add_wait_for_peer(json_t *notes, const struct survey *survey,
 				  duration_text(seconds).text, awaited, channel->name));
 }
 
-/* Once its sender has exited, a queued segment is in no process: only in the socket. */
+/* Once its sender has exited, a segment that was sent to a stopped process is only in a socket. */
 static void add_unread_memory(json_t *notes, const struct shmbuf_status *process,
-			      struct channel_filter filter)
+			      const struct filter *filter)
 {
 	bool concerned = false;
 
 	FOR_EACH(channel, process->channels)
-		concerned |= matches(filter, process, channel);
+		concerned |= filter_takes(filter, process, channel->name);
+	FOR_EACH(rank, process->ranks)
+		concerned |= filter_takes(filter, process, rank->name);
 	if (concerned && process->queued_fds)
 		append(notes,
-		       json_format("%s%s has not yet taken in %s sent to it. Memory that came from "
-				   "a sender that has since exited is in no figure here.",
-				   process_text(process).text,
-				   process->stopped ? ", which is stopped," : "",
-				   counted(process->queued_fds, "shared memory file").text));
+		       json_format(
+			       "%s, which is stopped, has not yet taken in %s sent to it. Those "
+			       "whose sender has since exited are in no figure here.",
+			       process_text(process).text,
+			       counted(process->queued_fds, "shared memory file").text));
 }
 
-json_t *describe_stalls(const struct survey *survey, struct channel_filter filter)
+json_t *describe_stalls(const struct survey *survey, const struct filter *filter)
 {
 	json_t *notes = json_array();
 
 	FOR_EACH(end, survey->ends)
-		if (matches(filter, end->process, end->link->channel))
+		if (filter_takes(filter, end->process, end->link->channel->name))
 			add_stall(notes, survey, end);
 	FOR_EACH(process, survey->all.processes) {
 		FOR_EACH(channel, process->channels)
-			if (matches(filter, process, channel))
+			if (filter_takes(filter, process, channel->name))
 				add_wait_for_peer(notes, survey, process, channel);
 		add_unread_memory(notes, process, filter);
 	}
+	add_group_stalls(notes, survey, filter);
+	add_queue_stalls(notes, survey, filter);
 	return notes;
 }

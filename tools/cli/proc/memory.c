@@ -1,34 +1,30 @@
-/* Processes, pools, segments and queues, as rows of a report. */
+/* Processes, pools and segments, as rows of a report. */
 #include "cli/proc/survey.h"
 
-#include <shmbuf/queue.h>
-
+#include <pwd.h>
 #include <sys/stat.h>
 
 #define COMMANDS_SHOWN 20
 #define LONGEST_COMMAND 120
-
-static bool is_kept_by(const struct memory *memory, const struct shmbuf_status *process)
-{
-	FOR_EACH(hold, memory->holds)
-		if (hold->process == process)
-			return true;
-	return false;
-}
 
 json_t *describe_keepers(const struct memory *memory)
 {
 	json_t *rows = json_array();
 
 	FOR_EACH(hold, memory->holds)
-		if (hold == memory->holds.items || hold->process != hold[-1].process)
+		if (is_first_hold(memory, hold))
 			append(rows, describe_process(hold->process, 0));
 	return rows;
 }
 
 struct share {
-	uint64_t owned, held, borrowed, orphaned;
+	uint64_t owned, idle, held, borrowed, orphaned;
 };
+
+static uint64_t unused_bytes(const struct shmbuf_status_segment *segment)
+{
+	return segment->size - MIN(segment->size, segment->released + segment->live);
+}
 
 static void add_shares(const struct survey *survey, const struct memory *memory,
 		       struct share *shares)
@@ -37,14 +33,31 @@ static void add_shares(const struct survey *survey, const struct memory *memory,
 		struct share *share = &shares[hold->process - survey->all.processes.items];
 
 		share->held += hold->segment ? hold->segment->held : 0;
-		if (hold == memory->owner)
-			share->owned += memory->size;
-		else if (memory->owner && hold->segment)
+		if (hold == memory->owner) {
+			share->owned += memory->resident;
+			share->idle += memory->segment->retired ? 0 : unused_bytes(memory->segment);
+		} else if (memory->owner && hold->segment) {
 			share->borrowed += hold->segment->live;
-		else if (!memory->owner &&
-			 (hold == memory->holds.items || hold->process != hold[-1].process))
-			share->orphaned += memory->size;
+		} else if (!memory->owner && is_first_hold(memory, hold)) {
+			share->orphaned += memory->resident;
+		}
 	}
+}
+
+/* A lookup may ask a server, and one user has most of the processes. */
+static void put_user(json_t *row, uid_t uid)
+{
+	static uid_t last_uid;
+	static struct short_text last;
+
+	if (uid != last_uid || !*last.text) {
+		const struct passwd *entry = getpwuid(uid);
+
+		last = entry ? short_format("%s", entry->pw_name) : short_format("%u", uid);
+		last_uid = uid;
+	}
+	put(row, "uid", json_amount(uid));
+	put(row, "user", json_text(last.text));
 }
 
 /* Most holders are called "python", so only the arguments tell them apart. */
@@ -60,7 +73,7 @@ static void put_command_line(json_t *row)
 		put(row, "command", json_text(text));
 }
 
-json_t *describe_processes(const struct survey *survey, const struct shmbuf_status *only)
+json_t *describe_processes(const struct survey *survey, const struct filter *filter)
 {
 	struct share *shares = NEW_ARRAY(struct share, survey->all.processes.count);
 	json_t *rows = json_array();
@@ -69,14 +82,20 @@ json_t *describe_processes(const struct survey *survey, const struct shmbuf_stat
 		if (memory->kind == SHMBUF_SHARED_SEGMENT)
 			add_shares(survey, memory, shares);
 	FOR_EACH(process, survey->all.processes) {
-		if (only && process != only)
+		if (!filter_takes_process(filter, process))
 			continue;
 
-		const struct share *share = &shares[process - survey->all.processes.items];
+		struct share *share = &shares[process - survey->all.processes.items];
+		uint64_t holds = share->held + share->borrowed + share->orphaned;
 		json_t *row = describe_process(process, 0);
 
+		FOR_EACH(pool, process->pools)
+			share->owned += pool->dropped;
+		put_user(row, process->user);
 		put(row, "stopped", json_boolean(process->stopped));
-		put(row, "holds", json_amount(share->held + share->borrowed + share->orphaned));
+		put(row, "holds", json_amount(holds));
+		put(row, "idle", json_amount(share->idle));
+		put(row, "holds_and_idle", json_amount(holds + share->idle));
 		put(row, "owns", json_amount(share->owned));
 		put(row, "borrows", json_amount(share->borrowed));
 		put(row, "keeps_alive", json_amount(share->orphaned));
@@ -84,7 +103,7 @@ json_t *describe_processes(const struct survey *survey, const struct shmbuf_stat
 	}
 	free(shares);
 	sort_by_figure(rows, "owns");
-	sort_by_figure(rows, "holds");
+	sort_by_figure(rows, "holds_and_idle");
 	for (size_t i = 0; i < MIN(json_array_size(rows), COMMANDS_SHOWN); i++)
 		put_command_line(json_array_get(rows, i));
 	return rows;
@@ -94,7 +113,7 @@ static void add_holder(json_t *holders, const struct shmbuf_status *process, uin
 {
 	if (!bytes)
 		return;
-	FOR_EACH_RECORD(row, holders) {
+	FOR_EACH_ROW(row, holders) {
 		if (amount_at(row, "pid") == (uint64_t)process->pid) {
 			put(row, "bytes", json_amount(amount_at(row, "bytes") + bytes));
 			return;
@@ -128,7 +147,7 @@ static void put_device(json_t *row, int device, const struct shmbuf_status_segme
 static json_t *describe_pool(const struct survey *survey, const struct shmbuf_status *process,
 			     const struct shmbuf_status_pool *pool)
 {
-	struct shmbuf_pool_stats stats = { 0 };
+	struct shmbuf_pool_stats stats = { .size = pool->dropped, .retired = pool->dropped };
 	const struct shmbuf_status_segment *last = NULL;
 	json_t *row = json_object(), *holders = json_array();
 
@@ -144,9 +163,9 @@ static json_t *describe_pool(const struct survey *survey, const struct shmbuf_st
 		if (!memory || !memory->owner || memory->owner->process != process)
 			continue;
 		last = segment;
-		stats.size += last->size;
+		stats.size += last->size - last->released;
 		stats.live += last->live;
-		*(last->retired ? &stats.retired : &stats.idle) += last->size - last->live;
+		*(last->retired ? &stats.retired : &stats.idle) += unused_bytes(last);
 		stats.segments++;
 		FOR_EACH(hold, memory->holds)
 			if (hold->segment && !hold->segment->pool)
@@ -161,19 +180,20 @@ static json_t *describe_pool(const struct survey *survey, const struct shmbuf_st
 	put(row, "live", json_amount(stats.live));
 	put(row, "idle", json_amount(stats.idle));
 	put(row, "retired", json_amount(stats.retired));
+	put(row, "dropped", json_amount(pool->dropped));
 	put(row, "budget", json_amount(pool->budget));
 	put(row, "segments", json_amount(stats.segments));
 	put(row, "holders", holders);
 	return row;
 }
 
-json_t *describe_pools(const struct survey *survey, const struct shmbuf_status *only)
+json_t *describe_pools(const struct survey *survey, const struct filter *filter)
 {
 	json_t *rows = json_array();
 
 	FOR_EACH(process, survey->all.processes)
-		FOR_EACH(pool, process->pools)
-			if (!only || process == only)
+		if (filter_takes_process(filter, process))
+			FOR_EACH(pool, process->pools)
 				append(rows, describe_pool(survey, process, pool));
 	sort_by_figure(rows, "size");
 	return rows;
@@ -190,7 +210,7 @@ static bool shares_our_pids(const struct shmbuf_status *process)
 
 static void put_lost_owner(json_t *row, const struct survey *survey, const struct memory *memory)
 {
-	struct shmbuf_status owner = { 0 };
+	struct shmbuf_status owner = { memory->dropped_by ? memory->dropped_by->pid : 0 };
 
 	FOR_EACH(hold, memory->holds)
 		if (hold->segment && !owner.pid && shares_our_pids(hold->process))
@@ -218,9 +238,10 @@ json_t *describe_segment(const struct survey *survey, const struct memory *memor
 
 	FOR_EACH(hold, memory->holds)
 		live += hold->segment ? hold->segment->live : 0;
-	put(row, "id", json_format("segment:%" PRIu64, memory->id));
+	put(row, "id", json_string(memory_name(memory).text));
 	put_device(row, memory->segment ? memory->segment->device : SHMBUF_CPU, memory->segment);
-	put(row, "size", json_amount(memory->size));
+	put(row, "size", json_amount(memory->resident));
+	put(row, "released", json_amount(memory->size - memory->resident));
 	put(row, "live", json_amount(owner ? owner->segment->live : MIN(live, memory->size)));
 	if (owner) {
 		put(row, "owner", describe_process(owner->process, 0));
@@ -235,38 +256,23 @@ json_t *describe_segment(const struct survey *survey, const struct memory *memor
 
 json_t *describe_orphan(const struct survey *survey, const struct memory *memory)
 {
-	return memory->owner ? NULL : describe_segment(survey, memory);
+	bool is_orphan = !memory->owner && !memory->dropped_by && memory->resident;
+
+	return is_orphan ? describe_segment(survey, memory) : NULL;
 }
 
-json_t *describe_queue(__attribute__((unused)) const struct survey *survey,
-		       const struct memory *memory)
+json_t *describe_dropped(const struct survey *survey, const struct memory *memory)
 {
-	json_t *row = json_object();
-	struct shmbuf_queue_info summary;
-	int fd = memory_open(memory);
-	bool known = fd >= 0 && !shmbuf_queue_describe(fd, &summary);
-
-	if (fd >= 0)
-		close(fd);
-	put(row, "id", json_format("queue:%" PRIu64, memory->id));
-	put(row, "size", json_amount(known ? summary.memory : memory->size));
-	if (known) {
-		put(row, "idle", json_amount(summary.idle));
-		put(row, "items", json_amount(summary.items));
-		put(row, "max_items",
-		    summary.max_items ? json_amount(summary.max_items) : json_null());
-	}
-	put(row, "kept_alive_by", describe_keepers(memory));
-	return row;
+	return memory->dropped_by ? describe_segment(survey, memory) : NULL;
 }
 
 json_t *describe_each(const struct survey *survey, enum shmbuf_shared_kind kind,
-		      const struct shmbuf_status *only, memory_row *describe)
+		      const struct filter *filter, memory_row *describe)
 {
 	json_t *rows = json_array();
 
 	FOR_EACH(memory, survey->memories)
-		if (memory->kind == kind && (!only || is_kept_by(memory, only)))
+		if (memory->kind == kind && filter_takes_memory(filter, memory))
 			append(rows, describe(survey, memory));
 	sort_by_figure(rows, "size");
 	return rows;

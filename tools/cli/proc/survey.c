@@ -1,6 +1,8 @@
 /* Joins the snapshots of all processes by the memory and the links that they share. */
 #include "cli/proc/survey.h"
 
+#include <sys/stat.h>
+
 static int compare_holds(const void *left, const void *right)
 {
 	const struct hold *a = left, *b = right;
@@ -20,6 +22,12 @@ static void add_hold(struct memory *memory, const struct hold *hold)
 	memory->size = MAX(memory->size, hold->size);
 }
 
+/* Such a descriptor only watches the segment, and does not keep it alive. */
+static bool is_dropped_segment(const struct shmbuf_status_file *file)
+{
+	return file->kind == SHMBUF_SHARED_SEGMENT && file->removed;
+}
+
 static void join_holds(struct survey *survey)
 {
 	struct memory *last = NULL;
@@ -30,8 +38,10 @@ static void join_holds(struct survey *survey)
 			       (struct hold){ SHMBUF_SHARED_SEGMENT, segment->id, segment->size,
 					      segment->fd, process, segment });
 		FOR_EACH(file, process->files)
-			APPEND(survey->holds, (struct hold){ file->kind, file->id, file->size,
-							     file->fd, process, .file = file });
+			if (!is_dropped_segment(file))
+				APPEND(survey->holds,
+				       (struct hold){ file->kind, file->id, file->size, file->fd,
+						      process, .file = file });
 	}
 	SORT(survey->holds, compare_holds);
 	FOR_EACH(hold, survey->holds) {
@@ -41,6 +51,50 @@ static void join_holds(struct survey *survey)
 			last = &survey->memories.items[survey->memories.count - 1];
 		}
 		add_hold(last, hold);
+	}
+}
+
+/* An owner that drops a segment frees its pages, whoever still maps it. A pin keeps them all. */
+static uint64_t resident_bytes(const struct survey *survey, const struct memory *memory)
+{
+	bool seems_dropped = true;
+	struct stat info;
+
+	if (memory->owner)
+		return memory->size - memory->segment->released;
+	FOR_EACH(hold, memory->holds) {
+		const struct shmbuf_status_segment *segment = hold->segment;
+
+		if (segment && (segment->pinned || segment->device != SHMBUF_CPU))
+			return memory->size;
+		seems_dropped &= segment && !segment->live &&
+				 survey_find_process(survey, segment->owner_pid);
+	}
+
+	int fd = memory_open(memory);
+	bool known = fd >= 0 && !fstat(fd, &info);
+
+	if (fd >= 0)
+		close(fd);
+	if (known)
+		return MIN((uint64_t)info.st_blocks * S_BLKSIZE, memory->size);
+	return seems_dropped ? 0 : memory->size;
+}
+
+static void measure_segments(struct survey *survey)
+{
+	FOR_EACH(memory, survey->memories)
+		if (memory->kind == SHMBUF_SHARED_SEGMENT)
+			memory->resident = resident_bytes(survey, memory);
+	FOR_EACH(process, survey->all.processes) {
+		FOR_EACH(file, process->files) {
+			const struct memory *memory =
+				survey_find_memory(survey, SHMBUF_SHARED_SEGMENT, file->id);
+
+			if (is_dropped_segment(file) && memory && !memory->owner)
+				survey->memories.items[memory - survey->memories.items].dropped_by =
+					process;
+		}
 	}
 }
 
@@ -106,14 +160,50 @@ static void join_links(struct survey *survey)
 	free(by_id.items);
 }
 
+static int compare_group_names(const struct member *a, const struct member *b)
+{
+	return strcmp(a->rank->name, b->rank->name) ?: ORDER(a->process->user, b->process->user);
+}
+
+int compare_groups(const struct member *a, const struct member *b)
+{
+	return compare_group_names(a, b) ?: ORDER(a->group, b->group);
+}
+
+static int compare_members(const void *left, const void *right)
+{
+	const struct member *a = left, *b = right;
+
+	return compare_groups(a, b) ?: ORDER(a->rank->rank, b->rank->rank);
+}
+
+/* A rank that rank 0 has not answered knows the group only by its name. */
+static void join_ranks(struct survey *survey)
+{
+	FOR_EACH(process, survey->all.processes)
+		FOR_EACH(rank, process->ranks)
+			APPEND(survey->members, (struct member){ process, rank, rank->group });
+	FOR_EACH(member, survey->members) {
+		if (member->group)
+			continue;
+		FOR_EACH(first, survey->members)
+			if (!first->rank->rank && is_joining(first->rank) &&
+			    !compare_group_names(member, first))
+				member->group = first->group;
+	}
+	SORT(survey->members, compare_members);
+}
+
 int survey_take(struct survey *out, unsigned flags)
 {
 	*out = (struct survey){ 0 };
 	if (check(shmbuf_survey_take(flags, &out->all)))
 		return -1;
 	join_holds(out);
+	measure_segments(out);
 	join_handles(out);
 	join_links(out);
+	join_ranks(out);
 	return 0;
 }
 
@@ -125,6 +215,7 @@ void survey_release(struct survey *survey)
 	free(survey->handles.items);
 	free(survey->blocks.items);
 	free(survey->ends.items);
+	free(survey->members.items);
 }
 
 static int compare_processes(const void *left, const void *right)
@@ -161,6 +252,12 @@ bool has_channel(const struct shmbuf_status *process, const char *name)
 	return false;
 }
 
+struct short_text memory_name(const struct memory *memory)
+{
+	return short_format("%s:%" PRIu64,
+			    memory->kind == SHMBUF_SHARED_QUEUE ? "queue" : "segment", memory->id);
+}
+
 int memory_open(const struct memory *memory)
 {
 	int fd = -1;
@@ -179,6 +276,11 @@ json_t *describe_process(const struct shmbuf_status *process, int pid)
 	put(row, "pid", pid > 0 ? json_integer(pid) : json_null());
 	put(row, "name", process ? json_text(process->name) : json_null());
 	return row;
+}
+
+struct short_text process_text(const struct shmbuf_status *process)
+{
+	return short_format("%s[%d]", process->name, process->pid);
 }
 
 const char *remedy_for_denial(void)

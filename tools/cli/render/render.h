@@ -59,8 +59,8 @@ static inline void append(json_t *rows, json_t *row)
 		allocated(NULL);
 }
 
-/* The elements of a JSON array, which may be NULL. */
-#define FOR_EACH_RECORD(row, rows)                                                                 \
+/* The rows of a JSON array, which may be NULL. `row_index` counts them, if `row` is the name. */
+#define FOR_EACH_ROW(row, rows)                                                                    \
 	for (size_t row##_index = 0; row##_index < json_array_size(rows); row##_index++)           \
 		for (json_t * (row) = json_array_get(rows, row##_index); (row); (row) = NULL)
 
@@ -77,6 +77,7 @@ void sort_by_figure(json_t *rows, const char *key);
 enum cell_kind {
 	CELL_TEXT,
 	CELL_SHAPE,
+	CELL_RANKS,
 	CELL_HISTOGRAM,
 	CELL_NODES,	/* bytes by NUMA node */
 	CELL_PROCESSES, /* an object with "pid" and "name", or an array of them */

@@ -34,9 +34,17 @@ static void write_processes(FILE *out, const json_t *processes)
 static void write_shape(FILE *out, const json_t *shape)
 {
 	fputs(json_array_size(shape) ? "" : "scalar", out);
-	FOR_EACH_RECORD(length, shape)
+	FOR_EACH_ROW(length, shape)
 		fprintf(out, "%s%" JSON_INTEGER_FORMAT, length_index ? "x" : "",
 			json_integer_value(length));
+}
+
+static void write_ranks(FILE *out, const json_t *ranks)
+{
+	fputs(json_array_size(ranks) ? "" : "-", out);
+	FOR_EACH_ROW(rank, ranks)
+		fprintf(out, "%s%" JSON_INTEGER_FORMAT, rank_index ? "," : "",
+			json_integer_value(rank));
 }
 
 /* Rounds up, so that a bin with a single outlier is visible. */
@@ -45,10 +53,10 @@ static void write_histogram(FILE *out, const json_t *counts)
 	static const char ramp[] = " .:-=+*#";
 	double highest = 1;
 
-	FOR_EACH_RECORD(count, counts)
+	FOR_EACH_ROW(count, counts)
 		highest = MAX(highest, json_number_value(count));
 	fputc('|', out);
-	FOR_EACH_RECORD(count, counts)
+	FOR_EACH_ROW(count, counts)
 		fputc(ramp[(int)ceil(json_number_value(count) / highest * (sizeof(ramp) - 2))],
 		      out);
 	fputc('|', out);
@@ -100,6 +108,8 @@ static char *cell_text(const json_t *value, enum cell_kind kind)
 	switch (kind) {
 	case CELL_SHAPE:
 		return compound_text(value, write_shape);
+	case CELL_RANKS:
+		return compound_text(value, write_ranks);
 	case CELL_HISTOGRAM:
 		return compound_text(value, write_histogram);
 	case CELL_NODES:
@@ -131,7 +141,7 @@ struct layout {
 
 static bool any_row_has(const json_t *rows, const char *key)
 {
-	FOR_EACH_RECORD(row, rows)
+	FOR_EACH_ROW(row, rows)
 		if (!is_absent(json_object_get(row, key)))
 			return true;
 	return false;
@@ -211,7 +221,7 @@ void print_table(FILE *out, const char *heading, const struct column *columns, c
 	}
 	if (!layout.count)
 		return;
-	FOR_EACH_RECORD(row, rows)
+	FOR_EACH_ROW(row, rows)
 		for (size_t i = 0; i < layout.count; i++)
 			add_cell(&layout, i,
 				 cell_text(json_object_get(row, layout.columns[i]->key),
@@ -247,7 +257,7 @@ void print_notes(FILE *out, const char *heading, const json_t *notes)
 {
 	if (json_array_size(notes))
 		fprintf(out, "\n%s\n", heading);
-	FOR_EACH_RECORD(note, notes) {
+	FOR_EACH_ROW(note, notes) {
 		fputs("- ", out);
 		print_wrapped(out, json_string_value(note), 2);
 	}

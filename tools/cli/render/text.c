@@ -247,7 +247,7 @@ void sort_by_figure(json_t *rows, const char *key)
 {
 	LIST(struct ranked) ranking = { 0 };
 
-	FOR_EACH_RECORD(row, rows)
+	FOR_EACH_ROW(row, rows)
 		APPEND(ranking,
 		       (struct ranked){ figure_at(row, key), row_index, json_incref(row) });
 	SORT(ranking, compare_ranked);
