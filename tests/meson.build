@@ -24,6 +24,7 @@ subdir('guest')
 subdir('faults')
 subdir('group')
 subdir('queue')
+subdir('records')
 
 selection = declare_dependency(
   link_whole: static_library('test_selection', 'support/selection.c', dependencies: test_support),

@@ -30,6 +30,7 @@ int py_init_file(PyObject *module);
 int py_init_cuda(PyObject *module);
 int py_init_group(PyObject *module);
 int py_init_ops(PyObject *module);
+int py_init_record_table(PyObject *module);
 int py_init_torch(PyObject *module);
 
 /* Make a type and add it to the module. The result lives as long as the process. */

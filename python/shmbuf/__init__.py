@@ -15,3 +15,4 @@ from ._records import PoolStats as PoolStats
 from ._records import StoredTensor as StoredTensor
 from ._records import StoreEntry as StoreEntry
 from ._records import StoreInfo as StoreInfo
+from ._shared_list import SharedList as SharedList

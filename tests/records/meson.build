@@ -1,0 +1,1 @@
+c_tests += {'name': 'records', 'sources': files('test_records.c')}
