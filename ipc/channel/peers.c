@@ -110,16 +110,32 @@ static void end_link(struct shmbuf_channel *channel, struct link *link)
 	}
 }
 
+/*
+ * A connect that returned before this one began has its hello waiting, and gets the lower id. Such
+ * a link is not ended here, since the caller may hold an event for it.
+ */
+static void list_in_order(struct shmbuf_channel *channel, struct link *last)
+{
+	for (struct link *link = TAILQ_FIRST(&channel->pending), *next; !last->listed;
+	     link = next) {
+		next = TAILQ_NEXT(link, entry);
+		if (link != last)
+			link_read_socket(link);
+		if (link->loans) {
+			remove_pending(channel, link);
+			channel_add_peer(channel, link);
+		}
+	}
+}
+
 int channel_read_link(struct shmbuf_channel *channel, struct link *link)
 {
 	int result = link_read_socket(link);
 
 	if (result == -EAGAIN && !link->loans)
 		return result;
-	if (link->loans && !link->listed) {
-		remove_pending(channel, link);
-		channel_add_peer(channel, link);
-	}
+	if (link->loans && !link->listed)
+		list_in_order(channel, link);
 	if (result == -EPIPE)
 		end_link(channel, link);
 	else if (link->doorbells_wanted)

@@ -130,6 +130,30 @@ TEST(a_newer_message_in_a_new_segment_does_not_make_its_sender_seem_broken)
 	shmbuf_pool_destroy(pool);
 }
 
+/* ---- Between an accept and the hello ---- */
+
+TEST(peers_are_numbered_in_the_order_that_their_connects_returned)
+{
+	struct deadline deadline = { PATIENCE };
+	struct link *first;
+
+	listener = listen_fresh(NULL);
+	assert_ok(link_new(rendezvous_connect(channel_name, &deadline), 0, &first));
+	assert_int_equal(shmbuf_channel_peers(listener, NULL, 0), 0);
+	channel_lock(listener);
+	assert_ok(link_send_hello(first, false, &deadline));
+	peer = connect_to_current(NULL);
+	assert_ok(channel_accept(listener));
+
+	bool in_order = listener->links[0]->record->link.id == first->record->link.id;
+
+	channel_unlock(listener);
+	assert_true(in_order);
+	link_free(first);
+	shmbuf_channel_close(peer);
+	shmbuf_channel_close(listener);
+}
+
 /* ---- While a sender waits ---- */
 
 TEST(an_event_loop_sends_more_jobs_once_the_worker_waits_for_it)
@@ -276,6 +300,7 @@ int main(void)
 		cmocka_unit_test(a_block_that_comes_and_goes_during_a_fork_waits_for_the_child),
 		cmocka_unit_test(
 			a_newer_message_in_a_new_segment_does_not_make_its_sender_seem_broken),
+		cmocka_unit_test(peers_are_numbered_in_the_order_that_their_connects_returned),
 		cmocka_unit_test(an_event_loop_sends_more_jobs_once_the_worker_waits_for_it),
 		cmocka_unit_test(
 			a_send_inside_the_interrupt_check_does_not_end_the_wait_for_memory),
