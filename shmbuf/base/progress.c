@@ -56,7 +56,7 @@ static void after_fork_in_child(void)
 {
 	free(progress.slots);
 	progress = (struct progress){ PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER };
-	run_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	pthread_mutex_unlock(&run_lock);
 }
 
 /* Registered late, and so run first: tasks call fork_block(), which the earlier handlers hold. */

@@ -68,3 +68,23 @@ if have_cuda
     'deps': [gpu_fixtures],
   } + gpu_test
 endif
+
+with_library = {}
+foreach name, env : both_back_ends
+  with_library += {name: env + {'SHMBUF_TEST_LIBRARY': shared_lib.full_path()}}
+endforeach
+
+c_tests += {
+  'name': 'faults_process',
+  'sources': files('test_process.c'),
+  'deps': [faults_support],
+  'envs': with_library,
+  'depends': shared_lib,
+}
+
+c_tests += {
+  'name': 'faults_soak',
+  'sources': files('test_soak.c'),
+  'deps': [faults_support, declare_dependency(link_args: '-Wl,--wrap=memfd_create')],
+  'envs': both_back_ends,
+}

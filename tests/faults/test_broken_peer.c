@@ -131,6 +131,52 @@ TEST(a_peer_that_passes_its_own_socket_as_a_segment_is_dropped)
 	shmbuf_channel_close(listener);
 }
 
+/* It never wraps, and gives the first and last loans that lie in the extension. */
+TEST(a_peer_that_runs_through_the_links_extension_is_followed_within_it)
+{
+	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL);
+	static const uint32_t loan_ids[] = { BASE_LOANS, MAX_LOANS - 1, 1 };
+	struct shmbuf_entry entry = { "x", numbered_tensor(NULL, 5, 1) };
+	struct shmbuf_message message = { &entry, 1, &(uint64_t){ 5 }, sizeof(uint64_t) };
+	struct shmbuf_send_options keep = { .transfer = SHMBUF_KEEP };
+
+	assert_ok(shmbuf_channel_send(peer, &message, &keep, PATIENCE));
+	assert_int_equal(receive_number(listener), 5);
+	channel_lock(peer);
+
+	struct loans *loans = peer->links[0]->loans;
+	struct slot model = loans->own->queue[0];
+
+	assert_ok(loans_extend(loans));
+	/* With no loan out, its own end reads no more returns. */
+	assert_false(link_reclaim(peer->links[0]));
+	channel_unlock(peer);
+	for (uint32_t taken = 1; taken < SHMBUF_MAX_DEPTH + 10; taken++) {
+		struct slot *slot = LINK_ENTRY(loans, own, queue, taken % SHMBUF_MAX_DEPTH);
+
+		model.header.first_loan = loan_ids[taken % ARRAY_SIZE(loan_ids)];
+		model.number = taken + 1;
+		*slot = model;
+		assert_int_equal(receive_number(listener), 5);
+	}
+	model.header.first_loan = MAX_LOANS;
+	model.number++;
+	loans->own->queue[10] = model;
+	assert_fails(shmbuf_channel_recv(listener, &message, PATIENCE), EOWNERDEAD, "is broken");
+	shmbuf_tensor_release(&entry.tensor);
+	shmbuf_channel_close(peer);
+	shmbuf_channel_close(listener);
+}
+
+TEST(link_memory_without_its_extension_is_refused)
+{
+	int fd = memfd_create_sealed(LINK_NAME, HALVES_SIZE);
+	struct loans *loans;
+
+	assert_fails(loans_open(fd, SIDE_LISTENER, &(uint64_t){ 0 }, &loans), EBADMSG, "too small");
+	fd_close(fd);
+}
+
 TEST(a_doorbell_that_leads_to_a_network_is_not_kept)
 {
 	struct doorbell_handle handle = { NULL, -1 };
@@ -189,6 +235,9 @@ int main(void)
 		cmocka_unit_test(
 			a_slot_that_changes_while_it_is_read_gives_a_sound_message_or_none),
 		cmocka_unit_test(a_peer_that_passes_its_own_socket_as_a_segment_is_dropped),
+		cmocka_unit_test(
+			a_peer_that_runs_through_the_links_extension_is_followed_within_it),
+		cmocka_unit_test(link_memory_without_its_extension_is_refused),
 		cmocka_unit_test(a_doorbell_that_leads_to_a_network_is_not_kept),
 		cmocka_unit_test(memory_in_hugetlbfs_is_not_mapped),
 		cmocka_unit_test(a_segment_that_is_announced_again_and_again_is_mapped_once),

@@ -392,8 +392,10 @@ static void send_without_failures(struct shmbuf_channel *channel, uint64_t numbe
  */
 static void work_for_the_progress_thread(void)
 {
-	struct shmbuf_channel *listener = listen_fresh(
-		&(struct shmbuf_channel_options){ .mode = SHMBUF_LATEST, .stay_open = true });
+	struct shmbuf_channel_options options = { .mode = SHMBUF_LATEST,
+						  .pool = pool,
+						  .stay_open = true };
+	struct shmbuf_channel *listener = listen_fresh(&options);
 
 	send_without_failures(listener, 3);
 

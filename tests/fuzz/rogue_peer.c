@@ -120,7 +120,7 @@ static void forge_return(struct fixture *fixture, struct link_half *own)
 
 static int open_any_descriptor(struct fixture *fixture)
 {
-	switch (take_below(fixture, 5)) {
+	switch (take_below(fixture, 6)) {
 	case 0:
 		return OWNED_FD(open("/dev/null", O_RDONLY | O_CLOEXEC));
 	case 1:
@@ -129,6 +129,8 @@ static int open_any_descriptor(struct fixture *fixture)
 		return memfd_create_sealed("small", take_below(fixture, 65536));
 	case 3:
 		return OWNED_FD(fcntl(fixture->anchor->segment->fd, F_DUPFD_CLOEXEC, 0));
+	case 5:
+		return OWNED_FD(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
 	default:
 		return -1;
 	}
@@ -331,6 +333,10 @@ static void seed_rogue_peer(fuzz_sink *sink)
 			RECORD, CONTROL_SEGMENT, 1, 3, SEND, 9, VICTIM_RECEIVES,
 			SCRIBBLE, CONTROL_WORDS, 0, 0, 0, 2, FORGE_RETURN, 3, 1, VICTIM_SENDS, 1,
 			SEND, 2, RECORD, CONTROL_FORGET, 1, 4, VICTIM_RECEIVES,
+			RECORD, CONTROL_DOORBELL_HANDLE, 0, 5, DOORBELL_FD, 0, 0, 0,
+			RECORD, CONTROL_DOORBELL_HANDLE, 0, 3, DOORBELL_FUTEX, 0, 0, 0,
+			RECORD, CONTROL_DOORBELL, 0, 4, DOORBELL_KINDS, 0, 0, 0, VICTIM_RECEIVES,
+			SCRIBBLE, CONTROL_WORDS, 0, 0, 0, DOORBELL_KINDS, VICTIM_SENDS, 1,
 		};
 		/* clang-format on */
 
