@@ -140,6 +140,27 @@ static bool enters_huge_page(uint64_t start, uint64_t end)
 	return round_up(start, HUGE_PAGE) < end;
 }
 
+/*
+ * A view of a huge page is several times quicker to map. Seeding one writes its first byte, so that
+ * is left to the record which has the byte. No page is made that would reach past `limit`.
+ */
+static void commit_huge_pages(int fd, uint64_t start, uint64_t end, uint64_t limit)
+{
+	for (uint64_t at = round_up(start, HUGE_PAGE); at < end && at + HUGE_PAGE <= limit;
+	     at += HUGE_PAGE) {
+		/* A child with this mapping would keep a list from being sealed. */
+		fork_block();
+
+		char *page = mmap_aligned(HUGE_PAGE, MAP_SHARED, fd, at);
+
+		if (page != MAP_FAILED) {
+			memfd_commit_huge(fd, at, page);
+			munmap(page, HUGE_PAGE);
+		}
+		fork_unblock();
+	}
+}
+
 /* ---- Opening and closing ---- */
 
 static int fail_damaged(void)
@@ -352,9 +373,15 @@ int record_list_append(struct record_table *table, const struct iovec *parts, si
 	if (end + slots_size > builder->budget)
 		return fail(ENOMEM, "the list needs %s, but its budget (SHMBUF_BUDGET) is %s",
 			    format_size(end + slots_size).text, format_size(builder->budget).text);
-	err = enters_huge_page(start, end) ? host_check_headroom(end - start + slots_size) : 0;
-	if (err)
-		return fail_within(err, "the list has %s", format_size(start).text);
+	if (enters_huge_page(start, end)) {
+		uint64_t size = MIN(round_up(end, HUGE_PAGE), builder->budget);
+
+		err = host_check_headroom(size - start + slots_size);
+		if (err)
+			return fail_within(err, "the list has %s", format_size(start).text);
+		if (!ftruncate(table->fd, (off_t)size))
+			commit_huge_pages(table->fd, start, end, size);
+	}
 
 	/* The capacity is the next power of two. */
 	if (!(table->length & (table->length - 1))) {
@@ -390,6 +417,8 @@ int record_list_finish(struct record_table *table)
 
 	write_bytes(&builder->writer, builder->offsets, table->length * WORD);
 	err = flush(&builder->writer);
+	if (!err && ftruncate(table->fd, (off_t)header.end))
+		err = fail_errno("cannot trim shared memory");
 	return err ? err : seal(table, &header);
 }
 
@@ -473,14 +502,6 @@ static int allocate(struct record_table *table, const struct iovec *parts, size_
 	return 0;
 }
 
-/* Seeding a huge page writes its first byte, so that is left to the record which has the byte. */
-static void commit_huge_pages(struct record_table *table, uint64_t start, uint64_t end)
-{
-	for (uint64_t at = round_up(start, HUGE_PAGE); at < end && at + HUGE_PAGE <= table->size;
-	     at += HUGE_PAGE)
-		memfd_commit_huge(table->fd, at, (char *)table->header + at);
-}
-
 int record_cache_put(struct record_table *table, uint64_t index, const struct iovec *parts,
 		     size_t count)
 {
@@ -499,7 +520,7 @@ int record_cache_put(struct record_table *table, uint64_t index, const struct io
 	if (!err) {
 		struct writer writer = { table->fd, 0, start, buffer, 0, sizeof(buffer) };
 
-		commit_huge_pages(table, start, end);
+		commit_huge_pages(table->fd, start, end, table->size);
 		write_record(&writer, parts, count);
 		err = flush(&writer);
 	}

@@ -2,16 +2,17 @@
 
 import copyreg
 import io
+import os
 import pickle
 import sys
 from collections.abc import Iterable, Iterator
 from multiprocessing.reduction import DupFd, ForkingPickler
-from typing import Any
+from typing import Any, NoReturn
 
-from ._native import _RecordTable, asarray
+from ._native import PeerDied, _RecordTable, asarray
 
 # A smaller array stays in the pickle, as a copy of it costs less than a mapping.
-_SMALLEST_MAPPED = 128 * 1024
+_SMALLEST_MAPPED = 256 * 1024
 
 
 def _rebuild_dense(data: Any, dtype: Any, shape: Any, strides: Any, requires_grad: bool) -> Any:
@@ -125,12 +126,33 @@ def open_cache(
     return _RecordTable.open_cache(length, budget, name, timeout)
 
 
-def _attach(descriptor: Any) -> _RecordTable:
-    return _RecordTable.attach(descriptor.detach())
+class _LostTable:
+    """Fails when it is used, as an exception in unpickling makes a pool wait for ever."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+
+    def load(self, *_: object) -> NoReturn:
+        error = PeerDied(f"pid {self._pid} ended before the SharedList that it sent was received")
+        error.pid = self._pid
+        raise error
+
+    info = load
+
+
+def _attach(descriptor: Any, sender: int, info: dict[str, int]) -> _RecordTable | _LostTable:
+    try:
+        fd = descriptor.detach()
+    except (ConnectionError, EOFError, FileNotFoundError):
+        if info["is_cache"]:
+            return open_cache(info["length"], info["budget"])
+        return _LostTable(sender)
+    return _RecordTable.attach(fd)
 
 
 def _reduce_by_reference(table: _RecordTable) -> Any:
-    return _attach, (DupFd(table.info()["fd"]),)
+    info = table.info()
+    return _attach, (DupFd(info["fd"]), os.getpid(), info)
 
 
 def _reduce_by_value(table: _RecordTable) -> Any:

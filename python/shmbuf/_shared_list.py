@@ -35,7 +35,8 @@ class SharedList(_RecordRows, Sequence[T_co]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._select(self._table, self._rows.start, self._rows.step, len(self._rows))
+        if type(self._table) is _RecordTable:
+            self._select(self._table, self._rows.start, self._rows.step, len(self._rows))
 
     def _with_state(self, state: dict[str, Any]) -> Self:
         other = type(self).__new__(type(self))

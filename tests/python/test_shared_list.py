@@ -138,7 +138,7 @@ def test_a_large_array_is_a_view_that_outlives_the_list():
 
 
 def test_more_arrays_can_be_kept_than_a_process_has_mappings():
-    shared = shmbuf.SharedList([np.full(LARGE // 2, 9, np.uint8)])
+    shared = shmbuf.SharedList([np.full(LARGE, 9, np.uint8)])
     kept = [shared[0] for _ in range(16400)]
     assert len(tables()) < 16400
     assert kept[0][-1] == kept[-1][-1] == 9
@@ -167,6 +167,18 @@ def test_children_and_pools_get_the_same_memory(method):
         child.join()
         assert pool.starmap(operator.getitem, [(shared, i) for i in range(7)], 1) == ITEMS
         assert pool.apply(shmbuf.SharedList, (ITEMS,)) == ITEMS
+
+
+def test_a_list_whose_sender_has_ended_fails_when_it_is_read():
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+    sender = context.Process(target=lambda: writer.send(shmbuf.SharedList(ITEMS)))
+    sender.start()
+    sender.join()
+    shared = reader.recv()
+    for read in (list, lambda lost: lost[0], lambda lost: lost[1:][0]):
+        with pytest.raises(shmbuf.PeerDied, match=f"pid {sender.pid} ended"):
+            read(shared)
 
 
 def test_a_plain_pickle_holds_the_items_and_a_copy_does_not():

@@ -104,6 +104,17 @@ TEST(a_list_of_any_length_reads_back)
 		record_table_close(open_list(NULL, length));
 }
 
+TEST(a_long_list_takes_only_its_own_size)
+{
+	struct record_table *table = open_list(NULL, 100);
+	struct stat info;
+
+	assert_int_equal(fstat(table->fd, &info), 0);
+	assert_true((uint64_t)info.st_size > 4 * MIB);
+	assert_int_equal(info.st_size, table->header->end);
+	record_table_close(table);
+}
+
 TEST(nothing_can_write_a_finished_list)
 {
 	struct record_table *table = open_list(NULL, 8);
@@ -403,6 +414,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		CHECKED(a_list_of_any_length_reads_back),
+		CHECKED(a_long_list_takes_only_its_own_size),
 		CHECKED(nothing_can_write_a_finished_list),
 		CHECKED(a_list_past_the_budget_is_an_error),
 		CHECKED(a_cache_keeps_within_its_budget),
