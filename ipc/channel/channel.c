@@ -175,7 +175,8 @@ static int channel_new(const char *name, const struct shmbuf_channel_options *op
 	channel->expected_peers = options->stay_open ? UINT64_MAX : MAX(options->peers, 1);
 	channel->lender = (struct lender){ reclaim, announce_drops, list_holders };
 	channel->task.run = make_progress;
-	channel->epoll = channel->send_fd = -1;
+	channel->epoll = -1;
+	channel->send_fd = -1;
 	doorbell_init(&channel->doorbell);
 	channel->pools.given = options->pool;
 	channel->pools.label = channel->name;
