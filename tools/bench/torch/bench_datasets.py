@@ -5,6 +5,7 @@ import pickle
 import random
 import re
 import statistics
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -21,7 +22,8 @@ from torch.utils import data
 import shmbuf
 
 MIB = 2**20
-READS = 500
+READS = 100
+ROUNDS = 501
 
 
 def annotations(count: int) -> Iterator[dict[str, Any]]:
@@ -46,19 +48,19 @@ def compare_reads(case: str, make: Any, count: int) -> None:
         return
     shared = shmbuf.SharedList(make(count))
     pickles = [pickle.dumps(item, 5) for item in make(count)]
-    order, loads = random.Random(0), pickle.loads
-
-    def ours() -> None:
-        for index in order.choices(range(count), k=READS):
-            shared[index]
-
-    def theirs() -> None:
-        for index in order.choices(range(count), k=READS):
-            loads(pickles[index])
-
+    loads, order, rounds = pickle.loads, random.Random(0), []
     for _ in shared:
         pass
-    seconds, against = (time / READS for time in harness.medians(ours, theirs, budget=1))
+    for _ in range(ROUNDS):
+        indices = order.choices(range(count), k=READS)
+        start = time.perf_counter()
+        for index in indices:
+            shared[index]
+        middle = time.perf_counter()
+        for index in indices:
+            loads(pickles[index])
+        rounds.append((middle - start, time.perf_counter() - middle))
+    seconds, against = (statistics.median(times) / READS for times in zip(*rounds, strict=True))
     harness.report(case, seconds, "pickle.loads", against)
     harness.report_amount(case + "/extra", "us", max(seconds - against, 1e-8) * 1e6, "0.3 us", 0.3)
 
