@@ -8,6 +8,7 @@ import torch.utils.data
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from ._device import DeviceIterator
+from ._iterator import mark_only_when_profiled
 from ._transport import Transport
 
 T_co = TypeVar("T_co", covariant=True)
@@ -77,7 +78,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return self.__device if self.__device and self.__device.type == "cuda" else None
 
     def __iter__(self) -> Any:
-        batches = super().__iter__()
+        batches = mark_only_when_profiled(super().__iter__())
         return batches if self.__device is None else DeviceIterator(batches, self.__device)
 
     def _get_iterator(self) -> Any:
