@@ -23,7 +23,10 @@
 
 /* Processors fetch cache lines in pairs. */
 #define OWN_LINES _Alignas(128)
-#define OWN_PAGES _Alignas(65536)
+
+/* A mapping is aligned only to this machine's page, so this needs padding, and not _Alignas. */
+#define LARGEST_PAGE 65536
+#define PAGE_PADDING(bytes) (LARGEST_PAGE - (bytes) % LARGEST_PAGE)
 
 enum slot_flags {
 	SLOT_WRAPS = 1 << 0,	/* the next message is in slot 0 */
@@ -60,6 +63,10 @@ enum wake_reason {
 	WAKE_REASONS
 };
 
+/* Five pairs of lines, the slots, and for each loan its `next_loan` and two `returns`. */
+#define BYTES_BEFORE_DONE (5 * 128 + (LATEST_SLOTS + BASE_SLOTS) * SLOT_SIZE + BASE_LOANS * 20)
+#define DONE_WORDS_SIZE ((LATEST_DONE_WORDS + SHMBUF_MAX_DEPTH) * 4)
+
 struct link_half {
 	/*
 	 * Before it sleeps, this end makes a new request: a count, above the kinds of doorbell to
@@ -89,8 +96,10 @@ struct link_half {
 	/* The other half's loans, in the order that they ended. See `struct return_cursor`. */
 	_Atomic uint64_t returns[2 * BASE_LOANS];
 
-	/* Written by this end's GPU streams. */
-	OWN_PAGES _Atomic uint32_t done[LATEST_DONE_WORDS + SHMBUF_MAX_DEPTH];
+	/* Written by this end's GPU streams, and so in pages of its own. */
+	uint8_t before_done[PAGE_PADDING(BYTES_BEFORE_DONE)];
+	_Atomic uint32_t done[LATEST_DONE_WORDS + SHMBUF_MAX_DEPTH];
+	uint8_t after_done[PAGE_PADDING(DONE_WORDS_SIZE)];
 };
 
 /* The entries that lie past the ends of a half's arrays, under the same indices. */
@@ -114,6 +123,8 @@ enum link_side {
 #define HALVES_SIZE offsetof(struct link_memory, extensions)
 
 _Static_assert(sizeof(struct slot) == SLOT_SIZE, "slots have a fixed size");
+_Static_assert(offsetof(struct link_half, done) % LARGEST_PAGE == 0, "`done` starts a page");
+_Static_assert(sizeof(struct link_half) % LARGEST_PAGE == 0, "and its last page is its own");
 _Static_assert(SHMBUF_MAX_TENSORS < MAX_LOANS / 2, "the largest message can be lent");
 
 /*

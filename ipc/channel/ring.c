@@ -104,7 +104,7 @@ int link_prepare(struct link *link, const struct descriptor *descriptor)
 		err = loans_extend(loans);
 	if (!err && descriptor->device != SHMBUF_CPU && !loans->done_area)
 		err = completion_area_open(descriptor->device, link->own->done,
-					   round_up(sizeof(link->own->done), 65536),
+					   round_up(sizeof(link->own->done), LARGEST_PAGE),
 					   &loans->done_area);
 	if (!err)
 		err = lending_prepare(loans, link->socket, descriptor->blocks,
