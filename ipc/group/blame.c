@@ -21,10 +21,11 @@ ON_FORK_CHILD(forget_groups)
 
 void group_register(struct shmbuf_group *group)
 {
-	struct status_rank *shown = &group->record->rank;
+	struct status_rank *exported = &group->record->rank;
 
-	*shown = (struct status_rank){ .rank = group->rank, .size = group->size, .call = "join" };
-	memcpy(shown->name, group->name, sizeof(shown->name));
+	*exported =
+		(struct status_rank){ .rank = group->rank, .size = group->size, .call = "join" };
+	memcpy(exported->name, group->name, sizeof(exported->name));
 	status_show(group->record, STATUS_RANK);
 	fork_block();
 	LIST_INSERT_HEAD(&groups, group, all);
@@ -40,17 +41,17 @@ void group_unregister(struct shmbuf_group *group)
 
 void group_show_wait(struct shmbuf_group *group, enum wait_cause cause, uint64_t ranks)
 {
-	struct status_rank *shown = &group->record->rank;
+	struct status_rank *exported = &group->record->rank;
 	struct shmbuf_group *other;
 	int64_t now = now_ns();
 
-	if (!shown->awaited) {
-		shown->since_ns = now;
+	if (!exported->awaited) {
+		exported->since_ns = now;
 		if (group->call)
-			snprintf(shown->call, sizeof(shown->call), "%s",
+			snprintf(exported->call, sizeof(exported->call), "%s",
 				 collectives[group->call->signature.collective].name);
 	}
-	shown->awaited = ranks;
+	exported->awaited = ranks;
 	/* The ranks that a phase waits for may have posted it by the time that a peer looks. */
 	group->control->awaited = cause == WAIT_FOR_SOCKETS ? ranks : 0;
 	group->control->lacks_fds = cause == WAIT_FOR_FDS;

@@ -268,9 +268,9 @@ int host_reduce(struct call *call)
 	    !call->may_overflow) {
 		line.sums = line.inputs;
 		/*
-		 * Gathering leaves a part in a rank's cache twice: the peer's, and its own copy. So
-		 * in the next call that rank sums this part, and finds there whatever has not
-		 * moved.
+		 * A rank that gathers a part caches both the peer's sum and its own copy. If the
+		 * next call has the same tensors, those are two inputs of that part. So the parts
+		 * move on by one rank at each call, and a rank sums one that it has just gathered.
 		 */
 		line.rotation = group->rotation++ % group->size;
 	}
