@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -527,6 +528,16 @@ def test_a_tap_ends_with_the_stream(cli, name):
 def test_a_tap_takes_no_job_from_a_work_queue(cli, name):
     with shmbuf.listen(name, mode="share"):
         assert "from its workers" in cli.error("recv", name, "--connect")
+    with shmbuf.listen("./jobs", mode="share"):
+        assert "from its workers" in cli.error("recv", "../work/jobs", "--connect")
+
+
+def test_a_tap_refuses_a_work_queue_that_starts_after_it(cli, name):
+    assert "no one is listening" in cli.error("recv", name, "--connect", "--timeout", 0.01)
+    tap = cli.start("recv", name, "--connect")
+    time.sleep(0.3)
+    with shmbuf.listen(name, mode="share"):
+        assert "from its workers" in cli.fails(tap)
 
 
 @pytest.mark.parametrize(

@@ -75,13 +75,15 @@ def test_a_stall_names_the_ranks_that_have_not_joined(cli, interpreter, name):
     stall_with(cli, name, f"[{first.pid}], which is stopped")
 
 
-def test_top_counts_a_groups_calls(cli, ranks, name):
+def test_top_counts_a_groups_calls(cli, interpreter, ranks, name):
+    interpreter("shmbuf.zeros(1 << 20).copy()")
     for process in ranks:
         process.begin("import time\nwhile True: group.barrier(); time.sleep(0.001)")
     sample = cli.until(
         lambda: (s := cli.json("top", name, "-d", 0.05))["groups"][0]["calls_per_second"] and s
     )
     assert [row["rank"] for row in sample["groups"]] == [0, 1, 2] and sample["links"] == []
+    assert {row["process"]["pid"] for row in sample["copies"]} <= {rank.pid for rank in ranks}
     assert "CALLS/S" in cli("top", name, "-d", 0.01)
 
 
@@ -112,3 +114,19 @@ def test_a_queue_shows_who_waits_and_for_whom(cli, interpreter):
         assert name[6:] in cli("completion", "--", "inspect", "queue", ":").split()
     finally:
         os.kill(child, signal.SIGKILL)
+
+
+def test_a_stopped_producer_is_not_blamed_for_a_full_queue(cli, interpreter):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("PyTorch is not installed")
+    consumer = interpreter("from shmbuf.torch import Queue; queue = Queue(1); queue.put(1)")
+    fork = "answer = os.fork() or (queue.put(2, timeout=120), os._exit(0))"
+    producers = [consumer(fork), consumer(fork)]
+    try:
+        name = cli.json("inspect", consumer.pid)["queues"][0]["id"]
+        cli.until(lambda: len(cli.json("inspect", name)["waiting_to_put"]) == 2)
+        cli.stop(producers[1])
+        assert f"[{consumer.pid}] is not making room" in stall_with(cli, name, "Its peer")
+    finally:
+        for pid in producers:
+            os.kill(pid, signal.SIGKILL)

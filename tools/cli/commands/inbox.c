@@ -1,6 +1,8 @@
 /* Takes a channel's messages, up to a count or to the end of the stream. */
 #include "cli/commands/receive.h"
 
+#include <sys/stat.h>
+
 /* The most messages in one pass over the sums. More would save little, and stall their senders. */
 #define MOST_HELD 8
 
@@ -8,19 +10,40 @@
 #define SHORTEST_BATCH_WAIT 1e-4
 #define LONGEST_BATCH_WAIT 0.5
 
-/* What a tap took from a listener in this mode, no worker would get. */
-static int check_not_shared(const char *name)
+#define TAP_POLL_US 100000
+#define BLIND_CONNECT_SECONDS 1.0
+
+/* A socket has many paths, and a process resolves its own from its root and working folder. */
+static bool is_same_channel(const struct shmbuf_status *process, const char *its, const char *ours)
+{
+	if (!strchr(its, '/') || !strchr(ours, '/'))
+		return process->user == geteuid() && !strcmp(its, ours);
+
+	char *path = format_text("/proc/%d/%s/%s", process->pid, *its == '/' ? "root" : "cwd", its);
+	struct stat a, b;
+	bool known = !stat(path, &a) && !stat(ours, &b);
+
+	free(path);
+	return known ? a.st_dev == b.st_dev && a.st_ino == b.st_ino : !strcmp(its, ours);
+}
+
+/* Fails if the listener is in share mode, since no worker would get what a tap took. */
+static int check_listener(const char *name, bool *visible)
 {
 	struct shmbuf_survey survey;
 	bool shares = false;
 
 	if (check(shmbuf_survey_take(0, &survey)))
 		return -1;
-	FOR_EACH(process, survey.processes)
-		FOR_EACH(channel, process->channels)
-			shares |= channel->listener && channel->mode == SHMBUF_SHARE &&
-				  !strcmp(channel->name, name) &&
-				  (process->user == geteuid() || strchr(name, '/'));
+	*visible = false;
+	FOR_EACH(process, survey.processes) {
+		FOR_EACH(channel, process->channels) {
+			if (!channel->listener || !is_same_channel(process, channel->name, name))
+				continue;
+			*visible = true;
+			shares |= channel->mode == SHMBUF_SHARE;
+		}
+	}
 	shmbuf_survey_release(&survey);
 	return shares ? refuse("'%s' shares its messages out, so a tap would take them from its "
 			       "workers",
@@ -28,12 +51,44 @@ static int check_not_shared(const char *name)
 		      : 0;
 }
 
+/*
+ * A connect that waited would reach a new listener before its mode had been seen. So this waits for
+ * the listener to show, and only now and then tries for one that is out of this process's sight.
+ */
+static int await_listener(struct inbox *inbox, bool *visible)
+{
+	for (double start = seconds_now(), next_try = start;; usleep(TAP_POLL_US)) {
+		if (stop_was_requested() || check_listener(inbox->name, visible))
+			return -1;
+
+		double now = seconds_now();
+		bool late = inbox->timeout >= 0 && now - start >= inbox->timeout;
+
+		if (!*visible && !late && now < next_try)
+			continue;
+		next_try = now + BLIND_CONNECT_SECONDS;
+
+		int err = shmbuf_channel_connect(inbox->name, NULL, 0, &inbox->channel);
+
+		if (err != -ETIMEDOUT)
+			return check(err);
+		if (late)
+			return refuse("timed out after %g s: no one is listening on '%s'",
+				      inbox->timeout, inbox->name);
+	}
+}
+
+/* If the listener came just after the last check, the abort tells it of any job that was sent. */
 static int open_tap(struct inbox *inbox)
 {
-	if (check_not_shared(inbox->name) ||
-	    check(shmbuf_channel_connect(inbox->name, NULL, inbox->timeout, &inbox->channel)))
+	bool visible;
+
+	if (await_listener(inbox, &visible))
 		return -1;
-	return 0;
+	if (visible || !check_listener(inbox->name, &visible))
+		return 0;
+	shmbuf_channel_abort(inbox->channel);
+	return -1;
 }
 
 int inbox_open(struct inbox *inbox)

@@ -17,7 +17,7 @@ static const char *const rank_counters[] = { "calls", NULL };
 static const char *const copy_counters[] = { "host_to_host", "host_to_device", "device_to_host",
 					     "device_to_device", NULL };
 
-static json_t *describe_copies(const struct survey *survey)
+static json_t *describe_copies(const struct survey *survey, const struct filter *filter)
 {
 	json_t *rows = json_array();
 
@@ -27,7 +27,7 @@ static json_t *describe_copies(const struct survey *survey)
 				     copied->device_to_host, copied->device_to_device };
 		uint64_t total = bytes[0] + bytes[1] + bytes[2] + bytes[3];
 
-		if (!total)
+		if (!total || !filter_takes_process(filter, process))
 			continue;
 
 		json_t *row = json_object();
@@ -73,7 +73,8 @@ static int take_sample(json_t **sample, const char *name)
 		return -1;
 
 	json_t *next = json_object(), *flows = describe_flows(&survey, filter);
-	json_t *groups = describe_groups(&survey, filter), *copies = describe_copies(&survey);
+	json_t *groups = describe_groups(&survey, filter);
+	json_t *copies = describe_copies(&survey, filter);
 	double now = (double)survey.all.time_ns * 1e-9;
 	double seconds = now - figure_at(*sample, "uptime");
 

@@ -22,7 +22,7 @@ bool filter_takes_process(const struct filter *filter, const struct shmbuf_statu
 {
 	bool taken = filter_takes(filter, process, process->name);
 
-	if (taken || !filter->pattern)
+	if (taken || !(filter->pattern || filter->name))
 		return taken;
 	FOR_EACH(pool, process->pools)
 		taken |= filter_takes(filter, process, pool->label);

@@ -110,8 +110,7 @@ static struct others find_others(const struct memory *queue, enum shmbuf_wait ki
 	const struct shmbuf_status *last = NULL;
 
 	FOR_EACH(hold, queue->holds) {
-		if (hold->fd < 0 || hold->process == last ||
-		    (find_wait(hold, kind) && !hold->process->stopped))
+		if (hold->fd < 0 || hold->process == last || find_wait(hold, kind))
 			continue;
 		last = hold->process;
 		if (!others.count++ || last->stopped)
