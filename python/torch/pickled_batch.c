@@ -61,9 +61,11 @@ struct pickled_batch {
 	size_t meta_capacity;
 	struct part **parts;
 	size_t part_count;
-	PyObject *numbers;    /* id(object) -> the number of its part */
-	bool for_queue;	      /* which leaves tensors in PyTorch's shared memory to the pickler */
-	shmbuf_stream stream; /* NULL unless all its GPU tensors are on one device */
+	PyObject *numbers;	  /* id(object) -> the number of its part */
+	bool for_queue;		  /* which carries GPU tensors too */
+	uint64_t smallest_shared; /* such tensors in PyTorch's shared memory are left to the pickler
+				   */
+	shmbuf_stream stream;	  /* NULL unless all its GPU tensors are on one device */
 	int stream_device;
 };
 
@@ -216,7 +218,7 @@ static int add_tensor(struct pickled_batch *self, PyObject *object)
 
 		return err ? err : order_after_torch(self, view.device);
 	}
-	if (!self->for_queue || !torch_is_shared(object))
+	if (shmbuf_tensor_nbytes(&view) < self->smallest_shared || !torch_is_shared(object))
 		return add_part(self, &view, object, owner, true);
 	Py_DECREF(owner);
 	return PyErr_Occurred() ? PY_RAISED : 0;
@@ -243,8 +245,7 @@ static PyObject *add_object(struct pickled_batch *self, PyObject *object, PyObje
 	return number;
 }
 
-/* The pickler calls this for every object that it meets. */
-static PyObject *persistent_id(PyObject *batch, PyObject *object)
+static PyObject *add(PyObject *batch, PyObject *object)
 {
 	struct pickled_batch *self = (struct pickled_batch *)batch;
 	PyObject *type = (PyObject *)Py_TYPE(object);
@@ -663,9 +664,10 @@ PyObject *pickled_batch_new(void)
 static PyObject *batch_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
 			   PyObject *Py_UNUSED(keywords))
 {
+	uint64_t smallest_shared = UINT64_MAX;
 	int for_queue;
 
-	if (!PyArg_ParseTuple(arguments, "p", &for_queue) || load_torch())
+	if (!PyArg_ParseTuple(arguments, "p|K", &for_queue, &smallest_shared) || load_torch())
 		return NULL;
 
 	struct pickled_batch *self = (struct pickled_batch *)pickled_batch_new();
@@ -673,6 +675,7 @@ static PyObject *batch_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
 	if (!self)
 		return NULL;
 	self->for_queue = for_queue;
+	self->smallest_shared = smallest_shared;
 	self->numbers = PyDict_New();
 	if (!self->numbers)
 		Py_CLEAR(self);
@@ -682,7 +685,7 @@ static PyObject *batch_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
 int pickled_batch_init(PyObject *module)
 {
 	static PyMethodDef methods[] = {
-		{ "persistent_id", persistent_id, METH_O },
+		{ "add", add, METH_O },
 		{ "finish", finish, METH_O },
 		{ "parts", read_parts, METH_O },
 		{ NULL },

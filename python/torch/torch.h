@@ -9,6 +9,7 @@
 
 int pickled_batch_init(PyObject *module);
 int collate_init(PyObject *module);
+int mailboxes_init(PyObject *module);
 
 /* A new, empty PickledBatch to receive into. */
 PyObject *pickled_batch_new(void);

@@ -301,7 +301,7 @@ int py_init_torch(PyObject *module __attribute__((unused)))
 	PyObject *own = PyImport_AddModule("shmbuf.torch._native");
 
 	if (!own || PyModule_AddFunctions(own, functions) || pickled_batch_init(own) ||
-	    collate_init(own))
+	    collate_init(own) || mailboxes_init(own))
 		return PY_RAISED;
 	raw_queue_type = py_add_type(own, &spec);
 	return raw_queue_type ? 0 : PY_RAISED;

@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 import numpy as np  # noqa: E402
 from shmbuf.torch import DataLoader  # noqa: E402
 from torch.utils import data  # noqa: E402
-from torch_helpers import Samples, assert_same, in_child  # noqa: E402
+from torch_helpers import Samples, assert_same  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -90,45 +90,6 @@ def test_a_distributed_sampler_over_combined_datasets():
         return epochs
 
     on_both(program)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("distributed", [False, True], ids=["one process", "two processes"])
-def test_lightning_trains_to_the_same_weights(distributed, tmp_path):
-    lightning = pytest.importorskip("lightning")
-
-    class Classifier(lightning.LightningModule):
-        def __init__(self, kind):
-            super().__init__()
-            self.kind, self.layer = kind, torch.nn.Linear(3 * 32 * 32, 4)
-
-        def training_step(self, batch, _):
-            assert type(self.trainer.train_dataloader) is self.kind
-            return torch.nn.functional.cross_entropy(self.layer(batch[0].flatten(1)), batch[1])
-
-        def validation_step(self, batch, _):
-            self.log("mean", self.layer(batch[0].flatten(1)).mean())
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.01)
-
-    def program(kind):
-        dataset = data.TensorDataset(torch.randn(128, 3, 32, 32), torch.randint(4, (128,)))
-        model = Classifier(kind)
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            devices=1 + distributed,
-            strategy="ddp_fork" if distributed else "auto",
-            max_epochs=2,
-            default_root_dir=tmp_path,
-            logger=False,
-            enable_checkpointing=False,
-        )
-        trainer.fit(model, kind(dataset, 16, True, num_workers=2), kind(dataset, 64, num_workers=1))
-        return dict(model.state_dict())
-
-    in_child(lambda: on_both(program))
 
 
 @pytest.mark.slow

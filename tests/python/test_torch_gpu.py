@@ -5,7 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from shmbuf.torch import DataLoader  # noqa: E402
-from torch_helpers import Samples, check_numbered, lies_in, numbered  # noqa: E402
+from torch_helpers import WAYS, Samples, check_numbered, lies_in, loader_class, numbered  # noqa: E402
 
 import shmbuf  # noqa: E402
 
@@ -16,11 +16,10 @@ BUSY_CYCLES = 20_000_000
 
 # The driver is called as PyTorch calls it for a non-blocking copy: unknown to the loader.
 COPIES_ON_A_HELD_STREAM = """
-    import contextlib, ctypes, threading
+    import contextlib, ctypes, sys, threading
     from unittest import mock
     import shmbuf, torch
-    from shmbuf.torch import DataLoader
-    from torch_helpers import Samples, numbered
+    from torch_helpers import Samples, loader_class, numbered
 
     cuda, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p
 
@@ -31,7 +30,9 @@ COPIES_ON_A_HELD_STREAM = """
     mock.patch("torch.cuda.current_device", lambda: 0).start()
     mock.patch("torch.cuda.device", contextlib.nullcontext).start()
     mock.patch("torch.Tensor.pin_memory", lambda self: self).start()
-    batches = iter(DataLoader(Samples(80, numbered), 2, num_workers=2, pin_memory=True))
+    mock.patch("torch.accelerator.is_available", lambda: True).start()
+    with loader_class(sys.argv[1]) as kind:
+        batches = iter(kind(Samples(80, numbered), 2, num_workers=2, pin_memory=True))
     assert threading.active_count() == 1
 
     landed = shmbuf.zeros((40, 2 * 3 * 64 * 64), "float32", device="cuda:0")
@@ -53,14 +54,18 @@ COPIES_ON_A_HELD_STREAM = """
 """
 
 
-def test_a_pinned_batch_is_not_reused_before_a_queued_copy_has_read_it(run_python, gpu_env):
-    run_python(COPIES_ON_A_HELD_STREAM, env=gpu_env)
+@pytest.mark.parametrize("way", WAYS)
+def test_a_pinned_batch_is_not_reused_before_a_queued_copy_has_read_it(way, run_python, gpu_env):
+    run_python(COPIES_ON_A_HELD_STREAM, way, env=gpu_env)
 
 
 @needs_gpu
-def test_batches_are_pinned_in_place_and_safe_to_copy_on_any_stream():
+@pytest.mark.parametrize("way", WAYS)
+def test_batches_are_pinned_in_place_and_safe_to_copy_on_any_stream(way):
     stream, copies = torch.cuda.Stream(), []
-    for images, labels in DataLoader(Samples(200, numbered), 4, num_workers=2, pin_memory=True):
+    with loader_class(way) as kind:
+        batches = iter(kind(Samples(200, numbered), 4, num_workers=2, pin_memory=True))
+    for images, labels in batches:
         assert images.is_pinned()
         assert labels.is_pinned()
         assert lies_in(images, "shmbuf-segment")

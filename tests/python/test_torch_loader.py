@@ -19,6 +19,7 @@ from torch_helpers import (  # noqa: E402
     Stream,
     assert_same,
     check_numbered,
+    in_child,
     lies_in,
     numbered,
     odd_tensors,
@@ -142,6 +143,62 @@ def test_workers_collate_straight_into_the_pool(collate):
     assert all(stacked_in_pool for _, stacked_in_pool, _ in batches)
     assert all(lies_in(batch[0], "shmbuf-segment") for batch, _, _ in batches)
     assert batches[-1][2] - batches[0][2] < batches[0][0][0].nbytes
+
+
+def test_a_collate_functions_own_stack_goes_straight_into_the_pool():
+    def observe(samples):
+        images = torch.stack([image for image, _ in samples])
+        return images, lies_in(images, "shmbuf-segment")
+
+    batches = list(DataLoader(Samples(12, numbered), 4, num_workers=1, collate_fn=observe))
+    assert [in_pool for _, in_pool in batches] == [False, True, True]
+    assert torch.cat([images for images, _ in batches])[:, 0, 0, 0].tolist() == [*range(12)]
+
+
+class Watching(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), options=None):
+        return function is torch.stack
+
+
+def test_every_form_of_stack_in_a_collate_function_gives_what_pytorch_gives():
+    def collate(samples):
+        images = [image for image, _ in samples]
+        with pytest.raises(RuntimeError, match="equal size"):
+            torch.stack([*images, images[0][1:]])
+        stacks = [
+            torch.stack(tuple(images), dim=0),
+            torch.stack(images, 1),
+            torch.stack(tensors=images),
+            torch.stack(images, out=torch.empty(0)),
+            torch.stack([*images, images[0].double()]),
+            torch.stack([image.permute(2, 0, 1) for image in images]),
+            torch.stack([*images, images[0].clone().requires_grad_()]).detach(),
+            torch.stack([image.to_sparse() for image in images]).to_dense(),
+        ]
+        watched = torch.stack([*images, images[0].as_subclass(Watching)])
+        return stacks, [stack.stride() for stack in stacks], watched
+
+    compare(Samples(8, numbered), 1, num_workers=1, collate_fn=collate)
+
+
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_a_large_tensor_in_pytorchs_shared_memory_is_not_copied(strategy):
+    def run():
+        torch.multiprocessing.set_sharing_strategy(strategy)
+        rows = torch.arange(6.0)[:, None].repeat(1, 2**16).share_memory_()
+        loader = DataLoader(Samples(6, lambda i: (rows[i], rows[i, :4])), None, num_workers=2)
+        for number, (large, small) in enumerate(loader):
+            assert_same([large, small], [rows[number], rows[number, :4]])
+            large[-1] = small[0] = -1
+        assert rows[:, [0, -1]].tolist() == [[number, -1] for number in range(6)]
+
+    in_child(run)
+
+
+def test_a_tensor_in_a_shared_mapping_of_a_file_arrives(tmp_path):
+    mapped = torch.from_file(str(tmp_path / "file"), shared=True, size=2**17).fill_(3)
+    assert_same(list(DataLoader([mapped], None, num_workers=1)), [mapped])
 
 
 def test_the_trainers_default_collate_is_left_alone():

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import queue
 import random
+import resource
 import signal
 import threading
 import time
@@ -120,11 +121,66 @@ def test_a_tensor_that_was_shared_on_purpose_stays_shared():
     assert (weights.tolist(), counts.tolist()) == ([1] * 4, [0, 1, 1])
 
 
-def test_a_shared_tensor_outlives_its_producer_as_a_copy():
+def shared_files():
+    """How many files of PyTorch's shared memory this process has open."""
+    links = [link.resolve().name for link in Path("/proc/self/fd").iterdir()]
+    return sum(name.startswith("torch_") for name in links)
+
+
+@pytest.mark.parametrize("count", [1, 3, 300])
+def test_shared_tensors_stay_shared_after_their_producer_is_killed(count):
+    items, before = Queue(), shared_files()
+
+    def produce():
+        tensors = [torch.full((2,), number).share_memory_() for number in range(count)]
+        items.put(tensors)
+        items.put([tensor[1:] for tensor in tensors])
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def consume():
+        for view in items.get():
+            view.neg_()
+
+    start(produce).join()
+    tensors = items.get()
+    join(start(consume))
+    assert [tensor.tolist() for tensor in tensors] == [[n, -n] for n in range(count)]
+    del tensors
+    assert shared_files() <= before
+
+
+def test_a_shared_tensor_is_not_copied_however_long_the_backlog(monkeypatch):
+    monkeypatch.setenv("SHMBUF_BUDGET", str(4 * MIB))
+    items, weights = Queue(), filled(0, 8 * MIB).share_memory_()
+    for _ in range(400):
+        items.put(weights)
+    assert {items.get().data_ptr() for _ in range(400)} == {weights.data_ptr()}
+
+
+def test_past_the_room_for_descriptors_a_shared_tensor_outlives_its_producer_as_a_copy():
     items = Queue()
-    join(start(lambda: items.put(filled(5, 400).share_memory_()[3:])))
-    with pytest.warns(RuntimeWarning, match="as a copy"):
-        assert_same(items.get(), filled(5, 400)[3:])
+
+    def produce():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+        for number in range(40):
+            items.put(filled(number, 400).share_memory_()[3:])
+
+    for _ in range(2):  # the room comes back
+        join(start(produce))
+        with pytest.warns(RuntimeWarning, match="as a copy"):
+            tensors = [items.get() for _ in range(40)]
+        assert_same(tensors, [filled(number, 400)[3:] for number in range(40)])
+        assert [tensor.is_shared() for tensor in tensors] == [True] * 33 + [False] * 7
+
+
+def test_a_put_that_fails_leaves_no_descriptor_in_the_queue(monkeypatch):
+    monkeypatch.setenv("SHMBUF_BUDGET", str(2 * MIB))
+    items, large = Queue(), filled(0, 4 * MIB)
+    for _ in range(300):
+        with pytest.raises(MemoryError):
+            items.put((torch.ones(1).share_memory_(), large))
+    join(start(lambda: items.put(torch.ones(1).share_memory_())))
+    assert items.get().is_shared()
 
 
 def test_a_row_of_a_shared_buffer_costs_only_that_row(monkeypatch):

@@ -1,7 +1,9 @@
 """Datasets and checks for the tests of shmbuf.torch. Spawned workers import this."""
 
 import collections
+import contextlib
 import dataclasses
+import functools
 import multiprocessing
 import random
 import time
@@ -10,12 +12,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and crawl on a busy machine
 
 FORK = multiprocessing.get_context("fork")
 LARGE = (3, 64, 64)  # one float32 sample of this shape is too large to be copied out on receipt
+WAYS = ["context", "subclass", "install"]
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -109,6 +112,28 @@ def mappings(name, pid="self"):
 
 def lies_in(tensor, name):
     return any(tensor.data_ptr() in addresses for addresses in mappings(name))
+
+
+def is_lent(tensor):
+    """Whether it came through shmbuf, and without a copy."""
+    return lies_in(tensor, "shmbuf-segment")
+
+
+@contextlib.contextmanager
+def loader_class(way, stock=DataLoader):
+    """What to call in place of `stock`, to use shmbuf in one of the WAYS."""
+    import shmbuf.torch
+
+    if way == "context":
+        yield functools.partial(stock, multiprocessing_context=shmbuf.torch.loader_context())
+    elif way == "subclass":
+        yield shmbuf.torch.DataLoader
+    else:
+        shmbuf.torch.install()
+        try:
+            yield stock
+        finally:
+            shmbuf.torch.uninstall()
 
 
 def is_gone(pid):

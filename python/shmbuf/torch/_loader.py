@@ -5,25 +5,12 @@ from typing import Any, TypeVar
 
 import torch
 import torch.utils.data
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+from ._context import context_property
 from ._device import DeviceIterator
 from ._iterator import mark_only_when_profiled
-from ._transport import Transport
 
 T_co = TypeVar("T_co", covariant=True)
-
-
-class _Settings:
-    """A loader as its iterator sees it. A copy would run a subclass's `__del__` and other hooks."""
-
-    def __init__(self, loader: object, transport: Transport, pin_memory: bool) -> None:
-        self._loader = loader
-        self.multiprocessing_context = transport
-        self.pin_memory = pin_memory
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -31,6 +18,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     It takes the same arguments and yields the same batches. With `device`, it yields them there.
     """
+
+    # A library that rebuilds the loader from its attributes, as Accelerate does, copies this too.
+    multiprocessing_context = context_property(installed=False)
 
     # Lightning reads this signature to rebuild a loader, so the positional arguments are named.
     def __init__(
@@ -71,30 +61,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.__device = None if device is None else torch.device(device)
         if device is not None:
             self.device = device  # for Lightning to read; many subclasses have their own
-        if self.__gpu() and not torch.cuda.is_available():
-            raise ValueError(f"device is '{device}', but PyTorch finds no GPU")
-
-    def __gpu(self) -> torch.device | None:
-        return self.__device if self.__device and self.__device.type == "cuda" else None
+        if self.__device and self.__device.type == "cuda":
+            if not torch.cuda.is_available():
+                raise ValueError(f"device is '{device}', but PyTorch finds no GPU")
+            self._shmbuf_gpu = self.__device  # the context pins for it
 
     def __iter__(self) -> Any:
         batches = mark_only_when_profiled(super().__iter__())
         return batches if self.__device is None else DeviceIterator(batches, self.__device)
-
-    def _get_iterator(self) -> Any:
-        if not self.num_workers:
-            return super()._get_iterator()
-        gpu = self.__gpu()
-        pins = bool(gpu) or (self.pin_memory and torch.cuda.is_available())
-        context = self.multiprocessing_context or torch.multiprocessing
-        transport = Transport(context, self.prefetch_factor or 0)
-
-        settings: Any = _Settings(self, transport, self.pin_memory and not pins)
-        self.check_worker_number_rationality()
-        iterator = _MultiProcessingDataLoaderIter(settings)
-
-        # Only now, as this starts CUDA, which workers that are forked afterwards cannot use.
-        if pins:
-            with torch.cuda.device(gpu):
-                transport.pin_for(torch.cuda.current_device())
-        return iterator

@@ -9,8 +9,10 @@ from shmbuf import Channel
 LARGEST_INLINE: int
 
 class PickledBatch:
-    def __new__(cls, for_queue: bool, /) -> Self: ...
-    def persistent_id(self, obj: object, /) -> int | None:
+    def __new__(cls, for_queue: bool, smallest_shared: int = ..., /) -> Self:
+        """It declines tensors in PyTorch's shared memory of at least that many bytes."""
+
+    def add(self, obj: object, /) -> int | None:
         """Take a plain tensor, a PickleBuffer or a GPU Tensor as the next part; give its number."""
 
     def finish(self, pickle: bytes, /) -> None: ...
@@ -35,6 +37,23 @@ class RawQueue:
         """Wait for an item. Raises PeerDied if no one is left to put one."""
 
     def length(self) -> int: ...
+    def descriptors(self) -> tuple[int, int]: ...
+
+class Reference:
+    number: int
+    serial: int
+    owned: bool  # whether it is dropped with this object
+    def open(self) -> int:
+        """A new descriptor for what the mailbox holds."""
+
+class Mailboxes:
+    def __new__(cls, chain: int = -1, table: int = -1, /) -> Self: ...
+    def store(self, fd: int, count: int, /) -> Reference | None:
+        """Keep a descriptor that holds `count` in all. None if there is no room."""
+
+    def find(self, number: int, serial: int, add: bool, /) -> Reference | None:
+        """A new reference if `add`, else one that is not owned. None if it has been emptied."""
+
     def descriptors(self) -> tuple[int, int]: ...
 
 def last_error() -> str:

@@ -12,19 +12,31 @@ from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 
 import torch
-from torch._utils import _get_obj_state, _set_obj_state
-from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.dlpack import from_dlpack
 
 import shmbuf
 
-from ._native import LARGEST_INLINE, PickledBatch, RawQueue
+from ._native import LARGEST_INLINE, PickledBatch, RawQueue, Reference
+from ._private import private
+from ._storages import SharedStorages, descriptor_of, load_storages, reduce_storage
+
+_STATE, _LAZY = "send a tensor's subclass or attributes", "send a conjugate or negated view"
+_get_state = private("torch._utils._get_obj_state", _STATE)
+_set_state = private("torch._utils._set_obj_state", _STATE)
+_get_lazy_bits = private("torch._utils.get_tensor_metadata", _LAZY)
+_set_lazy_bits = private("torch._utils.set_tensor_metadata", _LAZY)
 
 # That of PyTorch's queues. It decides the flags and the byte order in which an array arrives.
 _PROTOCOL = pickle.DEFAULT_PROTOCOL
-_FIRST_PART = pickle.BININT1 + b"\0" + pickle.BINPERSID + pickle.STOP  # a pickle of that alone
+
+# No pickle starts with these. The first stands for the object that is part 0. After the second
+# comes a pickle of what finds the shared storages, and then the object's.
+_FIRST_PART, _HAS_STORAGES = b"\1", b"\2"
+
 _SCALARS = {type(None), bool, int, float, str, bytes}
 _LARGEST_SNAPSHOT = 256 * 2**20
+_SMALLEST_SHARED_IN_BATCH = 256 * 2**10  # a worker copies a smaller tensor sooner than it shares it
+_NEVER = 2**63
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # A ForkingPickler would copy this table, which takes longer than pickling a batch does.
@@ -34,7 +46,7 @@ _REDUCERS: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_reduc
 _CUDA = shmbuf.cuda.is_built() and not torch.version.hip
 
 # PyTorch has imported NumPy, if that is installed.
-_NDARRAY = getattr(sys.modules.get("numpy"), "ndarray", None)
+_NDARRAY: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
 def is_from_signal_handler(error: BaseException) -> bool:
@@ -52,7 +64,7 @@ def _rebuild_dense(data: torch.Tensor, dtype: torch.dtype, axes: Any, lazy_bits:
     offset = data.storage_offset() * data.itemsize // dtype.itemsize
     tensor = _view_of(data.untyped_storage(), dtype, offset, *(axes or _layout_of(data)[1:]))
     if lazy_bits:
-        torch._utils.set_tensor_metadata(tensor, lazy_bits)
+        _set_lazy_bits(tensor, lazy_bits)
     return tensor
 
 
@@ -109,15 +121,29 @@ def _span_of(tensor: torch.Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in axes) if tensor.numel() else 0
 
 
-def _reduce_array(array: Any) -> Any:
-    """What NumPy's own pickling gives, without its copies of a large array into the pickle."""
-    if array.nbytes <= LARGEST_INLINE or array.dtype.hasobject or not array.dtype.isnative:
+def _part(number: int) -> Any:
+    """_Unpickler puts a batch's own function in place of this one."""
+    raise pickle.UnpicklingError(f"part {number} of a batch is missing")
+
+
+def _rebuild_small_array(shape: tuple[int, ...], dtype: Any, data: bytes) -> Any:
+    return _NDARRAY(shape, dtype, data).copy()
+
+
+def _reduce_array(array: Any, batch: PickledBatch) -> Any:
+    """What NumPy's own pickling gives, in less time, and without copies of a large array."""
+    dtype, flags = array.dtype, array.flags
+    if _PROTOCOL >= 5 and not (flags.writeable and flags.forc):
         return NotImplemented
-    if _PROTOCOL >= 5 and not (array.flags.writeable and array.flags.forc):
+    if array.nbytes <= LARGEST_INLINE:
+        if dtype.isbuiltin == 1 and dtype.kind in "biufc" and flags.c_contiguous and array.size:
+            return _rebuild_small_array, (array.shape, dtype, array.tobytes())
         return NotImplemented
-    order = "F" if array.flags.fnc else "C"
-    data = pickle.PickleBuffer(array.ravel(order).view("uint8"))
-    return _NDARRAY, (array.shape, array.dtype, data, 0, None, order)
+    if dtype.hasobject or not dtype.isnative:
+        return NotImplemented
+    order = "F" if flags.fnc else "C"
+    data = _Call(_part, batch.add(pickle.PickleBuffer(array.ravel(order).view("uint8"))))
+    return _NDARRAY, (array.shape, dtype, data, 0, None, order)
 
 
 class _Call:
@@ -165,22 +191,33 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 class _Pickler(pickle.Pickler):
-    """The batch takes the plain tensors. This reduces the other kinds to plain ones."""
+    """The batch takes the plain tensors. This reduces the other kinds to plain ones.
+
+    It has no `persistent_id`, which would be called for each number in a list too.
+    """
 
     batch: PickledBatch
     for_queue: bool
-    shared_storages: dict[int, _Call]
+    smallest_shared: int
+    has_mailboxes: bool
+    shared_storages: dict[int, _Call]  # by address
+    mailed: dict[int, torch.UntypedStorage]  # by the number of the part that stands in for each
 
     def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is _NDARRAY and kind not in _REDUCERS and kind not in copyreg.dispatch_table:
+            return _reduce_array(obj, self.batch)
+        if kind is torch.Tensor or kind is shmbuf.Tensor:
+            number = self.batch.add(obj)
+            if number is not None:
+                return _part, (number,)
         is_tensor = isinstance(obj, torch.Tensor)
-        if is_tensor and self._carries(obj.device) and not _has_own_pickling(type(obj)):
+        if is_tensor and self._carries(obj.device) and not _has_own_pickling(kind):
             return self._reduce_tensor(obj)
-        if type(obj) is torch.UntypedStorage and self._carries(obj.device):
+        if kind is torch.UntypedStorage and self._carries(obj.device):
             return _rebuild_storage, (self._carry(_view_of(obj, torch.uint8)),)
-        if reduce := _REDUCERS.get(type(obj)):
+        if reduce := _REDUCERS.get(kind):
             return reduce(obj)
-        if type(obj) is _NDARRAY and _NDARRAY not in copyreg.dispatch_table:
-            return _reduce_array(obj)
         return NotImplemented
 
     def _carries(self, device: torch.device) -> bool:
@@ -203,8 +240,9 @@ class _Pickler(pickle.Pickler):
         torch.utils.hooks.warn_if_has_hooks(tensor)
 
         # As with PyTorch's queues, only a subclass arrives lazily conjugated or negated.
-        data = tensor.as_subclass(torch.Tensor).detach()
-        lazy_bits = torch._utils.get_tensor_metadata(data)
+        is_bare = kind is torch.Tensor and not tensor.requires_grad and not vars(tensor)
+        data = tensor if is_bare else tensor.as_subclass(torch.Tensor).detach()
+        lazy_bits = _get_lazy_bits(data) if data.is_conj() or data.is_neg() else {}
         if lazy_bits and not is_subclass:
             values = data.as_strided((_span_of(data),), (1,)).resolve_conj().resolve_neg()
             data, lazy_bits = values.as_strided(data.shape, data.stride()), {}
@@ -212,9 +250,13 @@ class _Pickler(pickle.Pickler):
         dense = None if lazy_bits else self._carry(data)
         if dense is None:
             dense = self._carry_bits(data, lazy_bits)
+        if is_bare and isinstance(dense, _Call):
+            return dense.__reduce__()
         arguments = dense, kind, tensor.requires_grad
-        state = _get_obj_state(tensor) or None
-        return _finish_tensor, arguments, state, None, None, _set_obj_state
+        state = _get_state(tensor) if is_subclass or vars(tensor) else None
+        if not state:
+            return _finish_tensor, arguments
+        return _finish_tensor, arguments, state, None, None, _set_state
 
     def _carry_bits(self, data: torch.Tensor, lazy_bits: Any) -> object:
         """Carry a tensor as integers of its dtype's size, or failing that as a run of bytes."""
@@ -229,45 +271,84 @@ class _Pickler(pickle.Pickler):
 
     def _carry(self, data: torch.Tensor) -> object:
         """What to pickle for a plain tensor, or None if the batch cannot take it."""
-        if not (self.for_queue and data.is_cpu and data.is_shared()):
-            return data if self.batch.persistent_id(data) is not None else None
+        if not (data.is_cpu and data.is_shared() and data.nbytes >= self.smallest_shared):
+            return data if self.batch.add(data) is not None else None
+        storage, layout = data.untyped_storage(), _layout_of(data)
+        if self.has_mailboxes and descriptor_of(storage) >= 0:
+            return _Call(_view_of, self._once(storage, self._mail), data.dtype, *layout)
         if _INTEGER_OF_SIZE.get(data.itemsize, data.dtype) != data.dtype:
             return None  # DLPack lacks some dtypes
 
-        # Only this view is copied, since it may be one row of a large buffer.
-        # By way of DLPack, the same bytes no longer count as shared.
-        snapshot = from_dlpack(data) if data.nbytes <= _LARGEST_SNAPSHOT else None
-        if snapshot is not None and self.batch.persistent_id(snapshot) is None:
+        # It goes PyTorch's way, which needs the producer; a loader's worker stays. Only this view
+        # is copied, since it may be one row of a large buffer. By way of DLPack, the same bytes no
+        # longer count as shared.
+        by_name = torch.multiprocessing.get_sharing_strategy() == "file_system"
+        copied = data.nbytes <= _LARGEST_SNAPSHOT if self.for_queue else not by_name
+        snapshot = from_dlpack(data) if copied else None
+        if snapshot is not None and self.batch.add(snapshot) is None:
             return None
-        storage = data.untyped_storage()
+        if copied and not self.for_queue:
+            return snapshot
+        fetched = self._once(storage, lambda each: _Call(_fetch_storage, *reduce_storage(each)))
+        return _Call(_rebuild_shared, fetched, data.dtype, layout, snapshot)
+
+    def _once(self, storage: torch.UntypedStorage, reduce: Callable[[Any], _Call]) -> _Call:
         if (address := storage.data_ptr()) not in self.shared_storages:
-            self.shared_storages[address] = _Call(_fetch_storage, *reduce_storage(storage))
-        layout = _layout_of(data)
-        return _Call(_rebuild_shared, self.shared_storages[address], data.dtype, layout, snapshot)
+            self.shared_storages[address] = reduce(storage)
+        return self.shared_storages[address]
+
+    def _mail(self, storage: torch.UntypedStorage) -> _Call:
+        number = self.batch.add(pickle.PickleBuffer(b""))
+        assert number is not None
+        self.mailed[number] = storage
+        return _Call(_part, number)
 
 
 class _Unpickler(pickle.Unpickler):
-    """Python 3.13.0 lets only a subclass's instance be given a `persistent_load`."""
+    parts: dict[int, Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "_part" and module == __name__:
+            return self.parts.__getitem__
+        return super().find_class(module, name)
 
 
-def pack(obj: object, for_queue: bool = False) -> PickledBatch:
-    """For a queue, tensors in PyTorch's shared memory go its way, and so stay shared."""
-    batch = PickledBatch(for_queue)
+def pack(
+    obj: object, storages: SharedStorages | None = None, held: list[Reference] | None = None
+) -> PickledBatch:
+    """With `storages`, tensors in PyTorch's shared memory stay shared; for a loader, large ones.
+
+    A queue passes `held`. It gets the reference to their mailbox, to disown once the item is in.
+    """
+    for_queue = held is not None
+    smallest_shared = 0 if for_queue else _SMALLEST_SHARED_IN_BATCH if storages else _NEVER
+    batch = PickledBatch(for_queue, smallest_shared)
 
     # A pickler of our own costs more than the rest of a put, and the commonest items need none.
     if type(obj) in _SCALARS:
         batch.finish(pickle.dumps(obj, _PROTOCOL))
-    elif type(obj) is torch.Tensor and batch.persistent_id(obj) is not None:
+        return batch
+    if type(obj) is torch.Tensor and batch.add(obj) is not None:
         batch.finish(_FIRST_PART)
-    else:
-        file = io.BytesIO()
-        pickler = _Pickler(file, _PROTOCOL)
-        pickler.batch = batch
-        pickler.for_queue = for_queue
-        pickler.shared_storages = {}
-        pickler.persistent_id = batch.persistent_id  # type: ignore[method-assign]
-        pickler.dump(obj)
-        batch.finish(file.getvalue())
+        return batch
+
+    file = io.BytesIO()
+    pickler = _Pickler(file, _PROTOCOL)
+    pickler.batch, pickler.for_queue, pickler.smallest_shared = batch, for_queue, smallest_shared
+    pickler.has_mailboxes, pickler.shared_storages, pickler.mailed = bool(storages), {}, {}
+    pickler.dump(obj)
+    data = file.getvalue()
+    if storages and pickler.mailed:
+        stored = storages.store(list(pickler.mailed.values()))
+        if stored is None:
+            return pack(obj, None, held)
+        reference, ticket = stored
+        data = _HAS_STORAGES + pickle.dumps((ticket, list(pickler.mailed)), _PROTOCOL) + data
+        if held is None:
+            reference.owned = False
+        else:
+            held.append(reference)
+    batch.finish(data)
     return batch
 
 
@@ -282,13 +363,17 @@ def pack_task(task: object) -> PickledBatch:
 
 
 def unpack_first(
-    taken: list[Any], copy: bool = False, finish: Callable[[Any], Any] | None = None
+    taken: list[Any],
+    storages: SharedStorages | None = None,
+    copy: bool = False,
+    finish: Callable[[Any], Any] | None = None,
 ) -> Any:
     """Unpickle a list's first batch, and remove it unless another try could succeed.
 
     Python runs signal handlers only at calls and loops, so none runs once the batch is removed.
-    With `copy`, the result refers to no shared memory.
+    With `copy`, the result refers to none of shmbuf's shared memory.
     """
+    reference = None
     try:
         parts = taken[0].parts(copy)
         if len(parts) == 1:
@@ -296,16 +381,28 @@ def unpack_first(
         elif len(parts) == 2 and type(parts[1]) is bytearray and parts[1] == _FIRST_PART:
             result = parts[0]
         else:
-            unpickler = _Unpickler(io.BytesIO(parts[len(parts) - 1]))
-            unpickler.persistent_load = parts.__getitem__  # type: ignore[method-assign]
+            file = io.BytesIO(parts[len(parts) - 1])
+            if storages and file.read(1) == _HAS_STORAGES:
+                ticket, numbers = pickle.load(file)
+                reference = storages.find(ticket)
+                parts.update(zip(numbers, load_storages(reference, ticket), strict=True))
+            else:
+                file.seek(0)
+            unpickler = _Unpickler(file)
+            unpickler.parts = parts
             result = unpickler.load()
         if finish:
             result = finish(result)
     except Exception as error:
         if not isinstance(error, MemoryError) and not is_from_signal_handler(error):
             del taken[0]
+            if reference is not None:
+                reference.owned = True
+                reference = None  # the traceback keeps this frame
         raise
     del taken[0]
+    if reference is not None:
+        reference.owned = True
     return result
 
 

@@ -9,8 +9,9 @@ import time
 from multiprocessing.util import Finalize
 from typing import Generic, TypeVar
 
-from ._native import PickledBatch, RawQueue, last_error
+from ._native import PickledBatch, RawQueue, Reference, last_error
 from ._pickling import pack, unpack_first
+from ._storages import SharedStorages
 
 T = TypeVar("T")
 
@@ -56,6 +57,7 @@ class Queue(Generic[T]):
         """`ctx` is accepted and not needed: one queue serves every start method."""
         self._maxsize = min(maxsize, _LARGEST_MAXSIZE) if maxsize > 0 else 0
         self._raw: RawQueue | None = RawQueue(self._maxsize)
+        self._storages: SharedStorages | None = SharedStorages()
 
     def _open(self) -> RawQueue:
         if self._raw is None:
@@ -67,26 +69,32 @@ class Queue(Generic[T]):
 
         It raises `queue.Full` if no room comes in time, and MemoryError if none can come.
         """
-        raw, seconds = self._open(), _CHECK_SECONDS
+        storages, raw, seconds = self._storages, self._open(), _CHECK_SECONDS
+        held: list[Reference] = []
 
         # With `<<` for a call, no signal handler can raise here once the item is in.
-        if block and timeout is None:
-            batch, alone = pack(obj, True), False
-            while not raw << (batch, -1 if alone else seconds, alone):
-                alone, seconds = _is_sole_user(), min(2 * seconds, _LONGEST_CHECK_SECONDS)
-            return
-
-        # Packing a shared tensor or a pipe opens a descriptor, which only a consumer closes.
-        seconds = max(timeout, 0) if block and timeout else 0
-        end = time.monotonic() + seconds
-        if not raw.has_room(seconds):
-            raise queue.Full(last_error())
-        if not raw << (pack(obj, True), max(end - time.monotonic(), 0), False):
-            raise queue.Full(last_error())
+        try:
+            if block and timeout is None:
+                batch, alone = pack(obj, storages, held), False
+                while not raw << (batch, -1 if alone else seconds, alone):
+                    alone, seconds = _is_sole_user(), min(2 * seconds, _LONGEST_CHECK_SECONDS)
+            else:
+                # Packing a pipe opens a descriptor, which only a consumer closes.
+                seconds = max(timeout, 0) if block and timeout else 0
+                end = time.monotonic() + seconds
+                if not raw.has_room(seconds):
+                    raise queue.Full(last_error())
+                if not raw << (pack(obj, storages, held), max(end - time.monotonic(), 0), False):
+                    raise queue.Full(last_error())
+            if held:
+                held[0].owned = False
+        finally:
+            if held:
+                del held[0]  # a traceback would keep it
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
         """Take the oldest item. Raises `queue.Empty` if none comes in time."""
-        raw = self._open()
+        storages, raw = self._storages, self._open()
         taken: list[PickledBatch] = []
         try:
             if _undelivered.get(raw):
@@ -100,7 +108,7 @@ class Queue(Generic[T]):
                         raw.wait_as_sole_user()
             elif not raw.get(taken, max(timeout, 0) if block and timeout else 0):
                 raise queue.Empty(last_error()) if block else queue.Empty
-            item: T = unpack_first(taken)
+            item: T = unpack_first(taken, storages)
         finally:
             if taken:
                 _undelivered[raw] += taken
@@ -127,7 +135,7 @@ class Queue(Generic[T]):
         """Let go of the queue in this process. Its items stay for the others."""
         if self._raw is not None:
             _requeue(self._raw)
-        self._raw = None
+        self._raw = self._storages = None
 
     def join_thread(self) -> None:
         """Does nothing: there is no feeder thread."""

@@ -1,4 +1,4 @@
-"""The trainer's side of a loader: a multiprocessing context for PyTorch's own iterator.
+"""The trainer's side of a loader: the queues and the event that its iterator is given.
 
 Indices go to each worker by a queue, which takes them before the worker has started and never
 blocks. Batches come back by one channel, which lends the workers' pool memory.
@@ -9,19 +9,20 @@ import queue
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
-from torch._utils import ExceptionWrapper
-from torch.utils.data._utils.pin_memory import pin_memory
 
 import shmbuf
 
 from . import _native
 from ._pickling import is_from_signal_handler, pack_task, unpack_first
-from ._worker import Worker
+from ._private import private
+from ._storages import SharedStorages
+from ._worker import Worker, with_error
+
+pin_memory = private("torch.utils.data._utils.pin_memory.pin_memory", "pin batches in place")
 
 # How often a waiting trainer checks whether its workers are still there.
 _CHECK_SECONDS = 0.2
@@ -70,16 +71,46 @@ class Results:
     A batch is in one of its lists at every point where a signal handler could raise.
     """
 
-    def __init__(self, depth: int) -> None:
+    def __init__(self, prefetch_factor: int, collate: object, pin_ordinal: int) -> None:
         self.name = f"loader-{os.getpid()}-{secrets.token_hex(6)}"
         self.workers: list[_Tasks] = []
-        self.pin_ordinal = -1
-        self._channel = shmbuf.listen(self.name, depth=depth, stay_open=True)
+        self.pin_ordinal = pin_ordinal
+        self._depth = min(max(prefetch_factor + 2, _LEAST_DEPTH), _GREATEST_DEPTH)
+        self._collate = collate
+        self._with_state = False
+
+        # Pinning would copy a shared tensor anyway, and a worker's copy is pinned in place.
+        self._storages = SharedStorages() if pin_ordinal < 0 else None
+        self._channel = shmbuf.listen(self.name, depth=self._depth, stay_open=True)
         self._received: list[Any] = []  # a pickled batch, or the number of a worker that spilled
         self._spilled: list[Any] = []
         self._ready: list[tuple[Any, Any]] = []
         self._done = False
         self._woken = False
+
+    def add_worker(self) -> _Tasks:
+        self.workers.append(_Tasks())
+        return self.workers[-1]
+
+    def make_process(
+        self, make: Callable[..., BaseProcess], loop: Callable[..., Any], arguments: tuple[Any, ...]
+    ) -> BaseProcess:
+        """The newest worker's process, in which `loop` runs on the other ends of the queues."""
+        tasks, number = self.workers[-1], len(self.workers) - 1
+        self._with_state = getattr(loop, "__module__", "").startswith("torchdata.")
+        worker = Worker(
+            number,
+            self.name,
+            self._depth,
+            tasks.indices,
+            tasks.spill,
+            self._storages,
+            self._with_state,
+        )
+        own = [worker if each is self or each is tasks else each for each in arguments]
+        places = [place for place, each in enumerate(own) if each is self._collate]
+        tasks.process = make(worker.run, (loop, own, places[0] if len(places) == 1 else None))
+        return tasks.process
 
     def get(self, timeout: float) -> Any:
         try:
@@ -110,7 +141,7 @@ class Results:
         if not received and not spilled:
             return False
         pin = self._pin if self.pin_ordinal >= 0 else None
-        self._ready += [unpack_first(spilled or received, bool(spilled), pin)]
+        self._ready += [unpack_first(spilled or received, self._storages, bool(spilled), pin)]
         return True
 
     def _wait(self, timeout: float) -> bool:
@@ -136,7 +167,8 @@ class Results:
         except Exception as error:
             if is_from_signal_handler(error):
                 raise
-            return index, ExceptionWrapper(where=f"while pinning for device {self.pin_ordinal}")
+            where = f"while pinning for device {self.pin_ordinal}"
+            return with_error(result, where, self._with_state)
 
     def put(self, _: object) -> None:
         """Wakes the thread with which PyTorch pins memory for accelerators other than CUDA."""
@@ -145,6 +177,7 @@ class Results:
     def set(self) -> None:
         self._done = True
         self._channel.close()
+        self._storages = None
 
     def is_set(self) -> bool:
         return self._done
@@ -154,35 +187,3 @@ class Results:
 
     def close(self) -> None:
         pass
-
-
-class Transport(BaseContext):
-    """PyTorch asks for the result queue first, and then for each worker a queue and a process."""
-
-    def __init__(self, context: Any, prefetch_factor: int) -> None:
-        self._context = context
-        self._depth = min(max(prefetch_factor + 2, _LEAST_DEPTH), _GREATEST_DEPTH)
-        self._results = Results(self._depth)
-        self._gave_results = False
-
-    def pin_for(self, ordinal: int) -> None:
-        self._results.pin_ordinal = ordinal
-
-    def Queue(self, maxsize: int = 0) -> Any:
-        if not self._gave_results:
-            self._gave_results = True
-            return self._results
-        self._results.workers.append(_Tasks())
-        return self._results.workers[-1]
-
-    def Event(self) -> Any:
-        return self._results
-
-    def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> BaseProcess:
-        results = self._results
-        tasks, number = results.workers[-1], len(results.workers) - 1
-        worker = Worker(number, results.name, self._depth, tasks.indices, tasks.spill)
-        arguments = [worker if each is results or each is tasks else each for each in args]
-        process: BaseProcess = self._context.Process(target=worker.run, args=(target, arguments))
-        tasks.process = process
-        return process

@@ -5,28 +5,28 @@ import queue
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch._utils import ExceptionWrapper
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
-
 import shmbuf
 
 from . import _native
-from ._pickling import is_dense, is_from_signal_handler, pack, unpack_first
+from ._collate import divert_default_collate, divert_stack
+from ._pickling import is_from_signal_handler, pack, unpack_first
+from ._private import private
+from ._storages import SharedStorages
+
+_wrap_exception = private("torch._utils.ExceptionWrapper", "pass this exception to the trainer")
 
 # How often an idle worker checks whether the trainer is still there.
 _CHECK_SECONDS = 0.2
 
 
-def _collate_into_pool(batch: Any, *, collate_fn_map: Any = None) -> Any:
-    sample = batch[0]
-    if type(sample) is not torch.Tensor and is_dense(sample):
-        sample = sample.as_subclass(torch.Tensor)
-    stacked = _native.stack(sample, tuple(batch))
-    if stacked is None:
-        return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
-    out, filled = stacked
-    return out if filled else torch.stack(batch, 0, out=out)
+def with_error(result: tuple[Any, Any], where: str, with_state: bool) -> tuple[Any, Any]:
+    """`result`, with the exception that is being handled in place of its batch.
+
+    torchdata's workers send their number and their state with each batch.
+    """
+    index, sent = result
+    error = _wrap_exception(where=where)
+    return index, (error, *sent[1:]) if with_state and type(sent) is tuple else error
 
 
 class Worker:
@@ -39,22 +39,31 @@ class Worker:
         depth: int,
         tasks: _native.RawQueue,
         spill: _native.RawQueue,
+        storages: SharedStorages | None,
+        with_state: bool,
     ) -> None:
         self._number = number
         self._channel_name = channel_name
         self._depth = depth
         self._tasks = tasks
         self._spill = spill
+        self._storages = storages
+        self._with_state = with_state
         self._done = False
 
-    def run(self, loop: Callable[..., None], arguments: list[Any]) -> None:
+    def run(
+        self,
+        loop: Callable[..., None],
+        arguments: list[Any],
+        collate_at: int | None,
+        **keywords: Any,
+    ) -> None:
         # Garbage that came with the fork is the trainer's to finalize.
         gc.freeze()
         shmbuf.set_num_threads(1)
-
-        # This reaches default_collate wherever it is called from, a user's collate function too.
-        if default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn:
-            default_collate_fn_map[torch.Tensor] = _collate_into_pool
+        divert_default_collate()
+        if collate_at is not None:
+            arguments[collate_at] = divert_stack(arguments[collate_at])
         try:
             self._channel = shmbuf.connect(self._channel_name, depth=self._depth, timeout=0)
         except (TimeoutError, ConnectionError, EOFError) as error:
@@ -62,7 +71,7 @@ class Worker:
                 raise
             return  # the trainer has finished already
         with self._channel:
-            loop(*arguments)
+            loop(*arguments, **keywords)
 
     def get(self, timeout: float) -> Any:
         """The next task, or None for the end."""
@@ -85,10 +94,11 @@ class Worker:
             if is_from_signal_handler(error):
                 raise
             where = f"in DataLoader worker process {self._number}, sending a batch"
-            self._send((result[0], ExceptionWrapper(where=where)))
+            self._send(with_error(result, where, self._with_state))
 
     def _send(self, result: tuple[Any, Any]) -> None:
-        if not _native.send(self._channel, pack(result), self._spill, self._number):
+        batch = pack(result, self._storages)
+        if not _native.send(self._channel, batch, self._spill, self._number):
             self._done = True
 
     def is_set(self) -> bool:

@@ -28,11 +28,12 @@ class Peer:
         )
         self.process.start()
 
-    def time_round_trip(self, size: int) -> float:
-        """Each tensor is new, since PyTorch moves one to shared memory only the first time."""
-        times = []
+    def time_round_trip(self, size: int, shared: bool) -> float:
+        """Unless `shared`, each tensor is new: PyTorch moves one to shared memory only once."""
+        times, kept = [], torch.zeros(size // 4).share_memory_() if shared else None
         for number in range(max(3, min(100, 2**26 // size))):
-            tensor = torch.full((size // 4,), float(number))
+            tensor = torch.full((size // 4,), 0.0) if kept is None else kept
+            tensor[-1] = number
             start = time.perf_counter()
             self.requests.put(tensor)
             reply = self.replies.get()
@@ -42,11 +43,12 @@ class Peer:
 
 
 def main() -> None:
-    cases = {f"queue/{name}": size for name, size in SIZES.items()}
+    cases = {f"queue/{name}": (size, False) for name, size in SIZES.items()}
+    cases |= {f"queue-shared/{name}": (SIZES[name], True) for name in ("4KiB", "64MiB")}
     torch.set_num_threads(1)
     peers = [Peer(shmbuf.torch.Queue), Peer(torch.multiprocessing.get_context("fork").Queue)]
     for case in filter(harness.wanted, cases):
-        rounds = [[peer.time_round_trip(cases[case]) for peer in peers] for _ in range(ROUNDS)]
+        rounds = [[peer.time_round_trip(*cases[case]) for peer in peers] for _ in range(ROUNDS)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         harness.report(case, ours, "torch.multiprocessing.Queue", theirs)
     for peer in peers:
