@@ -11,7 +11,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* A connection that closes sooner than this, and never sleeps, spares the progress thread. */
+/* The progress thread starts to watch a connection after this long, or when a call first sleeps. */
 #define FIRST_WATCH_NS (5 * NS_PER_MS)
 
 /* A release rings no doorbell, so the returns are polled while any loan is out. */
@@ -91,7 +91,7 @@ static uint64_t list_holders(struct lender *lender, const struct shmbuf_pool *po
 			fprintf(text, ", %s with peer %" PRIu64 " (pid %d) of '%s'",
 				format_size(lent.all).text, link->peer.id, link->peer.pid,
 				channel->name);
-		own_bytes += link->in_this_process ? lent.without_handles : 0;
+		own_bytes += link_peer_is_this_thread(link) ? lent.without_handles : 0;
 	}
 	channel_unlock(channel);
 	return own_bytes;

@@ -142,7 +142,7 @@ void channel_arm(struct shmbuf_channel *channel, enum wake_reason reason, enum d
 
 void channel_show_waiting(struct shmbuf_channel *channel, enum status_waiting why);
 
-/* Returns -EAGAIN, with no sentence, to be tried again. */
+/* Returns -EAGAIN, with no error text, to be tried again. */
 typedef int channel_attempt(struct shmbuf_channel *channel, void *context);
 
 /* Go on with an attempt that has just returned `result`, which is -EAGAIN or -EPIPE. */

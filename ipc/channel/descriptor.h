@@ -68,7 +68,7 @@ static inline bool unpack_may_retry(int err)
 }
 
 /*
- * `header` is a private copy of the slot's. Returns 0, -ENOENT with no sentence if a segment has
+ * `header` is a private copy of the slot's. Returns 0, -ENOENT with no error text if a segment has
  * not been announced yet, -EBADMSG if the peer is broken, or why a segment cannot be mapped.
  */
 int descriptor_unpack(struct shmbuf_message *out, const struct slot *slot,

@@ -77,8 +77,9 @@ struct link_half {
 	_Atomic uint32_t closed;    /* a hang-up without this is a death */
 	_Atomic uint32_t depth;	    /* as the user set it, or 0 */
 	_Atomic uint32_t gpu_failed;
-	_Atomic uint32_t aborted;   /* the hang-up to come is a death that this end chose */
-	_Atomic uint32_t thread;    /* the id of the one that connected */
+	_Atomic uint32_t aborted; /* the hang-up to come is a death that this end chose */
+	_Atomic uint32_t
+		thread; /* if both ends are in one process: the last to connect or receive */
 	_Atomic uint32_t heartbeat; /* after the hang-up: see drain.c */
 
 	OWN_LINES _Atomic uint32_t wake_answers[WAKE_REASONS];

@@ -53,7 +53,7 @@ static int attach(struct link *link, int fd, enum link_side side)
 	if (link->depth)
 		link->own->depth = link->depth;
 	if (side == SIDE_CONNECTOR && link->in_this_process)
-		link->own->thread = gettid();
+		link_note_thread(link);
 	return 0;
 }
 
@@ -197,7 +197,9 @@ void link_arm(struct link *link, enum wake_reason reason, enum doorbell_kind kin
 
 	if (link_has_ended(link) || (reason == WAKE_FOR_MESSAGE && pending & kind))
 		return;
-	if (reason == WAKE_FOR_ROOM)
+	if (reason == WAKE_FOR_MESSAGE)
+		link_note_thread(link);
+	else
 		link->own->room_from = late ? (link->out.taken + link->out.sent) / 2 : 0;
 	link->own->wake_requests[reason] = ((request | DOORBELL_KINDS) + 1) | pending | kind;
 }

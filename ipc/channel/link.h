@@ -106,6 +106,25 @@ void link_relay_doorbell(struct link *link);
 /* Send the peer the handles that it has found that it lacks. A failure only makes it slower. */
 void link_share_doorbell(struct link *link, struct doorbell *doorbell);
 
+static inline uint32_t thread_tag(void)
+{
+	return (uint32_t)((uintptr_t)__builtin_thread_pointer() >> 6) | 1;
+}
+
+static inline void link_note_thread(struct link *link)
+{
+	if (unlikely(link->in_this_process))
+		atomic_store_explicit(&link->own->thread, thread_tag(), memory_order_relaxed);
+}
+
+/* Whether the calling thread may be the one that takes this link's messages. */
+static inline bool link_peer_is_this_thread(const struct link *link)
+{
+	uint32_t thread = link->other->thread;
+
+	return link->in_this_process && (!thread || thread == thread_tag());
+}
+
 /* Whether the peer has asked to be woken for this, and has not been. */
 static inline bool link_peer_waits(const struct link *link, enum wake_reason reason)
 {
@@ -141,7 +160,7 @@ uint64_t link_undelivered(struct link *link);
 bool link_has_room(struct link *link, uint64_t size, uint32_t default_depth);
 
 /*
- * Do all that can fail. Returns 0; or with no sentence -EAGAIN if the socket is full or has hung
+ * Do all that can fail. Returns 0; or with no error text -EAGAIN if the socket is full or has hung
  * up, or -ETOOMANYREFS. The peer sees nothing of the message until it is posted.
  */
 int link_prepare(struct link *link, const struct descriptor *descriptor);
@@ -186,8 +205,8 @@ enum arrival link_peek(struct link *link);
 void link_prefetch_queue(const struct link *link);
 
 /*
- * Returns 0; or with no sentence -EAGAIN if there is nothing, -EINPROGRESS if it is still filling,
- * or -ENOENT if the socket has to be read first.
+ * Returns 0; or with no error text -EAGAIN if there is nothing, -EINPROGRESS if it is still
+ * filling, or -ENOENT if the socket has to be read first.
  */
 int link_take(struct link *link, struct shmbuf_message *out);
 

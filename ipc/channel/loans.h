@@ -90,7 +90,7 @@ int drain_start(void);
 /* The link's socket has closed. `peer` may be 0. */
 void drain_add(struct loans *loans, pid_t peer);
 
-/* Then the link lets go. */
+/* Drop the link's reference. Call after drain_add(). */
 void drain_detach(struct loans *loans);
 
 /* The part that calls CUDA, and waits for the GPU. Call with no channel locked. */
@@ -152,8 +152,8 @@ struct loan_extent {
 
 /*
  * Check a loan, and make its buffer, which is not live yet: either start or abandon it. Returns 0,
- * -ENOENT with no sentence if the segment has not been announced, -ENOMEM or -EBADMSG. If only the
- * mapping of the segment fails, `*out` is set too, so that the loan can be given back.
+ * -ENOENT with no error text if the segment has not been announced, -ENOMEM or -EBADMSG. If only
+ * the mapping of the segment fails, `*out` is set too, so that the loan can be given back.
  */
 int borrow(struct loans *loans, const struct loan_extent *extent, struct shmbuf_buffer **out);
 void borrow_start(struct shmbuf_buffer *buffer);

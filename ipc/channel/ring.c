@@ -363,6 +363,7 @@ static void mark_taken(struct link *link, const struct slot *slot, unsigned flag
 		atomic_store_explicit(&link->own->taken, ++in->taken, memory_order_release);
 	}
 	link->record->link.received.messages++;
+	link_note_thread(link);
 	link_notify(link, WAKE_FOR_ROOM);
 }
 

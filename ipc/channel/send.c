@@ -15,7 +15,7 @@
 struct sending {
 	struct descriptor descriptor;
 	uint64_t to;
-	bool is_rehearsal; /* only `descriptor.size` is set, and nothing is posted */
+	bool is_dry_run; /* only `descriptor.size` is set, and nothing is posted */
 };
 
 /* A sender is told of a death that lost some of its messages, and of its addressee's. */
@@ -73,10 +73,12 @@ static int held_up_by(struct shmbuf_channel *channel, struct link *link)
 }
 
 /* A peer that waits for this thread cannot take a job, so waiting for it would never end. */
-static bool waits_for_this_thread(const struct link *link)
+static bool waits_for_this_thread(const struct shmbuf_channel *channel, const struct link *link)
 {
+	bool sends_block = channel->send_fd < 0; /* an event loop serves its workers meanwhile */
+
 	return link_peer_waits(link, WAKE_FOR_ROOM) ||
-	       (link->in_this_process && link->other->thread == (uint32_t)gettid());
+	       (sends_block && link_peer_is_this_thread(link));
 }
 
 /* The link with the shortest queue; of equals, one whose peer is idle; and of those, each in turn.
@@ -89,7 +91,7 @@ SLOW_PATH static struct link *choose_worker(struct shmbuf_channel *channel, size
 	uint32_t depth = 0;
 
 	for (size_t i = 0; i < count && !depth; i++)
-		depth = waits_for_this_thread(channel->targets[i]) ? 0 : FAIR_DEPTH;
+		depth = waits_for_this_thread(channel, channel->targets[i]) ? 0 : FAIR_DEPTH;
 	for (size_t i = 0; i < count && lightest; i++) {
 		size_t turn = (first + i) % count;
 		struct link *link = channel->targets[turn];
@@ -315,7 +317,7 @@ static int try_send(struct shmbuf_channel *channel, void *context)
 
 	int count = choose_targets(channel, sending, latest);
 
-	if (unlikely(count < 0 || sending->is_rehearsal))
+	if (unlikely(count < 0 || sending->is_dry_run))
 		return MIN(count, 0);
 	channel->sends_from_gpu |= descriptor->device != SHMBUF_CPU;
 	if (latest)
@@ -338,12 +340,12 @@ static int try_send(struct shmbuf_channel *channel, void *context)
 }
 
 /* An event loop repeats a send until there is room, and must not copy its tensors each time. */
-SLOW_PATH static int rehearse(struct shmbuf_channel *channel, const struct shmbuf_message *message,
-			      uint64_t to)
+SLOW_PATH static int check_room(struct shmbuf_channel *channel,
+				const struct shmbuf_message *message, uint64_t to)
 {
 	struct sending sending = { .descriptor.size = message->meta_size,
 				   .to = to,
-				   .is_rehearsal = true };
+				   .is_dry_run = true };
 	int err = shmbuf_message_check(message);
 
 	for (size_t i = 0; i < message->count && !err; i++)
@@ -447,7 +449,7 @@ MESSAGE_PATH int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmb
 		return channel_enter(channel); /* which refuses, and says why */
 
 	if (unlikely(!timeout) && channel->send_fd >= 0)
-		err = rehearse(channel, message, options->to);
+		err = check_room(channel, message, options->to);
 	if (err)
 		return err;
 
@@ -466,7 +468,7 @@ MESSAGE_PATH int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmb
 	if (unlikely(sending.descriptor.device != SHMBUF_CPU))
 		drain_close_done_areas();
 	sending.to = options->to;
-	sending.is_rehearsal = false;
+	sending.is_dry_run = false;
 	err = channel_enter(channel);
 	if (!err) {
 		/* A clock that has gone back, on another CPU, makes a large difference too. */

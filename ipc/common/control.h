@@ -32,7 +32,7 @@ struct control {
 	"stopped process may be holding them"
 
 /*
- * `fd` may be -1. Returns 0; or with no sentence -EAGAIN if the socket is full, -ETOOMANYREFS at
+ * `fd` may be -1. Returns 0; or with no error text -EAGAIN if the socket is full, -ETOOMANYREFS at
  * the limit on descriptors in flight, or -EPIPE after a hang-up.
  */
 int control_send(int socket, struct control record, int fd);

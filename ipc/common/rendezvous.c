@@ -310,7 +310,7 @@ int listener_accept(struct listener *listener)
 	return -EAGAIN;
 }
 
-/* Returns 0, or -EAGAIN with no sentence if no one is listening yet. */
+/* Returns 0, or -EAGAIN with no error text if no one is listening yet. */
 static int connect_to(int socket, const struct address *address, const char *name)
 {
 	if (!connect(socket, (const struct sockaddr *)&address->un, address->size))

@@ -35,7 +35,7 @@ int listener_open(struct listener *listener, const char *name, bool other_users)
 /* Removes a socket path, unless another listener has replaced it. */
 void listener_close(struct listener *listener, const char *name);
 
-/* Returns a socket, or -EAGAIN with no sentence if no one is waiting. */
+/* Returns a socket, or -EAGAIN with no error text if no one is waiting. */
 int listener_accept(struct listener *listener);
 
 /* The next accept returns `socket` again, though `fd` does not become readable for it. */

@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 _Atomic uint32_t process_fork_stamp;
@@ -14,8 +15,11 @@ uint32_t process_birth_stamp;
 
 static pthread_mutex_t fork_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 
-/* Static, so that owning a socket that has just been accepted cannot fail for lack of memory. */
-static bool owned_fds[1 << 20];
+/*
+ * The file_identity() of each of the library's descriptors, else 0. Static, so that owning a socket
+ * that has just been accepted cannot fail for lack of memory.
+ */
+static uint32_t owned_fds[1 << 20];
 static size_t owned_end;
 
 void fork_block(void)
@@ -28,13 +32,33 @@ void fork_unblock(void)
 	pthread_mutex_unlock(&fork_lock);
 }
 
+#define UNKNOWN_FILE 1
+
+/* Never 0. */
+static uint32_t file_identity(int fd)
+{
+	struct stat info;
+
+	if (fstat(fd, &info))
+		return errno == EBADF ? 2 : UNKNOWN_FILE;
+	return (uint32_t)(info.st_ino + info.st_dev * 0x9e3779b9) << 2 | 3;
+}
+
+bool fd_was_taken(int fd)
+{
+	uint32_t owned = (size_t)fd < ARRAY_SIZE(owned_fds) ? owned_fds[fd] : 0;
+	uint32_t found = owned > UNKNOWN_FILE ? file_identity(fd) : UNKNOWN_FILE;
+
+	return found != UNKNOWN_FILE && found != owned;
+}
+
 int fd_own(int fd)
 {
 	if (fd < 0)
 		return fd;
 	fork_block();
 	if ((size_t)fd < ARRAY_SIZE(owned_fds)) {
-		owned_fds[fd] = true;
+		owned_fds[fd] = file_identity(fd);
 		owned_end = MAX(owned_end, (size_t)fd + 1);
 	} else {
 		close(fd);
@@ -55,7 +79,7 @@ int fd_own_and_unblock(int fd)
 void fd_disown(int fd)
 {
 	if (fd >= 0)
-		owned_fds[fd] = false;
+		owned_fds[fd] = 0;
 }
 
 void fd_close(int fd)
@@ -63,8 +87,9 @@ void fd_close(int fd)
 	if (fd < 0)
 		return;
 	fork_block();
+	if (!fd_was_taken(fd))
+		close(fd);
 	fd_disown(fd);
-	close(fd);
 	fork_unblock();
 }
 
@@ -111,9 +136,9 @@ static void after_fork_in_child(void)
 	fork_lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 	process_birth_stamp = ++process_fork_stamp;
 	for (size_t fd = 0; fd < owned_end; fd++) {
-		if (owned_fds[fd])
+		if (owned_fds[fd] && !fd_was_taken((int)fd))
 			close((int)fd);
-		owned_fds[fd] = false;
+		owned_fds[fd] = 0;
 	}
 }
 

@@ -42,6 +42,12 @@ int fd_own(int fd);
 /* For a descriptor that something else is about to close, inside fork_block(). */
 void fd_disown(int fd);
 
+/*
+ * Whether the program has closed a descriptor that fd_own() has, as a daemon closes all. Its number
+ * may now be one of the program's files, which the library must leave alone.
+ */
+bool fd_was_taken(int fd);
+
 /* Close a descriptor that fd_own() has. Does nothing for a negative one. */
 void fd_close(int fd);
 

@@ -226,15 +226,17 @@ static void *run_tasks(void *unused)
 
 static void wake_thread(void)
 {
-	if (progress.asleep_until_ns)
+	if (progress.asleep_until_ns && !fd_was_taken(progress.wake_fd))
 		eventfd_write(progress.wake_fd, 1);
 	progress.asleep_until_ns = 0;
 }
 
 static void clear_wake_fd(struct progress_task *task)
 {
-	(void)task;
-	eventfd_read(progress.wake_fd, &(eventfd_t){ 0 });
+	if (fd_was_taken(progress.wake_fd))
+		progress_back_off(task, LONGEST_SLEEP_NS);
+	else
+		eventfd_read(progress.wake_fd, &(eventfd_t){ 0 });
 }
 
 /* ---- Tasks ---- */

@@ -4,7 +4,8 @@
 
 #include <liburing.h>
 
-/* Returns 0, or a negative errno with no sentence if it is denied, too old, or SHMBUF_WAIT=poll. */
+/* Returns 0, or a negative errno with no error text if it is denied, too old, or SHMBUF_WAIT=poll.
+ */
 int uring_open(struct io_uring *ring, unsigned entries);
 void uring_close(struct io_uring *ring);
 

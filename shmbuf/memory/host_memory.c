@@ -126,8 +126,11 @@ void host_release_pages(struct segment *segment, uint64_t offset, uint64_t size)
 {
 	uint64_t page = getpagesize(), start = round_up(offset, page);
 	uint64_t end = (offset + size) / page * page;
+	struct stat info;
 
-	if (start < end)
+	/* The program may have closed the descriptor, whose number is then another file's. */
+	if (start < end && !fstat(segment->fd, &info) && info.st_ino == segment->identity.id &&
+	    !fd_was_taken(segment->fd))
 		fallocate(segment->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)start,
 			  (off_t)(end - start));
 }

@@ -1,6 +1,7 @@
 #include "shmbuf/base/util.h"
 #include "tests/support/support.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -299,6 +300,42 @@ TEST(a_node_that_does_not_exist_is_named)
 	shmbuf_pool_destroy(pool);
 }
 
+#define TAKEN_FDS 32
+
+static void close_descriptors_and_open_files(void *unused)
+{
+	struct shmbuf_pool *pool = new_pool((struct shmbuf_pool_options){ 0 });
+	struct shmbuf_buffer *buffer = allocate(pool, 64);
+	static char text[8192], found[sizeof(text) + 1];
+	const char *path = scratch_path("kept");
+
+	(void)unused;
+	memset(text, 'x', sizeof(text));
+	for (int fd = 3; fd < 1024; fd++)
+		close(fd);
+	for (int fd = 3; fd < TAKEN_FDS; fd++)
+		assert_int_equal(open(path, O_RDWR | O_CREAT, 0600), fd);
+	assert_int_equal(pwrite(3, text, sizeof(text), 0), sizeof(text));
+
+	pid_t child = fork();
+
+	shmbuf_buffer_unref(buffer);
+	if (child)
+		child_join(child);
+	shmbuf_pool_destroy(pool);
+	for (int fd = 3; fd < TAKEN_FDS; fd++)
+		assert_int_equal(pread(fd, found, sizeof(found), 0), sizeof(text));
+	assert_memory_equal(found, text, sizeof(text));
+	if (!child)
+		_exit(0);
+}
+
+TEST(a_program_that_closes_every_descriptor_keeps_the_files_that_it_opens_next)
+{
+	scratch_path("kept"); /* so that this process makes, and removes, the folder */
+	child_join(child_start(close_descriptors_and_open_files, NULL));
+}
+
 TEST(unknown_options_are_refused)
 {
 	struct shmbuf_pool_options later = { .reserved[3] = 1 }, misplaced = { .placement = 4 };
@@ -324,6 +361,8 @@ int main(void)
 		cmocka_unit_test(threads_share_a_pool),
 		cmocka_unit_test(the_environment_gives_the_default_budget),
 		cmocka_unit_test(a_node_that_does_not_exist_is_named),
+		cmocka_unit_test(
+			a_program_that_closes_every_descriptor_keeps_the_files_that_it_opens_next),
 		cmocka_unit_test(unknown_options_are_refused),
 	};
 

@@ -158,3 +158,21 @@ def test_closing_ends_a_send_that_waits(name):
 
     with shmbuf.listen(name), shmbuf.connect(name, depth=1) as sender:
         asyncio.run(main(sender))
+
+
+def test_a_worker_that_joins_the_loop_late_gets_its_share(name):
+    async def work(delay):
+        await asyncio.sleep(delay)
+        with shmbuf.connect(name) as jobs:
+            return [await asyncio.sleep(0.005, int(job.meta)) async for job in jobs]
+
+    async def main():
+        with shmbuf.listen(name, mode="share") as jobs:
+            workers = asyncio.gather(work(0), work(0.01))
+            for number in range(50):
+                await jobs.send_async(meta=str(number))
+        early, late = await workers
+        assert sorted(early + late) == list(range(50))
+        assert len(late) >= 10
+
+    asyncio.run(main())
