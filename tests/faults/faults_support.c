@@ -1,8 +1,10 @@
 #include "tests/faults/faults_support.h"
 
+#include "shmbuf/base/progress.h"
 #include "shmbuf/status/status.h"
 
 #include <poll.h>
+#include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -110,4 +112,30 @@ void assert_holdings(struct holdings before)
 void assert_readable(int fd)
 {
 	assert_int_equal(poll(&(struct pollfd){ fd, POLLIN }, 1, PATIENCE * 1000), 1);
+}
+
+static sem_t thread_is_held, thread_may_go;
+
+static void wait_for_release(struct progress_task *task)
+{
+	(void)task;
+	sem_post(&thread_is_held);
+	TEMP_FAILURE_RETRY(sem_wait(&thread_may_go));
+}
+
+static struct progress_task holder = { wait_for_release };
+
+void hold_progress_thread(void)
+{
+	sem_init(&thread_is_held, false, 0);
+	sem_init(&thread_may_go, false, 0);
+	assert_ok(progress_add(&holder, -1));
+	progress_schedule(&holder, 0);
+	TEMP_FAILURE_RETRY(sem_wait(&thread_is_held));
+}
+
+void release_progress_thread(void)
+{
+	sem_post(&thread_may_go);
+	progress_remove(&holder);
 }

@@ -30,4 +30,8 @@ void assert_holdings(struct holdings before);
 /* Wait until it is. */
 void assert_readable(int fd);
 
+/* Between these calls it runs no task, and a fork would wait. */
+void hold_progress_thread(void);
+void release_progress_thread(void);
+
 #endif

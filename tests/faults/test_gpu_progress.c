@@ -2,6 +2,7 @@
 #include "tests/cuda/fixtures.h"
 
 #include "shmbuf/base/progress.h"
+#include "shmbuf/memory/fence.h"
 
 #include <pthread.h>
 
@@ -85,7 +86,7 @@ static void a_server_keeps_nothing_for_the_peers_that_it_has_sent_gpu_tensors(vo
 		shmbuf_tensor_release(&tensor);
 	}
 
-	trim_all_pools();
+	fence_collect(true);
 	/* The link that stays and the last that went, each in a few pieces. */
 	assert_eventually(count_mappings("shmbuf-link") < 10);
 }

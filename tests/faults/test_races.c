@@ -6,7 +6,6 @@
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <semaphore.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -91,18 +90,8 @@ int __wrap_control_peek(int socket, struct control *record, int *fd)
 	return err;
 }
 
-static sem_t thread_is_held, thread_may_go;
-
-static void hold_progress_thread(struct progress_task *task)
-{
-	(void)task;
-	sem_post(&thread_is_held);
-	sem_wait(&thread_may_go);
-}
-
 TEST(a_newer_message_in_a_new_segment_does_not_make_its_sender_seem_broken)
 {
-	struct progress_task holder = { hold_progress_thread };
 	struct shmbuf_tensor first = numbered_tensor(NULL, 1, 1);
 	struct shmbuf_message message;
 
@@ -111,17 +100,13 @@ TEST(a_newer_message_in_a_new_segment_does_not_make_its_sender_seem_broken)
 	listener = listen_fresh(&(struct shmbuf_channel_options){ .mode = SHMBUF_LATEST });
 	peer = connect_to_current(NULL);
 	assert_ok(shmbuf_channel_wait_peers(listener, 1, PATIENCE));
-	assert_ok(progress_add(&holder, -1));
-	progress_schedule(&holder, 0);
-	sem_wait(&thread_is_held);
-
+	hold_progress_thread();
 	assert_ok(send_tensor(listener, 1, &first));
 	send_when_socket_is_empty = true;
 
 	int err = shmbuf_channel_recv(peer, &message, PATIENCE);
 
-	sem_post(&thread_may_go);
-	progress_remove(&holder);
+	release_progress_thread();
 	assert_ok(err);
 	assert_int_equal(number_of(&message), 2);
 	shmbuf_message_release(&message);
@@ -308,7 +293,5 @@ int main(void)
 			a_filter_that_denies_io_uring_later_leaves_the_thread_working_and_not_spinning),
 	};
 
-	sem_init(&thread_is_held, false, 0);
-	sem_init(&thread_may_go, false, 0);
 	return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -91,15 +91,26 @@ static uint64_t kernel_bytes(void)
 	return bytes;
 }
 
-/* The two differ while the progress thread is part way through dropping a segment. */
+/*
+ * With no segment part way through being dropped, the kernel never has more than the pool counts.
+ * It has less only if another process lets go between the two readings.
+ */
 static void audit(void)
 {
 	long wanted = soak->audits_wanted;
-	uint64_t bytes;
+	uint64_t counted, bytes;
 
 	if (self.role->audits_done == wanted)
 		return;
-	assert_eventually((bytes = kernel_bytes()) == stats_of(self.pool).size);
+	hold_progress_thread();
+	for (int tries = 0;; tries++) {
+		counted = stats_of(self.pool).size;
+		bytes = kernel_bytes();
+		if (bytes >= counted || tries == 100)
+			break;
+	}
+	release_progress_thread();
+	assert_int_equal(bytes, counted);
 	assert_true(bytes <= BUDGET);
 	if (self.role == &soak->roles[SERVER])
 		soak->servers_peak = MAX(soak->servers_peak, bytes);

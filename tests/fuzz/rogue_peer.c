@@ -273,6 +273,20 @@ static void check_honest_peer_is_served(struct fixture *fixture)
 	require(!strcmp(fixture->held[(fixture->received - 1) % HELD].meta, "honest"));
 }
 
+/* Loans that the rogue never returned end a few seconds after its heartbeat has stopped. */
+static void require_all_blocks_back(struct shmbuf_pool *pool)
+{
+	struct shmbuf_pool_stats stats;
+
+	for (int tries = 0; tries < 2000; tries++) {
+		require(!shmbuf_pool_get_stats(pool, &stats));
+		if (!stats.live)
+			break;
+		usleep(10000);
+	}
+	require(!stats.live);
+}
+
 static int count_low_descriptors(void)
 {
 	int sum = 0;
@@ -285,7 +299,6 @@ static int count_low_descriptors(void)
 static bool run_rogue_peer(const uint8_t *data, size_t size)
 {
 	struct fixture fixture = { .input = { data, size } };
-	struct shmbuf_pool_stats stats;
 	struct shmbuf_buffer *kept;
 
 	/*
@@ -308,7 +321,7 @@ static bool run_rogue_peer(const uint8_t *data, size_t size)
 	shmbuf_channel_close(fixture.victim);
 	for (size_t i = 0; i < HELD; i++)
 		shmbuf_message_release(&fixture.held[i]);
-	require(!shmbuf_pool_get_stats(fixture.victims_pool, &stats) && !stats.live);
+	require_all_blocks_back(fixture.victims_pool);
 	shmbuf_buffer_unref(fixture.anchor);
 	shmbuf_pool_destroy(fixture.victims_pool);
 	shmbuf_pool_destroy(fixture.rogues_pool);

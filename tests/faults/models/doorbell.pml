@@ -16,10 +16,11 @@
 #define MOVE_LEAVES_SLEEPERS_BEHIND 8
 #define FAILED_RELAY_FORGOTTEN 9
 
+/* Two waiters get 2 events. The long form also gives 4 to each of them alone. */
 #ifdef THOROUGH
-#define EVENTS 3
+#define LONG_FORM true
 #else
-#define EVENTS 2
+#define LONG_FORM false
 #endif
 
 #define WAITER 0
@@ -38,11 +39,12 @@
 #define RELAYED 4
 #define KINDS 7
 
+byte last_event = 2;
 bool for_room, locked;
 byte request; /* the waiting end's copy of what it last stored */
 
 /* The doorbell. Word 0 is private, and word 1 is in the shared page. */
-byte word[2];
+bool changed[2]; /* since the thread read it */
 bit current_word;
 byte asleep_on; /* one more than the word's index, or 0 */
 bool has_sleeper, loop_waits, readable;
@@ -55,7 +57,7 @@ inline lock() {
 }
 
 inline ring_word(index) {
-	word[index]++;
+	changed[index] = true;
 	asleep_on = (asleep_on == index + 1 -> 0 : asleep_on)
 }
 
@@ -85,7 +87,7 @@ proctype peer() {
 	byte done, seen, answered, threshold;
 
 	do
-	:: done == EVENTS -> break
+	:: done == last_event -> break
 	:: else ->
 		atomic { done++; store(PEER, EVENT, done, 1) };
 		fence_unless(PEER, NO_FENCE_AFTER_PUBLISHING);
@@ -154,19 +156,19 @@ inline arm(kind, threshold) {
 }
 
 proctype thread() {
-	byte handled, events, pending, value, late;
+	byte handled, events, pending, late;
 	bit index;
 
 	do
-	:: handled == EVENTS -> break
+	:: handled == last_event -> break
 	:: else ->
 		atomic {
 			lock();
 			has_sleeper = false;
 			index = current_word;
-			value = word[index];
+			changed[index] = false;
 			if
-			:: for_room -> late = EVENTS
+			:: for_room -> late = last_event
 			:: skip
 			fi
 		};
@@ -176,14 +178,14 @@ proctype thread() {
 		:: d_step { events > handled; handled = events; locked = false }
 		:: d_step {
 			events == handled;
-			value = (flaw == WORD_READ_AFTER_THE_LAST_ATTEMPT -> word[index] : value);
+			changed[index] = changed[index] && flaw != WORD_READ_AFTER_THE_LAST_ATTEMPT;
 			has_sleeper = true;
 			locked = false
 		   };
-			d_step { fence(WAITER); asleep_on = (word[index] == value -> index + 1 : 0) };
+			d_step { fence(WAITER); asleep_on = (changed[index] -> 0 : index + 1) };
 			!asleep_on
 		fi;
-		d_step { events = 0; value = 0; late = 0; index = 0 }
+		d_step { events = 0; late = 0; index = 0 }
 	od
 }
 
@@ -191,7 +193,7 @@ proctype event_loop() {
 	byte handled, events, pending, loop_kind = (for_room -> RELAYED : FD);
 
 	do
-	:: handled == EVENTS -> break
+	:: handled == last_event -> break
 	:: else ->
 		atomic { lock(); readable = readable && flaw == SILENCE_AFTER_THE_LAST_ATTEMPT };
 		arm(loop_kind, 0);
@@ -214,7 +216,10 @@ init {
 		fi;
 		run peer();
 		run progress_thread();
-		run thread();
-		run event_loop()
+		if
+		:: run thread(); run event_loop()
+		:: LONG_FORM -> last_event = 4; run thread()
+		:: LONG_FORM -> last_event = 4; run event_loop()
+		fi
 	}
 }
