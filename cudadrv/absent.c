@@ -22,6 +22,7 @@
 /* clang-format off */
 static REFUSE(headroom, int device, uint64_t *available, uint64_t *total)
 static REFUSE(refuse_segment, struct segment *segment)
+static REFUSE(map_for, struct segment *segment, int device)
 static REFUSE(numa_node, int device, int *node)
 static REFUSE(copy, struct shmbuf_tensor *to, const struct shmbuf_tensor *from,
 	      shmbuf_stream stream)
@@ -30,6 +31,7 @@ REFUSE(completion_area_open, int device, void *pages, size_t size, struct comple
 REFUSE(completion_signal, struct completion_area *area, int device, shmbuf_stream stream,
        _Atomic uint32_t *word, uint32_t value)
 REFUSE(completion_health, struct completion_area *area)
+IGNORE(completion_area_wait, struct completion_area *area)
 IGNORE(completion_area_close, struct completion_area *area)
 
 REFUSE(gpu_begin, struct gpu_call *call, int device, shmbuf_stream stream)
@@ -67,11 +69,17 @@ REFUSE(shmbuf_tensor_acquire, struct shmbuf_tensor *out, const struct shmbuf_ten
 
 const struct gpu_hooks gpu_hooks = {
 	.memory = { .headroom = headroom, .import = refuse_segment },
+	.map_for = map_for,
 	.numa_node = numa_node,
 	.pin = refuse_segment,
 	.copy = copy,
 };
 /* clang-format on */
+
+bool completion_area_is_flushed(struct completion_area *area)
+{
+	return true;
+}
 
 bool shmbuf_cuda_is_built(void)
 {

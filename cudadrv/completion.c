@@ -2,36 +2,101 @@
 #include "cudadrv/completion.h"
 #include "cudadrv/driver.h"
 #include "cudadrv/memory/memory.h"
+#include "shmbuf/base/util.h"
+#include "shmbuf/memory/fence.h"
 
 #include <stdlib.h>
-
-/* A write that came after its pages were unregistered would fault the GPU. */
-#define CLOSE_TRIES 3
+#include <sys/mman.h>
 
 struct completion_area {
+	struct cleanup cleanup;
 	int device;
-	void *pages;
+	char *given, *pages; /* the caller's mapping, and the one that is registered */
+	size_t size;
 
 	/* Recorded after each device's newest message. Querying one reveals a kernel's fault. */
 	struct shmbuf_cuda_event *_Atomic newest[SHMBUF_CUDA_MAX_DEVICES];
+
+	/* One behind each queued write, oldest first, as its stream may be destroyed meanwhile. */
+	struct shmbuf_cuda_event *first_write, *last_write;
+	uint64_t writes_queued, writes_done, writes_to_flush;
 };
+
+/* Returns whether no write is left. */
+static bool forget_done_writes(struct completion_area *area)
+{
+	while (area->first_write && event_has_passed(area->first_write)) {
+		struct shmbuf_cuda_event *done = area->first_write;
+
+		area->first_write = done->next;
+		area->writes_done++;
+		shmbuf_cuda_event_release(done);
+	}
+	return !area->first_write;
+}
+
+/* A write that came after its pages were unregistered would fault the GPU. */
+static bool free_when_written(struct cleanup *cleanup)
+{
+	struct completion_area *area = container_of(cleanup, struct completion_area, cleanup);
+
+	if (!forget_done_writes(area))
+		return false;
+	pages_unregister(area->device, area->pages);
+	munmap(area->pages, area->size);
+	for (int i = 0; i < cu.device_count; i++)
+		shmbuf_cuda_event_release(area->newest[i]);
+	free(area);
+	return true;
+}
 
 int completion_area_open(int device, void *pages, size_t size, struct completion_area **out)
 {
-	struct completion_area *area = calloc(1, sizeof(*area));
+	struct completion_area *area = malloc(sizeof(*area));
 
 	if (!area)
 		return fail_alloc();
+	*area = (struct completion_area){ { free_when_written }, device, pages, .size = size };
 
-	int err = pages_register(device, pages, size);
+	/* With an old size of 0, mremap() makes a second mapping of shared pages. */
+	area->pages = mremap(pages, 0, size, MREMAP_MAYMOVE);
+
+	int err = area->pages == MAP_FAILED ? fail_alloc()
+					    : pages_register(device, area->pages, size);
 
 	if (err) {
+		if (area->pages != MAP_FAILED)
+			munmap(area->pages, size);
 		free(area);
 		return err;
 	}
-	area->device = device;
-	area->pages = pages;
 	*out = area;
+	return 0;
+}
+
+static int queue_write(struct gpu_call *call, struct completion_area *area, _Atomic uint32_t *word,
+		       uint32_t value)
+{
+	struct shmbuf_cuda_event *written;
+	CUdeviceptr address;
+	int err = CU(MemHostGetDevicePointer, &address, area->pages + ((char *)word - area->given),
+		     0);
+
+	if (!err)
+		err = event_take(call->device, &written);
+	if (err)
+		return err;
+	err = CU(StreamWriteValue32, call->stream, address, value, CU_STREAM_WRITE_VALUE_DEFAULT);
+	if (!err)
+		err = CU(EventRecord, written->handle, call->stream);
+	if (err) {
+		cu.StreamSynchronize(call->stream);
+		shmbuf_cuda_event_release(written);
+		return err;
+	}
+	*(forget_done_writes(area) ? &area->first_write : &area->last_write->next) = written;
+	area->last_write = written;
+	area->writes_queued++;
 	return 0;
 }
 
@@ -55,7 +120,6 @@ static int write_when_done(struct gpu_call *call, struct completion_area *area,
 			   _Atomic uint32_t *word, uint32_t value)
 {
 	struct shmbuf_cuda_event *mark;
-	CUdeviceptr address;
 	int err = mark_stream(call, area, &mark);
 
 	if (err)
@@ -67,10 +131,7 @@ static int write_when_done(struct gpu_call *call, struct completion_area *area,
 		*word = value;
 	if (result != CUDA_ERROR_NOT_READY)
 		return driver_check(result, "cuEventQuery");
-	err = CU(MemHostGetDevicePointer, &address, (void *)word, 0);
-	if (err)
-		return err;
-	return CU(StreamWriteValue32, call->stream, address, value, CU_STREAM_WRITE_VALUE_DEFAULT);
+	return queue_write(call, area, word, value);
 }
 
 int completion_signal(struct completion_area *area, int device, shmbuf_stream stream,
@@ -97,21 +158,24 @@ int completion_health(struct completion_area *area)
 	return driver_health();
 }
 
+bool completion_area_is_flushed(struct completion_area *area)
+{
+	if (!area || forget_done_writes(area))
+		return true;
+	if (!area->writes_to_flush)
+		area->writes_to_flush = area->writes_queued;
+	return area->writes_done >= area->writes_to_flush;
+}
+
+void completion_area_wait(struct completion_area *area)
+{
+	for (struct shmbuf_cuda_event *event = area ? area->first_write : NULL; event;
+	     event = event->next)
+		event_wait(event);
+}
+
 void completion_area_close(struct completion_area *area)
 {
-	bool recorded = false, passed = false;
-	void *fence = NULL;
-
-	if (!area)
-		return;
-
-	/* The writes may be on any streams, some of them destroyed since. */
-	for (int tries = 0; !passed && tries < CLOSE_TRIES; tries++) {
-		recorded = recorded || !gpu_fence_record(&fence);
-		passed = recorded && gpu_fence_passed(fence, true);
-	}
-	pages_unregister(area->device, area->pages);
-	for (int i = 0; i < cu.device_count; i++)
-		shmbuf_cuda_event_release(area->newest[i]);
-	free(area);
+	if (area)
+		fence_defer_cleanup(&area->cleanup);
 }

@@ -63,7 +63,7 @@ static int open_gpu(struct gpu *gpu, int device)
 	return 0;
 }
 
-int device_enter(int device, struct gpu **out)
+int device_enter_context(int device, struct gpu **out)
 {
 	int err = check_device(device);
 
@@ -80,6 +80,15 @@ int device_enter(int device, struct gpu **out)
 	if (out)
 		*out = gpu;
 	return err ? err : CU(CtxPushCurrent, gpu->context);
+}
+
+int device_enter(int device, struct gpu **out)
+{
+	int err = device_enter_context(device, out);
+
+	if (!err && unlikely(!device_gpu(device)->kernels_tried))
+		kernels_load(device_gpu(device));
+	return err;
 }
 
 void device_leave(void)

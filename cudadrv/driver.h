@@ -76,6 +76,7 @@ typedef CUresult (*PFN_cuCtxRecordEvent_v12050)(CUcontext context, CUevent event
 	X(StreamCreate, 2000)                                                                      \
 	X(StreamDestroy, 4000)                                                                     \
 	X(StreamGetCtx, 9020)                                                                      \
+	X(StreamGetId, 12000)                                                                      \
 	X(StreamSynchronize, 2000)                                                                 \
 	X(StreamWaitEvent, 3020)                                                                   \
 	X(StreamWriteValue32, 11070)                                                               \
@@ -130,6 +131,7 @@ struct gpu {
 	size_t memory;
 	CUstream own_stream; /* for work that must not queue behind the program's */
 	_Atomic bool is_open;
+	_Atomic bool kernels_tried;
 	pthread_mutex_t lock; /* for making what is made on first use */
 	_Atomic(CUmemoryPool) scratch_pool;
 	CUmodule *modules;
@@ -150,9 +152,15 @@ int device_numa_node(int device, int *node);
 /* Whether anything in this process, PyTorch for one, has made the device's primary context. */
 int device_in_use(int device, bool *in_use);
 
-/* Open the GPU if need be, and push its context. `out` may be NULL. */
+/* Open the GPU and load the kernels if need be, and push its context. `out` may be NULL. */
 int device_enter(int device, struct gpu **out);
 void device_leave(void);
+
+/* The same without the kernels, for a GPU that the program may never give shmbuf any work on. */
+int device_enter_context(int device, struct gpu **out);
+
+/* With its context current. A kernel that fails to load says so when it is launched. */
+void kernels_load(struct gpu *gpu);
 
 /* One that has been entered before. */
 struct gpu *device_gpu(int device);
@@ -170,11 +178,29 @@ int event_take(int device, struct shmbuf_cuda_event **out);
 /* Block until the event has passed, or only ask. Returns the driver's answer. */
 CUresult event_status(const struct shmbuf_cuda_event *event, bool wait);
 
+/* Whether its work is over, by success or failure. */
+bool event_has_passed(const struct shmbuf_cuda_event *event);
+
+/* Wait for the event on the host. A failed wait is tried once more. */
+int event_wait(const struct shmbuf_cuda_event *event);
+
+/* Whether another library made the stream, and so may destroy it without notice. */
+bool stream_is_foreign(shmbuf_stream stream);
+
+/* The GPU that it belongs to, and a number that no other stream ever has, unlike its handle. */
+int stream_identify(int *device, shmbuf_stream stream, unsigned long long *id);
+
 /* The GPU that a stream belongs to; `device`, whose context is current, for a default stream. */
 int stream_device(int device, shmbuf_stream stream, int *out);
 
 /* See gpu_hooks.h. */
 int gpu_fence_record(void **fence);
-bool gpu_fence_passed(void *fence, bool wait);
+bool gpu_fence_passed(void *fence);
+
+/*
+ * Have a stream of `device`, or for SHMBUF_CPU the caller, wait for all the work that is now queued
+ * on `other`. That spoils a graph capture there. The caller gives up after a minute.
+ */
+int context_wait(int device, shmbuf_stream stream, int other);
 
 #endif

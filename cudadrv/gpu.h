@@ -81,7 +81,7 @@ int gpu_copy(struct gpu_call *call, void *to, const void *from, uint64_t size);
 /* From any host memory, which may be reused on return. For small tables. */
 int gpu_write(struct gpu_call *call, void *to, const void *host, uint64_t size);
 
-/* To any host memory. Waits for the stream, so the bytes are there on return. */
+/* To any host memory, for a few words. Waits for the stream, so they are there on return. */
 int gpu_read(struct gpu_call *call, void *host, const void *from, uint64_t size);
 
 int gpu_wait(struct gpu_call *call);

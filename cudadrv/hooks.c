@@ -37,11 +37,18 @@ static int zero(int device, void *data, uint64_t size)
 	return gpu_end(&call, gpu_fill(&call, data, 0, size));
 }
 
+static int relax_capture_mode(void)
+{
+	return CU(ThreadExchangeStreamCaptureMode,
+		  &(CUstreamCaptureMode){ CU_STREAM_CAPTURE_MODE_RELAXED });
+}
+
 const struct gpu_hooks gpu_hooks = {
 	.memory = { .headroom = device_memory_headroom,
 		    .create = device_memory_create,
 		    .import = device_memory_import,
 		    .destroy = device_memory_destroy },
+	.map_for = device_memory_map_for,
 	.numa_node = device_numa_node,
 	.pin = pin,
 	.unpin = segment_unpin,
@@ -49,5 +56,6 @@ const struct gpu_hooks gpu_hooks = {
 	.zero = zero,
 	.fence_record = gpu_fence_record,
 	.fence_passed = gpu_fence_passed,
+	.relax_capture_mode = relax_capture_mode,
 	.drop_mirror = mirror_drop,
 };

@@ -1,4 +1,7 @@
-/* Launching the embedded kernels. A GPU loads a file's kernels when it first needs one of them. */
+/*
+ * Loading and launching the embedded kernels. Loading one may wait for all the work on the GPU, so
+ * they are all loaded when shmbuf first uses it.
+ */
 #include "cudadrv/driver.h"
 #include "cudadrv/embed/embedded.h"
 
@@ -33,6 +36,19 @@ static int load_function(struct gpu *gpu, const struct embedded_kernel *kernel, 
 		err = CU(ModuleGetFunction, function, *module, kernel->name);
 	*out = *function;
 	return err;
+}
+
+/* cuModuleGetFunction() completes the loading, also where the driver loads lazily. */
+void kernels_load(struct gpu *gpu)
+{
+	CUfunction function;
+
+	pthread_mutex_lock(&gpu->lock);
+	for (size_t i = 0; i < embedded_kernel_count && !gpu->kernels_tried; i++)
+		if (load_function(gpu, &embedded_kernels[i], &function))
+			break;
+	gpu->kernels_tried = true;
+	pthread_mutex_unlock(&gpu->lock);
 }
 
 int gpu_launch(struct gpu_call *call, const struct gpu_launch *launch)

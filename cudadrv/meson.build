@@ -17,6 +17,7 @@ if have_cuda
   lib_sources += files(
     'call.c',
     'completion.c',
+    'context_fence.c',
     'device.c',
     'driver.c',
     'hooks.c',

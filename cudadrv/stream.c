@@ -1,4 +1,4 @@
-/* Streams, events, and the release fence that is made of events. */
+/* Streams and events. */
 #include "cudadrv/driver.h"
 #include "cudadrv/memory/memory.h"
 #include "shmbuf/base/deadline.h"
@@ -7,6 +7,15 @@
 #include <stdlib.h>
 
 #define EVENT_SPIN_NS (200 * NS_PER_US)
+
+/* A stream that shmbuf_cuda_stream_create() made. */
+struct own_stream {
+	CUstream handle;
+	struct own_stream *next;
+};
+
+static pthread_mutex_t own_streams_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct own_stream *own_streams;
 
 static pthread_mutex_t spare_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct shmbuf_cuda_event *spare_events[SHMBUF_CUDA_MAX_DEVICES];
@@ -69,9 +78,49 @@ CUresult event_status(const struct shmbuf_cuda_event *event, bool wait)
 	return result;
 }
 
+bool event_has_passed(const struct shmbuf_cuda_event *event)
+{
+	CUresult result = event_status(event, false);
+
+	if (result_is_sticky(result))
+		driver_fail(result, "queued GPU work");
+	return !result || result_is_sticky(result);
+}
+
+int event_wait(const struct shmbuf_cuda_event *event)
+{
+	int err = driver_check(event_status(event, true), "cuEventSynchronize");
+
+	/* The caller frees what the work uses, also after a failure. */
+	if (err)
+		event_status(event, true);
+	return err;
+}
+
 static bool is_default_stream(shmbuf_stream stream)
 {
 	return !stream || stream == SHMBUF_STREAM_LEGACY || stream == SHMBUF_STREAM_PER_THREAD;
+}
+
+/* Needs the lock. */
+static struct own_stream **find_own_stream(shmbuf_stream stream)
+{
+	struct own_stream **place = &own_streams;
+
+	while (*place && (*place)->handle != stream)
+		place = &(*place)->next;
+	return place;
+}
+
+bool stream_is_foreign(shmbuf_stream stream)
+{
+	if (is_default_stream(stream))
+		return false;
+	pthread_mutex_lock(&own_streams_lock);
+	bool foreign = !*find_own_stream(stream);
+
+	pthread_mutex_unlock(&own_streams_lock);
+	return foreign;
 }
 
 int stream_device(int device, shmbuf_stream stream, int *out)
@@ -114,6 +163,17 @@ static int stream_enter(int *device, shmbuf_stream stream)
 		return 0;
 	device_leave();
 	return err ? err : device_enter(*device, NULL);
+}
+
+int stream_identify(int *device, shmbuf_stream stream, unsigned long long *id)
+{
+	int err = stream_enter(device, stream);
+
+	if (err)
+		return err;
+	err = CU(StreamGetId, stream, id);
+	device_leave();
+	return err;
 }
 
 int shmbuf_cuda_event_record(int device, shmbuf_stream stream, struct shmbuf_cuda_event **out)
@@ -192,16 +252,27 @@ int shmbuf_cuda_stream_wait(int device, shmbuf_stream stream, int other_device, 
 
 int shmbuf_cuda_stream_create(int device, shmbuf_stream *out)
 {
-	CUstream stream;
+	struct own_stream *own = malloc(sizeof(*own));
+
+	if (!own)
+		return fail_alloc();
+
 	int err = device_enter(device, NULL);
 
-	if (err)
+	if (!err) {
+		err = CU(StreamCreate, &own->handle, CU_STREAM_NON_BLOCKING);
+		device_leave();
+	}
+	if (err) {
+		free(own);
 		return err;
-	err = CU(StreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-	device_leave();
-	if (!err)
-		*out = stream;
-	return err;
+	}
+	*out = own->handle;
+	pthread_mutex_lock(&own_streams_lock);
+	own->next = own_streams;
+	own_streams = own;
+	pthread_mutex_unlock(&own_streams_lock);
+	return 0;
 }
 
 void shmbuf_cuda_stream_destroy(int device, shmbuf_stream stream)
@@ -210,6 +281,13 @@ void shmbuf_cuda_stream_destroy(int device, shmbuf_stream stream)
 	if (is_default_stream(stream) || driver_start() || mirrors_leave_stream(stream) ||
 	    stream_enter(&device, stream))
 		return;
+	pthread_mutex_lock(&own_streams_lock);
+	struct own_stream **place = find_own_stream(stream), *own = *place;
+
+	if (own)
+		*place = own->next;
+	pthread_mutex_unlock(&own_streams_lock);
+	free(own);
 	cu.StreamDestroy(stream);
 	device_leave();
 }
@@ -223,81 +301,4 @@ int shmbuf_cuda_stream_synchronize(int device, shmbuf_stream stream)
 	err = CU(StreamSynchronize, stream);
 	device_leave();
 	return err;
-}
-
-/* Adds an event that covers every stream of the device; an old driver can only wait for them. */
-static int fence_device(int device, struct shmbuf_cuda_event **fence)
-{
-	struct shmbuf_cuda_event *event = NULL;
-	struct gpu *gpu;
-	int err = device_enter(device, &gpu);
-
-	if (err)
-		return err;
-	err = cu.CtxRecordEvent ? event_take(device, &event)
-				: driver_check(cu.CtxSynchronize(), "cuCtxSynchronize");
-	if (event) {
-		event->next = *fence;
-		*fence = event;
-		err = CU(CtxRecordEvent, gpu->context, event->handle);
-	}
-	device_leave();
-	return err;
-}
-
-/* Whether the context is lost, so that no queued work will run. A failed record does not prove it.
- */
-static bool device_is_lost(int device)
-{
-	if (!driver_health() || device_enter(device, NULL))
-		return false;
-
-	bool lost = result_is_sticky(cu.CtxSynchronize());
-
-	device_leave();
-	return lost;
-}
-
-static void release_events(struct shmbuf_cuda_event *events)
-{
-	for (struct shmbuf_cuda_event *next; events; events = next) {
-		next = events->next;
-		shmbuf_cuda_event_release(events);
-	}
-}
-
-int gpu_fence_record(void **fence)
-{
-	struct shmbuf_cuda_event *events = NULL;
-	int err = driver_start();
-
-	for (int i = 0; !err && i < cu.device_count; i++) {
-		bool in_use;
-
-		err = device_in_use(SHMBUF_CUDA(i), &in_use);
-		if (err || !in_use)
-			continue;
-		err = fence_device(SHMBUF_CUDA(i), &events);
-		if (err && device_is_lost(SHMBUF_CUDA(i)))
-			err = 0;
-	}
-	if (err)
-		release_events(events);
-	else
-		*fence = events;
-	return err;
-}
-
-bool gpu_fence_passed(void *fence, bool wait)
-{
-	for (struct shmbuf_cuda_event *event = fence; event; event = event->next) {
-		CUresult result = event_status(event, wait);
-
-		if (result_is_sticky(result))
-			driver_fail(result, "queued GPU work");
-		else if (result)
-			return false;
-	}
-	release_events(fence);
-	return true;
 }

@@ -5,20 +5,24 @@
 #include "shmbuf/tensor/walk.h"
 
 #include <stdlib.h>
+#include <sys/queue.h>
 
 /* Long enough to hide the ten or so driver calls that each filling costs. */
 #define SLOT_SIZE (4 * MIB)
 #define SLOTS_PER_GPU 8
 
+/* The GPU fills two slots ahead of the one that the host empties. */
+#define DOWNLOAD_SLOTS 3
+
 struct slot {
 	void *pages;
 	struct shmbuf_cuda_event *idle; /* follows its last use; NULL if there has been none */
-	struct slot *next;
+	TAILQ_ENTRY(slot) entry;
 };
 
 /* The slots that no thread is filling, the longest unused first. */
 struct slot_queue {
-	struct slot *first, *last;
+	TAILQ_HEAD(, slot) slots;
 	unsigned made;
 };
 
@@ -38,23 +42,30 @@ static int make_slot(struct slot_queue *queue, struct slot **out)
 		free(slot);
 		return err;
 	}
-	queue->made++;
+	if (!queue->made++)
+		TAILQ_INIT(&queue->slots);
 	*out = slot;
 	return 0;
 }
 
-/* The slot may still be in use: wait for its `idle` event before touching it. */
+/*
+ * The slot may still be in use: wait for its `idle` event before touching it. One that is idle is
+ * preferred, since the oldest may be behind a stream that is held up.
+ */
 static int take_slot(struct gpu_call *call, struct slot **out)
 {
 	struct slot_queue *queue = &queues[SHMBUF_CUDA_ORDINAL(call->device)];
+	struct slot *slot;
 	int err = 0;
 
 	pthread_mutex_lock(&queues_lock);
-	struct slot *slot = queue->first;
-
-	if (slot &&
-	    (queue->made >= SLOTS_PER_GPU || !slot->idle || !event_status(slot->idle, false))) {
-		queue->first = slot->next;
+	TAILQ_FOREACH(slot, &queue->slots, entry)
+		if (!slot->idle || !event_status(slot->idle, false))
+			break;
+	if (!slot && queue->made >= SLOTS_PER_GPU)
+		slot = TAILQ_FIRST(&queue->slots);
+	if (slot) {
+		TAILQ_REMOVE(&queue->slots, slot, entry);
 		*out = slot;
 	} else {
 		err = make_slot(queue, out);
@@ -68,9 +79,7 @@ static void return_slot(struct gpu_call *call, struct slot *slot)
 	struct slot_queue *queue = &queues[SHMBUF_CUDA_ORDINAL(call->device)];
 
 	pthread_mutex_lock(&queues_lock);
-	slot->next = NULL;
-	*(queue->first ? &queue->last->next : &queue->first) = slot;
-	queue->last = slot;
+	TAILQ_INSERT_TAIL(&queue->slots, slot, entry);
 	pthread_mutex_unlock(&queues_lock);
 }
 
@@ -108,11 +117,40 @@ static int use_slot(struct gpu_call *call, struct slot *slot, int device, void *
 /* One core cannot keep up with the link, so all of them copy. */
 static int fill_from_host(struct slot *slot, const char *from, uint64_t size)
 {
-	int err =
-		slot->idle ? driver_check(event_status(slot->idle, true), "cuEventSynchronize") : 0;
+	int err = slot->idle ? event_wait(slot->idle) : 0;
 
 	if (!err)
 		parallel_memcpy(slot->pages, from, (int64_t)size);
+	return err;
+}
+
+static int download(struct gpu_call *call, char *to, const char *from, uint64_t size)
+{
+	struct slot *slots[DOWNLOAD_SLOTS];
+	uint64_t pieces = div_round_up(size, SLOT_SIZE), taken = 0, emptied = 0;
+	int err = 0;
+
+	while (!err && emptied < pieces) {
+		bool fills = taken < MIN(pieces, emptied + DOWNLOAD_SLOTS);
+		uint64_t piece = fills ? taken : emptied, offset = piece * SLOT_SIZE;
+		uint64_t length = MIN(SLOT_SIZE, size - offset);
+		struct slot **slot = &slots[piece % DOWNLOAD_SLOTS];
+
+		err = fills ? take_slot(call, slot) : event_wait((*slot)->idle);
+		if (err)
+			break;
+		if (fills) {
+			taken++;
+			err = use_slot(call, *slot, call->device, (char *)from + offset, length,
+				       true);
+		} else {
+			parallel_memcpy(to + offset, (*slot)->pages, (int64_t)length);
+			return_slot(call, *slot);
+			emptied++;
+		}
+	}
+	for (; emptied < taken; emptied++)
+		return_slot(call, slots[emptied % DOWNLOAD_SLOTS]);
 	return err;
 }
 
@@ -121,6 +159,8 @@ int bounce(struct gpu_call *call, void *to, int to_device, const void *from, int
 {
 	int err = 0;
 
+	if (to_device == SHMBUF_CPU)
+		return download(call, to, from, size);
 	for (uint64_t offset = 0; !err && offset < size; offset += SLOT_SIZE) {
 		uint64_t piece = MIN(SLOT_SIZE, size - offset);
 		char *source = (char *)from + offset;

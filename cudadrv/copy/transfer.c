@@ -80,10 +80,12 @@ static int upload(struct gpu_call *call, void *to, const struct shmbuf_tensor *f
 
 static int download(struct gpu_call *call, const struct shmbuf_tensor *to, const void *from)
 {
-	tensor_try_pin(to, call->device);
+	uint64_t size = shmbuf_tensor_nbytes(to);
+
 	call->must_wait = true;
-	return CU(MemcpyDtoHAsync, to->data, device_address(from), shmbuf_tensor_nbytes(to),
-		  call->stream);
+	if (!tensor_try_pin(to, call->device) && !is_pinned_by_others(to->data, size))
+		return bounce(call, to->data, SHMBUF_CPU, from, call->device, size);
+	return CU(MemcpyDtoHAsync, to->data, device_address(from), size, call->stream);
 }
 
 /* The CPU gathers and scatters far faster than a GPU does across the link. */
@@ -101,7 +103,7 @@ static int cross_packed_on_host(struct gpu_call *call, const struct shmbuf_tenso
 		if (!err)
 			err = bounce(call, to->data, call->device, packed.data, SHMBUF_CPU, size);
 	} else {
-		err = gpu_read(call, packed.data, from->data, size);
+		err = download(call, &packed, from->data);
 		if (!err)
 			err = shmbuf_tensor_copy(&target, &packed, NULL);
 	}

@@ -12,9 +12,8 @@ int transfer(struct gpu_call *call, const struct shmbuf_tensor *to,
 	     const struct shmbuf_tensor *from);
 
 /*
- * Through pinned slots, between the call's GPU and memory that it cannot address. Host memory,
- * which may only be the source, has been read on return. Another GPU's half runs on its default
- * stream.
+ * Through pinned slots, between the call's GPU and memory that it cannot address. Host memory
+ * has been read or written on return. Another GPU's half runs on its default stream.
  */
 int bounce(struct gpu_call *call, void *to, int to_device, const void *from, int from_device,
 	   uint64_t size);

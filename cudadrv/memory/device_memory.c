@@ -13,6 +13,7 @@
 struct mapping {
 	CUdeviceptr address;
 	size_t size;
+	int device; /* whose context mapped it; not always the one that has the memory */
 	_Atomic uint64_t granted; /* device_bit()s */
 	LIST_ENTRY(mapping) all;
 };
@@ -23,7 +24,7 @@ static pthread_mutex_t mappings_lock = PTHREAD_MUTEX_INITIALIZER;
 int device_memory_headroom(int device, uint64_t *available, uint64_t *total)
 {
 	size_t free_bytes = 0, all_bytes = 0;
-	int err = device_enter(device, NULL);
+	int err = device_enter_context(device, NULL);
 
 	if (err)
 		return err;
@@ -69,13 +70,14 @@ int device_memory_grant(const void *address, int device)
 }
 
 /* The mapping keeps the memory, so the caller may release `handle` whatever the outcome. */
-static int map(struct segment *segment, CUmemGenericAllocationHandle handle)
+static int map(struct segment *segment, CUmemGenericAllocationHandle handle, int device)
 {
 	struct mapping *mapping = calloc(1, sizeof(*mapping));
 
 	if (!mapping)
 		return fail_alloc();
 	mapping->size = segment->identity.size;
+	mapping->device = device;
 
 	int err = CU(MemAddressReserve, &mapping->address, mapping->size, 0, 0, 0);
 
@@ -84,7 +86,7 @@ static int map(struct segment *segment, CUmemGenericAllocationHandle handle)
 	err = CU(MemMap, mapping->address, mapping->size, 0, handle, 0);
 	if (err)
 		goto free_address;
-	err = grant(mapping, segment->device);
+	err = grant(mapping, device);
 	if (err)
 		goto unmap;
 	segment->data = device_pointer(mapping->address);
@@ -105,7 +107,7 @@ free_mapping:
 void device_memory_destroy(struct segment *segment)
 {
 	struct mapping *mapping = segment->gpu_state;
-	bool entered = !device_enter(segment->device, NULL);
+	bool entered = !device_enter(mapping->device, NULL);
 
 	pthread_mutex_lock(&mappings_lock);
 	LIST_REMOVE(mapping, all);
@@ -185,7 +187,7 @@ int device_memory_create(struct segment *segment, const struct shmbuf_pool_optio
 	err = export_fd(handle, &segment->fd);
 	if (err)
 		goto release;
-	err = map(segment, handle);
+	err = map(segment, handle, segment->device);
 	if (err)
 		fd_close(segment->fd);
 release:
@@ -195,23 +197,63 @@ leave:
 	return err;
 }
 
-int device_memory_import(struct segment *segment)
+int device_memory_create_for(struct segment *segment, int device)
 {
 	CUmemGenericAllocationHandle handle;
-	int err = device_by_uuid(segment->identity.device_uuid, &segment->device);
+	int err = device_enter(device, NULL);
 
-	if (!err)
-		err = device_enter(segment->device, NULL);
 	if (err)
 		return err;
-	err = CU(MemImportFromShareableHandle, &handle, (void *)(uintptr_t)segment->fd,
-		 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+	err = allocate(segment, &handle);
 	if (!err) {
-		err = map(segment, handle);
+		err = map(segment, handle, device);
 		cu.MemRelease(handle);
+	}
+	device_leave();
+	return err;
+}
+
+static int import(struct segment *segment, int device)
+{
+	CUmemGenericAllocationHandle handle;
+	int err = device_enter(device, NULL);
+
+	if (err)
+		return err;
+	if (segment->gpu_state) {
+		err = grant(segment->gpu_state, device);
+	} else {
+		err = CU(MemImportFromShareableHandle, &handle, (void *)(uintptr_t)segment->fd,
+			 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+		if (!err) {
+			err = map(segment, handle, device);
+			cu.MemRelease(handle);
+		}
 	}
 	device_leave();
 	return err ? fail_within(err, "cannot map a peer's memory on cuda:%d",
 				 SHMBUF_CUDA_ORDINAL(segment->device))
 		   : 0;
+}
+
+int device_memory_import(struct segment *segment)
+{
+	int err = device_by_uuid(segment->identity.device_uuid, &segment->device);
+
+	return err ? err : import(segment, segment->device);
+}
+
+int device_memory_map_for(struct segment *segment, int device)
+{
+	const struct mapping *mapping = segment->gpu_state;
+	int err = mapping ? 0 : device_by_uuid(segment->identity.device_uuid, &segment->device);
+	int access = err ? err : peer_access_by_mapping(device, segment->device);
+
+	if (access < 0)
+		return access;
+	if (access > SHMBUF_PEER_DIRECT)
+		return fail(ENODEV, "direct access from cuda:%d to cuda:%d is %s",
+			    SHMBUF_CUDA_ORDINAL(device), SHMBUF_CUDA_ORDINAL(segment->device),
+			    shmbuf_peer_access_name(access));
+	return mapping && mapping->granted & device_bit(device) ? 0 : import(segment, device);
 }

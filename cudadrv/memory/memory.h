@@ -11,6 +11,12 @@ int device_memory_create(struct segment *segment, const struct shmbuf_pool_optio
 int device_memory_import(struct segment *segment);
 void device_memory_destroy(struct segment *segment);
 
+/* These make no context on the GPU that has the memory. See gpu_hooks.h for the first. */
+int device_memory_map_for(struct segment *segment, int device);
+
+/* `identity.size` bytes on `segment->device`, which are not exported, and only `device` reaches. */
+int device_memory_create_for(struct segment *segment, int device);
+
 /* Let `device` reach the segment around `address`. Returns -ENOENT, silently, if there is none. */
 int device_memory_grant(const void *address, int device);
 
@@ -24,6 +30,9 @@ void segment_unpin(struct segment *segment);
 
 /* Pin the host tensor's segment, if it has one, and say whether it is pinned now. */
 bool tensor_try_pin(const struct shmbuf_tensor *tensor, int device);
+
+/* As shmbuf_cuda_peer_access(), for device segments only, and making no context on `peer`. */
+int peer_access_by_mapping(int device, int peer);
 
 /* Whether the call's kernels can address a tensor in GPU memory: 1, 0, or a negative errno. */
 int peer_can_reach(struct gpu_call *call, const struct shmbuf_tensor *tensor);

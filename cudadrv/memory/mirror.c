@@ -14,11 +14,16 @@ struct side {
 /*
  * A buffer's `mirror`. The caller queues its work after acquire returns, so no event can mark that
  * work, and its stream is kept instead. Each stream waits for the last, which thus covers them all.
+ *
+ * Another library may destroy its stream at any time. So that handle is used only in a call that is
+ * given the same stream again, and any other call waits for the stream's whole context.
  */
 struct mirror {
 	pthread_mutex_t lock;
 	int last_device; /* SHMBUF_CPU if no stream is using the buffer */
 	shmbuf_stream last_stream;
+	bool last_is_foreign;
+	unsigned long long last_id; /* of a foreign stream */
 	LIST_ENTRY(mirror) all;
 	struct side sides[]; /* by device; the buffer itself is one of them */
 };
@@ -97,16 +102,42 @@ static int add_side(struct shmbuf_buffer *buffer, int device)
 	return 0;
 }
 
+/* Have a stream of `device` wait for the last use, or for SHMBUF_CPU the caller, who has `stream`.
+ */
+static int wait_for_last_use(const struct mirror *mirror, int device, shmbuf_stream stream)
+{
+	int last_device = mirror->last_device, err = 0;
+	unsigned long long id;
+
+	if (last_device == SHMBUF_CPU)
+		return 0;
+	if (mirror->last_is_foreign) {
+		bool same_handle = stream == mirror->last_stream;
+
+		err = same_handle ? stream_identify(&(int){ last_device }, stream, &id) : 0;
+		if (!err && (!same_handle || id != mirror->last_id))
+			return context_wait(device, stream, last_device);
+	}
+	if (err)
+		return err;
+	if (device == SHMBUF_CPU)
+		return shmbuf_cuda_stream_synchronize(last_device, mirror->last_stream);
+	return shmbuf_cuda_stream_wait(device, stream, last_device, mirror->last_stream);
+}
+
 static int move_to_stream(struct mirror *mirror, int device, shmbuf_stream stream)
 {
-	int err = mirror->last_device == SHMBUF_CPU
-			  ? 0
-			  : shmbuf_cuda_stream_wait(device, stream, mirror->last_device,
-						    mirror->last_stream);
+	bool foreign = stream_is_foreign(stream);
+	unsigned long long id = 0;
+	int err = wait_for_last_use(mirror, device, stream);
 
+	if (!err && foreign)
+		err = stream_identify(&device, stream, &id);
 	if (err)
 		return err;
 	mirror->last_device = device;
+	mirror->last_is_foreign = foreign;
+	mirror->last_id = id;
 
 	/* Another thread cannot name this stream, but the default stream waits for it. */
 	mirror->last_stream = stream == SHMBUF_STREAM_PER_THREAD ? NULL : stream;
@@ -121,7 +152,8 @@ int mirrors_leave_stream(shmbuf_stream stream)
 	pthread_mutex_lock(&mirrors_lock);
 	LIST_FOREACH(mirror, &mirrors, all) {
 		pthread_mutex_lock(&mirror->lock);
-		if (!err && mirror->last_device != SHMBUF_CPU && mirror->last_stream == stream)
+		if (!err && mirror->last_device != SHMBUF_CPU && !mirror->last_is_foreign &&
+		    mirror->last_stream == stream)
 			err = move_to_stream(mirror, mirror->last_device, NULL);
 		pthread_mutex_unlock(&mirror->lock);
 	}
@@ -138,8 +170,8 @@ static struct shmbuf_tensor whole_side(const struct mirror *mirror, int device)
 	return tensor;
 }
 
-/* Runs on the last stream, which the caller has made one of `device`'s unless that is the host. */
-static int refresh(struct mirror *mirror, int device)
+/* `stream`, or for the host the caller, has waited for the last use. */
+static int refresh(struct mirror *mirror, int device, shmbuf_stream stream)
 {
 	struct gpu_call call;
 	int source = 0;
@@ -148,12 +180,13 @@ static int refresh(struct mirror *mirror, int device)
 		source++;
 
 	struct shmbuf_tensor to = whole_side(mirror, device), from = whole_side(mirror, source);
-	int runner = device == SHMBUF_CPU ? source : device;
-	int err = runner == mirror->last_device ? 0 : move_to_stream(mirror, runner, NULL);
 
-	if (err || !to.shape[0])
-		return err;
-	err = gpu_begin(&call, runner, mirror->last_stream);
+	if (!to.shape[0])
+		return 0;
+
+	int err = device == SHMBUF_CPU ? gpu_begin(&call, source, device_gpu(source)->own_stream)
+				       : gpu_begin(&call, device, stream);
+
 	if (err)
 		return err;
 
@@ -167,18 +200,19 @@ static int acquire_locked(struct mirror *mirror, int device, enum shmbuf_access 
 {
 	struct side *side = &mirror->sides[device];
 	bool writes = access & SHMBUF_ACCESS_WRITE;
-	int err = device == SHMBUF_CPU ? 0 : move_to_stream(mirror, device, stream);
+	bool copies = !side->fresh && access & SHMBUF_ACCESS_READ;
+	int err = 0;
 
-	if (!err && !side->fresh && access & SHMBUF_ACCESS_READ)
-		err = refresh(mirror, device);
+	if (device != SHMBUF_CPU)
+		err = move_to_stream(mirror, device, stream);
+	else if (copies || writes)
+		err = wait_for_last_use(mirror, SHMBUF_CPU, stream);
+	if (!err && copies)
+		err = refresh(mirror, device, stream);
 	if (err)
 		return err;
-	if (device == SHMBUF_CPU && writes && mirror->last_device != SHMBUF_CPU) {
-		err = shmbuf_cuda_stream_synchronize(mirror->last_device, mirror->last_stream);
-		if (err)
-			return err;
+	if (device == SHMBUF_CPU && writes)
 		mirror->last_device = SHMBUF_CPU;
-	}
 	for (int other = 0; writes && other <= cu.device_count; other++)
 		mirror->sides[other].fresh = false;
 	side->fresh = true;
@@ -235,7 +269,8 @@ int mirror_prepare(struct gpu_call *call, const struct shmbuf_tensor *tensor,
 
 	/* Another GPU's side is used on, or ordered with, that GPU's default stream. */
 	return acquire(tensor, tensor->device, access | SHMBUF_ACCESS_READ,
-		       tensor->device == call->device ? call->stream : NULL);
+		       tensor->device == call->device || tensor->device == SHMBUF_CPU ? call->stream
+										      : NULL);
 }
 
 static int check_acquire(const struct shmbuf_tensor *tensor, int device, enum shmbuf_access access)

@@ -53,7 +53,10 @@ SHMBUF_API int shmbuf_cuda_device_count(void);
 SHMBUF_API int shmbuf_cuda_describe_driver(struct shmbuf_cuda_driver_info *out);
 SHMBUF_API int shmbuf_cuda_describe_device(int device, struct shmbuf_cuda_device_info *out);
 
-/** A stream that does not wait for the default one. Its queued work outlives its destruction. */
+/**
+ * A stream that does not wait for the default one. Only shmbuf_cuda_stream_destroy() may end it,
+ * and its queued work outlives that.
+ */
 SHMBUF_API int shmbuf_cuda_stream_create(int device, shmbuf_stream *out);
 SHMBUF_API void shmbuf_cuda_stream_destroy(int device, shmbuf_stream stream);
 SHMBUF_API int shmbuf_cuda_stream_synchronize(int device, shmbuf_stream stream);
@@ -102,8 +105,11 @@ enum shmbuf_access {
  * A library call that reads or writes a handle's elements acquires its side by itself.
  *
  * `tensor` needs a buffer, and may itself be an acquired handle. One in GPU memory can be acquired
- * for its own GPU, which only orders the streams. A stream must outlive the buffers last acquired
- * on it, unless shmbuf_cuda_stream_destroy() is what ends it.
+ * for its own GPU, which only orders the streams.
+ *
+ * `stream` may be destroyed at any time. So after a use on a stream that another library made, the
+ * next use waits for all the work on that GPU, unless it is given the same stream, as an acquire
+ * for the host may be. A caller that has to wait so gets -ETIMEDOUT after a minute.
  * @param out  Read-only unless `access` writes. Release with shmbuf_tensor_release().
  */
 SHMBUF_API int shmbuf_tensor_acquire(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,

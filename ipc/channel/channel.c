@@ -1,9 +1,9 @@
 /* Opening and closing a channel, and what the progress thread and the pools ask of it. */
+#include "cudadrv/completion.h"
 #include "ipc/channel/channel_private.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
 #include "shmbuf/memory/fence.h"
-#include "shmbuf/memory/gpu_hooks.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -323,17 +323,27 @@ int shmbuf_channel_connect(const char *name, const struct shmbuf_channel_options
 	return 0;
 }
 
-/* A close waits for the GPU. Doing so first, without the lock, holds up no other channel. */
+static bool gpu_is_filling(struct shmbuf_channel *channel)
+{
+	bool filling = false;
+
+	for (size_t i = 0; i < channel->link_count; i++) {
+		struct link *link = channel->links[i];
+
+		if (link->loans && !link_has_ended(link))
+			filling |= !completion_area_is_flushed(link->loans->done_area);
+	}
+	return filling;
+}
+
+/* A close waits for its messages' streams. Doing so first, without the lock, holds up no one. */
 static void wait_for_gpu(struct shmbuf_channel *channel)
 {
-	void *fence;
-
-	if (!channel->sends_from_gpu || channel->shut_down)
-		return;
-	channel_unlock(channel);
-	if (!gpu_hooks.fence_record(&fence))
-		gpu_hooks.fence_passed(fence, true);
-	channel_lock(channel);
+	for (int64_t start_ns = 0; channel->sends_from_gpu && gpu_is_filling(channel);) {
+		channel_unlock(channel);
+		gpu_back_off(&start_ns, INT32_MAX);
+		channel_lock(channel);
+	}
 }
 
 static void end_stream(struct shmbuf_channel *channel, bool abort)
@@ -359,13 +369,8 @@ static void end_stream(struct shmbuf_channel *channel, bool abort)
 		status_hide(channel->record);
 		channel_notify(channel);
 	}
-
-	bool used_gpu = channel->sends_from_gpu;
-
 	/* A thread that the shutdown has woken may free the channel as soon as it is unlocked. */
 	channel_unlock(channel);
-	if (used_gpu)
-		drain_close_done_areas();
 	fence_collect(false);
 }
 

@@ -14,6 +14,7 @@
 
 #include "codecs/codec.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/memory/lender.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
@@ -159,8 +160,11 @@ static int make_sendable(const struct packing *packing, const struct shmbuf_tens
 	if (err)
 		return err;
 	*tensor = made;
-	return encode ? codec_encode(made, given, &packing->codec, &encoding)
-		      : shmbuf_tensor_clone(made, given, encoding.pool, encoding.stream);
+	pool_allow_gpu_wait(false);
+	err = encode ? codec_encode(made, given, &packing->codec, &encoding)
+		     : shmbuf_tensor_clone(made, given, encoding.pool, encoding.stream);
+	pool_allow_gpu_wait(true);
+	return err;
 }
 
 /* One stream signals that the whole message is filled, so it waits for the other GPUs first. */
@@ -202,8 +206,10 @@ SLOW_PATH static int spill(struct packing *packing, uint64_t size, uint8_t **tab
 	struct shmbuf_pool *pool;
 	int err = send_pools_get(packing->pools, SHMBUF_CPU, &pool);
 
+	pool_allow_gpu_wait(false);
 	if (!err)
 		err = shmbuf_pool_alloc(pool, size, &block);
+	pool_allow_gpu_wait(true);
 	if (err)
 		return err;
 

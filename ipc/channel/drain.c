@@ -22,7 +22,6 @@
 /* Taken after a channel's lock, and before a pool's. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, loans) draining;
-static _Atomic size_t areas_to_close; /* done areas that no thread has begun to close */
 
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct progress_task task;
@@ -31,7 +30,6 @@ ON_FORK_CHILD(forget_ended_links)
 {
 	lock = start_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	LIST_INIT(&draining);
-	areas_to_close = 0;
 	task.slot = 0;
 }
 
@@ -70,7 +68,7 @@ static void poll_loans(struct loans *loans)
 {
 	loans->own->heartbeat++;
 	reclaim(loans);
-	if (!loans->done_area && !lending_has_loans(loans) && !borrowing_has_users(loans)) {
+	if (!lending_has_loans(loans) && !borrowing_has_users(loans)) {
 		LIST_REMOVE(loans, drain.entry);
 		loans_free(loans);
 	}
@@ -138,12 +136,13 @@ int drain_start(void)
 void drain_add(struct loans *loans, pid_t peer)
 {
 	export_table_finish(&loans->lending.exports);
+	completion_area_close(loans->done_area);
+	loans->done_area = NULL;
 	loans->drain.pid = peer;
 	pthread_mutex_lock(&lock);
 	if (LIST_EMPTY(&draining))
 		progress_schedule(&task, POLL_NS);
 	LIST_INSERT_HEAD(&draining, loans, drain.entry);
-	areas_to_close += loans->done_area != NULL;
 	poll_loans(loans);
 	pthread_mutex_unlock(&lock);
 }
@@ -153,27 +152,5 @@ void drain_detach(struct loans *loans)
 	pthread_mutex_lock(&lock);
 	borrowing_close(loans);
 	poll_loans(loans);
-	pthread_mutex_unlock(&lock);
-}
-
-/* The wait for the GPU is outside the lock, which the progress thread needs. */
-void drain_close_done_areas(void)
-{
-	if (!areas_to_close)
-		return;
-	pthread_mutex_lock(&lock);
-	while (areas_to_close) {
-		struct loans *loans = LIST_FIRST(&draining);
-
-		while (!loans->done_area || loans->drain.closing)
-			loans = LIST_NEXT(loans, drain.entry);
-		loans->drain.closing = true;
-		areas_to_close--;
-		pthread_mutex_unlock(&lock);
-		completion_area_close(loans->done_area);
-		pthread_mutex_lock(&lock);
-		loans->done_area = NULL;
-		poll_loans(loans);
-	}
 	pthread_mutex_unlock(&lock);
 }

@@ -254,10 +254,8 @@ void link_announce_close(struct link *link, bool abort)
 			     -1);
 		return;
 	}
-	if (!link_has_ended(link)) {
-		completion_area_close(link->loans->done_area);
-		link->loans->done_area = NULL;
-	}
+	if (!link_has_ended(link))
+		completion_area_wait(link->loans->done_area);
 	link->own->aborted = abort;
 	link->own->closed = !abort;
 }

@@ -46,8 +46,7 @@ struct borrowing {
 
 /*
  * A link's memory, and the loans that cross it each way. It outlives the link until they have all
- * ended. The channel's lock guards it; but after drain_add(), `lending` and `done_area` are
- * drain.c's.
+ * ended. The channel's lock guards it; but after drain_add(), `lending` is drain.c's.
  */
 struct loans {
 	struct link_half *own;
@@ -62,7 +61,6 @@ struct loans {
 	struct {
 		pid_t pid;
 		bool cancelled; /* the loans of the messages that the peer never took */
-		bool closing;	/* a thread is closing `done_area` */
 		uint32_t beat;
 		int64_t beat_ns; /* when the peer's heartbeat last changed */
 		LIST_ENTRY(loans) entry;
@@ -92,9 +90,6 @@ void drain_add(struct loans *loans, pid_t peer);
 
 /* Drop the link's reference. Call after drain_add(). */
 void drain_detach(struct loans *loans);
-
-/* The part that calls CUDA, and waits for the GPU. Call with no channel locked. */
-void drain_close_done_areas(void);
 
 /* ---- Lending ---- */
 

@@ -465,8 +465,6 @@ MESSAGE_PATH int shmbuf_channel_send(struct shmbuf_channel *channel, struct shmb
 					     &deadline);
 	if (err)
 		return err;
-	if (unlikely(sending.descriptor.device != SHMBUF_CPU))
-		drain_close_done_areas();
 	sending.to = options->to;
 	sending.is_dry_run = false;
 	err = channel_enter(channel);

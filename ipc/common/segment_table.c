@@ -2,6 +2,7 @@
 #include "ipc/common/segment_table.h"
 
 #include "shmbuf/base/error.h"
+#include "shmbuf/memory/gpu_hooks.h"
 #include "shmbuf/memory/lender.h"
 
 #include <stdlib.h>
@@ -88,11 +89,22 @@ struct imported_segment *import_table_find_slowly(struct import_table *table, ui
 
 int imported_segment_map(struct imported_segment *import)
 {
-	int err = segment_import(import->fd, &import->identity, &import->segment);
+	return imported_segment_map_for(import, SHMBUF_CPU);
+}
 
-	if (!err)
-		import->segment->record->segment.owner_pid = import->owner;
-	return err;
+int imported_segment_map_for(struct imported_segment *import, int device)
+{
+	if (import->segment)
+		return import->identity.on_gpu ? gpu_hooks.map_for(import->segment, device) : 0;
+
+	struct segment *segment;
+	int err = segment_import_for(import->fd, &import->identity, device, &segment);
+
+	if (err)
+		return err;
+	segment->record->segment.owner_pid = import->owner;
+	import->segment = segment;
+	return 0;
 }
 
 void imported_segment_free(struct imported_segment *import, void *context)

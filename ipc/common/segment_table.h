@@ -91,6 +91,9 @@ static inline bool imported_segment_holds(const struct imported_segment *import,
  */
 int imported_segment_map(struct imported_segment *import);
 
+/* Call before each use by the GPU `device`. Makes no context on the GPU that has the memory. */
+int imported_segment_map_for(struct imported_segment *import, int device);
+
 /* Takes a segment that has left its table. imported_segment_free() will do, if nothing uses it. */
 typedef void import_release(struct imported_segment *import, void *context);
 import_release imported_segment_free;

@@ -73,7 +73,10 @@ static bool is_as_agreed(const struct call *call, const struct location *locatio
 	return location->size == shmbuf_tensor_count(view) * shmbuf_dtype_size(view->dtype);
 }
 
-/* Sets `*cannot_map`, and leaves the view unusable, if the tensor is on a GPU out of reach. */
+/*
+ * A view of another GPU's memory passes for this rank's own, so that all the work runs here. Sets
+ * `*cannot_map`, and leaves the view unusable, if this rank's GPU cannot reach it directly.
+ */
 static int map_location(struct call *call, int rank, struct shmbuf_tensor *view, bool *cannot_map)
 {
 	struct shmbuf_group *group = call->group;
@@ -98,13 +101,13 @@ static int map_location(struct call *call, int rank, struct shmbuf_tensor *view,
 	if (!imported_segment_holds(import, location.offset, location.size) ||
 	    (import->identity.on_gpu && !reads_gpu_memory(call)))
 		return group_reject(group, rank, "it showed a tensor that is not where it may be");
-	err = import->segment ? 0 : imported_segment_map(import);
+	err = imported_segment_map_for(import, call->device);
 	if (err) {
 		*cannot_map = true;
 		return import->identity.on_gpu ? 0 : err;
 	}
 	view->data = import->segment->data + location.offset;
-	view->device = import->segment->device;
+	view->device = import->identity.on_gpu ? call->device : SHMBUF_CPU;
 	return 0;
 }
 

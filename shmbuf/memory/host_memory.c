@@ -142,22 +142,6 @@ uint64_t host_resident_bytes(const struct segment *segment)
 	return fstat(segment->fd, &info) ? segment->identity.size : (uint64_t)info.st_blocks * 512;
 }
 
-/*
- * Every descriptor and mapping of a segment, in any process, refers to the open file description
- * that its owner made. So a lock on that lasts as long as they do, and a new description sees it.
- */
-int host_open_probe(const struct segment *segment)
-{
-	if (flock(segment->fd, LOCK_SH | LOCK_NB))
-		return -1;
-	return OWNED_FD(open(fd_path(segment->fd).text, O_RDONLY | O_CLOEXEC));
-}
-
-bool host_is_in_use(int probe)
-{
-	return flock(probe, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK;
-}
-
 static int host_import(struct segment *segment)
 {
 	void *data;

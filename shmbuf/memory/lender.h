@@ -53,8 +53,8 @@ void lenders_note_dropped_segments(void);
 
 /*
  * Back-pressure. Between these calls, an allocation by this thread that finds its pool full waits
- * for memory that other processes have. It fails with -ETIMEDOUT at the deadline, and still with
- * -ENOMEM if none can come.
+ * for memory that other processes, or queued GPU work, have. It fails with -ETIMEDOUT at the
+ * deadline, and still with -ENOMEM if none can come.
  */
 struct pool_wait {
 	struct deadline deadline;
@@ -63,5 +63,11 @@ struct pool_wait {
 
 void pool_wait_begin(struct pool_wait *wait);
 void pool_wait_end(void);
+
+/*
+ * Outside such a wait, an allocation at the budget waits a few seconds for the GPU. A caller that
+ * has a timeout of its own turns that off for its thread, and then on again.
+ */
+void pool_allow_gpu_wait(bool allow);
 
 #endif

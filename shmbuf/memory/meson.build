@@ -7,6 +7,7 @@ lib_sources += files(
   'host_memory.c',
   'lender.c',
   'placement.c',
+  'pool_shrink.c',
   'segment.c',
 )
 

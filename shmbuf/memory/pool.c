@@ -1,56 +1,28 @@
-/* A pool's policy: when to reclaim blocks, when and how far to grow, and when to shrink. */
+/* How a pool allocates: when it reclaims blocks, how far it grows, and when it waits. */
 #include "shmbuf/base/error.h"
-#include "shmbuf/base/latch.h"
 #include "shmbuf/base/memfd.h"
 #include "shmbuf/base/process.h"
-#include "shmbuf/base/progress.h"
 #include "shmbuf/base/util.h"
 #include "shmbuf/memory/fence.h"
 #include "shmbuf/memory/forks.h"
-#include "shmbuf/memory/heap.h"
 #include "shmbuf/memory/lender.h"
 #include "shmbuf/memory/pool_config.h"
+#include "shmbuf/memory/pool_private.h"
 
 #include <stdlib.h>
 
 #define MAX_GROWTH GIB
-#define SURPLUS_ALLOWANCE (32 * MIB)
 #define MAX_BUFFER ((uint64_t)1 << 48)
 
-/* With this much waiting for the GPU, an allocation waits too, rather than grow the pool. */
-#define MAX_FENCED_BYTES (256 * MIB)
-
-/* How often the progress thread looks at a pool that may have something to give back. */
-#define UPKEEP_NS (400 * NS_PER_MS)
-
-/* A block's return is noticed late, and then its segment's idleness, so this allows for both. */
-#define EXPIRY_NS ((IDLE_SECONDS - 1) * NS_PER_S)
-
-/* A dropped segment whose memory another process keeps alive. It still counts. */
-struct remnant {
-	int probe;
-	uint64_t bytes;
-	struct remnant *next;
-};
-
-struct shmbuf_pool {
-	struct latch lock;
-	uint32_t fork_stamp;
-	_Atomic bool destroyed;
-	bool expires; /* idle memory goes back */
-	bool upkeep_due;
-	struct heap heap;
-	struct remnant *remnants;
-	uint64_t remnant_bytes;
-	struct progress_task upkeep; /* added when it first grows */
-	pthread_mutex_t growth_lock; /* taken first; committing memory does not hold up releases */
-	struct shmbuf_pool_options options;
-	struct status_record *record;
-};
+/*
+ * How long an allocation that is given no timeout waits, once the pool cannot grow. The GPU's work
+ * may be another library's, and never end. Peers unmap what is dropped within a second.
+ */
+#define FENCE_WAIT_SECONDS 5
+#define UNMAP_WAIT_SECONDS 1
 
 static _Thread_local struct pool_wait *thread_wait;
-
-static void run_upkeep(struct progress_task *task);
+static _Thread_local bool skips_gpu_wait;
 
 int shmbuf_pool_create(const struct shmbuf_pool_options *options, struct shmbuf_pool **out)
 {
@@ -80,181 +52,12 @@ int shmbuf_pool_create(const struct shmbuf_pool_options *options, struct shmbuf_
 	pthread_mutex_init(&pool->growth_lock, NULL);
 	pool->fork_stamp = fork_stamp();
 	pool->expires = pool_options_expire(options);
-	pool->upkeep.run = run_upkeep;
+	pool->upkeep.run = pool_run_upkeep;
 	pool->options = resolved;
 	pool->options.label = shown->label;
 	heap_init(&pool->heap);
 	*out = pool;
 	return 0;
-}
-
-/* ---- Shrinking ---- */
-
-SLOW_PATH static void schedule_upkeep(struct shmbuf_pool *pool)
-{
-	pool->upkeep_due = true;
-	progress_schedule(&pool->upkeep, UPKEEP_NS);
-}
-
-static void count_remnant(struct shmbuf_pool *pool, int64_t bytes)
-{
-	pool->remnant_bytes += bytes;
-	pool->record->pool.dropped = pool->remnant_bytes;
-}
-
-/* With no memory or descriptor to follow it, it goes uncounted. */
-static void add_remnant(struct shmbuf_pool *pool, const struct slab *slab)
-{
-	struct remnant *remnant = malloc(sizeof(*remnant));
-	int probe = remnant ? host_open_probe(slab->segment) : -1;
-
-	if (probe < 0) {
-		free(remnant);
-		return;
-	}
-	*remnant = (struct remnant){ probe, slab->segment->identity.size - slab->released,
-				     pool->remnants };
-	pool->remnants = remnant;
-	count_remnant(pool, (int64_t)remnant->bytes);
-	schedule_upkeep(pool);
-}
-
-static void forget_remnants(struct shmbuf_pool *pool)
-{
-	for (struct remnant **place = &pool->remnants, *remnant; (remnant = *place);) {
-		if (!pool->destroyed && host_is_in_use(remnant->probe)) {
-			place = &remnant->next;
-			continue;
-		}
-		*place = remnant->next;
-		count_remnant(pool, -(int64_t)remnant->bytes);
-		fd_close(remnant->probe);
-		free(remnant);
-	}
-}
-
-/* Whether the kernel can take pages back from it while other processes still map it. */
-static bool is_pageable(const struct segment *segment)
-{
-	return !segment_gpu_visible(segment) && !segment->pinned_by_peer;
-}
-
-static void remove_slab(struct shmbuf_pool *pool, struct slab *slab, struct slab_list *dropped)
-{
-	const struct segment *segment = slab->segment;
-
-	if (slab->in_doubt && is_pageable(segment))
-		heap_release_holes(&pool->heap, slab);
-	if ((slab->in_doubt || segment->pinned_by_peer) && segment->device == SHMBUF_CPU)
-		add_remnant(pool, slab);
-	heap_remove(&pool->heap, slab, dropped);
-}
-
-/* Releasing the pages frees them at once, though a stopped peer or a socket still has the file. */
-static void destroy_slabs(struct slab_list *dropped)
-{
-	if (TAILQ_EMPTY(dropped))
-		return;
-	for (struct slab *slab = TAILQ_FIRST(dropped), *next; slab; slab = next) {
-		next = TAILQ_NEXT(slab, all);
-		if (!slab->in_doubt && slab->segment->device == SHMBUF_CPU)
-			host_release_pages(slab->segment, 0, slab->segment->identity.size);
-		segment_destroy(slab->segment);
-		free(slab);
-	}
-	lenders_note_dropped_segments();
-}
-
-#define ANY_CLASS (~0U)
-
-/* Drops idle slabs, oldest first, until at most `keep` bytes are cached; then unlocks the pool. */
-SLOW_PATH static void shrink_and_unlock(struct shmbuf_pool *pool, uint64_t keep,
-					unsigned size_class)
-{
-	struct slab_list dropped = TAILQ_HEAD_INITIALIZER(dropped);
-	struct heap *heap = &pool->heap;
-
-	for (struct slab *slab = TAILQ_FIRST(&heap->slabs), *next; slab; slab = next) {
-		bool surplus = heap->cached > keep &&
-			       (size_class == ANY_CLASS || size_class == slab->size_class);
-
-		next = TAILQ_NEXT(slab, all);
-		if (!slab->segment->live && (slab->retired || surplus))
-			remove_slab(pool, slab, &dropped);
-	}
-	bool finished = pool->destroyed && TAILQ_EMPTY(&heap->slabs);
-
-	latch_unlock(&pool->lock);
-	destroy_slabs(&dropped);
-	if (finished) {
-		progress_remove(&pool->upkeep);
-		forget_remnants(pool);
-		heap_finish(heap);
-		status_free(pool->record);
-		free(pool);
-	}
-}
-
-/*
- * Retire a slab that has had idle memory for long enough, and give back what is free in a retired
- * one. Returns whether a later look could find more to do, even if no block is freed meanwhile.
- */
-static bool age_slab(struct shmbuf_pool *pool, struct slab *slab, int64_t now)
-{
-	const struct segment *segment = slab->segment;
-	bool changed = slab->used;
-
-	slab->used = false;
-	slab->used_ns = changed ? now : slab->used_ns;
-	if (!is_pageable(segment))
-		return false;
-	if (!slab->retired && pool->expires &&
-	    segment->identity.size - segment->live >= HUGE_PAGE) {
-		if (now - slab->used_ns < EXPIRY_NS)
-			return true;
-		heap_retire(&pool->heap, slab);
-		changed = true;
-	}
-	if (slab->retired && segment->live && changed)
-		heap_release_holes(&pool->heap, slab);
-	return false;
-}
-
-static void run_upkeep(struct progress_task *task)
-{
-	struct shmbuf_pool *pool = container_of(task, struct shmbuf_pool, upkeep);
-	int64_t now = now_ns();
-	struct slab *slab;
-	bool again = false;
-
-	latch_lock(&pool->lock);
-	pool->upkeep_due = false;
-	forget_remnants(pool);
-	TAILQ_FOREACH(slab, &pool->heap.slabs, all)
-		again |= age_slab(pool, slab, now);
-	if (again || pool->remnants)
-		schedule_upkeep(pool);
-	/* A destroyed pool is freed by the thread that frees its last block. */
-	if (pool->destroyed)
-		latch_unlock(&pool->lock);
-	else
-		shrink_and_unlock(pool, pool->options.cache_limit, ANY_CLASS);
-}
-
-static void drop_idle(struct shmbuf_pool *pool, unsigned size_class)
-{
-	latch_lock(&pool->lock);
-	shrink_and_unlock(pool, 0, size_class);
-}
-
-void shmbuf_pool_destroy(struct shmbuf_pool *pool)
-{
-	if (!pool || is_inherited(pool->fork_stamp))
-		return;
-	latch_lock(&pool->lock);
-	pool->destroyed = true;
-	pool->options.cache_limit = 0;
-	shrink_and_unlock(pool, 0, ANY_CLASS);
 }
 
 /* ---- Loans ---- */
@@ -283,14 +86,14 @@ MESSAGE_PATH void block_end_loan(struct shmbuf_buffer *buffer, bool in_doubt)
 		heap_retire(&pool->heap, slab);
 	}
 	if (unlikely(!pool->upkeep_due))
-		schedule_upkeep(pool);
+		pool_schedule_upkeep(pool);
 	if (--block->holds == 0) {
 		status_hide(buffer->record);
 		heap_free(&pool->heap, block);
 	}
 	if (unlikely(!slab->segment->live &&
 		     (slab->retired || pool->heap.cached > pool->options.cache_limit)))
-		shrink_and_unlock(pool, pool->options.cache_limit, ANY_CLASS);
+		pool_shrink_and_unlock(pool, pool->options.cache_limit, ANY_CLASS);
 	else
 		latch_unlock(&pool->lock);
 }
@@ -323,7 +126,7 @@ static int grow_and_alloc(struct shmbuf_pool *pool, uint64_t size, struct block 
 	struct segment *segment;
 
 	latch_lock(&pool->lock);
-	forget_remnants(pool);
+	pool_forget_remnants(pool);
 
 	uint64_t room = budget - MIN(budget, pool->heap.size + pool->remnant_bytes);
 	uint64_t step = growth_step(pool->heap.class_size[size_class], size, room);
@@ -348,26 +151,11 @@ static int grow_and_alloc(struct shmbuf_pool *pool, uint64_t size, struct block 
 	int not_added = heap_add(&pool->heap, segment, size_class);
 
 	err = not_added ? not_added : heap_alloc(&pool->heap, size, out);
-	schedule_upkeep(pool);
+	pool_schedule_upkeep(pool);
 	latch_unlock(&pool->lock);
 	if (not_added)
 		segment_destroy(segment);
 	return err;
-}
-
-/*
- * Size classes peak at different times. Before one grows, drop idle segments of the others, so that
- * the pool stays near its peak of live bytes.
- */
-static void drop_surplus(struct shmbuf_pool *pool, uint64_t wanted)
-{
-	const struct heap *heap = &pool->heap;
-
-	latch_lock(&pool->lock);
-	uint64_t fair = MAX(heap->peak_live, heap->live + wanted) / 4 * 5 + SURPLUS_ALLOWANCE;
-	uint64_t surplus = heap->size - MIN(heap->size, fair);
-
-	shrink_and_unlock(pool, heap->cached - MIN(heap->cached, surplus), ANY_CLASS);
 }
 
 /* No idle segment fits this request, so drop those of `class_to_drop` before making a new one. */
@@ -378,10 +166,8 @@ static int alloc_or_grow(struct shmbuf_pool *pool, uint64_t size, unsigned class
 	int err = try_alloc(pool, size, out);
 
 	if (err == -ENOSPC) {
-		drop_idle(pool, class_to_drop);
-		drop_surplus(pool, size);
-		if (pool->options.device != SHMBUF_CPU || pool->options.pinned)
-			fence_collect(false);
+		pool_drop_idle(pool, class_to_drop);
+		pool_drop_surplus(pool, size);
 		err = grow_and_alloc(pool, size, out);
 	}
 	pthread_mutex_unlock(&pool->growth_lock);
@@ -393,7 +179,7 @@ static void read_stats(struct shmbuf_pool *pool, struct shmbuf_pool_stats *stats
 	struct slab *slab;
 
 	latch_lock(&pool->lock);
-	forget_remnants(pool);
+	pool_forget_remnants(pool);
 	*stats = (struct shmbuf_pool_stats){ .size = pool->heap.size + pool->remnant_bytes,
 					     .retired = pool->remnant_bytes,
 					     .live = pool->heap.live,
@@ -434,18 +220,34 @@ static uint64_t bytes_with_handles(struct shmbuf_pool *pool)
 	return bytes;
 }
 
-/* Records who has the pool's memory. Returns whether enough of it may come back by itself. */
-static bool explain_shortage(struct shmbuf_pool *pool, uint64_t size)
+/* What a shortage can wait for. */
+struct prospect {
+	bool can_end; /* enough memory may come back by itself */
+	int seconds;  /* how long to wait for that without a timeout; 0 if only peers can end it */
+};
+
+/* Whether the cleanup thread may be about to free memory that this pool could use. */
+static bool awaits_cleanup(const struct shmbuf_pool *pool)
+{
+	return pool->options.device != SHMBUF_CPU && fence_is_cleaning();
+}
+
+/* Records who has the pool's memory. */
+static struct prospect explain_shortage(struct shmbuf_pool *pool, uint64_t size)
 {
 	struct shmbuf_pool_stats stats;
 	char cause[256], holders[512] = "";
 	FILE *text = fmemopen(holders, sizeof(holders) - 1, "w");
 	uint64_t own_loans = 0, forked = forks_waiting_bytes(pool);
+	uint64_t fenced = fence_waiting_bytes(pool);
 
 	snprintf(cause, sizeof(cause), "%s", shmbuf_last_error());
 	if (text) {
 		if (forked)
 			fprintf(text, ", %s with forked children", format_size(forked).text);
+		if (fenced)
+			fprintf(text, ", %s released behind queued GPU work",
+				format_size(fenced).text);
 		own_loans = lenders_list_holders(pool, text);
 		fclose(text);
 	}
@@ -459,32 +261,23 @@ static bool explain_shortage(struct shmbuf_pool *pool, uint64_t size)
 		pool->options.label, format_size(size).text, cause, format_size(stats.size).text,
 		format_size(stats.idle).text, format_size(stats.retired).text,
 		format_size(held).text, holders);
-	return live_bytes(pool) > held + own_loans &&
-	       round_up(held + own_loans + size, HUGE_PAGE) <= stats.budget;
-}
 
-static void reclaim_all(bool wait_for_gpu)
-{
-	forks_collect();
-	fence_collect(wait_for_gpu);
-	lenders_reclaim();
-}
+	bool on_its_way = fenced || awaits_cleanup(pool);
+	bool unmapping = pool->options.device != SHMBUF_CPU && stats.retired;
+	uint64_t kept = held + own_loans;
 
-static void release_retired(struct shmbuf_pool *pool)
-{
-	struct slab *slab;
-
-	latch_lock(&pool->lock);
-	TAILQ_FOREACH(slab, &pool->heap.slabs, all)
-		if (slab->retired && is_pageable(slab->segment))
-			heap_release_holes(&pool->heap, slab);
-	latch_unlock(&pool->lock);
+	/* Some of `kept` may be the mirrors of fenced buffers. */
+	if (round_up(kept - MIN(held, fenced) + size, HUGE_PAGE) > stats.budget)
+		return (struct prospect){ false };
+	return (struct prospect){ on_its_way || live_bytes(pool) > kept,
+				  on_its_way ? FENCE_WAIT_SECONDS
+					     : unmapping * UNMAP_WAIT_SECONDS };
 }
 
 static int alloc_at_any_cost(struct shmbuf_pool *pool, uint64_t size, struct block **out)
 {
-	reclaim_all(true);
-	release_retired(pool);
+	pools_reclaim();
+	pool_release_retired(pool);
 	return alloc_or_grow(pool, size, ANY_CLASS, out);
 }
 
@@ -506,29 +299,35 @@ static int sleep_for_memory(struct pool_wait *wait, int64_t *start_ns)
 
 SLOW_PATH static int alloc_slowly(struct shmbuf_pool *pool, uint64_t size, struct block **out)
 {
-	reclaim_all(fence_waiting_bytes() > MAX(MAX_FENCED_BYTES, 2 * size));
+	pools_reclaim();
 
 	int err = alloc_or_grow(pool, size, size_class_of(size), out);
 
 	for (int64_t start_ns = 0; err == -ENOMEM;) {
 		uint64_t live = live_bytes(pool);
+		uint32_t drops = segments_dropped;
+		bool awaited = awaits_cleanup(pool) || fence_waiting_bytes(pool);
 
 		err = alloc_at_any_cost(pool, size, out);
 		if (err != -ENOMEM)
 			break;
-		if (!explain_shortage(pool, size)) {
-			/* The last of the memory may have come back since the attempt. */
-			if (thread_wait && live_bytes(pool) < live)
-				continue;
-			break;
+
+		struct prospect prospect = explain_shortage(pool, size);
+
+		if (thread_wait && prospect.can_end) {
+			int ended = sleep_for_memory(thread_wait, &start_ns);
+
+			if (ended)
+				return ended;
+			continue;
 		}
-		if (!thread_wait)
+
+		/* The last of the memory may have come back since the attempt. */
+		bool changed = (awaited && !awaits_cleanup(pool) && !fence_waiting_bytes(pool)) ||
+			       drops != segments_dropped || live_bytes(pool) < live;
+
+		if (!changed && !gpu_back_off(&start_ns, skips_gpu_wait ? 0 : prospect.seconds))
 			break;
-
-		int ended = sleep_for_memory(thread_wait, &start_ns);
-
-		if (ended)
-			return ended;
 	}
 	return err;
 }
@@ -541,6 +340,11 @@ void pool_wait_begin(struct pool_wait *wait)
 void pool_wait_end(void)
 {
 	thread_wait = NULL;
+}
+
+void pool_allow_gpu_wait(bool allow)
+{
+	skips_gpu_wait = !allow;
 }
 
 static int resolve(struct shmbuf_pool **pool)
@@ -582,12 +386,8 @@ int shmbuf_pool_alloc(struct shmbuf_pool *pool, uint64_t size, struct shmbuf_buf
 
 void shmbuf_pool_trim(struct shmbuf_pool *pool)
 {
-	if (resolve(&pool))
-		return;
-	reclaim_all(true);
-	release_retired(pool);
-	drop_idle(pool, ANY_CLASS);
-	fence_collect(false);
+	if (!resolve(&pool))
+		pool_trim(pool);
 }
 
 int shmbuf_pool_get_stats(struct shmbuf_pool *pool, struct shmbuf_pool_stats *out)

@@ -2,9 +2,12 @@
 
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
+#include "shmbuf/base/util.h"
 #include "shmbuf/memory/fence.h"
 #include "shmbuf/memory/gpu_hooks.h"
 
+#include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -110,6 +113,12 @@ int segment_create(const struct shmbuf_pool_options *options, uint64_t size, uin
 
 int segment_import(int fd, const struct segment_identity *identity, struct segment **out)
 {
+	return segment_import_for(fd, identity, SHMBUF_CPU, out);
+}
+
+int segment_import_for(int fd, const struct segment_identity *identity, int device,
+		       struct segment **out)
+{
 	struct segment *segment = segment_new();
 
 	if (!segment)
@@ -117,7 +126,9 @@ int segment_import(int fd, const struct segment_identity *identity, struct segme
 	segment->fd = fd;
 	segment->identity = *identity;
 
-	int err = (identity->on_gpu ? &gpu_hooks.memory : &host_memory)->import(segment);
+	int err = !identity->on_gpu	 ? host_memory.import(segment)
+		  : device == SHMBUF_CPU ? gpu_hooks.memory.import(segment)
+					 : gpu_hooks.map_for(segment, device);
 
 	if (err) {
 		segment_free(segment);
@@ -150,21 +161,56 @@ bool segment_exists(uint32_t serial)
 	return segment != NULL;
 }
 
-void segment_destroy_now(struct segment *segment)
+static struct flock lock_of(uint64_t id, short type)
 {
+	return (struct flock){ .l_type = type, .l_start = (off_t)(id & INT64_MAX), .l_len = 1 };
+}
+
+/*
+ * Every descriptor of a segment, in any process, and every mapping of a host segment, refers to the
+ * open file description that its owner made. So a lock on that lasts as long as they do, and a new
+ * description sees it. All GPU segments may be one device file, so each locks a byte of its own.
+ */
+int segment_open_probe(const struct segment *segment)
+{
+	struct flock lock = lock_of(segment->identity.id, F_RDLCK);
+	char path[64];
+
+	snprintf(path, sizeof(path), "/proc/thread-self/fd/%d", segment->fd);
+	if (fcntl(segment->fd, F_OFD_SETLK, &lock))
+		return -1;
+	return OWNED_FD(open(path, O_RDONLY | O_CLOEXEC));
+}
+
+bool segment_is_in_use(int probe, uint64_t id)
+{
+	struct flock lock = lock_of(id, F_WRLCK);
+
+	return !fcntl(probe, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
+}
+
+static bool destroy_now(struct cleanup *cleanup)
+{
+	struct segment *segment = container_of(cleanup, struct segment, cleanup);
+
 	status_hide(segment->record);
 	if (segment->pinned)
 		gpu_hooks.unpin(segment);
 	memory_kind_of(segment->device)->destroy(segment);
 	fd_close(segment->fd);
 	segment_free(segment);
+	return true;
 }
 
 void segment_destroy(struct segment *segment)
 {
+	/* A child that is forked before the cleanup would keep it for good. */
+	if (segment->pinned)
+		madvise(segment->data, segment->identity.size, MADV_DONTFORK);
 	segment_withdraw(segment);
+	segment->cleanup.run = destroy_now;
 	if (segment_gpu_visible(segment))
-		fence_defer_segment(segment);
+		fence_defer_cleanup(&segment->cleanup);
 	else
-		segment_destroy_now(segment);
+		destroy_now(&segment->cleanup);
 }

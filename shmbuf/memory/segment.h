@@ -15,6 +15,12 @@ struct segment_identity {
 	uint8_t padding[7];
 };
 
+/* Work for the cleanup thread (fence.h). `run` may call CUDA, and returns false to be run again. */
+struct cleanup {
+	bool (*run)(struct cleanup *cleanup);
+	struct cleanup *next;
+};
+
 struct segment {
 	char *data;
 	struct segment_identity identity;
@@ -28,7 +34,7 @@ struct segment {
 	void *gpu_state;	     /* cudadrv's */
 	struct status_record *record;
 	LIST_ENTRY(segment) all;
-	struct segment *next_fenced;
+	struct cleanup cleanup;
 };
 
 /* The hooks that a kind of memory fills in. */
@@ -63,11 +69,11 @@ void host_release_pages(struct segment *segment, uint64_t offset, uint64_t size)
 uint64_t host_resident_bytes(const struct segment *segment);
 
 /*
- * A descriptor through which host_is_in_use() can tell, after the segment has been destroyed here,
- * whether any process or socket still has it. -1 if there can be none.
+ * A descriptor through which segment_is_in_use() can tell, after the segment has been destroyed
+ * here, whether any process or socket still has it. -1 if there can be none.
  */
-int host_open_probe(const struct segment *segment);
-bool host_is_in_use(int probe);
+int segment_open_probe(const struct segment *segment);
+bool segment_is_in_use(int probe, uint64_t id);
 
 extern const struct memory_kind host_memory;
 const struct memory_kind *memory_kind_of(int device);
@@ -78,12 +84,12 @@ int segment_create(const struct shmbuf_pool_options *options, uint64_t size, uin
 /* Takes `fd`, which must come from fd_own(), on success only. */
 int segment_import(int fd, const struct segment_identity *identity, struct segment **out);
 
-/*
- * One that CUDA knows is only queued here, since this runs inside deleters; the next
- * fence_collect() finishes the job.
- */
+/* The same, but GPU memory is mapped for `device` alone, unless that is SHMBUF_CPU. */
+int segment_import_for(int fd, const struct segment_identity *identity, int device,
+		       struct segment **out);
+
+/* Calls no CUDA: one that CUDA knows goes to the cleanup thread. */
 void segment_destroy(struct segment *segment);
-void segment_destroy_now(struct segment *segment);
 
 /* Whether this process has any. Needs fork_block(). */
 bool segments_exist(void);

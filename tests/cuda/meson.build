@@ -20,7 +20,8 @@ gpu_test = {'envs': {'simulated': gpu_env}, 'depends': simulated_driver}
 gpu_fixtures = declare_dependency(
   link_with: static_library('gpu_fixtures', 'fixtures.c', dependencies: test_support))
 
-foreach name : ['simulator', 'devices', 'copies', 'mirrors', 'accumulate', 'channels', 'failures']
+foreach name : ['simulator', 'devices', 'copies', 'mirrors', 'accumulate', 'channels', 'failures',
+    'cleanup']
   c_tests += {
     'name': 'cuda_' + name,
     'sources': files('test_@0@.c'.format(name)),

@@ -144,6 +144,25 @@ static void a_writable_source_may_change_once_the_upload_returns(void)
 	assert_true(holds_ramp(&target, 1, stream));
 }
 
+/* More slots' worth than are in flight at a time, and a part of one. */
+static void ordinary_memory_goes_up_and_down_through_pinned_slots(void)
+{
+	struct shmbuf_tensor tensor = ramp_on(GPU0, 4 * MIB + 1001, 1), spaced;
+	shmbuf_stream stream = new_stream(GPU0);
+	static float values[2000];
+
+	stream_delay(GPU0, stream);
+	write_ramp(&tensor, 2, stream);
+	assert_true(holds_ramp(&tensor, 2, stream));
+	tensor.shape[0] = 1000;
+	assert_ok(shmbuf_tensor_wrap(&spaced, values, SHMBUF_FLOAT32, 1, tensor.shape));
+	spaced.strides[0] = 2;
+	assert_ok(shmbuf_tensor_copy(&spaced, &tensor, stream));
+	assert_true(holds_ramp(&spaced, 2, NULL));
+	if (is_simulated())
+		assert_int_equal(CUSIM(pageable_bytes)(), 0);
+}
+
 static void released_memory_waits_for_queued_work(int device)
 {
 	struct shmbuf_tensor source = ramp_on(device, MIB / 2, 1),
@@ -258,6 +277,7 @@ int main(void)
 		ON_MACHINE(a_forked_child_can_read_a_pinned_tensor, .gpus = 1),
 		ON_MACHINE(a_pool_near_a_gpu_is_pinned_from_the_start, .gpus = 1),
 		ON_MACHINE(a_writable_source_may_change_once_the_upload_returns, .gpus = 1),
+		ON_MACHINE(ordinary_memory_goes_up_and_down_through_pinned_slots, .gpus = 1),
 		ON_MACHINE(released_device_memory_waits_for_a_side_stream, .gpus = 1),
 		ON_MACHINE(released_pinned_memory_waits_for_a_side_stream, .gpus = 1),
 		ON_MACHINE(a_driver_for_cuda_12_0_does_the_same, .gpus = 2, .simulated = true),

@@ -1,6 +1,10 @@
 /* A host buffer and its copies on GPUs: what is copied, and what waits for what. */
 #include "tests/cuda/fixtures.h"
 
+#include "cudadrv/driver.h"
+
+#include <stdlib.h>
+
 #define COUNT 1000
 #define SIZE (COUNT * sizeof(float))
 
@@ -212,6 +216,61 @@ static void a_mirror_outlives_its_stream(void)
 	assert_true(holds_ramp(&host, 2, NULL));
 }
 
+/* As another library makes them. */
+static shmbuf_stream new_foreign_stream(void)
+{
+	CUstream stream;
+
+	assert_ok(device_enter(GPU0, NULL));
+	assert_ok(CU(StreamCreate, &stream, CU_STREAM_NON_BLOCKING));
+	return stream;
+}
+
+static void a_stream_may_be_destroyed_by_its_owner(void)
+{
+	struct shmbuf_tensor host = ramp_on(SHMBUF_CPU, COUNT, 1), view;
+
+	/* The next use is the host's, the default stream's, and a new stream's with its handle. */
+	for (int round = 0; round < 3; round++) {
+		shmbuf_stream stream = new_foreign_stream();
+		int device = round ? GPU0 : SHMBUF_CPU;
+
+		view = acquire(&host, GPU0, SHMBUF_ACCESS_WRITE, stream, 0, 0);
+		stream_delay(GPU0, stream);
+		write_ramp(&view, 2 + round, stream);
+		assert_ok(CU(StreamDestroy, stream));
+		stream = round == 2 ? new_foreign_stream() : NULL;
+		view = acquire(&host, device, SHMBUF_ACCESS_READ, stream, 0, !round);
+		assert_true(holds_ramp(&view, 2 + round, stream));
+	}
+}
+
+static void so_it_may_on_a_driver_for_cuda_12_0(void)
+{
+	setenv("CUSIM_DRIVER_VERSION", "12000", 1);
+	a_stream_may_be_destroyed_by_its_owner();
+}
+
+static void a_stream_that_is_ours_or_given_again_is_waited_for_alone(void)
+{
+	struct shmbuf_tensor host = ramp_on(SHMBUF_CPU, COUNT, 1);
+	shmbuf_stream streams[] = { new_stream(GPU0), new_foreign_stream() };
+	struct gate gate;
+
+	acquire(&host, GPU0, SHMBUF_ACCESS_READ, NULL, 1, 0);
+	gate_close(&gate, GPU0, new_stream(GPU0));
+	for (int i = 0; i < 2; i++) {
+		struct shmbuf_tensor view =
+			acquire(&host, GPU0, SHMBUF_ACCESS_WRITE, streams[i], 0, 0);
+
+		stream_delay(GPU0, streams[i]);
+		write_ramp(&view, 2 + i, streams[i]);
+		acquire(&host, SHMBUF_CPU, SHMBUF_ACCESS_READ, i ? streams[i] : NULL, 0, 1);
+		assert_true(holds_ramp(&host, 2 + i, NULL));
+	}
+	gate_open(&gate);
+}
+
 static void any_order_of_acquires_sees_the_last_write(void)
 {
 	struct shmbuf_tensor host = ramp_on(SHMBUF_CPU, COUNT, 0), view;
@@ -269,6 +328,9 @@ int main(void)
 		ON_MACHINE(a_read_on_the_host_does_not_end_a_write_on_a_gpu, .gpus = 1),
 		ON_MACHINE(a_forked_child_is_refused_stale_values, .gpus = 1),
 		ON_MACHINE(a_mirror_outlives_its_stream, .gpus = 1),
+		ON_MACHINE(a_stream_may_be_destroyed_by_its_owner, .gpus = 1),
+		ON_MACHINE(so_it_may_on_a_driver_for_cuda_12_0, .gpus = 1, .simulated = true),
+		ON_MACHINE(a_stream_that_is_ours_or_given_again_is_waited_for_alone, .gpus = 1),
 		ON_MACHINE(any_order_of_acquires_sees_the_last_write, .gpus = 2),
 		ON_MACHINE(any_order_of_acquires_sees_the_last_write, .gpus = 2, .peers = "absent"),
 		ON_MACHINE(what_cannot_be_mirrored_is_refused, .gpus = 1),

@@ -43,9 +43,14 @@ static void close_behind_a_busy_gpu(bool peer_leaves_first)
 	usleep(VISIT_US);
 	progress_schedule(&task, 0);
 	assert_eventually(task_ran);
-	assert_int_equal(pthread_tryjoin_np(closer, NULL), EBUSY);
+	/* With no peer to fill the message for, it does not wait at all. */
+	if (peer_leaves_first)
+		pthread_join(closer, NULL);
+	else
+		assert_int_equal(pthread_tryjoin_np(closer, NULL), EBUSY);
 	gate_open(&gate);
-	pthread_join(closer, NULL);
+	if (!peer_leaves_first)
+		pthread_join(closer, NULL);
 	progress_remove(&task);
 }
 
@@ -69,10 +74,8 @@ static void serve_one_peer(struct shmbuf_channel *listener)
 	shmbuf_tensor_release(&tensor);
 	shmbuf_channel_close(peer);
 
-	long calls = CUSIM(calls)("cu");
-
-	usleep(10000);
-	assert_int_equal(CUSIM(calls)("cu"), calls);
+	/* The simulator aborts if the progress thread, which ends this link, calls it. */
+	assert_eventually(shmbuf_channel_peers(listener, NULL, 0) == 1);
 }
 
 static void a_server_keeps_nothing_for_the_peers_that_it_has_sent_gpu_tensors(void)

@@ -2,6 +2,8 @@
 #include "tests/cuda/fixtures.h"
 #include "tests/group/ranks.h"
 
+#include "cudadrv/driver.h"
+
 #include <stdlib.h>
 
 #define F32 SHMBUF_FLOAT32
@@ -101,8 +103,16 @@ static void every_call(struct shmbuf_group *group)
 
 static void spread_over_gpus(struct shmbuf_group *group)
 {
-	device = SHMBUF_CUDA(my_rank % shmbuf_cuda_device_count());
+	int gpus = shmbuf_cuda_device_count();
+
+	device = SHMBUF_CUDA(my_rank % gpus);
 	every_call(group);
+	for (int other = GPU0; other <= gpus; other++) {
+		bool has_context;
+
+		assert_ok(device_in_use(other, &has_context));
+		assert_int_equal(has_context, other == device);
+	}
 }
 
 static void ranks_on_their_own_or_a_shared_gpu_get_the_hosts_bits(void)
@@ -112,7 +122,7 @@ static void ranks_on_their_own_or_a_shared_gpu_get_the_hosts_bits(void)
 
 static void stay_on_the_gpu(struct shmbuf_group *group)
 {
-	device = GPU0;
+	device = SHMBUF_CUDA(my_rank % this_machine->gpus);
 
 	struct shmbuf_buffer *foreign;
 	struct shmbuf_tensor tensor = device_input(0, LARGE, &foreign);
@@ -181,6 +191,10 @@ int main(void)
 		ON_MACHINE(ranks_on_their_own_or_a_shared_gpu_get_the_hosts_bits, .gpus = 2),
 		ON_MACHINE(ranks_on_their_own_or_a_shared_gpu_get_the_hosts_bits, .gpus = 2,
 			   .peers = "absent"),
+		ON_MACHINE(ranks_on_their_own_or_a_shared_gpu_get_the_hosts_bits, .gpus = 2,
+			   .peers = "lying"),
+		ON_MACHINE(a_reduction_follows_its_stream_and_stays_on_the_gpu, .gpus = 2,
+			   .simulated = true),
 		ON_MACHINE(a_reduction_follows_its_stream_and_stays_on_the_gpu, .gpus = 1),
 		ON_MACHINE(ranks_that_cannot_see_each_others_gpu_go_through_the_host, .gpus = 2),
 		ON_MACHINE(a_host_rank_takes_part_without_starting_cuda, .gpus = 1),

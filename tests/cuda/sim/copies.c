@@ -76,6 +76,8 @@ static CUresult queue_copy(const void *to, enum side to_side, const void *from, 
 	    (copy.to.address < copy.from.address + size &&
 	     copy.from.address < copy.to.address + size))
 		return CUDA_ERROR_INVALID_VALUE;
+	if (copy.to.pageable || copy.from.pageable)
+		sim.pageable_bytes += (long)size;
 	return stream_queue(stream, (struct work){ run_copy, &copy, sizeof(copy) });
 }
 

@@ -5,7 +5,12 @@
  *    a millisecond later, newest stream first. cuLaunchHostFunc() holds a stream up.
  *  - The host faults on device memory. A kernel that touches what its GPU cannot reach, or is out
  * of bounds or misaligned, is reported on stderr, and ends every context as it would on a GPU.
- *  - A call needs its stream's or its event's own context to be current.
+ *  - A call needs its stream's or its event's own context to be current. Using a stream that has
+ *    been destroyed aborts the process.
+ *  - Calls that may synchronise do. Freeing, unmapping, unregistering and loading kernels wait for
+ *    the whole context, and cuMemSetAccess() for the legacy stream. What they free goes first.
+ *  - A call from shmbuf's progress thread aborts the process.
+ *  - A graph capture records nothing, but is invalidated by the calls that would invalidate it.
  *
  * cuInit() reads the environment:
  *
@@ -14,6 +19,7 @@
  *                         reads give junk and writes are lost
  *   CUSIM_MEMORY_MIB      what one process may allocate on each; 4096 if unset
  *   CUSIM_DRIVER_VERSION  such as 12020; the toolkit's if unset
+ *   CUSIM_MAPPING_WAITS   1: cuMemSetAccess() waits for the whole context too
  *
  * Tests find the functions below with dlsym(), and so also learn that the driver is simulated.
  */
@@ -34,5 +40,8 @@ void cusim_break(int error);
 
 /* Handles, reservations, mappings, registrations, device allocations and pushed contexts. */
 long cusim_live_objects(void);
+
+/* Bytes that copies have moved to or from host memory that is not pinned. */
+long cusim_pageable_bytes(void);
 
 #endif

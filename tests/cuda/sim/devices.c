@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 struct sim sim = { .lock = PTHREAD_MUTEX_INITIALIZER };
 
@@ -32,8 +33,28 @@ static void count_call(const char *name)
 	counters[i].count++;
 }
 
+/* Any call may block, and every channel of the process would then stall. */
+static void refuse_progress_thread(const char *call)
+{
+	static __thread bool checked;
+	char thread[16];
+
+	/* A thread that it starts has its name for a moment. */
+	for (int tries = 0; !checked; tries++) {
+		checked = pthread_getname_np(pthread_self(), thread, sizeof(thread)) ||
+			  strcmp(thread, "shmbuf-progress") != 0;
+		if (!checked && tries == 5000) {
+			fprintf(stderr, "simulated GPU: the progress thread calls %s\n", call);
+			abort();
+		}
+		if (!checked)
+			usleep(1000);
+	}
+}
+
 CUresult api_enter(const char *name, enum needs needs)
 {
+	refuse_progress_thread(name);
 	pthread_mutex_lock(&sim.lock);
 	count_call(name);
 
@@ -46,6 +67,8 @@ CUresult api_enter(const char *name, enum needs needs)
 		return CUDA_ERROR_NOT_INITIALIZED;
 	if (needs >= NEEDS_CONTEXT && !context_depth)
 		return CUDA_ERROR_INVALID_CONTEXT;
+	if (capture_forbids(name))
+		return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 	return needs >= NEEDS_HEALTH ? sim.sticky : CUDA_SUCCESS;
 }
 
@@ -115,6 +138,15 @@ long cusim_live_objects(void)
 	return count;
 }
 
+long cusim_pageable_bytes(void)
+{
+	pthread_mutex_lock(&sim.lock);
+	long bytes = sim.pageable_bytes;
+
+	pthread_mutex_unlock(&sim.lock);
+	return bytes;
+}
+
 static long setting(const char *name, long otherwise)
 {
 	const char *text = getenv(name);
@@ -169,6 +201,7 @@ CUresult cuInit(unsigned Flags)
 	if (!sim.device_count)
 		return CUDA_ERROR_NO_DEVICE;
 	sim.memory = setting("CUSIM_MEMORY_MIB", 4096) * MIB;
+	sim.mapping_waits = setting("CUSIM_MAPPING_WAITS", 0);
 	pthread_atfork(NULL, NULL, become_forked);
 	initialised = true;
 	return CUDA_SUCCESS;

@@ -93,6 +93,7 @@ CUresult cuMemFree(CUdeviceptr dptr)
 	if (!region)
 		return CUDA_ERROR_INVALID_VALUE;
 	free_region(NULL, &region);
+	context_finish(current_context());
 	sim.live_objects--;
 	return status;
 }
@@ -191,6 +192,8 @@ CUresult cuMemHostUnregister(void *p)
 	if (region->start != p)
 		munmap(region->start, region->size);
 	region_remove(region);
+	for (int i = 0; i < sim.device_count; i++)
+		context_finish(&sim.devices[i]);
 	sim.live_objects--;
 	return status;
 }
@@ -378,8 +381,15 @@ CUresult cuMemUnmap(CUdeviceptr ptr, size_t size)
 	    mmap(region->start, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) ==
 		    MAP_FAILED)
 		return CUDA_ERROR_INVALID_VALUE;
-	region->owner->allocated -= size;
+
+	CUcontext owner = region->owner;
+	unsigned granted = region->granted;
+
 	region_remove(region);
+	for (int i = 0; i < sim.device_count; i++)
+		if (granted & 1U << i)
+			context_finish(&sim.devices[i]);
+	owner->allocated -= size;
 	sim.live_objects--;
 	return status;
 }
@@ -397,6 +407,7 @@ CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc *des
 		if (!user || desc[i].flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE ||
 		    (user != region->owner && !peers_are_offered(user, region->owner)))
 			return CUDA_ERROR_INVALID_DEVICE;
+		(sim.mapping_waits ? context_finish : legacy_finish)(user);
 		region->granted |= 1U << user->ordinal;
 	}
 	return CUDA_SUCCESS;

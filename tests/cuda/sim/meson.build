@@ -21,7 +21,8 @@ simulated_kernels = static_library('simulated_kernels', simulated_sources,
 )
 
 simulated_driver = shared_library('cuda',
-  files('copies.c', 'devices.c', 'grid.c', 'memory.c', 'modules.c', 'regions.c', 'streams.c'),
+  files('capture.c', 'copies.c', 'devices.c', 'grid.c', 'memory.c', 'modules.c', 'regions.c',
+    'streams.c'),
   c_args: '-fno-sanitize=all',
   link_whole: simulated_kernels,
   link_language: 'c',

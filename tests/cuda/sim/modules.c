@@ -40,6 +40,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
 		size = strlen(image);
 	else
 		return CUDA_ERROR_INVALID_IMAGE;
+	context_finish(current_context());
 	*module = sim_calloc(sizeof(**module));
 	**module = (struct CUmod_st){ image, size, current_context() };
 	return CUDA_SUCCESS;
@@ -60,6 +61,7 @@ CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
 	if (!kernel || (hmod ? !memmem(hmod->image, hmod->size, entry, strlen(entry))
 			     : strncmp(name, "test_", strlen("test_")) != 0))
 		return CUDA_ERROR_NOT_FOUND;
+	context_finish(current_context());
 
 	struct function *function = sim_calloc(sizeof(*function));
 

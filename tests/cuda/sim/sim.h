@@ -24,6 +24,8 @@ struct CUctx_st {
 	unsigned peers_enabled; /* a bit for each ordinal */
 	size_t allocated;
 	CUstream legacy;
+	CUstream capturing; /* one at a time, in the global mode */
+	bool capture_invalidated;
 };
 
 enum peer_mode {
@@ -39,8 +41,9 @@ extern struct sim {
 	struct CUctx_st devices[MAX_DEVICES];
 	enum peer_mode peers;
 	size_t memory;
+	bool mapping_waits;
 	CUresult sticky;
-	long live_objects;
+	long live_objects, pageable_bytes;
 } sim;
 
 enum needs {
@@ -84,6 +87,11 @@ struct work {
 CUresult stream_queue(CUstream stream, struct work work);
 CUresult stream_finish(CUstream stream);
 void context_finish(CUcontext context);
+void legacy_finish(CUcontext context);
+bool stream_exists(CUstream stream);
+
+/* capture.c. Whether this call conflicts with a capture, which it then invalidates. */
+bool capture_forbids(const char *call);
 
 /* regions.c: the address ranges that the driver knows. */
 enum region_kind {

@@ -2,6 +2,7 @@
 #include "tests/cuda/sim/sim.h"
 
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -28,9 +29,9 @@ struct operation {
 
 /* Never freed, since marks refer to it. */
 struct CUstream_st {
+	unsigned long long id;
 	CUcontext context;
 	bool blocking; /* takes turns with the legacy stream */
-	bool destroyed;
 	uint64_t queued, done;
 	STAILQ_HEAD(, operation) queue;
 	CUstream next;
@@ -41,6 +42,9 @@ struct CUevent_st {
 	struct mark *marks;
 	size_t mark_count;
 };
+
+/* A handle points into this table, so that a new stream gets that of a destroyed one. */
+static CUstream handles[4096];
 
 static CUstream streams;
 static size_t stream_count;
@@ -175,18 +179,27 @@ static CUstream new_stream(bool blocking)
 	STAILQ_INIT(&stream->queue);
 	stream->next = streams;
 	streams = stream;
-	stream_count++;
+	stream->id = ++stream_count;
 	return stream;
 }
 
-/* NULL unless the handle is a live stream of the current context. */
+static CUstream stream_of(CUstream handle)
+{
+	if (!*(CUstream *)handle) {
+		fputs("simulated GPU: a stream is used after it was destroyed\n", stderr);
+		abort();
+	}
+	return *(CUstream *)handle;
+}
+
+/* NULL unless the handle is a stream of the current context. */
 static CUstream resolve(CUstream stream)
 {
 	static __thread CUstream per_thread[MAX_DEVICES];
 	CUcontext context = current_context();
 
 	if ((uintptr_t)stream > (uintptr_t)CU_STREAM_PER_THREAD)
-		return stream->context == context && !stream->destroyed ? stream : NULL;
+		return stream_of(stream)->context == context ? stream_of(stream) : NULL;
 
 	CUstream *implicit =
 		stream == CU_STREAM_PER_THREAD ? &per_thread[context->ordinal] : &context->legacy;
@@ -256,6 +269,18 @@ void context_finish(CUcontext context)
 			run_until(mark_of(stream));
 }
 
+void legacy_finish(CUcontext context)
+{
+	for (CUstream stream = streams; stream; stream = stream->next)
+		if (stream->context == context && stream->blocking)
+			run_until(mark_of(stream));
+}
+
+bool stream_exists(CUstream stream)
+{
+	return resolve(stream) != NULL;
+}
+
 CUresult cuCtxSynchronize(void)
 {
 	API(NEEDS_CONTEXT);
@@ -266,24 +291,42 @@ CUresult cuCtxSynchronize(void)
 CUresult cuStreamCreate(CUstream *phStream, unsigned Flags)
 {
 	API(NEEDS_CONTEXT);
-	*phStream = new_stream(!(Flags & CU_STREAM_NON_BLOCKING));
-	return CUDA_SUCCESS;
+	for (size_t i = 0; i < sizeof(handles) / sizeof(handles[0]); i++) {
+		if (!handles[i]) {
+			handles[i] = new_stream(!(Flags & CU_STREAM_NON_BLOCKING));
+			*phStream = (CUstream)&handles[i];
+			return CUDA_SUCCESS;
+		}
+	}
+	return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 CUresult cuStreamDestroy(CUstream hStream)
 {
 	API_FREEING(NEEDS_CONTEXT);
-	hStream->destroyed = true;
+	stream_of(hStream);
+	*(CUstream *)hStream = NULL;
 	return status;
+}
+
+static CUstream resolve_in_any_context(CUstream handle)
+{
+	return (uintptr_t)handle > (uintptr_t)CU_STREAM_PER_THREAD ? stream_of(handle)
+								   : resolve(handle);
 }
 
 CUresult cuStreamGetCtx(CUstream hStream, CUcontext *pctx)
 {
 	API(NEEDS_CONTEXT);
-	if ((uintptr_t)hStream <= (uintptr_t)CU_STREAM_PER_THREAD)
-		hStream = resolve(hStream);
-	*pctx = hStream->context;
-	return hStream->destroyed ? CUDA_ERROR_INVALID_HANDLE : CUDA_SUCCESS;
+	*pctx = resolve_in_any_context(hStream)->context;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetId(CUstream hStream, unsigned long long *streamId)
+{
+	API(NEEDS_CONTEXT);
+	*streamId = resolve_in_any_context(hStream)->id;
+	return CUDA_SUCCESS;
 }
 
 CUresult cuStreamSynchronize(CUstream hStream)
@@ -312,17 +355,6 @@ CUresult cuLaunchHostFunc(CUstream hStream, CUhostFn fn, void *userData)
 
 	operation->host_function = fn;
 	operation->host_argument = userData;
-	return CUDA_SUCCESS;
-}
-
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
-{
-	static __thread CUstreamCaptureMode own;
-	CUstreamCaptureMode before = own;
-
-	API(NEEDS_INIT);
-	own = *mode;
-	*mode = before;
 	return CUDA_SUCCESS;
 }
 
