@@ -190,13 +190,30 @@ SHMBUF_API int shmbuf_status_open(const struct shmbuf_status *status, int fd, ui
 SHMBUF_API bool shmbuf_status_still_has(const struct shmbuf_status *status,
 					const struct shmbuf_status_buffer *buffer);
 
+enum shmbuf_memory_limit {
+	SHMBUF_LIMIT_CGROUP_MAX = 1 << 0,  /* memory.max */
+	SHMBUF_LIMIT_CGROUP_HIGH = 1 << 1, /* memory.high */
+	SHMBUF_LIMIT_NODES = 1 << 2,  /* cpuset.mems, or a policy that binds to some NUMA nodes */
+	SHMBUF_LIMIT_COMMIT = 1 << 3, /* vm.overcommit_memory=2 */
+};
+
 /** What this machine allows the calling process. */
 struct shmbuf_host_info {
 	uint64_t memory, available_memory; /* under the machine's and every cgroup's limits */
 	bool limited_by_cgroup;		   /* `available_memory` is a cgroup's */
 	int io_uring_error;		   /* 0 if waits can use io_uring, else an errno */
 	int huge_page_error;		   /* the same for huge pages in pools */
-	uint64_t reserved[4];
+	uint64_t huge_page_size;
+	uint32_t cpu_quota;	/* in thousandths of a CPU; 0 if there is none */
+	uint32_t memory_limits; /* each enum shmbuf_memory_limit that is set */
+	uint32_t
+		tightest_limit; /* the one that sets `available_memory`; 0 for the machine's size */
+	/*
+	 * 0 if the kernel tells this user's processes from others; EOVERFLOW if a user namespace
+	 * shows them alike; ENOTSUP if it names no peer. Socket files then take the place of names.
+	 */
+	int peer_identity_error;
+	uint64_t reserved[1];
 };
 
 /** Finds out by trying: it sets up a ring, and commits one huge page. */

@@ -36,12 +36,20 @@ int control_send(int socket, struct control record, int fd)
 						     : fail_errno("cannot write to a peer");
 }
 
-/* After a peer's death, ECONNRESET comes once, before the records that are still queued. */
+/*
+ * After a peer's death, Linux gives ECONNRESET once, before the records that are still queued.
+ * gVisor gives it after them, each time.
+ */
 static ssize_t receive(int socket, struct msghdr *message, int flags)
 {
 	ssize_t size = recvmsg(socket, message, flags);
 
-	return size < 0 && errno == ECONNRESET ? recvmsg(socket, message, flags) : size;
+	if (size < 0 && errno == ECONNRESET)
+		size = recvmsg(socket, message, flags);
+	if (size >= 0 || errno != ECONNRESET)
+		return size;
+	message->msg_controllen = 0;
+	return 0;
 }
 
 static int peek(int socket, struct control *record, int *fd)
@@ -56,7 +64,9 @@ static int peek(int socket, struct control *record, int *fd)
 
 	if (size < 0)
 		return errno == EAGAIN ? -EAGAIN : fail_errno("cannot read from a peer");
-	if (message.msg_controllen && rights.header.cmsg_type == SCM_RIGHTS) {
+	/* At the limit on open files, gVisor gives a header with no descriptor in it. */
+	if (message.msg_controllen && rights.header.cmsg_type == SCM_RIGHTS &&
+	    rights.header.cmsg_len >= CMSG_LEN(sizeof(*fd))) {
 		memcpy(fd, CMSG_DATA(&rights.header), sizeof(*fd));
 		*fd = fd_own(*fd);
 	}

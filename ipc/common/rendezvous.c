@@ -29,9 +29,6 @@
 #define FIRST_PAUSE_NS (100 * NS_PER_US)
 #define LONGEST_PAUSE_NS (10 * NS_PER_MS)
 
-/* Where a plain name's socket file lies, if it needs one. */
-#define SOCKET_FOLDER "/dev/shm"
-
 #define NO_CREDENTIALS "this kernel does not say who a peer is"
 #define OPEN_TO_OTHERS (S_IWGRP | S_IWOTH)
 
@@ -43,15 +40,13 @@ struct address {
 /* Whether SO_PEERCRED is about the peer. new_socket() finds out. */
 static _Atomic bool kernel_names_peers;
 
-/* Linux gives no pid for the peer of a socket that has none. */
 static int new_socket(void)
 {
 	int fd = OWNED_FD(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-	struct ucred peer;
+	int names_peer = fd < 0 ? -1 : socket_names_peer(fd);
 
-	if (fd >= 0 &&
-	    !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) })) {
-		kernel_names_peers = !peer.pid;
+	if (names_peer >= 0) {
+		kernel_names_peers = names_peer;
 		return fd;
 	}
 
@@ -94,13 +89,14 @@ static struct address address_of(const char *name, uid_t network_user, bool as_f
 	struct address address = { { AF_UNIX } };
 	char *text = address.un.sun_path;
 	size_t room = sizeof(address.un.sun_path), length = strlen(name);
+	const char *folder = as_file ? user_shared_folder() : NULL;
 	uint64_t hash = XXH3_64bits(name, length);
 
 	if (name_is_path(name))
 		length = snprintf(text, room, "%s", name) + 1;
 	else if (as_file)
-		length = snprintf(text, room, SOCKET_FOLDER "/.shmbuf-%u-%.48s-%016" PRIx64,
-				  uid_for_folder(SOCKET_FOLDER), name, hash) +
+		length = snprintf(text, room, "%s/.shmbuf-%u-%.48s-%016" PRIx64, folder,
+				  uid_for_folder(folder), name, hash) +
 			 1;
 	else if (length <= LONGEST_PLAIN_NAME)
 		length = snprintf(text, room, "%cshmbuf/%u/%s", 0, network_user, name);
@@ -274,6 +270,18 @@ static bool is_proved(const struct listener *listener, const struct ucred *peer)
 	       !(peer->pid && kill(peer->pid, 0) && errno == EPERM);
 }
 
+/* gVisor drops a connection that it has no descriptor for. Sets errno if there is none. */
+static bool may_accept(const struct listener *listener)
+{
+	if (kernel_names_peers)
+		return true;
+
+	int spare = OWNED_FD(fcntl(listener->fd, F_DUPFD_CLOEXEC, 0));
+
+	fd_close(spare);
+	return spare >= 0;
+}
+
 /* Returns -EACCES after refusing a peer. */
 static int accept_if_proved(struct listener *listener)
 {
@@ -281,7 +289,7 @@ static int accept_if_proved(struct listener *listener)
 	struct ucred peer;
 
 	listener->put_back = -1;
-	if (fd < 0)
+	if (fd < 0 && may_accept(listener))
 		fd = OWNED_FD(accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
 	if (fd < 0)
 		return errno == EAGAIN ? -EAGAIN : fail_errno("cannot accept a peer");

@@ -25,10 +25,10 @@ struct pending {
 static pid_t check_user(int socket)
 {
 	struct ucred peer;
-	socklen_t size = sizeof(peer);
+	int err = rendezvous_peer(socket, &peer);
 
-	if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size))
-		return fail_errno("cannot tell who a peer is");
+	if (err)
+		return err;
 	return peer.uid == geteuid() ? peer.pid : fail(EACCES, "the peer belongs to another user");
 }
 
@@ -54,7 +54,7 @@ static int check_identity(struct shmbuf_group *group, const struct member *peer)
 
 	if (err)
 		return err;
-	if (!is_free && poll(&(struct pollfd){ peer->socket }, 1, 0) > 0)
+	if (!is_free && poll(&(struct pollfd){ peer->socket, POLLIN }, 1, 0) > 0)
 		return -EPIPE;
 	if (who->size != group->size)
 		error_record("the ranks of the group '%s' disagree on its size: rank 0 says %d, "

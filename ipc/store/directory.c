@@ -13,7 +13,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -33,7 +32,7 @@ static const char *choose_parent(const char **reason)
 {
 	struct statfs info;
 
-	if (statfs(SHARED_MEMORY, &info) || info.f_flags & ST_RDONLY) {
+	if (statfs(SHARED_MEMORY, &info) || access(SHARED_MEMORY, W_OK)) {
 		*reason = SHARED_MEMORY " is missing or read-only";
 	} else if (info.f_blocks && info.f_blocks * info.f_bsize < SMALLEST_USEFUL) {
 		*reason = SHARED_MEMORY " is too small";

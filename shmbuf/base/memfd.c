@@ -165,7 +165,7 @@ int memfd_commit_mapped(void *data, uint64_t size)
 	bool failed = madvise(data, size, MADV_POPULATE_WRITE);
 
 	/* Before Linux 5.14, a wake on each page does it. */
-	if (failed && errno == EINVAL) {
+	if (failed && errno != EFAULT && errno != ENOMEM) {
 		failed = false;
 		for (uint64_t at = 0; at < size && !failed; at += getpagesize())
 			failed = syscall(SYS_futex, (char *)data + at, FUTEX_WAKE, 1, NULL, NULL,

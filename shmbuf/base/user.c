@@ -8,6 +8,7 @@
 #include <linux/nsfs.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -93,6 +94,21 @@ uid_t uid_for_folder(const char *folder)
 	struct stat info;
 
 	return stat(folder, &info) || !info.st_uid ? geteuid() : read_uid_map().outer;
+}
+
+const char *user_shared_folder(void)
+{
+	return access("/dev/shm", W_OK) ? "/tmp" : "/dev/shm";
+}
+
+/* Linux gives no pid for the peer of a socket that has none. */
+int socket_names_peer(int socket)
+{
+	struct ucred peer;
+
+	if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) }))
+		return -1;
+	return !peer.pid;
 }
 
 /* Where numbers prove nothing, the kernel's own check does: only an owner may set the mode. */

@@ -15,6 +15,15 @@ bool uid_is_ambiguous(uid_t uid);
 uid_t uid_for_network(void);
 uid_t uid_for_folder(const char *folder);
 
+/* Where empty files go that this user's processes must all find, whatever their environment. */
+const char *user_shared_folder(void);
+
+/*
+ * Given a Unix socket that is not connected: 1 if SO_PEERCRED is about the peer, 0 if it is about
+ * the caller, as in gVisor, or -1 with errno.
+ */
+int socket_names_peer(int socket);
+
 /* Whether the file belongs to this user. `fd` may be an O_PATH one. */
 bool file_is_own(int fd);
 

@@ -21,13 +21,14 @@ static uint64_t kib_at(const struct kernel_file *meminfo, const char *key, uint6
 	return kernel_file_number(meminfo, key, absent / KIB) * KIB;
 }
 
-static void apply(struct headroom *room, enum headroom_limit limit, uint64_t total,
+static void apply(struct headroom *room, enum shmbuf_memory_limit limit, uint64_t total,
 		  uint64_t available)
 {
+	room->limits |= limit;
 	room->total = MIN(room->total, total);
 	if (available < room->available) {
 		room->available = available;
-		room->limit = limit;
+		room->tightest = limit;
 	}
 }
 
@@ -55,16 +56,18 @@ static void apply_cgroup(void *room, const char *folder, int version)
 	uint64_t max = kernel_number(folder, version == 1 ? "memory.limit_in_bytes" : "memory.max",
 				     NO_LIMIT);
 	uint64_t high = version == 1 ? NO_LIMIT : kernel_number(folder, "memory.high", NO_LIMIT);
-	uint64_t limit = MIN(max, high);
 
-	if (limit >= NO_LIMIT)
+	if (MIN(max, high) >= NO_LIMIT)
 		return;
 
 	uint64_t usage =
 		kernel_number(folder, version == 1 ? "memory.usage_in_bytes" : "memory.current", 0);
+	uint64_t used = minus(usage, reclaimable(folder, version, usage));
 
-	apply(room, high < max ? LIMIT_CGROUP_HIGH : LIMIT_CGROUP, limit,
-	      minus(limit, minus(usage, reclaimable(folder, version, usage))));
+	if (max < NO_LIMIT)
+		apply(room, SHMBUF_LIMIT_CGROUP_MAX, max, minus(max, used));
+	if (high < NO_LIMIT)
+		apply(room, SHMBUF_LIMIT_CGROUP_HIGH, high, minus(high, used));
 }
 
 /* A node has no MemAvailable. The kernel keeps back its watermarks, and part of its low zones. */
@@ -94,7 +97,7 @@ static void apply_nodes(struct headroom *room, uint64_t machine_total)
 
 	uint64_t watermarks = kernel_number("/proc/sys/vm", "min_free_kbytes", 0) * KIB * 3 / 2;
 
-	apply(room, LIMIT_NODES, total, minus(spare, watermarks + total / 128));
+	apply(room, SHMBUF_LIMIT_NODES, total, minus(spare, watermarks + total / 128));
 }
 
 struct headroom headroom_read(void)
@@ -111,8 +114,7 @@ struct headroom headroom_read(void)
 	if (numa_max_node() > 0)
 		apply_nodes(&room, room.total);
 	if (host_overcommit_is_strict())
-		apply(&room, LIMIT_COMMIT, commit_limit, uncommitted);
+		apply(&room, SHMBUF_LIMIT_COMMIT, commit_limit, uncommitted);
 	cgroups_visit("memory", apply_cgroup, &room);
-	room.set_by_cgroup = room.limit == LIMIT_CGROUP || room.limit == LIMIT_CGROUP_HIGH;
 	return room;
 }

@@ -44,19 +44,20 @@ static int host_headroom(int device, uint64_t *available, uint64_t *total)
 int host_check_headroom(uint64_t size)
 {
 	static const char *const subjects[] = {
-		[LIMIT_MACHINE] = "the machine has",
-		[LIMIT_CGROUP] = "the cgroup has",
-		[LIMIT_CGROUP_HIGH] = "below its memory.high the cgroup has",
-		[LIMIT_NODES] = "the NUMA nodes that cpuset.mems and the memory policy allow have",
-		[LIMIT_COMMIT] = "under vm.overcommit_memory=2 the machine has",
+		[0] = "the machine has",
+		[SHMBUF_LIMIT_CGROUP_MAX] = "the cgroup has",
+		[SHMBUF_LIMIT_CGROUP_HIGH] = "below its memory.high the cgroup has",
+		[SHMBUF_LIMIT_NODES] =
+			"the NUMA nodes that cpuset.mems and the memory policy allow have",
+		[SHMBUF_LIMIT_COMMIT] = "under vm.overcommit_memory=2 the machine has",
 	};
 	struct headroom room = headroom_read();
 
 	if (size <= usable(&room))
 		return 0;
 	return fail(ENOMEM, "%s more is needed, but %s only %s to spare, of %s",
-		    format_size(size).text, subjects[room.limit], format_size(usable(&room)).text,
-		    format_size(room.total).text);
+		    format_size(size).text, subjects[room.tightest],
+		    format_size(usable(&room)).text, format_size(room.total).text);
 }
 
 struct batch {

@@ -62,11 +62,38 @@ static void read_and_close(int fd, char *text, size_t size)
 		close(fd);
 }
 
+/*
+ * Once the main thread has ended, only the others show the process's files. Returns one of them,
+ * whose id works in /proc as a pid does, or 0.
+ */
+static pid_t other_thread(pid_t pid)
+{
+	char path[32];
+	struct stat info;
+	pid_t found = 0;
+
+	snprintf(path, sizeof(path), "/proc/%d/task", pid);
+
+	DIR *folder = stat(path, &info) || info.st_nlink <= 3 ? NULL : opendir(path);
+
+	if (!folder)
+		return 0;
+	for (const struct dirent *entry = readdir(folder); entry && !found; entry = readdir(folder))
+		found = atoi(entry->d_name) == pid ? 0 : atoi(entry->d_name);
+	closedir(folder);
+	return found;
+}
+
 int shmbuf_status_open(const struct shmbuf_status *status, int fd, uint64_t id)
 {
 	int own = open_in_proc(status->pid, "fd/%d", fd, 0);
+	int code = errno;
+	pid_t thread = own < 0 ? other_thread(status->pid) : 0;
 	struct stat info;
 
+	errno = code;
+	if (thread)
+		own = open_in_proc(thread, "fd/%d", fd, 0);
 	if (own < 0 && errno != ENOENT && errno != ENXIO)
 		return fail_errno("cannot open descriptor %d of process %d", fd, status->pid);
 	if (own >= 0 && !fstat(own, &info) && S_ISREG(info.st_mode) && info.st_ino == id)
@@ -79,6 +106,7 @@ int shmbuf_status_open(const struct shmbuf_status *status, int fd, uint64_t id)
 /* The state of reading one process. Its functions return a negative errno, and no sentence. */
 struct scan {
 	struct shmbuf_status *status;
+	pid_t thread; /* that shows its files */
 	bool is_segment[TRACKED_FDS];
 	SHMBUF_STATUS_LIST(int) sockets, segments; /* descriptors; the segments only in part */
 	bool forked;				   /* and has not called exec since */
@@ -99,7 +127,9 @@ static int read_identity(struct scan *scan)
 	snprintf(status->name, sizeof(status->name), "%.*s", (int)(last - first - 1), first + 1);
 	status->stopped = state == 'T' || state == 't';
 	scan->forked = flags & PF_FORKNOEXEC;
-	return flags & PF_KTHREAD || state == 'Z' || state == 'X' ? -ESRCH : 0;
+	if (flags & PF_KTHREAD)
+		return -ESRCH;
+	return (state == 'Z' || state == 'X') && !other_thread(status->pid) ? -ESRCH : 0;
 }
 
 static int add_page(struct scan *scan, int fd, int number, uint64_t inode)
@@ -186,7 +216,7 @@ static int read_descriptor(struct scan *scan, int folder, const char *number)
 /* Returns how many there are. */
 static int read_descriptors(struct scan *scan)
 {
-	int fd = open_in_proc(scan->status->pid, "fd", 0, O_DIRECTORY), count = 0, err = 0;
+	int fd = open_in_proc(scan->thread, "fd", 0, O_DIRECTORY), count = 0, err = 0;
 
 	if (fd < 0)
 		return errno == ENOENT ? -ESRCH : errno == EPERM ? -EACCES : -errno;
@@ -247,7 +277,7 @@ static int read_mapping(struct scan *scan, char *line)
 
 static int read_mappings(struct scan *scan)
 {
-	int fd = open_in_proc(scan->status->pid, "maps", 0, 0), err = 0;
+	int fd = open_in_proc(scan->thread, "maps", 0, 0), err = 0;
 	char *line = NULL;
 	size_t capacity;
 
@@ -301,7 +331,7 @@ static void count_queued_fds(const struct scan *scan)
 	for (size_t i = 0; may_have_some && i < scan->sockets.count; i++) {
 		char text[256];
 
-		read_and_close(open_in_proc(status->pid, "fdinfo/%d", scan->sockets.items[i], 0),
+		read_and_close(open_in_proc(scan->thread, "fdinfo/%d", scan->sockets.items[i], 0),
 			       text, sizeof(text));
 		if (strstr(text, key))
 			status->queued_fds += strtoull(strstr(text, key) + strlen(key), NULL, 10);
@@ -322,7 +352,12 @@ static int scan_process(struct scan *scan, unsigned flags)
 {
 	struct shmbuf_status *status = scan->status;
 	int descriptors = read_descriptors(scan);
+	pid_t other = !descriptors || descriptors == -EACCES ? other_thread(status->pid) : 0;
 
+	if (other) {
+		scan->thread = other;
+		descriptors = read_descriptors(scan);
+	}
 	if (!descriptors)
 		return -ENODATA;
 
@@ -352,7 +387,7 @@ static int scan_process(struct scan *scan, unsigned flags)
 /* `status` has only its `pid`. Release it after a failure too. */
 static int read_status(struct shmbuf_status *status, unsigned flags)
 {
-	struct scan scan = { status };
+	struct scan scan = { status, status->pid };
 	int err = scan_process(&scan, flags);
 
 	free(scan.sockets.items);

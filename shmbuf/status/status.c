@@ -2,8 +2,10 @@
 #include "shmbuf/status/status.h"
 
 #include "shmbuf/base/deadline.h"
+#include "shmbuf/base/host.h"
+#include "shmbuf/base/memfd.h"
+#include "shmbuf/base/util.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -37,15 +39,16 @@ static struct status_header *header(void)
 	return records ? (struct status_header *)records : &early_header;
 }
 
+/* Under `ulimit -f` the file is shorter than its mapping, and committing past its end fails. */
 static void open_page(void)
 {
+	uint64_t size = MIN(PAGE_BYTES, host_file_size_limit() & -(uint64_t)getpagesize());
 	void *page = MAP_FAILED;
 
 	fork_block();
-	int fd = fd_own(memfd_create(STATUS_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+	int fd = size ? memfd_create_sealed(STATUS_NAME, size) : -1;
 
-	if (fd >= 0 && !ftruncate(fd, PAGE_BYTES) &&
-	    !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
+	if (fd >= 0 && !memfd_commit(fd, 0, NULL, getpagesize()))
 		page = mmap(NULL, PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	if (page == MAP_FAILED) {
 		fd_close(fd);
@@ -61,6 +64,16 @@ static void open_page(void)
 	fork_unblock();
 }
 
+static bool can_add_record(void)
+{
+	if (!records || header()->records >= STATUS_MAX_RECORDS)
+		return false;
+
+	struct status_record *next = &records[header()->records];
+
+	return (uintptr_t)next % getpagesize() || !memfd_commit_mapped(next, getpagesize());
+}
+
 static struct status_record *take_record(void)
 {
 	if (!records)
@@ -72,7 +85,7 @@ static struct status_record *take_record(void)
 		memset(record->bytes, 0, sizeof(record->bytes));
 		return record;
 	}
-	if (records && header()->records < STATUS_MAX_RECORDS)
+	if (can_add_record())
 		return &records[header()->records++];
 
 	struct status_record *record = calloc(1, sizeof(*record));

@@ -31,8 +31,9 @@ static json_t *probe_io_uring(int code)
 			       NULL);
 	if (!strcmp(getenv("SHMBUF_WAIT") ?: "", "poll"))
 		return io_uring_is_off("SHMBUF_WAIT is set to poll", "unset SHMBUF_WAIT");
-	if (code == ENOTSUP)
-		return io_uring_is_off("this kernel's is too old", "use Linux 5.11 or later");
+	if (code == ENOTSUP || code == ENOSYS)
+		return io_uring_is_off("this kernel's is missing or too old",
+				       "use Linux 5.11 or later");
 	if (read_text(disabled, sizeof(disabled), "/proc/sys/kernel/io_uring_disabled") &&
 	    disabled[0] != '0')
 		return io_uring_is_off("the system has turned it off",
@@ -49,12 +50,19 @@ static json_t *huge_pages_are_off(const char *cause, const char *fix)
 	return verdict("huge_pages", false, json_format("%s, so pools grow slowly", cause), fix);
 }
 
-static json_t *probe_huge_pages(int code)
+static json_t *probe_huge_pages(const struct shmbuf_host_info *host)
 {
+	struct short_text size = size_text(host->huge_page_size);
+	int code = host->huge_page_error;
 	char setting[128];
 
 	if (!code)
-		return verdict("huge_pages", true, json_text("pools get 2 MiB pages"), NULL);
+		return verdict("huge_pages", true, json_format("pools get %s pages", size.text),
+			       NULL);
+	if (code == EFBIG)
+		return huge_pages_are_off(
+			short_format("ulimit -f is under one, of %s", size.text).text,
+			"raise ulimit -f");
 	if (prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0) > 0)
 		return huge_pages_are_off(
 			"they are disabled for this process",
@@ -63,9 +71,11 @@ static json_t *probe_huge_pages(int code)
 		return huge_pages_are_off("the system denies them to shared memory",
 					  "echo advise > " SHMEM_ENABLED);
 	if (code == ENOMEM || code == EAGAIN || code == EBUSY)
-		return huge_pages_are_off("none is free", "sysctl vm.compact_memory=1");
-	return huge_pages_are_off(short_format("MADV_COLLAPSE fails (%s)", strerror(code)).text,
-				  "use Linux 6.1 or later, with transparent huge pages");
+		return huge_pages_are_off(short_format("none of %s is free", size.text).text,
+					  "sysctl vm.compact_memory=1");
+	return huge_pages_are_off(
+		short_format("MADV_COLLAPSE of %s fails (%s)", size.text, strerror(code)).text,
+		"use Linux 6.1 or later, with transparent huge pages");
 }
 
 static json_t *probe_numa(void)
@@ -243,24 +253,69 @@ static json_t *describe_store(void)
 			 json_amount(info.capacity), "available", json_amount(info.available));
 }
 
+static json_t *describe_memory(const struct shmbuf_host_info *host)
+{
+	static const char *const names[] = { "memory.max", "memory.high", "cpuset.mems",
+					     "vm.overcommit_memory=2" };
+	const char *tightest = NULL;
+	json_t *limits = json_array();
+
+	for (size_t bit = 0; bit < ARRAY_SIZE(names); bit++) {
+		if (host->memory_limits & 1U << bit)
+			append(limits, json_string(names[bit]));
+		if (host->tightest_limit == 1U << bit)
+			tightest = names[bit];
+	}
+	return json_pack("{so so ss so ss?}", "total", json_amount(host->memory), "available",
+			 json_amount(host->available_memory), "set_by",
+			 host->limited_by_cgroup ? "cgroup" : "machine", "limits", limits,
+			 "tightest", tightest);
+}
+
+/* These appear only where the host has them. */
+static void add_rare_limits(json_t *limits, const struct shmbuf_host_info *host)
+{
+	struct rlimit size;
+	char count[24];
+
+	if (host->cpu_quota)
+		put(limits, "cpu_quota", json_pack("{sf}", "cpus", host->cpu_quota / 1000.0));
+	if (!getrlimit(RLIMIT_FSIZE, &size) && size.rlim_cur != RLIM_INFINITY)
+		put(limits, "file_size", json_pack("{so}", "bytes", json_amount(size.rlim_cur)));
+	if (read_text(count, sizeof(count), "/proc/sys/vm/max_map_count"))
+		put(limits, "mappings",
+		    json_pack("{so}", "count", json_amount(strtoull(count, NULL, 10))));
+	if (access("/proc/thread-self/fd", F_OK))
+		put(limits, "proc",
+		    json_pack("{ss}", "error",
+			      "/proc is not mounted, so there are no queues, no limit of memory is "
+			      "known, and ls sees nothing"));
+	if (host->peer_identity_error)
+		put(limits, "users",
+		    json_pack("{so}", "error",
+			      json_format("%s, so a name is a private socket file in /dev/shm",
+					  host->peer_identity_error == ENOTSUP
+						  ? "this kernel does not say who a peer is"
+						  : "this user namespace shows this user as it "
+						    "shows those outside it")));
+}
+
 static json_t *examine(void)
 {
 	struct shmbuf_host_info host = shmbuf_probe_host();
-	json_t *paths =
-		json_pack("[oooo]", probe_io_uring(host.io_uring_error),
-			  probe_huge_pages(host.huge_page_error), probe_numa(), probe_vectors());
-	json_t *memory = json_pack("{so so ss}", "total", json_amount(host.memory), "available",
-				   json_amount(host.available_memory), "set_by",
-				   host.limited_by_cgroup ? "cgroup" : "machine");
+	json_t *paths = json_pack("[oooo]", probe_io_uring(host.io_uring_error),
+				  probe_huge_pages(&host), probe_numa(), probe_vectors());
+	json_t *limits =
+		json_pack("{so so so so so}", "memory", describe_memory(&host), "pool_budget",
+			  describe_budget(), "open_files", describe_descriptors(), "dev_shm",
+			  describe_dev_shm(), "store", describe_store());
 
+	add_rare_limits(allocated(limits), &host);
 	append(paths, probe_cuda());
 	append(paths, probe_pinning());
 	append(paths, probe_peer_access());
-	return allocated(json_pack("{ss so s{so so so so so} so}", "version", shmbuf_version(),
-				   "paths", paths, "limits", "memory", memory, "pool_budget",
-				   describe_budget(), "open_files", describe_descriptors(),
-				   "dev_shm", describe_dev_shm(), "store", describe_store(), "gpus",
-				   describe_gpus()));
+	return allocated(json_pack("{ss so so so}", "version", shmbuf_version(), "paths", paths,
+				   "limits", limits, "gpus", describe_gpus()));
 }
 
 static void print_path(const char *title, json_t *path)
@@ -276,7 +331,7 @@ void print_paths_in_use(int device)
 
 	print_path("vectors", probe_vectors());
 	print_path("io_uring", probe_io_uring(host.io_uring_error));
-	print_path("huge pages", probe_huge_pages(host.huge_page_error));
+	print_path("huge pages", probe_huge_pages(&host));
 	if (device != SHMBUF_CPU)
 		print_path("cuda", probe_cuda());
 }
@@ -303,15 +358,41 @@ static struct short_text room_text(const json_t *limit)
 			    size_text(amount_at(limit, "total")).text);
 }
 
+static char *memory_text(const json_t *memory)
+{
+	char *text =
+		format_text("%s, in this %s", room_text(memory).text, text_at(memory, "set_by"));
+	const char *lead = "; limited by ";
+
+	FOR_EACH_ROW(limit, json_object_get(memory, "limits")) {
+		const char *name = json_string_value(limit);
+		char *longer = format_text(
+			"%s%s%s%s", text, lead, name,
+			strcmp(name, text_at(memory, "tightest")) ? "" : " (the tightest)");
+
+		free(text);
+		text = longer;
+		lead = ", ";
+	}
+	return text;
+}
+
 static char *limit_text(const char *name, const json_t *limit)
 {
 	if (*text_at(limit, "error"))
 		return format_text("%s", text_at(limit, "error"));
 	if (!strcmp(name, "memory"))
+		return memory_text(limit);
+	if (!strcmp(name, "cpu_quota"))
 		return format_text(
-			"%s, in this %s%s", room_text(limit).text, text_at(limit, "set_by"),
-			strcmp(text_at(limit, "set_by"), "cgroup") ? "; no cgroup limit is tighter"
-								   : "");
+			"%g CPUs' worth of time, which bounds the default number of threads",
+			json_real_value(json_object_get(limit, "cpus")));
+	if (!strcmp(name, "file_size"))
+		return format_text("%s (ulimit -f); no shared tensor or saved file can be larger",
+				   size_text(amount_at(limit, "bytes")).text);
+	if (!strcmp(name, "mappings"))
+		return format_text("%" PRIu64 " (vm.max_map_count); loaded files take at most half",
+				   amount_at(limit, "count"));
 	if (!strcmp(name, "pool_budget"))
 		return format_text("%s for each pool; SHMBUF_BUDGET sets it",
 				   size_text(amount_at(limit, "bytes")).text);

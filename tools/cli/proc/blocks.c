@@ -1,14 +1,17 @@
 /* Looks into segments: their blocks, the tensors in those, and where their pages lie. */
 #include "cli/proc/survey.h"
 
+#include <linux/futex.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/vfs.h>
 
 #define MAP_CELLS 48
-#define HUGE_PAGE ((uint64_t)2 << 20)
+/* What one page of 8-byte page table entries maps. */
+#define HUGE_PAGE ((uint64_t)getpagesize() / 8 * getpagesize())
 
 static const char *state_of(const struct block *block)
 {
@@ -170,6 +173,19 @@ static void put_nodes(json_t *row, char *line)
 	put(row, "nodes", nodes);
 }
 
+/* Before Linux 5.14, the kernel is made to read each page, which fails where a load would crash. */
+static bool populate(char *data, size_t size)
+{
+	if (!madvise(data, size, MADV_POPULATE_READ))
+		return true;
+	if (errno != EINVAL)
+		return false;
+	for (size_t at = 0; at < size; at += getpagesize())
+		if (syscall(SYS_futex, data + at, FUTEX_WAKE, 1, NULL, NULL, 0) < 0)
+			return false;
+	return true;
+}
+
 /* Examines a mapping of our own, since reading the owner's smaps would block the owner. */
 void observe_pages(json_t *row, int fd)
 {
@@ -185,9 +201,11 @@ void observe_pages(json_t *row, int fd)
 	    info.st_size && info.st_blocks * S_BLKSIZE >= info.st_size)
 		mapped = map_file(fd, 0, info.st_size);
 	close(fd);
-	if (mapped && !madvise(shmbuf_buffer_data(mapped), info.st_size, MADV_POPULATE_READ)) {
-		char *nodes = find_line("/proc/self/numa_maps", shmbuf_buffer_data(mapped), "");
-		char *huge = find_line("/proc/self/smaps", shmbuf_buffer_data(mapped), huge_key);
+	if (mapped && populate(shmbuf_buffer_data(mapped), info.st_size)) {
+		char *nodes =
+			find_line("/proc/thread-self/numa_maps", shmbuf_buffer_data(mapped), "");
+		char *huge =
+			find_line("/proc/thread-self/smaps", shmbuf_buffer_data(mapped), huge_key);
 
 		if (nodes)
 			put_nodes(row, nodes);

@@ -68,15 +68,18 @@ static void add_own_store(json_t *rows, const struct survey *survey, json_t *not
 
 static void add_other_stores(json_t *rows, const struct survey *survey, json_t *notes)
 {
+	struct shmbuf_store_info own = { 0 };
 	glob_t stores = { 0 };
 
+	shmbuf_store_get_info(&own);
 	glob(DEFAULT_STORES, GLOB_BRACE | GLOB_ONLYDIR, NULL, &stores);
 	for (size_t i = 0; i < stores.gl_pathc; i++) {
 		const char *folder = stores.gl_pathv[i];
 		glob_t files = { 0 };
 		uint64_t uid;
 
-		if (!parse_number(strchr(basename(folder), '-') + 1, &uid) || uid == geteuid())
+		if (!parse_number(strchr(basename(folder), '-') + 1, &uid) || uid == geteuid() ||
+		    !strcmp(folder, own.directory))
 			continue;
 		if (access(folder, R_OK | X_OK))
 			append(notes, json_format("Not allowed to list the store %s.", folder));

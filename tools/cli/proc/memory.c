@@ -203,7 +203,7 @@ static bool shares_our_pids(const struct shmbuf_status *process)
 {
 	struct stat ours, theirs;
 
-	return !stat("/proc/self/ns/pid", &ours) &&
+	return !stat("/proc/thread-self/ns/pid", &ours) &&
 	       !stat(short_format("/proc/%d/ns/pid", process->pid).text, &theirs) &&
 	       ours.st_ino == theirs.st_ino;
 }
