@@ -1,7 +1,8 @@
 /*
  * The memory that the two ends of a link share. It has a half for each, and only that end writes
  * it, so a death at any point leaves nothing to repair. What the other half holds is never trusted:
- * it is copied, then checked. The file is sparse, and only the pages in use exist.
+ * it is copied, then checked. The file is sparse, and only the pages in use exist; but under
+ * strict overcommit, where a page that is missing could raise SIGBUS, all that is mapped exists.
  * A change needs a new PROTOCOL_VERSION (control.h), and the same change in tests/faults/models.
  */
 #ifndef IPC_CHANNEL_LAYOUT_H

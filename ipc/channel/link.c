@@ -2,7 +2,9 @@
 #include "ipc/channel/link.h"
 
 #include "cudadrv/completion.h"
+#include "ipc/common/rendezvous.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/host.h"
 #include "shmbuf/base/memfd.h"
 #include "shmbuf/base/progress.h"
 
@@ -17,10 +19,10 @@
 int link_new(int socket, unsigned depth, struct link **out)
 {
 	struct ucred peer;
-	socklen_t size = sizeof(peer);
+	int err = rendezvous_peer(socket, &peer);
 
-	if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size))
-		return fail_errno("cannot tell who a peer is");
+	if (err)
+		return err;
 
 	struct link *link = calloc(1, sizeof(*link));
 
@@ -76,10 +78,24 @@ static int send_when_allowed(int socket, struct control record, int fd, struct d
 	}
 }
 
+/* Under a low `ulimit -f`, a link does without its extensions. */
+static int create_link_memory(void)
+{
+	bool extensible = sizeof(struct link_memory) <= host_file_size_limit();
+	int fd = memfd_create_sealed(LINK_NAME,
+				     extensible ? sizeof(struct link_memory) : HALVES_SIZE);
+	int err =
+		fd >= 0 && host_overcommit_is_strict() ? memfd_commit(fd, 0, NULL, HALVES_SIZE) : 0;
+
+	if (err)
+		fd_close(fd);
+	return err ? err : fd;
+}
+
 int link_send_hello(struct link *link, bool await_welcome, struct deadline *deadline)
 {
 	struct control hello = { .kind = CONTROL_HELLO, .value = await_welcome };
-	int fd = memfd_create_sealed(LINK_NAME, sizeof(struct link_memory));
+	int fd = create_link_memory();
 	int err = fd < 0 ? fd : attach(link, fd, SIDE_CONNECTOR);
 
 	if (!err)

@@ -2,6 +2,7 @@
 #include "ipc/channel/loans.h"
 
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/host.h"
 #include "shmbuf/base/memfd.h"
 #include "shmbuf/memory/lender.h"
 
@@ -27,15 +28,12 @@ int loans_open(int fd, enum link_side side, uint64_t *id, struct loans **out)
 
 	int err = memfd_map_unforked(fd, HALVES_SIZE, &halves, id);
 
-	/* The extensions are mapped later, when the descriptor has been closed. */
-	if (!err && lseek(fd, 0, SEEK_END) < (off_t)sizeof(struct link_memory)) {
-		munmap(halves, HALVES_SIZE);
-		err = fail(EBADMSG, "the link's memory is too small");
-	}
 	if (err) {
 		free(loans);
 		return err;
 	}
+	/* The extensions are mapped later, when the descriptor has been closed. */
+	loans->extensible = lseek(fd, 0, SEEK_END) >= (off_t)sizeof(struct link_memory);
 	loans->memory = halves;
 	loans->own = &loans->memory->halves[side];
 	loans->other = &loans->memory->halves[!side];
@@ -49,6 +47,11 @@ SLOW_PATH int loans_extend(struct loans *loans)
 {
 	if (loans->extended)
 		return 0;
+	if (!loans->extensible)
+		return fail(
+			ENOMEM,
+			"a peer would hold more than %u tensors, which takes a `ulimit -f` of %s",
+			BASE_LOANS - 1, format_size(sizeof(struct link_memory)).text);
 
 	enum link_side side = loans->own - loans->memory->halves;
 	struct link_memory *all = mremap(loans->memory, 0, sizeof(*all), MREMAP_MAYMOVE);
@@ -58,6 +61,12 @@ SLOW_PATH int loans_extend(struct loans *loans)
 		return -ENOMEM;
 	}
 	madvise(all, sizeof(*all), MADV_NOHUGEPAGE);
+	if (host_overcommit_is_strict() &&
+	    (host_check_headroom(sizeof(all->extensions)) ||
+	     memfd_commit_mapped(all->extensions, sizeof(all->extensions)))) {
+		munmap(all, sizeof(*all));
+		return -ENOMEM;
+	}
 	loans->extended = all;
 	loans->own_extension = &all->extensions[side];
 	loans->other_extension = &all->extensions[!side];
@@ -325,6 +334,10 @@ MESSAGE_PATH static void finish_borrowed(struct shmbuf_buffer *buffer, bool in_d
 SLOW_PATH static int add_borrowed(struct loans *loans, uint32_t id)
 {
 	struct borrowing *borrowing = &loans->borrowing;
+
+	if (id >= BASE_LOANS && !loans->extensible)
+		return fail(EBADMSG, "a loan's number is past the link's memory");
+
 	int err = id >= BASE_LOANS ? loans_extend(loans) : 0;
 
 	if (err)

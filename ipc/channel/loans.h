@@ -53,6 +53,7 @@ struct loans {
 	const struct link_half *other;
 	struct link_extension *own_extension; /* both NULL until loans_extend() */
 	const struct link_extension *other_extension;
+	bool extensible; /* the file has the extensions */
 	struct lending lending;
 	struct borrowing borrowing;
 

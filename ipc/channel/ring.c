@@ -99,7 +99,7 @@ int link_prepare(struct link *link, const struct descriptor *descriptor)
 
 	if (unlikely(loans->lending.unused_count < descriptor->block_count))
 		link_reclaim(link);
-	if (unlikely(link->out.index == BASE_SLOTS - 1) &&
+	if (unlikely(link->out.index == BASE_SLOTS - 1) && loans->extensible &&
 	    MAX(link->out.capacity, depth_for(link, 0, 0)) > BASE_SLOTS)
 		err = loans_extend(loans);
 	if (!err && descriptor->device != SHMBUF_CPU && !loans->done_area)
@@ -194,6 +194,8 @@ SLOW_PATH static void grow_or_wrap(struct link *link, const struct descriptor *d
 	link->record->link.depth = depth_for(link, descriptor->size, 0);
 	if (out->index != BASE_SLOTS || link->loans->extended)
 		out->capacity = MAX(out->capacity, depth_for(link, 0, 0));
+	if (!link->loans->extensible)
+		out->capacity = MIN(out->capacity, BASE_SLOTS);
 	out->index %= out->capacity;
 }
 
@@ -418,9 +420,11 @@ int link_take(struct link *link, struct shmbuf_message *out)
 
 		if (unlikely(arrival == ARRIVAL_FILLING))
 			return -EINPROGRESS;
-		if (unlikely(link->in.index == BASE_SLOTS - 1) && !is_latest(link, slot) &&
-		    !(header.flags & SLOT_WRAPS) && loans_extend(loans))
-			return -ENOMEM;
+		if (unlikely(link->in.index == BASE_SLOTS - 1) && !is_latest(link, slot)) {
+			header.flags |= loans->extensible ? 0 : SLOT_WRAPS;
+			if (!(header.flags & SLOT_WRAPS) && loans_extend(loans))
+				return -ENOMEM;
+		}
 		if (unlikely(arrival == ARRIVAL_FAILED)) {
 			err = drop_failed(link, slot, &header);
 			if (err)

@@ -168,12 +168,14 @@ TEST(a_peer_that_runs_through_the_links_extension_is_followed_within_it)
 	shmbuf_channel_close(listener);
 }
 
-TEST(link_memory_without_its_extension_is_refused)
+TEST(link_memory_without_its_extension_is_never_extended)
 {
 	int fd = memfd_create_sealed(LINK_NAME, HALVES_SIZE);
 	struct loans *loans;
 
-	assert_fails(loans_open(fd, SIDE_LISTENER, &(uint64_t){ 0 }, &loans), EBADMSG, "too small");
+	assert_ok(loans_open(fd, SIDE_LISTENER, &(uint64_t){ 0 }, &loans));
+	assert_fails(loans_extend(loans), ENOMEM, "ulimit -f");
+	loans_free(loans);
 	fd_close(fd);
 }
 
@@ -237,7 +239,7 @@ int main(void)
 		cmocka_unit_test(a_peer_that_passes_its_own_socket_as_a_segment_is_dropped),
 		cmocka_unit_test(
 			a_peer_that_runs_through_the_links_extension_is_followed_within_it),
-		cmocka_unit_test(link_memory_without_its_extension_is_refused),
+		cmocka_unit_test(link_memory_without_its_extension_is_never_extended),
 		cmocka_unit_test(a_doorbell_that_leads_to_a_network_is_not_kept),
 		cmocka_unit_test(memory_in_hugetlbfs_is_not_mapped),
 		cmocka_unit_test(a_segment_that_is_announced_again_and_again_is_mapped_once),
