@@ -64,7 +64,9 @@ SHMBUF_API int shmbuf_queue_attach(int fd, struct shmbuf_queue **out);
 /**
  * GPU tensors need a second descriptor, which is handed on in the same way. Without it, a handle's
  * put or get of one gives -ENOTSUP. The first call returns -1 for such a handle.
- * @param fd  Taken. With -1, the handle only closes the one that it has. No other call may overlap.
+ * A queue that was made under `ulimit -f` also needs it for its memory past that size.
+ * @param fd  Taken. With -1, the handle closes the one that it has, unless the queue is of that
+ *            kind. No other call may overlap.
  */
 SHMBUF_API int shmbuf_queue_gpu_fd(const struct shmbuf_queue *queue);
 SHMBUF_API void shmbuf_queue_attach_gpu(struct shmbuf_queue *queue, int fd);

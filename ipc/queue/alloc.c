@@ -190,9 +190,7 @@ static int commit(struct arena *arena, const struct arena_block *unit, uint64_t 
 	for (uint64_t at = start; !err && at < end; at += step) {
 		/* Set first, so that after a death here the pages still count. */
 		unit->state->committed = at + step;
-		if (step < HUGE_PAGE ||
-		    !memfd_commit_huge(arena->fd, unit->offset + at, unit->data + at))
-			err = memfd_commit(arena->fd, unit->offset + at, unit->data + at, step);
+		err = arena_commit(arena, unit->offset + at, unit->data + at, step);
 		if (err) {
 			unit->state->committed = at;
 			arena->header->committed -= (int64_t)(end - at);

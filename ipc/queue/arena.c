@@ -3,6 +3,7 @@
 
 #include "ipc/queue/lease.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/host.h"
 #include "shmbuf/base/memfd.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/memory/pool_config.h"
@@ -13,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define ARENA_MAGIC UINT64_C(0x3345555146554253) /* "SBUFQUE3" */
@@ -68,35 +70,6 @@ static uint32_t most_units(unsigned size_class)
 static int fail_damaged(void)
 {
 	return fail(EBADMSG, "the queue's memory is damaged");
-}
-
-int arena_reopen(const struct arena *arena)
-{
-	char path[32];
-
-	snprintf(path, sizeof(path), "/proc/self/fd/%d", arena->fd);
-
-	int fd = OWNED_FD(open(path, O_RDWR | O_CLOEXEC));
-
-	return fd < 0 ? fail_errno("cannot reopen the queue's memory through /proc") : fd;
-}
-
-static int map_range(const struct arena *arena, uint64_t offset, uint64_t size, void **data)
-{
-	uint64_t inode;
-	int fd = arena_reopen(arena);
-	int err = fd < 0 ? fd : memfd_map_range(fd, offset, size, data, &inode);
-
-	fd_close(fd);
-	return err;
-}
-
-/* Also lengthens the file, which ftruncate() could not do safely beside another process. */
-static int extend(int fd, uint64_t offset, uint64_t size)
-{
-	if (TEMP_FAILURE_RETRY(fallocate(fd, 0, (off_t)offset, (off_t)size)))
-		return fail_errno("cannot add %s to the queue's memory", format_size(size).text);
-	return 0;
 }
 
 uint64_t arena_used(const struct arena_header *header)
@@ -155,13 +128,12 @@ static int place_chunk(struct arena *arena, unsigned size_class, unsigned chunk)
 
 	uint64_t offset = atomic_fetch_add(&header->end, round_up(size, HUGE_PAGE));
 
-	err = extend(arena->fd, offset + size - states, states);
+	err = arena_extend(arena, offset + size - states, states);
 	if (!err && atomic_compare_exchange_strong(
 			    &header->classes[size_class].chunk_offsets[chunk], &unplaced, offset))
 		return 0;
 	if (!err)
-		fallocate(arena->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset,
-			  (off_t)size);
+		arena_punch(arena, offset, size);
 	header->committed -= (int64_t)states;
 	return err;
 }
@@ -176,7 +148,7 @@ SLOW_PATH static int map_chunk(struct arena *arena, unsigned size_class, unsigne
 	if (!offset)
 		return fail_damaged();
 
-	int err = map_range(arena, offset, size, &data);
+	int err = arena_map(arena, offset, size, &data);
 
 	if (err)
 		return err;
@@ -212,7 +184,7 @@ int arena_add_slot(struct arena *arena, uint32_t count)
 	if (count >= MAX_LEASES)
 		return fail(EUSERS, "more than %d processes hold memory of one queue", MAX_LEASES);
 
-	int err = extend(arena->fd, 0, header_size(count + 1));
+	int err = arena_extend(arena, 0, header_size(count + 1));
 
 	if (!err)
 		atomic_compare_exchange_strong(&arena->header->slot_count, &count, count + 1);
@@ -307,6 +279,8 @@ static int write_header(int fd, const struct shmbuf_pool_options *wanted,
 			const struct shmbuf_pool_options *limits)
 {
 	const char *variable = getenv("SHMBUF_BUDGET");
+	uint64_t limit = host_file_size_limit();
+	bool one_file = limit >= MAX_CLASS_BYTES;
 
 	/* The clock counts whole seconds, and is read once in each. */
 	struct arena_header header = {
@@ -314,15 +288,20 @@ static int write_header(int fd, const struct shmbuf_pool_options *wanted,
 		.budget = limits->budget,
 		.gpu_budget = wanted->budget || (variable && *variable) ? limits->budget : 0,
 		.cache_limit = limits->cache_limit,
+		.file_size = one_file ? UINT64_MAX : limit / HUGE_PAGE * HUGE_PAGE,
 		.idle_seconds = pool_options_expire(wanted) ? IDLE_SECONDS - 1 : 0,
 		.end = round_up(header_size(MAX_LEASES), HUGE_PAGE),
 	};
+	int err = host_check_memfd_size(header.end);
 
+	if (err)
+		return err;
 	for (unsigned size_class = 0; size_class < ARENA_CLASSES; size_class++)
 		header.classes[size_class] = (struct arena_class){ NO_BLOCK, NO_BLOCK };
 	errno = ENOSPC; /* a short write sets none */
 	if (pwrite(fd, &header, sizeof(header), 0) != sizeof(header) ||
-	    ftruncate(fd, (off_t)header.end) || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
+	    ftruncate(fd, (off_t)(one_file ? header.end : header.file_size)) ||
+	    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
 		return fail_errno("cannot make a queue's memory");
 	return 0;
 }
@@ -353,7 +332,7 @@ int arena_read_header(int fd, struct arena_header *out)
 
 	if (got < 0 && errno != ESPIPE)
 		return fail_errno("cannot read descriptor %d as a queue", fd);
-	if (got != sizeof(*out) || out->magic != ARENA_MAGIC)
+	if (got != sizeof(*out) || out->magic != ARENA_MAGIC || out->file_size < HUGE_PAGE)
 		return fail(EBADMSG, "descriptor %d is not a queue of this version of shmbuf", fd);
 	return 0;
 }
@@ -362,6 +341,7 @@ int arena_attach(int fd, struct arena **out)
 {
 	struct arena *arena = calloc(1, sizeof(*arena));
 	struct arena_header copy;
+	struct stat info;
 	void *header;
 
 	if (!arena)
@@ -371,16 +351,22 @@ int arena_attach(int fd, struct arena **out)
 
 	int err = arena_read_header(fd, &copy);
 
+	if (!err && fstat(fd, &info))
+		err = fail_errno("cannot read descriptor %d as a queue", fd);
+	if (!err) {
+		arena->inode = info.st_ino;
+		arena->file_size = copy.file_size;
+		err = presence_mark(arena);
+	}
 	if (!err)
-		err = presence_mark(fd);
-	if (!err)
-		err = map_range(arena, 0, header_size(MAX_LEASES), &header);
+		err = arena_map(arena, 0, header_size(MAX_LEASES), &header);
 	if (err) {
 		free(arena);
 		return err;
 	}
 	fcntl(fd, F_SETFD, FD_CLOEXEC);
 	arena->header = header;
+	locks_sweep(arena);
 	*out = arena;
 	return 0;
 }
@@ -418,6 +404,9 @@ void arena_unref(struct arena *arena)
 			if (arena->chunks[size_class][chunk])
 				munmap(arena->chunks[size_class][chunk],
 				       chunk_size(size_class, chunk));
+	if (arena->presence_mapping)
+		munmap(arena->presence_mapping, 1);
+	locks_sweep(arena);
 	munmap(arena->header, header_size(MAX_LEASES));
 	free(arena);
 }

@@ -1,7 +1,7 @@
 /*
  * An arena is one growing memfd, in which every process that has it allocates and frees blocks.
  * Unlike a pool's, a block here outlives the process that allocated it, with no descriptor in
- * flight. arena.c has its layout, and alloc.c its allocator.
+ * flight. arena.c has its layout, files.c its memory, and alloc.c its allocator.
  *
  * No lock is shared, so a stopped process delays no one. Each step is one atomic operation, ordered
  * so that a death between two of them can strand a block until the next sweep (sweep.h), but never
@@ -68,9 +68,11 @@ struct arena_header {
 	uint64_t budget;
 	uint64_t gpu_budget; /* 0 unless a budget was given */
 	uint64_t cache_limit;
-	uint32_t idle_seconds;	     /* after which a free block's memory goes back; 0: never */
-	_Atomic uint32_t reclaim_at; /* when to look for blocks of ended leases; 0: no need */
-	_Atomic uint32_t reaped_at;  /* one process in each second looks for ended leases */
+	uint64_t file_size; /* at which the next file begins; UINT64_MAX if there is one only */
+	_Atomic uint64_t lock_folder; /* which one has the lock files, if there are any */
+	uint32_t idle_seconds;	      /* after which a free block's memory goes back; 0: never */
+	_Atomic uint32_t reclaim_at;  /* when to look for blocks of ended leases; 0: no need */
+	_Atomic uint32_t reaped_at;   /* one process in each second looks for ended leases */
 	_Atomic bool sweep_wanted;
 	_Atomic uint32_t slot_count;
 	_Atomic uint64_t end;	 /* of the part of the file that chunks have */
@@ -95,6 +97,11 @@ struct arena {
 	_Atomic uint32_t refs; /* the handle's, and one for each lease */
 	_Atomic bool closed;
 	int fd; /* never mapped, so that its lock goes when it is closed */
+	uint64_t inode, file_size;
+	const _Atomic int *chain; /* the handle's, for the later files; guarded by fork_block() */
+	bool has_lock_files;
+	_Atomic bool has_withdrawn;
+	void *_Atomic presence_mapping; /* holds the lock file of the kind that it last kept */
 	struct arena_header *header;
 	struct lease *lease; /* guarded by fork_block() */
 	char *_Atomic chunks[ARENA_CLASSES][ARENA_CHUNKS];
@@ -179,9 +186,6 @@ int arena_read_header(int fd, struct arena_header *out);
 void arena_close(struct arena *arena);
 void arena_unref(struct arena *arena);
 
-/* A new description of the file, to be closed with fd_close(); or a negative errno. */
-int arena_reopen(const struct arena *arena);
-
 /* Map it if need be. @return 0, or -EBADMSG for an id that was never given out. */
 int arena_find(struct arena *arena, uint32_t id, struct arena_block *out);
 int arena_find_unit(struct arena *arena, uint32_t id, struct arena_block *out);
@@ -206,6 +210,21 @@ uint64_t arena_idle(const struct arena_header *header);
 
 /* Count `size` more bytes. @return 0, or -EDQUOT if the budget or the machine lacks them. */
 int arena_reserve(struct arena *arena, uint64_t size);
+
+/* ---- files.c ---- */
+
+/* A new description of the first file, to be closed with fd_close(); or a negative errno. */
+int arena_reopen(const struct arena *arena);
+
+/* `offset` is a multiple of HUGE_PAGE. */
+int arena_map(const struct arena *arena, uint64_t offset, uint64_t size, void **data);
+
+/* Commit a range that need not be mapped, or give it back. */
+int arena_extend(const struct arena *arena, uint64_t offset, uint64_t size);
+void arena_punch(const struct arena *arena, uint64_t offset, uint64_t size);
+
+/* Commit a range that is mapped at `data`, and lies within one huge page. */
+int arena_commit(const struct arena *arena, uint64_t offset, char *data, uint64_t size);
 
 /* ---- alloc.c. Call these between change_begin() and change_end(). ---- */
 

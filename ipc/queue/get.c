@@ -200,7 +200,7 @@ static int await_as_sole_user(struct shmbuf_queue *queue, enum presence role,
 		int outcome = await_role(queue, role, lease, wait);
 
 		lease->slot->blocked = false;
-		err = presence_mark(queue->arena->fd);
+		err = presence_mark(queue->arena);
 		err = outcome ? outcome : err;
 	}
 	lease_unref(lease);

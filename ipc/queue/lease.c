@@ -1,10 +1,9 @@
-/* Leases and presence: the locks by which a queue's users learn of each other's deaths. */
+/* Leases: taking and renewing them, and reaping those that have ended. */
 #include "ipc/queue/lease.h"
 
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -20,42 +19,17 @@ ON_FORK_CHILD(forget_process)
 	this_process = 0;
 }
 
-static int lock_byte(int fd, uint64_t byte)
-{
-	struct flock lock = { .l_type = F_RDLCK, .l_start = (off_t)byte, .l_len = 1 };
-
-	return fcntl(fd, F_OFD_SETLK, &lock) ? fail_errno("cannot lock the queue's memory") : 0;
-}
-
-/* Whether another description than that of `fd` locks one of them. In doubt, one does. */
-static bool is_locked(int fd, uint64_t first, uint64_t last)
-{
-	struct flock lock = { .l_type = F_WRLCK,
-			      .l_start = (off_t)first,
-			      .l_len = (off_t)(last - first + 1) };
-
-	return fcntl(fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK;
-}
-
 bool owner_is_alive(const struct arena *arena, uint64_t owner)
 {
-	return is_locked(arena->fd, owner & ~LAST_BYTE, owner);
+	return lock_is_held(arena, owner & ~LAST_BYTE, owner);
 }
 
 /* The new lock is taken before the old one goes, so that the lease never seems to have ended. */
 static int hold_lock(struct lease *lease, uint64_t byte)
 {
-	int fd = arena_reopen(lease->arena);
+	void *mapping;
+	int err = lock_by_mapping(lease->arena, byte, &mapping);
 
-	if (fd < 0)
-		return fd;
-
-	int err = lock_byte(fd, byte);
-	void *mapping = err ? NULL : mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0);
-
-	if (mapping == MAP_FAILED)
-		err = fail(ENOMEM, "cannot map the queue's memory: %m");
-	fd_close(fd);
 	if (err)
 		return err;
 	if (lease->mapping)
@@ -242,32 +216,4 @@ bool leases_quiet(const struct lease *lease, uint32_t own, uint32_t *begun)
 		*begun += changes >> 32;
 	}
 	return true;
-}
-
-int presence_mark(int fd)
-{
-	int err = lock_byte(fd, MAY_PUT);
-
-	return err ? err : lock_byte(fd, MAY_GET);
-}
-
-/* Duplicates of a descriptor share its locks, so this process moves to a description of its own. */
-int presence_withdraw(struct arena *arena, enum presence what)
-{
-	fork_block();
-	int fd = arena_reopen(arena);
-	int err = MIN(fd, 0);
-
-	for (enum presence kept = 0; !err && kept < PRESENCES; kept++)
-		err = kept == what ? 0 : lock_byte(fd, kept);
-	if (!err && dup3(fd, arena->fd, O_CLOEXEC) < 0)
-		err = fail_errno("cannot reopen the queue's memory");
-	fd_close(fd);
-	fork_unblock();
-	return err;
-}
-
-bool presence_of_others(const struct arena *arena, enum presence what)
-{
-	return is_locked(arena->fd, what, what);
 }

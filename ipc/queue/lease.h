@@ -1,5 +1,5 @@
 /*
- * Which processes are alive, as told by OFD locks on single bytes of the arena's file.
+ * Which processes are alive, as told by locks on single bytes of the arena's file.
  *
  * A lease owns the blocks that a process is using. Its lock is held by a mapping, which forked
  * children inherit, so it lasts as long as anyone can read those blocks; after that, any process
@@ -12,7 +12,7 @@
 #ifndef IPC_QUEUE_LEASE_H
 #define IPC_QUEUE_LEASE_H
 
-#include "ipc/queue/arena.h"
+#include "ipc/queue/locks.h"
 
 struct lease {
 	_Atomic uint32_t refs;
@@ -63,23 +63,5 @@ static inline void change_end(const struct lease *lease)
  * same `*begun`, nothing else changed in between. The calling thread's changes do not count in it.
  */
 bool leases_quiet(const struct lease *lease, uint32_t own, uint32_t *begun);
-
-/* What a process that has the arena, or is being sent it, may yet do. Each is a byte to lock. */
-enum presence {
-	MAY_PUT,
-	MAY_GET,
-	PRESENCES
-};
-
-/* Say that those who have this description of the file may do everything. */
-int presence_mark(int fd);
-
-/*
- * Say that this process will not do `what` before its next presence_mark(arena->fd). Only after
- * this, which may be given PRESENCES, do those count as others who have its descriptor from it.
- */
-int presence_withdraw(struct arena *arena, enum presence what);
-
-bool presence_of_others(const struct arena *arena, enum presence what);
 
 #endif

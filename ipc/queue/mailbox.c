@@ -3,6 +3,7 @@
 
 #include "ipc/common/control.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/memfd.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/base/util.h"
 
@@ -17,6 +18,9 @@
 /* A record of the chain has this many mailboxes, and then the chain's next socket. */
 #define MAILBOXES_PER_RECORD 7
 #define RECORD_FDS (MAILBOXES_PER_RECORD + 1)
+
+/* The first is the start of a second chain, which has the memfds. */
+#define FIRST_GPU_MAILBOX 1
 
 struct chain_record {
 	char byte;
@@ -161,7 +165,7 @@ int mailbox_store(int chain, uint32_t number, const struct segment_identity *ide
 	struct control record = { .kind = CONTROL_SEGMENT, .identity = *identity };
 
 	fork_block();
-	int mailbox = open_mailbox(chain, number), err = MIN(mailbox, 0);
+	int mailbox = open_mailbox(chain, FIRST_GPU_MAILBOX + number), err = MIN(mailbox, 0);
 
 	if (!err) {
 		empty(mailbox);
@@ -178,7 +182,7 @@ int mailbox_peek(int chain, uint32_t number, struct segment_identity *identity)
 	int fd = -1;
 
 	fork_block();
-	int mailbox = open_mailbox(chain, number), err = MIN(mailbox, 0);
+	int mailbox = open_mailbox(chain, FIRST_GPU_MAILBOX + number), err = MIN(mailbox, 0);
 
 	if (!err) {
 		err = control_peek(mailbox, &record, &fd);
@@ -188,5 +192,42 @@ int mailbox_peek(int chain, uint32_t number, struct segment_identity *identity)
 	if (err == -EAGAIN || (!err && fd < 0))
 		return fail(EBADMSG, "the GPU memory of an item in the queue is missing");
 	*identity = record.identity;
+	return err ? err : fd;
+}
+
+/* If two processes do this at once, the first record counts, and the other is never seen. */
+static int add_memfd(int mailbox, uint64_t size)
+{
+	int fd = memfd_create_sealed(QUEUE_NAME "-part", size);
+	int err = fd < 0 ? fd
+			 : control_send(mailbox, (struct control){ .kind = CONTROL_SEGMENT }, fd);
+
+	fd_close(fd);
+	return err == -EAGAIN ? 0 : fail_to_send(err);
+}
+
+int mailbox_open_memfd(int chain, uint32_t number, uint64_t size)
+{
+	int second_chain = open_mailbox(chain, 0), fd = -1;
+	struct control record;
+
+	if (second_chain < 0)
+		return second_chain;
+
+	int mailbox = open_mailbox(second_chain, number);
+
+	close(second_chain);
+	if (mailbox < 0)
+		return mailbox;
+
+	int err = control_peek(mailbox, &record, &fd);
+
+	if (err == -EAGAIN)
+		err = add_memfd(mailbox, size);
+	if (!err && fd < 0)
+		err = control_peek(mailbox, &record, &fd);
+	close(mailbox);
+	if (err == -EAGAIN || (!err && fd < 0))
+		return fail(EBADMSG, "a part of the queue's memory is missing");
 	return err ? err : fd;
 }

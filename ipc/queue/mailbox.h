@@ -1,5 +1,6 @@
 /*
- * Where a queue keeps the descriptors of GPU segments, so that they outlive their producers.
+ * Where a queue keeps the descriptors of GPU segments and of its own later files, so that they
+ * outlive their makers.
  *
  * A descriptor that is in flight in a socket lasts as long as the socket, and can be peeked at any
  * number of times, but only while it is first. So each has a socket of its own, a mailbox, which is
@@ -22,5 +23,8 @@ int mailbox_store(int chain, uint32_t number, const struct segment_identity *ide
 
 /* Returns a descriptor from fd_own(), or a negative errno: -EBADMSG if the mailbox is empty. */
 int mailbox_peek(int chain, uint32_t number, struct segment_identity *identity);
+
+/* The `number`-th memfd of `size` bytes, made on first use. Call within fork_block(). As above. */
+int mailbox_open_memfd(int chain, uint32_t number, uint64_t size);
 
 #endif

@@ -346,7 +346,7 @@ int shmbuf_queue_put_with(struct shmbuf_queue *queue, const struct shmbuf_messag
 
 	/* The item may be in, so a failure here cannot be the call's. */
 	if (put.withdrawn)
-		presence_mark(queue->arena->fd);
+		presence_mark(queue->arena);
 	return err;
 }
 

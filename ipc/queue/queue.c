@@ -121,6 +121,7 @@ static int open_handle(int fd, const struct shmbuf_queue_options *to_create,
 	if (err)
 		goto free_queue;
 	queue->root = root_of(queue->arena);
+	queue->arena->chain = &queue->gpu.chain;
 	if (to_create)
 		err = list_start(queue->arena, to_create->max_items);
 	if (!err)
@@ -161,6 +162,9 @@ void shmbuf_queue_close(struct shmbuf_queue *queue)
 	if (!queue)
 		return;
 	progress_remove(&queue->upkeep);
+	fork_block();
+	queue->arena->chain = NULL;
+	fork_unblock();
 	gpu_close(&queue->gpu);
 	arena_close(queue->arena);
 	free(queue);
@@ -179,6 +183,8 @@ int shmbuf_queue_gpu_fd(const struct shmbuf_queue *queue)
 /* The progress thread uses the descriptor only within fork_block(). */
 void shmbuf_queue_attach_gpu(struct shmbuf_queue *queue, int fd)
 {
+	if (fd < 0 && queue->arena->file_size != UINT64_MAX)
+		return;
 	fork_block();
 	int old = atomic_exchange(&queue->gpu.chain, MAX(fd, -1));
 
