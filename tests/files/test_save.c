@@ -29,7 +29,6 @@ static void save_past_the_size_limit(void *context)
 {
 	struct saving *saving = context;
 
-	signal(SIGXFSZ, SIG_IGN);
 	assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 5 * MIB, 5 * MIB }), 0);
 	assert_fails(shmbuf_file_save(saving->path, &saving->message, NULL), EFBIG, saving->path);
 }
@@ -265,7 +264,6 @@ static void append_past_the_size_limit(void *context)
 	struct shmbuf_message small = random_floats(3);
 	int fd = open(saving->path, O_WRONLY | O_CREAT, 0600);
 
-	signal(SIGXFSZ, SIG_IGN);
 	assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){ MIB, MIB }), 0);
 	assert_fails(shmbuf_file_write(fd, &saving->message, NULL, 0), EFBIG, "descriptor");
 	assert_ok(shmbuf_file_write(fd, &small, NULL, 0));

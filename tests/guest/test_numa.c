@@ -1,18 +1,11 @@
-/* Runs as the only program of the machine that `boot` makes: two nodes, with one CPU each. */
+/* Where pages lie, on a machine with two nodes. */
 #include "shmbuf/base/util.h"
+#include "tests/guest/guest.h"
 #include "tests/support/sandbox.h"
 #include "tests/support/support.h"
 
-#include <fcntl.h>
 #include <numaif.h>
 #include <sched.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mount.h>
-#include <sys/reboot.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #define PAGE 4096
 #define SIZE (16 * MIB)
@@ -122,73 +115,13 @@ TEST(a_full_node_spills_over_to_the_other)
 	shmbuf_buffer_unref(buffer);
 }
 
-static void write_text(const char *path, const char *text)
-{
-	int fd = open(path, O_WRONLY);
-
-	assert_int_equal(write(fd, text, strlen(text)), strlen(text));
-	close(fd);
-}
-
-static void fill_the_cgroup(void *context)
-{
-	struct shmbuf_pool *pool;
-	struct shmbuf_buffer *buffer;
-	struct shmbuf_entry entry = { "x" };
-	uint64_t held = 0;
-	int err;
-
-	(void)context;
-	write_text("/sys/fs/cgroup/limited/inner/cgroup.procs", "0");
-	assert_ok(shmbuf_pool_create(&(struct shmbuf_pool_options){ .budget = GIB }, &pool));
-	for (; !(err = shmbuf_pool_alloc(pool, 4 * MIB, &buffer)); held += 4 * MIB)
-		memset(shmbuf_buffer_data(buffer), 1, 4 * MIB);
-	assert_fails(err, ENOMEM, "the cgroup has only");
-	assert_in_range(held, 56 * MIB, 96 * MIB);
-
-	assert_ok(
-		shmbuf_tensor_wrap(&entry.tensor, &held, SHMBUF_UINT8, 1, &(int64_t){ 64 * MIB }));
-	entry.tensor.strides[0] = 0;
-	assert_fails(shmbuf_store_put("large", &(struct shmbuf_message){ &entry, 1 }, NULL), ENOMEM,
-		     "the cgroup has only");
-}
-
-TEST(a_pool_or_a_put_under_a_cgroup_limit_gives_an_error_and_is_not_killed)
-{
-	write_text("/sys/fs/cgroup/cgroup.subtree_control", "+memory");
-	assert_int_equal(mkdir("/sys/fs/cgroup/limited", 0755), 0);
-	assert_int_equal(mkdir("/sys/fs/cgroup/limited/inner", 0755), 0);
-	write_text("/sys/fs/cgroup/limited/memory.max", "96M");
-	child_join(child_start(fill_the_cgroup, NULL));
-}
-
-static int run_tests_and_power_off(void)
+int run_numa_tests(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(pools_and_stored_entries_lie_where_they_were_placed),
 		cmocka_unit_test(they_lie_there_too_where_mbind_is_denied),
 		cmocka_unit_test(a_full_node_spills_over_to_the_other),
-		cmocka_unit_test(
-			a_pool_or_a_put_under_a_cgroup_limit_gives_an_error_and_is_not_killed),
 	};
 
-	printf("guest: %d failed\n", cmocka_run_group_tests(tests, NULL, NULL));
-	fflush(stdout);
-	return reboot(RB_POWER_OFF);
-}
-
-int main(int argc, char **argv)
-{
-	if (getpid() != 1 || !getenv("SHMBUF_GUEST")) {
-		fprintf(stderr, "run this through tests/guest/boot\n");
-		return 2;
-	}
-	if (argc > 1)
-		return run_tests_and_power_off();
-	mount("proc", "/proc", "proc", 0, NULL);
-	mount("sysfs", "/sys", "sysfs", 0, NULL);
-	mount("cgroup2", "/sys/fs/cgroup", "cgroup2", 0, NULL);
-	mount("shm", "/dev/shm", "tmpfs", 0, NULL);
-	/* libnuma reads the topology when it is loaded. */
-	return execl(argv[0], argv[0], "mounted", NULL);
+	return cmocka_run_group_tests(tests, NULL, NULL);
 }

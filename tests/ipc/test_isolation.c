@@ -171,23 +171,6 @@ static void contain(void *container)
 	child_join(child_start(be_init, container));
 }
 
-static void try_namespaces(void *allowed)
-{
-	*(bool *)allowed = !unshare(NAMESPACES);
-}
-
-static void require_namespaces(void)
-{
-	bool *allowed = shared_memory(sizeof(*allowed));
-
-	require_root();
-	child_join(child_start(try_namespaces, allowed));
-	if (!*allowed) {
-		print_message("skipped: namespaces are denied\n");
-		skip();
-	}
-}
-
 static void produce(void *context)
 {
 	struct shmbuf_channel_options options = { 0 };
@@ -225,7 +208,7 @@ static void consume(void *context)
 
 TEST(two_default_containers_share_more_than_their_dev_shm_through_one_socket_path)
 {
-	require_namespaces();
+	require_namespaces(NAMESPACES);
 
 	pid_t consumer = child_start(contain, &(struct container){ consume });
 
@@ -249,7 +232,7 @@ TEST(doctor_says_what_a_container_turns_off_and_how_to_turn_it_on)
 	json_t *path;
 	size_t i;
 
-	require_namespaces();
+	require_namespaces(NAMESPACES);
 	if (!command) {
 		skip();
 		return;
