@@ -39,7 +39,9 @@ def test_every_dtype_crosses_without_a_copy(dtype):
     tensor = shmbuf.asarray(original)
     assert (tensor.dtype, tensor.address) == (dtype, original.data_ptr())
     assert tensor.tolist() == original.tolist()
-    for back in (tensor.torch(), torch.from_dlpack(tensor), torch.from_dlpack(Legacy(tensor))):
+    in_dlpack = "float8" not in dtype or torch.__version__ >= "2.9"
+    by_dlpack = map(torch.from_dlpack, (tensor, Legacy(tensor)) if in_dlpack else ())
+    for back in (tensor.torch(), *by_dlpack):
         assert (back.dtype, back.data_ptr()) == (original.dtype, tensor.address)
     if dtype in NUMPY_DTYPES:
         again = shmbuf.asarray(memoryview(tensor))

@@ -166,8 +166,8 @@ WITHOUT_PRIVATE_NAMES = """
 
     def pinning():
         del _utils.pin_memory.pin_memory
-        torch.cuda.is_available = lambda: True
-        torch.accelerator.is_available = lambda: False  # for PyTorch to start no thread
+        # Only shmbuf sees a GPU, as PyTorch's thread would need a real one.
+        torch.cuda.is_available = lambda: "shmbuf" in sys._getframe(1).f_globals["__name__"]
         with pytest.warns(RuntimeWarning, match="cannot pin.*pin_memory"):
             load(pin_memory=True)
 

@@ -29,7 +29,7 @@ COPIES_ON_A_HELD_STREAM = """
     mock.patch("torch.cuda.is_available", lambda: True).start()
     mock.patch("torch.cuda.current_device", lambda: 0).start()
     mock.patch("torch.cuda.device", contextlib.nullcontext).start()
-    mock.patch("torch.Tensor.pin_memory", lambda self: self).start()
+    mock.patch("torch.Tensor.pin_memory", lambda self, *_: self).start()
     mock.patch("torch.accelerator.is_available", lambda: True).start()
     with loader_class(sys.argv[1]) as kind:
         batches = iter(kind(Samples(80, numbered), 2, num_workers=2, pin_memory=True))

@@ -3,6 +3,7 @@
 import collections
 import os
 import time
+import warnings
 
 import pytest
 
@@ -206,7 +207,6 @@ def test_the_trainers_default_collate_is_left_alone():
     assert not lies_in(data.default_collate([numbered(0)] * 4)[0], "shmbuf-segment")
 
 
-@pytest.mark.skipif(not hasattr(data.DataLoader([]), "in_order"), reason="needs PyTorch 2.6")
 def test_batches_may_come_out_of_order():
     loader = DataLoader(Samples(40, numbered), 2, num_workers=2, in_order=False)
     assert sorted(label for batch in loader for label in check_numbered(batch)) == [*range(40)]
@@ -367,8 +367,13 @@ def test_device_moves_every_tensor_and_keeps_the_structure(workers):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch has a GPU")
-def test_without_a_gpu_pinning_warns_and_a_cuda_device_is_refused():
-    with pytest.warns(UserWarning, match="pin_memory"):
-        compare(Samples(4, numbered), 1, pin_memory=True)
+def test_without_a_gpu_pinning_warns_as_pytorch_does_and_a_cuda_device_is_refused():
+    warned = []
+    for kind in (DataLoader, data.DataLoader):  # PyTorch 2.6 does not warn
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            list(kind([0], num_workers=1, pin_memory=True))
+        warned.append(any("pin_memory" in str(each.message) for each in caught))
+    assert warned[0] == warned[1]
+    compare(Samples(4, numbered), 1, pin_memory=True)
     with pytest.raises(ValueError, match="finds no GPU"):
         DataLoader([0], device="cuda")

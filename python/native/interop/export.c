@@ -218,22 +218,33 @@ PyObject *tensor_dlpack_device(PyObject *object, PY_UNUSED)
 				    : Py_BuildValue("ii", DL_CUDA, SHMBUF_CUDA_ORDINAL(device));
 }
 
+static const struct dl_exchange *exchange; /* NULL in an older PyTorch */
+static PyObject *from_dlpack;
+
+static int load_torch(void)
+{
+	PyObject *type = py_interop("torch_attribute", "(s)", "Tensor");
+
+	if (!type)
+		return PY_RAISED;
+	exchange = exchange_of(type);
+	Py_DECREF(type);
+	from_dlpack = py_interop("torch_attribute", "(s)", "from_dlpack");
+	return from_dlpack ? 0 : PY_RAISED;
+}
+
+/* PyTorch's DLPack import lacks most later dtypes. A release with the C table has float8. */
+static bool torch_imports(enum shmbuf_dtype dtype)
+{
+	if (dtype == SHMBUF_FLOAT8_E4M3FN || dtype == SHMBUF_FLOAT8_E5M2)
+		return exchange;
+	return dtype <= SHMBUF_COMPLEX128;
+}
+
 /* Takes over `handle`. */
 static PyObject *make_torch_tensor(struct shmbuf_tensor *handle)
 {
-	static const struct dl_exchange *exchange;
-	static PyObject *type, *from_dlpack;
 	void *result;
-
-	if (unlikely(!from_dlpack)) {
-		type = py_interop("torch_attribute", "(s)", "Tensor");
-		exchange = type ? exchange_of(type) : NULL;
-		from_dlpack = type ? py_interop("torch_attribute", "(s)", "from_dlpack") : NULL;
-	}
-	if (!from_dlpack) {
-		shmbuf_tensor_release(handle);
-		return NULL;
-	}
 
 	/* The C table does not initialise PyTorch's CUDA state; from_dlpack() does. */
 	if (!exchange || handle->device != SHMBUF_CPU)
@@ -249,13 +260,15 @@ PyObject *py_to_torch(const struct shmbuf_tensor *tensor, shmbuf_stream stream)
 {
 	struct shmbuf_tensor handle;
 
+	if (unlikely(!from_dlpack) && load_torch())
+		return NULL;
 	if (tensor_check_raw(tensor) ||
 	    handle_for_export(&handle, tensor, tensor->device, COPY_IF_NEEDED, stream))
 		return NULL;
-	if (likely(handle.dtype <= SHMBUF_COMPLEX128))
+	if (likely(torch_imports(handle.dtype)))
 		return make_torch_tensor(&handle);
 
-	/* PyTorch's DLPack import lacks most of the later dtypes, so they cross as integers. */
+	/* The others cross as integers. */
 	PyObject *dtype = py_interop("torch_attribute", "(s)", shmbuf_dtype_name(handle.dtype));
 
 	if (!dtype) {
