@@ -87,7 +87,11 @@ int arena_extend(const struct arena *arena, uint64_t offset, uint64_t size)
 			 (fstat(arena->fd, &info) || (uint64_t)info.st_size < offset + size);
 	int err = lengthens ? host_check_memfd_size(offset + size) : 0;
 
-	return err ? err : for_each_part(arena, offset, size, 0, NULL);
+	if (err)
+		return err;
+	if (offset + size <= arena->file_size)
+		return memfd_commit(arena->fd, offset, NULL, size);
+	return for_each_part(arena, offset, size, 0, NULL);
 }
 
 void arena_punch(const struct arena *arena, uint64_t offset, uint64_t size)
