@@ -102,7 +102,7 @@ void arena_free(struct arena *arena, const struct arena_block *block)
 		*(_Atomic uint64_t *)block->data = 0;
 	arena_set_owner(block, OWNER_NONE);
 	if (!class_has_slabs(class_of(block->id)) &&
-	    (!committed || arena->closed ||
+	    (!committed || arena->closed || header->committed > (int64_t)header->budget ||
 	     header->idle + committed > (int64_t)header->cache_limit)) {
 		arena_decommit(arena, block);
 		return;

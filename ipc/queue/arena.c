@@ -25,6 +25,7 @@
 #define HEADROOM_STEP HUGE_PAGE
 
 unsigned arena_page_bits;
+_Thread_local bool arena_ignores_budget;
 
 __attribute__((constructor)) static void read_page_size(void)
 {
@@ -104,7 +105,7 @@ int arena_reserve(struct arena *arena, uint64_t size)
 
 	do {
 		used = MAX(committed, 0) + header_size(header->slot_count);
-		if (used + size > header->budget)
+		if (used + size > header->budget && !arena_ignores_budget)
 			return fail(EDQUOT, "its budget is %s, of which %s is free",
 				    format_size(header->budget).text,
 				    format_size(header->budget - MIN(used, header->budget)).text);
@@ -371,7 +372,10 @@ int arena_attach(int fd, struct arena **out)
 	return 0;
 }
 
-/* A block that is still in use keeps the whole file, so the idle ones are given up first. */
+/*
+ * The whole file stays while a block is in use, or a forked child has its descriptor. So the idle
+ * blocks are given up first, unless another process is there to use them or give them back.
+ */
 void arena_close(struct arena *arena)
 {
 	struct lease *lease = arena->lease;
@@ -380,7 +384,13 @@ void arena_close(struct arena *arena)
 	arena->closed = true;
 	if (in_use)
 		status_note_unrecorded();
-	if (in_use && !lease_get(arena, &lease)) {
+	lease_retire(lease);
+
+	bool trims =
+		in_use || (arena_idle(arena->header) > FIRST_CHUNK && !leases_any_current(arena));
+
+	if (trims && !lease_get(arena, &lease)) {
+		lease_retire(lease);
 		change_begin(lease);
 		arena_trim_all(arena);
 		change_end(lease);

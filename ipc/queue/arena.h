@@ -60,6 +60,7 @@ struct lease_slot {
 	_Atomic uint64_t process;		     /* unlike a pid, unique across namespaces */
 	_Atomic pid_t pid;
 	_Atomic bool blocked; /* it frees nothing until it gets an item */
+	_Atomic bool current; /* it is the lease of an open handle */
 };
 
 struct arena_header {
@@ -117,6 +118,9 @@ struct arena_block {
 };
 
 extern unsigned arena_page_bits;
+
+/* Set while this thread requeues an item, which must not be lost for lack of budget. */
+extern _Thread_local bool arena_ignores_budget;
 
 #define SLAB_PAGE_BITS 3
 

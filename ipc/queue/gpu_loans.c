@@ -220,7 +220,7 @@ static int check_gpu_budget(const struct gpu_state *state, const struct segment 
 		    (owner == OWNER_QUEUE || !owner_is_alive(arena, owner)))
 			orphaned += row->size;
 	}
-	if (!orphaned || orphaned + segment->identity.size <= budget)
+	if (!orphaned || orphaned + segment->identity.size <= budget || arena_ignores_budget)
 		return 0;
 	return fail(EDQUOT,
 		    "its budget on cuda:%d is %s, of which producers that have gone leave %s free",

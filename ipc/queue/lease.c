@@ -59,6 +59,24 @@ static uint32_t slot_count(const struct arena *arena)
 	return MIN(arena->header->slot_count, MAX_LEASES);
 }
 
+void lease_retire(struct lease *lease)
+{
+	if (lease && !is_inherited(lease->birth_stamp))
+		lease->slot->current = false;
+}
+
+bool leases_any_current(const struct arena *arena)
+{
+	for (uint32_t i = 0; i < slot_count(arena); i++) {
+		const struct lease_slot *slot = &arena->header->slots[i];
+		uint64_t lease = slot->lease;
+
+		if (lease && slot->current && owner_is_alive(arena, lease))
+			return true;
+	}
+	return false;
+}
+
 /* The flags are set before the slot is freed, in case this process dies in between. */
 void leases_reap(struct arena *arena)
 {
@@ -91,6 +109,7 @@ static bool take_free_slot(struct lease *lease, uint32_t count)
 		slot->process = this_process;
 		slot->pid = getpid();
 		slot->blocked = false;
+		slot->current = true;
 		lease->slot = slot;
 		return true;
 	}
@@ -145,6 +164,7 @@ SLOW_PATH static int renew(struct arena *arena)
 		lease_unref(lease);
 		return err;
 	}
+	lease_retire(arena->lease);
 	lease_unref(arena->lease);
 	arena->lease = lease;
 	return 0;

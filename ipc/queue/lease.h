@@ -36,6 +36,10 @@ void lease_unref(struct lease *lease);
 /* Drop a reference, and free a block; but not before the children that can read it have gone. */
 void lease_return(struct lease *lease, const struct arena_block *block);
 
+/* Say that the handle has no more use for this lease, which may be NULL or the parent's. */
+void lease_retire(struct lease *lease);
+bool leases_any_current(const struct arena *arena);
+
 bool owner_is_alive(const struct arena *arena, uint64_t owner);
 
 /* Free the slots of ended leases, and say in the header what they have left to be done. */

@@ -27,6 +27,9 @@ struct root {
 	_Alignas(CACHE_LINE) uint32_t max_items;
 	_Atomic uint32_t mailboxes;  /* the block of their table; 0 before the first GPU tensor */
 	_Atomic uint64_t gpu_memory; /* in the mailboxes' segments */
+
+	/* When the longest wait for memory began, and last said that it goes on. Only hints. */
+	_Alignas(CACHE_LINE) _Atomic int64_t oldest_wait_ns, oldest_wait_seen_ns;
 };
 
 _Static_assert(sizeof(struct root) <= ARENA_ROOT_SIZE, "the root lies in the arena's header");

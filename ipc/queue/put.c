@@ -10,11 +10,14 @@
 /* With more unread items than this and a consumer, finding the other holders is not worth it. */
 #define LONG_BACKLOG 1024
 
+/* A put that has waited this long for memory asks later ones to give way, and keeps asking. */
+#define LONG_WAIT_NS (200 * NS_PER_MS)
+
 struct putting {
 	struct shmbuf_queue *queue;
 	const struct shmbuf_message *message;
 	struct shmbuf_queue_put_options options;
-	struct queue_wait *wait; /* NULL for a put that never waits */
+	struct queue_wait *wait; /* NULL for a requeue, which never waits */
 	bool withdrawn;		 /* as a consumer */
 	bool short_on_gpu;
 };
@@ -267,31 +270,77 @@ static enum outlook assess_shortage(struct putting *put, const struct lease *lea
 	return NOTHING_TO_COME;
 }
 
+/* @return 0, 1 if the put is to wait, or a negative errno. */
+static int retry_put(struct putting *put, struct lease *lease)
+{
+	uint32_t before, after;
+	bool quiet = leases_quiet(lease, 0, &before);
+
+	queue_upkeep(put->queue, true);
+	arena_ignores_budget = !put->wait;
+
+	int err = try_put(put, lease);
+
+	arena_ignores_budget = false;
+	if (!is_shortage(err))
+		return err;
+
+	enum outlook outlook = assess_shortage(put, lease);
+
+	quiet = leases_quiet(lease, 0, &after) && quiet && after == before;
+	if (!put->wait || outlook == NEVER_FITS || (outlook == NOTHING_TO_COME && quiet))
+		return err == -EDQUOT ? -ENOMEM : err;
+	return deadline_slice_ns(&put->wait->deadline)
+		       ? 1
+		       : fail_within(-ETIMEDOUT, "no memory came in time");
+}
+
+struct turn {
+	int64_t start_ns;
+	int64_t head_moved_ns;
+	uint64_t head;
+};
+
+/*
+ * Small items would take each byte as it came free, and a large one would never get in. So a put
+ * gives way to one that has waited longer, but only while items are being taken: this very process
+ * may be the one to take them.
+ */
+static bool gives_way(struct putting *put, struct turn *turn)
+{
+	struct root *root = put->queue->root;
+	uint64_t head = root->head.link;
+	int64_t now = now_ns();
+
+	if (!put->wait || put->short_on_gpu)
+		return false;
+	if (head != turn->head)
+		*turn = (struct turn){ turn->start_ns, now, head };
+	if (root->oldest_wait_ns < turn->start_ns && now - root->oldest_wait_seen_ns < LONG_WAIT_NS)
+		return now - turn->head_moved_ns < NS_PER_S &&
+		       shmbuf_queue_length(put->queue) > 0 &&
+		       deadline_slice_ns(&put->wait->deadline);
+	if (now - turn->start_ns >= LONG_WAIT_NS) {
+		root->oldest_wait_ns = turn->start_ns;
+		root->oldest_wait_seen_ns = now;
+	}
+	return false;
+}
+
 /* A release wakes no one, so this polls. */
 SLOW_PATH static int put_when_short(struct putting *put, struct lease *lease)
 {
-	for (int64_t start_ns = now_ns();;) {
-		uint32_t before, after;
-		bool quiet = leases_quiet(lease, 0, &before);
+	struct root *root = put->queue->root;
+	int64_t start_ns = now_ns();
+	struct turn turn = { start_ns, start_ns, root->head.link };
+	int err = 0;
 
-		queue_upkeep(put->queue, true);
-
-		int err = try_put(put, lease);
-
-		if (!is_shortage(err))
-			return err;
-
-		enum outlook outlook = assess_shortage(put, lease);
-
-		quiet = leases_quiet(lease, 0, &after) && quiet && after == before;
-		if (!put->wait || outlook == NEVER_FITS || (outlook == NOTHING_TO_COME && quiet))
-			return err == -EDQUOT ? -ENOMEM : err;
+	while (!err) {
+		err = gives_way(put, &turn) ? 1 : retry_put(put, lease);
+		if (err <= 0)
+			break;
 
 		int64_t slice_ns = deadline_slice_ns(&put->wait->deadline);
-
-		if (!slice_ns)
-			return fail_within(-ETIMEDOUT, "no memory came in time");
-
 		struct timespec pause =
 			timespec_from_ns(MIN(slice_ns, backoff_ns(now_ns() - start_ns)));
 
@@ -300,9 +349,9 @@ SLOW_PATH static int put_when_short(struct putting *put, struct lease *lease)
 		err = check_interrupt();
 		if (!err)
 			err = queue_enter(put->queue);
-		if (err)
-			return err;
 	}
+	atomic_compare_exchange_strong(&root->oldest_wait_ns, &start_ns, INT64_MAX);
+	return err;
 }
 
 static int put_message(struct putting *put)

@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 #define MIB_WORDS ((int64_t)MIB / 8)
@@ -135,6 +136,45 @@ TEST(what_a_killed_process_and_a_forked_child_held_goes_back_with_no_call)
 	shmbuf_queue_close(queue);
 }
 
+TEST(the_last_user_to_close_leaves_no_idle_memory_with_a_forked_child)
+{
+	struct shmbuf_queue *queue = queue_with(0, 0), *other;
+	int fd = dup(shmbuf_queue_fd(queue));
+	struct stat info;
+
+	assert_ok(shmbuf_queue_attach(dup(shmbuf_queue_fd(queue)), &other));
+	burst(queue);
+	burst(other);
+
+	pid_t bystander = child_start(pause_for_ever, NULL);
+
+	shmbuf_queue_close(queue);
+	assert_true(resident_bytes(other) > 8 * MIB);
+	shmbuf_queue_close(other);
+	assert_ok(fstat(fd, &info));
+	assert_in_range(info.st_blocks * S_BLKSIZE, 0, EMPTY_SIZE);
+	child_kill(bystander);
+	close(fd);
+}
+
+TEST(an_item_can_be_requeued_at_the_budget)
+{
+	struct shmbuf_queue *queue = queue_with(3 * MIB, 0);
+	struct shmbuf_message first;
+
+	assert_ok(put_item(queue, 0, MIB_WORDS, 0));
+	assert_ok(put_item(queue, 1, MIB_WORDS, 0));
+	assert_ok(shmbuf_queue_get(queue, &first, 0));
+	assert_ok(shmbuf_queue_requeue(queue, &first));
+	shmbuf_message_release(&first);
+	assert_in_range(resident_bytes(queue), 0, 3 * MIB);
+	assert_fails(put_item(queue, 2, MIB_WORDS, 0), ENOMEM, "2 unread items");
+	assert_int_equal(take_item(queue, 0), 1);
+	assert_int_equal(take_item(queue, 0), 0);
+	audit(queue);
+	shmbuf_queue_close(queue);
+}
+
 static void check_later(void *message)
 {
 	raise(SIGSTOP);
@@ -256,6 +296,34 @@ TEST(the_budget_slows_a_producer_to_the_pace_of_a_process_or_thread)
 	}
 }
 
+static void put_small_items(void *queue)
+{
+	for (;;)
+		assert_ok(put_item(queue, 0, MIB_WORDS / 16, SHMBUF_FOREVER));
+}
+
+static void take_slowly(void *queue)
+{
+	for (;; usleep(20000))
+		take_item(queue, SHMBUF_FOREVER);
+}
+
+TEST(small_items_do_not_keep_a_large_one_out)
+{
+	struct shmbuf_queue *queue = queue_with(3 * MIB, 0);
+	pid_t producer = child_start(put_small_items, queue);
+
+	while (shmbuf_queue_length(queue) < 40)
+		usleep(1000);
+
+	pid_t consumer = child_start(take_slowly, queue);
+
+	assert_ok(put_item(queue, 1, MIB_WORDS, PATIENCE));
+	child_kill(producer);
+	child_kill(consumer);
+	shmbuf_queue_close(queue);
+}
+
 static void keep_all(void *queue)
 {
 	static struct shmbuf_message messages[8];
@@ -306,6 +374,8 @@ int main(void)
 		cmocka_unit_test(idle_memory_goes_back_unless_a_cache_limit_was_given),
 		cmocka_unit_test(
 			what_a_killed_process_and_a_forked_child_held_goes_back_with_no_call),
+		cmocka_unit_test(the_last_user_to_close_leaves_no_idle_memory_with_a_forked_child),
+		cmocka_unit_test(an_item_can_be_requeued_at_the_budget),
 		cmocka_unit_test(forking_again_and_again_costs_nothing_once_the_children_have_gone),
 		cmocka_unit_test(
 			a_put_for_which_no_memory_can_come_fails_at_once_and_changes_nothing),
@@ -313,6 +383,7 @@ int main(void)
 		cmocka_unit_test(the_budget_slows_a_producer_to_the_pace_of_a_process_or_thread),
 		cmocka_unit_test(
 			a_consumer_that_keeps_everything_and_waits_for_more_is_not_waited_for),
+		cmocka_unit_test(small_items_do_not_keep_a_large_one_out),
 		cmocka_unit_test(producers_do_not_wait_for_each_other_at_the_budget),
 	};
 
