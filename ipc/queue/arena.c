@@ -357,7 +357,7 @@ int arena_attach(int fd, struct arena **out)
 	if (!err) {
 		arena->inode = info.st_ino;
 		arena->file_size = copy.file_size;
-		err = presence_mark(arena);
+		err = roles_take(arena);
 	}
 	if (!err)
 		err = arena_map(arena, 0, header_size(MAX_LEASES), &header);
@@ -414,8 +414,8 @@ void arena_unref(struct arena *arena)
 			if (arena->chunks[size_class][chunk])
 				munmap(arena->chunks[size_class][chunk],
 				       chunk_size(size_class, chunk));
-	if (arena->presence_mapping)
-		munmap(arena->presence_mapping, 1);
+	if (arena->role_mapping)
+		munmap(arena->role_mapping, 1);
 	locks_sweep(arena);
 	munmap(arena->header, header_size(MAX_LEASES));
 	free(arena);

@@ -102,7 +102,7 @@ struct arena {
 	const _Atomic int *chain; /* the handle's, for the later files; guarded by fork_block() */
 	bool has_lock_files;
 	_Atomic bool has_withdrawn;
-	void *_Atomic presence_mapping; /* holds the lock file of the kind that it last kept */
+	void *_Atomic role_mapping; /* holds the lock file of the kind that it last kept */
 	struct arena_header *header;
 	struct lease *lease; /* guarded by fork_block() */
 	char *_Atomic chunks[ARENA_CLASSES][ARENA_CHUNKS];

@@ -74,7 +74,7 @@ int queue_await_move(struct shmbuf_queue *queue, struct end *end, uint64_t seen,
 		fence_collect(false);
 		slice_ns = fence_has_work ? MIN(slice_ns, FENCE_POLL_NS) : slice_ns;
 	}
-	status_queue_wait_begin(&wait->shown, queue->arena->fd,
+	status_queue_wait_begin(&wait->exported, queue->arena->fd,
 				end == &queue->root->tail ? SHMBUF_WAIT_MESSAGE : SHMBUF_WAIT_ROOM);
 	list_sleep(end, seen, slice_ns);
 	return end->link == seen ? check_interrupt() : 0;
@@ -146,7 +146,7 @@ int shmbuf_queue_get(struct shmbuf_queue *queue, struct shmbuf_message *out, dou
 	do
 		err = try_get(queue, out, &wait);
 	while (err > 0);
-	status_wait_end(&wait.shown);
+	status_wait_end(&wait.exported);
 	return err;
 }
 
@@ -159,8 +159,8 @@ int shmbuf_queue_length(struct shmbuf_queue *queue)
 }
 
 /* `role` is that of the processes which could end the wait. A sole user gives its `lease`. */
-static int await_role(struct shmbuf_queue *queue, enum presence role, const struct lease *lease,
-		      struct queue_wait *wait)
+static int await_event(struct shmbuf_queue *queue, enum queue_role role, const struct lease *lease,
+		       struct queue_wait *wait)
 {
 	struct end *end = role == MAY_PUT ? &queue->root->tail : &queue->root->head;
 	uint32_t most = queue->root->max_items;
@@ -168,7 +168,7 @@ static int await_role(struct shmbuf_queue *queue, enum presence role, const stru
 	for (;;) {
 		/* In this order, so that a peer's last move is seen if its absence is. */
 		uint64_t seen = end->link;
-		bool abandoned = lease && !presence_of_others(queue->arena, role);
+		bool abandoned = lease && !others_have_role(queue->arena, role);
 		int length = shmbuf_queue_length(queue);
 
 		if (length < 0)
@@ -187,7 +187,7 @@ static int await_role(struct shmbuf_queue *queue, enum presence role, const stru
 	}
 }
 
-static int await_as_sole_user(struct shmbuf_queue *queue, enum presence role,
+static int await_as_sole_user(struct shmbuf_queue *queue, enum queue_role role,
 			      struct queue_wait *wait)
 {
 	struct lease *lease;
@@ -195,12 +195,12 @@ static int await_as_sole_user(struct shmbuf_queue *queue, enum presence role,
 
 	if (err)
 		return err;
-	err = presence_withdraw(queue->arena, role);
+	err = role_withdraw(queue->arena, role);
 	if (!err) {
-		int outcome = await_role(queue, role, lease, wait);
+		int outcome = await_event(queue, role, lease, wait);
 
 		lease->slot->blocked = false;
-		err = presence_mark(queue->arena);
+		err = roles_take(queue->arena);
 		err = outcome ? outcome : err;
 	}
 	lease_unref(lease);
@@ -211,7 +211,7 @@ int shmbuf_queue_wait(struct shmbuf_queue *queue, enum shmbuf_queue_event event,
 		      double timeout)
 {
 	struct queue_wait wait = { { timeout } };
-	enum presence role = event == SHMBUF_QUEUE_ITEM ? MAY_PUT : MAY_GET;
+	enum queue_role role = event == SHMBUF_QUEUE_ITEM ? MAY_PUT : MAY_GET;
 
 	if (event != SHMBUF_QUEUE_ITEM && event != SHMBUF_QUEUE_ROOM)
 		return fail(EINVAL, "%d is not an event of a queue", event);
@@ -221,7 +221,7 @@ int shmbuf_queue_wait(struct shmbuf_queue *queue, enum shmbuf_queue_event event,
 	if (err)
 		return err;
 	err = sole_user ? await_as_sole_user(queue, role, &wait)
-			: await_role(queue, role, NULL, &wait);
-	status_wait_end(&wait.shown);
+			: await_event(queue, role, NULL, &wait);
+	status_wait_end(&wait.exported);
 	return err;
 }

@@ -203,41 +203,41 @@ bool lock_is_held(const struct arena *arena, uint64_t first, uint64_t last)
 	return fcntl(arena->fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK;
 }
 
-/* ---- Presence ---- */
+/* ---- Roles ---- */
 
 /*
- * Presence has to travel with the descriptor. With lock files, a flock() on the description stands
- * for both kinds, and a process that has withdrawn one holds the other's file instead. It keeps
- * that file between waits, so that a peer which checks both locks in turn never misses it.
+ * The roles have to travel with the descriptor. With lock files, a flock() on the description
+ * stands for both kinds, and a process that has withdrawn one holds the other's file instead. It
+ * keeps that file between waits, so that a peer which checks both locks in turn never misses it.
  */
-static int lock_kinds(const struct arena *arena, int fd, enum presence withdrawn)
+static int lock_kinds(const struct arena *arena, int fd, enum queue_role withdrawn)
 {
 	int err = 0;
 
 	if (arena->has_lock_files)
-		return withdrawn == PRESENCES && TEMP_FAILURE_RETRY(flock(fd, LOCK_SH))
+		return withdrawn == QUEUE_ROLES && TEMP_FAILURE_RETRY(flock(fd, LOCK_SH))
 			       ? fail_to_lock()
 			       : 0;
-	for (enum presence kept = 0; !err && kept < PRESENCES; kept++)
+	for (enum queue_role kept = 0; !err && kept < QUEUE_ROLES; kept++)
 		err = kept == withdrawn ? 0 : lock_byte(fd, kept);
 	return err;
 }
 
-static void replace_presence_file(struct arena *arena, void *mapping)
+static void replace_role_file(struct arena *arena, void *mapping)
 {
-	void *old = atomic_exchange(&arena->presence_mapping, mapping);
+	void *old = atomic_exchange(&arena->role_mapping, mapping);
 
 	if (old)
 		munmap(old, 1);
 }
 
-int presence_mark(struct arena *arena)
+int roles_take(struct arena *arena)
 {
-	int err = lock_kinds(arena, arena->fd, PRESENCES);
+	int err = lock_kinds(arena, arena->fd, QUEUE_ROLES);
 
 	if (err == -EINVAL) {
 		arena->has_lock_files = true;
-		err = lock_kinds(arena, arena->fd, PRESENCES);
+		err = lock_kinds(arena, arena->fd, QUEUE_ROLES);
 	}
 	if (!err)
 		arena->has_withdrawn = false;
@@ -245,7 +245,7 @@ int presence_mark(struct arena *arena)
 }
 
 /* Duplicates of a descriptor share its locks, so this process moves to a description of its own. */
-int presence_withdraw(struct arena *arena, enum presence what)
+int role_withdraw(struct arena *arena, enum queue_role what)
 {
 	void *mapping = NULL;
 
@@ -253,13 +253,13 @@ int presence_withdraw(struct arena *arena, enum presence what)
 	int fd = arena_reopen(arena);
 	int err = fd < 0 ? fd : lock_kinds(arena, fd, what);
 
-	if (!err && arena->has_lock_files && what != PRESENCES)
+	if (!err && arena->has_lock_files && what != QUEUE_ROLES)
 		err = lock_by_mapping(arena, what == MAY_PUT ? MAY_GET : MAY_PUT, &mapping);
 	if (!err && dup3(fd, arena->fd, O_CLOEXEC) < 0)
 		err = fail_errno("cannot reopen the queue's memory");
 	if (!err) {
-		arena->has_withdrawn = what != PRESENCES;
-		replace_presence_file(arena, mapping);
+		arena->has_withdrawn = what != QUEUE_ROLES;
+		replace_role_file(arena, mapping);
 	} else if (mapping) {
 		munmap(mapping, 1);
 	}
@@ -281,12 +281,12 @@ static bool others_have_flock(const struct arena *arena)
 }
 
 /* A process may move from one kind of lock to the other, and takes the new one first. */
-bool presence_of_others(struct arena *arena, enum presence what)
+bool others_have_role(struct arena *arena, enum queue_role what)
 {
 	if (!arena->has_lock_files)
 		return lock_is_held(arena, what, what);
 	if (!arena->has_withdrawn)
-		replace_presence_file(arena, NULL);
+		replace_role_file(arena, NULL);
 	return others_have_flock(arena) || lock_is_held(arena, what, what) ||
 	       others_have_flock(arena);
 }

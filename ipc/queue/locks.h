@@ -19,21 +19,21 @@ bool lock_is_held(const struct arena *arena, uint64_t first, uint64_t last);
 void locks_sweep(const struct arena *arena);
 
 /* What a process that has the arena, or is being sent it, may yet do. Each is a byte to lock. */
-enum presence {
+enum queue_role {
 	MAY_PUT,
 	MAY_GET,
-	PRESENCES
+	QUEUE_ROLES
 };
 
 /* Say that those who have this description of the file may do everything. */
-int presence_mark(struct arena *arena);
+int roles_take(struct arena *arena);
 
 /*
- * Say that this process will not do `what` before its next presence_mark(). Only after this, which
- * may be given PRESENCES, do those count as others who have its descriptor from it.
+ * Say that this process will not do `what` before its next roles_take(). Only after this, which
+ * may be given QUEUE_ROLES, do those count as others who have its descriptor from it.
  */
-int presence_withdraw(struct arena *arena, enum presence what);
+int role_withdraw(struct arena *arena, enum queue_role what);
 
-bool presence_of_others(struct arena *arena, enum presence what);
+bool others_have_role(struct arena *arena, enum queue_role what);
 
 #endif

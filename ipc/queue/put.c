@@ -30,12 +30,12 @@ static bool has_consumer(struct putting *put)
 
 	if (!sole && queue_has_consumer_thread(put->queue))
 		return true;
-	if (sole ? !put->withdrawn : !presence_of_others(arena, MAY_GET)) {
-		if (presence_withdraw(arena, sole ? MAY_GET : PRESENCES))
+	if (sole ? !put->withdrawn : !others_have_role(arena, MAY_GET)) {
+		if (role_withdraw(arena, sole ? MAY_GET : QUEUE_ROLES))
 			return true;
 		put->withdrawn = sole;
 	}
-	return presence_of_others(arena, MAY_GET);
+	return others_have_role(arena, MAY_GET);
 }
 
 /* Find the last node once there is room after it. */
@@ -344,7 +344,7 @@ SLOW_PATH static int put_when_short(struct putting *put, struct lease *lease)
 		struct timespec pause =
 			timespec_from_ns(MIN(slice_ns, backoff_ns(now_ns() - start_ns)));
 
-		status_queue_wait_begin(&put->wait->shown, lease->arena->fd, SHMBUF_WAIT_ROOM);
+		status_queue_wait_begin(&put->wait->exported, lease->arena->fd, SHMBUF_WAIT_ROOM);
 		nanosleep(&pause, NULL);
 		err = check_interrupt();
 		if (!err)
@@ -391,11 +391,11 @@ int shmbuf_queue_put_with(struct shmbuf_queue *queue, const struct shmbuf_messag
 
 	int err = put_message(&put);
 
-	status_wait_end(&put.wait->shown);
+	status_wait_end(&put.wait->exported);
 
 	/* The item may be in, so a failure here cannot be the call's. */
 	if (put.withdrawn)
-		presence_mark(queue->arena);
+		roles_take(queue->arena);
 	return err;
 }
 

@@ -20,10 +20,10 @@ struct shmbuf_queue {
 	struct progress_task upkeep;
 };
 
-/* One call's waiting. End `shown` before the call returns. */
+/* One call's waiting. End `exported` before the call returns. */
 struct queue_wait {
 	struct deadline deadline;
-	struct status_wait shown;
+	struct status_wait exported;
 };
 
 /* Call first in a put, get or wait. */

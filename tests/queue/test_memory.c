@@ -4,6 +4,7 @@
 
 #include "ipc/queue/queue_private.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -139,8 +140,8 @@ TEST(what_a_killed_process_and_a_forked_child_held_goes_back_with_no_call)
 TEST(the_last_user_to_close_leaves_no_idle_memory_with_a_forked_child)
 {
 	struct shmbuf_queue *queue = queue_with(0, 0), *other;
-	int fd = dup(shmbuf_queue_fd(queue));
-	struct stat info;
+	int fd = fcntl(shmbuf_queue_fd(queue), F_DUPFD, 0);
+	struct stat info = { 0 };
 
 	assert_ok(shmbuf_queue_attach(dup(shmbuf_queue_fd(queue)), &other));
 	burst(queue);
@@ -151,7 +152,7 @@ TEST(the_last_user_to_close_leaves_no_idle_memory_with_a_forked_child)
 	shmbuf_queue_close(queue);
 	assert_true(resident_bytes(other) > 8 * MIB);
 	shmbuf_queue_close(other);
-	assert_ok(fstat(fd, &info));
+	assert_ok(fd < 0 ? -1 : fstat(fd, &info));
 	assert_in_range(info.st_blocks * S_BLKSIZE, 0, EMPTY_SIZE);
 	child_kill(bystander);
 	close(fd);
