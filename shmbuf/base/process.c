@@ -13,7 +13,9 @@
 _Atomic uint32_t process_fork_stamp;
 uint32_t process_birth_stamp;
 
-static pthread_mutex_t fork_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+/* Not a recursive mutex, since a child, with its new thread id, could not unlock that. */
+static pthread_mutex_t fork_lock = PTHREAD_MUTEX_INITIALIZER;
+static _Thread_local unsigned fork_lock_depth;
 
 /*
  * The file_identity() of each of the library's descriptors, else 0. Static, so that owning a socket
@@ -24,12 +26,14 @@ static size_t owned_end;
 
 void fork_block(void)
 {
-	pthread_mutex_lock(&fork_lock);
+	if (!fork_lock_depth++)
+		pthread_mutex_lock(&fork_lock);
 }
 
 void fork_unblock(void)
 {
-	pthread_mutex_unlock(&fork_lock);
+	if (!--fork_lock_depth)
+		pthread_mutex_unlock(&fork_lock);
 }
 
 #define UNKNOWN_FILE 1
@@ -133,7 +137,8 @@ static void after_fork_in_parent(void)
 
 static void after_fork_in_child(void)
 {
-	fork_lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+	fork_lock_depth = 1;
+	fork_unblock();
 	process_birth_stamp = ++process_fork_stamp;
 	for (size_t fd = 0; fd < owned_end; fd++) {
 		if (owned_fds[fd] && !fd_was_taken((int)fd))
