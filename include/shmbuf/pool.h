@@ -59,13 +59,16 @@ SHMBUF_API int shmbuf_pool_default(const struct shmbuf_pool_options *options,
 				   struct shmbuf_pool **out);
 
 /**
- * Allocate `size` bytes of committed memory, with whatever they last held. Never waits for a peer.
+ * Allocate `size` bytes of committed memory, with whatever they last held. At the budget it waits
+ * for no peer's release, and at most 5 s for memory that queued GPU work or a peer's unmapping
+ * holds.
  * @return 0, or -ENOMEM with the sizes and the holders in the error text.
  */
 SHMBUF_API int shmbuf_pool_alloc(struct shmbuf_pool *pool, uint64_t size,
 				 struct shmbuf_buffer **out);
 
-/** Take back what peers have released, and give every idle segment to the system. */
+/** Take back what peers have released, and give every idle segment to the system. Waits at most 2 s
+ * for the GPU. */
 SHMBUF_API void shmbuf_pool_trim(struct shmbuf_pool *pool);
 
 SHMBUF_API int shmbuf_pool_get_stats(struct shmbuf_pool *pool, struct shmbuf_pool_stats *out);

@@ -189,8 +189,11 @@ static int pack_tensor(struct packing *packing, const struct shmbuf_entry *entry
 		err = make_sendable(packing, &tensor, &made);
 	if (err)
 		return fail_within(err, "tensor '%.256s'", entry->name);
-	if (tensor == &made)
+	if (tensor == &made) {
 		size = (struct tensor_size){ shmbuf_tensor_nbytes(&made), size.decoded };
+		atomic_store_explicit(&made.buffer->sender, __builtin_thread_pointer(),
+				      memory_order_relaxed);
+	}
 	descriptor->blocks[descriptor->block_count++] = tensor->buffer;
 	descriptor->size += size.bytes;
 	descriptor->decoded_size += size.decoded;
@@ -287,6 +290,22 @@ int descriptor_pack(struct descriptor *descriptor, const struct shmbuf_message *
 	return err;
 }
 
+uint64_t descriptor_copied_bytes(const struct shmbuf_message *message,
+				 const struct shmbuf_send_options *options,
+				 const struct send_pools *pools, int device)
+{
+	uint64_t bytes = 0;
+
+	for (size_t i = 0; i < message->count && !options->codec; i++) {
+		const struct shmbuf_tensor *tensor = &message->entries[i].tensor;
+
+		if (tensor->device == device && !shmbuf_tensor_check(tensor) &&
+		    (options->transfer == SHMBUF_COPY || !may_lend(pools, tensor)))
+			bytes += shmbuf_tensor_nbytes(tensor);
+	}
+	return bytes;
+}
+
 int descriptor_keep(const struct descriptor *descriptor, struct descriptor **out)
 {
 	struct descriptor *kept = malloc(sizeof(*kept));
@@ -303,8 +322,10 @@ int descriptor_keep(const struct descriptor *descriptor, struct descriptor **out
 		free(kept);
 		return err;
 	}
-	for (size_t i = 0; i < descriptor->block_count; i++)
+	for (size_t i = 0; i < descriptor->block_count; i++) {
+		descriptor->blocks[i]->sender = NULL;
 		kept->blocks[kept->block_count++] = shmbuf_buffer_ref(descriptor->blocks[i]);
+	}
 	*out = kept;
 	return 0;
 }

@@ -57,6 +57,11 @@ int descriptor_pack(struct descriptor *descriptor, const struct shmbuf_message *
 		    const struct shmbuf_send_options *options, struct send_pools *pools);
 void descriptor_release(struct descriptor *descriptor);
 
+/* At least how many bytes packing allocates on `device`. */
+uint64_t descriptor_copied_bytes(const struct shmbuf_message *message,
+				 const struct shmbuf_send_options *options,
+				 const struct send_pools *pools, int device);
+
 /* A copy that needs its message no longer, to be posted once the message has been filled. */
 int descriptor_keep(const struct descriptor *descriptor, struct descriptor **out);
 void descriptor_free(struct descriptor *kept);

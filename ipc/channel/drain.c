@@ -17,11 +17,13 @@
 #include <unistd.h>
 
 #define POLL_NS (400 * NS_PER_MS)
+#define SHRINK_EVERY_NS (10 * NS_PER_S)
 #define SILENCE_NS (3 * NS_PER_S)
 
 /* Taken after a channel's lock, and before a pool's. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, loans) draining;
+static int64_t next_shrink_ns;
 
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct progress_task task;
@@ -30,6 +32,7 @@ ON_FORK_CHILD(forget_ended_links)
 {
 	lock = start_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	LIST_INIT(&draining);
+	next_shrink_ns = 0;
 	task.slot = 0;
 }
 
@@ -133,6 +136,23 @@ int drain_start(void)
 	return err;
 }
 
+/*
+ * A process that closes with a few small blocks out often exits next, and then nobody could free
+ * the rest of their segments. One that goes on connecting would pay a new segment each time, so
+ * this is done seldom.
+ */
+static void shrink_segments(struct loans *loans)
+{
+	int64_t now = coarse_now_ns();
+
+	if (!lending_has_loans(loans) || now < next_shrink_ns)
+		return;
+	next_shrink_ns = now + SHRINK_EVERY_NS;
+	for (uint32_t id = 1; id < loans->lending.capacity; id++)
+		if (loans->lending.loans[id].block)
+			block_shrink_segment(loans->lending.loans[id].block);
+}
+
 void drain_add(struct loans *loans, pid_t peer)
 {
 	export_table_finish(&loans->lending.exports);
@@ -144,6 +164,8 @@ void drain_add(struct loans *loans, pid_t peer)
 		progress_schedule(&task, POLL_NS);
 	LIST_INSERT_HEAD(&draining, loans, drain.entry);
 	poll_loans(loans);
+	if ((loans->own->closed || loans->own->aborted) && peer != getpid())
+		shrink_segments(loans);
 	pthread_mutex_unlock(&lock);
 }
 

@@ -389,7 +389,7 @@ void channel_end_memory_wait(struct memory_wait *wait, int err)
 {
 	struct shmbuf_channel *channel = wait->channel;
 
-	pool_wait_end();
+	pool_wait_end(&wait->pool);
 	if (is_inherited(channel->fork_stamp))
 		return;
 	channel_lock(channel);
@@ -407,12 +407,18 @@ SLOW_PATH static int pack_when_memory_comes(struct shmbuf_channel *channel,
 					    const struct shmbuf_send_options *options,
 					    struct deadline *deadline)
 {
+	int device = message->count ? message->entries[0].tensor.device : SHMBUF_CPU;
+	uint64_t total = descriptor_copied_bytes(message, options, &channel->pools, device);
 	struct memory_wait wait;
+	struct shmbuf_pool *pool;
+	int err = send_pools_get(&channel->pools, device, &pool);
 
+	if (err)
+		return err;
 	channel_begin_memory_wait(channel, &wait, deadline->timeout);
-
-	int err = descriptor_pack(descriptor, message, options, &channel->pools);
-
+	err = pool_wait_take_turn(&wait.pool, pool, total);
+	if (!err)
+		err = descriptor_pack(descriptor, message, options, &channel->pools);
 	channel_end_memory_wait(&wait, err);
 	*deadline = wait.pool.deadline;
 	return err;

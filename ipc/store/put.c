@@ -121,6 +121,21 @@ static int check_options(const struct shmbuf_put_options *options)
 	return err;
 }
 
+static int explain_full_store(const struct shmbuf_message *message, const char *path)
+{
+	uint64_t size = message->meta_size;
+	struct statfs info = { 0 };
+
+	for (size_t i = 0; i < message->count; i++)
+		size += shmbuf_tensor_nbytes(&message->entries[i].tensor);
+	statfs(path, &info);
+	return fail_within(-ENOSPC,
+			   "the store %s is full: %s is free, and the entry needs %s before any "
+			   "codec or cast; remove entries, or set SHMBUF_DIR",
+			   path, format_size((uint64_t)info.f_bavail * info.f_bsize).text,
+			   format_size(size).text);
+}
+
 int shmbuf_store_put(const char *name, const struct shmbuf_message *message,
 		     const struct shmbuf_put_options *options)
 {
@@ -147,8 +162,5 @@ int shmbuf_store_put(const char *name, const struct shmbuf_message *message,
 	if (!err)
 		err = fill(writer, message, options);
 	shmbuf_writer_close(writer);
-	if (err == -ENOSPC)
-		error_prefix("the store %s is full; remove entries, or set SHMBUF_DIR",
-			     directory.path);
-	return err;
+	return err == -ENOSPC ? explain_full_store(message, directory.path) : err;
 }

@@ -19,7 +19,8 @@ struct shmbuf_buffer {
 	struct segment *segment;      /* NULL for wrapped memory */
 	struct shmbuf_pool *pool;     /* NULL unless this process allocated it */
 	struct status_record *record; /* NULL for wrapped memory */
-	void *mirror;		      /* cudadrv's */
+	void *_Atomic sender; /* of a copy in a pool: the thread whose send it is for, or NULL */
+	void *mirror;	      /* cudadrv's */
 
 	/* While it waits for forked children (forks.h), or at the release fence (fence.h). */
 	bool in_doubt; /* a child that could not be followed may read it */

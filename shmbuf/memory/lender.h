@@ -11,12 +11,18 @@ void block_begin_loan(struct shmbuf_buffer *buffer);
 
 /*
  * With `in_doubt`, someone may still be reading the block. It is then never reused, and its segment
- * is retired: nothing more is allocated from it. The last handle ends its own hold this way too.
+ * is retired: nothing more is allocated from it.
  */
 void block_end_loan(struct shmbuf_buffer *buffer, bool in_doubt);
 
 /* Whether its pool has been destroyed, and so has no use for it. */
 bool block_is_unwanted(const struct shmbuf_buffer *buffer);
+
+/*
+ * Give back the free pages of a block's segment, if that is of the least size and mostly free. The
+ * segment serves no more allocations.
+ */
+void block_shrink_segment(struct shmbuf_buffer *buffer);
 
 /* Whether only loans keep a block of this process out of reuse. */
 static inline bool block_has_no_handle(const struct shmbuf_buffer *buffer)
@@ -59,10 +65,17 @@ void lenders_note_dropped_segments(void);
 struct pool_wait {
 	struct deadline deadline;
 	int (*before_sleep)(struct pool_wait *wait); /* optional; an error ends the wait */
+	struct shmbuf_pool *turn;
 };
 
 void pool_wait_begin(struct pool_wait *wait);
-void pool_wait_end(void);
+void pool_wait_end(struct pool_wait *wait);
+
+/*
+ * For a wait that is to allocate `total` bytes in several blocks, after a try that failed. Threads
+ * that each had a part of what they need would wait for each other, so one waits at a time.
+ */
+int pool_wait_take_turn(struct pool_wait *wait, struct shmbuf_pool *pool, uint64_t total);
 
 /*
  * Outside such a wait, an allocation at the budget waits a few seconds for the GPU. A caller that

@@ -74,7 +74,7 @@ void block_begin_loan(struct shmbuf_buffer *buffer)
 	latch_unlock(&buffer->pool->lock);
 }
 
-MESSAGE_PATH void block_end_loan(struct shmbuf_buffer *buffer, bool in_doubt)
+static void end_hold(struct shmbuf_buffer *buffer, bool in_doubt, bool of_handles)
 {
 	struct block *block = (struct block *)buffer;
 	struct shmbuf_pool *pool = buffer->pool;
@@ -87,7 +87,10 @@ MESSAGE_PATH void block_end_loan(struct shmbuf_buffer *buffer, bool in_doubt)
 	}
 	if (unlikely(!pool->upkeep_due))
 		pool_schedule_upkeep(pool);
-	if (--block->holds == 0) {
+	if (--block->holds) {
+		slab->segment->lent_only += of_handles ? block->extent.size : 0;
+	} else {
+		slab->segment->lent_only -= of_handles ? 0 : block->extent.size;
 		status_hide(buffer->record);
 		heap_free(&pool->heap, block);
 	}
@@ -96,6 +99,17 @@ MESSAGE_PATH void block_end_loan(struct shmbuf_buffer *buffer, bool in_doubt)
 		pool_shrink_and_unlock(pool, pool->options.cache_limit, ANY_CLASS);
 	else
 		latch_unlock(&pool->lock);
+}
+
+MESSAGE_PATH void block_end_loan(struct shmbuf_buffer *buffer, bool in_doubt)
+{
+	end_hold(buffer, in_doubt, false);
+}
+
+/* All of a block's handles together are one hold on it, as each loan is. */
+MESSAGE_PATH static void finish_handles(struct shmbuf_buffer *buffer, bool in_doubt)
+{
+	end_hold(buffer, in_doubt, true);
 }
 
 /* ---- Growing ---- */
@@ -196,7 +210,16 @@ static void read_stats(struct shmbuf_pool *pool, struct shmbuf_pool_stats *stats
 	latch_unlock(&pool->lock);
 }
 
-/* What is out of the pool's reach. */
+static uint64_t remnant_bytes(struct shmbuf_pool *pool)
+{
+	latch_lock(&pool->lock);
+	uint64_t bytes = pool->remnant_bytes;
+
+	latch_unlock(&pool->lock);
+	return bytes;
+}
+
+/* In live blocks and in remnants. */
 static uint64_t live_bytes(struct shmbuf_pool *pool)
 {
 	latch_lock(&pool->lock);
@@ -206,18 +229,33 @@ static uint64_t live_bytes(struct shmbuf_pool *pool)
 	return bytes;
 }
 
-static uint64_t bytes_with_handles(struct shmbuf_pool *pool)
+struct own_use {
+	uint64_t held; /* in blocks with handles, except copies that other threads are sending */
+	uint64_t unusable; /* the rest of their segments, where those are of another size class */
+};
+
+static struct own_use measure_own_use(struct shmbuf_pool *pool, uint64_t size)
 {
+	struct own_use use = { 0 };
 	struct slab *slab;
-	uint64_t bytes = 0;
 
 	latch_lock(&pool->lock);
-	TAILQ_FOREACH(slab, &pool->heap.slabs, all)
-		for (struct block *block = slab->first; block; block = block->after)
-			if (block->holds && !block_has_no_handle(&block->buffer))
-				bytes += block->extent.size;
+	TAILQ_FOREACH(slab, &pool->heap.slabs, all) {
+		uint64_t held = 0;
+
+		for (struct block *block = slab->first; block; block = block->after) {
+			const void *sender = block->buffer.sender;
+
+			if (block->holds && !block_has_no_handle(&block->buffer) &&
+			    (!sender || sender == __builtin_thread_pointer()))
+				held += block->extent.size;
+		}
+		use.held += held;
+		if (held && !slab->retired && slab->size_class != size_class_of(size))
+			use.unusable += slab->segment->identity.size - held;
+	}
 	latch_unlock(&pool->lock);
-	return bytes;
+	return use;
 }
 
 /* What a shortage can wait for. */
@@ -239,12 +277,15 @@ static struct prospect explain_shortage(struct shmbuf_pool *pool, uint64_t size)
 	char cause[256], holders[512] = "";
 	FILE *text = fmemopen(holders, sizeof(holders) - 1, "w");
 	uint64_t own_loans = 0, forked = forks_waiting_bytes(pool);
-	uint64_t fenced = fence_waiting_bytes(pool);
+	uint64_t fenced = fence_waiting_bytes(pool), remnants = remnant_bytes(pool);
 
 	snprintf(cause, sizeof(cause), "%s", shmbuf_last_error());
 	if (text) {
 		if (forked)
 			fprintf(text, ", %s with forked children", format_size(forked).text);
+		if (remnants)
+			fprintf(text, ", %s that a dead peer's child or a pin keeps alive",
+				format_size(remnants).text);
 		if (fenced)
 			fprintf(text, ", %s released behind queued GPU work",
 				format_size(fenced).text);
@@ -253,7 +294,8 @@ static struct prospect explain_shortage(struct shmbuf_pool *pool, uint64_t size)
 	}
 	read_stats(pool, &stats);
 
-	uint64_t held = bytes_with_handles(pool);
+	struct own_use use = measure_own_use(pool, size);
+	uint64_t held = use.held;
 
 	error_record(
 		"pool '%s' cannot allocate %s: %s. It has %s: %s idle, %s retired, %s with this "
@@ -267,14 +309,15 @@ static struct prospect explain_shortage(struct shmbuf_pool *pool, uint64_t size)
 	uint64_t kept = held + own_loans;
 
 	/* Some of `kept` may be the mirrors of fenced buffers. */
-	if (round_up(kept - MIN(held, fenced) + size, HUGE_PAGE) > stats.budget)
+	if (round_up(kept - MIN(held, fenced) + (fenced ? 0 : use.unusable) + size, HUGE_PAGE) >
+	    stats.budget)
 		return (struct prospect){ false };
 	return (struct prospect){ on_its_way || live_bytes(pool) > kept,
 				  on_its_way ? FENCE_WAIT_SECONDS
 					     : unmapping * UNMAP_WAIT_SECONDS };
 }
 
-static int alloc_at_any_cost(struct shmbuf_pool *pool, uint64_t size, struct block **out)
+static int reclaim_and_alloc(struct shmbuf_pool *pool, uint64_t size, struct block **out)
 {
 	pools_reclaim();
 	pool_release_retired(pool);
@@ -308,7 +351,7 @@ SLOW_PATH static int alloc_slowly(struct shmbuf_pool *pool, uint64_t size, struc
 		uint32_t drops = segments_dropped;
 		bool awaited = awaits_cleanup(pool) || fence_waiting_bytes(pool);
 
-		err = alloc_at_any_cost(pool, size, out);
+		err = reclaim_and_alloc(pool, size, out);
 		if (err != -ENOMEM)
 			break;
 
@@ -337,8 +380,33 @@ void pool_wait_begin(struct pool_wait *wait)
 	thread_wait = wait;
 }
 
-void pool_wait_end(void)
+int pool_wait_take_turn(struct pool_wait *wait, struct shmbuf_pool *pool, uint64_t total)
 {
+	void *self = __builtin_thread_pointer();
+	int64_t start_ns = 0;
+
+	if (total > pool->options.budget)
+		return fail_within(-ENOMEM, "the message needs %s", format_size(total).text);
+	for (;;) {
+		void *waiter = NULL;
+
+		if (atomic_compare_exchange_strong(&pool->waiter, &waiter, self))
+			wait->turn = pool;
+		/* A signal handler may send while its own thread has the turn. */
+		if (!waiter || waiter == self)
+			return 0;
+
+		int err = sleep_for_memory(wait, &start_ns);
+
+		if (err)
+			return err;
+	}
+}
+
+void pool_wait_end(struct pool_wait *wait)
+{
+	if (wait->turn)
+		wait->turn->waiter = NULL;
 	thread_wait = NULL;
 }
 
@@ -378,7 +446,8 @@ int shmbuf_pool_alloc(struct shmbuf_pool *pool, uint64_t size, struct shmbuf_buf
 	struct shmbuf_buffer *buffer = &block->buffer;
 
 	buffer->pool = pool;
-	buffer->finish = block_end_loan; /* all its handles together count as one loan */
+	buffer->finish = finish_handles;
+	atomic_store_explicit(&buffer->sender, NULL, memory_order_relaxed);
 	buffer_start(buffer, block->slab->segment, size, ROLE_HELD);
 	*out = buffer;
 	return 0;

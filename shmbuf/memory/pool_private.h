@@ -12,6 +12,7 @@ struct shmbuf_pool {
 	_Atomic bool destroyed;
 	bool expires; /* idle memory goes back */
 	bool upkeep_due;
+	void *_Atomic waiter; /* the thread whose turn it is to wait for memory */
 	struct heap heap;
 	struct remnant *remnants;
 	uint64_t remnant_bytes;

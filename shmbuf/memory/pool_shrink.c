@@ -207,6 +207,21 @@ void pool_drop_surplus(struct shmbuf_pool *pool, uint64_t wanted)
 	pool_shrink_and_unlock(pool, heap->cached - MIN(heap->cached, surplus), ANY_CLASS);
 }
 
+void block_shrink_segment(struct shmbuf_buffer *buffer)
+{
+	struct shmbuf_pool *pool = buffer->pool;
+	struct slab *slab = ((struct block *)buffer)->slab;
+	const struct segment *segment = slab->segment;
+
+	latch_lock(&pool->lock);
+	if (!slab->retired && is_pageable(segment) && segment->identity.size <= HUGE_PAGE &&
+	    segment->live < segment->identity.size / 4) {
+		heap_retire(&pool->heap, slab);
+		heap_release_holes(&pool->heap, slab);
+	}
+	latch_unlock(&pool->lock);
+}
+
 void pool_release_retired(struct shmbuf_pool *pool)
 {
 	struct slab *slab;

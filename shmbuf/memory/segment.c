@@ -22,7 +22,7 @@ ON_FORK_CHILD(unmap_unused_segments)
 	struct segment *segment;
 
 	LIST_FOREACH(segment, &segments, all) {
-		if (segment->live)
+		if (segment->live > segment->lent_only)
 			status_note_inherited();
 		else if (segment->device == SHMBUF_CPU)
 			munmap(segment->data, segment->identity.size);

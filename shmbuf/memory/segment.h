@@ -31,7 +31,8 @@ struct segment {
 	_Atomic bool pinned;	     /* registered with CUDA in this process */
 	_Atomic bool pinned_by_peer; /* of this process's own: a borrower has said so */
 	uint64_t live;		     /* bytes in blocks that are out; guarded by its pool or link */
-	void *gpu_state;	     /* cudadrv's */
+	uint64_t lent_only; /* those of them, in a pool, to which this process has no handle */
+	void *gpu_state;    /* cudadrv's */
 	struct status_record *record;
 	LIST_ENTRY(segment) all;
 	struct cleanup cleanup;

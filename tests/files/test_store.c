@@ -261,7 +261,7 @@ static void fill_the_directory(void *context)
 
 	assert_ok(shmbuf_store_put("model", &old, NULL));
 	assert_ok(shmbuf_store_get_info(&before));
-	assert_fails(shmbuf_store_put("model", &new, NULL), ENOSPC, "is full");
+	assert_fails(shmbuf_store_put("model", &new, NULL), ENOSPC, "is free, and the entry needs");
 	assert_entry_holds("model", &old);
 	assert_int_equal(count_files(store), 1);
 	assert_ok(shmbuf_store_get_info(&after));

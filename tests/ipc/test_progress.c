@@ -3,6 +3,7 @@
 
 #include <glob.h>
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -281,6 +282,103 @@ TEST(at_the_budget_a_send_waits_for_what_can_come_back)
 	child_join(peer);
 }
 
+static int send_copies(struct shmbuf_channel *channel, size_t count, int64_t bytes)
+{
+	static const char *const names[] = { "a", "b", "c", "d", "e" };
+	static char zeros[4 * MIB];
+	struct shmbuf_entry entries[5];
+
+	for (size_t i = 0; i < count; i++) {
+		entries[i].name = names[i];
+		shmbuf_tensor_wrap(&entries[i].tensor, zeros, SHMBUF_UINT8, 1, &bytes);
+	}
+	return shmbuf_channel_send(channel, &(struct shmbuf_message){ entries, count }, NULL,
+				   PATIENCE);
+}
+
+static void *send_from_a_thread(void *channel)
+{
+	for (int i = 0; i < 5; i++)
+		if (send_copies(channel, 3, 4 * MIB))
+			return NULL;
+	return channel;
+}
+
+TEST(threads_take_turns_at_the_budget)
+{
+	struct shmbuf_channel *listener = listen_fresh(&(options){ .pool = pool });
+	pid_t peer = child_start(receive_when_told, NULL);
+	pthread_t threads[4];
+	void *result;
+
+	for (size_t i = 0; i < 4; i++)
+		assert_int_equal(pthread_create(&threads[i], NULL, send_from_a_thread, listener),
+				 0);
+	gate_signal(&to_child);
+	for (size_t i = 0; i < 4; i++) {
+		assert_int_equal(pthread_join(threads[i], &result), 0);
+		assert_non_null(result);
+	}
+	shmbuf_channel_close(listener);
+	child_join(peer);
+}
+
+TEST(a_send_does_not_wait_for_memory_that_could_never_be_enough)
+{
+	struct shmbuf_channel *listener = listen_fresh(&(options){ .pool = pool });
+	pid_t peer = child_start(receive_when_told, NULL);
+	struct shmbuf_buffer *small;
+
+	assert_ok(send_copy(listener, 2 * MIB, PATIENCE));
+	assert_fails(send_copies(listener, 5, 4 * MIB), ENOMEM, "the message needs 20 MiB");
+	assert_ok(shmbuf_pool_alloc(pool, 1, &small));
+	assert_fails(send_copy(listener, 15 * MIB, PATIENCE), ENOMEM, "256 B with this process");
+	shmbuf_buffer_unref(small);
+	child_kill(peer);
+	shmbuf_channel_close(listener);
+}
+
+static void send_one_and_exit(void *unused)
+{
+	struct shmbuf_channel *channel = connect_to_current(NULL);
+
+	(void)unused;
+	send_numbered(channel, 4, 256);
+	shmbuf_channel_close(channel);
+}
+
+TEST(a_sender_that_has_exited_costs_its_messages)
+{
+	struct shmbuf_channel *listener = listen_fresh(NULL);
+	struct shmbuf_message held;
+
+	shmbuf_pool_trim(NULL);
+
+	int64_t before = resident_bytes(getpid());
+
+	child_join(child_start(send_one_and_exit, NULL));
+	assert_ok(shmbuf_channel_recv(listener, &held, PATIENCE));
+	assert_int_equal(number_of(&held), 4);
+	assert_true(resident_bytes(getpid()) - before <= getpagesize());
+	shmbuf_message_release(&held);
+	shmbuf_channel_close(listener);
+}
+
+TEST(a_worker_that_is_forked_later_does_not_keep_what_a_killed_one_had)
+{
+	struct shmbuf_channel *listener = listen_fresh(&(options){ .pool = pool });
+	pid_t first = child_start(receive_when_told, NULL);
+
+	assert_ok(send_copy(listener, 10 * MIB, PATIENCE));
+
+	pid_t second = child_start(receive_when_told, NULL);
+
+	child_kill(first);
+	assert_eventually(stats_of(pool).size == 0);
+	child_kill(second);
+	shmbuf_channel_close(listener);
+}
+
 TEST(a_send_does_not_wait_for_memory_that_its_own_process_has)
 {
 	struct shmbuf_channel *listener = listen_fresh(NULL);
@@ -420,6 +518,10 @@ int main(void)
 		WITH_POOL(a_short_connection_costs_its_messages),
 		WITH_POOL(forking_again_and_again_costs_nothing_once_the_children_have_gone),
 		WITH_POOL(at_the_budget_a_send_waits_for_what_can_come_back),
+		WITH_POOL(threads_take_turns_at_the_budget),
+		WITH_POOL(a_send_does_not_wait_for_memory_that_could_never_be_enough),
+		WITH_POOL(a_sender_that_has_exited_costs_its_messages),
+		WITH_POOL(a_worker_that_is_forked_later_does_not_keep_what_a_killed_one_had),
 		WITH_POOL(a_send_does_not_wait_for_memory_that_its_own_process_has),
 		WITH_POOL(an_event_loop_waits_for_room_and_for_memory),
 		WITH_POOL(a_busy_worker_is_given_one_job_ahead_and_a_late_one_the_next),
