@@ -184,9 +184,15 @@ static int refresh(struct mirror *mirror, int device, shmbuf_stream stream)
 	if (!to.shape[0])
 		return 0;
 
-	int err = device == SHMBUF_CPU ? gpu_begin(&call, source, device_gpu(source)->own_stream)
-				       : gpu_begin(&call, device, stream);
+	/* Without direct access, the source is read on its own GPU's default stream. */
+	int err = device == SHMBUF_CPU || source == SHMBUF_CPU
+			  ? 0
+			  : shmbuf_cuda_stream_wait(source, NULL, device, stream);
 
+	if (!err)
+		err = device == SHMBUF_CPU
+			      ? gpu_begin(&call, source, device_gpu(source)->own_stream)
+			      : gpu_begin(&call, device, stream);
 	if (err)
 		return err;
 

@@ -271,6 +271,19 @@ static void a_stream_that_is_ours_or_given_again_is_waited_for_alone(void)
 	gate_open(&gate);
 }
 
+static void a_copy_between_mirrors_waits_for_the_writers_stream(void)
+{
+	struct shmbuf_tensor view, host = written_on_a_gpu(&view);
+	shmbuf_stream stream = new_stream(GPU0);
+
+	acquire(&host, GPU1, SHMBUF_ACCESS_READ, NULL, 0, 0);
+	view = acquire(&host, GPU0, SHMBUF_ACCESS_WRITE, stream, 0, 0);
+	stream_delay(GPU0, stream);
+	write_ramp(&view, 3, stream);
+	view = acquire(&host, GPU1, SHMBUF_ACCESS_READ, NULL, 0, 0);
+	assert_true(holds_ramp(&view, 3, NULL));
+}
+
 static void any_order_of_acquires_sees_the_last_write(void)
 {
 	struct shmbuf_tensor host = ramp_on(SHMBUF_CPU, COUNT, 0), view;
@@ -333,6 +346,8 @@ int main(void)
 		ON_MACHINE(a_stream_that_is_ours_or_given_again_is_waited_for_alone, .gpus = 1),
 		ON_MACHINE(any_order_of_acquires_sees_the_last_write, .gpus = 2),
 		ON_MACHINE(any_order_of_acquires_sees_the_last_write, .gpus = 2, .peers = "absent"),
+		ON_MACHINE(a_copy_between_mirrors_waits_for_the_writers_stream, .gpus = 2,
+			   .peers = "absent"),
 		ON_MACHINE(what_cannot_be_mirrored_is_refused, .gpus = 1),
 	};
 
