@@ -112,7 +112,8 @@ struct shmbuf_status_queue_wait {
 enum shmbuf_shared_kind {
 	SHMBUF_SHARED_SEGMENT = 0, /* inherited through a fork, or `removed` */
 	SHMBUF_SHARED_QUEUE = 1,
-	SHMBUF_SHARED_ENTRY = 2, /* of the named store */
+	SHMBUF_SHARED_ENTRY = 2,   /* of the named store */
+	SHMBUF_SHARED_DATASET = 3, /* Python's SharedList, or the cache of a CachedDataset */
 };
 
 /** Other shared memory that the process maps or has open. One file may be listed several times. */
@@ -121,7 +122,7 @@ struct shmbuf_status_file {
 	int fd;	       /* -1 for a mapping */
 	uint64_t id;   /* its inode */
 	uint64_t size; /* in memory if it is open, else up to the end of the mapping */
-	char *path;    /* of an entry, else NULL */
+	char *path;    /* of an entry; a dataset's "list:NAME" or "cache:NAME"; else NULL */
 	/*
 	 * An entry that has been removed or replaced; or a segment that counts in the `dropped` of
 	 * one of the process's pools, and which the process only watches through `fd`.

@@ -6,6 +6,7 @@
 #include "shmbuf/base/process.h"
 #include "shmbuf/base/user.h"
 #include "shmbuf/base/util.h"
+#include "shmbuf/status/layout.h"
 
 #include <dirent.h>
 #include <fcntl.h>

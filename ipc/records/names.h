@@ -8,7 +8,6 @@
 
 #include "ipc/common/rendezvous.h"
 
-#define RECORDS_NAME "shmbuf-records"
 #define LONGEST_TABLE_NAME 199
 
 struct table_name {

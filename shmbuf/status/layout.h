@@ -20,6 +20,7 @@
 #define QUEUE_NAME                                                                                 \
 	"shmbuf-queue" /* has no owner; those who have it are found by its descriptor              \
 			*/
+#define RECORDS_NAME "shmbuf-records"		  /* found likewise; ":KEY:KIND:NAME" follows */
 #define STATUS_MAGIC UINT64_C(0x5441545346554253) /* "SBUFSTAT" */
 #define STATUS_VERSION 2
 #define STATUS_RECORD_SIZE 256

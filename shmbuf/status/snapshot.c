@@ -186,9 +186,35 @@ static int add_file(struct scan *scan, struct shmbuf_status_file file)
 	return 0;
 }
 
+static bool cut_suffix(char *text, const char *suffix)
+{
+	size_t length = strlen(text), kept = length - MIN(length, strlen(suffix));
+
+	if (strcmp(text + kept, suffix) != 0)
+		return false;
+	text[kept] = '\0';
+	return true;
+}
+
+/* `name` is what follows RECORDS_NAME and its colon in the descriptor's target. */
+static int add_dataset(struct scan *scan, int folder, const char *number, char *name)
+{
+	const char *key_end = strchr(name, ':');
+	struct stat info;
+
+	if (!key_end || !cut_suffix(name, DELETED) || fstatat(folder, number, &info, 0))
+		return 0;
+
+	struct shmbuf_status_file file = { SHMBUF_SHARED_DATASET, atoi(number), info.st_ino,
+					   info.st_blocks * S_BLKSIZE, strdup(key_end + 1) };
+
+	return file.path ? add_file(scan, file) : -ENOMEM;
+}
+
 static int read_descriptor(struct scan *scan, int folder, const char *number)
 {
-	char target[64] = "";
+	static const char records[] = "/memfd:" RECORDS_NAME ":";
+	char target[288] = "";
 	struct stat info;
 
 	if (readlinkat(folder, number, target, sizeof(target) - 1) < 0)
@@ -199,6 +225,8 @@ static int read_descriptor(struct scan *scan, int folder, const char *number)
 		return add_file(scan, (struct shmbuf_status_file){ SHMBUF_SHARED_QUEUE,
 								   atoi(number), info.st_ino,
 								   info.st_blocks * S_BLKSIZE });
+	if (!strncmp(target, records, strlen(records)))
+		return add_dataset(scan, folder, number, target + strlen(records));
 
 	bool is_segment = !strcmp(target, MEMFD(SEGMENT_NAME));
 
@@ -240,16 +268,6 @@ static int read_descriptors(struct scan *scan)
 	return err ? err : count;
 }
 
-static bool cut_suffix(char *text, const char *suffix)
-{
-	size_t length = strlen(text), kept = length - MIN(length, strlen(suffix));
-
-	if (strcmp(text + kept, suffix) != 0)
-		return false;
-	text[kept] = '\0';
-	return true;
-}
-
 static int read_mapping(struct scan *scan, char *line)
 {
 	struct shmbuf_status_file file = { .fd = -1 };
@@ -269,7 +287,7 @@ static int read_mapping(struct scan *scan, char *line)
 		return add_file(scan, file);
 	file.kind = SHMBUF_SHARED_ENTRY;
 	file.removed = cut_suffix(path, DELETED);
-	if (strcmp(strrchr(path, '.') ?: "", ".shmbuf") != 0)
+	if (strcmp(strrchr(path, '.') ?: "", ".shmbuf") != 0 || strstr(path, RECORDS_NAME ":"))
 		return 0;
 	file.path = strdup(path);
 	return file.path ? add_file(scan, file) : -ENOMEM;

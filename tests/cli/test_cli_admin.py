@@ -65,7 +65,7 @@ def test_ls_agrees_with_the_pool_and_names_the_holders(cli, lent, stopped):
     assert (channel["role"], channel["peers"], channel["queued_in"]) == ("listens", 1, 1)
     assert report["totals"]["host"] == sum(
         row["size"]
-        for section in ("pools", "orphans", "queues")
+        for section in ("pools", "orphans", "queues", "datasets")
         for row in report[section]
         if row.get("device", "cpu") == "cpu"
     )

@@ -143,6 +143,8 @@ static int inspect_process(struct inspection *inspection)
 	put(report, "segments",
 	    describe_each(survey, SHMBUF_SHARED_SEGMENT, filter, describe_segment_fully));
 	put(report, "queues", describe_each(survey, SHMBUF_SHARED_QUEUE, filter, describe_queue));
+	put(report, "datasets",
+	    describe_each(survey, SHMBUF_SHARED_DATASET, filter, describe_dataset));
 	put(report, "entries",
 	    describe_each(survey, SHMBUF_SHARED_ENTRY, filter, describe_mapped_entry));
 	put(report, "groups", describe_groups(survey, filter));
@@ -526,8 +528,8 @@ static void print_report(const struct request *request, const json_t *report)
 	print_fields(fields, report);
 	if (json_object_get(report, "map"))
 		printf("%-15s " BLOCK_MAP_LEGEND "\n", "");
-	print_sections(stdout, report, "pools segments blocks queues entries channels links groups",
-		       0);
+	print_sections(stdout, report,
+		       "pools segments blocks queues datasets entries channels links groups", 0);
 	if (json_object_get(report, "messages"))
 		puts("\nOnly the first message is shown.");
 	print_sections(stdout, report,

@@ -22,7 +22,8 @@ static json_t *add_up(const struct survey *survey, const json_t *report)
 	const json_t *pools = json_object_get(report, "pools");
 	const json_t *queues = json_object_get(report, "queues");
 	uint64_t queued = sum_of(queues, "size");
-	uint64_t host = queued, gpu = sum_of(queues, "gpu_in_no_process");
+	uint64_t datasets = sum_of(json_object_get(report, "datasets"), "size");
+	uint64_t host = queued + datasets, gpu = sum_of(queues, "gpu_in_no_process");
 	json_t *totals = json_object();
 
 	add_by_device(pools, &host, &gpu);
@@ -35,6 +36,7 @@ static json_t *add_up(const struct survey *survey, const json_t *report)
 	put(totals, "retired", json_amount(sum_of(pools, "retired")));
 	put(totals, "orphaned", json_amount(sum_of(json_object_get(report, "orphans"), "size")));
 	put(totals, "queues", json_amount(queued));
+	put(totals, "datasets", json_amount(datasets));
 	put(totals, "denied_processes", json_amount(survey->all.denied));
 	return totals;
 }
@@ -50,6 +52,8 @@ static json_t *describe_all(const struct survey *survey, const struct filter *fi
 	put(report, "dropped",
 	    describe_each(survey, SHMBUF_SHARED_SEGMENT, filter, describe_dropped));
 	put(report, "queues", describe_each(survey, SHMBUF_SHARED_QUEUE, filter, describe_queue));
+	put(report, "datasets",
+	    describe_each(survey, SHMBUF_SHARED_DATASET, filter, describe_dataset));
 	put(report, "entries", describe_entries(survey, filter, notes));
 	put(report, "channels", describe_channels(survey, filter));
 	put(report, "groups", describe_groups(survey, filter));
@@ -68,10 +72,10 @@ static void print_report(const json_t *report)
 	       counted(processes, "process").text, processes == 1 ? "s" : "",
 	       size_text(amount_at(totals, "host")).text, size_text(amount_at(totals, "gpu")).text,
 	       size_text(amount_at(totals, "stored")).text);
-	print_sections(
-		stdout, report,
-		"processes pools dropped orphans queues entries channels groups stalls not_seen",
-		0);
+	print_sections(stdout, report,
+		       "processes pools dropped orphans queues datasets entries channels "
+		       "groups stalls not_seen",
+		       0);
 }
 
 static int run_ls(const struct request *request)
@@ -101,9 +105,9 @@ const struct command ls_command = {
 	.operands = "",
 	.summary = "show who holds shared memory, and what has stalled",
 	.description =
-		"Lists every process, pool, queue, channel, group and stored entry that you may see, "
-		"the largest first, and says what you may not. It reads /proc, so it works on "
-		"stopped processes, and disturbs none.\n"
+		"Lists every process, pool, queue, dataset, channel, group and stored entry that you "
+		"may see, the largest first, and says what you may not. It reads /proc, so it works "
+		"on stopped processes, and disturbs none.\n"
 		"A process OWNS the segments of its pools. It HOLDS the buffers that it has in "
 		"hand, whether its own or those that it BORROWS, and the segments that it KEEPS "
 		"ALIVE after their owner has let go. In a pool, LIVE bytes are in someone's hands or "
@@ -116,7 +120,7 @@ const struct command ls_command = {
 		{ OPTION_PID, "only this process" },
 		{ OPTION_USER, "only the processes and entries of this user, by name or number" },
 		{ OPTION_NAME, "only what has this name, or matches this shell pattern: a process, "
-			       "pool, channel, group, queue or entry" },
+			       "pool, channel, group, queue, dataset or entry" },
 		{ OPTION_JSON, "print one JSON object" },
 		{ OPTION_PROMETHEUS, "print metrics for a textfile collector" },
 	},

@@ -33,6 +33,9 @@ bool filter_takes_process(const struct filter *filter, const struct shmbuf_statu
 	FOR_EACH(file, process->files)
 		taken |= filter_takes(filter, process,
 				      memory_name(&(struct memory){ file->kind, file->id }).text);
+	FOR_EACH(file, process->files)
+		if (file->kind == SHMBUF_SHARED_DATASET)
+			taken |= filter_takes(filter, process, dataset_name(file));
 	return taken;
 }
 

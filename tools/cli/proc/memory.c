@@ -266,6 +266,28 @@ json_t *describe_dropped(const struct survey *survey, const struct memory *memor
 	return memory->dropped_by ? describe_segment(survey, memory) : NULL;
 }
 
+const char *dataset_name(const struct shmbuf_status_file *file)
+{
+	const char *colon = strchr(file->path, ':');
+
+	return colon ? colon + 1 : "";
+}
+
+json_t *describe_dataset(const struct survey *survey, const struct memory *memory)
+{
+	const struct shmbuf_status_file *file = memory->holds.items->file;
+	json_t *row = json_object();
+
+	(void)survey;
+	put(row, "id", json_string(memory_name(memory).text));
+	put(row, "name", *dataset_name(file) ? json_text(dataset_name(file)) : json_null());
+	put(row, "type",
+	    json_string(starts_with(file->path, "list:") ? "SharedList" : "CachedDataset"));
+	put(row, "size", json_amount(memory->size));
+	put(row, "kept_alive_by", describe_keepers(memory));
+	return row;
+}
+
 json_t *describe_each(const struct survey *survey, enum shmbuf_shared_kind kind,
 		      const struct filter *filter, memory_row *describe)
 {

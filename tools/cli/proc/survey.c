@@ -254,8 +254,11 @@ bool has_channel(const struct shmbuf_status *process, const char *name)
 
 struct short_text memory_name(const struct memory *memory)
 {
-	return short_format("%s:%" PRIu64,
-			    memory->kind == SHMBUF_SHARED_QUEUE ? "queue" : "segment", memory->id);
+	const char *kind = memory->kind == SHMBUF_SHARED_QUEUE	   ? "queue"
+			   : memory->kind == SHMBUF_SHARED_DATASET ? "dataset"
+								   : "segment";
+
+	return short_format("%s:%" PRIu64, kind, memory->id);
 }
 
 int memory_open(const struct memory *memory)

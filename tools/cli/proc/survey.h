@@ -145,12 +145,16 @@ json_t *describe_pools(const struct survey *survey, const struct filter *filter)
 typedef json_t *memory_row(const struct survey *survey, const struct memory *memory);
 
 memory_row describe_segment;
+memory_row describe_dataset;
 memory_row describe_orphan;  /* a segment that no visible pool counts any more */
 memory_row describe_dropped; /* one that its pool counts only until its keepers let go */
 
 /* The rows of all the memory of one kind, the largest first. */
 json_t *describe_each(const struct survey *survey, enum shmbuf_shared_kind kind,
 		      const struct filter *filter, memory_row *describe);
+
+/* Empty if it has none. */
+const char *dataset_name(const struct shmbuf_status_file *file);
 
 /* Each process that keeps it alive, once. */
 json_t *describe_keepers(const struct memory *memory);
