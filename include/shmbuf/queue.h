@@ -100,8 +100,10 @@ SHMBUF_API int shmbuf_queue_put_with(struct shmbuf_queue *queue,
 SHMBUF_API int shmbuf_queue_get(struct shmbuf_queue *queue, struct shmbuf_message *out,
 				double timeout);
 
-/** For a consumer that cannot handle what it took: a put that ignores `max_items`, and never waits
- * for memory. */
+/**
+ * For a consumer that cannot handle what it took: a put that ignores `max_items` and the budget,
+ * and never waits.
+ */
 SHMBUF_API int shmbuf_queue_requeue(struct shmbuf_queue *queue,
 				    const struct shmbuf_message *message);
 

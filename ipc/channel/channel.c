@@ -350,7 +350,7 @@ static void end_stream(struct shmbuf_channel *channel, bool abort)
 {
 	if (!channel || is_inherited(channel->fork_stamp))
 		return;
-	fence_collect(false);
+	fence_collect();
 	channel_lock(channel);
 	wait_for_gpu(channel);
 	if (!channel->shut_down) {
@@ -371,7 +371,7 @@ static void end_stream(struct shmbuf_channel *channel, bool abort)
 	}
 	/* A thread that the shutdown has woken may free the channel as soon as it is unlocked. */
 	channel_unlock(channel);
-	fence_collect(false);
+	fence_collect();
 }
 
 void shmbuf_channel_shutdown(struct shmbuf_channel *channel)

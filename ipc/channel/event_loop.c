@@ -62,7 +62,7 @@ static int prepare_poll(struct shmbuf_channel *channel)
 
 int shmbuf_channel_prepare_poll(struct shmbuf_channel *channel)
 {
-	fence_collect(false);
+	fence_collect();
 
 	int result = channel_enter(channel);
 

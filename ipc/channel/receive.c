@@ -124,7 +124,7 @@ static int try_receive(struct shmbuf_channel *channel, void *out)
 
 int shmbuf_channel_recv(struct shmbuf_channel *channel, struct shmbuf_message *out, double timeout)
 {
-	fence_collect(false);
+	fence_collect();
 
 	int err = channel_enter(channel);
 

@@ -148,7 +148,7 @@ static int pause_unlocked(struct shmbuf_channel *channel, struct wait *wait)
 		check_gpus(channel);
 	channel_unlock(channel);
 	if (wait->why == WAITING_FOR_MESSAGE)
-		fence_collect(false);
+		fence_collect();
 
 	int err = check_interrupt();
 

@@ -34,7 +34,7 @@ int call_begin(struct call *call, struct shmbuf_group *group, enum collective co
 	group->record->rank.calls++;
 	atomic_store_explicit(&group->last_caller, __builtin_thread_pointer(),
 			      memory_order_relaxed);
-	fence_collect(false);
+	fence_collect();
 	*call = (struct call){ .group = group,
 			       .timeout = timeout,
 			       .signature = { .collective = collective, .scale = 1 } };

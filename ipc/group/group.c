@@ -99,7 +99,7 @@ void shmbuf_group_close(struct shmbuf_group *group)
 	shmbuf_buffer_unref(group->control_buffer);
 	free(group->views);
 	free(group);
-	fence_collect(false);
+	fence_collect();
 }
 
 int shmbuf_group_rank(const struct shmbuf_group *group)

@@ -32,7 +32,7 @@ void member_sweep(struct member *member)
 {
 	import_table_sweep(&member->imports, imported_segment_free, NULL);
 	if (!on_progress_thread())
-		fence_collect(false);
+		fence_collect();
 }
 
 /* Pairs with the releases in group_leave() and leave(). */

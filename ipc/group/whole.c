@@ -25,40 +25,40 @@ static bool reads_gpu_memory(const struct call *call)
 	return call->flags_of_all & FLAG_ON_GPU && !call->group->gpus_hidden;
 }
 
-/* Replace `shown` by a copy, unless the peers can read it as it is. */
-static int make_visible(struct call *call, struct shmbuf_tensor *shown, bool snapshot)
+/* Replace `exported` by a copy, unless the peers can read it as it is. */
+static int make_visible(struct call *call, struct shmbuf_tensor *exported, bool snapshot)
 {
-	const struct shmbuf_tensor given = *shown;
+	const struct shmbuf_tensor given = *exported;
 	int device = reads_gpu_memory(call) ? given.device : SHMBUF_CPU;
 
 	if (!snapshot && given.device == device && tensor_is_shareable(&given))
 		return 0;
 
-	int err = tensor_clone_to(shown, &given, device, call->stream);
+	int err = tensor_clone_to(exported, &given, device, call->stream);
 
 	/* The GPU may be full, or unable to share memory. */
 	if (err && device != SHMBUF_CPU)
-		err = tensor_clone_to(shown, &given, SHMBUF_CPU, call->stream);
+		err = tensor_clone_to(exported, &given, SHMBUF_CPU, call->stream);
 	if (!err)
-		call_hold(call, shown);
+		call_hold(call, exported);
 	return err;
 }
 
-/* `shown` is NULL on a rank that sends nothing. */
-static int post_location(struct call *call, struct shmbuf_tensor *shown, bool snapshot)
+/* `exported` is NULL on a rank that sends nothing. */
+static int post_location(struct call *call, struct shmbuf_tensor *exported, bool snapshot)
 {
-	struct location location = { .size = shown ? shmbuf_tensor_nbytes(shown) : 0,
-				     .codec = shown ? shown->codec : SHMBUF_RAW };
+	struct location location = { .size = exported ? shmbuf_tensor_nbytes(exported) : 0,
+				     .codec = exported ? exported->codec : SHMBUF_RAW };
 
 	if (location.size) {
-		int err = make_visible(call, shown, snapshot);
+		int err = make_visible(call, exported, snapshot);
 
 		if (!err)
-			err = group_announce(call->group, shown->buffer->segment, call->timeout);
+			err = group_announce(call->group, exported->buffer->segment, call->timeout);
 		if (err)
 			return err;
-		location.serial = shown->buffer->segment->serial;
-		location.offset = (char *)shown->data - shown->buffer->segment->data;
+		location.serial = exported->buffer->segment->serial;
+		location.offset = (char *)exported->data - exported->buffer->segment->data;
 	}
 	next_header(call->group)->location = location;
 	return call_advance(call);

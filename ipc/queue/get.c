@@ -71,7 +71,7 @@ int queue_await_move(struct shmbuf_queue *queue, struct end *end, uint64_t seen,
 	int64_t slice_ns = deadline_slice_ns(&wait->deadline);
 
 	if (queue->root->mailboxes) {
-		fence_collect(false);
+		fence_collect();
 		slice_ns = fence_has_work ? MIN(slice_ns, FENCE_POLL_NS) : slice_ns;
 	}
 	status_queue_wait_begin(&wait->exported, queue->arena->fd,

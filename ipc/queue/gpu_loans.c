@@ -325,7 +325,10 @@ int gpu_lend(struct gpu_put *put, const struct shmbuf_tensor *tensor,
 	put->devices |= UINT64_C(1) << SHMBUF_CUDA_ORDINAL(tensor->device);
 	if (may_lend(tensor))
 		return lend_block(put, state, tensor, ticket);
+	/* The put waits within its own timeout. */
+	pool_allow_gpu_wait(false);
 	err = shmbuf_tensor_clone(&copy, tensor, pool, stream_on(put, tensor->device));
+	pool_allow_gpu_wait(true);
 	if (err)
 		return err == -ENOMEM ? -EDQUOT : err;
 	err = lend_block(put, state, &copy, ticket);

@@ -99,7 +99,7 @@ int queue_enter(struct shmbuf_queue *queue)
 		fork_unblock();
 	}
 	if (queue->root->mailboxes)
-		fence_collect(false);
+		fence_collect();
 	return err;
 }
 

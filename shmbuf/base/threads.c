@@ -9,6 +9,7 @@
 #include <shmbuf/base.h>
 
 #include <sched.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -174,41 +175,44 @@ static void count_own_thread(int change)
 struct start {
 	void *(*body)(void *context);
 	void *context;
+	sem_t begun;
 };
 
-static void *run_counted(void *allocated)
+static void *run_counted(void *argument)
 {
-	struct start start = *(struct start *)allocated;
+	struct start *start = argument;
+	void *(*body)(void *context) = start->body;
+	void *context = start->context;
 
-	free(allocated);
 	count_own_thread(1);
-	start.body(start.context);
+	sem_post(&start->begun);
+	body(context);
 	count_own_thread(-1);
 	return NULL;
 }
 
 bool thread_start(const char *name, void *(*body)(void *context), void *context)
 {
-	struct start *start = malloc(sizeof(*start));
+	struct start start = { body, context };
 	sigset_t all, previous;
 	pthread_t thread;
 
-	if (!start)
-		return false;
-	*start = (struct start){ body, context };
+	sem_init(&start.begun, 0, 0);
 	sigfillset(&all);
 	/* A fault in a task belongs to the program's handler. */
 	sigdelset(&all, SIGSEGV);
 	sigdelset(&all, SIGBUS);
 	pthread_sigmask(SIG_SETMASK, &all, &previous);
 
-	bool started = !pthread_create(&thread, NULL, run_counted, start);
+	bool started = !pthread_create(&thread, NULL, run_counted, &start);
 
+	/* A thread that is starting may hold an allocator's lock, which a fork would leave held. */
+	while (started && sem_wait(&start.begun))
+		continue;
 	pthread_sigmask(SIG_SETMASK, &previous, NULL);
-	if (!started) {
-		free(start);
+	sem_destroy(&start.begun);
+	if (!started)
 		return false;
-	}
 	pthread_setname_np(thread, name);
 	pthread_detach(thread);
 	return true;

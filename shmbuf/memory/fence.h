@@ -23,9 +23,8 @@ void fence_collect_now(void);
  * Record an event for what was deferred, and finish what has passed. Never waits for the GPU. Call
  * it on entering the library, with no lock held, and never from a deleter.
  */
-static inline void fence_collect(bool unused)
+static inline void fence_collect(void)
 {
-	(void)unused;
 	if (atomic_load_explicit(&fence_has_work, memory_order_relaxed))
 		fence_collect_now();
 }

@@ -236,7 +236,7 @@ void pool_release_retired(struct shmbuf_pool *pool)
 void pools_reclaim(void)
 {
 	forks_collect();
-	fence_collect(false);
+	fence_collect();
 	lenders_reclaim();
 }
 

@@ -89,7 +89,7 @@ static void a_server_keeps_nothing_for_the_peers_that_it_has_sent_gpu_tensors(vo
 		shmbuf_tensor_release(&tensor);
 	}
 
-	fence_collect(true);
+	fence_collect();
 	/* The link that stays and the last that went, each in a few pieces. */
 	assert_eventually(count_mappings("shmbuf-link") < 10);
 }
