@@ -69,9 +69,13 @@ static void reclaim(struct loans *loans)
 
 static void poll_loans(struct loans *loans)
 {
-	loans->own->heartbeat++;
+	bool may_return_more = borrowing_has_users(loans);
+
+	/* Otherwise two ends that each miss a return would keep each other waiting for ever. */
+	if (may_return_more)
+		loans->own->heartbeat++;
 	reclaim(loans);
-	if (!lending_has_loans(loans) && !borrowing_has_users(loans)) {
+	if (!lending_has_loans(loans) && !may_return_more) {
 		LIST_REMOVE(loans, drain.entry);
 		loans_free(loans);
 	}

@@ -168,6 +168,22 @@ TEST(a_peer_that_runs_through_the_links_extension_is_followed_within_it)
 	shmbuf_channel_close(listener);
 }
 
+/* Two such ends, each missing a return, would otherwise wait for each other for ever. */
+TEST(a_closed_end_that_only_waits_for_returns_has_no_heartbeat)
+{
+	struct shmbuf_channel *listener = listen_fresh(NULL), *peer = connect_to_current(NULL);
+
+	send_numbered(listener, 1, 1);
+	shmbuf_channel_close(listener);
+
+	uint32_t beat = peer->links[0]->other->heartbeat;
+
+	shmbuf_pool_trim(NULL);
+	assert_int_equal(peer->links[0]->other->heartbeat, beat);
+	assert_int_equal(receive_number(peer), 1);
+	shmbuf_channel_close(peer);
+}
+
 TEST(link_memory_without_its_extension_is_never_extended)
 {
 	int fd = memfd_create_sealed(LINK_NAME, HALVES_SIZE);
@@ -239,6 +255,7 @@ int main(void)
 		cmocka_unit_test(a_peer_that_passes_its_own_socket_as_a_segment_is_dropped),
 		cmocka_unit_test(
 			a_peer_that_runs_through_the_links_extension_is_followed_within_it),
+		cmocka_unit_test(a_closed_end_that_only_waits_for_returns_has_no_heartbeat),
 		cmocka_unit_test(link_memory_without_its_extension_is_never_extended),
 		cmocka_unit_test(a_doorbell_that_leads_to_a_network_is_not_kept),
 		cmocka_unit_test(memory_in_hugetlbfs_is_not_mapped),
