@@ -468,7 +468,7 @@ static PyObject *finish(PyObject *batch, PyObject *pickle)
 		err = write_parts(self, region);
 		done += region.count;
 	}
-	return py_none_or_raise(err);
+	return err ? py_raise(err) : PyLong_FromSize_t(self->part_count - 1);
 }
 
 /* The receiver's place in a message. The meta is this process's copy, but is not trusted. */

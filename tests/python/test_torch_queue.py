@@ -121,6 +121,16 @@ def test_a_tensor_that_was_shared_on_purpose_stays_shared():
     assert (weights.tolist(), counts.tolist()) == ([1] * 4, [0, 1, 1])
 
 
+def test_tensors_arrive_alike_whatever_was_sent_before():
+    items, tensors = Queue(), odd_tensors()
+    for earlier in ([*range(1000)], [torch.ones(1)]):
+        items.put(earlier)
+        items.put((tensors, tensors["scalar"]))
+        _, (twins, scalar) = items.get(), items.get()
+        assert_same(twins, tensors)
+        assert scalar is twins["scalar"]
+
+
 def shared_files():
     """How many files of PyTorch's shared memory this process has open."""
     links = [link.resolve().name for link in Path("/proc/self/fd").iterdir()]

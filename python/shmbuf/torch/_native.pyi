@@ -15,7 +15,9 @@ class PickledBatch:
     def add(self, obj: object, /) -> int | None:
         """Take a plain tensor, a PickleBuffer or a GPU Tensor as the next part; give its number."""
 
-    def finish(self, pickle: bytes, /) -> None: ...
+    def finish(self, pickle: bytes, /) -> int:
+        """Gives the number of other parts."""
+
     def parts(self, copy: bool, /) -> dict[int, Any]: ...
 
 class RawQueue:

@@ -6,6 +6,7 @@ import itertools
 import pickle
 import sys
 import traceback
+import types
 import warnings
 from collections.abc import Callable
 from multiprocessing.reduction import DupFd, ForkingPickler
@@ -37,6 +38,7 @@ _SCALARS = {type(None), bool, int, float, str, bytes}
 _LARGEST_SNAPSHOT = 256 * 2**20
 _SMALLEST_SHARED_IN_BATCH = 256 * 2**10  # a worker copies a smaller tensor sooner than it shares it
 _NEVER = 2**63
+_PICKLE_BYTES_PER_TENSOR = 150  # past this, a persistent_id costs more than it saves
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # A ForkingPickler would copy this table, which takes longer than pickling a batch does.
@@ -190,10 +192,14 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
+_hints = types.SimpleNamespace(mostly_tensors=True)
+
+
 class _Pickler(pickle.Pickler):
     """The batch takes the plain tensors. This reduces the other kinds to plain ones.
 
-    It has no `persistent_id`, which would be called for each number in a list too.
+    A `persistent_id` hands a tensor over in half the time that `reducer_override` takes, but it is
+    called for each number in a list too. So one is set only if the last object was mostly tensors.
     """
 
     batch: PickledBatch
@@ -305,11 +311,9 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    parts: dict[int, Any]
-
     def find_class(self, module: str, name: str) -> Any:
         if name == "_part" and module == __name__:
-            return self.parts.__getitem__
+            return self.persistent_load
         return super().find_class(module, name)
 
 
@@ -336,6 +340,8 @@ def pack(
     pickler = _Pickler(file, _PROTOCOL)
     pickler.batch, pickler.for_queue, pickler.smallest_shared = batch, for_queue, smallest_shared
     pickler.has_mailboxes, pickler.shared_storages, pickler.mailed = bool(storages), {}, {}
+    if _hints.mostly_tensors:
+        pickler.persistent_id = batch.add  # type: ignore[method-assign]
     pickler.dump(obj)
     data = file.getvalue()
     if storages and pickler.mailed:
@@ -348,7 +354,7 @@ def pack(
             reference.owned = False
         else:
             held.append(reference)
-    batch.finish(data)
+    _hints.mostly_tensors = batch.finish(data) * _PICKLE_BYTES_PER_TENSOR > len(data)
     return batch
 
 
@@ -389,7 +395,7 @@ def unpack_first(
             else:
                 file.seek(0)
             unpickler = _Unpickler(file)
-            unpickler.parts = parts
+            unpickler.persistent_load = parts.__getitem__  # type: ignore[method-assign]
             result = unpickler.load()
         if finish:
             result = finish(result)
