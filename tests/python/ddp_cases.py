@@ -187,11 +187,13 @@ def train_branches(scales, dtype=torch.float32, used=3, steps=None, **options):
 
 def case_nothing_is_lost_whatever_the_options_of_ddp():
     skips = {"skip_all_reduce_unused_params": True} if torch.__version__ >= "2.8" else {}
+    # In PyTorch 2.6, DDP cannot broadcast these through gloo.
+    complex_weights = [(torch.complex64, 3, {})] if torch.__version__ >= "2.11" else []
     for dtype, used, options in [
         (torch.float32, 3, {"static_graph": True}),
         (torch.float32, 3, {"gradient_as_bucket_view": True}),
         (torch.float32, 1, {"find_unused_parameters": True, **skips}),
-        (torch.complex64, 3, {}),
+        *complex_weights,
     ]:
         got, kept = train_branches([4, 64, 2, 8], dtype, used, **options)
         if dist.get_rank() == 0:

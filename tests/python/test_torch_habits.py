@@ -39,6 +39,11 @@ def footprint():
     return len(os.listdir("/proc/self/fd")), mapped_bytes(), len(mappings("shmbuf-queue"))
 
 
+def assert_no_growth(before):
+    """The progress thread closes a fork's descriptor in its own time, an earlier test's too."""
+    wait_until(lambda: all(now <= then for now, then in zip(footprint(), before, strict=True)))
+
+
 def labels_of(batches):
     return [label for batch in batches for label in check_numbered(batch)]
 
@@ -122,7 +127,7 @@ def test_breaking_again_and_again_leaks_nothing(persistent):
                 break
         assert mapped_bytes() - before[1] <= 16 * MIB
     del loader, batch
-    assert footprint() == before
+    assert_no_growth(before)
 
 
 def test_a_batch_of_many_small_tensors():
