@@ -140,6 +140,11 @@ static bool age_slab(struct shmbuf_pool *pool, struct slab *slab, int64_t now)
 
 	slab->used = false;
 	slab->used_ns = changed ? now : slab->used_ns;
+	/* Pinning has brought back the pages that were released. */
+	if (!is_pageable(segment) && slab->released) {
+		pool->heap.size += slab->released;
+		segment->record->segment.released = slab->released = 0;
+	}
 	/* Such memory only goes back whole. */
 	if (!is_pageable(segment) && segment->live)
 		return false;

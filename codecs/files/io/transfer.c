@@ -75,7 +75,14 @@ static int open_fifo(const char *path, bool writing, double timeout, int *out)
 							     O_CLOEXEC));
 		if (end.fd < 0 && errno != ENXIO)
 			return fail_errno("cannot open %s", path);
-		if ((writing && end.fd >= 0) || ppoll(&end, 1, &wait, NULL) > 0) {
+
+		int ready = writing && end.fd >= 0 ? 1 : ppoll(&end, 1, &wait, NULL);
+
+		if (ready < 0 && errno != EINTR) {
+			err = fail_errno("cannot wait for %s", path);
+			break;
+		}
+		if (ready > 0) {
 			fcntl(end.fd, F_SETFL, 0);
 			*out = end.fd;
 			return 0;
@@ -167,14 +174,20 @@ static ssize_t move_when_ready(struct transfer *transfer)
 	return moved >= 0 || errno != EOPNOTSUPP ? moved : write_what_fits(transfer);
 }
 
-/* Whether the descriptor is ready. The wait also ends when `stop_fd`, which may be -1, is. */
-static bool await_ready(const struct transfer *transfer, int stop_fd, const struct timespec *wait)
+/*
+ * 1 if the descriptor is ready, 0 if not, or -1 if the kernel has no memory to tell. The wait also
+ * ends when `stop_fd`, which may be -1, is ready.
+ */
+static int await_ready(const struct transfer *transfer, int stop_fd, const struct timespec *wait)
 {
 	struct pollfd wanted[] = { { transfer->fd, transfer->writing ? POLLOUT : POLLIN },
 				   { stop_fd, POLLIN } };
 
-	return S_ISREG(transfer->opened.st_mode) ||
-	       (ppoll(wanted, ARRAY_SIZE(wanted), wait, NULL) > 0 && wanted[0].revents);
+	if (S_ISREG(transfer->opened.st_mode))
+		return 1;
+	if (ppoll(wanted, ARRAY_SIZE(wanted), wait, NULL) < 0)
+		return errno == EINTR ? 0 : -1;
+	return wanted[0].revents != 0;
 }
 
 /* Once the descriptor is ready. Returns whether anything moved. */
@@ -210,7 +223,7 @@ static void *move_in_background(void *context)
 		}
 		pthread_mutex_unlock(&transfer->lock);
 
-		bool ready = await_ready(transfer, transfer->stop_fd, NULL);
+		bool ready = await_ready(transfer, transfer->stop_fd, NULL) > 0;
 
 		pthread_mutex_lock(&transfer->lock);
 		/* In a later turn, the caller may have used up what was ready. */
@@ -267,7 +280,7 @@ void transfer_start(struct transfer *transfer, struct iovec first, struct iovec 
 		pthread_mutex_unlock(&transfer->lock);
 		pthread_cond_signal(&transfer->changed);
 	} else if (transfer->writing && is_pending(transfer) &&
-		   await_ready(transfer, -1, &(struct timespec){ 0 })) {
+		   await_ready(transfer, -1, &(struct timespec){ 0 }) > 0) {
 		move_some(transfer); /* what fits in the kernel's buffer can drain meanwhile */
 	}
 }
@@ -280,9 +293,11 @@ int transfer_finish(struct transfer *transfer)
 	while (is_pending(transfer)) {
 		int64_t wait_ns = deadline_slice_ns(&deadline);
 		struct timespec wait = timespec_from_ns(wait_ns);
+		int ready = await_ready(transfer, -1, &wait);
 
-		if (await_ready(transfer, -1, &wait) &&
-		    (move_some(transfer) || !is_pending(transfer)))
+		if (ready < 0)
+			return fail_errno("cannot wait for %s", transfer->name);
+		if (ready && (move_some(transfer) || !is_pending(transfer)))
 			deadline = (struct deadline){ .timeout = transfer->timeout };
 		else if (!wait_ns)
 			return fail(ETIMEDOUT, "%s %s nothing for %g s", transfer->name,
