@@ -172,12 +172,19 @@ static void *work_after_main(void *finished)
 	return NULL;
 }
 
+/* Before LeakSanitizer reports what cmocka had on the main thread's stack. */
+static void exit_at_once(void)
+{
+	_exit(0);
+}
+
 static void end_main_thread(void *finished)
 {
 	pthread_t thread;
 
 	assert_int_equal(pthread_create(&thread, NULL, work_after_main, finished), 0);
 	pthread_detach(thread);
+	atexit(exit_at_once);
 	pthread_exit(NULL);
 }
 
