@@ -1,9 +1,9 @@
 /* The codecs, their names and specs, and opening their payloads. */
 #include "codecs/codec.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/process.h"
 
 #include <inttypes.h>
-#include <locale.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -51,13 +51,10 @@ static int unknown_codec(const char *text)
 /* A spec means the same whatever locale the program has set. NAN if `text` is not a number. */
 static double read_number(const char *text)
 {
-	locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
-	char *end = NULL;
-	double number = plain ? strtod_l(text, &end, plain) : NAN;
+	char *end;
+	double number = strtod_l(text, &end, c_locale());
 
-	if (plain)
-		freelocale(plain);
-	return end && end != text && !*end ? number : NAN;
+	return end != text && !*end ? number : NAN;
 }
 
 static int parse_parameter(const struct codec *codec, const char *text, double *out)

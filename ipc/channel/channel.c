@@ -224,7 +224,7 @@ int shmbuf_channel_listen(const char *name, const struct shmbuf_channel_options 
 	*out = channel;
 	return 0;
 close_listener:
-	listener_close(&channel->listener, name);
+	listener_close(&channel->listener);
 free_channel:
 	channel_free(channel);
 	return err;
@@ -363,7 +363,7 @@ static void end_stream(struct shmbuf_channel *channel, bool abort)
 			shutdown(channel->listener.fd, SHUT_RD);
 			channel_accept(channel);
 			epoll_ctl(channel->epoll, EPOLL_CTL_DEL, channel->listener.fd, NULL);
-			listener_close(&channel->listener, channel->name);
+			listener_close(&channel->listener);
 		}
 		channel_drop_peers(channel);
 		status_hide(channel->record);

@@ -233,7 +233,7 @@ int listener_open(struct listener *listener, const char *name, bool other_users)
 	listener->fd = new_socket();
 	err = listener->fd < 0 ? listener->fd : listen_on(listener, name, user, other_users);
 	if (err)
-		listener_close(listener, name);
+		listener_close(listener);
 	return err;
 }
 
@@ -245,11 +245,10 @@ static bool stat_own_file(const struct listener *listener, struct stat *info)
 	       info->st_ino == listener->inode;
 }
 
-void listener_close(struct listener *listener, const char *name)
+void listener_close(struct listener *listener)
 {
 	struct stat info;
 
-	(void)name;
 	if (stat_own_file(listener, &info))
 		unlinkat(listener->folder, listener->file, 0);
 	fd_close(listener->folder);

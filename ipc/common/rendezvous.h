@@ -33,7 +33,7 @@ static inline bool name_is_path(const char *name)
 int listener_open(struct listener *listener, const char *name, bool other_users);
 
 /* Removes a socket path, unless another listener has replaced it. */
-void listener_close(struct listener *listener, const char *name);
+void listener_close(struct listener *listener);
 
 /* Returns a socket, or -EAGAIN with no error text if no one is waiting. */
 int listener_accept(struct listener *listener);

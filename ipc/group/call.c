@@ -1,6 +1,7 @@
 /* What every collective call does: enter, agree with the other ranks, pass phases, and leave. */
 #include "ipc/group/decline.h"
 #include "ipc/group/group_private.h"
+#include "shmbuf/base/process.h"
 #include "shmbuf/memory/fence.h"
 #include "shmbuf/tensor/tensor.h"
 
@@ -65,6 +66,8 @@ static void print_signature(FILE *text, const struct signature *signature)
 
 	fputs(info->name, text);
 	if (info->reduces) {
+		locale_t locale = uselocale(c_locale());
+
 		fputs(signature->op == SHMBUF_MEAN ? " (mean" : " (sum", text);
 		if (signature->scale != 1)
 			fprintf(text, ", scale %.17g", signature->scale);
@@ -73,6 +76,7 @@ static void print_signature(FILE *text, const struct signature *signature)
 				signature->codec_parameter > 0 ? ", codec %s:%g" : ", codec %s",
 				shmbuf_codec_name(signature->codec), signature->codec_parameter);
 		fputs(")", text);
+		uselocale(locale);
 	}
 	memcpy(tensor.shape, signature->shape, sizeof(tensor.shape));
 	if (signature->dtype)

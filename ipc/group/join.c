@@ -197,7 +197,7 @@ static int join_as_rank_0(struct shmbuf_group *group, const char *address,
 			err = wait_for_ranks(group, pending.fds, pending.count, deadline,
 					     missing_ranks(group));
 	}
-	listener_close(&pending.listener, address);
+	listener_close(&pending.listener);
 	while (--pending.count)
 		fd_close(pending.fds[pending.count].fd);
 	return err;

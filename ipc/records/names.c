@@ -3,6 +3,7 @@
 
 #include "ipc/common/control.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/host.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/base/user.h"
 #include "shmbuf/base/util.h"
@@ -32,7 +33,7 @@ int table_name_init(struct table_name *out, const char *kind, const char *name)
 	if (name) {
 		/* /proc also shows containers' processes, whose names must not be taken for ours.
 		 */
-		stat("/proc/self/ns/net", &network);
+		stat(PROC_SELF "/ns/net", &network);
 		snprintf(out->key, sizeof(out->key), "records-%016" PRIx64,
 			 (uint64_t)XXH3_64bits_withSeed(name, strlen(name), network.st_ino));
 	}
@@ -219,5 +220,5 @@ void table_name_release(struct table_name *name, int fd)
 {
 	if (fd >= 0 && name->listener.fd >= 0)
 		hand_to_waiters(&name->listener, fd);
-	listener_close(&name->listener, name->key);
+	listener_close(&name->listener);
 }

@@ -10,6 +10,7 @@
 
 #include "ipc/records/names.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/host.h"
 #include "shmbuf/base/memfd.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/memory/headroom.h"
@@ -66,6 +67,8 @@ struct record_builder {
 
 static int write_at(int fd, const void *data, uint64_t size, uint64_t offset)
 {
+	if (host_check_memfd_size(offset + size))
+		return -ENOMEM;
 	for (uint64_t done = 0; done < size;) {
 		ssize_t count = TEMP_FAILURE_RETRY(
 			pwrite(fd, (const char *)data + done, size - done, (off_t)(offset + done)));
@@ -379,7 +382,7 @@ int record_list_append(struct record_table *table, const struct iovec *parts, si
 		err = host_check_headroom(size - start + slots_size);
 		if (err)
 			return fail_within(err, "the list has %s", format_size(start).text);
-		if (!ftruncate(table->fd, (off_t)size))
+		if (size <= host_file_size_limit() && !ftruncate(table->fd, (off_t)size))
 			commit_huge_pages(table->fd, start, end, size);
 	}
 
@@ -427,7 +430,8 @@ int record_list_finish(struct record_table *table)
 /* The file is as long as the budget, but only the slots are committed. */
 static int build_cache(struct record_table *table, uint64_t length, uint64_t budget)
 {
-	uint64_t size = MAX(MIN(budget, headroom_read().total), FIRST_OFFSET);
+	uint64_t most = MIN(headroom_read().total, host_file_size_limit());
+	uint64_t size = MAX(MIN(budget, most), FIRST_OFFSET);
 	uint64_t slot_count = MIN(length, (size - FIRST_OFFSET) / SMALLEST_ENTRY);
 	struct record_table_header header = { .magic = RECORDS_MAGIC,
 					      .kind = RECORD_CACHE,
@@ -438,6 +442,8 @@ static int build_cache(struct record_table *table, uint64_t length, uint64_t bud
 					      .end = FIRST_OFFSET + slot_count * WORD };
 	int err = host_check_headroom(header.end);
 
+	if (!err)
+		err = host_check_memfd_size(size);
 	if (err)
 		return err;
 	if (ftruncate(table->fd, (off_t)size))

@@ -2,6 +2,7 @@
 #include "python/ops/ops.h"
 
 #include "ops/job.h"
+#include "shmbuf/base/process.h"
 
 #include <stdio.h>
 
@@ -92,11 +93,13 @@ __attribute__((format(printf, 2, 3))) static void write_doc(struct binding *bind
 							    const char *format, ...)
 {
 	size_t length = strlen(binding->doc);
+	locale_t locale = uselocale(c_locale());
 	va_list values;
 
 	va_start(values, format);
 	vsnprintf(binding->doc + length, sizeof(binding->doc) - length, format, values);
 	va_end(values);
+	uselocale(locale);
 }
 
 static void document(const struct builder *builder)

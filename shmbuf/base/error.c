@@ -1,5 +1,6 @@
 #include "shmbuf/base/error.h"
 
+#include "shmbuf/base/process.h"
 #include "shmbuf/base/util.h"
 
 #include <shmbuf/base.h>
@@ -32,9 +33,11 @@ static void record(const char *format, va_list args, const char *cause)
 {
 	char text[ERROR_SIZE];
 	size_t room = sizeof(text) - (cause ? MIN(strlen(cause) + 2, sizeof(text) / 2) : 0);
+	locale_t locale = uselocale(c_locale());
 
 	/* A long name in front must not push the cause out. */
 	vsnprintf(text, room, format, args);
+	uselocale(locale);
 	if (cause)
 		snprintf(text + strlen(text), sizeof(text) - strlen(text), ": %.1000s", cause);
 	memcpy(last_error, text, strlen(text) + 1);
@@ -75,9 +78,11 @@ struct size_text format_size(uint64_t bytes)
 	struct size_text out;
 	double amount = (double)bytes;
 	size_t unit = 0;
+	locale_t locale = uselocale(c_locale());
 
 	for (; amount >= 1024; unit++)
 		amount /= 1024;
 	snprintf(out.text, sizeof(out.text), "%.4g %s", amount, units[unit]);
+	uselocale(locale);
 	return out;
 }

@@ -38,6 +38,37 @@ def test_sizes_are_read_with_a_decimal_point(in_german):
     assert in_german("print(shmbuf.Pool().stats().budget)", SHMBUF_BUDGET="1.5G") == f"{3 << 29}\n"
 
 
+def test_messages_and_signatures_have_a_decimal_point(in_german):
+    script = """
+        import inspect, shmbuf.ops
+        for call in lambda: shmbuf.connect("absent", timeout=0.01), lambda: shmbuf.zeros(3 << 47):
+            try:
+                call()
+            except (TimeoutError, MemoryError) as error:
+                print(error)
+        for each in vars(shmbuf.ops).values():
+            if inspect.isbuiltin(each) and each.__text_signature__:
+                inspect.signature(each)
+    """
+    output = in_german(script)
+    assert "after 0.01 s" in output and "1.5 PiB" in output
+
+
+def test_records_raise_no_signal_under_a_file_size_limit():
+    script = """
+        import resource, shmbuf, signal
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3 << 20, 3 << 20))
+        print(len(shmbuf.SharedList(bytes(1 << 16) for _ in range(40))))
+        try:
+            shmbuf.SharedList(bytes(1 << 16) for _ in range(80))
+        except MemoryError as error:
+            print(error)
+    """
+    output = run(script)
+    assert output.startswith("40\n") and "ulimit -f" in output
+
+
 def test_the_loader_and_the_queue_work_under_a_file_size_limit():
     script = """
         import resource, torch, shmbuf.torch
