@@ -155,9 +155,13 @@ static int grow_and_alloc(struct shmbuf_pool *pool, uint64_t size, struct block 
 
 	if (err)
 		return err;
-	err = segment_create(&pool->options, step <= room ? step : least, pool_index, &segment);
-	if (err == -ENOMEM && step > least)
-		err = segment_create(&pool->options, least, pool_index, &segment);
+	/* Halved, not cut to the least: under `ulimit -f` that would take many descriptors. */
+	for (step = step <= room ? step : least;;
+	     step = MAX(round_up(step / 2, HUGE_PAGE), least)) {
+		err = segment_create(&pool->options, step, pool_index, &segment);
+		if (err != -ENOMEM || step <= least)
+			break;
+	}
 	if (err)
 		return err;
 
