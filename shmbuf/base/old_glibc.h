@@ -24,6 +24,11 @@ static inline pid_t gettid(void)
 	return (pid_t)syscall(SYS_gettid);
 }
 
+static inline int tgkill(pid_t process, pid_t thread, int signal)
+{
+	return (int)syscall(SYS_tgkill, process, thread, signal);
+}
+
 static inline ssize_t getdents64(int fd, void *entries, size_t size)
 {
 	return syscall(SYS_getdents64, fd, entries, size);
