@@ -127,7 +127,7 @@ static int peek_at(int socket, unsigned place)
 		if (i != place || count < RECORD_FDS)
 			close(fds[i]);
 	if (count < RECORD_FDS)
-		return fail(EMFILE, "cannot reach a queue's GPU memory: too many open files");
+		return fail(EMFILE, "cannot reach an item's memory: too many open files");
 	return fds[place];
 }
 
@@ -190,7 +190,7 @@ int mailbox_peek(int chain, uint32_t number, struct segment_identity *identity)
 	}
 	fork_unblock();
 	if (err == -EAGAIN || (!err && fd < 0))
-		return fail(EBADMSG, "the GPU memory of an item in the queue is missing");
+		return fail(EBADMSG, "the memory of an item in the queue is missing");
 	*identity = record.identity;
 	return err ? err : fd;
 }
