@@ -108,6 +108,12 @@ def test_a_transform_alters_neither_the_cache_nor_the_dataset(size):
         assert_same(cached[index], (torch.ones(size), np.ones(size), [0, 1]))
 
 
+def test_writing_to_a_first_read_changes_no_other_sample():
+    cached = CachedDataset(torch.arange(8.0).unfold(0, 3, 1))
+    cached[0].add_(100)
+    assert [cached[index].tolist() for index in (0, 1)] == [[0, 1, 2], [1, 2, 3]]
+
+
 def test_it_is_indexed_as_the_dataset_is():
     rows = torch.arange(20).view(10, 2)
     cached = CachedDataset(data.TensorDataset(rows))
@@ -118,8 +124,10 @@ def test_it_is_indexed_as_the_dataset_is():
     assert len(cached) == len(list(cached)) == 10
     assert_same(data.Subset(cached, [7, 2]).__getitems__([1]), [(rows[2],)])
     for index in (10, -11):
-        with pytest.raises(IndexError, match="out of range for 10 samples"):
+        with pytest.raises(IndexError, match="out of bounds"):
             cached[index]
+    keyed = CachedDataset({-1: "padding", 0: "first", 20: "far"})
+    assert [keyed[key] for key in (-1, 0, 20)] == ["padding", "first", "far"]
     assert list(CachedDataset([])) == []
     assert list(CachedDataset([None])) * 2 == [None, None]
 
@@ -136,7 +144,7 @@ def test_other_attributes_are_the_datasets():
 def test_only_what_is_missing_is_asked_of_getitems():
     cached = CachedDataset(Batched(size=2), transform=add_one_in_place)
     cached[1]
-    got = cached.__getitems__([0, 1, -1, 0])
+    got = cached.__getitems__([0, 1, 11, 0])
     assert cached.dataset.asked == [0, 11, 0]
     assert [values[0].item() for values, _ in got] == [1, 2, 12, 1]
 

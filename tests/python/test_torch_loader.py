@@ -183,6 +183,37 @@ def test_every_form_of_stack_in_a_collate_function_gives_what_pytorch_gives():
     compare(Samples(8, numbered), 1, num_workers=1, collate_fn=collate)
 
 
+class AddingOne(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        return result + 1 if function.__name__ == "stack" else result
+
+
+@pytest.mark.parametrize("stack", [lambda images: torch.stack(images), data.default_collate])
+def test_a_function_mode_and_forward_differentiation_see_a_workers_stack(stack):
+    forward = torch.autograd.forward_ad
+
+    def collate(samples):
+        images = [image.float() for image, _ in samples]
+        with AddingOne():
+            raised = stack(images)
+        if stack is data.default_collate:
+            return raised  # in a worker it uses out=, which has no forward derivative
+        with forward.dual_level():
+            dual = stack([forward.make_dual(image, image + 1) for image in images])
+            return raised, forward.unpack_dual(dual).tangent
+
+    compare(Samples(12, numbered), 4, num_workers=1, collate_fn=collate)
+
+
+def test_a_compiled_collate_function_may_stack():
+    def doubled(images):
+        return torch.stack(images) * 2
+
+    collate = torch.compile(doubled, backend="eager", fullgraph=True)
+    compare(Samples(12, lambda index: numbered(index)[0]), 4, num_workers=1, collate_fn=collate)
+
+
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
 def test_a_large_tensor_in_pytorchs_shared_memory_is_not_copied(strategy):
     def run():

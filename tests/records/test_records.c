@@ -179,10 +179,9 @@ static void put_beyond_the_file_size_limit(void *table)
 {
 	struct rlimit limit;
 
-	signal(SIGXFSZ, SIG_IGN);
 	getrlimit(RLIMIT_FSIZE, &limit);
 	setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 8 * KIB, limit.rlim_max });
-	assert_fails(put(table, 7), ENOMEM, "cannot write");
+	assert_fails(put(table, 7), ENOMEM, "ulimit -f");
 	setrlimit(RLIMIT_FSIZE, &limit);
 }
 

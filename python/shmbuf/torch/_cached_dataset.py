@@ -91,14 +91,12 @@ class CachedDataset(Dataset[Any]):
         return samples if self.transform is None else [self.transform(one) for one in samples]
 
     def _row_of(self, index: Any) -> int | None:
-        """None for a key that is not one integer, such as a slice or a column's name."""
+        """None for a key whose meaning only the dataset knows, such as a slice, a name or -1."""
         if type(index) is not int:
             if getattr(index, "ndim", 0) or not hasattr(index, "__index__"):
                 return None
             index = operator.index(index)
-        if not -self._length <= index < self._length:
-            raise IndexError(f"index {index} is out of range for {self._length} samples")
-        return int(index % self._length)
+        return int(index) if 0 <= index < self._length else None
 
     def _store(self, row: int, sample: Any) -> Any:
         if self._table.wants(row):
@@ -109,8 +107,6 @@ class CachedDataset(Dataset[Any]):
                 if not self._has_warned:
                     self._has_warned = True
                     warnings.warn(f"the cache cannot grow: {error}", RuntimeWarning, stacklevel=3)
-        if self.transform is None:
-            return sample
 
         # The sample may be the dataset's own memory, from which other samples are yet to be cached.
         private = self._table.load(row)

@@ -24,7 +24,7 @@ def _collate_into_pool(batch: Any, *, collate_fn_map: Any = None) -> Any:
     sample = batch[0]
     if type(sample) is not torch.Tensor and is_dense(sample):
         sample = sample.as_subclass(torch.Tensor)
-    stacked = _native.stack(sample, tuple(batch))
+    stacked = None if _is_observed((sample,)) else _native.stack(sample, tuple(batch))
     if stacked is None:
         return collate_tensor(batch, collate_fn_map=collate_fn_map)
     out, filled = stacked
@@ -48,10 +48,19 @@ def _is_large_and_contiguous(tensors: Any) -> bool:
     )
 
 
+def _is_observed(tensors: Any) -> bool:
+    """Whether a function mode or forward-mode differentiation has to see the call."""
+    dual_level = getattr(torch.autograd.forward_ad, "_current_level", 0)
+    return dual_level >= 0 or torch.overrides.has_torch_function(tensors)
+
+
 def _stack_into_pool(*arguments: Any, **options: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return _torch_stack(*arguments, **options)
     along_first = (arguments[1:], options) in (((), {}), ((0,), {}), ((), {"dim": 0}))
-    if arguments and along_first and _is_large_and_contiguous(arguments[0]):
-        stacked = _native.stack(arguments[0][0], tuple(arguments[0]))
+    tensors = arguments[0] if arguments else ()
+    if along_first and _is_large_and_contiguous(tensors) and not _is_observed(tensors):
+        stacked = _native.stack(tensors[0], tuple(tensors))
         if stacked and stacked[1]:
             return stacked[0]
 
