@@ -58,7 +58,7 @@ def _stack_into_pool(*arguments: Any, **options: Any) -> Any:
     if torch.compiler.is_compiling():
         return _torch_stack(*arguments, **options)
     along_first = (arguments[1:], options) in (((), {}), ((0,), {}), ((), {"dim": 0}))
-    tensors = arguments[0] if arguments else ()
+    tensors: Any = arguments[0] if arguments else None
     if along_first and _is_large_and_contiguous(tensors) and not _is_observed(tensors):
         stacked = _native.stack(tensors[0], tuple(tensors))
         if stacked and stacked[1]:
