@@ -53,6 +53,7 @@ int main(void)
 IN_GLIBC_2_28 = re.compile(
     r"__libc_start_main|__isoc23_\w+|_ZGV\w+|dl\w+|[fl]?stat(at)?(64)?|(exp|log|pow)[2f]*"
     r"|(fmod|hypot|remainder)f?|pthread_(?!\w*clock|attr_\w+sigmask)\w+|shm_(open|unlink)"
+    r"|sem_(init|destroy|post|wait)"
 )
 
 
