@@ -244,15 +244,16 @@ TEST(joining_blames_a_stopped_rank_0_and_not_those_that_it_has_yet_to_admit)
 	child_kill(first);
 }
 
+/* The kernel counts for all processes of a user, so these alone must be past the limit. */
 static void use_up_descriptors_in_flight(void)
 {
-	int ends[2], fd = open("/dev/null", O_RDONLY), err = 0;
+	int ends[2], fd = open("/dev/null", O_RDONLY);
 
-	assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 64, 64 }), 0);
 	assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends), 0);
-	while (!err)
-		err = control_send(ends[0], (struct control){ 0 }, fd);
-	assert_int_equal(err, -ETOOMANYREFS);
+	for (int i = 0; i <= 64; i++)
+		assert_ok(control_send(ends[0], (struct control){ 0 }, fd));
+	assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 64, 64 }), 0);
+	assert_int_equal(control_send(ends[0], (struct control){ 0 }, fd), -ETOOMANYREFS);
 }
 
 static int impatient_rank;
