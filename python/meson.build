@@ -2,6 +2,7 @@ python = import('python').find_installation(pure: false)
 
 # The extension module's sources, and the entries of the package's folder.
 native_sources = files(
+  'native/accumulate.c',
   'native/arguments.c',
   'native/channel.c',
   'native/channel_transfer.c',
@@ -11,7 +12,6 @@ native_sources = files(
   'native/encoder.c',
   'native/errors.c',
   'native/file.c',
-  'native/group.c',
   'native/message.c',
   'native/module.c',
   'native/operands.c',
@@ -41,6 +41,7 @@ package_entries = [
   'py.typed',
 ]
 
+subdir('group')
 subdir('ops')
 subdir('torch')
 subdir('shmbuf')

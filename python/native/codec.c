@@ -1,8 +1,7 @@
-/* Encoding, decoding, casts and accumulate. */
+/* Encoding, decoding and casts. */
 #include "python/native/native.h"
 #include "shmbuf/tensor/tensor.h"
 
-#include <shmbuf/accumulate.h>
 #include <shmbuf/codec.h>
 
 static PyObject *encode(PY_UNUSED, PY_PARAMETERS)
@@ -31,9 +30,8 @@ static PyObject *encode(PY_UNUSED, PY_PARAMETERS)
 	return py_finish_encoded(&call, err, &out, state.sent);
 }
 
-/* Arguments that describe a new result must not contradict a given one. */
-static int check_out(const struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
-		     const struct shmbuf_pool *pool)
+int py_check_out(const struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
+		 const struct shmbuf_pool *pool)
 {
 	if (tensor_is_unset(out))
 		return 0;
@@ -56,7 +54,7 @@ PyObject *py_cast(const struct py_cast *cast)
 	if (py_to_dtype(cast->dtype, &dtype) || py_to_pool(cast->pool, cast->device, &pool))
 		return NULL;
 	if (py_begin(&call, cast->stream) || py_use_pool(&call, pool) ||
-	    py_output(&call, cast->out, &out) || check_out(&out, dtype, pool) ||
+	    py_output(&call, cast->out, &out) || py_check_out(&out, dtype, pool) ||
 	    py_input(&call, cast->x, &tensor))
 		return py_abort(&call);
 	PY_RUN(&call,
@@ -82,64 +80,6 @@ static PyObject *cast(PY_UNUSED, PY_PARAMETERS)
 		return NULL;
 	return py_cast(
 		&(struct py_cast){ arg.x, arg.dtype, arg.out, arg.device, arg.pool, arg.stream });
-}
-
-#define INLINE_INPUTS 8
-
-struct inputs {
-	struct shmbuf_tensor *tensors;
-	size_t count;
-	struct shmbuf_tensor few[INLINE_INPUTS];
-};
-
-static int gather_inputs(struct py_call *call, PyObject *given, bool written, struct inputs *out)
-{
-	PyObject *arrays = PySequence_Tuple(given);
-
-	if (py_hold(call, arrays))
-		return PY_RAISED;
-	out->count = Py_SIZE(arrays);
-	out->tensors = out->count <= INLINE_INPUTS
-			       ? out->few
-			       : py_scratch(call, out->count * sizeof(*out->tensors));
-	if (!out->tensors)
-		return PY_RAISED;
-	for (size_t i = 0; i < out->count; i++)
-		if ((written ? py_output : py_input)(call, PyTuple_GetItem(arrays, i),
-						     &out->tensors[i]))
-			return PY_RAISED;
-	return 0;
-}
-
-static PyObject *accumulate(PY_UNUSED, PY_PARAMETERS)
-{
-	PY_SIGNATURE("accumulate", 1, 3, inputs, out, op, scale, add, mean_of, write_back, dtype,
-		     device, pool, stream);
-	struct shmbuf_accumulate_options options = { 0 };
-	struct shmbuf_tensor out;
-	int op = SHMBUF_SUM, err;
-	struct inputs inputs;
-	struct py_call call;
-	int64_t mean_of = 0;
-
-	if (py_parse(&signature, PY_ARGUMENTS, arg.all) ||
-	    py_to_choice(arg.op, "op", PY_CHOICES("sum", "mean"), &op) ||
-	    py_to_double(arg.scale, &options.scale) || py_to_bool(arg.add, &options.add) ||
-	    py_to_int(arg.mean_of, "mean_of", 1, INT64_MAX, &mean_of) ||
-	    py_to_bool(arg.write_back, &options.write_back) ||
-	    py_to_dtype(arg.dtype, &options.dtype) ||
-	    py_to_pool(arg.pool, arg.device, &options.pool))
-		return NULL;
-	if (py_begin(&call, arg.stream) || py_use_pool(&call, options.pool) ||
-	    py_output(&call, arg.out, &out) || check_out(&out, options.dtype, options.pool) ||
-	    gather_inputs(&call, arg.inputs, options.write_back, &inputs))
-		return py_abort(&call);
-	options.op = op;
-	options.has_scale = arg.scale;
-	options.mean_of = mean_of;
-	options.stream = call.stream;
-	PY_RUN(&call, err = shmbuf_accumulate(&out, inputs.tensors, inputs.count, &options));
-	return py_finish(&call, err, arg.out, &out);
 }
 
 static PyObject *list_codecs(PY_UNUSED, PyObject *Py_UNUSED(none))
@@ -291,13 +231,6 @@ static PyMethodDef functions[] = {
 	PY_METHOD("cast", cast,
 		  "cast(x, dtype, *, out=None, device=None, pool=None, stream=None)\n--\n\n"
 		  "Convert to another dtype, rounding to nearest even. Integers saturate."),
-	PY_METHOD(
-		"accumulate", accumulate,
-		"accumulate(inputs, out=None, op='sum', *, scale=None, add=False, mean_of=None, "
-		"write_back=False, dtype=None, device=None, pool=None, stream=None)\n--\n\n"
-		"scale * (x1 + ... + xk) in one pass, over raw or encoded inputs on any devices."
-		"\n\nop='mean' divides by `mean_of`, else by k. `add` adds the result to `out`, and"
-		"\n`write_back` also stores it in every input."),
 	{ "codecs", list_codecs, METH_NOARGS, "codecs()\n--\n\nDescribe every codec." },
 	PY_METHOD("from_payload", from_payload,
 		  "from_payload(payload, codec, dtype, shape)\n--\n\n"

@@ -25,6 +25,7 @@ int py_init_pool(PyObject *module);
 int py_init_message(PyObject *module);
 int py_init_channel(PyObject *module);
 int py_init_codec(PyObject *module);
+int py_init_accumulate(PyObject *module);
 int py_init_encoder(PyObject *module);
 int py_init_file(PyObject *module);
 int py_init_cuda(PyObject *module);
@@ -324,6 +325,10 @@ struct py_cast {
 	PyObject *x, *dtype, *out, *device, *pool, *stream;
 };
 PyObject *py_cast(const struct py_cast *cast);
+
+/* Refuse a `dtype` or `pool` that contradicts a given `out`. */
+int py_check_out(const struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
+		 const struct shmbuf_pool *pool);
 
 /* Messages. */
 

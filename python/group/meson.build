@@ -1,0 +1,1 @@
+native_sources += files('group.c')
