@@ -2,6 +2,7 @@
 #include "codecs/encode.h"
 #include "codecs/accumulate/sum.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/memory/buffer.h"
 #include "shmbuf/tensor/tensor.h"
 
 int encode_job_allocate(struct encode_job *job, uint64_t size)
@@ -46,9 +47,12 @@ static int make_residual(struct shmbuf_tensor *residual, const struct shmbuf_ten
 	int err = shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = tensor->device },
 				      &pool);
 
-	return err ? err
-		   : shmbuf_tensor_zeros(residual, pool, shmbuf_accumulator_dtype(tensor->dtype),
-					 tensor->rank, tensor->shape);
+	if (!err)
+		err = shmbuf_tensor_zeros(residual, pool, shmbuf_accumulator_dtype(tensor->dtype),
+					  tensor->rank, tensor->shape);
+	if (!err)
+		residual->buffer->sender = NULL; /* it outlasts the send that makes it */
+	return err;
 }
 
 /* Point `*tensor` at a contiguous one on `device`: itself, or a copy that `copy` holds. */

@@ -160,10 +160,10 @@ static int make_sendable(const struct packing *packing, const struct shmbuf_tens
 	if (err)
 		return err;
 	*tensor = made;
-	pool_allow_gpu_wait(false);
+	pool_set_sending(true);
 	err = encode ? codec_encode(made, given, &packing->codec, &encoding)
 		     : shmbuf_tensor_clone(made, given, encoding.pool, encoding.stream);
-	pool_allow_gpu_wait(true);
+	pool_set_sending(false);
 	return err;
 }
 
@@ -189,11 +189,8 @@ static int pack_tensor(struct packing *packing, const struct shmbuf_entry *entry
 		err = make_sendable(packing, &tensor, &made);
 	if (err)
 		return fail_within(err, "tensor '%.256s'", entry->name);
-	if (tensor == &made) {
+	if (tensor == &made)
 		size = (struct tensor_size){ shmbuf_tensor_nbytes(&made), size.decoded };
-		atomic_store_explicit(&made.buffer->sender, __builtin_thread_pointer(),
-				      memory_order_relaxed);
-	}
 	descriptor->blocks[descriptor->block_count++] = tensor->buffer;
 	descriptor->size += size.bytes;
 	descriptor->decoded_size += size.decoded;
@@ -209,10 +206,10 @@ SLOW_PATH static int spill(struct packing *packing, uint64_t size, uint8_t **tab
 	struct shmbuf_pool *pool;
 	int err = send_pools_get(packing->pools, SHMBUF_CPU, &pool);
 
-	pool_allow_gpu_wait(false);
+	pool_set_sending(true);
 	if (!err)
 		err = shmbuf_pool_alloc(pool, size, &block);
-	pool_allow_gpu_wait(true);
+	pool_set_sending(false);
 	if (err)
 		return err;
 

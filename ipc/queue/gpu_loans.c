@@ -326,9 +326,9 @@ int gpu_lend(struct gpu_put *put, const struct shmbuf_tensor *tensor,
 	if (may_lend(tensor))
 		return lend_block(put, state, tensor, ticket);
 	/* The put waits within its own timeout. */
-	pool_allow_gpu_wait(false);
+	pool_set_sending(true);
 	err = shmbuf_tensor_clone(&copy, tensor, pool, stream_on(put, tensor->device));
-	pool_allow_gpu_wait(true);
+	pool_set_sending(false);
 	if (err)
 		return err == -ENOMEM ? -EDQUOT : err;
 	err = lend_block(put, state, &copy, ticket);

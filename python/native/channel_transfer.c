@@ -33,7 +33,9 @@ static int send_encoded(struct shmbuf_channel *channel, struct shmbuf_encoder *e
 	if (err)
 		return err;
 	channel_begin_memory_wait(channel, &wait, timeout);
+	pool_set_sending(true);
 	err = shmbuf_encoder_encode_message(encoder, &encoded, message, pool, options->stream);
+	pool_set_sending(false);
 	channel_end_memory_wait(&wait, err);
 	if (err)
 		return err;

@@ -200,6 +200,7 @@ void heap_free(struct heap *heap, struct block *block)
 	struct slab *slab = block->slab;
 
 	heap->live -= block->extent.size;
+	heap->frees++;
 	segment_add_live(slab->segment, -(int64_t)block->extent.size);
 	if (!slab->segment->live)
 		heap->cached += slab->segment->identity.size;

@@ -41,6 +41,7 @@ struct heap {
 	struct slab_list slabs; /* oldest first */
 	uint64_t size;		/* of the slabs, less what they have released */
 	uint64_t live, peak_live;
+	uint64_t frees;	 /* so far */
 	uint64_t cached; /* in slabs with no live block */
 	uint64_t class_size[SIZE_CLASSES];
 

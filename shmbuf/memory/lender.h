@@ -78,9 +78,10 @@ void pool_wait_end(struct pool_wait *wait);
 int pool_wait_take_turn(struct pool_wait *wait, struct shmbuf_pool *pool, uint64_t total);
 
 /*
- * Outside such a wait, an allocation at the budget waits a few seconds for the GPU. A caller that
- * has a timeout of its own turns that off for its thread, and then on again.
+ * While this is set, the thread allocates copies for a send. Another thread that is short of memory
+ * can wait for those. And since a send has a timeout of its own, an allocation at the budget does
+ * not wait its usual few seconds for the GPU.
  */
-void pool_allow_gpu_wait(bool allow);
+void pool_set_sending(bool sending);
 
 #endif

@@ -22,7 +22,7 @@
 #define UNMAP_WAIT_SECONDS 1
 
 static _Thread_local struct pool_wait *thread_wait;
-static _Thread_local bool skips_gpu_wait;
+static _Thread_local bool is_sending;
 
 int shmbuf_pool_create(const struct shmbuf_pool_options *options, struct shmbuf_pool **out)
 {
@@ -114,10 +114,22 @@ MESSAGE_PATH static void finish_handles(struct shmbuf_buffer *buffer, bool in_do
 
 /* ---- Growing ---- */
 
+/* Under the pool's lock, so that measure_own_use() never takes a send's copy for a held block. */
+static int take_block(struct shmbuf_pool *pool, uint64_t size, struct block **out)
+{
+	int err = heap_alloc(&pool->heap, size, out);
+
+	if (!err)
+		atomic_store_explicit(&(*out)->buffer.sender,
+				      is_sending ? __builtin_thread_pointer() : NULL,
+				      memory_order_relaxed);
+	return err;
+}
+
 static int try_alloc(struct shmbuf_pool *pool, uint64_t size, struct block **out)
 {
 	latch_lock(&pool->lock);
-	int err = heap_alloc(&pool->heap, size, out);
+	int err = take_block(pool, size, out);
 
 	latch_unlock(&pool->lock);
 	return err;
@@ -168,7 +180,7 @@ static int grow_and_alloc(struct shmbuf_pool *pool, uint64_t size, struct block 
 	latch_lock(&pool->lock);
 	int not_added = heap_add(&pool->heap, segment, size_class);
 
-	err = not_added ? not_added : heap_alloc(&pool->heap, size, out);
+	err = not_added ? not_added : take_block(pool, size, out);
 	pool_schedule_upkeep(pool);
 	latch_unlock(&pool->lock);
 	if (not_added)
@@ -223,6 +235,15 @@ static uint64_t remnant_bytes(struct shmbuf_pool *pool)
 	return bytes;
 }
 
+static uint64_t freed_blocks(struct shmbuf_pool *pool)
+{
+	latch_lock(&pool->lock);
+	uint64_t count = pool->heap.frees;
+
+	latch_unlock(&pool->lock);
+	return count;
+}
+
 /* In live blocks and in remnants. */
 static uint64_t live_bytes(struct shmbuf_pool *pool)
 {
@@ -264,6 +285,7 @@ static struct own_use measure_own_use(struct shmbuf_pool *pool, uint64_t size)
 
 /* What a shortage can wait for. */
 struct prospect {
+	bool fits;    /* beside what this process keeps */
 	bool can_end; /* enough memory may come back by itself */
 	int seconds;  /* how long to wait for that without a timeout; 0 if only peers can end it */
 };
@@ -316,7 +338,7 @@ static struct prospect explain_shortage(struct shmbuf_pool *pool, uint64_t size)
 	if (round_up(kept - MIN(held, fenced) + (fenced ? 0 : use.unusable) + size, HUGE_PAGE) >
 	    stats.budget)
 		return (struct prospect){ false };
-	return (struct prospect){ on_its_way || live_bytes(pool) > kept,
+	return (struct prospect){ true, on_its_way || live_bytes(pool) > kept,
 				  on_its_way ? FENCE_WAIT_SECONDS
 					     : unmapping * UNMAP_WAIT_SECONDS };
 }
@@ -351,7 +373,7 @@ SLOW_PATH static int alloc_slowly(struct shmbuf_pool *pool, uint64_t size, struc
 	int err = alloc_or_grow(pool, size, size_class_of(size), out);
 
 	for (int64_t start_ns = 0; err == -ENOMEM;) {
-		uint64_t live = live_bytes(pool);
+		uint64_t live = live_bytes(pool), frees = freed_blocks(pool);
 		uint32_t drops = segments_dropped;
 		bool awaited = awaits_cleanup(pool) || fence_waiting_bytes(pool);
 
@@ -371,9 +393,10 @@ SLOW_PATH static int alloc_slowly(struct shmbuf_pool *pool, uint64_t size, struc
 
 		/* The last of the memory may have come back since the attempt. */
 		bool changed = (awaited && !awaits_cleanup(pool) && !fence_waiting_bytes(pool)) ||
-			       drops != segments_dropped || live_bytes(pool) < live;
+			       drops != segments_dropped || live_bytes(pool) < live ||
+			       (prospect.fits && thread_wait && freed_blocks(pool) != frees);
 
-		if (!changed && !gpu_back_off(&start_ns, skips_gpu_wait ? 0 : prospect.seconds))
+		if (!changed && !gpu_back_off(&start_ns, is_sending ? 0 : prospect.seconds))
 			break;
 	}
 	return err;
@@ -414,9 +437,9 @@ void pool_wait_end(struct pool_wait *wait)
 	thread_wait = NULL;
 }
 
-void pool_allow_gpu_wait(bool allow)
+void pool_set_sending(bool sending)
 {
-	skips_gpu_wait = !allow;
+	is_sending = sending;
 }
 
 static int resolve(struct shmbuf_pool **pool)
@@ -451,7 +474,6 @@ int shmbuf_pool_alloc(struct shmbuf_pool *pool, uint64_t size, struct shmbuf_buf
 
 	buffer->pool = pool;
 	buffer->finish = finish_handles;
-	atomic_store_explicit(&buffer->sender, NULL, memory_order_relaxed);
 	buffer_start(buffer, block->slab->segment, size, ROLE_HELD);
 	*out = buffer;
 	return 0;

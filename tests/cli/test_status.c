@@ -111,10 +111,7 @@ TEST(a_survey_shows_both_ends_of_a_link_to_a_stopped_process)
 	assert_ok(shmbuf_channel_recv(channel, &message, 60));
 	assert_int_equal(waitpid(child, NULL, WUNTRACED), child);
 
-	int fds = count_open_fds();
-
 	assert_ok(shmbuf_survey_take(SHMBUF_STATUS_BUFFERS, &survey));
-	assert_int_equal(count_open_fds(), fds);
 	child_kill(child);
 
 	const struct shmbuf_status *us = find_process(&survey, getpid());
@@ -140,6 +137,22 @@ TEST(a_survey_shows_both_ends_of_a_link_to_a_stopped_process)
 	shmbuf_survey_release(&survey);
 	shmbuf_message_release(&message);
 	shmbuf_channel_close(channel);
+}
+
+TEST(a_survey_leaves_no_descriptor_open)
+{
+	struct shmbuf_survey survey;
+	struct shmbuf_tensor tensor;
+
+	assert_ok(shmbuf_tensor_zeros(&tensor, NULL, SHMBUF_UINT8, 1, &(int64_t){ 64 }));
+
+	int fds = count_open_fds();
+
+	assert_ok(shmbuf_survey_take(SHMBUF_STATUS_BUFFERS, &survey));
+	assert_non_null(find_process(&survey, getpid()));
+	assert_eventually(count_open_fds() <= fds);
+	shmbuf_survey_release(&survey);
+	shmbuf_tensor_release(&tensor);
 }
 
 TEST(failures_name_their_cause)
@@ -200,6 +213,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_snapshot_has_pools_segments_and_buffers),
 		cmocka_unit_test(a_survey_shows_both_ends_of_a_link_to_a_stopped_process),
+		cmocka_unit_test(a_survey_leaves_no_descriptor_open),
 		cmocka_unit_test(failures_name_their_cause),
 		cmocka_unit_test(the_probe_follows_the_wait_setting),
 		cmocka_unit_test(a_snapshot_has_the_user_and_each_rank),

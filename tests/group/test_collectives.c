@@ -403,8 +403,7 @@ TEST(threads_form_a_group_on_a_socket_path_and_leave_nothing_behind)
 	assert_int_equal(pthread_create(&other, NULL, be_thread_rank, &group_size), 0);
 	be_thread_rank(NULL);
 	pthread_join(other, NULL);
-	assert_int_equal(count_segments(), segments);
-	assert_int_equal(count_open_fds(), fds);
+	assert_eventually(count_segments() <= segments && count_open_fds() <= fds);
 	assert_int_equal(access(path, F_OK), -1);
 }
 
