@@ -95,3 +95,13 @@ def compare(
     if wanted(case):
         seconds, against_seconds = medians(ours, theirs)
         report(case, seconds, against, against_seconds)
+
+
+def report_sweep(case: str, ratios: list[float]) -> None:
+    """Sum up many cases, each given as how many times as fast as the best peer it was."""
+    if not ratios:
+        return
+    near = 100 * sum(ratio >= 0.9 for ratio in ratios) / len(ratios)
+    report_amount(f"{case}/at-least-0.9", "% of cases", near, "all cases", 100)
+    for name, summary in [("geometric-mean", statistics.geometric_mean), ("worst", min)]:
+        report_amount(f"{case}/{name}", "times as fast", summary(ratios), "the best peer", 1)
