@@ -11,15 +11,16 @@
 
 extern const struct codec fp16_codec, bf16_codec, fp8e4m3_codec, fp8e5m2_codec, int8_codec,
 	uint8_codec, int16_codec, threshold_codec, bitmap_codec, flexible_codec, adaptive_codec,
-	lossless_codec, zstd_codec, gzip_codec;
+	lossless_codec, zstd_codec, gzip_codec, int4_codec;
 
 static const struct codec raw_codec = { .info = { "raw", "raw", "as it is" }, .on_gpu = true };
 
 /* In the order of their numbers. */
 static const struct codec *const codecs[SHMBUF_CODEC_END] = {
-	&raw_codec,	 &fp16_codec,	  &bf16_codec,	   &fp8e4m3_codec,   &fp8e5m2_codec,
-	&int8_codec,	 &uint8_codec,	  &int16_codec,	   &threshold_codec, &bitmap_codec,
-	&flexible_codec, &adaptive_codec, &lossless_codec, &zstd_codec,	     &gzip_codec,
+	&raw_codec,	  &fp16_codec,	 &bf16_codec,	  &fp8e4m3_codec,
+	&fp8e5m2_codec,	  &int8_codec,	 &uint8_codec,	  &int16_codec,
+	&threshold_codec, &bitmap_codec, &flexible_codec, &adaptive_codec,
+	&lossless_codec,  &zstd_codec,	 &gzip_codec,	  &int4_codec,
 };
 
 const struct codec *codec_find(int id)

@@ -45,6 +45,7 @@ template <typename T> DEVICE void encode_half(const struct fixed_args &args)
 
 DEFINE_F32_AND_F64(encode_half)
 DEFINE_F32_AND_F64(encode_scaled)
+DEFINE_F32_AND_F64(encode_int4)
 DEFINE_F32_AND_F64(scan_sparse)
 DEFINE_F32_AND_F64(find_peak)
 

@@ -27,6 +27,8 @@ DECLARE_KERNEL(encode_half_f32, struct fixed_args, TILE_THREADS)
 DECLARE_KERNEL(encode_half_f64, struct fixed_args, TILE_THREADS)
 DECLARE_KERNEL(encode_scaled_f32, struct fixed_args, TILE_THREADS)
 DECLARE_KERNEL(encode_scaled_f64, struct fixed_args, TILE_THREADS)
+DECLARE_KERNEL(encode_int4_f32, struct fixed_args, TILE_THREADS)
+DECLARE_KERNEL(encode_int4_f64, struct fixed_args, TILE_THREADS)
 
 /* The largest magnitude that the 16-bit `half` can send, and a tensor of `dtype` then hold. */
 SCALAR double half_limit(enum shmbuf_dtype half, enum shmbuf_dtype dtype)

@@ -42,6 +42,12 @@ DEVICE void unpack_share(enum shmbuf_dtype dtype, const packed_share<SIZE> &shar
 			floats_from_e4m3_quad(share.quads[q].word[0], values + q * QUAD);
 }
 
+/* As much of the inputs' format as says where things are. */
+DEVICE struct scaled_format alike_format(const struct sum_args &args)
+{
+	return { args.alike, element_size(args.alike) * 8 };
+}
+
 /* A warp's scales and offsets take a lane each, so one load fetches those of eight inputs. */
 #define HEADER_LANES (2 * WARP_BLOCKS)
 
@@ -50,17 +56,17 @@ DEVICE float load_header(const struct sum_args &args, unsigned index, unsigned e
 	unsigned block = threadIdx.x / 2 % WARP_BLOCKS, is_offset = threadIdx.x % 2;
 
 	index += threadIdx.x % WARP / HEADER_LANES;
-	if (index >= end || first + block_in_tile(block) >= args.total ||
+	if (index >= end || first + block_in_tile<WARP_BLOCKS>(block) >= args.total ||
 	    (is_offset && !scaled_has_offset(args.alike)))
 		return 0;
-	return ((const float *)(args.inputs[index].data + header_place<float>(args.alike, first,
-									      args.total,
-									      block)))[is_offset];
+	return ((const float *)(args.inputs[index].data +
+				header_place<float, WARP_BLOCKS>(alike_format(args), first,
+								 args.total, block)))[is_offset];
 }
 
 DEVICE void rescale_share(const struct sum_args &args, float header, unsigned input, float *values)
 {
-	warp_blocks<float> blocks;
+	warp_blocks<float, WARP_BLOCKS> blocks;
 
 	EACH(b, WARP_BLOCKS) {
 		blocks.scale[b] = __shfl_sync(FULL_WARP, header, input * HEADER_LANES + 2 * b);
@@ -79,7 +85,8 @@ DEVICE unsigned add_alike_as(const struct sum_args &args, int64_t first, unsigne
 	const bool scaled = SIZE < 4 && args.inputs[0].codec != SHMBUF_RAW;
 	const uint64_t start =
 		place_in_tile(0) * SIZE +
-		(scaled ? scaled_place_of(args.alike, false, args.first + first, args.total).codes
+		(scaled ? scaled_place_of(alike_format(args), false, args.first + first, args.total)
+				  .codes
 			: first * SIZE);
 
 	ROLLED

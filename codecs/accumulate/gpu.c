@@ -64,7 +64,7 @@ static enum shmbuf_dtype dtype_if_alike(const struct sum_args *args)
 	enum shmbuf_dtype stored = scaled ? scaled_format_of(model->codec).code : model->dtype;
 
 	if (args->table || !fits_f32(model->dtype) || is_integer(model->dtype) ||
-	    (!scaled && model->codec != SHMBUF_RAW))
+	    (!scaled && model->codec != SHMBUF_RAW) || model->codec == SHMBUF_CODEC_INT4)
 		return SHMBUF_NO_DTYPE;
 	for (size_t i = 0; i < args->input_count; i++) {
 		const struct sum_input *input = &args->inputs[i];

@@ -70,7 +70,8 @@ DEVICE void read_words(const struct sum_args &args, const struct term &term,
 	uint64_t start = (input.codec == SHMBUF_RAW ? term.first : first) * element_size(stored);
 
 	if (is_scaled(input.codec))
-		start = scaled_place_of(stored, input.dtype == SHMBUF_FLOAT64, first, args.total)
+		start = scaled_place_of(scaled_format_of(input.codec),
+					input.dtype == SHMBUF_FLOAT64, first, args.total)
 				.codes;
 	if (LOSSLESS && input.codec == SHMBUF_CODEC_LOSSLESS)
 		load_lossless_words(args, stored, term.slot, first, term.count, words);
@@ -86,12 +87,12 @@ DEVICE void read_term(const struct sum_args &args, const struct term &term, floa
 	const struct sum_input &input = term.input;
 	enum shmbuf_dtype stored = stored_dtype(input);
 	bool rescales = is_scaled(input.codec) && input.dtype != SHMBUF_FLOAT64;
-	warp_blocks<float> blocks = {};
+	warp_blocks<float, WARP_BLOCKS> blocks = {};
 	uint32_t words[SHARE];
 
 	if (rescales)
-		blocks =
-			load_blocks<float>(stored, input.data, args.first + term.first, args.total);
+		blocks = load_blocks<float, WARP_BLOCKS>(scaled_format_of(input.codec), input.data,
+							 args.first + term.first, args.total);
 	read_words<LOSSLESS>(args, term, stored, words);
 	floats_from_words<WITHIN_F32, SHARE>(stored, words, values);
 	if (rescales)
@@ -147,10 +148,27 @@ DEVICE void read_term(const struct sum_args &args, const struct term &term, doub
 	EACH(i, SHARE)
 		values[i] = narrow[i];
 	if (is_scaled(input.codec) && input.dtype == SHMBUF_FLOAT64)
-		values_from_numbers(scaled_format_of(input.codec),
-				    load_blocks<double>(stored, input.data, args.first + term.first,
-							args.total),
-				    narrow, values);
+		values_from_numbers(
+			scaled_format_of(input.codec),
+			load_blocks<double, WARP_BLOCKS>(scaled_format_of(input.codec), input.data,
+							 args.first + term.first, args.total),
+			narrow, values);
+}
+
+template <typename T>
+DEVICE void read_int4_term(const struct sum_args &args, const struct term &term, T *values)
+{
+	const struct sum_input &input = term.input;
+	float narrow[SHARE];
+
+	if (sizeof(T) == 8 && input.dtype == SHMBUF_FLOAT64) {
+		read_int4(input.data, args.first + term.first, term.count, args.total, values);
+		return;
+	}
+	read_int4(input.data, args.first + term.first, term.count, args.total, narrow);
+	round_share(input.dtype, narrow);
+	EACH(i, SHARE)
+		values[i] = narrow[i];
 }
 
 DEVICE void store_sum(enum shmbuf_dtype dtype, char *out, unsigned count, const float *sum)
@@ -185,7 +203,10 @@ DEVICE void add_term(const struct sum_args &args, const struct term &term, bool 
 		add_sparse_term(args, term, starts_sum, sum);
 		return;
 	}
-	read_term<LOSSLESS>(args, term, values);
+	if (term.input.codec == SHMBUF_CODEC_INT4)
+		read_int4_term(args, term, values);
+	else
+		read_term<LOSSLESS>(args, term, values);
 	EACH(i, SHARE)
 		sum[i] += values[i];
 }

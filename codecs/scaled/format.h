@@ -1,5 +1,5 @@
 /*
- * The scaled codecs' payload and arithmetic, for the CPU and the GPU. Each CODEC_BLOCK elements
+ * The scaled codecs' payload and arithmetic, for the CPU and the GPU. The elements of a block
  * share a scale; a tile holds its elements' codes, and after them its blocks' scales.
  *
  * `wide` says that the tensor, and so the arithmetic and the scales, are float64. Otherwise each
@@ -12,7 +12,8 @@
 #include "shmbuf/simd/scalar.h"
 
 struct scaled_format {
-	enum shmbuf_dtype code;
+	enum shmbuf_dtype code; /* int8 for codes of 4 bits, two of which then share a byte */
+	unsigned bits;
 	float top; /* the code of a block's largest value */
 
 	/* In a block with values that are not finite: the lower `top`, and their reserved codes. */
@@ -21,20 +22,34 @@ struct scaled_format {
 
 SCALAR bool is_scaled(int codec)
 {
-	return codec >= SHMBUF_CODEC_FP8E4M3 && codec <= SHMBUF_CODEC_INT16;
+	return (codec >= SHMBUF_CODEC_FP8E4M3 && codec <= SHMBUF_CODEC_INT16) ||
+	       codec == SHMBUF_CODEC_INT4;
 }
 
 SCALAR struct scaled_format scaled_format_of(int codec)
 {
 	static const struct scaled_format formats[] = {
-		{ SHMBUF_FLOAT8_E4M3FN, 448, 416, 448, -448, NAN },
-		{ SHMBUF_FLOAT8_E5M2, 57344, 49152, 57344, -57344, NAN },
-		{ SHMBUF_INT8, 127, 126, 127, -127, -128 },
-		{ SHMBUF_UINT8, 255, 252, 254, 253, 255 },
-		{ SHMBUF_INT16, 32767, 32766, 32767, -32767, -32768 },
+		{ SHMBUF_FLOAT8_E4M3FN, 8, 448, 416, 448, -448, NAN },
+		{ SHMBUF_FLOAT8_E5M2, 8, 57344, 49152, 57344, -57344, NAN },
+		{ SHMBUF_INT8, 8, 127, 126, 127, -127, -128 },
+		{ SHMBUF_UINT8, 8, 255, 252, 254, 253, 255 },
+		{ SHMBUF_INT16, 16, 32767, 32766, 32767, -32767, -32768 },
+		{ SHMBUF_INT8, 4, 7, 6, 7, -7, -8 },
 	};
 
-	return formats[codec - SHMBUF_CODEC_FP8E4M3];
+	return formats[codec == SHMBUF_CODEC_INT4 ? 5 : codec - SHMBUF_CODEC_FP8E4M3];
+}
+
+/* With so few steps, int4 gains more from shorter blocks than their scales cost. */
+SCALAR unsigned scaled_block_length(struct scaled_format format)
+{
+	return format.bits == 4 ? CODEC_BLOCK / 2 : CODEC_BLOCK;
+}
+
+/* The blocks that `count` elements fill. Each divisor is a constant, which a GPU needs. */
+SCALAR uint64_t scaled_blocks_in(struct scaled_format format, uint64_t count)
+{
+	return format.bits == 4 ? count / (CODEC_BLOCK / 2) : count / CODEC_BLOCK;
 }
 
 /* uint8 spans a block from its least value to its greatest. The others are symmetric. */
@@ -49,15 +64,16 @@ SCALAR unsigned scaled_block_header_size(enum shmbuf_dtype code, bool wide)
 }
 
 /* Of a tile with `count` elements. Padding keeps the scales aligned. */
-SCALAR uint64_t scaled_codes_size(enum shmbuf_dtype code, uint64_t count)
+SCALAR uint64_t scaled_codes_size(struct scaled_format format, uint64_t count)
 {
-	return (count * element_size(code) + 7) & ~(uint64_t)7;
+	return (count * format.bits + 63) / 64 * 8;
 }
 
-SCALAR uint64_t scaled_tile_size(enum shmbuf_dtype code, bool wide, uint64_t count)
+SCALAR uint64_t scaled_tile_size(struct scaled_format format, bool wide, uint64_t count)
 {
-	return scaled_codes_size(code, count) +
-	       (count + CODEC_BLOCK - 1) / CODEC_BLOCK * scaled_block_header_size(code, wide);
+	return scaled_codes_size(format, count) +
+	       scaled_blocks_in(format, count + scaled_block_length(format) - 1) *
+		       scaled_block_header_size(format.code, wide);
 }
 
 /* Where in the payload the codes and the header are, of the block that starts at `first`. */
@@ -65,15 +81,16 @@ struct scaled_place {
 	uint64_t codes, header;
 };
 
-SCALAR struct scaled_place scaled_place_of(enum shmbuf_dtype code, bool wide, uint64_t first,
+SCALAR struct scaled_place scaled_place_of(struct scaled_format format, bool wide, uint64_t first,
 					   uint64_t total)
 {
 	uint64_t within = first % CODEC_TILE, left = total - (first - within);
-	uint64_t tile = first / CODEC_TILE * scaled_tile_size(code, wide, CODEC_TILE);
+	uint64_t tile = first / CODEC_TILE * scaled_tile_size(format, wide, CODEC_TILE);
 	struct scaled_place place = {
-		tile + within * element_size(code),
-		tile + scaled_codes_size(code, left < CODEC_TILE ? left : CODEC_TILE) +
-			within / CODEC_BLOCK * scaled_block_header_size(code, wide),
+		tile + within * format.bits / 8,
+		tile + scaled_codes_size(format, left < CODEC_TILE ? left : CODEC_TILE) +
+			scaled_blocks_in(format, within) *
+				scaled_block_header_size(format.code, wide),
 	};
 
 	return place;
@@ -140,6 +157,12 @@ SCALAR float scaled_clamp(struct scaled_format format, bool all_finite, float nu
 
 	number = number > bottom ? number : bottom;
 	return number < top ? number : top;
+}
+
+/* The number that the low 4 bits stand for. */
+SCALAR int32_t scaled_int4(uint32_t bits)
+{
+	return (int32_t)(bits << 28) >> 28;
 }
 
 SCALAR float scaled_code_of_special(struct scaled_format format, float value)

@@ -11,7 +11,8 @@
 	X(SHMBUF_CODEC_FP8E5M2)                                                                    \
 	X(SHMBUF_CODEC_INT8)                                                                       \
 	X(SHMBUF_CODEC_UINT8)                                                                      \
-	X(SHMBUF_CODEC_INT16)
+	X(SHMBUF_CODEC_INT16)                                                                      \
+	X(SHMBUF_CODEC_INT4)
 
 VEC void put_header(char *to, enum shmbuf_dtype code, bool wide, struct scaled_block block)
 {
@@ -70,6 +71,20 @@ VEC void to_numbers(float *numbers, struct scaled_format format, struct scaled_b
 					     (float)offset));
 }
 
+static void store_numbers(struct scaled_format format, char *codes, const float *numbers,
+			  size_t count, enum put put)
+{
+	uint8_t bytes[CODEC_BLOCK] = { 0 };
+
+	if (format.bits != 4) {
+		ISA(convert_kernels).store(format.code, codes, SHMBUF_FLOAT32, numbers, count, put);
+		return;
+	}
+	ISA(convert_kernels).store(format.code, bytes, SHMBUF_FLOAT32, numbers, count, PUT_STORE);
+	for (size_t i = 0; i < div_round_up(count, 2); i++)
+		codes[i] = (char)((bytes[2 * i] & 15) | bytes[2 * i + 1] << 4);
+}
+
 static void write_any_block(const struct encode_walk *walk, int64_t first, size_t count,
 			    const void *given)
 {
@@ -77,9 +92,9 @@ static void write_any_block(const struct encode_walk *walk, int64_t first, size_
 	const struct encode_job *job = walk->job;
 	struct scaled_format format = scaled_format_of(job->codec->id);
 	bool wide = job->input->dtype == SHMBUF_FLOAT64;
-	struct scaled_place place = scaled_place_of(format.code, wide, first, job->count);
+	struct scaled_place place = scaled_place_of(format, wide, first, job->count);
 	char *codes = (char *)job->out.data + place.codes;
-	size_t size = count * element_size(format.code);
+	size_t size = div_round_up(count * format.bits, 8);
 	const loose_f64 *values = given;
 	double widened[CODEC_BLOCK];
 	float numbers[CODEC_BLOCK];
@@ -96,7 +111,7 @@ static void write_any_block(const struct encode_walk *walk, int64_t first, size_
 	/* With constant arguments the loops have no branches, and are vectorised. */
 	if (wide && !scaled_has_offset(format.code))
 		to_numbers(numbers,
-			   (struct scaled_format){ SHMBUF_INT8, format.top, format.lower_top },
+			   (struct scaled_format){ SHMBUF_INT8, 8, format.top, format.lower_top },
 			   block, values, count, true);
 	else if (wide)
 		to_numbers(numbers, scaled_format_of(SHMBUF_CODEC_UINT8), block, values, count,
@@ -106,8 +121,8 @@ static void write_any_block(const struct encode_walk *walk, int64_t first, size_
 	for (size_t i = 0; block.scale < 0 && i < count; i++)
 		if (!isfinite(values[i]))
 			numbers[i] = scaled_code_of_special(format, (float)values[i]);
-	convert->store(format.code, codes, SHMBUF_FLOAT32, numbers, count, walk->put);
-	memset(codes + size, 0, scaled_codes_size(format.code, count) - size);
+	store_numbers(format, codes, numbers, count, walk->put);
+	memset(codes + size, 0, scaled_codes_size(format, count) - size);
 	put_header((char *)job->out.data + place.header, format.code, wide, block);
 }
 
@@ -143,13 +158,13 @@ VEC bool find_range(enum shmbuf_dtype dtype, const char *values, float *low, flo
 }
 
 /* The bits of magnitudes compare as integers do, with NaN the greatest. */
-VEC float find_peak(enum shmbuf_dtype dtype, const char *values)
+VEC float find_peak(enum shmbuf_dtype dtype, const char *values, size_t count)
 {
 	size_t size = element_size(dtype);
 	vi32 peaks[2] = { 0 };
 
 #pragma GCC unroll 4
-	for (size_t i = 0; i < CODEC_BLOCK * size; i += 2 * VEC_BYTES) {
+	for (size_t i = 0; i < count * size; i += 2 * VEC_BYTES) {
 		for (size_t j = 0; j < 2; j++) {
 			vi32 bits = VEC_AT(vi32, values + i + j * VEC_BYTES) &
 				    (size == 2 ? 0x7fff7fff : INT32_MAX);
@@ -168,36 +183,58 @@ VEC float find_peak(enum shmbuf_dtype dtype, const char *values)
 }
 
 /* Whether a scale can cover all of a block. Without an offset, `high` is the largest magnitude. */
-VEC bool measure(enum shmbuf_dtype code, enum shmbuf_dtype dtype, const char *values, float most,
-		 float *low, float *high)
+VEC bool measure(struct scaled_format format, enum shmbuf_dtype dtype, const char *values,
+		 float most, float *low, float *high)
 {
-	prefetch_ahead(values, CODEC_BLOCK * element_size(dtype));
-	if (scaled_has_offset(code))
+	prefetch_ahead(values, scaled_block_length(format) * element_size(dtype));
+	if (scaled_has_offset(format.code))
 		return find_range(dtype, values, low, high) && *high < most && *low > -most;
 	*low = 0;
-	*high = find_peak(dtype, values);
+	*high = find_peak(dtype, values, scaled_block_length(format));
 	return *high < most;
 }
 
-/* For a block whose scale covers all its values, so that no number needs clamping. */
-VEC void write_codes(enum shmbuf_dtype code, char *to, enum shmbuf_dtype dtype, const char *values,
-		     float offset, float inverse, enum put put)
+/* A vector of codes of 8 or 16 bits, for values that the scale covers, so that none is clamped. */
+VEC vi32 codes_of(enum shmbuf_dtype code, enum shmbuf_dtype dtype, const char *values, float offset,
+		  float inverse)
 {
-	size_t size = element_size(code), value_size = element_size(dtype);
+	vf32 v[4], magnitudes[4];
+	vi32 integers[4];
 
-	for (size_t i = 0; i < CODEC_BLOCK; i += VEC_BYTES / size) {
-		vf32 v[4], magnitudes[4];
-		vi32 integers[4];
+	for (size_t j = 0; j < 4 / element_size(code); j++) {
+		v[j] = vf32_load_as(dtype, values + j * LANES * element_size(dtype));
+		magnitudes[j] = SCALED_NUMBER(code, vf32_abs(v[j]), inverse, offset);
+		integers[j] = vi32_round(SCALED_NUMBER(code, v[j], inverse, offset));
+	}
+	return is_integer(code) ? vi32_pack_within(code, integers)
+				: vf32_pack_float8(code, magnitudes, v);
+}
 
-		for (size_t j = 0; j < 4 / size; j++) {
-			v[j] = vf32_load_as(dtype, values + (i + j * LANES) * value_size);
-			magnitudes[j] = SCALED_NUMBER(code, vf32_abs(v[j]), inverse, offset);
-			integers[j] = vi32_round(SCALED_NUMBER(code, v[j], inverse, offset));
-		}
-		vec_store(to + i * size,
-			  is_integer(code) ? vi32_pack_within(code, integers)
-					   : vf32_pack_float8(code, magnitudes, v),
-			  put);
+/* The low 4 bits of each byte of two vectors. */
+VEC vi32 pack_int4(vi32 a, vi32 b)
+{
+	vi32 v[] = { a & 0x0f0f0f0f, b & 0x0f0f0f0f };
+
+	for (size_t j = 0; j < 2; j++) {
+		v[j] = (v[j] | v[j] >> 4) & 0x00ff00ff;
+		v[j] = (v[j] | v[j] >> 8) & 0xffff;
+	}
+	return vi32_pack_within(SHMBUF_UINT16, v);
+}
+
+VEC void write_codes(struct scaled_format format, char *to, enum shmbuf_dtype dtype,
+		     const char *values, float offset, float inverse, enum put put)
+{
+	size_t size = element_size(dtype);
+
+	for (size_t i = 0; i < scaled_block_length(format); i += VEC_BYTES * 8 / format.bits) {
+		vi32 codes = codes_of(format.code, dtype, values + i * size, offset, inverse);
+
+		if (format.bits == 4)
+			codes = pack_int4(codes, codes_of(format.code, dtype,
+							  values + (i + VEC_BYTES) * size, offset,
+							  inverse));
+		vec_store(to + i * format.bits / 8, codes, put);
 	}
 }
 
@@ -207,17 +244,18 @@ VEC void write_blocks(int codec, enum shmbuf_dtype work, const struct encode_wal
 {
 	struct scaled_format format = scaled_format_of(codec);
 	enum shmbuf_dtype dtype = walk->job->input->dtype;
-	struct scaled_place place = scaled_place_of(format.code, false, first, walk->job->count);
+	struct scaled_place place = scaled_place_of(format, false, first, walk->job->count);
 	char *codes = (char *)walk->job->out.data + place.codes;
 	char *header = (char *)walk->job->out.data + place.header;
-	size_t blocks = count / CODEC_BLOCK, size = CODEC_BLOCK * element_size(work);
+	size_t length = scaled_block_length(format), blocks = count / length;
+	size_t size = length * element_size(work);
 	float most = (float)scaled_most(dtype), offset = 0, inverse = 0;
 
 	for (size_t i = 0; i <= blocks; i++) {
 		float low, high, next_offset = 0, next_inverse = 0;
 
 		if (i < blocks &&
-		    likely(measure(format.code, work, values + i * size, most, &low, &high))) {
+		    likely(measure(format, work, values + i * size, most, &low, &high))) {
 			struct scaled_block block =
 				scaled_block_for(format, dtype, low, high, true);
 
@@ -226,12 +264,11 @@ VEC void write_blocks(int codec, enum shmbuf_dtype work, const struct encode_wal
 			next_offset = (float)block.offset;
 			next_inverse = 1 / (float)block.scale;
 		} else if (i < blocks) {
-			write_any_block(walk, first + (int64_t)i * CODEC_BLOCK, CODEC_BLOCK,
+			write_any_block(walk, first + (int64_t)(i * length), length,
 					values + i * size);
 		}
 		if (inverse != 0)
-			write_codes(format.code,
-				    codes + (i - 1) * CODEC_BLOCK * element_size(format.code), work,
+			write_codes(format, codes + (i - 1) * length * format.bits / 8, work,
 				    values + (i - 1) * size, offset, inverse, walk->put);
 		offset = next_offset;
 		inverse = next_inverse;
@@ -252,7 +289,8 @@ VEC void write_any_dtype(int codec, const struct encode_walk *walk, int64_t firs
 static void scaled_write(const struct encode_walk *walk, int64_t first, size_t count,
 			 const void *values)
 {
-	size_t done = walk->work == SHMBUF_FLOAT64 ? 0 : count - count % CODEC_BLOCK;
+	size_t length = scaled_block_length(scaled_format_of(walk->job->codec->id));
+	size_t done = walk->work == SHMBUF_FLOAT64 ? 0 : count & -length;
 
 	switch (walk->job->codec->id) {
 #define CASE(codec)                                                                                \
@@ -264,8 +302,8 @@ static void scaled_write(const struct encode_walk *walk, int64_t first, size_t c
 	default:
 		break;
 	}
-	for (; done < count; done += CODEC_BLOCK)
-		write_any_block(walk, first + (int64_t)done, MIN(CODEC_BLOCK, count - done),
+	for (; done < count; done += length)
+		write_any_block(walk, first + (int64_t)done, MIN(length, count - done),
 				(const char *)values + done * element_size(walk->work));
 }
 
@@ -275,13 +313,17 @@ static void read_any_block(const struct payload *payload, int64_t first, size_t 
 	const struct convert_kernels *convert = &ISA(convert_kernels);
 	struct scaled_format format = scaled_format_of(payload->codec->id);
 	bool wide = payload->dtype == SHMBUF_FLOAT64;
-	struct scaled_place place = scaled_place_of(format.code, wide, first, payload->count);
+	struct scaled_place place = scaled_place_of(format, wide, first, payload->count);
 	struct scaled_block block = get_header(payload->data + place.header, format.code, wide);
+	const char *codes = payload->data + place.codes;
 	double scale = fabs(block.scale), decoded[CODEC_BLOCK];
 	float numbers[CODEC_BLOCK];
 
-	convert->load(SHMBUF_FLOAT32, numbers, format.code, payload->data + place.codes, count,
-		      PUT_STORE);
+	if (format.bits == 4)
+		for (size_t i = 0; i < count; i++)
+			numbers[i] = (float)scaled_int4((uint8_t)codes[i / 2] >> i % 2 * 4);
+	else
+		convert->load(SHMBUF_FLOAT32, numbers, format.code, codes, count, PUT_STORE);
 	for (size_t i = 0; wide && i < count; i++)
 		decoded[i] = SCALED_VALUE(format.code, numbers[i], scale, block.offset);
 	for (size_t i = 0; !wide && i < count; i++)
@@ -315,43 +357,67 @@ struct plain_block {
 	float scale, offset;
 };
 
-VEC vf32 values_at(enum shmbuf_dtype code, struct plain_block block, size_t index)
+/* LANES codes of 4 bits, widened. */
+VEC vi32 vi32_load_i4(const char *from)
 {
-	const char *codes = block.codes + index * element_size(code);
+#if LANES == 16
+	vu32 both = (vu32)(VEC_AT(int64_t, from) - (vi64){ 0 });
+	vu32 words =
+		__builtin_shufflevector(both, both, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1);
 
+	return (vi32)(words << (vu32){ 28, 24, 20, 16, 12, 8, 4, 0, 28, 24, 20, 16, 12, 8, 4,
+				       0 }) >>
+	       28;
+#elif LANES == 8
+	return (vi32)((vu32)vi32_all(VEC_AT(int32_t, from))
+		      << (vu32){ 28, 24, 20, 16, 12, 8, 4, 0 }) >>
+	       28;
+#else
+	return (vi32)((vu32)vi32_all(VEC_AT(uint16_t, from)) << (vu32){ 28, 24, 20, 16 }) >> 28;
+#endif
+}
+
+VEC vf32 values_at(struct scaled_format format, struct plain_block block, size_t index)
+{
+	enum shmbuf_dtype code = format.code;
+	const char *codes = block.codes + index * format.bits / 8;
+
+	if (format.bits == 4)
+		return SCALED_VALUE(code, vf32_from_i32(vi32_load_i4(codes)), block.scale, 0.0F);
 	if (code == SHMBUF_FLOAT8_E4M3FN)
 		return SCALED_VALUE(code, vf32_load_e4m3_over_256(codes), block.scale * 256, 0.0F);
 	return SCALED_VALUE(code, vf32_load_as(code, codes), block.scale, block.offset);
 }
 
-VEC void sum_plain_blocks(enum shmbuf_dtype code, enum shmbuf_dtype dtype,
+VEC void sum_plain_blocks(struct scaled_format format, enum shmbuf_dtype dtype,
 			  const struct plain_block *blocks, size_t block_count, char *values,
 			  enum put put)
 {
-	for (size_t i = 0; i < CODEC_BLOCK; i += SUM_STRIDE) {
+	for (size_t i = 0; i < scaled_block_length(format); i += SUM_STRIDE) {
 		vf32 sums[SUM_VECTORS];
 
 		sums_begin(sums, values + i * 4, put);
 		for (size_t k = 0; k < block_count; k++) {
 			struct plain_block block = blocks[k];
 
-			block.codes += i * element_size(code);
+			block.codes += i * format.bits / 8;
 			if (sum_prefetches(block_count))
-				prefetch_ahead(block.codes, SUM_STRIDE * element_size(code));
+				prefetch_ahead(block.codes, SUM_STRIDE * format.bits / 8);
 			EACH_SUM(j)
-				sums[j] += vf32_round_to(dtype, values_at(code, block, j * LANES));
+				sums[j] +=
+					vf32_round_to(dtype, values_at(format, block, j * LANES));
 		}
 		sums_end(sums, values + i * 4, put);
 	}
 }
 
-VEC void store_plain_block(enum shmbuf_dtype code, enum shmbuf_dtype half, struct plain_block block,
-			   char *to, enum put put)
+VEC void store_plain_block(struct scaled_format format, enum shmbuf_dtype half,
+			   struct plain_block block, char *to, enum put put)
 {
-	prefetch_ahead(block.codes, CODEC_BLOCK * element_size(code));
+	prefetch_ahead(block.codes, scaled_block_length(format) * format.bits / 8);
 #pragma GCC unroll 2
-	for (size_t i = 0; i < CODEC_BLOCK; i += 2 * LANES) {
-		vf32 v[] = { values_at(code, block, i), values_at(code, block, i + LANES) };
+	for (size_t i = 0; i < scaled_block_length(format); i += 2 * LANES) {
+		vf32 v[] = { values_at(format, block, i), values_at(format, block, i + LANES) };
 
 		vec_store(to + i * 2,
 			  half == SHMBUF_FLOAT16 ? vf32_pack_f16(v[0], v[1])
@@ -360,65 +426,66 @@ VEC void store_plain_block(enum shmbuf_dtype code, enum shmbuf_dtype half, struc
 	}
 }
 
-VEC void read_blocks(enum shmbuf_dtype code, const struct payload *payloads, size_t payload_count,
-		     int64_t first, size_t count, char *values, enum put put)
+VEC void read_blocks(struct scaled_format format, const struct payload *payloads,
+		     size_t payload_count, int64_t first, size_t count, char *values, enum put put)
 {
-	struct scaled_place place = scaled_place_of(code, false, first, payloads->count);
-	size_t size = element_size(payloads->values);
+	struct scaled_place place = scaled_place_of(format, false, first, payloads->count);
+	size_t size = element_size(payloads->values), length = scaled_block_length(format);
 
-	for (size_t i = 0; i < count; i += CODEC_BLOCK) {
+	for (size_t i = 0; i < count; i += length) {
 		struct plain_block blocks[GROUP_SIZE];
 		char *to = values + i * size;
 		bool plain = true;
 
 		for (size_t k = 0; k < payload_count; k++) {
 			const char *header = payloads[k].data + place.header;
-			struct scaled_block block = get_header(header, code, false);
+			struct scaled_block block = get_header(header, format.code, false);
 
 			__builtin_prefetch(
 				(const void *)((uintptr_t)header +
-					       scaled_tile_size(code, false, CODEC_TILE)));
+					       scaled_tile_size(format, false, CODEC_TILE)));
 			blocks[k] = (struct plain_block){ payloads[k].data + place.codes,
 							  (float)block.scale, (float)block.offset };
 			plain &= block.scale > 0;
 		}
 		if (unlikely(!plain))
-			read_any_blocks(payloads, payload_count, first + (int64_t)i, CODEC_BLOCK,
-					to, put);
+			read_any_blocks(payloads, payload_count, first + (int64_t)i, length, to,
+					put);
 		else if (payloads->values == SHMBUF_FLOAT16)
-			store_plain_block(code, SHMBUF_FLOAT16, blocks[0], to, put);
+			store_plain_block(format, SHMBUF_FLOAT16, blocks[0], to, put);
 		else if (payloads->values == SHMBUF_BFLOAT16)
-			store_plain_block(code, SHMBUF_BFLOAT16, blocks[0], to, put);
+			store_plain_block(format, SHMBUF_BFLOAT16, blocks[0], to, put);
 		else if (payloads->dtype == SHMBUF_FLOAT16)
-			sum_plain_blocks(code, SHMBUF_FLOAT16, blocks, payload_count, to, put);
+			sum_plain_blocks(format, SHMBUF_FLOAT16, blocks, payload_count, to, put);
 		else if (payloads->dtype == SHMBUF_BFLOAT16)
-			sum_plain_blocks(code, SHMBUF_BFLOAT16, blocks, payload_count, to, put);
+			sum_plain_blocks(format, SHMBUF_BFLOAT16, blocks, payload_count, to, put);
 		else
-			sum_plain_blocks(code, SHMBUF_FLOAT32, blocks, payload_count, to, put);
-		place.codes += CODEC_BLOCK * element_size(code);
-		place.header += scaled_block_header_size(code, false);
+			sum_plain_blocks(format, SHMBUF_FLOAT32, blocks, payload_count, to, put);
+		place.codes += length * format.bits / 8;
+		place.header += scaled_block_header_size(format.code, false);
 	}
 }
 
 static void scaled_read(const struct payload *payloads, size_t payload_count, int64_t first,
 			size_t count, void *values, enum put put)
 {
-	size_t done = payloads->values == SHMBUF_FLOAT64 ? 0 : count - count % CODEC_BLOCK;
+	size_t length = scaled_block_length(scaled_format_of(payloads->codec->id));
+	size_t done = payloads->values == SHMBUF_FLOAT64 ? 0 : count & -length;
 
 	switch (payloads->codec->id) {
 #define CASE(codec)                                                                                \
 	case codec:                                                                                \
-		read_blocks(scaled_format_of(codec).code, payloads, payload_count, first, done,    \
-			    values, put);                                                          \
+		read_blocks(scaled_format_of(codec), payloads, payload_count, first, done, values, \
+			    put);                                                                  \
 		break;
 		SCALED_CODECS(CASE)
 #undef CASE
 	default:
 		break;
 	}
-	for (; done < count; done += CODEC_BLOCK)
+	for (; done < count; done += length)
 		read_any_blocks(payloads, payload_count, first + (int64_t)done,
-				MIN(CODEC_BLOCK, count - done),
+				MIN(length, count - done),
 				(char *)values + done * element_size(payloads->values), put);
 }
 

@@ -1,4 +1,4 @@
-/* fp8e4m3, fp8e5m2, int8, uint8 and int16. format.h has their payload. */
+/* fp8e4m3, fp8e5m2, int8, uint8, int16 and int4. format.h has their payload. */
 #include "codecs/encode.h"
 #include "codecs/scaled/format.h"
 
@@ -6,17 +6,20 @@ ISA_DECLARE(const struct scaled_kernels, scaled_kernels);
 
 static uint64_t scaled_size(const struct codec *codec, enum shmbuf_dtype dtype, int64_t count)
 {
-	enum shmbuf_dtype code = scaled_format_of(codec->id).code;
+	struct scaled_format format = scaled_format_of(codec->id);
 	bool wide = dtype == SHMBUF_FLOAT64;
 
-	return count / CODEC_TILE * scaled_tile_size(code, wide, CODEC_TILE) +
-	       scaled_tile_size(code, wide, count % CODEC_TILE);
+	return count / CODEC_TILE * scaled_tile_size(format, wide, CODEC_TILE) +
+	       scaled_tile_size(format, wide, count % CODEC_TILE);
 }
 
 static int scaled_encode(struct encode_job *job)
 {
-	return encode_fixed(job, ISA_SELECT(scaled_kernels)->write, launch_encode_scaled_f32,
-			    launch_encode_scaled_f64);
+	encode_write_fn *write = ISA_SELECT(scaled_kernels)->write;
+
+	if (job->codec->id == SHMBUF_CODEC_INT4)
+		return encode_fixed(job, write, launch_encode_int4_f32, launch_encode_int4_f64);
+	return encode_fixed(job, write, launch_encode_scaled_f32, launch_encode_scaled_f64);
 }
 
 static int scaled_open(struct payload *payload)
@@ -54,3 +57,5 @@ const struct codec uint8_codec = SCALED_CODEC(
 	SHMBUF_CODEC_UINT8, "uint8", "8-bit steps from each block's least value to its greatest");
 const struct codec int16_codec =
 	SCALED_CODEC(SHMBUF_CODEC_INT16, "int16", "16-bit steps around zero, scaled per block");
+const struct codec int4_codec =
+	SCALED_CODEC(SHMBUF_CODEC_INT4, "int4", "4-bit steps around zero, scaled per block");

@@ -29,7 +29,8 @@ enum shmbuf_codec {
 	SHMBUF_CODEC_LOSSLESS = 12,
 	SHMBUF_CODEC_ZSTD = 13,
 	SHMBUF_CODEC_GZIP = 14,
-	SHMBUF_CODEC_END = 15
+	SHMBUF_CODEC_INT4 = 15,
+	SHMBUF_CODEC_END = 16
 };
 
 /** The most elements in a threshold or bitmap message, whose positions are 32-bit. */

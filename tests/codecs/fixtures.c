@@ -10,9 +10,9 @@
 
 const enum shmbuf_dtype lossy_dtypes[4] = { SHMBUF_FLOAT16, SHMBUF_BFLOAT16, SHMBUF_FLOAT32,
 					    SHMBUF_FLOAT64 };
-const char *const lossy_specs[11] = {
-	"fp16",	 "bf16",	  "fp8e4m3",	"fp8e5m2",	"int8",		 "uint8",
-	"int16", "threshold:1.5", "bitmap:0.7", "flexible:0.5", "adaptive:0.05",
+const char *const lossy_specs[12] = {
+	"fp16",	 "bf16", "fp8e4m3",	  "fp8e5m2",	"int8",		"uint8",
+	"int16", "int4", "threshold:1.5", "bitmap:0.7", "flexible:0.5", "adaptive:0.05",
 };
 
 int test_device;

@@ -38,7 +38,7 @@ void run_placed_test(void **state);
 	     (item)++)
 
 extern const enum shmbuf_dtype lossy_dtypes[4];
-extern const char *const lossy_specs[11];
+extern const char *const lossy_specs[12];
 
 /* Where the running test is to work. */
 extern int test_device;

@@ -138,6 +138,13 @@ static double read_value(enum shmbuf_dtype dtype, const void *array, int64_t ind
 	return (double)value_of_code(dtype, read_code(dtype, array, index));
 }
 
+static int read_int4(const void *array, int64_t index)
+{
+	int byte = ((const uint8_t *)array)[index / 2], code = index % 2 ? byte / 16 : byte % 16;
+
+	return code < 8 ? code : code - 16;
+}
+
 double scaled_value_at(const struct shmbuf_tensor *encoded, int64_t index)
 {
 	static const struct {
@@ -149,17 +156,20 @@ double scaled_value_at(const struct shmbuf_tensor *encoded, int64_t index)
 		[SHMBUF_CODEC_INT8] = { SHMBUF_INT8, 127, -127, -128 },
 		[SHMBUF_CODEC_UINT8] = { SHMBUF_UINT8, 254, 253, 255 },
 		[SHMBUF_CODEC_INT16] = { SHMBUF_INT16, 32767, -32767, -32768 },
+		[SHMBUF_CODEC_INT4] = { SHMBUF_INT8, 7, -7, -8 },
 	};
 	__typeof__(*codecs) codec = codecs[encoded->codec];
 	enum shmbuf_dtype work = encoded->dtype == SHMBUF_FLOAT64 ? SHMBUF_FLOAT64 : SHMBUF_FLOAT32;
 	int64_t fields = codec.code == SHMBUF_UINT8 ? 2 : 1, within = index % 4096;
 	int64_t left = shmbuf_tensor_count(encoded) - (index - within);
-	size_t size = shmbuf_dtype_size(codec.code);
-	const char *tile = (const char *)encoded->data +
-			   index / 4096 * (4096 * size + 16 * fields * shmbuf_dtype_size(work));
-	const char *headers = tile + ((left < 4096 ? left : 4096) * size + 7) / 8 * 8;
-	double number = read_value(codec.code, tile, within);
-	double scale = read_value(work, headers, within / 256 * fields);
+	bool is_int4 = encoded->codec == SHMBUF_CODEC_INT4;
+	size_t bits = is_int4 ? 4 : 8 * shmbuf_dtype_size(codec.code), block = is_int4 ? 128 : 256;
+	const char *tile =
+		(const char *)encoded->data +
+		index / 4096 * (512 * bits + 4096 / block * fields * shmbuf_dtype_size(work));
+	const char *headers = tile + ((left < 4096 ? left : 4096) * bits + 63) / 64 * 8;
+	double number = is_int4 ? read_int4(tile, within) : read_value(codec.code, tile, within);
+	double scale = read_value(work, headers, within / block * fields);
 	double value = rounded(work, number * fabs(scale));
 
 	if (scale < 0 && (number == codec.infinity || number == codec.minus_infinity))
@@ -167,7 +177,8 @@ double scaled_value_at(const struct shmbuf_tensor *encoded, int64_t index)
 	if (scale < 0 && number == codec.nan)
 		return NAN;
 	if (fields == 2)
-		value = 2 * rounded(work, value + read_value(work, headers, within / 256 * 2 + 1));
+		value = 2 *
+			rounded(work, value + read_value(work, headers, within / block * 2 + 1));
 	return rounded(encoded->dtype, value);
 }
 

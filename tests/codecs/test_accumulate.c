@@ -138,9 +138,9 @@ TEST(inputs_of_one_kind_are_added_in_order)
 /* From 1 to 19 of them, which fill a GPU's batches of inputs, or leave the last one short. */
 TEST(payloads_of_one_codec_are_added_in_order)
 {
-	static const char *const specs[] = { "fp8e4m3",	    "fp8e5m2", "int8", "uint8",
-					     "int16",	    "fp16",    "bf16", "threshold:0.5",
-					     "threshold:3", "lossless" };
+	static const char *const specs[] = { "fp8e4m3",	    "fp8e5m2",	"int8", "uint8",
+					     "int16",	    "fp16",	"bf16", "threshold:0.5",
+					     "threshold:3", "lossless", "int4" };
 
 	for (int round = 0; round < 3 * (int)ARRAY_SIZE(specs); round++) {
 		enum shmbuf_dtype dtype = lossy_dtypes[round % 3];

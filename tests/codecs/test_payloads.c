@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 /* This many of the lossy specs, from the first on, encode each tile by itself. */
-#define PIECEWISE_SPECS 9
+#define PIECEWISE_SPECS 10
 
 static void check_large_payloads(enum shmbuf_dtype dtype)
 {

@@ -3,7 +3,9 @@
 
 #define BLOCK 256
 
-static const char *const scaled_specs[] = { "fp8e4m3", "fp8e5m2", "int8", "uint8", "int16" };
+static const char *const scaled_specs[] = {
+	"fp8e4m3", "fp8e5m2", "int8", "uint8", "int16", "int4"
+};
 
 /* Each block is of another kind: any size, one sign, constant, zero, extreme, or any bits. */
 static struct shmbuf_tensor *varied_blocks(enum shmbuf_dtype dtype, int64_t count)
@@ -37,11 +39,12 @@ struct block_range {
 	long double low, high;
 };
 
-static struct block_range range_of_block(const struct shmbuf_tensor *values, int64_t first)
+static struct block_range range_of_block(const struct shmbuf_tensor *values, int64_t first,
+					 int64_t length)
 {
 	struct block_range range = { INFINITY, -INFINITY };
 
-	for (int64_t i = first; i < MIN(first + BLOCK, values->shape[0]); i++) {
+	for (int64_t i = first; i < MIN(first + length, values->shape[0]); i++) {
 		long double value = value_at(values, i);
 
 		if (isfinite(value))
@@ -62,6 +65,7 @@ static long double stated_bound(const struct shmbuf_tensor *payload, struct bloc
 		[SHMBUF_CODEC_INT8] = peak / 252,
 		[SHMBUF_CODEC_UINT8] = (block.high - block.low) / 504,
 		[SHMBUF_CODEC_INT16] = peak / 65532,
+		[SHMBUF_CODEC_INT4] = peak / 12,
 	};
 	long double half_unit = payload->dtype == SHMBUF_FLOAT16
 					? MAX(fabsl(result) / 2048, 0x1p-25)
@@ -76,12 +80,13 @@ static void check_bound(const struct shmbuf_tensor *values, const struct shmbuf_
 			const struct shmbuf_tensor *results)
 {
 	struct block_range block = { 0 };
+	int64_t length = payload->codec == SHMBUF_CODEC_INT4 ? BLOCK / 2 : BLOCK;
 
 	for (int64_t i = 0; i < values->shape[0]; i++) {
 		long double value = value_at(values, i), result = value_at(results, i);
 
-		if (i % BLOCK == 0)
-			block = range_of_block(values, i);
+		if (i % length == 0)
+			block = range_of_block(values, i, length);
 		if (isfinite(value) ? !isfinite(result) ||
 					      fabsl(result - value) >
 						      stated_bound(payload, block, value, result)
@@ -145,6 +150,19 @@ TEST(a_payload_is_laid_out_as_documented)
 
 	assert_int_equal(payload->encoded_size, 12);
 	assert_memory_equal(payload->data, "\x7f\xfe\x02\0\0\0\0\0\0\0\0\x40", 12);
+
+	payload =
+		on_host(encoded(placed(VECTOR(SHMBUF_FLOAT32, 14, -3, 5, 0.9, -14)), "int4", NULL));
+	assert_int_equal(payload->encoded_size, 12);
+	assert_memory_equal(payload->data, "\xe7\x02\x09\0\0\0\0\0\0\0\0\x40", 12);
+}
+
+TEST(int4_is_seven_times_smaller_than_float32)
+{
+	struct shmbuf_tensor *values = normal_values(SHMBUF_FLOAT32, 5000, 1);
+
+	assert_true(7 * encoded(placed(values), "int4", NULL)->encoded_size <=
+		    shmbuf_tensor_nbytes(values));
 }
 
 TEST(fp16_and_bf16_are_casts)
@@ -175,6 +193,7 @@ static void check_residual(enum shmbuf_dtype dtype, enum shmbuf_dtype kept_as, c
 	struct shmbuf_tensor *payload = encoded(
 		placed(values), spec, &(struct shmbuf_encode_options){ .residual = residual });
 	struct shmbuf_tensor *sent = decoded(payload);
+	double slack = payload->codec == SHMBUF_CODEC_INT4 ? 0.5 : 0.05;
 
 	trying("%s of %s", spec, shmbuf_dtype_name(dtype));
 	for (int64_t i = 0; payload->codec != SHMBUF_RAW && i < count; i++) {
@@ -182,7 +201,7 @@ static void check_residual(enum shmbuf_dtype dtype, enum shmbuf_dtype kept_as, c
 			rounded(work, (double)value_at(values, i) + (double)value_at(want, i));
 		double rest = rounded(work, whole - (double)value_at(sent, i));
 
-		assert_true(isfinite(whole) ? fabs(rest) <= 0.05 + fabs(whole) / 7
+		assert_true(isfinite(whole) ? fabs(rest) <= slack + fabs(whole) / 7
 					    : !isfinite(rest));
 		set_value(want, i, isfinite(rest) ? rest : 0);
 	}
@@ -191,7 +210,7 @@ static void check_residual(enum shmbuf_dtype dtype, enum shmbuf_dtype kept_as, c
 
 TEST(the_residual_is_what_was_not_sent)
 {
-	for (size_t i = 0; i < 7; i++) {
+	for (size_t i = 0; i < 8; i++) {
 		FOR_EACH(dtype, lossy_dtypes)
 			check_residual(*dtype, i % 2 ? *dtype : shmbuf_accumulator_dtype(*dtype),
 				       lossy_specs[i]);
@@ -205,6 +224,7 @@ int main(void)
 		EVERYWHERE(errors_stay_within_the_stated_bounds),
 		EVERYWHERE(short_and_wholly_non_finite_blocks_work),
 		EVERYWHERE(a_payload_is_laid_out_as_documented),
+		ON_BOTH_DEVICES(int4_is_seven_times_smaller_than_float32),
 		EVERYWHERE(fp16_and_bf16_are_casts),
 		EVERYWHERE(the_residual_is_what_was_not_sent),
 	};

@@ -200,7 +200,7 @@ TEST(more_elements_than_a_position_can_name_are_refused)
 
 	huge->shape[0] = (int64_t)1 << 40;
 	huge->strides[0] = 0;
-	for (size_t i = 7; i < ARRAY_SIZE(lossy_specs); i++)
+	for (size_t i = 8; i < ARRAY_SIZE(lossy_specs); i++)
 		assert_fails(shmbuf_encode(unset_tensor(), huge, lossy_specs[i],
 					   &(struct shmbuf_encode_options){ .residual = residual }),
 			     E2BIG, "past the limit of 2147483647");

@@ -182,7 +182,7 @@ TEST(codecs)
 {
 	static const char *const specs[] = { "bf16",	     "int8",	 "fp8e4m3",
 					     "threshold:14", "bitmap:3", "adaptive:0.05",
-					     "flexible:0.5", "lossless" };
+					     "flexible:0.5", "lossless", "int4" };
 
 	require_gpus(1);
 	FOR_EACH(spec, specs) {

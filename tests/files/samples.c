@@ -10,9 +10,9 @@
 #include <unistd.h>
 
 const char *const every_spec[SHMBUF_CODEC_END] = {
-	"raw",		"fp16",	    "bf16",	"fp8e4m3",	 "fp8e5m2",
-	"int8",		"uint8",    "int16",	"threshold:0.9", "bitmap:0.5",
-	"flexible:0.1", "adaptive", "lossless", "zstd",		 "gzip:1",
+	"raw",	    "fp16",  "bf16",	      "fp8e4m3",    "fp8e5m2",	    "int8",
+	"uint8",    "int16", "threshold:0.9", "bitmap:0.5", "flexible:0.1", "adaptive",
+	"lossless", "zstd",  "gzip:1",	      "int4",
 };
 
 struct shmbuf_tensor *add_random(struct shmbuf_message *message, const char *name,

@@ -138,7 +138,7 @@ static void check_sample_pairs(const struct shmbuf_message *message)
 		assert_int_equal(message->entries[i + 1].tensor.codec, SHMBUF_RAW);
 		assert_same_tensor(&message->entries[i].tensor, &message->entries[i + 1].tensor);
 	}
-	assert_null(memchr(seen, false, sizeof(seen)));
+	assert_null(memchr(seen, false, SHMBUF_CODEC_GZIP + 1));
 }
 
 /* The file never changes. It holds two frames, of which the second has a tensor in two pieces. */

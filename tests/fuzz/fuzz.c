@@ -8,9 +8,9 @@
 const struct fuzz_target *const fuzz_targets[] = { FUZZ_TARGETS(ADDRESS) NULL };
 
 const char *const fuzz_specs[SHMBUF_CODEC_END] = {
-	"raw",		"fp16",	    "bf16",	"fp8e4m3",	"fp8e5m2",
-	"int8",		"uint8",    "int16",	"threshold:20", "bitmap:8",
-	"flexible:0.5", "adaptive", "lossless", "zstd:1",	"gzip:1",
+	"raw",	    "fp16",   "bf16",	      "fp8e4m3",  "fp8e5m2",	  "int8",
+	"uint8",    "int16",  "threshold:20", "bitmap:8", "flexible:0.5", "adaptive",
+	"lossless", "zstd:1", "gzip:1",	      "int4",
 };
 
 void fuzz_failed(const char *file, int line, const char *condition)

@@ -221,8 +221,8 @@ static void time_codecs(const struct setting *setting, const char *const *codecs
 
 BENCH_GROUP(codecs)
 {
-	static const char *const all[] = { "fp16",  "bf16",  "fp8e4m3",	  "fp8e5m2", "int8",
-					   "uint8", "int16", "threshold", "bitmap",  NULL };
+	static const char *const all[] = { "fp16",  "bf16", "fp8e4m3",	 "fp8e5m2", "int8", "uint8",
+					   "int16", "int4", "threshold", "bitmap",  NULL };
 	static const char *const some[] = { "fp16", "int8", "threshold", "bitmap", NULL };
 	static const enum shmbuf_dtype casts[][2] = {
 		{ SHMBUF_FLOAT32, SHMBUF_FLOAT8_E4M3FN }, { SHMBUF_FLOAT32, SHMBUF_FLOAT8_E5M2 },

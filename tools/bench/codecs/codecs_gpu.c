@@ -71,8 +71,8 @@ BENCH_GROUP(codecs_gpu)
 	/*
 	 * The values lie evenly from 0.5 to 1 and from 1 to 2, so this threshold sends 1% of them.
 	 */
-	static const char *const specs[] = { "fp16", "bf16",	       "fp8e4m3",
-					     "int8", "threshold:1.98", "bitmap:1.5" };
+	static const char *const specs[] = { "fp16", "bf16",	       "fp8e4m3",   "int8",
+					     "int4", "threshold:1.98", "bitmap:1.5" };
 	static const char *const verbs[] = { "encode", "decode", "accumulate-8" };
 	static const enum shmbuf_dtype casts[][2] = {
 		{ SHMBUF_FLOAT32, SHMBUF_BFLOAT16 },	  { SHMBUF_BFLOAT16, SHMBUF_FLOAT32 },
