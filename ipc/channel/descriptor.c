@@ -1,6 +1,6 @@
 /*
  * Packing a message into a descriptor, and unpacking one that a peer wrote. The descriptor's table
- * has the meta bytes, and then a row for each tensor:
+ * has the meta bytes, a row for each tensor, and then any structure with its NUL. A row is:
  *
  *     dtype, rank, codec, flags      a byte each
  *     shape                          a number for each axis
@@ -8,7 +8,8 @@
  *     segment serial, offset         of the element at index (0, ..., 0)
  *     name                           ending in NUL
  *
- * Numbers are LEB128, and strides zigzag. Tensor i goes with the message's i-th loan.
+ * Numbers are LEB128, and strides zigzag. Tensor i goes with the message's i-th loan, so tied
+ * tensors are several loans of one block.
  */
 #include "ipc/channel/descriptor.h"
 
@@ -129,6 +130,7 @@ struct packing {
 	struct shmbuf_codec_spec codec;
 	struct send_pools *pools;
 	uint8_t *rows, *rows_end;
+	size_t structure_size; /* with its NUL, or 0 */
 };
 
 static int make_storage(struct descriptor *descriptor, size_t count)
@@ -177,6 +179,21 @@ static int note_device(struct descriptor *descriptor, int device)
 	return shmbuf_cuda_stream_wait(descriptor->device, descriptor->stream, device, NULL);
 }
 
+/* `row` is that of `first`, the earlier entry that this one is tied to. */
+static void pack_tie(struct packing *packing, size_t first, const uint8_t *row, size_t layout_size)
+{
+	struct descriptor *descriptor = packing->descriptor;
+	const struct shmbuf_entry *entry = &descriptor->source->entries[descriptor->block_count];
+	struct shmbuf_buffer *block = descriptor->blocks[first];
+
+	if (block != entry->tensor.buffer)
+		shmbuf_buffer_ref(block);
+	descriptor->blocks[descriptor->block_count++] = block;
+	memcpy(packing->rows_end, row, layout_size);
+	packing->rows_end =
+		(uint8_t *)stpcpy((char *)packing->rows_end + layout_size, entry->name) + 1;
+}
+
 static int pack_tensor(struct packing *packing, const struct shmbuf_entry *entry)
 {
 	struct descriptor *descriptor = packing->descriptor;
@@ -197,6 +214,29 @@ static int pack_tensor(struct packing *packing, const struct shmbuf_entry *entry
 	status_describe(&tensor->buffer->record->buffer, tensor, entry->name);
 	packing->rows_end = table_write_row(packing->rows_end, entry->name, tensor, &size);
 	return note_device(descriptor, tensor->device);
+}
+
+/* Frees `ties`. */
+SLOW_PATH static int pack_with_ties(struct packing *packing, const struct shmbuf_message *message,
+				    uint32_t *ties)
+{
+	const uint8_t **rows = malloc(message->count * sizeof(*rows));
+	int err = rows ? 0 : fail_alloc();
+
+	for (size_t i = 0; rows && i < message->count && !err; i++) {
+		size_t first = ties[i];
+
+		rows[i] = packing->rows_end;
+		if (first == i)
+			err = pack_tensor(packing, &message->entries[i]);
+		else
+			pack_tie(packing, first, rows[first],
+				 rows[first + 1] - rows[first] -
+					 strlen(message->entries[first].name) - 1);
+	}
+	free(rows);
+	free(ties);
+	return err;
 }
 
 SLOW_PATH static int spill(struct packing *packing, uint64_t size, uint8_t **table)
@@ -228,10 +268,21 @@ static int pack_table(struct packing *packing, const struct shmbuf_message *mess
 {
 	struct descriptor *descriptor = packing->descriptor;
 	uint8_t *table = descriptor->bytes;
-	int err = 0;
+	uint32_t *ties;
+	int err = message_find_ties(message, &ties);
 
-	for (size_t i = 0; i < message->count && !err; i++)
-		err = pack_tensor(packing, &message->entries[i]);
+	if (unlikely(ties))
+		err = pack_with_ties(packing, message, ties);
+	else
+		for (size_t i = 0; i < message->count && !err; i++)
+			err = pack_tensor(packing, &message->entries[i]);
+	if (unlikely(message->structure)) {
+		packing->rows_end =
+			mempcpy(packing->rows_end, message->structure, packing->structure_size);
+		descriptor->header.flags |= SLOT_STRUCTURED;
+		descriptor->size += packing->structure_size;
+		descriptor->decoded_size += packing->structure_size;
+	}
 
 	size_t rows_size = packing->rows_end - packing->rows, size = message->meta_size + rows_size;
 
@@ -272,6 +323,8 @@ int descriptor_pack(struct descriptor *descriptor, const struct shmbuf_message *
 	descriptor->stream = options->stream;
 	descriptor->source = message;
 
+	if (unlikely(message->structure))
+		bound = packing.structure_size = strlen(message->structure) + 1;
 	for (size_t i = 0; i < message->count; i++)
 		bound += table_row_bound(message->entries[i].tensor.rank, message->entries[i].name);
 
@@ -292,14 +345,18 @@ uint64_t descriptor_copied_bytes(const struct shmbuf_message *message,
 				 const struct send_pools *pools, int device)
 {
 	uint64_t bytes = 0;
+	uint32_t *ties;
 
-	for (size_t i = 0; i < message->count && !options->codec; i++) {
+	if (options->codec || message_find_ties(message, &ties))
+		return 0;
+	for (size_t i = 0; i < message->count; i++) {
 		const struct shmbuf_tensor *tensor = &message->entries[i].tensor;
 
-		if (tensor->device == device && !shmbuf_tensor_check(tensor) &&
+		if (!is_tied(ties, i) && tensor->device == device && !shmbuf_tensor_check(tensor) &&
 		    (options->transfer == SHMBUF_COPY || !may_lend(pools, tensor)))
 			bytes += shmbuf_tensor_nbytes(tensor);
 	}
+	free(ties);
 	return bytes;
 }
 
@@ -505,7 +562,8 @@ static int copy_table(struct unpacking *unpacking, const struct slot *slot,
 	if (header->size > sizeof(slot->bytes) || header->count > SHMBUF_MAX_TENSORS ||
 	    header->meta_size + (uint64_t)header->count * TABLE_SMALLEST_ROW > size ||
 	    size - header->meta_size >
-		    header->count * (table_row_bound(SHMBUF_MAX_RANK, "") + SHMBUF_MAX_NAME))
+		    header->count * (table_row_bound(SHMBUF_MAX_RANK, "") + SHMBUF_MAX_NAME) +
+			    (header->flags & SLOT_STRUCTURED ? SHMBUF_MAX_STRUCTURE + 1 : 0))
 		return fail(EBADMSG, "a message's sizes disagree");
 
 	size_t entries_size = round_up(header->count * sizeof(struct shmbuf_entry), 16);
@@ -545,6 +603,19 @@ static int borrow_tensors(struct unpacking *unpacking, size_t count, struct shmb
 	return unmappable;
 }
 
+SLOW_PATH static int read_structure(struct table_reader *reader, struct shmbuf_message *message)
+{
+	size_t size = reader->end - reader->next;
+
+	if (!size || size - 1 > SHMBUF_MAX_STRUCTURE ||
+	    memchr(reader->next, 0, size) != reader->end - 1)
+		return fail(EBADMSG, "a message's structure is cut short");
+	message->structure = (const char *)reader->next;
+	reader->bytes += size;
+	reader->decoded_bytes += size;
+	return 0;
+}
+
 static void start_tensor(struct shmbuf_entry *entry, bool read_only)
 {
 	struct shmbuf_tensor *tensor = &entry->tensor;
@@ -569,6 +640,8 @@ int descriptor_unpack(struct shmbuf_message *out, const struct slot *slot,
 
 	if (!err)
 		err = borrow_tensors(&unpacking, header->count, &message);
+	if (!err && unlikely(header->flags & SLOT_STRUCTURED))
+		err = read_structure(&unpacking.reader, &message);
 	if (unpacking.spilled)
 		borrow_abandon(unpacking.spilled, !unpack_may_retry(err));
 	if (unlikely(err)) {

@@ -30,9 +30,10 @@
 #define PAGE_PADDING(bytes) (LARGEST_PAGE - (bytes) % LARGEST_PAGE)
 
 enum slot_flags {
-	SLOT_WRAPS = 1 << 0,	/* the next message is in slot 0 */
-	SLOT_SPILLED = 1 << 1,	/* `bytes` is a `struct spill`, lent as the first loan */
-	SLOT_READ_ONLY = 1 << 2 /* the message went to several peers */
+	SLOT_WRAPS = 1 << 0,	 /* the next message is in slot 0 */
+	SLOT_SPILLED = 1 << 1,	 /* `bytes` is a `struct spill`, lent as the first loan */
+	SLOT_READ_ONLY = 1 << 2, /* the message went to several peers */
+	SLOT_STRUCTURED = 1 << 3 /* its table ends with a structure */
 };
 
 struct slot_header {

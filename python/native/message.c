@@ -1,25 +1,16 @@
-/* The Message type, and turning a caller's tensors into the library's messages. */
-#include "python/native/native.h"
+/* The Message type. */
+#include "python/native/tree.h"
+#include "shmbuf/tensor/tensor.h"
 
-#include <shmbuf/file.h>
+PyTypeObject *message_type;
+PyObject *mapping_class;
 
-struct py_message {
-	PyObject ob_base;
-	/* A message of one tensor has `name` and `tensor`, and makes its dict only on demand. */
-	PyObject *tensors, *name, *tensor;
-	PyObject *meta;
-	uint64_t peer, seq;
-};
-
-static PyTypeObject *message_type;
-static PyObject *mapping_class;
-
-static struct py_message *as_message(PyObject *object)
+bool py_is_message(PyObject *object)
 {
-	return object && Py_TYPE(object) == message_type ? (struct py_message *)object : NULL;
+	return as_message(object);
 }
 
-static PyObject *tensors_of(PyObject *object)
+PyObject *tensors_of(PyObject *object)
 {
 	struct py_message *self = (struct py_message *)object;
 
@@ -28,6 +19,16 @@ static PyObject *tensors_of(PyObject *object)
 	if (!self->tensor)
 		return PyErr_Format(PyExc_ValueError, "the message was released");
 	return self->tensors = Py_BuildValue("{OO}", self->name, self->tensor);
+}
+
+static PyObject *tree_of(PyObject *object, const char *conversion)
+{
+	PyObject *tensors = Py_XNewRef(tensors_of(object));
+	PyObject *tree =
+		tensors ? tree_build(as_message(object)->structure, tensors, conversion) : NULL;
+
+	Py_XDECREF(tensors);
+	return tree;
 }
 
 /* Short names are cached, since most messages repeat them, and a str caches its hash. */
@@ -75,21 +76,45 @@ static int add_tensor(struct py_call *call, struct py_message *self, struct shmb
 	return failed ? PY_RAISED : 0;
 }
 
+/* Tied entries have one Tensor. */
+static int add_tie(struct py_message *self, const char *text, const char *first_text)
+{
+	PyObject *name = name_object(text), *first = name ? name_object(first_text) : NULL;
+	PyObject *tensor = first ? PyObject_GetItem(self->tensors, first) : NULL;
+	bool failed = !tensor || PyDict_SetItem(self->tensors, name, tensor);
+
+	Py_XDECREF(tensor);
+	Py_XDECREF(first);
+	Py_XDECREF(name);
+	return failed ? PY_RAISED : 0;
+}
+
 PyObject *py_message_new(struct py_call *call, struct shmbuf_message *message)
 {
 	struct py_message *self = PyObject_New(struct py_message, message_type);
+	uint32_t *ties = NULL;
 	int err = PY_RAISED;
 
 	if (self) {
 		self->peer = message->peer;
 		self->seq = message->seq;
-		self->name = self->tensor = NULL;
+		self->name = self->tensor = self->structure = NULL;
 		self->tensors = message->count == 1 ? NULL : PyDict_New();
 		self->meta = PyBytes_FromStringAndSize(message->meta, message->meta_size);
 		err = (self->tensors || message->count == 1) && self->meta ? 0 : PY_RAISED;
 	}
+	if (!err && unlikely(message->structure)) {
+		self->structure = PyBytes_FromString(message->structure);
+		err = self->structure ? 0 : PY_RAISED;
+	}
+	if (!err)
+		err = py_check(message_find_ties(message, &ties));
 	for (size_t i = 0; !err && i < message->count; i++)
-		err = add_tensor(call, self, &message->entries[i]);
+		err = unlikely(is_tied(ties, i)) ? add_tie(self, message->entries[i].name,
+							   message->entries[ties[i]].name)
+						 : add_tensor(call, self, &message->entries[i]);
+	if (unlikely(ties))
+		free(ties);
 	shmbuf_message_release(message);
 	if (err)
 		Py_CLEAR(self);
@@ -101,133 +126,13 @@ PyObject *py_finish_message(struct py_call *call, int err, struct shmbuf_message
 	return py_return(call, err ? py_raise(err) : py_message_new(call, message));
 }
 
-static int input_meta(struct py_call *call, PyObject *meta, struct shmbuf_message *out)
+PyObject *py_finish_tree(struct py_call *call, int err, struct shmbuf_message *message)
 {
-	PyObject *bytes =
-		PyBytes_CheckExact(meta) ? Py_NewRef(meta) : py_support("meta_bytes", "(O)", meta);
+	PyObject *made = py_finish_message(call, err, message);
+	PyObject *tree = made ? tree_of(made, NULL) : NULL;
 
-	if (py_hold(call, bytes))
-		return PY_RAISED;
-	out->meta = PyBytes_AsString(bytes);
-	out->meta_size = Py_SIZE(bytes);
-	call->bytes += out->meta_size;
-	return 0;
-}
-
-int py_input_name(struct py_call *call, PyObject *name, const char **out)
-{
-	if (!name)
-		return 0;
-	if (likely(!py_to_text(name, "a name", out)))
-		return py_hold(call, Py_NewRef(name));
-	if (!PyErr_ExceptionMatches(PyExc_UnicodeEncodeError))
-		return PY_RAISED;
-
-	/* It came from a file or a peer whose names are not UTF-8. */
-	PyErr_Clear();
-
-	PyObject *bytes = PyUnicode_AsEncodedString(name, "utf-8", "surrogateescape");
-
-	return py_hold(call, bytes) || PyBytes_AsStringAndSize(bytes, (char **)out, NULL)
-		       ? PY_RAISED
-		       : 0;
-}
-
-static int make_room(struct py_call *call, struct py_outgoing *out, Py_ssize_t count)
-{
-	if (count <= PY_INLINE_ENTRIES)
-		return 0;
-	if (count > SHMBUF_MAX_TENSORS)
-		return py_fail(PyExc_ValueError,
-			       "%zd tensors in one message is past the limit of %d", count,
-			       SHMBUF_MAX_TENSORS);
-	out->message.entries = py_scratch(call, count * sizeof(*out->message.entries));
-	out->sources =
-		out->message.entries ? py_scratch(call, count * sizeof(*out->sources)) : NULL;
-	return out->sources ? 0 : PY_RAISED;
-}
-
-static int input_entry(struct py_call *call, struct py_outgoing *out, PyObject *name,
-		       PyObject *array)
-{
-	struct shmbuf_entry *entry = &out->message.entries[out->message.count];
-
-	entry->name = SHMBUF_UNNAMED;
-	out->sources[out->message.count++] = py_as_tensor(array);
-
-	/* Describing it may run Python code, which may remove it from its dict. */
-	Py_INCREF(array);
-
-	int err = py_input_name(call, name, &entry->name);
-
-	if (!err) {
-		err = py_input(call, array, &entry->tensor);
-		if (err && name)
-			py_add_note("It is the tensor called %R.", name);
-	}
-	Py_DECREF(array);
-	return err;
-}
-
-static int input_dict(struct py_call *call, struct py_outgoing *out, PyObject *dict)
-{
-	Py_ssize_t count = PyDict_Size(dict), at = 0;
-	PyObject *name, *array;
-	int err = make_room(call, out, count);
-
-	while (!err && count-- && PyDict_Next(dict, &at, &name, &array))
-		err = input_entry(call, out, name, array);
-	return err;
-}
-
-int py_is_mapping(PyObject *object)
-{
-	if (PyDict_CheckExact(object) || as_message(object))
-		return 1;
-	if (py_as_tensor(object) || PyObject_CheckBuffer(object))
-		return 0;
-
-	/* Arrays have a length and subscripts too, so only the class can tell. */
-	static PyObject *last_array_type;
-	PyObject *type = (PyObject *)Py_TYPE(object), *evicted = last_array_type;
-
-	if (type == last_array_type)
-		return 0;
-
-	int result = PyObject_IsInstance(object, mapping_class);
-
-	if (!result && evicted == last_array_type) {
-		last_array_type = Py_XNewRef(type);
-		Py_XDECREF(evicted);
-	}
-	return result;
-}
-
-int py_input_message(struct py_call *call, PyObject *tensors, PyObject *meta,
-		     struct py_outgoing *out)
-{
-	out->message = (struct shmbuf_message){ .entries = out->inline_entries };
-	out->sources = out->inline_sources;
-	if (!meta && as_message(tensors))
-		meta = as_message(tensors)->meta;
-	if (meta && input_meta(call, meta, &out->message))
-		return PY_RAISED;
-	if (!tensors)
-		return 0;
-
-	int is_mapping = py_is_mapping(tensors);
-
-	if (is_mapping <= 0)
-		return is_mapping ? PY_RAISED : input_entry(call, out, NULL, tensors);
-	if (PyDict_CheckExact(tensors))
-		return input_dict(call, out, tensors);
-
-	PyObject *dict =
-		as_message(tensors)
-			? Py_XNewRef(tensors_of(tensors))
-			: PyObject_CallFunctionObjArgs((PyObject *)&PyDict_Type, tensors, NULL);
-
-	return py_hold(call, dict) ? PY_RAISED : input_dict(call, out, dict);
+	Py_XDECREF(made);
+	return tree;
 }
 
 static void drop_tensors(struct py_message *self)
@@ -246,6 +151,7 @@ static void message_dealloc(PyObject *object)
 	drop_tensors(self);
 	Py_XDECREF(self->name);
 	Py_XDECREF(self->meta);
+	Py_XDECREF(self->structure);
 	py_free(self);
 }
 
@@ -314,14 +220,19 @@ static PyObject *message_get(PyObject *object, PY_PARAMETERS)
 	return PyObject_CallMethod(tensors, "get", "OO", arg[0], py_or_none(arg[1]));
 }
 
+static PyObject *message_tree(PyObject *object, PY_UNUSED)
+{
+	return tree_of(object, NULL);
+}
+
 static PyObject *message_numpy(PyObject *object, PY_UNUSED)
 {
-	return py_support("converted", "(Os)", object, "numpy");
+	return tree_of(object, "numpy");
 }
 
 static PyObject *message_torch(PyObject *object, PY_UNUSED)
 {
-	return py_support("converted", "(Os)", object, "torch");
+	return tree_of(object, "torch");
 }
 
 static PyObject *message_release(PyObject *object, PY_UNUSED)
@@ -354,10 +265,14 @@ static PyMethodDef methods[] = {
 	{ "items", message_items, METH_NOARGS, "items($self, /)\n--\n\nEach name and its tensor." },
 	PY_METHOD("get", message_get,
 		  "get($self, key, default=None, /)\n--\n\nThe tensor of that name, or `default`."),
+	{ "tree", message_tree, METH_NOARGS,
+	  "tree($self, /)\n--\n\nThe dicts, lists and tuples that were given, with Tensors in "
+	  "them." },
 	{ "numpy", message_numpy, METH_NOARGS,
-	  "numpy($self, /)\n--\n\nA dict of NumPy arrays that share the tensors' memory." },
+	  "numpy($self, /)\n--\n\nAs tree(), with NumPy arrays that share the tensors' memory." },
 	{ "torch", message_torch, METH_NOARGS,
-	  "torch($self, /)\n--\n\nA dict of PyTorch tensors that share the tensors' memory." },
+	  "torch($self, /)\n--\n\nAs tree(), with PyTorch tensors that share the tensors' "
+	  "memory." },
 	{ "release", message_release, METH_NOARGS,
 	  "release($self, /)\n--\n\nRelease the tensors now. Any that you hold stay valid." },
 	{ "__enter__", py_enter, METH_NOARGS },

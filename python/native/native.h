@@ -15,6 +15,7 @@
 
 #include <shmbuf/message.h>
 
+#include <stdlib.h>
 #include <string.h>
 #include <structmember.h>
 
@@ -23,6 +24,7 @@ int py_init_errors(PyObject *module);
 int py_init_tensor(PyObject *module);
 int py_init_pool(PyObject *module);
 int py_init_message(PyObject *module);
+int py_init_tree(PyObject *module);
 int py_init_channel(PyObject *module);
 int py_init_codec(PyObject *module);
 int py_init_accumulate(PyObject *module);
@@ -148,7 +150,9 @@ typedef PyObject *py_argument;
 /* NOLINTNEXTLINE(bugprone-macro-parentheses) */
 #define PY_UNUSED PyObject *unused __attribute__((unused))
 #define PY_METHOD(name, function, doc)                                                             \
-	{ name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS, doc }
+	{                                                                                          \
+		name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS, doc  \
+	}
 
 /* Give each parameter its borrowed argument; NULL for an optional one that is absent or None. */
 int py_parse(struct py_signature *signature, PY_PARAMETERS, PyObject **out);
@@ -260,7 +264,7 @@ struct py_call {
 		PyObject *owner;
 		int device;
 		shmbuf_stream home; /* the stream on which the owner's library uses it */
-	} *holds, inline_holds[PY_INLINE_HOLDS];
+	} * holds, inline_holds[PY_INLINE_HOLDS];
 };
 
 /* End the call whether this fails or not. `stream` may be NULL. */
@@ -345,9 +349,21 @@ struct py_outgoing {
 /* 1 for a mapping, 0 for anything else, or -1 with an exception. */
 int py_is_mapping(PyObject *object);
 
-/* Describe a mapping of arrays, one array, or with NULL none. A Message brings its own meta. */
+/* The same for a mapping, a list or a tuple. */
+int py_is_tree(PyObject *object);
+
+bool py_is_message(PyObject *object);
+
+/* Describe a tree, one array, or with NULL none. A Message brings its own meta. */
 int py_input_message(struct py_call *call, PyObject *tensors, PyObject *meta,
 		     struct py_outgoing *out);
+
+/* The same for tensors that are written. Tied ones have an entry each. */
+int py_output_message(struct py_call *call, PyObject *tensors, struct py_outgoing *out);
+
+/* Put the entries in the order of those of `like`. Raises unless both have the same names. */
+int py_align_message(struct py_call *call, struct py_outgoing *outgoing,
+		     const struct shmbuf_message *like);
 
 /* As py_to_text(), until the end of the call, and also for what py_from_text() had to escape. */
 int py_input_name(struct py_call *call, PyObject *name, const char **out);
@@ -357,5 +373,8 @@ PyObject *py_message_new(struct py_call *call, struct shmbuf_message *message);
 
 /* End the call, and return a Message of `message`, which is unread after `err`. */
 PyObject *py_finish_message(struct py_call *call, int err, struct shmbuf_message *message);
+
+/* The same, but return that Message's tree(). */
+PyObject *py_finish_tree(struct py_call *call, int err, struct shmbuf_message *message);
 
 #endif

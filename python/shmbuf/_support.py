@@ -76,8 +76,10 @@ def home_stream(array: object, ordinal: int) -> int | None:
     return _cupy_stream(ordinal) if _is_from(array, "cupy", "ndarray") else None
 
 
-def converted(message: Message, method: str) -> dict[str, object]:
-    return {name: getattr(tensor, method)() for name, tensor in message.items()}
+def leaf_bytes(tensor: Tensor) -> bytes:
+    from ._native import decode
+
+    return tensor_bytes(tensor if tensor.codec == "raw" else decode(tensor))
 
 
 def rows(tensor: Tensor) -> Iterator[Tensor]:

@@ -6,9 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Up to here, comparing every pair of names is quicker than sorting them. */
-#define FEW_NAMES 16
-
 /* `storage` is a list of these, newest first. */
 struct piece {
 	struct piece *next;
@@ -77,6 +74,14 @@ static int check_meta_size(size_t size)
 	return 0;
 }
 
+SLOW_PATH static int check_structure(const char *structure)
+{
+	if (strnlen(structure, SHMBUF_MAX_STRUCTURE + 1) > SHMBUF_MAX_STRUCTURE)
+		return fail(E2BIG, "a message's structure is past the limit of %s",
+			    format_size(SHMBUF_MAX_STRUCTURE).text);
+	return 0;
+}
+
 int shmbuf_message_add(struct shmbuf_message *message, const char *name,
 		       struct shmbuf_tensor *tensor)
 {
@@ -122,6 +127,33 @@ int shmbuf_message_set_meta(struct shmbuf_message *message, const void *meta, si
 	return 0;
 }
 
+int shmbuf_message_set_structure(struct shmbuf_message *message, const char *structure)
+{
+	int err = check_reserved(message);
+	char *kept = NULL;
+
+	if (!err && structure)
+		err = check_structure(structure);
+	if (err)
+		return err;
+	if (structure) {
+		size_t size = strlen(structure) + 1;
+
+		kept = message_reserve(message, size);
+		if (!kept)
+			return fail_alloc();
+		memcpy(kept, structure, size);
+	}
+	message->structure = kept;
+	return 0;
+}
+
+bool message_is_flat(const struct shmbuf_message *message)
+{
+	return !message->structure ||
+	       !strncmp(message->structure, FLAT_STRUCTURE, strlen(FLAT_STRUCTURE));
+}
+
 struct shmbuf_tensor *shmbuf_message_find(const struct shmbuf_message *message, const char *name)
 {
 	for (size_t i = 0; i < message->count; i++)
@@ -142,7 +174,7 @@ static int compare_names(const void *a, const void *b)
 
 SLOW_PATH static int check_names_differ(const struct shmbuf_entry *entries, size_t count)
 {
-	if (count <= FEW_NAMES) {
+	if (count <= FEW_ENTRIES) {
 		for (size_t i = 1; i < count; i++)
 			for (size_t j = 0; j < i; j++)
 				if (!strcmp(entries[i].name, entries[j].name))
@@ -173,6 +205,8 @@ int message_check_table(const struct shmbuf_message *message)
 		err = check_count(message->count);
 	if (!err)
 		err = check_meta_size(message->meta_size);
+	if (!err && unlikely(message->structure))
+		err = check_structure(message->structure);
 	for (size_t i = 0; i < message->count && !err; i++)
 		err = check_name(message->entries[i].name);
 	if (!err && message->count > 1)
@@ -190,6 +224,86 @@ int shmbuf_message_check(const struct shmbuf_message *message)
 			error_prefix("tensor '%.256s'", message->entries[i].name);
 	}
 	return err;
+}
+
+static bool may_be_tied(const struct shmbuf_tensor *tensor)
+{
+	if (!tensor->data || tensor->flags & SHMBUF_SPENT || tensor->rank > SHMBUF_MAX_RANK)
+		return false;
+	for (int axis = 0; axis < tensor->rank; axis++)
+		if (tensor->shape[axis] <= 0)
+			return false;
+	return true;
+}
+
+/* The stride of an axis of one element means nothing, and nor do those of an encoded tensor. */
+static int64_t stride_of(const struct shmbuf_tensor *tensor, int axis)
+{
+	return tensor->codec == SHMBUF_RAW && tensor->shape[axis] > 1 ? tensor->strides[axis] : 0;
+}
+
+static bool same_view(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
+{
+	if (a->data != b->data || a->device != b->device || a->dtype != b->dtype ||
+	    a->codec != b->codec || a->rank != b->rank ||
+	    (a->codec != SHMBUF_RAW && a->encoded_size != b->encoded_size))
+		return false;
+	for (int axis = 0; axis < a->rank; axis++)
+		if (a->shape[axis] != b->shape[axis] || stride_of(a, axis) != stride_of(b, axis))
+			return false;
+	return true;
+}
+
+/* The layout counts too, as all the prefixes of one array have one address. */
+static uint32_t hash_view(const struct shmbuf_tensor *tensor)
+{
+	const uint64_t odd = 0x9e3779b97f4a7c15;
+	uint64_t hash = (uintptr_t)tensor->data * odd;
+
+	for (int axis = 0; axis < tensor->rank; axis++)
+		hash = ((hash + tensor->shape[axis]) * odd + stride_of(tensor, axis)) * odd;
+	return (hash ^ hash >> 29) * odd >> 32;
+}
+
+SLOW_PATH int message_search_ties(const struct shmbuf_message *message, uint32_t **ties)
+{
+	size_t count = message->count, buckets = 4;
+	int err = check_count(count);
+	bool found = false;
+
+	if (err)
+		return err;
+	while (buckets < 2 * count)
+		buckets *= 2;
+
+	/* After the result comes a hash table with linear probing, of entries counted from 1. */
+	uint32_t *first = calloc(count + buckets, sizeof(*first));
+
+	if (!first)
+		return fail_alloc();
+	for (size_t i = 0; i < count; i++) {
+		const struct shmbuf_tensor *tensor = &message->entries[i].tensor;
+		uint32_t *table = first + count;
+
+		first[i] = i;
+		if (!may_be_tied(tensor))
+			continue;
+
+		size_t at = hash_view(tensor) & (buckets - 1);
+
+		while (table[at] && !same_view(tensor, &message->entries[table[at] - 1].tensor))
+			at = (at + 1) & (buckets - 1);
+		if (table[at])
+			found = true;
+		else
+			table[at] = i + 1;
+		first[i] = table[at] - 1;
+	}
+	if (found)
+		*ties = first;
+	else
+		free(first);
+	return 0;
 }
 
 MESSAGE_PATH void shmbuf_message_release(struct shmbuf_message *message)

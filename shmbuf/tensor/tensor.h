@@ -67,6 +67,40 @@ struct shape_text format_shape(const struct shmbuf_tensor *tensor);
 /* shmbuf_message_check() without the tensors themselves. */
 int message_check_table(const struct shmbuf_message *message);
 
+/* How the structure of a flat OrderedDict starts. It holds for any set of tensors. */
+#define FLAT_STRUCTURE "{\"ordered_dict\":null"
+
+/* Whether its names and tensors are all the values that it has. */
+bool message_is_flat(const struct shmbuf_message *message);
+
+/* Up to here, comparing every pair of entries is quicker than hashing them. */
+#define FEW_ENTRIES 16
+
+int message_search_ties(const struct shmbuf_message *message, uint32_t **ties);
+
+/*
+ * Find the entries that are the same view of the same memory. With none, `*ties` is NULL. Otherwise
+ * free() it: for each entry it has the first that is the same, which may be that entry itself.
+ */
+static inline int message_find_ties(const struct shmbuf_message *message, uint32_t **ties)
+{
+	const struct shmbuf_entry *entries = message->entries;
+
+	*ties = NULL;
+	for (size_t i = 1; i < message->count; i++)
+		for (size_t j = 0; j < i; j++)
+			if (message->count > FEW_ENTRIES ||
+			    entries[i].tensor.data == entries[j].tensor.data)
+				return message_search_ties(message, ties);
+	return 0;
+}
+
+/* Whether an earlier entry is the same as this one. */
+static inline bool is_tied(const uint32_t *ties, size_t entry)
+{
+	return ties && ties[entry] != entry;
+}
+
 /* Memory that lives as long as the message, aligned for any field. NULL if there is none. */
 void *message_reserve(struct shmbuf_message *message, size_t size);
 
