@@ -1,5 +1,6 @@
 /* The codecs, their names and specs, and opening their payloads. */
 #include "codecs/codec.h"
+#include "codecs/lossless/lossless.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
 
@@ -11,21 +12,29 @@
 
 extern const struct codec fp16_codec, bf16_codec, fp8e4m3_codec, fp8e5m2_codec, int8_codec,
 	uint8_codec, int16_codec, threshold_codec, bitmap_codec, flexible_codec, adaptive_codec,
-	lossless_codec, zstd_codec, gzip_codec, int4_codec;
+	zstd_codec, gzip_codec, int4_codec, delta_codec;
 
 static const struct codec raw_codec = { .info = { "raw", "raw", "as it is" }, .on_gpu = true };
 
 /* In the order of their numbers. */
 static const struct codec *const codecs[SHMBUF_CODEC_END] = {
-	&raw_codec,	  &fp16_codec,	 &bf16_codec,	  &fp8e4m3_codec,
-	&fp8e5m2_codec,	  &int8_codec,	 &uint8_codec,	  &int16_codec,
-	&threshold_codec, &bitmap_codec, &flexible_codec, &adaptive_codec,
-	&lossless_codec,  &zstd_codec,	 &gzip_codec,	  &int4_codec,
+	&raw_codec,	 &fp16_codec,	  &bf16_codec,	   &fp8e4m3_codec,   &fp8e5m2_codec,
+	&int8_codec,	 &uint8_codec,	  &int16_codec,	   &threshold_codec, &bitmap_codec,
+	&flexible_codec, &adaptive_codec, &lossless_codec, &zstd_codec,	     &gzip_codec,
+	&int4_codec,	 &delta_codec,
 };
 
 const struct codec *codec_find(int id)
 {
 	return id >= 0 && id < SHMBUF_CODEC_END ? codecs[id] : NULL;
+}
+
+const struct codec *codec_of(const struct shmbuf_tensor *tensor)
+{
+	if (tensor->codec != SHMBUF_CODEC_LOSSLESS)
+		return codec_find(tensor->codec);
+	return lossless_form(shmbuf_tensor_count(tensor) * shmbuf_dtype_size(tensor->dtype),
+			     tensor->encoded_size);
 }
 
 const struct shmbuf_codec_info *shmbuf_codec_info(int codec)
@@ -138,6 +147,7 @@ int payload_open(struct payload *payload, const struct shmbuf_tensor *tensor, in
 	if (!codec_takes(codec, tensor->dtype))
 		return fail(EBADMSG, "a payload of %s cannot hold %s", codec->info.name,
 			    shmbuf_dtype_name(tensor->dtype));
+	codec = codec_of(tensor);
 	payload_describe(payload, codec, tensor);
 	payload->first = first;
 	payload->end = end;

@@ -66,6 +66,8 @@ struct encode_job {
 	/* Set by encode_job_allocate(). The codec may then lower its `encoded_size`. */
 	struct shmbuf_tensor out;
 
+	const struct shmbuf_tensor *base; /* for delta: like `input`, or NULL */
+
 	/* For lossy codecs. */
 	const struct shmbuf_tensor *residual; /* contiguous, or NULL */
 	struct shmbuf_codec_state *state;     /* never NULL */
@@ -146,6 +148,9 @@ struct codec {
 /* NULL if there is no such codec. */
 const struct codec *codec_find(int id);
 
+/* The one that reads this tensor, or NULL. Some `lossless` payloads have hooks of their own. */
+const struct codec *codec_of(const struct shmbuf_tensor *tensor);
+
 /* Whether it has payloads of that dtype. */
 bool codec_takes(const struct codec *codec, enum shmbuf_dtype dtype);
 
@@ -156,6 +161,9 @@ void payload_describe(struct payload *payload, const struct codec *codec,
 /* Check an encoded tensor, and open its payload for reading elements `first` to `end`. */
 int payload_open(struct payload *payload, const struct shmbuf_tensor *tensor, int64_t first,
 		 int64_t end);
+
+/* Refuse delta without a base, and any other codec with one. */
+int encode_check_has_base(const struct shmbuf_codec_spec *spec, bool has_base);
 
 /* As shmbuf_encode(), with the spec already parsed. */
 int codec_encode(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
@@ -173,9 +181,21 @@ int codec_resolve(struct shmbuf_codec_spec *spec, const struct shmbuf_tensor *wh
 int codec_join(struct shmbuf_tensor *out, const struct shmbuf_tensor *pieces, size_t count,
 	       struct shmbuf_pool *pool);
 
+/* Refuse what shmbuf_decode() would, short of reading the payload. `out` is not zeroed. */
+int decode_check(const struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor);
+
+/* For each entry of `message`, the tensor of that name in `other`, or NULL. Reads only names. */
+int message_match(const struct shmbuf_message *message, const struct shmbuf_message *other,
+		  const struct shmbuf_tensor **found);
+
+/* The same in a new list, which is NULL if `base` is. free() it, after a failure too. */
+int message_find_bases(const struct shmbuf_message *message, const struct shmbuf_message *base,
+		       const struct shmbuf_tensor ***bases);
+
 /*
  * As shmbuf_decode(), for the elements from `first` on that fill `out`, which is not zeroed. For an
- * encoded tensor `first` is a multiple of CODEC_TILE. zstd and gzip expand all of it to do so.
+ * encoded tensor `first` is a multiple of CODEC_TILE. Without `read_tile`, an exact codec expands
+ * all of it to do so.
  */
 int codec_decode_range(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor, int64_t first,
 		       shmbuf_stream stream);

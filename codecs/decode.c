@@ -4,6 +4,9 @@
 #include "shmbuf/base/util.h"
 #include "shmbuf/tensor/tensor.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 /* `out` may be zeroed, and will then have `dtype`. */
 static int check_cast(const struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 		      enum shmbuf_dtype dtype)
@@ -23,7 +26,7 @@ static int check_cast(const struct shmbuf_tensor *out, const struct shmbuf_tenso
 static int expand(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 		  shmbuf_stream stream)
 {
-	const struct codec *codec = codec_find(tensor->codec);
+	const struct codec *codec = codec_of(tensor);
 	int device = codec->on_gpu ? out->device : SHMBUF_CPU;
 	bool moves =
 		tensor->device != device || (device != SHMBUF_CPU && (uintptr_t)tensor->data % 16);
@@ -86,7 +89,7 @@ static int decode_tiles(struct shmbuf_tensor *tiles, const struct shmbuf_tensor 
 static int copy_range(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor, int64_t first,
 		      shmbuf_stream stream)
 {
-	bool by_tiles = codec_find(tensor->codec)->read_tile && tensor->device == SHMBUF_CPU;
+	bool by_tiles = codec_of(tensor)->read_tile && tensor->device == SHMBUF_CPU;
 	struct shmbuf_tensor source = { 0 }, view;
 	int err = tensor_describe(&view, out->dtype, out->rank, out->shape);
 
@@ -129,7 +132,7 @@ static int cast_whole(struct shmbuf_tensor *out, const struct shmbuf_tensor *ten
 {
 	if (out->dtype == tensor->dtype && tensor->codec == SHMBUF_RAW)
 		return shmbuf_tensor_copy(out, tensor, stream);
-	if (out->dtype == tensor->dtype && codec_find(tensor->codec)->decode)
+	if (out->dtype == tensor->dtype && codec_of(tensor)->decode)
 		return expand(out, tensor, stream);
 	return cast_range(out, tensor, 0, stream);
 }
@@ -161,28 +164,115 @@ int shmbuf_decode(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
 	return shmbuf_cast(out, tensor, tensor->dtype, pool, stream);
 }
 
+int decode_check(const struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor)
+{
+	int err = check_cast(out, tensor, out->dtype);
+
+	if (!err)
+		err = sum_check_shape(out, tensor);
+	return err ? err : tensor_check_distinct(out);
+}
+
+static int compare_entries(const void *a, const void *b)
+{
+	return strcmp((*(const struct shmbuf_entry *const *)a)->name,
+		      (*(const struct shmbuf_entry *const *)b)->name);
+}
+
+int message_match(const struct shmbuf_message *message, const struct shmbuf_message *other,
+		  const struct shmbuf_tensor **found)
+{
+	size_t i = 0;
+
+	/* Two versions of one model usually have the same order. */
+	for (; i < MIN(message->count, other->count) &&
+	       !strcmp(message->entries[i].name, other->entries[i].name);
+	     i++)
+		found[i] = &other->entries[i].tensor;
+	if (i == message->count)
+		return 0;
+
+	const struct shmbuf_entry **sorted = calloc(other->count + 1, sizeof(*sorted));
+
+	if (!sorted)
+		return fail_alloc();
+	for (size_t j = 0; j < other->count; j++)
+		sorted[j] = &other->entries[j];
+	qsort(sorted, other->count, sizeof(*sorted), compare_entries);
+	for (; i < message->count; i++) {
+		const struct shmbuf_entry *entry = &message->entries[i];
+		const struct shmbuf_entry **match =
+			bsearch(&entry, sorted, other->count, sizeof(*sorted), compare_entries);
+
+		found[i] = match ? &(*match)->tensor : NULL;
+	}
+	free(sorted);
+	return 0;
+}
+
+int message_find_bases(const struct shmbuf_message *message, const struct shmbuf_message *base,
+		       const struct shmbuf_tensor ***bases)
+{
+	*bases = NULL;
+	if (!base)
+		return 0;
+
+	int err = message_check_table(base);
+
+	if (err)
+		return fail_within(err, "the base");
+	*bases = calloc(message->count + 1, sizeof(**bases));
+	return *bases ? message_match(message, base, *bases) : fail_alloc();
+}
+
+static int decode_entry(struct shmbuf_entry *entry, const struct shmbuf_tensor *base, int device,
+			shmbuf_stream stream)
+{
+	bool moves = device != SHMBUF_SAME_DEVICE && entry->tensor.device != device;
+	struct shmbuf_tensor decoded = { 0 };
+	struct shmbuf_pool *pool = NULL;
+
+	if (entry->tensor.codec == SHMBUF_RAW && !moves)
+		return 0;
+
+	int err = moves ? shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = device },
+					      &pool)
+			: 0;
+
+	if (err)
+		return err;
+	err = shmbuf_decode_delta(&decoded, &entry->tensor, base, pool, stream);
+	if (err)
+		return fail_within(err, "tensor '%.256s'", entry->name);
+	shmbuf_tensor_release(&entry->tensor);
+	entry->tensor = decoded;
+	return 0;
+}
+
+int shmbuf_message_decode_delta(struct shmbuf_message *message, const struct shmbuf_message *base,
+				int device, shmbuf_stream stream)
+{
+	struct shmbuf_entry *entries = message->entries;
+	const struct shmbuf_tensor **bases;
+	uint32_t *ties = NULL;
+	int err = message_find_bases(message, base, &bases);
+
+	if (!err)
+		err = message_find_ties(message, &ties);
+	for (size_t i = 0; i < message->count && !err; i++) {
+		if (is_tied(ties, i)) {
+			shmbuf_tensor_release(&entries[i].tensor);
+			shmbuf_tensor_share(&entries[i].tensor, &entries[ties[i]].tensor);
+		} else {
+			err = decode_entry(&entries[i], bases ? bases[i] : NULL, device, stream);
+		}
+	}
+	free(ties);
+	free(bases);
+	return err;
+}
+
 int shmbuf_message_decode(struct shmbuf_message *message, int device, shmbuf_stream stream)
 {
-	struct shmbuf_pool *pool = NULL;
-	int err = 0;
-
-	for (size_t i = 0; i < message->count; i++) {
-		struct shmbuf_entry *entry = &message->entries[i];
-		struct shmbuf_tensor decoded = { 0 };
-		bool moves = device != SHMBUF_SAME_DEVICE && entry->tensor.device != device;
-
-		if (entry->tensor.codec == SHMBUF_RAW && !moves)
-			continue;
-		if (moves && !pool)
-			err = shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = device },
-						  &pool);
-		if (err)
-			return err;
-		err = shmbuf_decode(&decoded, &entry->tensor, moves ? pool : NULL, stream);
-		if (err)
-			return fail_within(err, "tensor '%.256s'", entry->name);
-		shmbuf_tensor_release(&entry->tensor);
-		entry->tensor = decoded;
-	}
-	return 0;
+	return shmbuf_message_decode_delta(message, NULL, device, stream);
 }

@@ -1,6 +1,7 @@
 /* What encoding does for every codec: checks, staging and the residual. */
 #include "codecs/encode.h"
 #include "codecs/accumulate/sum.h"
+#include "codecs/delta/delta.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/memory/buffer.h"
 #include "shmbuf/tensor/tensor.h"
@@ -38,6 +39,15 @@ int encode_check_options(const struct codec *codec, double clip, uint64_t limit)
 			    codec->info.name);
 	if (limit && !codec->takes_limit)
 		return fail(EINVAL, "%s takes no limit on the elements sent", codec->info.name);
+	return 0;
+}
+
+int encode_check_has_base(const struct shmbuf_codec_spec *spec, bool has_base)
+{
+	if (spec->codec == SHMBUF_CODEC_DELTA && !has_base)
+		return fail(EINVAL, "delta needs a base to encode against");
+	if (spec->codec != SHMBUF_CODEC_DELTA && has_base)
+		return fail(EINVAL, "%s takes no base; delta does", shmbuf_codec_name(spec->codec));
 	return 0;
 }
 
@@ -85,7 +95,7 @@ static int run_job(struct encode_job *job, struct shmbuf_tensor *residual)
 	struct shmbuf_pool *pool = job->pool;
 	int target = pool ? shmbuf_pool_device(pool) : job->input->device;
 	int device = job->codec->on_gpu ? job->input->device : SHMBUF_CPU;
-	struct shmbuf_tensor packed_input, packed_residual;
+	struct shmbuf_tensor packed_input, packed_residual, packed_base = { 0 };
 
 	job->residual = residual;
 	job->pool = target == device ? pool : NULL;
@@ -96,14 +106,17 @@ static int run_job(struct encode_job *job, struct shmbuf_tensor *residual)
 		return err;
 	err = stage(&job->residual, &packed_residual, device, job->stream);
 	if (!err)
+		err = stage(&job->base, &packed_base, device, job->stream);
+	if (!err)
 		err = job->codec->encode(job);
 	if (!err && target != device)
 		err = move_payload(job, pool, target);
 	if (!err && job->residual != residual)
 		err = shmbuf_tensor_copy(residual, &packed_residual, job->stream);
+	shmbuf_buffer_unref(packed_base.buffer);
 	shmbuf_buffer_unref(packed_residual.buffer);
 	shmbuf_buffer_unref(packed_input.buffer);
-	job->input = job->residual = NULL;
+	job->input = job->residual = job->base = NULL;
 	return err;
 }
 
@@ -145,6 +158,7 @@ static int encode_checked(struct shmbuf_tensor *out, const struct shmbuf_tensor 
 		.parameter = spec->parameter,
 		.pool = options->pool,
 		.stream = options->stream,
+		.base = options->base && !tensor_is_unset(options->base) ? options->base : NULL,
 		.state = state,
 		.clip = clips ? options->clip : 0,
 		.limit = options->limit,
@@ -178,6 +192,10 @@ int encode_with_backup(struct shmbuf_tensor *out, const struct shmbuf_tensor *te
 	if (err)
 		return err;
 	err = encode_check_options(codec_find(spec->codec), options->clip, options->limit);
+	if (!err)
+		err = encode_check_has_base(spec, options->base);
+	if (!err && options->base && !tensor_is_unset(options->base))
+		err = delta_check_base(tensor, options->base);
 	if (err)
 		return err;
 	state.steps++;

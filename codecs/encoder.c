@@ -1,5 +1,6 @@
 /* The encoder: a codec with a table of residuals, which can be saved and loaded. */
 #include "codecs/accumulate/sum.h"
+#include "codecs/delta/delta.h"
 #include "codecs/encode.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/tensor.h"
@@ -31,6 +32,9 @@ int shmbuf_encoder_create(const char *spec, const struct shmbuf_encoder_options 
 	err = shmbuf_codec_parse(spec, &made.spec);
 	if (err)
 		return err;
+	if (made.spec.codec == SHMBUF_CODEC_DELTA)
+		return fail(EINVAL,
+			    "delta needs a base with each call, which an encoder does not take");
 	err = encode_check_options(codec_find(made.spec.codec), made.options.clip,
 				   made.options.limit);
 	if (err)
@@ -129,9 +133,56 @@ void shmbuf_encoder_take_back(struct shmbuf_encoder *encoder, const struct shmbu
 	}
 }
 
-int shmbuf_encoder_encode_message(struct shmbuf_encoder *encoder, struct shmbuf_message *out,
-				  const struct shmbuf_message *message, struct shmbuf_pool *pool,
-				  shmbuf_stream stream)
+/* A tie is encoded under its first name, unless another has a residual of its own to send. */
+static bool follows_tie(struct shmbuf_encoder *encoder, const char *name)
+{
+	struct residual *kept = residuals_find(&encoder->residuals, name);
+
+	if (!kept)
+		return true;
+	kept->previous_state = kept->state;
+	return tensor_is_unset(&kept->tensor);
+}
+
+/* `encoded` has the names already, so that adding one cannot fail after a residual has changed. */
+static int encode_entries(struct shmbuf_encoder *encoder, struct shmbuf_message *encoded,
+			  const struct shmbuf_message *message, const struct shmbuf_message *base,
+			  struct shmbuf_pool *pool, shmbuf_stream stream)
+{
+	const struct shmbuf_tensor **bases;
+	uint32_t *ties = NULL;
+	int err = message_find_bases(message, base, &bases);
+
+	if (!err)
+		err = message_find_ties(message, &ties);
+	for (size_t i = 0; i < message->count && !err; i++) {
+		const struct shmbuf_tensor *input = &message->entries[i].tensor;
+		struct shmbuf_tensor *tensor = &encoded->entries[i].tensor;
+		const char *name = message->entries[i].name;
+
+		if (input->codec != SHMBUF_RAW ||
+		    !shmbuf_codec_applies(&encoder->spec, input->dtype))
+			shmbuf_tensor_share(tensor, input);
+		else if (is_tied(ties, i) && follows_tie(encoder, name))
+			shmbuf_tensor_share(tensor, &encoded->entries[ties[i]].tensor);
+		else if (bases)
+			err = codec_encode(
+				tensor, input, &encoder->spec,
+				&(struct shmbuf_encode_options){
+					pool, stream, .base = delta_base_for(input, bases[i]) });
+		else
+			err = shmbuf_encoder_encode(encoder, tensor, name, input, pool, stream);
+		if (err)
+			error_prefix("tensor '%.256s'", name);
+	}
+	free(ties);
+	free(bases);
+	return err;
+}
+
+static int encode_message(struct shmbuf_encoder *encoder, struct shmbuf_message *out,
+			  const struct shmbuf_message *message, const struct shmbuf_message *base,
+			  struct shmbuf_pool *pool, shmbuf_stream stream)
 {
 	struct shmbuf_message encoded = { 0 };
 	int err = shmbuf_message_check(message);
@@ -139,25 +190,13 @@ int shmbuf_encoder_encode_message(struct shmbuf_encoder *encoder, struct shmbuf_
 	if (err)
 		return err;
 	err = shmbuf_message_set_meta(&encoded, message->meta, message->meta_size);
-
-	/* All names are added first, so that adding one cannot fail after a residual has changed.
-	 */
+	if (!err)
+		err = shmbuf_message_set_structure(&encoded, message->structure);
 	for (size_t i = 0; i < message->count && !err; i++)
 		err = shmbuf_message_add(&encoded, message->entries[i].name,
 					 &(struct shmbuf_tensor){ 0 });
-	for (size_t i = 0; i < message->count && !err; i++) {
-		const struct shmbuf_tensor *input = &message->entries[i].tensor;
-		struct shmbuf_tensor *tensor = &encoded.entries[i].tensor;
-		const char *name = message->entries[i].name;
-
-		if (input->codec != SHMBUF_RAW ||
-		    !shmbuf_codec_applies(&encoder->spec, input->dtype))
-			shmbuf_tensor_share(tensor, input);
-		else
-			err = shmbuf_encoder_encode(encoder, tensor, name, input, pool, stream);
-		if (err)
-			err = fail_within(err, "tensor '%.256s'", name);
-	}
+	if (!err)
+		err = encode_entries(encoder, &encoded, message, base, pool, stream);
 	if (err) {
 		shmbuf_encoder_take_back(encoder, message, &encoded, stream);
 		shmbuf_message_release(&encoded);
@@ -165,6 +204,13 @@ int shmbuf_encoder_encode_message(struct shmbuf_encoder *encoder, struct shmbuf_
 	}
 	*out = encoded;
 	return 0;
+}
+
+int shmbuf_encoder_encode_message(struct shmbuf_encoder *encoder, struct shmbuf_message *out,
+				  const struct shmbuf_message *message, struct shmbuf_pool *pool,
+				  shmbuf_stream stream)
+{
+	return encode_message(encoder, out, message, NULL, pool, stream);
 }
 
 int shmbuf_message_encode(struct shmbuf_message *out, const struct shmbuf_message *message,
@@ -175,9 +221,19 @@ int shmbuf_message_encode(struct shmbuf_message *out, const struct shmbuf_messag
 
 	if (err)
 		return err;
-	err = shmbuf_encoder_encode_message(&encoder, out, message, pool, stream);
+	err = encode_message(&encoder, out, message, NULL, pool, stream);
 	residuals_clear(&encoder.residuals);
 	return err;
+}
+
+int shmbuf_message_encode_delta(struct shmbuf_message *out, const struct shmbuf_message *message,
+				const struct shmbuf_message *base, struct shmbuf_pool *pool,
+				shmbuf_stream stream)
+{
+	struct shmbuf_encoder encoder = { .spec.codec = SHMBUF_CODEC_DELTA };
+	int err = encode_check_has_base(&encoder.spec, base);
+
+	return err ? err : encode_message(&encoder, out, message, base, pool, stream);
 }
 
 struct shmbuf_tensor *shmbuf_encoder_residual(struct shmbuf_encoder *encoder, const char *name)

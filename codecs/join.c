@@ -40,7 +40,11 @@ static int concatenate(struct encode_job *job, const struct payload *pieces, siz
 static int encode_again(struct encode_job *job, const struct payload *pieces, size_t count)
 {
 	struct shmbuf_codec_spec spec = { job->codec->id, job->codec->parameter.fallback };
-	struct shmbuf_tensor whole;
+	struct shmbuf_tensor whole, no_base = { 0 };
+	struct shmbuf_encode_options options = {
+		.pool = job->pool,
+		.base = spec.codec == SHMBUF_CODEC_DELTA ? &no_base : NULL,
+	};
 	int err = shmbuf_tensor_alloc(&whole, NULL, pieces->dtype, 1, &job->count);
 
 	if (err)
@@ -49,12 +53,11 @@ static int encode_again(struct encode_job *job, const struct payload *pieces, si
 	char *to = whole.data;
 
 	for (size_t i = 0; i < count && !err; i++) {
-		err = job->codec->decode(&pieces[i], to, NULL);
+		err = pieces[i].codec->decode(&pieces[i], to, NULL);
 		to += pieces[i].count * shmbuf_dtype_size(pieces->dtype);
 	}
 	if (!err)
-		err = codec_encode(&job->out, &whole, &spec,
-				   &(struct shmbuf_encode_options){ .pool = job->pool });
+		err = codec_encode(&job->out, &whole, &spec, &options);
 	shmbuf_tensor_release(&whole);
 	return err;
 }

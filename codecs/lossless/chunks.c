@@ -170,30 +170,57 @@ static void encode_batches(void *context, size_t thread)
 	free(scratch);
 }
 
+static uint64_t largest_size(uint64_t raw_size, uint32_t chunk_size)
+{
+	return chunk_index_size(raw_size, chunk_size) + raw_size + LOSSLESS_OVERRUN;
+}
+
 int chunks_allocate(struct encode_job *job, uint64_t *raw_size)
 {
 	*raw_size = raw_size_of(job->input->dtype, job->count);
-	return encode_job_allocate(job, chunk_index_size(*raw_size, job->codec->chunk_size) +
-						*raw_size + LOSSLESS_OVERRUN);
+	return encode_job_allocate(job, largest_size(*raw_size, job->codec->chunk_size));
 }
 
-int chunks_encode(const struct chunk_coder *coder, struct encode_job *job)
+static int encode_into(const struct chunk_coder *coder, const uint8_t *raw, uint64_t raw_size,
+		       uint8_t *payload, uint64_t *size)
 {
-	struct encoding e = { .coder = coder, .raw = job->input->data };
-	int err = chunks_allocate(job, &e.raw_size);
+	struct encoding e = { .coder = coder, .raw = raw, .raw_size = raw_size };
 
-	if (err)
-		return err;
-	e.payload = job->out.data;
-	e.size = chunk_index_size(e.raw_size, coder->chunk_size);
-	e.chunks = chunk_count(e.raw_size, coder->chunk_size);
-	e.batch_chunks = batch_chunks(e.raw_size, coder->chunk_size);
+	e.payload = payload;
+	e.size = chunk_index_size(raw_size, coder->chunk_size);
+	e.chunks = chunk_count(raw_size, coder->chunk_size);
+	e.batch_chunks = batch_chunks(raw_size, coder->chunk_size);
 	e.threads = MIN(shmbuf_get_num_threads(), div_round_up(e.chunks, e.batch_chunks));
 	parallel_for(e.threads, encode_batches, &e);
 	if (e.err)
 		return fail(-e.err, "cannot compress: %s", strerror(-e.err));
-	job->out.encoded_size = e.size;
+	*size = e.size;
 	return 0;
+}
+
+int chunks_encode(const struct chunk_coder *coder, struct encode_job *job)
+{
+	uint64_t raw_size;
+	int err = chunks_allocate(job, &raw_size);
+
+	if (err)
+		return err;
+	return encode_into(coder, job->input->data, raw_size, job->out.data,
+			   &job->out.encoded_size);
+}
+
+/* Only the pages that the payload reaches are ever touched. */
+int chunks_encode_private(const struct chunk_coder *coder, const uint8_t *raw, uint64_t raw_size,
+			  uint8_t **payload, uint64_t *size)
+{
+	uint8_t *memory = malloc(largest_size(raw_size, coder->chunk_size));
+	int err = memory ? encode_into(coder, raw, raw_size, memory, size) : fail_alloc();
+
+	if (err)
+		free(memory);
+	else
+		*payload = memory;
+	return err;
 }
 
 /* Decoding */
@@ -225,7 +252,8 @@ int chunk_decode(const struct chunk_coder *coder, const struct chunked *in, uint
 	if (end - start < raw_size)
 		return coder->decode(coder, raw, raw_size, in->payload + start, end - start,
 				     in->size - end >= LOSSLESS_OVERRUN);
-	memcpy(raw, in->payload + start, raw_size);
+	if (!coder->check_only)
+		memcpy(raw, in->payload + start, raw_size);
 	return 0;
 }
 
@@ -264,7 +292,7 @@ int chunks_decode(const struct chunk_coder *coder, const struct payload *payload
 	parallel_for(div_round_up(d.chunks, d.batch_chunks), decode_batch, &d);
 	if (d.err == -ENOMEM)
 		return fail_alloc();
-	return d.err ? fail_chunk(payload, d.failed_chunk) : 0;
+	return d.err == -EBADMSG ? fail_chunk(payload, d.failed_chunk) : d.err;
 }
 
 /* Joining */
@@ -290,9 +318,10 @@ static int append_piece(uint8_t *payload, uint64_t *size, uint64_t *next, uint32
 	return 0;
 }
 
-int chunks_join(struct encode_job *job, const struct payload *pieces, size_t count)
+int chunks_join_after(struct encode_job *job, const struct payload *pieces, size_t count,
+		      uint64_t lead)
 {
-	uint32_t chunk_size = job->codec->chunk_size;
+	uint32_t chunk_size = pieces->codec->chunk_size;
 	uint64_t raw_size = 0, coded_size = 0, size, next = 0;
 	int err;
 
@@ -305,8 +334,14 @@ int chunks_join(struct encode_job *job, const struct payload *pieces, size_t cou
 		coded_size += in.size - chunk_index_size(in.raw_size, chunk_size);
 	}
 	size = chunk_index_size(raw_size, chunk_size);
-	err = encode_job_allocate(job, size + coded_size);
+	err = encode_job_allocate(job, lead + size + coded_size);
 	for (size_t i = 0; i < count && !err; i++)
-		err = append_piece(job->out.data, &size, &next, chunk_size, &pieces[i]);
+		err = append_piece((uint8_t *)job->out.data + lead, &size, &next, chunk_size,
+				   &pieces[i]);
 	return err;
+}
+
+int chunks_join(struct encode_job *job, const struct payload *pieces, size_t count)
+{
+	return chunks_join_after(job, pieces, count, 0);
 }

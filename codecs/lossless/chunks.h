@@ -24,6 +24,8 @@ struct chunk_coder {
 	const struct lossless_kernels *kernels;
 	struct lossless_layout layout;
 	bool streaming;
+
+	bool check_only; /* decoding writes nothing */
 };
 
 struct chunked chunks_of(const struct payload *payload);
@@ -36,6 +38,14 @@ int chunks_encode(const struct chunk_coder *coder, struct encode_job *job);
 int chunks_open(struct payload *payload);
 int chunks_decode(const struct chunk_coder *coder, const struct payload *payload, void *elements);
 int chunks_join(struct encode_job *job, const struct payload *pieces, size_t count);
+
+/* As chunks_encode(), into memory that the caller frees. `*payload` is set only on success. */
+int chunks_encode_private(const struct chunk_coder *coder, const uint8_t *raw, uint64_t raw_size,
+			  uint8_t **payload, uint64_t *size);
+
+/* As chunks_join(), leaving `lead` bytes at the start for the caller to fill. */
+int chunks_join_after(struct encode_job *job, const struct payload *pieces, size_t count,
+		      uint64_t lead);
 
 /* One chunk, on this thread. Returns 0 or a negative errno, and records no error. */
 int chunk_decode(const struct chunk_coder *coder, const struct chunked *in, uint64_t chunk,

@@ -1,7 +1,7 @@
 /* The `zstd` and `gzip` codecs: each chunk is one Zstandard frame, or one gzip member. */
 #define ZLIB_CONST
 
-#include "codecs/lossless/chunks.h"
+#include "codecs/lossless/lossless.h"
 #include "shmbuf/base/util.h"
 
 #include <errno.h>
@@ -84,6 +84,11 @@ static struct chunk_coder coder_for(const struct codec *codec, int level)
 	return (struct chunk_coder){ GENERAL_CHUNK,
 				     codec->id == SHMBUF_CODEC_ZSTD ? zstd_compress : gzip_compress,
 				     decode_chunk, level };
+}
+
+struct chunk_coder zstd_chunk_coder(int level)
+{
+	return (struct chunk_coder){ GENERAL_CHUNK, zstd_compress, decode_chunk, level };
 }
 
 static int general_encode(struct encode_job *job)

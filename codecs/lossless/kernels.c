@@ -30,7 +30,30 @@ static bool decode(uint8_t *raw, uint32_t raw_size, const uint8_t *in, uint32_t 
 	return block_decode(raw, raw_size, in, size, layout, work, streaming);
 }
 
-const struct lossless_kernels ISA(lossless_kernels) = { encode, decode };
+static void split(uint8_t *planes, const uint8_t *raw, uint32_t size, uint8_t word_size)
+{
+	_Alignas(64) uint8_t work[LOSSLESS_WORK_BYTES];
+
+	for (uint32_t done = 0; done < size; done += LOSSLESS_BLOCK) {
+		uint32_t count = chunk_raw_size(size - done, LOSSLESS_BLOCK, 0) / word_size;
+
+		split_planes(work, raw + done, count, (struct lossless_layout){ word_size });
+		for (uint32_t p = 0; p < word_size; p++)
+			memcpy(planes + (p * size + done) / word_size,
+			       work + p * lossless_plane_stride(word_size), count);
+	}
+}
+
+static void merge(uint8_t *raw, const uint8_t *planes, uint32_t size, uint8_t word_size)
+{
+	const uint8_t *from[LOSSLESS_MAX_PLANES] = { 0 };
+
+	for (uint32_t p = 0; p < word_size; p++)
+		from[p] = planes + p * size / word_size;
+	merge_planes(raw, from, size / word_size, (struct lossless_layout){ word_size }, false);
+}
+
+const struct lossless_kernels ISA(lossless_kernels) = { encode, decode, split, merge };
 
 #if defined(BUILD_AVX512) && defined(__clang__)
 #pragma clang attribute pop

@@ -11,6 +11,13 @@ struct lossless_kernels {
 			   struct lossless_layout layout);
 	bool (*decode)(uint8_t *raw, uint32_t raw_size, const uint8_t *in, uint32_t size,
 		       struct lossless_layout layout, bool streaming);
+
+	/*
+	 * Between `size` bytes of words and their planes, end to end, with no bits rearranged.
+	 * merge() may read LOSSLESS_OVERRUN bytes past the planes.
+	 */
+	void (*split)(uint8_t *planes, const uint8_t *raw, uint32_t size, uint8_t word_size);
+	void (*merge)(uint8_t *raw, const uint8_t *planes, uint32_t size, uint8_t word_size);
 };
 
 /*

@@ -1,7 +1,8 @@
 /* The `lossless` codec. docs/lossless.md describes its payload. */
+#include "codecs/lossless/lossless.h"
+
 #include "codecs/accumulate/sum.h"
 #include "codecs/encode.h"
-#include "codecs/lossless/chunks.h"
 #include "codecs/lossless/kernels.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
@@ -42,7 +43,7 @@ static int decode_block(const struct chunk_coder *coder, uint8_t *raw, uint32_t 
 		       : -EBADMSG;
 }
 
-static struct chunk_coder coder_for(enum shmbuf_dtype dtype)
+struct chunk_coder lossless_block_coder(enum shmbuf_dtype dtype)
 {
 	return (struct chunk_coder){ LOSSLESS_BLOCK, encode_block, decode_block,
 				     .kernels = select_kernels(),
@@ -88,11 +89,12 @@ static int encode_on_gpu(struct encode_job *job)
 
 static int lossless_encode(struct encode_job *job)
 {
-	struct chunk_coder coder = coder_for(job->input->dtype);
+	if (job->input->device != SHMBUF_CPU)
+		return job->count ? encode_on_gpu(job) : encode_job_allocate(job, 0);
 
-	if (job->input->device == SHMBUF_CPU)
-		return chunks_encode(&coder, job);
-	return job->count ? encode_on_gpu(job) : encode_job_allocate(job, 0);
+	struct chunk_coder coder = lossless_block_coder(job->input->dtype);
+
+	return chunks_encode(&coder, job);
 }
 
 static int decode_on_gpu(const struct payload *payload, void *elements, shmbuf_stream stream)
@@ -120,7 +122,7 @@ static int decode_on_gpu(const struct payload *payload, void *elements, shmbuf_s
 
 static int lossless_decode(const struct payload *payload, void *elements, shmbuf_stream stream)
 {
-	struct chunk_coder coder = coder_for(payload->dtype);
+	struct chunk_coder coder = lossless_block_coder(payload->dtype);
 
 	if (payload->device != SHMBUF_CPU && payload->count)
 		return decode_on_gpu(payload, elements, stream);
@@ -131,7 +133,7 @@ static int lossless_decode(const struct payload *payload, void *elements, shmbuf
 
 static bool lossless_read_tile(const struct payload *payload, int64_t first, void *elements)
 {
-	struct chunk_coder coder = coder_for(payload->dtype);
+	struct chunk_coder coder = lossless_block_coder(payload->dtype);
 	struct chunked in = chunks_of(payload);
 	uint64_t element_size = shmbuf_dtype_size(payload->dtype), start = first * element_size;
 	uint64_t size = MIN(CODEC_TILE * element_size, in.raw_size - start);
@@ -150,6 +152,14 @@ static bool lossless_read_tile(const struct payload *payload, int64_t first, voi
 	return true;
 }
 
+static int lossless_join(struct encode_job *job, const struct payload *pieces, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		if (pieces[i].codec == &repeats_codec)
+			return -ENOTSUP;
+	return chunks_join(job, pieces, count);
+}
+
 const struct codec lossless_codec = {
 	.info = { "lossless", "lossless", "bit-exact and fast; knows how numbers are laid out",
 		  false },
@@ -160,5 +170,5 @@ const struct codec lossless_codec = {
 	.open = chunks_open,
 	.decode = lossless_decode,
 	.read_tile = lossless_read_tile,
-	.join = chunks_join,
+	.join = lossless_join,
 };

@@ -30,7 +30,8 @@ enum shmbuf_codec {
 	SHMBUF_CODEC_ZSTD = 13,
 	SHMBUF_CODEC_GZIP = 14,
 	SHMBUF_CODEC_INT4 = 15,
-	SHMBUF_CODEC_END = 16
+	SHMBUF_CODEC_DELTA = 16,
+	SHMBUF_CODEC_END = 17
 };
 
 /** The most elements in a threshold or bitmap message, whose positions are 32-bit. */
@@ -93,7 +94,13 @@ struct shmbuf_encode_options {
 
 	/* For threshold and flexible: send only the first `limit` matches. 0 sends all. */
 	uint64_t limit;
-	uint64_t reserved[4];
+
+	/*
+	 * For delta, which needs it: what the receiver holds, raw and of the input's dtype and
+	 * shape. A zeroed tensor says that it holds nothing.
+	 */
+	const struct shmbuf_tensor *base;
+	uint64_t reserved[3];
 };
 
 /**
@@ -121,12 +128,32 @@ SHMBUF_API int shmbuf_cast(struct shmbuf_tensor *out, const struct shmbuf_tensor
 			   enum shmbuf_dtype dtype, struct shmbuf_pool *pool, shmbuf_stream stream);
 
 /**
- * A new message with the same names and meta, whose raw tensors are encoded. Those that are encoded
- * already, or that pass through, are shared with `message`.
+ * As shmbuf_decode(), with the base that a delta was encoded against. `out` may be `base`, which is
+ * then updated in place. Other codecs ignore `base`, as does a delta that gained nothing from it.
+ * @param base  May be NULL or zeroed if it is not needed.
+ * @return 0, -EINVAL for a missing or wrong base, or -EBADMSG. A delta is refused before anything
+ *         is written.
+ */
+SHMBUF_API int shmbuf_decode_delta(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
+				   const struct shmbuf_tensor *base, struct shmbuf_pool *pool,
+				   shmbuf_stream stream);
+
+/**
+ * A new message with the same names, structure and meta, whose raw tensors are encoded. Those that
+ * are encoded already, or that pass through, are shared with `message`. Ties stay ties.
  */
 SHMBUF_API int shmbuf_message_encode(struct shmbuf_message *out,
 				     const struct shmbuf_message *message, const char *spec,
 				     struct shmbuf_pool *pool, shmbuf_stream stream);
+
+/**
+ * As shmbuf_message_encode() with "delta", each tensor against the one of its name in `base`. One
+ * that `base` lacks, or has in another dtype or shape, is encoded whole.
+ */
+SHMBUF_API int shmbuf_message_encode_delta(struct shmbuf_message *out,
+					   const struct shmbuf_message *message,
+					   const struct shmbuf_message *base,
+					   struct shmbuf_pool *pool, shmbuf_stream stream);
 
 /** For `device`: leave each tensor on the device where it lies. */
 #define SHMBUF_SAME_DEVICE (-1)
@@ -137,6 +164,20 @@ SHMBUF_API int shmbuf_message_encode(struct shmbuf_message *out,
  */
 SHMBUF_API int shmbuf_message_decode(struct shmbuf_message *message, int device,
 				     shmbuf_stream stream);
+
+/** As shmbuf_message_decode(), with the bases of its deltas by name. `base` may be NULL. */
+SHMBUF_API int shmbuf_message_decode_delta(struct shmbuf_message *message,
+					   const struct shmbuf_message *base, int device,
+					   shmbuf_stream stream);
+
+/**
+ * Decode each tensor into the one of its name in `out`, which may have others too. `out` may be
+ * `base`, and `base` may be NULL. A tie is applied once. All are checked before any is written, so
+ * a wrong base or a malformed payload changes nothing.
+ */
+SHMBUF_API int shmbuf_message_decode_into(const struct shmbuf_message *out,
+					  const struct shmbuf_message *message,
+					  const struct shmbuf_message *base, shmbuf_stream stream);
 
 /** Keeps a residual and a state for each tensor name that it meets. One thread at a time. */
 struct shmbuf_encoder;

@@ -1,15 +1,84 @@
 /* Encoding, decoding and casts. */
 #include "python/native/native.h"
+
+#include "codecs/encode.h"
+#include "codecs/files/run.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <shmbuf/codec.h>
 
+/* Give the tensors that `made` only shares with `given` memory of their own. Ties stay ties. */
+static int copy_shared(struct shmbuf_message *made, const struct shmbuf_message *given,
+		       struct shmbuf_pool *pool, shmbuf_stream stream)
+{
+	uint32_t *ties;
+	int err = message_find_ties(made, &ties);
+
+	for (size_t i = 0; i < made->count && !err; i++) {
+		struct shmbuf_tensor *tensor = &made->entries[i].tensor;
+		const struct shmbuf_tensor *input = &given->entries[i].tensor;
+
+		if (tensor->data != input->data || tensor->codec != input->codec)
+			continue;
+		shmbuf_tensor_release(tensor);
+		if (is_tied(ties, i))
+			shmbuf_tensor_share(tensor, &made->entries[ties[i]].tensor);
+		else
+			err = shmbuf_tensor_clone(tensor, input, pool, stream);
+	}
+	free(ties);
+	return err;
+}
+
+/* `base` may be NULL. Release `out` after a failure too. */
+static int encode_message(struct shmbuf_message *out, const struct shmbuf_message *message,
+			  const struct shmbuf_message *base, const char *spec,
+			  const struct shmbuf_encode_options *options)
+{
+	struct shmbuf_encoder_options settings = { true, options->clip, .limit = options->limit };
+	struct shmbuf_encoder *encoder = NULL;
+	struct shmbuf_codec_spec parsed;
+	int err = shmbuf_codec_parse(spec, &parsed);
+
+	if (!err)
+		err = encode_check_options(codec_find(parsed.codec), options->clip, options->limit);
+	if (!err)
+		err = encode_check_has_base(&parsed, base);
+	if (!err && !base)
+		err = shmbuf_encoder_create(spec, &settings, &encoder);
+	if (err)
+		return err;
+	err = base ? shmbuf_message_encode_delta(out, message, base, options->pool, options->stream)
+		   : shmbuf_encoder_encode_message(encoder, out, message, options->pool,
+						   options->stream);
+	shmbuf_encoder_destroy(encoder);
+	return err ? err : copy_shared(out, message, options->pool, options->stream);
+}
+
+static PyObject *encode_tree(struct py_call *call, PyObject *tree, PyObject *given_base,
+			     const char *spec, struct shmbuf_encode_options *options)
+{
+	struct shmbuf_message encoded = { 0 };
+	struct py_outgoing input, base;
+	int err;
+
+	if (py_input_message(call, tree, NULL, &input) ||
+	    py_input_message(call, given_base, NULL, &base) || py_use_pool(call, options->pool))
+		return py_abort(call);
+	options->stream = call->stream;
+	PY_RUN(call, err = encode_message(&encoded, &input.message,
+					  given_base ? &base.message : NULL, spec, options));
+	if (err)
+		shmbuf_message_release(&encoded);
+	return py_finish_message(call, err, &encoded);
+}
+
 static PyObject *encode(PY_UNUSED, PY_PARAMETERS)
 {
-	PY_SIGNATURE("encode", 2, 2, x, spec, residual, clip, limit, device, pool, stream);
+	PY_SIGNATURE("encode", 2, 2, x, spec, base, residual, clip, limit, device, pool, stream);
 	struct shmbuf_codec_state state = { 0 };
 	struct shmbuf_encode_options options = { .state = &state };
-	struct shmbuf_tensor tensor, residual, out;
+	struct shmbuf_tensor tensor, base, residual, out;
 	const char *spec = NULL;
 	struct py_call call;
 	int64_t limit = 0;
@@ -20,10 +89,24 @@ static PyObject *encode(PY_UNUSED, PY_PARAMETERS)
 	    py_to_int(arg.limit, "limit", 1, INT64_MAX, &limit) ||
 	    py_to_pool(arg.pool, arg.device, &options.pool))
 		return NULL;
-	if (py_begin(&call, arg.stream) || py_input(&call, arg.x, &tensor) ||
+	options.limit = limit;
+
+	int is_tree = py_is_tree(arg.x);
+
+	if (is_tree < 0)
+		return NULL;
+	if (is_tree && arg.residual)
+		return PyErr_Format(
+			PyExc_TypeError,
+			"`residual` is for one array; an Encoder keeps those of a tree");
+	if (py_begin(&call, arg.stream))
+		return py_abort(&call);
+	if (is_tree)
+		return encode_tree(&call, arg.x, arg.base, spec, &options);
+	if (py_input(&call, arg.x, &tensor) || (arg.base && py_input(&call, arg.base, &base)) ||
 	    py_output(&call, arg.residual, &residual) || py_use_pool(&call, options.pool))
 		return py_abort(&call);
-	options.limit = limit;
+	options.base = arg.base ? &base : NULL;
 	options.residual = arg.residual ? &residual : NULL;
 	options.stream = call.stream;
 	PY_RUN(&call, err = shmbuf_encode(&out, &tensor, spec, &options));
@@ -43,11 +126,30 @@ int py_check_out(const struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
 	return 0;
 }
 
-PyObject *py_cast(const struct py_cast *cast)
+/* shmbuf_cast() with a `base`, which may be NULL. */
+static int cast_against(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
+			const struct shmbuf_tensor *base, enum shmbuf_dtype dtype,
+			struct shmbuf_pool *pool, shmbuf_stream stream)
+{
+	if (tensor->codec != SHMBUF_CODEC_DELTA)
+		return shmbuf_cast(out, tensor, dtype, pool, stream);
+	if (!tensor_is_unset(out) || dtype == tensor->dtype)
+		return shmbuf_decode_delta(out, tensor, base, pool, stream);
+
+	struct shmbuf_tensor decoded = { 0 };
+	int err = shmbuf_decode_delta(&decoded, tensor, base, NULL, stream);
+
+	if (!err)
+		err = shmbuf_cast(out, &decoded, dtype, pool, stream);
+	shmbuf_tensor_release(&decoded);
+	return err;
+}
+
+static PyObject *decode_array(const struct py_cast *cast, PyObject *given_base)
 {
 	enum shmbuf_dtype dtype = SHMBUF_NO_DTYPE;
 	struct shmbuf_pool *pool = NULL;
-	struct shmbuf_tensor tensor, out;
+	struct shmbuf_tensor tensor, base, out;
 	struct py_call call;
 	int err;
 
@@ -55,21 +157,106 @@ PyObject *py_cast(const struct py_cast *cast)
 		return NULL;
 	if (py_begin(&call, cast->stream) || py_use_pool(&call, pool) ||
 	    py_output(&call, cast->out, &out) || py_check_out(&out, dtype, pool) ||
-	    py_input(&call, cast->x, &tensor))
+	    py_input(&call, cast->x, &tensor) || (given_base && py_input(&call, given_base, &base)))
 		return py_abort(&call);
-	PY_RUN(&call,
-	       err = shmbuf_cast(&out, &tensor, dtype ? dtype : tensor.dtype, pool, call.stream));
+	PY_RUN(&call, err = cast_against(&out, &tensor, given_base ? &base : NULL,
+					 dtype ? dtype : tensor.dtype, pool, call.stream));
 	return py_finish(&call, err, cast->out, &out);
+}
+
+PyObject *py_cast(const struct py_cast *cast)
+{
+	return decode_array(cast, NULL);
+}
+
+/* Into the zeroed `out`. Release that after a failure too. `dtype` applies as it does to a file. */
+static int decode_message(struct shmbuf_message *out, const struct shmbuf_message *message,
+			  const struct shmbuf_message *base, enum shmbuf_dtype dtype,
+			  struct shmbuf_pool *pool, shmbuf_stream stream)
+{
+	const struct shmbuf_tensor **bases = NULL;
+	uint32_t *ties = NULL;
+	struct cast_rule rule;
+	int err = cast_rule_make(&rule, dtype, message);
+
+	if (!err)
+		err = shmbuf_message_set_meta(out, message->meta, message->meta_size);
+	if (!err)
+		err = shmbuf_message_set_structure(out, message->structure);
+	if (!err)
+		err = message_find_bases(message, base, &bases);
+	if (!err)
+		err = message_find_ties(message, &ties);
+	for (size_t i = 0; i < message->count && !err; i++) {
+		const struct shmbuf_entry *entry = &message->entries[i];
+		struct shmbuf_tensor decoded = { 0 };
+
+		if (is_tied(ties, i))
+			shmbuf_tensor_share(&decoded, &out->entries[ties[i]].tensor);
+		else
+			err = cast_against(&decoded, &entry->tensor, bases ? bases[i] : NULL,
+					   cast_rule_apply(rule, entry->tensor.dtype), pool,
+					   stream);
+		if (err)
+			error_prefix("tensor '%.256s'", entry->name);
+		else
+			err = shmbuf_message_add(out, entry->name, &decoded);
+		shmbuf_tensor_release(&decoded);
+	}
+	free(ties);
+	free(bases);
+	return err;
+}
+
+static PyObject *decode_tree(const struct py_cast *cast, PyObject *given_base)
+{
+	enum shmbuf_dtype dtype = SHMBUF_NO_DTYPE;
+	struct shmbuf_message decoded = { 0 };
+	struct py_outgoing input, base, out;
+	struct shmbuf_pool *pool = NULL;
+	bool in_place = given_base && given_base == cast->out;
+	struct py_call call;
+	int err;
+
+	if (cast->out && (cast->dtype || cast->device || cast->pool))
+		return PyErr_Format(PyExc_TypeError, "a tree as `out` has its own dtypes and "
+						     "devices; leave out dtype, device and pool");
+	if (py_to_dtype(cast->dtype, &dtype) || py_to_pool(cast->pool, cast->device, &pool))
+		return NULL;
+	if (py_begin(&call, cast->stream) || py_use_pool(&call, pool) ||
+	    (cast->out && py_output_message(&call, cast->out, &out)) ||
+	    py_input_message(&call, cast->x, NULL, &input) ||
+	    py_input_message(&call, in_place ? NULL : given_base, NULL, &base))
+		return py_abort(&call);
+
+	const struct shmbuf_message *bases = in_place ? &out.message : &base.message;
+
+	if (cast->out) {
+		PY_RUN(&call, err = shmbuf_message_decode_into(&out.message, &input.message, bases,
+							       call.stream));
+		return py_finish(&call, err, cast->out, NULL);
+	}
+	PY_RUN(&call,
+	       err = decode_message(&decoded, &input.message, bases, dtype, pool, call.stream));
+	if (err)
+		shmbuf_message_release(&decoded);
+	return py_is_message(cast->x) ? py_finish_message(&call, err, &decoded)
+				      : py_finish_tree(&call, err, &decoded);
 }
 
 static PyObject *decode(PY_UNUSED, PY_PARAMETERS)
 {
-	PY_SIGNATURE("decode", 1, 2, x, out, dtype, device, pool, stream);
+	PY_SIGNATURE("decode", 1, 2, x, out, base, dtype, device, pool, stream);
 
 	if (py_parse(&signature, PY_ARGUMENTS, arg.all))
 		return NULL;
-	return py_cast(
-		&(struct py_cast){ arg.x, arg.dtype, arg.out, arg.device, arg.pool, arg.stream });
+
+	struct py_cast cast = { arg.x, arg.dtype, arg.out, arg.device, arg.pool, arg.stream };
+	int is_tree = py_is_tree(arg.x);
+
+	if (is_tree < 0)
+		return NULL;
+	return is_tree ? decode_tree(&cast, arg.base) : decode_array(&cast, arg.base);
 }
 
 static PyObject *cast(PY_UNUSED, PY_PARAMETERS)
@@ -220,14 +407,21 @@ static PyObject *nd4j_export(PY_UNUSED, PyObject *object)
 static PyMethodDef functions[] = {
 	PY_METHOD(
 		"encode", encode,
-		"encode(x, spec, *, residual=None, clip=None, limit=None, device=None, pool=None, "
-		"stream=None)\n--\n\n"
+		"encode(x, spec, *, base=None, residual=None, clip=None, limit=None, device=None, "
+		"pool=None, stream=None)\n--\n\n"
 		"Encode an array with a codec such as 'bf16' or 'threshold:1e-3'; see codecs().\n\n"
+		"A tree or Message gives a Message. 'delta' encodes what differs from `base`. "
 		"With `residual`, encodes x + residual, and leaves there what was not sent."),
 	PY_METHOD(
 		"decode", decode,
-		"decode(x, out=None, *, dtype=None, device=None, pool=None, stream=None)\n--\n\n"
-		"The values of an encoded tensor, in `out` or a new Tensor. A raw one is copied."),
+		"decode(x, out=None, *, base=None, dtype=None, device=None, pool=None, stream=None)"
+		"\n--\n\n"
+		"The values of an encoded tensor, tree or Message, in `out` or a new one of its "
+		"kind. "
+		"Raw tensors are copied.\n\n"
+		"A delta needs its `base`, which `out=base` updates in place. A wrong base is "
+		"refused "
+		"before anything is written."),
 	PY_METHOD("cast", cast,
 		  "cast(x, dtype, *, out=None, device=None, pool=None, stream=None)\n--\n\n"
 		  "Convert to another dtype, rounding to nearest even. Integers saturate."),

@@ -103,8 +103,8 @@ static PyObject *encode_one(struct py_encoder *self, struct py_call *call, PyObj
 	return py_finish_encoded(call, end_err, &out, sent);
 }
 
-static PyObject *encode_mapping(struct py_encoder *self, struct py_call *call, PyObject *tensors,
-				struct shmbuf_pool *pool)
+static PyObject *encode_tree(struct py_encoder *self, struct py_call *call, PyObject *tensors,
+			     struct shmbuf_pool *pool)
 {
 	struct shmbuf_message encoded = { 0 };
 	struct py_outgoing outgoing;
@@ -141,17 +141,16 @@ static PyObject *encoder_encode(PyObject *object, PY_PARAMETERS)
 	if (py_parse(&signature, PY_ARGUMENTS, arg.all) || py_to_pool(arg.pool, NULL, &pool))
 		return NULL;
 
-	int is_mapping = py_is_mapping(arg.tensors);
+	int is_tree = py_is_tree(arg.tensors);
 
-	if (is_mapping < 0)
+	if (is_tree < 0)
 		return NULL;
-	if (is_mapping && arg.name)
-		return PyErr_Format(PyExc_TypeError,
-				    "a mapping has its own names; leave out `name`");
+	if (is_tree && arg.name)
+		return PyErr_Format(PyExc_TypeError, "a tree has its own names; leave out `name`");
 	if (py_begin(&call, arg.stream))
 		return py_abort(&call);
-	return is_mapping ? encode_mapping(self, &call, arg.tensors, pool)
-			  : encode_one(self, &call, arg.tensors, arg.name, pool);
+	return is_tree ? encode_tree(self, &call, arg.tensors, pool)
+		       : encode_one(self, &call, arg.tensors, arg.name, pool);
 }
 
 static PyObject *encoder_residual(PyObject *object, PY_PARAMETERS)
@@ -259,7 +258,7 @@ static PyObject *encoder_repr(PyObject *object)
 static PyMethodDef methods[] = {
 	PY_METHOD("encode", encoder_encode,
 		  "encode($self, /, tensors, name=None, *, pool=None, stream=None)\n--\n\n"
-		  "Encode an array into a Tensor, or a mapping of arrays into a Message."),
+		  "Encode an array into a Tensor, or a tree of arrays into a Message."),
 	PY_METHOD(
 		"residual", encoder_residual,
 		"residual($self, /, name=None)\n--\n\n"

@@ -12,6 +12,7 @@ SPECS = [
         codec.name, codec.name
     )
     for codec in shmbuf.codecs()
+    if codec.name != "delta"
 ]
 
 

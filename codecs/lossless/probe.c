@@ -1,0 +1,151 @@
+/* The search for runs and repeats, compiled once for each instruction set. */
+#include "codecs/lossless/probe.h"
+
+#include "codecs/lossless/format.h"
+#include "shmbuf/base/util.h"
+#include "shmbuf/simd/isa.h"
+#include "shmbuf/simd/vec.h"
+
+#include <string.h>
+
+#define SAMPLE_WORDS 32u
+
+/* Floats and bytes may be weights, so searches that fail may read only this share of them. */
+#define SEARCH_SHARE 32
+
+typedef uint8_t vu8 __attribute__((vector_size(VEC_BYTES)));
+typedef uint16_t vu16 __attribute__((vector_size(VEC_BYTES)));
+
+VEC uint64_t word_at(const uint8_t *words, size_t index, uint32_t word_size)
+{
+	uint64_t word = 0;
+
+	memcpy(&word, words + index * word_size, word_size);
+	return word;
+}
+
+VEC vi32 words_equal(const uint8_t *words, uint64_t word, uint32_t word_size)
+{
+	return word_size == 1	? (vi32)(VEC_AT(vu8, words) == (uint8_t)word)
+	       : word_size == 2 ? (vi32)(VEC_AT(vu16, words) == (uint16_t)word)
+	       : word_size == 4 ? (vi32)(VEC_AT(vu32, words) == (uint32_t)word)
+				: (vi32)(VEC_AT(vu64, words) == word);
+}
+
+/* Whether the sample also starts in the `size` bytes before it, which are whole vectors. */
+VEC bool occurs_before(const uint8_t *sample, size_t size, uint32_t word_size)
+{
+	uint32_t first = 0;
+
+	/* Zeros would match nearly everywhere in a sparse tensor. */
+	while (!word_at(sample, first, word_size) && first + 2 < SAMPLE_WORDS)
+		first++;
+
+	uint64_t a = word_at(sample, first, word_size), b = word_at(sample, first + 1, word_size);
+
+	for (const uint8_t *at = sample - VEC_BYTES; size; at -= VEC_BYTES, size -= VEC_BYTES) {
+		vi32 matches = words_equal(at + first * word_size, a, word_size) &
+			       words_equal(at + (first + 1) * word_size, b, word_size);
+
+		for (size_t i = 0; vi32_any(matches != 0); i++) {
+			if (i == SAMPLE_WORDS)
+				return true;
+			matches &= words_equal(at + i * word_size, word_at(sample, i, word_size),
+					       word_size);
+		}
+	}
+	return false;
+}
+
+/* Whether it is also one step back along some axis, as in an expanded tensor. */
+VEC bool repeats_a_row(const struct shmbuf_tensor *tensor, uint64_t offset, uint32_t word_size)
+{
+	const uint8_t *sample = (const uint8_t *)tensor->data + offset;
+	uint64_t distance = shmbuf_dtype_size(tensor->dtype);
+
+	for (int axis = tensor->rank - 1; axis > 0; axis--) {
+		distance *= tensor->shape[axis];
+		if (distance <= MIN(offset, PROBE_WINDOW * word_size) &&
+		    !memcmp(sample, sample - distance, SAMPLE_WORDS * word_size))
+			return true;
+	}
+	return false;
+}
+
+struct sample_counts {
+	uint32_t nonzero;
+	uint32_t regular; /* those of them that go on with a run, or with a constant step */
+};
+
+/* Reads the two words before the sample too. The narrow type lets the compiler vectorise it. */
+#define DEFINE_COUNT(bits)                                                                         \
+	VEC struct sample_counts count##bits(const uint8_t *sample)                                \
+	{                                                                                          \
+		uint##bits##_t words[SAMPLE_WORDS + 2], nonzero = 0, regular = 0;                  \
+                                                                                                   \
+		memcpy(words, sample - 2 * sizeof(*words), sizeof(words));                         \
+		for (size_t i = 0; i < SAMPLE_WORDS; i++) {                                        \
+			uint##bits##_t word = words[i + 2], next = 2 * words[i + 1] - words[i];    \
+                                                                                                   \
+			nonzero += word != 0;                                                      \
+			regular += (word != 0) & ((word == words[i + 1]) | (word == next));        \
+		}                                                                                  \
+		return (struct sample_counts){ nonzero, regular };                                 \
+	}
+DEFINE_COUNT(8)
+DEFINE_COUNT(16)
+DEFINE_COUNT(32)
+DEFINE_COUNT(64)
+
+VEC int64_t probe_as(const struct shmbuf_tensor *tensor, bool zeros, uint32_t word_size)
+{
+	enum shmbuf_dtype_kind kind = shmbuf_dtype_kind(tensor->dtype);
+	bool thorough = tensor->dtype == SHMBUF_BOOL ||
+			((kind == SHMBUF_KIND_INT || kind == SHMBUF_KIND_UINT) && word_size > 1);
+	uint64_t size = shmbuf_tensor_nbytes(tensor), words = size / word_size;
+	uint64_t budget = thorough ? MAX(size, 8 * KIB) * 4 : size / SEARCH_SHARE, found = 0;
+	uint32_t samples = thorough ? 16 : 8, hits = 0;
+
+	if (words < 2 * SAMPLE_WORDS)
+		return -1;
+
+	uint64_t stratum = (words - SAMPLE_WORDS - 2) / samples;
+
+	for (uint32_t i = samples; i--;) {
+		/* The golden ratio keeps the samples out of step with the rows. */
+		uint64_t within = stratum * (uint8_t)(i * 158 + 79) / 256;
+		uint64_t offset = (2 + i * stratum + within) * word_size;
+		const uint8_t *sample = (const uint8_t *)tensor->data + offset;
+		uint64_t reach = MIN(MIN(offset, budget), PROBE_WINDOW * word_size) / 64 * 64;
+		struct sample_counts counts = word_size == 1   ? count8(sample)
+					      : word_size == 2 ? count16(sample)
+					      : word_size == 4 ? count32(sample)
+							       : count64(sample);
+		bool hit = counts.regular > SAMPLE_WORDS / 2;
+
+		if (counts.nonzero <= (thorough ? 0 : 2)) {
+			hit = zeros;
+		} else if (!hit) {
+			hit = repeats_a_row(tensor, offset, word_size) ||
+			      (reach && occurs_before(sample, reach, word_size));
+			budget -= hit ? 0 : reach;
+		}
+		found = hit && !hits ? offset : found;
+		hits += hit;
+		if (hits == samples / 4)
+			return (int64_t)found;
+	}
+	return -1;
+}
+
+static int64_t probe(const struct shmbuf_tensor *tensor, bool zeros)
+{
+	uint32_t word_size = lossless_layout_of(tensor->dtype).planes;
+
+	return word_size == 1	? probe_as(tensor, zeros, 1)
+	       : word_size == 2 ? probe_as(tensor, zeros, 2)
+	       : word_size == 4 ? probe_as(tensor, zeros, 4)
+				: probe_as(tensor, zeros, 8);
+}
+
+const struct probe_kernels ISA(probe_kernels) = { probe };
