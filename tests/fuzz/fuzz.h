@@ -53,7 +53,7 @@ enum shmbuf_dtype take_dtype(struct fuzz_input *input);
 /* Give the sink a few bytes that say what follows, and then those. */
 void emit_seed(fuzz_sink *sink, const void *head, size_t head_size, const void *data, size_t size);
 
-/* A spec for each codec, in the order of their numbers. */
+/* A spec for each codec, in the order of their numbers. delta, which needs a base, has NULL. */
 extern const char *const fuzz_specs[SHMBUF_CODEC_END];
 
 /* Bell-shaped values, of which about `zeros` in 256 are zero. The same each time. */

@@ -42,9 +42,10 @@ static bool run_spec(const uint8_t *data, size_t size)
 
 static void seed_spec(fuzz_sink *sink)
 {
-	static const char *const more[] = { "adaptive:1e-3", "threshold:0x1p-120", "bitmap:1e38" };
+	static const char *const more[] = { "delta", "adaptive:1e-3", "threshold:0x1p-120",
+					    "bitmap:1e38" };
 
-	for (size_t i = 0; i < ARRAY_SIZE(fuzz_specs); i++)
+	for (size_t i = 0; i < ARRAY_SIZE(fuzz_specs) && fuzz_specs[i]; i++)
 		emit_seed(sink, fuzz_specs[i], strlen(fuzz_specs[i]), NULL, 0);
 	for (size_t i = 0; i < ARRAY_SIZE(more); i++)
 		emit_seed(sink, more[i], strlen(more[i]), NULL, 0);
