@@ -42,11 +42,9 @@ void group_unregister(struct shmbuf_group *group)
 void group_show_wait(struct shmbuf_group *group, enum wait_cause cause, uint64_t ranks)
 {
 	struct status_rank *exported = &group->record->rank;
-	struct shmbuf_group *other;
-	int64_t now = now_ns();
 
 	if (!exported->awaited) {
-		exported->since_ns = now;
+		exported->since_ns = now_ns();
 		if (group->call)
 			snprintf(exported->call, sizeof(exported->call), "%s",
 				 collectives[group->call->signature.collective].name);
@@ -55,11 +53,17 @@ void group_show_wait(struct shmbuf_group *group, enum wait_cause cause, uint64_t
 	/* The ranks that a phase waits for may have posted it by the time that a peer looks. */
 	group->control->awaited = cause == WAIT_FOR_SOCKETS ? ranks : 0;
 	group->control->lacks_fds = cause == WAIT_FOR_FDS;
+	group_stamp_wait(group);
+}
 
-	/* The peers of this thread's other groups must not take it for hung either. */
+void group_stamp_wait(struct shmbuf_group *group)
+{
+	struct shmbuf_group *other;
+	int64_t now = now_ns();
+
 	fork_block();
 	LIST_FOREACH(other, &groups, all)
-		if (other->last_caller == group->last_caller)
+		if (other == group || other->last_caller == __builtin_thread_pointer())
 			other->control->waited_ns = now;
 	fork_unblock();
 }

@@ -1,5 +1,5 @@
 /* What every collective call does: enter, agree with the other ranks, pass phases, and leave. */
-#include "ipc/group/decline.h"
+#include "ipc/group/binding.h"
 #include "ipc/group/group_private.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/memory/fence.h"
@@ -7,39 +7,53 @@
 
 #include <shmbuf/cuda.h>
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
 #define PREFETCH_BYTES (4 * KIB)
 
+static void describe(struct call *call, struct shmbuf_group *group, enum collective collective,
+		     double timeout)
+{
+	*call = (struct call){ .group = group,
+			       .timeout = timeout,
+			       .signature = { .collective = collective, .scale = 1 } };
+}
+
 int call_begin(struct call *call, struct shmbuf_group *group, enum collective collective,
 	       double timeout)
 {
-	if (unlikely(is_inherited(group->fork_stamp)))
-		return fail(EBADF,
-			    "the group '%s' belongs to the parent process; join one after the fork",
-			    group->name);
-	if (unlikely(group->control->closed))
-		return group_check_members(group);
+	int err = group_check_open(group);
 
-	int err = group_enter(group);
-
+	if (likely(!err))
+		err = group_enter(group);
 	if (unlikely(err))
 		return err;
+	/* The call that this one has waited for may have ended the group. */
 	if (unlikely(group->control->failed)) {
-		err = group_fail_as(group, group->rank);
 		group_leave(group);
-		return err;
+		return group_fail_as(group, group->rank);
 	}
 	group->call = call;
 	group->record->rank.calls++;
 	atomic_store_explicit(&group->last_caller, __builtin_thread_pointer(),
 			      memory_order_relaxed);
 	fence_collect();
-	*call = (struct call){ .group = group,
-			       .timeout = timeout,
-			       .signature = { .collective = collective, .scale = 1 } };
+	describe(call, group, collective, timeout);
 	return 0;
+}
+
+static void release_temporaries(struct call *call)
+{
+	while (call->held_count)
+		shmbuf_buffer_unref(call->group->held[--call->held_count]);
+}
+
+void call_restart(struct call *call, enum collective collective)
+{
+	release_temporaries(call);
+	describe(call, call->group, collective, call->timeout);
 }
 
 static size_t signature_size(const struct signature *signature)
@@ -55,6 +69,7 @@ static struct signature read_signature(const struct shmbuf_group *group, int ran
 
 	signature.rank = MIN(signature.rank, SHMBUF_MAX_RANK);
 	signature.collective %= COLLECTIVE_END;
+	signature.op = reduction_name(signature.op) ? signature.op : SHMBUF_SUM;
 	return signature;
 }
 
@@ -68,7 +83,8 @@ static void print_signature(FILE *text, const struct signature *signature)
 	if (info->reduces) {
 		locale_t locale = uselocale(c_locale());
 
-		fputs(signature->op == SHMBUF_MEAN ? " (mean" : " (sum", text);
+		fprintf(text, " (%s%s", reduction_name(signature->op),
+			signature->wraps ? ", wrap" : "");
 		if (signature->scale != 1)
 			fprintf(text, ", scale %.17g", signature->scale);
 		if (signature->codec != SHMBUF_CODEC_RAW)
@@ -79,7 +95,15 @@ static void print_signature(FILE *text, const struct signature *signature)
 		uselocale(locale);
 	}
 	memcpy(tensor.shape, signature->shape, sizeof(tensor.shape));
-	if (signature->dtype)
+	if (signature->is_message)
+		fprintf(text,
+			" of %" PRId64 " tensors of %" PRId64 " bytes, whose names, dtypes, shapes "
+			"and plain values hash to %016" PRIx64,
+			signature->shape[MESSAGE_TENSORS], signature->shape[MESSAGE_BYTES],
+			(uint64_t)signature->shape[MESSAGE_DIGEST]);
+	else if (info->has_parts)
+		fprintf(text, " of %s parts", shmbuf_dtype_name(signature->dtype));
+	else if (signature->dtype)
 		fprintf(text, " of %s %s", shmbuf_dtype_name(signature->dtype),
 			format_shape(&tensor).text);
 	if (info->has_root)
@@ -233,23 +257,6 @@ int call_vote(struct call *call, enum rank_flag flag, bool *raised)
 	return err;
 }
 
-int call_accumulate(struct call *call, struct shmbuf_tensor *out,
-		    const struct shmbuf_tensor *inputs, int64_t first, int64_t count)
-{
-	struct shmbuf_accumulate_options options = { .op = call->signature.op,
-						     .has_scale = true,
-						     .scale = call->signature.scale,
-						     .first = first,
-						     .count = count,
-						     .stream = call->stream };
-	int err = shmbuf_accumulate(out, inputs, call->group->size, &options);
-
-	if (err != -ERANGE || !call->may_overflow)
-		return err;
-	call->overflowed = true;
-	return 0;
-}
-
 int call_end(struct call *call, int err)
 {
 	struct shmbuf_group *group = call->group;
@@ -260,8 +267,7 @@ int call_end(struct call *call, int err)
 		if (call->gpu_reads_peers)
 			shmbuf_cuda_stream_synchronize(call->device, call->stream);
 	}
-	while (call->held_count)
-		shmbuf_buffer_unref(call->held[--call->held_count]);
+	release_temporaries(call);
 	group_sweep(group);
 	group_leave(group);
 	return err;

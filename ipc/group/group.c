@@ -16,6 +16,11 @@ struct shmbuf_lost_rank shmbuf_last_lost_rank(void)
 	return last_lost_rank;
 }
 
+void set_last_lost_rank(struct shmbuf_lost_rank lost)
+{
+	last_lost_rank = lost;
+}
+
 /* It has a pool to itself, so that it starts zeroed, and is not reused while a peer maps it. */
 static int make_control_block(struct shmbuf_group *group)
 {
@@ -59,12 +64,19 @@ int group_new(const char *name, int rank, int size, struct shmbuf_group **out)
 	for (int i = 0; i < size; i++)
 		group->members[i].socket = -1;
 	group->views = calloc(2 * size, sizeof(*group->views));
+	group->held = calloc(MOST_HELD(size), sizeof(*group->held));
 	group->record = status_claim();
+	group->lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+	TAILQ_INIT(&group->queued);
+	TAILQ_INIT(&group->receives);
+	TAILQ_INIT(&group->arrivals);
 
-	int err = group->views && group->record ? make_control_block(group) : fail_alloc();
+	int err = group->views && group->held && group->record ? make_control_block(group)
+							       : fail_alloc();
 
 	if (err) {
 		status_free(group->record);
+		free(group->held);
 		free(group->views);
 		free(group);
 		return err;
@@ -76,8 +88,10 @@ int group_new(const char *name, int rank, int size, struct shmbuf_group **out)
 
 void shmbuf_group_shutdown(struct shmbuf_group *group)
 {
-	if (group && !is_inherited(group->fork_stamp))
-		group->control->closed = true;
+	if (!group || is_inherited(group->fork_stamp))
+		return;
+	group->control->closed = true;
+	eventcount_signal(&group->control->doorbell);
 }
 
 void shmbuf_group_close(struct shmbuf_group *group)
@@ -85,7 +99,9 @@ void shmbuf_group_close(struct shmbuf_group *group)
 	if (!group || is_inherited(group->fork_stamp))
 		return;
 	shmbuf_group_shutdown(group);
+	group_stop_thread(group);
 	group_stop_upkeep(group);
+	group_finish_transfers(group);
 	group_unregister(group);
 	status_free(group->record);
 	FOR_EACH_PEER(rank, group)
@@ -97,6 +113,7 @@ void shmbuf_group_close(struct shmbuf_group *group)
 		block_end_loan(group->control_buffer, true);
 	}
 	shmbuf_buffer_unref(group->control_buffer);
+	free(group->held);
 	free(group->views);
 	free(group);
 	fence_collect();
@@ -135,12 +152,16 @@ static int publish_failure(struct shmbuf_group *group, int err, int rank, pid_t 
 	struct control_block *control = group->control;
 
 	last_lost_rank = (struct shmbuf_lost_rank){ rank, pid };
-	if (control->failed)
+	group_lock(group);
+	if (control->failed) {
+		group_unlock(group);
 		return err;
+	}
 	control->failure.rank = rank;
 	control->failure.pid = pid;
 	snprintf(control->failure.sentence, SENTENCE_BYTES, "%s", shmbuf_last_error());
 	control->failed = -err;
+	group_unlock(group);
 	/*
 	 * The caller may now change the tensor that peers are reading. Pairs with the first fence
 	 * in group_advance(): a peer that has read such a change also sees `failed`.
@@ -189,24 +210,47 @@ int group_reject(struct shmbuf_group *group, int rank, const char *what)
 	return group_fail(group, -EOWNERDEAD, rank);
 }
 
+int group_check_open(struct shmbuf_group *group)
+{
+	if (unlikely(is_inherited(group->fork_stamp)))
+		return fail(EBADF,
+			    "the group '%s' belongs to the parent process; join one after the fork",
+			    group->name);
+	if (unlikely(group->control->closed))
+		return fail(EBADF, "the group '%s' is closed", group->name);
+	return unlikely(group->control->failed) ? group_fail_as(group, group->rank) : 0;
+}
+
+int group_check_member(struct shmbuf_group *group, int rank)
+{
+	const struct member *member = &group->members[rank];
+
+	/* Why a rank left before its hello came here, only rank 0 can tell, and will. */
+	if (!member->control)
+		return 0;
+
+	bool has_left = member->hung_up || member->control->closed;
+
+	if (member->control->failed)
+		return group_fail_as(group, rank);
+	if (!has_left)
+		return 0;
+	error_record(member->control->closed ? "%s has closed the group '%s'"
+					     : "%s of the group '%s' died",
+		     format_rank(group, rank).text, group->name);
+	return group_fail(group, -EOWNERDEAD, rank);
+}
+
 /* A rank that failed and then left is not the cause, so failures are looked for first. */
 int group_check_members(struct shmbuf_group *group)
 {
-	if (group->control->closed)
-		return fail(EBADF, "the group '%s' is closed", group->name);
-	FOR_EACH_PEER(rank, group)
-		if (group->members[rank].control && group->members[rank].control->failed)
-			return group_fail_as(group, rank);
-	FOR_EACH_PEER(rank, group) {
-		const struct member *member = &group->members[rank];
+	int err = group_check_open(group);
 
-		/* Why a rank left before its hello came here, only rank 0 can tell, and will. */
-		if (!member->control || (!member->control->closed && !member->hung_up))
-			continue;
-		error_record(member->control->closed ? "%s has closed the group '%s'"
-						     : "%s of the group '%s' died",
-			     format_rank(group, rank).text, group->name);
-		return group_fail(group, -EOWNERDEAD, rank);
-	}
-	return 0;
+	FOR_EACH_PEER(rank, group)
+		if (!err && group->members[rank].control && group->members[rank].control->failed)
+			err = group_fail_as(group, rank);
+	FOR_EACH_PEER(rank, group)
+		if (!err)
+			err = group_check_member(group, rank);
+	return err;
 }

@@ -12,8 +12,10 @@
  *
  * One round does these for three successive pieces. If all the tensors lie in pools, the peers read
  * those and not the slots, which saves both copies. No rank writes another's tensor or slot.
+ *
+ * The other collectives take two rounds for a piece: a rank stages what it sends, and its peers then
+ * copy it or add it up.
  */
-#include "codecs/cast/cast.h"
 #include "ipc/group/group_private.h"
 #include "shmbuf/base/threads.h"
 
@@ -27,48 +29,6 @@
 
 /* Less than this is not worth waking a thread for. */
 #define LANE_BYTES (64 * KIB)
-
-/* A sum of this much is still in the first-level cache when it is scaled. */
-#define RUN_BYTES (16 * KIB)
-
-/* Reduce `bytes` from `at` on, of one input for each rank. `out` may be one of them. */
-static int sum_run(struct call *call, char *out, const char *const *inputs, size_t at, size_t bytes)
-{
-	const struct signature *signature = &call->signature;
-	int size = call->group->size, divisor = signature->op == SHMBUF_MEAN ? size : 1;
-
-	/* The commonest case skips accumulate's checks, and its temporary for a sum in place. */
-	if (signature->dtype == SHMBUF_FLOAT32 && size <= GROUP_SIZE) {
-		const struct convert_kernels *kernels = ISA_SELECT(convert_kernels);
-		size_t count = bytes / sizeof(float);
-		const char *runs[GROUP_SIZE];
-
-		for (int rank = 0; rank < size; rank++)
-			runs[rank] = inputs[rank] + at;
-		kernels->sum(out + at, SHMBUF_FLOAT32, runs, size, count, PUT_STORE);
-		if (divisor != 1 || signature->scale != 1)
-			kernels->scale(SHMBUF_FLOAT32, out + at, count, divisor, signature->scale);
-		return 0;
-	}
-
-	struct shmbuf_tensor views[SHMBUF_MAX_GROUP_SIZE + 1];
-	int64_t count = bytes / shmbuf_dtype_size(signature->dtype);
-
-	for (int i = 0; i <= size; i++)
-		shmbuf_tensor_wrap(&views[i], (i < size ? (char *)inputs[i] : out) + at,
-				   signature->dtype, 1, &count);
-	return call_accumulate(call, &views[size], views, 0, 0);
-}
-
-/* Runs inside parallel_for(), like all floating-point work. Fails only for lack of memory. */
-static int sum(struct call *call, char *out, const char *const *inputs, size_t bytes)
-{
-	int err = 0;
-
-	for (size_t at = 0; at < bytes && !err; at += RUN_BYTES)
-		err = sum_run(call, out, inputs, at, MIN(RUN_BYTES, bytes - at));
-	return err;
-}
 
 /* ---- Inline ---- */
 
@@ -89,30 +49,15 @@ static const char *inline_tensor_of(const struct call *call, int rank)
 	return rank == group->rank ? call->source->data : inline_buffer(group, rank, group->phase);
 }
 
-struct inline_sum {
-	struct call *call;
-	int err;
-};
-
-static void sum_inline_buffers(void *context, size_t only_task)
-{
-	struct inline_sum *task = context;
-	struct call *call = task->call;
-	const char *inputs[SHMBUF_MAX_GROUP_SIZE];
-
-	(void)only_task;
-	for (int rank = 0; rank < call->group->size; rank++)
-		inputs[rank] = inline_tensor_of(call, rank);
-	task->err = sum(call, call->target->data, inputs, call->bytes);
-}
-
 int inline_reduce(struct call *call)
 {
-	struct inline_sum task = { call };
+	const char *inputs[SHMBUF_MAX_GROUP_SIZE];
 
-	if (call->target)
-		parallel_for(1, sum_inline_buffers, &task);
-	return task.err;
+	if (!call->target)
+		return 0;
+	for (int rank = 0; rank < call->group->size; rank++)
+		inputs[rank] = inline_tensor_of(call, rank);
+	return call_reduce_small(call, call->target->data, inputs, call->bytes);
 }
 
 int inline_copy(struct call *call)
@@ -135,6 +80,9 @@ struct pipeline {
 	/* Every rank's tensor, for what the peers read there. NULL for what goes through slots. */
 	const struct shmbuf_tensor *inputs, *sums;
 
+	/* Of host_exchange(). */
+	const struct span *sends, *outs;
+
 	uint64_t round;
 	_Atomic bool failed;
 };
@@ -144,13 +92,15 @@ struct range {
 	uint64_t in_tensor, in_slot, size;
 };
 
-static void plan(struct pipeline *line, uint64_t parts, uint64_t bytes_per_thread)
+/* A slot has to hold `slot_parts` parts. */
+static void plan(struct pipeline *line, uint64_t parts, uint64_t slot_parts,
+		 uint64_t bytes_per_thread)
 {
 	const struct shmbuf_group *group = line->call->group;
 	uint64_t bytes = line->call->bytes, longest = bytes_per_thread * group->cpus_per_rank;
 
 	if (!line->sums)
-		longest = MIN(longest, SLOT_BYTES / parts / SHMBUF_ALIGNMENT * SHMBUF_ALIGNMENT);
+		longest = MIN(longest, SLOT_BYTES / slot_parts / SHMBUF_ALIGNMENT * SHMBUF_ALIGNMENT);
 	line->parts = parts;
 	line->pieces = div_round_up(bytes, longest * parts);
 	line->part_bytes = round_up(div_round_up(bytes, line->pieces * parts), SHMBUF_ALIGNMENT);
@@ -204,7 +154,7 @@ static void sum_own_part(struct pipeline *line, size_t lane)
 	FOR_EACH_PEER(rank, group)
 		inputs[rank] = at_peer(group, line->inputs, rank, range);
 	inputs[group->rank] = in_tensor(call->source, range);
-	if (sum(call, out, inputs, range.size))
+	if (call_reduce(call, out, inputs, range.size))
 		line->failed = true;
 	if (call->signature.collective == COLLECTIVE_ALL_REDUCE && !line->sums)
 		memcpy(in_next_slot(group, range), out, range.size);
@@ -274,7 +224,7 @@ int host_reduce(struct call *call)
 		 */
 		line.rotation = group->rotation++ % group->size;
 	}
-	plan(&line, group->size, REDUCED_PART_BYTES);
+	plan(&line, group->size, group->size, REDUCED_PART_BYTES);
 	err = run_rounds(&line, line.pieces + 1, reduce_round);
 	if (err || !line.sums)
 		return err;
@@ -282,31 +232,93 @@ int host_reduce(struct call *call)
 	return call_advance(call);
 }
 
-static void copy_round(void *context, size_t lane)
+/* What is left of `range` in a span that may be shorter than the longest. */
+static struct span clip(struct span span, struct range range)
 {
-	const struct pipeline *line = context;
-	const struct call *call = line->call;
-	const struct shmbuf_group *group = call->group;
-	struct range fresh = find_range(line, 0, 0, lane), staged = find_range(line, 1, 0, lane);
+	if (range.in_tensor >= span.bytes)
+		return (struct span){ 0 };
+	return (struct span){ span.data + range.in_tensor,
+			      MIN(range.size, span.bytes - range.in_tensor) };
+}
 
-	if (call->source)
-		memcpy(in_next_slot(group, fresh), in_tensor(call->source, fresh), fresh.size);
-	if (!call->target)
-		return;
-	if (call->source && call->source->data != call_destination(call, group->rank))
-		memcpy(call_destination(call, group->rank) + fresh.in_tensor,
-		       in_tensor(call->source, fresh), fresh.size);
+/* Where in its slot `from` stages `range` of what it sends `to`. */
+static struct range staged_for(const struct pipeline *line, int from, int to, struct range range)
+{
+	if (collectives[line->call->signature.collective].scatters)
+		range.in_slot += peer_index(from, to) * line->part_bytes;
+	return range;
+}
+
+static void stage_parts(const struct pipeline *line, struct range fresh)
+{
+	const struct shmbuf_group *group = line->call->group;
+
+	FOR_EACH_PEER(rank, group) {
+		struct span part = clip(line->sends[rank], fresh);
+
+		if (!part.bytes)
+			continue;
+		memcpy(in_next_slot(group, staged_for(line, group->rank, rank, fresh)), part.data,
+		       part.bytes);
+		if (!collectives[line->call->signature.collective].scatters)
+			return;
+	}
+}
+
+static void copy_out(struct span to, const char *from)
+{
+	if (to.bytes && to.data != from)
+		memcpy(to.data, from, to.bytes);
+}
+
+/* Each piece is staged before its place is written, so an output may start where a part does. */
+static void exchange_round(void *context, size_t lane)
+{
+	struct pipeline *line = context;
+	const struct shmbuf_group *group = line->call->group;
+	struct range fresh = find_range(line, 0, 0, lane), staged = find_range(line, 1, 0, lane);
+	const char *inputs[SHMBUF_MAX_GROUP_SIZE];
+	int self = group->rank;
+
+	stage_parts(line, fresh);
 	FOR_EACH_PEER(rank, group)
-		if (call->senders & RANK_BIT(rank))
-			memcpy(call_destination(call, rank) + staged.in_tensor,
-			       at_peer(group, NULL, rank, staged), staged.size);
+		inputs[rank] = at_peer(group, NULL, rank, staged_for(line, rank, self, staged));
+	if (collectives[line->call->signature.collective].reduces) {
+		struct span out = clip(line->outs[self], staged);
+
+		inputs[self] = clip(line->sends[self], staged).data;
+		if (call_reduce(line->call, out.data, inputs, out.bytes))
+			line->failed = true;
+		return;
+	}
+	copy_out(clip(line->outs[self], fresh), clip(line->sends[self], fresh).data);
+	FOR_EACH_PEER(rank, group)
+		copy_out(clip(line->outs[rank], staged), inputs[rank]);
+}
+
+int host_exchange(struct call *call, const struct span *parts, const struct span *outs)
+{
+	const struct collective_info *info = &collectives[call->signature.collective];
+	struct pipeline line = { call, .sends = parts, .outs = outs };
+	const struct shmbuf_group *group = call->group;
+
+	/* Ranks that share a CPU pay a context switch for each phase, so they take fewer. */
+	plan(&line, 1, info->scatters ? MAX(group->size - 1, 1) : 1,
+	     group->oversubscribed ? REDUCED_PART_BYTES : COPIED_PART_BYTES);
+	return run_rounds(&line, line.pieces, exchange_round);
 }
 
 int host_copy(struct call *call)
 {
-	struct pipeline line = { call };
+	struct span parts[SHMBUF_MAX_GROUP_SIZE], outs[SHMBUF_MAX_GROUP_SIZE];
 
-	/* Ranks that share a CPU pay a context switch for each phase, so they take fewer. */
-	plan(&line, 1, call->group->oversubscribed ? REDUCED_PART_BYTES : COPIED_PART_BYTES);
-	return run_rounds(&line, line.pieces, copy_round);
+	for (int rank = 0; rank < call->group->size; rank++) {
+		bool arrives = call->target && call->senders & RANK_BIT(rank);
+
+		parts[rank].data = call->source ? call->source->data : NULL;
+		parts[rank].bytes = call->source ? call->bytes : 0;
+		outs[rank].data = arrives ? call_destination(call, rank) : NULL;
+		outs[rank].bytes = arrives ? call->bytes : 0;
+	}
+	return host_exchange(call, parts, outs);
 }

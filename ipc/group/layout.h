@@ -1,6 +1,6 @@
 /*
- * A rank's control block: the shared memory that it writes and its peers read. The inline buffers
- * alone can change hands: see inline_buffer().
+ * A rank's control block: the shared memory that it writes and its peers read. Peers write only its
+ * doorbell, and in a group of two its inline buffers: see inline_buffer().
  *
  * Ranks move in phases, as at a barrier. A rank fills the next phase's header, and its inline
  * buffer or slot, posts the phase's number, and waits until all have posted it. There are two of
@@ -20,7 +20,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 
-#define GROUP_VERSION 3
+#define GROUP_VERSION 4
 #define INLINE_BYTES (32 * KIB)
 #define SLOT_BYTES (988 * KIB)
 #define SENTENCE_BYTES 1024
@@ -34,12 +34,25 @@ enum collective {
 	COLLECTIVE_REDUCE,
 	COLLECTIVE_BROADCAST,
 	COLLECTIVE_ALL_GATHER,
+	COLLECTIVE_ALL_GATHER_PARTS,
+	COLLECTIVE_GATHER,
+	COLLECTIVE_SCATTER,
+	COLLECTIVE_ALL_TO_ALL,
+	COLLECTIVE_REDUCE_SCATTER,
 	COLLECTIVE_END
+};
+
+/* The axes of a signature whose call takes a message. */
+enum {
+	MESSAGE_TENSORS,
+	MESSAGE_BYTES,
+	MESSAGE_DIGEST, /* of the structure, names, dtypes and shapes */
+	MESSAGE_AXES
 };
 
 /* What all ranks must agree on. Compared byte for byte, up to the last axis. */
 struct signature {
-	uint8_t collective, op, codec, root, dtype, rank, unused[2];
+	uint8_t collective, op, codec, root, dtype, rank, wraps, is_message;
 	double codec_parameter, scale;
 	int64_t shape[SHMBUF_MAX_RANK];
 };
@@ -50,7 +63,7 @@ enum rank_flag {
 	FLAG_ON_GPU = 1 << 1,
 	FLAG_PRIVATE = 1 << 2,	  /* peers cannot read its tensor where it lies */
 	FLAG_CANNOT_MAP = 1 << 3, /* a peer's GPU segment is out of its reach */
-	FLAG_OVERFLOWED = 1 << 4, /* its part of an integer sum does not fit the dtype */
+	FLAG_OVERFLOWED = 1 << 4, /* its part of an integer result does not fit the dtype */
 };
 
 /* Where a tensor lies, in a segment that has been announced. A `size` of 0 is no tensor. */
@@ -82,6 +95,27 @@ struct failure {
 	char sentence[SENTENCE_BYTES];
 };
 
+/* Starts the pool block of a tensor that has been sent. The elements follow it. */
+struct envelope {
+	_Alignas(CACHE_LINE) uint64_t number; /* from 1, among those for its receiver */
+	uint64_t previous;		      /* where the one before it lies, as in `newest` */
+	int64_t tag;
+	uint64_t bytes;
+	uint32_t dtype;
+	_Atomic uint32_t taken; /* the receiver's to set, when it has read the block */
+};
+
+/* What a rank has sent to one other. */
+struct outbox {
+	_Atomic uint64_t sent;	 /* stored after `newest` */
+	_Atomic uint64_t newest; /* a segment's serial, above an offset in SHMBUF_ALIGNMENTs */
+};
+
+/* Any thread may signal one. Its count only has to change. */
+struct eventcount {
+	_Atomic uint32_t count, sleepers;
+};
+
 struct control_block {
 	struct identity identity;
 	_Atomic int32_t pids[SHMBUF_MAX_GROUP_SIZE]; /* in rank 0's: of those that have joined */
@@ -98,6 +132,10 @@ struct control_block {
 	_Atomic int32_t cpu;		      /* where it last posted a phase */
 
 	struct phase_header headers[2];
+
+	LINE_PAIR struct eventcount doorbell; /* signalled by those who send to this rank */
+	LINE_PAIR struct outbox outboxes[SHMBUF_MAX_GROUP_SIZE];
+	_Atomic uint64_t taken[SHMBUF_MAX_GROUP_SIZE]; /* counts envelopes, by their sender */
 
 	_Alignas(4 * KIB) char inline_buffers[2][INLINE_BYTES];
 	char slots[2][SLOT_BYTES];

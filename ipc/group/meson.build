@@ -5,8 +5,13 @@ lib_sources += files(
   'group.c',
   'host.c',
   'join.c',
+  'messages.c',
+  'parts.c',
   'phase.c',
+  'point_to_point.c',
+  'reduce.c',
   'sockets.c',
   'upkeep.c',
   'whole.c',
+  'work.c',
 )

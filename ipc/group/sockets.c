@@ -54,7 +54,9 @@ int group_announce(struct shmbuf_group *group, const struct segment *segment, do
 		struct member *member = &group->members[rank];
 
 		do {
+			group_lock(group);
 			err = export_table_announce(&member->exports, member->socket, segment);
+			group_unlock(group);
 			err = after_send(group, rank, err, &deadline);
 		} while (err == -EAGAIN);
 		if (err)
@@ -137,6 +139,7 @@ int group_read_socket(struct shmbuf_group *group, int rank)
 	struct member *member = &group->members[rank];
 	int err = 0;
 
+	group_lock(group);
 	for (int i = 0; i < RECORDS_PER_READ && !err; i++) {
 		struct control record;
 		int fd;
@@ -147,8 +150,26 @@ int group_read_socket(struct shmbuf_group *group, int rank)
 		if (!err)
 			err = control_consume(member->socket);
 	}
-	member->hung_up |= err == -EPIPE;
+	if (err == -EPIPE)
+		member->hung_up = true;
+	group_unlock(group);
 	return err == -EAGAIN || err == -EPIPE ? 0 : err;
+}
+
+int group_find_import(struct shmbuf_group *group, int rank, uint32_t serial,
+		      struct imported_segment **out)
+{
+	struct import_table *imports = &group->members[rank].imports;
+
+	group_lock(group);
+
+	int err = import_table_find(imports, serial) ? 0 : group_read_socket(group, rank);
+
+	*out = import_table_find(imports, serial);
+	group_unlock(group);
+	if (err || *out)
+		return err;
+	return group_reject(group, rank, "it used a segment that it never sent");
 }
 
 int group_read_sockets(struct shmbuf_group *group, const struct pollfd *more, size_t more_count,

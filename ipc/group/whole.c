@@ -82,7 +82,7 @@ static int map_location(struct call *call, int rank, struct shmbuf_tensor *view,
 	struct shmbuf_group *group = call->group;
 	struct location location =
 		((const volatile struct phase_header *)header_of(group, rank))->location;
-	struct import_table *imports = &group->members[rank].imports;
+	struct imported_segment *import;
 
 	if (!is_as_agreed(call, &location, view))
 		return group_reject(group, rank, "it showed another tensor than was agreed");
@@ -91,13 +91,10 @@ static int map_location(struct call *call, int rank, struct shmbuf_tensor *view,
 	if (!location.size)
 		return 0;
 
-	int err = import_table_find(imports, location.serial) ? 0 : group_read_socket(group, rank);
-	struct imported_segment *import = import_table_find(imports, location.serial);
+	int err = group_find_import(group, rank, location.serial, &import);
 
 	if (err)
 		return err;
-	if (!import)
-		return group_reject(group, rank, "it used a segment that it never sent");
 	if (!imported_segment_holds(import, location.offset, location.size) ||
 	    (import->identity.on_gpu && !reads_gpu_memory(call)))
 		return group_reject(group, rank, "it showed a tensor that is not where it may be");

@@ -1,23 +1,15 @@
-/* The type shmbuf.Group: its arguments and errors, over <shmbuf/group.h>. */
-#include "ipc/group/decline.h"
-#include "python/native/native.h"
+/* The type shmbuf.Group: its life, and what all its methods do around the library's call. */
+#include "python/group/group.h"
 
-struct py_group {
-	PyObject ob_base;
-	struct shmbuf_group *group; /* NULL once it is closed and no call is using it */
-	PyObject *name;
-	PyObject *weak_references;
-	int rank, size;
-	double timeout;
-	unsigned users;
-	char closed;
-};
+#include "ipc/group/binding.h"
 
-/* One collective call: what every one of them parses, and how it ends. */
-struct py_collective {
-	struct py_group *self;
-	struct py_call call;
-	double timeout;
+#include <shmbuf/cuda.h>
+
+struct method {
+	struct py_signature signature;
+	group_parser *parse;
+	bool is_collective;
+	uint8_t places[PY_MAX_PARAMETERS]; /* of its parameters in struct group_arguments */
 };
 
 static void raise_group_error(int err)
@@ -39,31 +31,21 @@ static void free_if_unused(struct py_group *self)
 		return;
 	self->group = NULL;
 	PY_UNLOCKED(shmbuf_group_close(group));
+	group_reap(self);
 }
 
-/* Call end() whether this fails or not. `err` is what parsing the arguments gave. */
-static int begin(struct py_collective *collective, PyObject *object, int err,
-		 PyObject *const *stream, PyObject *const *timeout)
+void group_end_use(struct py_group *self)
 {
-	struct py_group *self = (struct py_group *)object;
-	int stream_err = py_begin(&collective->call, err || !stream ? NULL : *stream);
-
-	collective->self = self;
-	collective->timeout = self->timeout;
-	self->users++;
-	if (err || stream_err)
-		return err ? err : stream_err;
-	if (self->closed)
-		return py_fail(PyExc_ValueError, "the group %R is closed", self->name);
-	return py_to_timeout(*timeout, &collective->timeout);
+	self->users--;
+	free_if_unused(self);
 }
 
 /* The peers are in this call too, and must hear that this rank's arguments were bad. */
-static void decline(struct py_collective *collective, int err)
+static void decline(struct group_call *this, int err)
 {
 	PyObject *type, *error, *traceback;
 
-	if (collective->self->closed)
+	if (this->self->closed)
 		return;
 	py_raise(err);
 	PyErr_Fetch(&type, &error, &traceback);
@@ -74,7 +56,7 @@ static void decline(struct py_collective *collective, int err)
 	PyErr_Clear();
 	error_record("%s", reason ? reason : "its arguments are bad");
 	Py_XDECREF(text);
-	PY_UNLOCKED(group_decline(collective->self->group, collective->timeout));
+	PY_UNLOCKED(group_decline(this->self->group, this->timeout));
 	if (PyErr_Occurred()) {
 		Py_XDECREF(type);
 		Py_XDECREF(error);
@@ -84,178 +66,155 @@ static void decline(struct py_collective *collective, int err)
 	}
 }
 
-static PyObject *end(struct py_collective *collective, int err, PyObject *given,
-		     struct shmbuf_tensor *made)
+static PyObject *list_outs(struct group_call *this)
 {
-	if (err)
-		raise_group_error(err);
+	PyObject *list = PyList_New(0);
 
-	PyObject *result = py_finish(&collective->call, err, given, made);
-
-	collective->self->users--;
-	free_if_unused(collective->self);
-	return result;
-}
-
-static int parse_root(const struct py_collective *collective, PyObject *object, int *root)
-{
-	int64_t value = 0;
-	int err = py_to_int(object, "root", 0, collective->self->size - 1, &value);
-
-	*root = (int)value;
-	return err;
-}
-
-/* The parameters of reduce(). all_reduce() has all but the last two. */
-enum {
-	TENSOR,
-	OP,
-	SCALE,
-	CODEC,
-	KEY,
-	RESIDUAL,
-	STREAM,
-	TIMEOUT,
-	ROOT,
-	OUT,
-	REDUCE_PARAMETERS
-};
-
-#define REDUCTION_NAMES "tensor", "op", "scale", "codec", "key", "residual", "stream", "timeout"
-
-/* Call it last, when the operands have decided the stream. */
-static int parse_reduction(struct py_call *call, PyObject **arg,
-			   struct shmbuf_reduce_options *options, struct shmbuf_tensor *residual)
-{
-	int op = SHMBUF_SUM, err = py_to_choice(arg[OP], "op", PY_CHOICES("sum", "mean"), &op);
-
-	*options = (struct shmbuf_reduce_options){ .op = op,
-						   .has_scale = arg[SCALE],
-						   .residual = arg[RESIDUAL] ? residual : NULL };
-	if (!err)
-		err = py_to_double(arg[SCALE], &options->scale);
-	if (!err)
-		err = py_to_text(arg[CODEC], "codec", &options->codec);
-	if (!err)
-		err = py_to_text(arg[KEY], "key", &options->key);
-	if (!err && arg[RESIDUAL])
-		err = py_output(call, arg[RESIDUAL], residual);
-	options->stream = call->stream;
-	return err;
-}
-
-static PyObject *all_reduce(PyObject *object, PY_PARAMETERS)
-{
-	static struct py_signature signature = { "all_reduce", 1, 2, { REDUCTION_NAMES } };
-	PyObject *arg[REDUCE_PARAMETERS] = { 0 };
-	struct shmbuf_reduce_options options;
-	struct shmbuf_tensor tensor, residual;
-	struct py_collective this;
-	int err = py_parse(&signature, PY_ARGUMENTS, arg);
-
-	err = begin(&this, object, err, &arg[STREAM], &arg[TIMEOUT]);
-	if (!err)
-		err = py_output(&this.call, arg[TENSOR], &tensor);
-	if (!err)
-		err = parse_reduction(&this.call, arg, &options, &residual);
-	if (err)
-		decline(&this, err);
-	else
-		PY_UNLOCKED(err = shmbuf_group_all_reduce(this.self->group, &tensor, &options,
-							  this.timeout));
-	return end(&this, err, arg[TENSOR], NULL);
-}
-
-static PyObject *reduce(PyObject *object, PY_PARAMETERS)
-{
-	static struct py_signature signature = {
-		"reduce", 1, 2, { REDUCTION_NAMES, "root", "out" }
-	};
-	PyObject *arg[REDUCE_PARAMETERS] = { 0 }, *result = Py_None;
-	struct shmbuf_tensor tensor, out, residual;
-	struct shmbuf_reduce_options options;
-	struct py_collective this;
-	int root = 0, err = py_parse(&signature, PY_ARGUMENTS, arg);
-
-	err = begin(&this, object, err, &arg[STREAM], &arg[TIMEOUT]);
-	if (!err)
-		err = parse_root(&this, arg[ROOT], &root);
-	if (!err && root == this.self->rank) {
-		result = arg[OUT] ? arg[OUT] : arg[TENSOR];
-		err = py_output(&this.call, result, &out);
+	for (int rank = 0; rank < this->self->size && list; rank++) {
+		py_append(&list, py_result(&this->call, &this->outs[rank]));
+		this->outs[rank].buffer = NULL;
 	}
-	if (!err)
-		err = py_input(&this.call, arg[TENSOR], &tensor);
-	if (!err)
-		err = parse_reduction(&this.call, arg, &options, &residual);
-	if (err)
-		decline(&this, err);
-	else
-		PY_UNLOCKED(err = shmbuf_group_reduce(this.self->group, &out, &tensor, root,
-						      &options, this.timeout));
-	return end(&this, err, result, NULL);
+	return list;
 }
 
-static PyObject *broadcast(PyObject *object, PY_PARAMETERS)
+PyObject *group_call_finish(struct group_call *this, int result)
 {
-	static struct py_signature signature = {
-		"broadcast", 1, 2, { "tensor", "root", "stream", "timeout" }
-	};
-	struct py_collective this;
-	struct shmbuf_tensor tensor;
-	PyObject *arg[4] = { 0 };
-	int root = 0, err = py_parse(&signature, PY_ARGUMENTS, arg);
+	PyObject *value = NULL;
 
-	err = begin(&this, object, err, &arg[2], &arg[3]);
-	if (!err)
-		err = parse_root(&this, arg[1], &root);
-	if (!err)
-		err = (root == this.self->rank ? py_input : py_output)(&this.call, arg[0], &tensor);
-	if (err)
-		decline(&this, err);
+	if (result < 0)
+		raise_group_error(result);
+	else if (this->receives)
+		value = PyLong_FromLong(result);
+	else if (this->makes_outs)
+		value = list_outs(this);
 	else
-		PY_UNLOCKED(err = shmbuf_group_broadcast(this.self->group, &tensor, root,
-							 this.call.stream, this.timeout));
-	return end(&this, err, arg[0], NULL);
+		value = this->result ? Py_NewRef(this->result) : py_result(&this->call, &this->out);
+	if (!value && this->makes_out)
+		shmbuf_tensor_release(&this->out);
+	for (int rank = 0; !value && this->makes_outs && rank < this->self->size; rank++)
+		shmbuf_tensor_release(&this->outs[rank]);
+	return py_return(&this->call, value);
 }
 
-static PyObject *all_gather(PyObject *object, PY_PARAMETERS)
+static void place_parameters(struct method *method)
 {
-	static struct py_signature signature = {
-		"all_gather", 1, 2, { "tensor", "out", "stream", "timeout" }
-	};
-	struct shmbuf_tensor tensor, out;
-	struct py_collective this;
-	PyObject *arg[4] = { 0 };
-	int err = py_parse(&signature, PY_ARGUMENTS, arg);
+#define NAME_OF(name) #name,
+	static const char *const names[] = { GROUP_PARAMETERS(NAME_OF) };
 
-	err = begin(&this, object, err, &arg[2], &arg[3]);
-	if (!err)
-		err = py_input(&this.call, arg[0], &tensor);
-	if (!err)
-		err = py_output(&this.call, arg[1], &out);
-	if (err)
-		decline(&this, err);
-	else
-		PY_UNLOCKED(err = shmbuf_group_all_gather(this.self->group, &out, &tensor,
-							  this.call.stream, this.timeout));
-	return end(&this, err, arg[1], &out);
+	for (int i = 0; i < PY_MAX_PARAMETERS && method->signature.names[i]; i++)
+		while (strcmp(names[method->places[i]], method->signature.names[i]) != 0)
+			method->places[i]++;
 }
 
-static PyObject *barrier(PyObject *object, PY_PARAMETERS)
+static int read_arguments(struct method *method, PY_PARAMETERS, struct group_arguments *out)
 {
-	static struct py_signature signature = { "barrier", 0, 1, { "timeout" } };
-	struct py_collective this;
-	PyObject *timeout;
-	int err = py_parse(&signature, PY_ARGUMENTS, &timeout);
+	PyObject *given[PY_MAX_PARAMETERS];
 
-	err = begin(&this, object, err, NULL, &timeout);
-	if (err)
-		decline(&this, err);
-	else
-		PY_UNLOCKED(err = shmbuf_group_barrier(this.self->group, this.timeout));
-	return end(&this, err, Py_None, NULL);
+	if (unlikely(!method->signature.count))
+		place_parameters(method);
+	if (py_parse(&method->signature, PY_ARGUMENTS, given))
+		return PY_RAISED;
+	for (int i = 0; i < method->signature.count; i++)
+		((PyObject **)out)[method->places[i]] = given[i];
+	return 0;
 }
+
+/* End the call whether this fails or not. `err` is what reading the arguments gave. */
+static int begin(struct group_call *this, struct py_group *self, const struct method *method,
+		 const struct group_arguments *arg, int err)
+{
+	int stream_err = py_begin(&this->call, err ? NULL : arg->stream);
+
+	this->self = self;
+	this->timeout = self->timeout;
+	this->tag = 0;
+	this->parts = this->outs = NULL;
+	this->message = NULL;
+	this->result = Py_None;
+	this->makes_out = this->makes_outs = this->receives = false;
+	this->work = NULL;
+	if (err || stream_err)
+		return PY_RAISED;
+	if (self->closed)
+		return py_fail(PyExc_ValueError, "the group %R is closed", self->name);
+	return py_to_timeout(arg->timeout, &this->timeout) ? PY_RAISED : method->parse(this, arg);
+}
+
+/* The library reads these, or the method returns them, after the caller's references have gone. */
+static int hold_arguments(struct group_call *this, const struct group_arguments *arg)
+{
+	PyObject *needed[] = { this->result, arg->codec, arg->key };
+
+	for (size_t i = 0; i < ARRAY_SIZE(needed); i++)
+		if (needed[i] && py_hold(&this->call, Py_NewRef(needed[i])))
+			return PY_RAISED;
+	return 0;
+}
+
+static PyObject *call_method(struct method *method, PyObject *object, PY_PARAMETERS)
+{
+	struct py_group *self = (struct py_group *)object;
+	struct group_call blocking, *this = &blocking;
+	struct group_arguments arg = { 0 };
+	bool is_async = false;
+	PyObject *value;
+
+	if (unlikely(self->abandoned))
+		group_reap(self);
+	self->users++;
+
+	int err = read_arguments(method, PY_ARGUMENTS, &arg) ? PY_RAISED
+							     : py_to_bool(arg.async_op, &is_async);
+	struct group_call *lasting = is_async ? PyMem_Malloc(sizeof(*this)) : NULL;
+
+	if (is_async && !lasting)
+		err = py_discard(PyErr_NoMemory());
+	this = lasting ? lasting : this;
+	err = begin(this, self, method, &arg, err);
+	if (!err && lasting)
+		err = hold_arguments(this, &arg);
+	if (err && method->is_collective)
+		decline(this, err);
+	if (!err && lasting) {
+		/* A send never waits, and a thread's own stream means nothing to another. */
+		value = group_call_start(this, method->parse == parse_send ||
+						       this->call.stream == SHMBUF_STREAM_PER_THREAD);
+	} else {
+		if (!err)
+			PY_UNLOCKED(err = this->run(self->group, this));
+		value = group_call_finish(this, err);
+		PyMem_Free(lasting);
+	}
+	group_end_use(self);
+	return value;
+}
+
+#define DEFINE_METHOD(name, is_collective, required, positional, ...)                              \
+	static PyObject *call_##name(PyObject *object, PY_PARAMETERS)                              \
+	{                                                                                          \
+		static struct method method = {                                                    \
+			{ #name, required, positional, { __VA_ARGS__, "async_op" } },              \
+			parse_##name,                                                              \
+			is_collective                                                              \
+		};                                                                                 \
+                                                                                                   \
+		return call_method(&method, object, PY_ARGUMENTS);                                 \
+	}
+
+#define COMMON "stream", "timeout"
+#define REDUCTION "scale", "wrap", "codec", "key", "residual"
+
+DEFINE_METHOD(all_reduce, true, 1, 2, "tensor", "op", REDUCTION, COMMON)
+DEFINE_METHOD(reduce, true, 1, 2, "tensor", "op", "root", "out", REDUCTION, COMMON)
+DEFINE_METHOD(broadcast, true, 1, 2, "tensor", "root", COMMON)
+DEFINE_METHOD(all_gather, true, 1, 2, "tensor", "out", COMMON)
+DEFINE_METHOD(gather, true, 1, 3, "tensor", "root", "out", COMMON)
+DEFINE_METHOD(scatter, true, 1, 3, "parts", "root", "out", "splits", COMMON)
+DEFINE_METHOD(reduce_scatter, true, 1, 3, "parts", "op", "out", "scale", "wrap", "splits", COMMON)
+DEFINE_METHOD(all_to_all, true, 1, 2, "parts", "out", "splits", "out_splits", COMMON)
+DEFINE_METHOD(barrier, true, 0, 1, "timeout")
+DEFINE_METHOD(send, false, 2, 3, "tensor", "dst", "tag", COMMON)
+DEFINE_METHOD(recv, false, 1, 3, "out", "src", "tag", COMMON)
 
 static PyObject *close_group(PyObject *object, PyObject *Py_UNUSED(ignored))
 {
@@ -322,7 +281,8 @@ static void free_group(PyObject *object)
 
 	if (self->weak_references)
 		PyObject_ClearWeakRefs(object);
-	shmbuf_group_close(self->group);
+	self->closed = true;
+	free_if_unused(self);
 	Py_XDECREF(self->name);
 	py_free(self);
 }
@@ -335,30 +295,58 @@ static PyObject *represent(PyObject *object)
 				    self->size, self->closed ? ", closed" : "");
 }
 
-#define REDUCTION_SIGNATURE                                                                        \
-	"tensor, op='sum', *, scale=None, codec=None, key=None, residual=None, stream=None, "      \
-	"timeout=None"
+#define REDUCTION_TEXT "scale=None, wrap=False, codec=None, key=None, residual=None, "
+#define COMMON_TEXT "stream=None, timeout=None, async_op=False)\n--\n\n"
 
 static PyMethodDef methods[] = {
 	PY_METHOD(
-		"all_reduce", all_reduce,
-		"all_reduce($self, /, " REDUCTION_SIGNATURE ")\n--\n\n"
-		"Replace `tensor` by the sum or mean of every rank's, and return it. An integer\n"
-		"sum that does not fit raises OverflowError on every rank, and changes nothing.\n\n"
+		"all_reduce", call_all_reduce,
+		"all_reduce($self, /, tensor, op='sum', *, " REDUCTION_TEXT COMMON_TEXT
+		"Replace `tensor`, or each array of a tree, by the reduction of every rank's, and\n"
+		"return it. `op` is 'sum', 'mean', 'prod', 'min', 'max', 'and', 'or' or 'xor'.\n"
+		"Without `wrap`, an integer result that does not fit raises OverflowError on every\n"
+		"rank, and changes nothing.\n\n"
 		"With a lossy `codec`, what is not sent is added to the next tensor of the same "
 		"`key`,\nor kept in `residual`. With neither it is dropped, and sparse codecs are "
 		"refused."),
-	PY_METHOD("reduce", reduce,
-		  "reduce($self, /, " REDUCTION_SIGNATURE ", root=0, out=None)\n--\n\n"
+	PY_METHOD("reduce", call_reduce,
+		  "reduce($self, /, tensor, op='sum', *, root=0, out=None, " REDUCTION_TEXT
+			  COMMON_TEXT
 		  "all_reduce() for `root` alone, into `out` or in place. The others get None."),
-	PY_METHOD("broadcast", broadcast,
-		  "broadcast($self, /, tensor, root=0, *, stream=None, timeout=None)\n--\n\n"
-		  "Overwrite `tensor` with that of `root`, and return it."),
-	PY_METHOD("all_gather", all_gather,
-		  "all_gather($self, /, tensor, out=None, *, stream=None, timeout=None)\n--\n\n"
-		  "Every rank's tensor, stacked along a new first axis."),
-	PY_METHOD("barrier", barrier,
-		  "barrier($self, /, timeout=None)\n--\n\nWait until every rank has come here."),
+	PY_METHOD("broadcast", call_broadcast,
+		  "broadcast($self, /, tensor, root=0, *, " COMMON_TEXT
+		  "Overwrite `tensor`, or each array of a tree, with that of `root`, and return it."),
+	PY_METHOD("all_gather", call_all_gather,
+		  "all_gather($self, /, tensor, out=None, *, " COMMON_TEXT
+		  "Every rank's tensor, stacked along a new first axis. `out` may also have them\n"
+		  "joined or flat, or be a list of arrays, whose sizes may differ."),
+	PY_METHOD("gather", call_gather,
+		  "gather($self, /, tensor, root=0, out=None, *, " COMMON_TEXT
+		  "all_gather() for `root` alone. The others get None."),
+	PY_METHOD("scatter", call_scatter,
+		  "scatter($self, /, parts, root=0, out=None, *, splits=None, " COMMON_TEXT
+		  "Fill `out` with this rank's part of the root's `parts`: a list of arrays, or one\n"
+		  "that is cut along its first axis, equally or by `splits`."),
+	PY_METHOD("reduce_scatter", call_reduce_scatter,
+		  "reduce_scatter($self, /, parts, op='sum', out=None, *, scale=None, wrap=False, "
+		  "splits=None, " COMMON_TEXT
+		  "The reduction of this rank's part of every rank's `parts`, which are as in\n"
+		  "scatter()."),
+	PY_METHOD("all_to_all", call_all_to_all,
+		  "all_to_all($self, /, parts, out=None, *, splits=None, out_splits=None, "
+		  COMMON_TEXT
+		  "Send each rank its part of `parts`, and fill the parts of `out` with what comes\n"
+		  "from each. Both are as in scatter(). By default, `out` is new and like `parts`."),
+	PY_METHOD("barrier", call_barrier,
+		  "barrier($self, /, timeout=None, *, async_op=False)\n--\n\n"
+		  "Wait until every rank has come here."),
+	PY_METHOD("send", call_send,
+		  "send($self, /, tensor, dst, tag=0, *, " COMMON_TEXT
+		  "Leave a copy for the rank `dst`, without waiting for it to be received."),
+	PY_METHOD("recv", call_recv,
+		  "recv($self, /, out, src=None, tag=0, *, " COMMON_TEXT
+		  "Fill `out` with the next tensor of that tag from `src`, or from any rank, and\n"
+		  "return the sender's rank."),
 	{ "close", close_group, METH_NOARGS,
 	  "close($self, /)\n--\n\nLeave the group. Ranks that still wait for this one get "
 	  "PeerDied." },
@@ -397,5 +385,5 @@ int py_init_group(PyObject *module)
 	static PyType_Spec spec = { "shmbuf.Group", sizeof(struct py_group), 0,
 				    Py_TPFLAGS_IMMUTABLETYPE, slots };
 
-	return py_add_type(module, &spec) ? 0 : PY_RAISED;
+	return py_add_type(module, &spec) ? py_init_work(module) : PY_RAISED;
 }

@@ -1,1 +1,1 @@
-native_sources += files('group.c')
+native_sources += files('calls.c', 'group.c', 'work.c')

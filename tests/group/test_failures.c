@@ -101,7 +101,7 @@ TEST(ranks_that_disagree_all_fail_and_nothing_changes)
 static void decline(struct shmbuf_group *group)
 {
 	struct shmbuf_tensor good = input_of(my_rank, 0, F32, 8, PRIVATE), bad[5], unset = { 0 };
-	static const char *const reasons[] = { "read-only", "handed over", "encoded", "complex64",
+	static const char *const reasons[] = { "read-only", "handed over", "encoded", "bits16",
 					       "" };
 
 	for (size_t i = 0; i < ARRAY_SIZE(bad); i++)
@@ -109,7 +109,7 @@ static void decline(struct shmbuf_group *group)
 	bad[0].flags = SHMBUF_READ_ONLY;
 	bad[1].flags = SHMBUF_SPENT;
 	assert_ok(shmbuf_encode(&bad[2], &good, "int8", NULL));
-	bad[3].dtype = SHMBUF_COMPLEX64;
+	bad[3].dtype = SHMBUF_BITS16;
 	bad[3].shape[0] = 4;
 	bad[4].strides[0] = 0;
 	for (size_t i = 0; i < ARRAY_SIZE(bad); i++) {
@@ -123,7 +123,7 @@ static void decline(struct shmbuf_group *group)
 	assert_fails(shmbuf_group_all_gather(group, &good, &good, NULL, PATIENCE), EINVAL,
 		     "must be float32 (2, 8)");
 
-	struct shmbuf_reduce_options later = { .reserved[3] = my_rank }, unknown = { .op = 7 };
+	struct shmbuf_reduce_options later = { .reserved[2] = my_rank }, unknown = { .op = 7 };
 
 	assert_fails(shmbuf_group_all_reduce(group, &good, &later, PATIENCE),
 		     my_rank ? ENOTSUP : EINVAL, "reserved");

@@ -88,11 +88,11 @@ def test_inputs_and_outputs_may_be_misaligned(on_ranks, shape):
 
 
 @pytest.mark.parametrize("dtype", ["complex128", "clongdouble"])
-def test_dtypes_without_arithmetic_are_copied_but_not_reduced(on_ranks, dtype):
+def test_dtypes_without_an_order_are_copied_but_have_no_maximum(on_ranks, dtype):
     def body(group):
         own = np.arange(3000).astype(dtype) * 1j + group.rank
         with pytest.raises(ValueError, match="cannot reduce"):
-            group.all_reduce(own)
+            group.all_reduce(own, "max")
         assert (group.all_gather(own, np.empty((2, 3000), dtype))[group.rank] == own).all()
         return group.broadcast(own, root=1)
 
@@ -149,7 +149,14 @@ def test_an_integer_sum_that_overflows_fails_on_all_and_changes_nothing(on_ranks
         (lambda group: group.all_reduce(np.ones(3)), ValueError, r"\(2,\).*\(3,\)"),
         (lambda group: group.all_reduce(np.ones(2, "int32")), ValueError, "float64.*int32"),
         (lambda group: group.all_reduce(np.ones(2), "mean"), ValueError, "sum.*mean"),
-        (lambda group: group.all_reduce(np.ones(2), "max"), ValueError, "max"),
+        (lambda group: group.all_reduce(np.ones(2), "max"), ValueError, "sum.*max"),
+        (lambda group: group.all_reduce(np.ones(2), "median"), ValueError, "median"),
+        (lambda group: group.all_reduce(np.ones(2), "xor"), ValueError, "float64 with .xor"),
+        (lambda group: group.all_reduce([np.ones(2)]), ValueError, "of 1 tensors"),
+        (lambda group: group.all_to_all(np.ones(2)), ValueError, "all_to_all of float64"),
+        (lambda group: group.all_to_all(np.ones(3)), ValueError, "length 3"),
+        (lambda group: group.all_to_all([np.ones(3)]), ValueError, "has 1 items"),
+        (lambda group: group.all_reduce(1, async_op=True), TypeError, "int"),
         (lambda group: group.all_reduce(np.ones(2), codec="zip"), ValueError, "zip"),
         (lambda group: group.all_reduce(np.ones(2), codec="adaptive"), ValueError, "key.*residual"),
         (lambda group: group.all_reduce(b"fixed"), (ValueError, BufferError), "read-only|writable"),
