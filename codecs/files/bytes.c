@@ -143,8 +143,22 @@ struct batch {
 	char *data;
 	uint64_t size;
 	uint64_t *hashes; /* one for each block, or NULL */
+	size_t word_size;
 	_Atomic int error;
 };
+
+static void read_part(struct batch *batch, uint64_t start, char *to, uint64_t size)
+{
+	for (uint64_t done = 0; done < size && !batch->error;) {
+		ssize_t got = pread(batch->fd, to + done, size - done,
+				    (off_t)(batch->offset + start + done));
+
+		if (got > 0)
+			done += got;
+		else if (!got || errno != EINTR)
+			batch->error = got ? errno : ENODATA;
+	}
+}
 
 /* Each block is hashed by the thread that read it, while it is still in that core's cache. */
 static void process_block(void *context, size_t index)
@@ -153,15 +167,8 @@ static void process_block(void *context, size_t index)
 	uint64_t start = index * CHECKSUM_BLOCK, size = MIN(CHECKSUM_BLOCK, batch->size - start);
 	char *data = batch->data + start;
 
-	for (uint64_t done = 0; batch->fd >= 0 && done < size && !batch->error;) {
-		ssize_t got = pread(batch->fd, data + done, size - done,
-				    (off_t)(batch->offset + start + done));
-
-		if (got > 0)
-			done += got;
-		else if (!got || errno != EINTR)
-			batch->error = got ? errno : ENODATA;
-	}
+	if (batch->fd >= 0)
+		read_part(batch, start, data, size);
 	if (batch->hashes)
 		batch->hashes[index] = ISA_SELECT(byte_kernels)->hash(data, size, 0);
 }
@@ -183,6 +190,28 @@ int read_at(int fd, uint64_t offset, void *data, uint64_t size, uint64_t *checks
 			*checksum = ISA_SELECT(byte_kernels)
 					    ->hash(&hashes[i], sizeof(hashes[i]), *checksum);
 	}
+	return batch.error;
+}
+
+static void read_swapped_block(void *context, size_t index)
+{
+	struct batch *batch = context;
+	uint64_t end = MIN((index + 1) * SWAP_CHUNK, batch->size);
+	_Alignas(CACHE_LINE) char stage[32 * KIB];
+
+	for (uint64_t start = index * SWAP_CHUNK; start < end; start += sizeof(stage)) {
+		uint64_t size = MIN(sizeof(stage), end - start);
+
+		read_part(batch, start, stage, size);
+		ISA_SELECT(byte_kernels)->swap(batch->data + start, stage, size, batch->word_size);
+	}
+}
+
+int read_swapped_at(int fd, uint64_t offset, void *data, uint64_t size, size_t word_size)
+{
+	struct batch batch = { fd, offset, data, size, .word_size = word_size };
+
+	parallel_for(div_round_up(size, SWAP_CHUNK), read_swapped_block, &batch);
 	return batch.error;
 }
 

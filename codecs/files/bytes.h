@@ -4,7 +4,7 @@
 
 #include "shmbuf/base/util.h"
 
-#include <shmbuf/pool.h>
+#include <shmbuf/tensor.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are mapped as they are stored");
 
@@ -51,6 +51,18 @@ uint64_t checksum_extend(uint64_t checksum, const void *data, uint64_t size);
  * errno, which is ENODATA if the file ends first.
  */
 int read_at(int fd, uint64_t offset, void *data, uint64_t size, uint64_t *checksum);
+
+/* The same, with each word reversed while it is in the cache. */
+int read_swapped_at(int fd, uint64_t offset, void *data, uint64_t size, size_t word_size);
+
+/* The bytes that change places with the byte order: a real number, or half of a complex one. */
+static inline size_t word_size_of(enum shmbuf_dtype dtype)
+{
+	bool is_complex =
+		shmbuf_dtype_kind(dtype) == SHMBUF_KIND_COMPLEX || dtype == SHMBUF_CLONGDOUBLE;
+
+	return shmbuf_dtype_size(dtype) / (is_complex ? 2 : 1);
+}
 
 /* Copy with each word of 1, 2, 4, 8 or 16 bytes reversed. Any alignment will do. */
 void copy_swapped(void *to, const void *from, uint64_t size, size_t word_size);

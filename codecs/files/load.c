@@ -47,7 +47,7 @@ static void open_arena(struct loader *loader, struct cast_rule rule)
 		uint64_t size = shmbuf_tensor_count(tensor) *
 				shmbuf_dtype_size(cast_rule_apply(rule, tensor->dtype));
 
-		total += suits_arena(size) ? round_up(size, getpagesize()) : 0;
+		total += suits_arena(size) && !is_tie(loader->reader->ties, i) ? round_up(size, getpagesize()) : 0;
 	}
 	if (total >= 2 * HUGE_PAGE && !loader->host_pool && !loader->reader->input.mapping.buffer)
 		bytes_arena_open(&loader->arena, total);
@@ -75,7 +75,8 @@ static int attach(struct loader *loader, struct shmbuf_tensor *tensor)
 }
 
 /* Give `out` the bytes of a part that holds all of it: those in the mapping, or a copy. */
-static int adopt(struct loader *loader, struct shmbuf_tensor *out, const struct shmbuf_tensor *part)
+static int adopt(struct loader *loader, struct shmbuf_tensor *out, const struct shmbuf_tensor *part,
+		 bool mapped)
 {
 	out->codec = part->codec;
 	out->encoded_size = part->encoded_size;
@@ -84,7 +85,7 @@ static int adopt(struct loader *loader, struct shmbuf_tensor *out, const struct 
 
 	source.data = part->data;
 	source.buffer = part->buffer;
-	if (part->buffer == loader->reader->input.mapping.buffer) {
+	if (mapped) {
 		shmbuf_tensor_share(out, &source);
 		return 0;
 	}
@@ -213,7 +214,7 @@ static int join_parts(struct loader *loader, size_t index, struct shmbuf_tensor 
 	}
 	if (!err) {
 		err = codec_join(&joined, parts, count, NULL);
-		err = reader_fail(loader->reader, index, err ? err : adopt(loader, out, &joined));
+		err = reader_fail(loader->reader, index, err ? err : adopt(loader, out, &joined, false));
 	}
 	shmbuf_tensor_release(&joined);
 	while (count)
@@ -234,16 +235,24 @@ static int load_tensor(struct loader *loader, struct shmbuf_tensor *out)
 		err = check_claimed_size(reader, out);
 	if (err)
 		return err;
+
+	bool fortran = out->dtype == reader->extent.dtype && reader_keeps_fortran_order(reader);
+
+	if (fortran)
+		memcpy(out->strides, reader->extent.strides, out->rank * sizeof(*out->strides));
 	if (out->dtype == reader->extent.dtype && reader_can_read_into(reader)) {
 		err = attach(loader, out);
 		return err ? reader_fail(reader, index, err) : reader_read_into(reader, out->data);
 	}
+
+	bool mapped = reader_is_in_place(reader);
+
 	err = reader_next(reader, &part);
 	if (err)
 		return err;
 
 	bool whole = reader->index != index;
-	bool as_stored = part.dtype == out->dtype && shmbuf_tensor_is_contiguous(&part) &&
+	bool as_stored = part.dtype == out->dtype && (fortran || shmbuf_tensor_is_contiguous(&part)) &&
 			 (part.codec == SHMBUF_RAW ? whole : loader->keep_encoded);
 
 	if (!as_stored)
@@ -251,7 +260,7 @@ static int load_tensor(struct loader *loader, struct shmbuf_tensor *out)
 	else if (!whole)
 		err = join_parts(loader, index, out, &part);
 	else
-		err = reader_fail(reader, index, adopt(loader, out, &part));
+		err = reader_fail(reader, index, adopt(loader, out, &part, mapped));
 	shmbuf_tensor_release(&part);
 	return err;
 }
@@ -325,20 +334,34 @@ static int load_tensors(struct shmbuf_reader *reader, const struct shmbuf_load_o
 	if (err)
 		return err;
 	reader->trust_mapped = mode == LOAD_UNVERIFIED && !options->pool && !options->dtype;
-	err = reader_begin(reader, mode == LOAD_NEXT);
+	err = options->names ? shmbuf_reader_select(reader, options->names) : 0;
+	if (!err)
+		err = reader_begin(reader, mode == LOAD_NEXT);
+	if (options->names)
+		shmbuf_reader_select(reader, NULL);
 	if (err)
 		return err;
-	err = reader_fail(reader, SIZE_MAX, cast_rule_make(&rule, options->dtype, &reader->table));
+	err = cast_rule_make(&rule, options->dtype, &reader->table, reader->has_floats);
 	if (err)
-		return err;
+		return reader_fail(reader, SIZE_MAX, err);
 	open_arena(&loader, rule);
 	for (size_t i = 0; i < reader->table.count && !err; i++) {
 		struct shmbuf_tensor *entry = &reader->table.entries[i].tensor;
 
-		err = load_next(&loader, cast_rule_apply(rule, entry->dtype), entry);
+		if (is_tie(reader->ties, i))
+			shmbuf_tensor_share(entry, &reader->table.entries[reader->ties[i]].tensor);
+		else
+			err = load_next(&loader, cast_rule_apply(rule, entry->dtype), entry);
 	}
 	bytes_arena_close(&loader.arena);
 	return err;
+}
+
+int load_current(struct shmbuf_reader *reader, struct shmbuf_tensor *out)
+{
+	struct loader loader = { reader, .keep_encoded = true };
+
+	return load_next(&loader, reader_tensor(reader)->dtype, out);
 }
 
 int load_message(struct shmbuf_reader *reader, const struct shmbuf_load_options *options,
@@ -369,6 +392,16 @@ int shmbuf_reader_read(struct shmbuf_reader *reader, const struct shmbuf_load_op
 	return err;
 }
 
+/* The entry that holds the data of `name`, unless that has been passed; then the table's count. */
+static size_t find_data(const struct shmbuf_reader *reader, const char *name)
+{
+	size_t i = reader->index;
+
+	while (i < reader->table.count && strcmp(reader->table.entries[i].name, name) != 0)
+		i++;
+	return i < reader->table.count && reader->ties ? reader->ties[i] : i;
+}
+
 int shmbuf_reader_read_tensor(struct shmbuf_reader *reader, const char *name,
 			      const struct shmbuf_load_options *options, struct shmbuf_tensor *out)
 {
@@ -379,13 +412,17 @@ int shmbuf_reader_read_tensor(struct shmbuf_reader *reader, const char *name,
 	if (options && options->dtype)
 		return fail(EINVAL,
 			    "a tensor that is read by itself is not cast; use shmbuf_cast()");
+	if (options && options->names)
+		return fail(EINVAL, "a tensor that is read by itself takes no list of names");
 
 	int err = loader_open(&loader, reader, options ? options : &defaults);
 
 	if (!err && reader->index >= table->count)
 		err = reader_begin(reader, reader->input.position);
-	while (!err && reader->index < table->count &&
-	       strcmp(table->entries[reader->index].name, name) != 0)
+
+	size_t wanted = err ? 0 : find_data(reader, name);
+
+	while (!err && reader->index < table->count && reader->index != wanted)
 		err = reader_skip(reader);
 	if (err)
 		return err;
@@ -456,12 +493,19 @@ int shmbuf_reader_describe(struct shmbuf_reader *reader, struct shmbuf_file_info
 		if (err)
 			return err;
 	}
+	for (size_t i = 0; i < reader->table.count; i++) {
+		if (!is_tie(reader->ties, i))
+			continue;
+		stored[i] = stored[reader->ties[i]];
+		stored[i].stored_size = 0;
+		stored[i].tied_to = reader->table.entries[reader->ties[i]].name;
+	}
 	*out = (struct shmbuf_file_info){
 		.format = reader->format->id,
-		.file_size = MAX(reader->input.size, reader->input.position),
+		.file_size = reader->earlier_size + MAX(reader->input.size, reader->input.position),
 		.table = reader->table,
 		.stored = stored,
-		.message_size = reader->input.position - reader->start,
+		.message_size = reader_position(reader) - reader->start,
 	};
 	reader->table = (struct shmbuf_message){ 0 };
 	return 0;

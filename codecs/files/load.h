@@ -13,4 +13,7 @@ enum load_mode {
 int load_message(struct shmbuf_reader *reader, const struct shmbuf_load_options *options,
 		 enum load_mode mode, struct shmbuf_message *out);
 
+/* All the parts of the reader's current tensor, as one tensor in private memory. */
+int load_current(struct shmbuf_reader *reader, struct shmbuf_tensor *out);
+
 #endif

@@ -2,10 +2,13 @@
 #include "codecs/files/reader.h"
 
 #include "codecs/files/run.h"
+#include "codecs/files/shards/shards.h"
 #include "shmbuf/base/deadline.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/tensor/tensor.h"
+
+#include <shmbuf/view.h>
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -25,6 +28,8 @@ int reader_open(struct shmbuf_file_end from, const char *name, double timeout,
 	reader->name = memcpy(reader + 1, name, name_size);
 	reader->fork_stamp = fork_stamp();
 	reader->owned_fd = -1;
+	reader->has_path = from.path;
+	reader->is_model = from.path && names_index(from.path);
 
 	int err = from.path ? transfer_open_path(from.path, false, timeout, &reader->owned_fd) : 0;
 
@@ -40,8 +45,22 @@ int reader_open(struct shmbuf_file_end from, const char *name, double timeout,
 
 int shmbuf_reader_open(struct shmbuf_file_end from, double timeout, struct shmbuf_reader **out)
 {
-	return reader_open(from, from.path ? from.path : format_descriptor(from.fd).text, timeout,
-			   out);
+	char model[PATH_MAX];
+	struct shmbuf_reader *reader;
+	int err = reader_open(from, from.path ? from.path : format_descriptor(from.fd).text,
+			      timeout, &reader);
+
+	if (!err && from.path && S_ISDIR(reader->input.transfer.opened.st_mode)) {
+		shmbuf_reader_close(reader);
+		err = find_model(from.path, model);
+		if (!err)
+			err = reader_open((struct shmbuf_file_end){ model }, model, timeout, &reader);
+		if (!err)
+			reader->is_model = true;
+	}
+	if (!err)
+		*out = reader;
+	return err;
 }
 
 static void release_message(struct shmbuf_reader *reader)
@@ -50,7 +69,10 @@ static void release_message(struct shmbuf_reader *reader)
 		reader->format->release_reader(reader);
 	free(reader->state);
 	reader->state = NULL;
-	reader->table_capacity = 0;
+	reader->table_capacity = reader->row_count = reader->row = reader->index = 0;
+	reader->row_ties = reader->ties = reader->table_rows = reader->row_shards = NULL;
+	reader->first = 0;
+	reader->has_floats = false;
 	shmbuf_message_release(&reader->table);
 }
 
@@ -61,6 +83,7 @@ void shmbuf_reader_close(struct shmbuf_reader *reader)
 	input_close(&reader->input);
 	release_message(reader);
 	fd_close(reader->owned_fd);
+	free(reader->selection.names);
 	free(reader);
 }
 
@@ -72,8 +95,15 @@ int reader_fail(const struct shmbuf_reader *reader, size_t index, int err)
 	/* What looks like damage may be another program's writing. */
 	if (err == -EBADMSG && input_check_unchanged(&reader->input, true))
 		index = SIZE_MAX;
-	if (index < reader->table.count && reader->format->holds_several)
-		error_prefix("tensor '%.256s'", reader->table.entries[index].name);
+
+	/* The current row may be one that is being passed over. */
+	const char *name = index == reader->index && reader->row < reader->row_count
+				   ? reader->rows[reader->row].name
+			   : index < reader->table.count ? reader->table.entries[index].name
+							 : NULL;
+
+	if (name && reader->format->holds_several)
+		error_prefix("tensor '%.256s'", name);
 	return fail_within(err, "%s", reader->name);
 }
 
@@ -120,12 +150,21 @@ int reader_read_text(struct shmbuf_reader *reader, uint64_t size, char **out)
 	return input_read(&reader->input, *out, size);
 }
 
-static bool is_permuted(const struct shmbuf_tensor *tensor, const int64_t *strides)
+static bool has_order(const struct shmbuf_tensor *tensor, const int64_t *strides,
+		      enum shmbuf_order order)
 {
 	struct shmbuf_tensor stored = *tensor;
 
 	memcpy(stored.strides, strides, tensor->rank * sizeof(*strides));
-	return !shmbuf_tensor_is_contiguous(&stored);
+	return shmbuf_tensor_has_order(&stored, order);
+}
+
+bool reader_keeps_fortran_order(const struct shmbuf_reader *reader)
+{
+	const struct extent *extent = &reader->extent;
+
+	return reader->keep_order && extent->strides && !extent->scheme &&
+	       has_order(reader_tensor(reader), extent->strides, SHMBUF_FORTRAN_ORDER);
 }
 
 /* A frame's checksums show a change within it, but not one between two frames. */
@@ -138,12 +177,9 @@ static int end_message(struct shmbuf_reader *reader)
 						: input_check_unchanged(&reader->input, frame);
 }
 
-/* Read up to the next payload, or to the end of the message. */
-static int begin_extent(struct shmbuf_reader *reader)
+/* Read up to the current row's next payload. */
+static int open_extent(struct shmbuf_reader *reader)
 {
-	if (reader->index == reader->table.count)
-		return end_message(reader);
-
 	const struct shmbuf_tensor *tensor = reader_tensor(reader);
 	struct extent *extent = &reader->extent;
 
@@ -156,7 +192,7 @@ static int begin_extent(struct shmbuf_reader *reader)
 
 	if (err)
 		return err;
-	if (extent->strides && !is_permuted(tensor, extent->strides))
+	if (extent->strides && has_order(tensor, extent->strides, SHMBUF_C_ORDER))
 		extent->strides = NULL;
 	if (extent->take)
 		return 0;
@@ -165,8 +201,14 @@ static int begin_extent(struct shmbuf_reader *reader)
 	return input_expect(&reader->input, extent->size);
 }
 
-/* After a payload: read its checksum, compare that if `verify`, and go on to the next. */
-static int next_extent(struct shmbuf_reader *reader, bool verify)
+static bool row_is_selected(const struct shmbuf_reader *reader)
+{
+	return reader->index < reader->table.count &&
+	       reader_row_of(reader, reader->index) == reader->row;
+}
+
+/* After a payload: read its checksum, and compare that if `verify`. */
+static int close_extent(struct shmbuf_reader *reader, bool verify)
 {
 	const struct extent *extent = &reader->extent;
 	int err = extent->checksummed
@@ -179,10 +221,46 @@ static int next_extent(struct shmbuf_reader *reader, bool verify)
 		return fail(EBADMSG, "it is damaged: its data does not match its checksum");
 	reader->first += extent->count;
 	if (reader->first == shmbuf_tensor_count(reader_tensor(reader))) {
-		reader->index++;
+		reader->index += row_is_selected(reader);
+		reader->row++;
 		reader->first = 0;
 	}
-	return begin_extent(reader);
+	return 0;
+}
+
+static int skip_extent(struct shmbuf_reader *reader)
+{
+	int err = input_skip(&reader->input, reader->extent.end - reader->input.position);
+
+	return err ? err : close_extent(reader, false);
+}
+
+/* Read up to the next payload of a selected tensor, or to the end of the message. */
+static int begin_extent(struct shmbuf_reader *reader)
+{
+	for (;;) {
+		while (reader->index < reader->table.count && is_tie(reader->ties, reader->index))
+			reader->index++;
+		while (reader->row < reader->row_count && is_tie(reader->row_ties, reader->row))
+			reader->row++;
+		if (reader->row == reader->row_count)
+			return end_message(reader);
+
+		int err = open_extent(reader);
+
+		if (err || row_is_selected(reader))
+			return err;
+		err = skip_extent(reader);
+		if (err)
+			return err;
+	}
+}
+
+static int next_extent(struct shmbuf_reader *reader, bool verify)
+{
+	int err = close_extent(reader, verify);
+
+	return err ? err : begin_extent(reader);
 }
 
 static int read_table(struct shmbuf_reader *reader)
@@ -191,6 +269,8 @@ static int read_table(struct shmbuf_reader *reader)
 
 	if (!err)
 		err = message_check_table(&reader->table);
+	if (!err)
+		err = reader_apply_selection(reader);
 	return err == -EINVAL ? -EBADMSG : err;
 }
 
@@ -212,7 +292,6 @@ int reader_begin(struct shmbuf_reader *reader, bool may_end)
 		return err;
 	release_message(reader);
 	reader->start = input->position;
-	reader->index = reader->first = 0;
 	err = input_peek(input, SIGNATURE_SIZE);
 	if (err)
 		return reader_fail(reader, SIZE_MAX, err);
@@ -233,10 +312,10 @@ int reader_begin(struct shmbuf_reader *reader, bool may_end)
 
 int reader_skip(struct shmbuf_reader *reader)
 {
-	int err = input_skip(&reader->input, reader->extent.end - reader->input.position);
+	int err = skip_extent(reader);
 
 	if (!err)
-		err = next_extent(reader, false);
+		err = begin_extent(reader);
 	return reader_fail(reader, reader->index, err);
 }
 
@@ -249,7 +328,7 @@ static bool needs_copy(const struct extent *extent, uintptr_t address)
 	       ((extent->big_endian && element_size > 1) || address % element_size);
 }
 
-static bool is_used_in_place(const struct shmbuf_reader *reader)
+bool reader_is_in_place(const struct shmbuf_reader *reader)
 {
 	const struct input *input = &reader->input;
 	const struct extent *extent = &reader->extent;
@@ -263,20 +342,24 @@ bool reader_can_read_into(const struct shmbuf_reader *reader)
 	const struct extent *extent = &reader->extent;
 
 	return reader->input.size && extent->codec == SHMBUF_RAW && !extent->scheme &&
-	       !extent->expand && !extent->strides && !needs_copy(extent, 0) &&
-	       !is_used_in_place(reader);
+	       !extent->expand && !reader_is_in_place(reader) &&
+	       (!extent->strides || reader_keeps_fortran_order(reader));
 }
 
 int reader_read_into(struct shmbuf_reader *reader, char *data)
 {
 	struct extent *extent = &reader->extent;
+	size_t word_size = extent->big_endian ? word_size_of(extent->dtype) : 1;
 	int err = 0;
 
 	for (uint64_t done = 0; done < extent->size && !err; done += LARGEST_READ) {
+		uint64_t size = MIN(LARGEST_READ, extent->size - done);
+
 		err = done ? check_interrupt() : 0;
-		if (!err)
-			err = input_read_summed(&reader->input, data + done,
-						MIN(LARGEST_READ, extent->size - done),
+		if (!err && word_size > 1)
+			err = input_read_swapped(&reader->input, data + done, size, word_size);
+		else if (!err)
+			err = input_read_summed(&reader->input, data + done, size,
 						extent->checksummed ? &extent->checksum : NULL);
 	}
 	if (!err)
@@ -290,7 +373,7 @@ static uint64_t next_part_size(const struct shmbuf_reader *reader)
 	uint64_t left = extent->size - reader->taken;
 	uint64_t bits = extent->bits ? extent->bits : 8 * shmbuf_dtype_size(extent->dtype);
 
-	if (extent->codec != SHMBUF_RAW || extent->strides || is_used_in_place(reader))
+	if (extent->codec != SHMBUF_RAW || extent->strides || reader_is_in_place(reader))
 		return left;
 	return MIN(left, RUN_ELEMENTS / 8 * bits);
 }
@@ -300,7 +383,7 @@ static int take_bytes(struct shmbuf_reader *reader, struct bytes *bytes)
 {
 	struct extent *extent = &reader->extent;
 	uint64_t size = next_part_size(reader);
-	bool trusted = reader->trust_mapped && is_used_in_place(reader) && !extent->codec;
+	bool trusted = reader->trust_mapped && reader_is_in_place(reader) && !extent->codec;
 	bool verify = extent->checksummed && !trusted;
 	int err = extent->take ? extent->take(reader, size, bytes)
 			       : input_take(&reader->input, size, verify ? &extent->checksum : NULL,
@@ -316,16 +399,13 @@ static int take_bytes(struct shmbuf_reader *reader, struct bytes *bytes)
 
 static int make_native(struct bytes *bytes, const struct extent *extent)
 {
-	size_t word_size = shmbuf_dtype_size(extent->dtype);
 	struct bytes copy;
 	int err = bytes_alloc(&copy, bytes->size);
 
 	if (err)
 		return err;
-	if (shmbuf_dtype_kind(extent->dtype) == SHMBUF_KIND_COMPLEX ||
-	    extent->dtype == SHMBUF_CLONGDOUBLE)
-		word_size /= 2;
-	copy_swapped(copy.data, bytes->data, bytes->size, extent->big_endian ? word_size : 1);
+	copy_swapped(copy.data, bytes->data, bytes->size,
+		     extent->big_endian ? word_size_of(extent->dtype) : 1);
 	bytes_release(bytes);
 	*bytes = copy;
 	return 0;

@@ -31,18 +31,39 @@ struct extent {
 	int (*expand)(struct shmbuf_tensor *part, enum shmbuf_dtype dtype);
 };
 
+/* The tensors that are asked for, sorted, and each once. With no `names`, all are. */
+struct selection {
+	const char **names;
+	size_t count;
+};
+
 struct shmbuf_reader {
 	const char *name;
+	bool has_path; /* `name` is that path */
+	bool is_model; /* it was opened as a folder or an index */
 	int owned_fd;
 	uint32_t fork_stamp;
 	bool trust_mapped; /* raw elements that stay in the mapping are not checksummed */
+	bool keep_order;   /* a tensor in Fortran order is loaded so */
 
 	const struct format *format;
-	struct shmbuf_message table;
+	struct selection selection;
+	struct shmbuf_message table; /* the selected tensors */
 	size_t table_capacity;
-	uint64_t start; /* of this message in the input */
+	uint32_t *ties;	 /* for each, the first that has its memory; NULL if none is tied */
+	bool has_floats; /* among the tensors that were left out */
+	uint64_t start;	 /* of this message in the input */
+
+	/* The tensors as the input has them. */
+	const struct shmbuf_entry *rows;
+	size_t row_count;
+	const uint32_t *row_ties;
+	uint32_t *table_rows; /* for each of `table`, the row with its data; NULL if all are there */
+	uint32_t *row_shards; /* for each row, its shard; NULL for a single file */
+	uint64_t earlier_size; /* of the files before the one that is the input */
 
 	size_t index;  /* of the tensor that `extent` belongs to; the table's count at the end */
+	size_t row;    /* and the row that it comes from */
 	int64_t first; /* the extent's first element */
 	struct extent extent;
 	uint64_t taken; /* bytes of the extent */
@@ -66,11 +87,28 @@ int reader_check_owner(const struct shmbuf_reader *reader);
  * -EPIPE if it `may_end`, else -EBADMSG. */
 int reader_begin(struct shmbuf_reader *reader, bool may_end);
 
-/* The description of tensor `index`. */
+/* The description of tensor `index`. A tie has no parts, so `index` passes over it. */
 static inline const struct shmbuf_tensor *reader_tensor(const struct shmbuf_reader *reader)
 {
-	return &reader->table.entries[reader->index].tensor;
+	return &reader->rows[reader->row].tensor;
 }
+
+static inline size_t reader_row_of(const struct shmbuf_reader *reader, size_t index)
+{
+	return reader->table_rows ? reader->table_rows[index] : index;
+}
+
+/* The bytes that have been read or passed over, in all shards. */
+static inline uint64_t reader_position(const struct shmbuf_reader *reader)
+{
+	return reader->earlier_size + reader->input.position;
+}
+
+/* Whether the current tensor is stored in Fortran order, and is to stay so. */
+bool reader_keeps_fortran_order(const struct shmbuf_reader *reader);
+
+/* Whether the current tensor's parts lie in the input's mapping. */
+bool reader_is_in_place(const struct shmbuf_reader *reader);
 
 /*
  * The next elements of tensor `index`, on the host, aligned, and of the table's dtype: one axis of
@@ -80,7 +118,7 @@ static inline const struct shmbuf_tensor *reader_tensor(const struct shmbuf_read
  */
 int reader_next(struct shmbuf_reader *reader, struct shmbuf_tensor *part);
 
-/* Instead of its parts: read a tensor that a file holds as memory does straight into `data`. */
+/* Instead of its parts: read a raw tensor of a file straight into `data`, in the file's order. */
 bool reader_can_read_into(const struct shmbuf_reader *reader);
 int reader_read_into(struct shmbuf_reader *reader, char *data);
 
@@ -89,6 +127,12 @@ int reader_skip(struct shmbuf_reader *reader);
 
 /* Prefix the error with the input's name, and tensor `index`'s if there is one. Passes 0 on. */
 int reader_fail(const struct shmbuf_reader *reader, size_t index, int err);
+
+/* selection.c: the position of `name` in `selection`, or -1. */
+ssize_t selection_find(const struct selection *selection, const char *name);
+
+/* Once the format has filled the table and `ties`: make those the rows, and keep the selected. */
+int reader_apply_selection(struct shmbuf_reader *reader);
 
 /* For formats: add a tensor to the table. For more than one, reserve room for all of them first. */
 int reader_reserve(struct shmbuf_reader *reader, size_t count);

@@ -104,9 +104,9 @@ int check_cast_dtype(enum shmbuf_dtype dtype)
 }
 
 int cast_rule_make(struct cast_rule *out, enum shmbuf_dtype dtype,
-		   const struct shmbuf_message *table)
+		   const struct shmbuf_message *table, bool has_floats)
 {
-	*out = (struct cast_rule){ .dtype = dtype };
+	*out = (struct cast_rule){ dtype, has_floats && is_float(dtype) };
 	for (size_t i = 0; i < table->count && is_float(dtype); i++)
 		out->floats_only |= is_float(table->entries[i].tensor.dtype);
 	for (size_t i = 0; i < table->count && dtype; i++) {
@@ -128,7 +128,7 @@ int shmbuf_file_cast_dtypes(const struct shmbuf_message *table, enum shmbuf_dtyp
 	int err = check_cast_dtype(dtype);
 
 	if (!err)
-		err = cast_rule_make(&rule, dtype, table);
+		err = cast_rule_make(&rule, dtype, table, false);
 	for (size_t i = 0; i < table->count && !err; i++)
 		out[i] = cast_rule_apply(rule, table->entries[i].tensor.dtype);
 	return err;

@@ -50,9 +50,9 @@ struct cast_rule {
 
 int check_cast_dtype(enum shmbuf_dtype dtype);
 
-/* Fails if a tensor would need a cast that there is not. */
+/* Fails for a cast that there is not. `has_floats` is about tensors that `table` leaves out. */
 int cast_rule_make(struct cast_rule *out, enum shmbuf_dtype dtype,
-		   const struct shmbuf_message *table);
+		   const struct shmbuf_message *table, bool has_floats);
 enum shmbuf_dtype cast_rule_apply(struct cast_rule rule, enum shmbuf_dtype dtype);
 
 /* For long work: runs the interrupt check as often as a wait would. */

@@ -1,5 +1,6 @@
-/* Opening and closing a writer, and the calls that save or convert with one. */
+/* Opening and closing a writer, and the calls that save with one. */
 #include "codecs/files/reader.h"
+#include "codecs/files/shards/shards.h"
 #include "codecs/files/writer.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
@@ -13,6 +14,16 @@
 
 #define MAX_LINKS 40
 
+/* A path with no format's extension is a new folder, if shards are asked for or are the input. */
+static bool writes_shards(const struct shmbuf_writer *writer, const char *path)
+{
+	bool from_model = writer->source && writer->source->is_model && !writer->options.format;
+
+	return names_index(path) || names_folder(path) ||
+	       ((writer->options.shard_size || from_model) &&
+		shmbuf_format_of_path(path, &(enum shmbuf_format){ 0 }) && access(path, F_OK));
+}
+
 static int apply_options(struct shmbuf_writer *writer, const char *path)
 {
 	enum shmbuf_format id = writer->options.format;
@@ -20,14 +31,22 @@ static int apply_options(struct shmbuf_writer *writer, const char *path)
 
 	if (!err)
 		err = check_cast_dtype(writer->options.dtype);
-	if (!err && !id && path)
+
+	bool shards = !err && path && writes_shards(writer, path);
+
+	if (shards && id && id != SHMBUF_FORMAT_SAFETENSORS)
+		return fail(EINVAL, "%s: a model's folder holds safetensors, not %s", path,
+			    shmbuf_format_name(id));
+	if (!err && !shards && writer->options.shard_size)
+		return fail(EINVAL, "%s: shards need a folder, or an index.json", writer->name);
+	if (!err && !id && path && !shards)
 		err = shmbuf_format_of_path(path, &id);
 	if (!err)
 		err = shmbuf_codec_parse(writer->options.codec, &writer->spec);
 	if (err)
 		return err;
 
-	const struct format *format = format_find(id ? id : SHMBUF_FORMAT_FRAME);
+	const struct format *format = shards ? &shards_format : format_find(id ? id : SHMBUF_FORMAT_FRAME);
 	uint8_t codec = writer->spec.codec;
 
 	if (!format)
@@ -99,6 +118,9 @@ static int open_replacement(struct atomic_file *file, const char *path, const st
 
 static int open_path(struct shmbuf_writer *writer, const char *path, double timeout)
 {
+	if (writer->format == &shards_format)
+		return shards_open_writer(writer, path);
+
 	struct stat info;
 	bool exists = !stat(path, &info);
 
@@ -140,14 +162,15 @@ static int open_output(struct shmbuf_writer *writer, int err, int fd, double tim
 	return 0;
 }
 
-int shmbuf_writer_open(struct shmbuf_file_end to, const struct shmbuf_save_options *options,
-		       double timeout, struct shmbuf_writer **out)
+int writer_open(struct shmbuf_file_end to, const struct shmbuf_save_options *options,
+		const struct shmbuf_reader *source, double timeout, struct shmbuf_writer **out)
 {
 	struct shmbuf_writer *writer =
 		new_writer(to.path ? to.path : format_descriptor(to.fd).text, options);
 
 	if (!writer)
 		return fail_alloc();
+	writer->source = source;
 
 	int err = apply_options(writer, to.path);
 
@@ -156,6 +179,12 @@ int shmbuf_writer_open(struct shmbuf_file_end to, const struct shmbuf_save_optio
 		to.fd = MAX(writer->owned_fd, writer->file.fd);
 	}
 	return open_output(writer, err, to.fd, timeout, out);
+}
+
+int shmbuf_writer_open(struct shmbuf_file_end to, const struct shmbuf_save_options *options,
+		       double timeout, struct shmbuf_writer **out)
+{
+	return writer_open(to, options, NULL, timeout, out);
 }
 
 int writer_open_at(int directory, const char *file, const char *name,
@@ -239,63 +268,4 @@ int shmbuf_file_write(int fd, const struct shmbuf_message *message,
 		      const struct shmbuf_save_options *options, double timeout)
 {
 	return save_to((struct shmbuf_file_end){ .fd = fd }, message, options, timeout);
-}
-
-static int convert_message(struct shmbuf_reader *reader, struct shmbuf_writer *writer)
-{
-	int err = writer_begin(writer, &reader->table);
-
-	while (!err && writer->table) {
-		size_t index = reader->index;
-		struct shmbuf_tensor part;
-
-		err = reader_next(reader, &part);
-		if (err)
-			return err;
-		err = reader_fail(reader, index, writer_add(writer, &part));
-		shmbuf_tensor_release(&part);
-	}
-	return err;
-}
-
-int convert_from(struct shmbuf_reader *reader, struct shmbuf_file_end to,
-		 const struct shmbuf_save_options *options, double timeout,
-		 struct shmbuf_convert_stats *stats)
-{
-	struct shmbuf_writer *writer;
-	uint64_t tensors = 0;
-	int err = shmbuf_writer_open(to, options, timeout, &writer);
-
-	if (err)
-		return err;
-	while (!err) {
-		err = reader_begin(reader, writer->messages);
-		if (err == -EPIPE) {
-			err = shmbuf_writer_commit(writer);
-			break;
-		}
-		if (!err)
-			err = convert_message(reader, writer);
-		tensors += reader->table.count;
-	}
-	if (!err && stats)
-		*stats = (struct shmbuf_convert_stats){ writer->messages, tensors,
-							reader->input.position,
-							writer->output.position };
-	writer->aborted = err && writer->output.started;
-	shmbuf_writer_close(writer);
-	return err;
-}
-
-int shmbuf_file_convert(struct shmbuf_file_end from, struct shmbuf_file_end to,
-			const struct shmbuf_save_options *options, double timeout,
-			struct shmbuf_convert_stats *stats)
-{
-	struct shmbuf_reader *reader = NULL;
-	int err = shmbuf_reader_open(from, timeout, &reader);
-
-	if (!err)
-		err = convert_from(reader, to, options, timeout, stats);
-	shmbuf_reader_close(reader);
-	return err;
 }

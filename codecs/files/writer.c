@@ -2,10 +2,13 @@
 #include "codecs/files/writer.h"
 
 #include "codecs/codec.h"
+#include "codecs/files/reader.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/memory/buffer.h"
 #include "shmbuf/tensor/tensor.h"
+
+#include <shmbuf/view.h>
 
 #include <inttypes.h>
 #include <string.h>
@@ -37,6 +40,8 @@ static int end_message(struct shmbuf_writer *writer)
 /* Go on to the table's tensor `index`, or past the last one end the message. */
 static int begin_tensor(struct shmbuf_writer *writer, size_t index)
 {
+	while (index < writer->table->count && is_tie(writer->ties, index))
+		index++;
 	writer->index = index;
 	if (index == writer->table->count)
 		return end_message(writer);
@@ -64,12 +69,15 @@ static int check_format_holds(const struct shmbuf_writer *writer,
 	return 0;
 }
 
-int writer_begin(struct shmbuf_writer *writer, const struct shmbuf_message *table)
+int writer_begin(struct shmbuf_writer *writer, const struct shmbuf_message *table,
+		 const uint32_t *ties)
 {
 	int err = check_format_holds(writer, table);
 
+	writer->ties = writer->format == &frame_format ? ties : NULL;
 	if (!err)
-		err = cast_rule_make(&writer->cast, writer->options.dtype, table);
+		err = cast_rule_make(&writer->cast, writer->options.dtype, table,
+ writer->source && writer->source->has_floats);
 	if (!err)
 		err = writer->format->write_table(writer, table);
 	if (err)
@@ -79,7 +87,8 @@ int writer_begin(struct shmbuf_writer *writer, const struct shmbuf_message *tabl
 	for (size_t i = 0; i < table->count; i++) {
 		const struct shmbuf_tensor *tensor = &table->entries[i].tensor;
 
-		writer->total += shmbuf_tensor_count(tensor) * shmbuf_dtype_size(tensor->dtype);
+		if (!is_tie(writer->ties, i))
+			writer->total += shmbuf_tensor_count(tensor) * shmbuf_dtype_size(tensor->dtype);
 	}
 	return begin_tensor(writer, 0);
 }
@@ -241,8 +250,10 @@ int writer_add(struct shmbuf_writer *writer, const struct shmbuf_tensor *part)
 
 	shmbuf_tensor_share(&own, part);
 
-	int err = whole_runs ? emit_part(writer, &own) : regroup_part(writer, &own);
+	int err = writer->reversed ? shmbuf_tensor_permute(&own, &own, NULL) : 0;
 
+	if (!err)
+		err = whole_runs ? emit_part(writer, &own) : regroup_part(writer, &own);
 	shmbuf_tensor_release(&own);
 	return err || !last ? err : begin_tensor(writer, writer->index + 1);
 }
@@ -285,11 +296,13 @@ int shmbuf_writer_write(struct shmbuf_writer *writer, const struct shmbuf_messag
 	if (!err)
 		err = shmbuf_message_check(message);
 	if (!err)
-		err = writer_begin(writer, message);
-	for (size_t i = 0; i < message->count && !err; i++) {
-		err = writer_add(writer, &message->entries[i].tensor);
+		err = writer_begin(writer, message, NULL);
+	while (!err && writer->table) {
+		const struct shmbuf_entry *entry = current_entry(writer);
+
+		err = writer_add(writer, &entry->tensor);
 		if (err == -EBADMSG || err == -EINVAL)
-			error_prefix("tensor '%.256s'", message->entries[i].name);
+			error_prefix("tensor '%.256s'", entry->name);
 	}
 	return finish_call(writer, err);
 }
@@ -309,10 +322,7 @@ static int copy_table(struct shmbuf_message *to, const struct shmbuf_message *fr
 			return fail_within(err, "tensor '%.256s'", entry->name);
 		err = shmbuf_message_add(to, entry->name, &described);
 	}
-	/* The meta is written before the call returns. */
-	to->meta = from->meta;
-	to->meta_size = from->meta_size;
-	return err;
+	return err ? err : shmbuf_message_set_meta(to, from->meta, from->meta_size);
 }
 
 static int add_empty_tensors(struct shmbuf_writer *writer)
@@ -331,7 +341,7 @@ int shmbuf_writer_begin(struct shmbuf_writer *writer, const struct shmbuf_messag
 	if (!err)
 		err = copy_table(&writer->own_table, table);
 	if (!err)
-		err = writer_begin(writer, &writer->own_table);
+		err = writer_begin(writer, &writer->own_table, NULL);
 	return finish_call(writer, err ? err : add_empty_tensors(writer));
 }
 
@@ -387,5 +397,7 @@ int shmbuf_writer_commit(struct shmbuf_writer *writer)
 		return err;
 	if (!writer->messages)
 		return fail(EINVAL, "%s: there is no message to save", writer->name);
+	if (writer->format->commit)
+		return writer->format->commit(writer);
 	return atomic_file_commit(&writer->file) ? fail_errno("cannot write %s", writer->name) : 0;
 }

@@ -21,10 +21,13 @@ struct shmbuf_writer {
 	bool keep_encoded;
 	bool committed, failed, aborted;
 	uint64_t messages;
+	uint64_t earlier_size;		    /* of the files before the one that is the output */
+	const struct shmbuf_reader *source; /* of a conversion; else NULL */
 
 	/* The current message. */
 	const struct shmbuf_message *table; /* NULL between messages */
 	struct shmbuf_message own_table;    /* shmbuf_writer_begin()'s copy */
+	const uint32_t *ties;		    /* NULL if the format has each tensor written in full */
 	struct cast_rule cast;
 	uint64_t start; /* in the output */
 	uint64_t done, total;
@@ -40,9 +43,14 @@ struct shmbuf_writer {
 	int64_t gathered_count;
 
 	/* The format's. */
+	bool reversed; /* the axes of a tensor, which comes as one part, are written last to first */
 	uint64_t checksum;
 	void *state;
 };
+
+/* shmbuf_writer_open(), for a conversion from `source` unless that is NULL. */
+int writer_open(struct shmbuf_file_end to, const struct shmbuf_save_options *options,
+		const struct shmbuf_reader *source, double timeout, struct shmbuf_writer **out);
 
 /* Write the file `file` of a directory, whose descriptor this takes over. Errors call it `name`. */
 int writer_open_at(int directory, const char *file, const char *name,
@@ -52,13 +60,9 @@ int writer_open_at(int directory, const char *file, const char *name,
 int save_to(struct shmbuf_file_end to, const struct shmbuf_message *message,
 	    const struct shmbuf_save_options *options, double timeout);
 
-/* shmbuf_file_convert() from a reader that was just opened. */
-int convert_from(struct shmbuf_reader *reader, struct shmbuf_file_end to,
-		 const struct shmbuf_save_options *options, double timeout,
-		 struct shmbuf_convert_stats *stats);
-
-/* Begin a message. `table` must last until its end, which the last part brings about. */
-int writer_begin(struct shmbuf_writer *writer, const struct shmbuf_message *table);
+/* Begin a message. `table` and `ties` must last until its end, which the last part brings about. */
+int writer_begin(struct shmbuf_writer *writer, const struct shmbuf_message *table,
+		 const uint32_t *ties);
 
 /* The next elements of the current tensor. An empty tensor has one empty part. */
 int writer_add(struct shmbuf_writer *writer, const struct shmbuf_tensor *part);

@@ -2,6 +2,8 @@
  * Messages in files and on streams: the frame (.shmbuf), .npy, safetensors, and ND4J's arrays.
  * A reader knows the format by the content. A malformed, cut or damaged input, or a file that
  * changes while it is read, is -EBADMSG, with a sentence that names the file and the cause.
+ *
+ * A path may also be a model's folder, or its index.json: its safetensors shards are one message.
  */
 #ifndef SHMBUF_FILE_H
 #define SHMBUF_FILE_H
@@ -51,7 +53,8 @@ struct shmbuf_load_options {
 	 * raw message is never in memory. Payloads go to `pool`, or else to the default pool.
 	 */
 	const char *codec;
-	uint64_t reserved[3];
+	const char *const *names; /* as for shmbuf_reader_select(), during this call */
+	uint64_t reserved[2];
 };
 
 /**
@@ -76,7 +79,12 @@ struct shmbuf_save_options {
 	shmbuf_stream stream; /* on which device tensors are ready */
 	shmbuf_progress *progress;
 	void *progress_context;
-	uint64_t reserved[4];
+	/*
+	 * Write a folder of shards with at most so many bytes of data, or one tensor, in each. With
+	 * 0, a folder or an index.json gets the shards of a conversion's input, or else 5 GB ones.
+	 */
+	uint64_t shard_size;
+	uint64_t reserved[3];
 };
 
 /**
@@ -190,8 +198,9 @@ struct shmbuf_stored {
 	const char *codec; /* "raw", a codec's name, or one of ND4J's, such as "GZIP" */
 	bool lossy;
 	uint64_t size;	      /* of its elements, decoded */
-	uint64_t stored_size; /* of its payload in the file */
-	uint64_t reserved[4];
+	uint64_t stored_size; /* of its payload in the file; 0 for a tie */
+	const char *tied_to;  /* the earlier tensor whose memory it shares, or NULL */
+	uint64_t reserved[3];
 };
 
 struct shmbuf_file_info {
@@ -216,6 +225,18 @@ struct shmbuf_reader;
 /** `timeout` is the longest that the input may stay silent, here and in each later call. */
 SHMBUF_API int shmbuf_reader_open(struct shmbuf_file_end from, double timeout,
 				  struct shmbuf_reader **out);
+
+/**
+ * Have each later message hold only these tensors, in the order of the file. The others are not
+ * read, checked or decoded. A message that lacks one of them is -ENOKEY.
+ * @param names  Ends with NULL, and its strings must outlive their use. NULL selects all again.
+ */
+SHMBUF_API int shmbuf_reader_select(struct shmbuf_reader *reader, const char *const *names);
+
+/** shmbuf_file_convert() from a reader that has read nothing yet. */
+SHMBUF_API int shmbuf_reader_convert(struct shmbuf_reader *reader, struct shmbuf_file_end to,
+				     const struct shmbuf_save_options *options, double timeout,
+				     struct shmbuf_convert_stats *stats);
 
 /**
  * Load the next message, as shmbuf_file_load() does.

@@ -2,8 +2,8 @@
  * The named store: messages that outlive their process, which any number of processes map with one
  * copy in memory. An entry is a frame in a directory that belongs to this user.
  *
- * A name is any text of up to SHMBUF_MAX_STORE_NAME bytes that has no '/' and is not "", "." or
- * "..". A missing entry is -ENOENT. A directory that others own or can write to is -EPERM.
+ * A name is text of up to SHMBUF_MAX_STORE_NAME bytes, such as "org/model". No part of it between
+ * slashes is "", "." or "..". A missing entry is -ENOENT. A directory that others own or can write to is -EPERM.
  */
 #ifndef SHMBUF_STORE_H
 #define SHMBUF_STORE_H
@@ -12,6 +12,9 @@
 
 #define SHMBUF_MAX_STORE_NAME 240
 #define SHMBUF_MAX_STORE_PATH 4096
+
+/** Stands for '/' in the name of an entry's file, and so cannot be part of an entry's name. */
+#define SHMBUF_STORE_SLASH '\x1f'
 
 struct shmbuf_put_options {
 	struct shmbuf_save_options save; /* its format is ignored */

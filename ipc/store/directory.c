@@ -110,17 +110,29 @@ int store_directory_open(struct store_directory *directory, bool create)
 	return err;
 }
 
+void replace_byte(char *text, char old, char new)
+{
+	for (text = strchr(text, old); text; text = strchr(text, old))
+		*text = new;
+}
+
 int entry_file_of(struct entry_file *out, const char *name)
 {
 	if (strnlen(name, SHMBUF_MAX_STORE_NAME + 1) > SHMBUF_MAX_STORE_NAME)
 		return fail(E2BIG, "an entry's name is past the limit of %d bytes",
 			    SHMBUF_MAX_STORE_NAME);
-	if (!*name || strchr(name, '/') || !strcmp(name, ".") || !strcmp(name, ".."))
-		return fail(EINVAL,
-			    "'%s' cannot name an entry: a name has no '/', and is not empty, "
-			    "'.' or '..'",
-			    name);
+	if (strchr(name, SHMBUF_STORE_SLASH))
+		return fail(EINVAL, "an entry's name cannot have the byte 0x%x", SHMBUF_STORE_SLASH);
+	for (const char *part = name, *end = NULL; !end || *end; part = end + 1) {
+		end = strchrnul(part, '/');
+		if (!strncmp(part, "..", end - part))
+			return fail(EINVAL,
+				    "'%s' cannot name an entry: a name, and each part of it "
+				    "between slashes, is not empty, '.' or '..'",
+				    name);
+	}
 	snprintf(out->name, sizeof(out->name), "%s" ENTRY_SUFFIX, name);
+	replace_byte(out->name, '/', SHMBUF_STORE_SLASH);
 	snprintf(out->title, sizeof(out->title), "the stored entry '%s'", name);
 	return 0;
 }

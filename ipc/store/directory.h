@@ -25,6 +25,8 @@ struct entry_file {
 	char title[NAME_MAX + 32]; /* for error messages */
 };
 
+void replace_byte(char *text, char old, char new);
+
 /* Check an entry's name, and give that of its file. */
 int entry_file_of(struct entry_file *out, const char *name);
 

@@ -138,6 +138,7 @@ static int describe_entry(const struct store_directory *directory, const char *f
 		.put_ns = info.st_mtim.tv_sec * NS_PER_S + info.st_mtim.tv_nsec,
 	};
 	memcpy(out->name, file, suffix - file);
+	replace_byte(out->name, SHMBUF_STORE_SLASH, '/');
 	return 1;
 }
 

@@ -103,11 +103,15 @@ static int open_source(struct source *source, double timeout)
 	int err;
 
 	PY_UNLOCKED(err = shmbuf_reader_open(source->end, timeout, &source->reader));
-	if (!err && source->buffered) {
+	if (err)
+		return err;
+	/* An array says its strides, so it can lie as numpy.load() would leave it. */
+	source->reader->keep_order = true;
+	if (source->buffered) {
 		source->reader->input.next = PyBytes_AsString(source->read_ahead);
 		source->reader->input.available = PyBytes_Size(source->read_ahead);
 	}
-	return err;
+	return 0;
 }
 
 /* Leave the file object after the bytes that were read. Returns `err`, unless that fails. */
@@ -166,8 +170,8 @@ static int parse_saving(PyObject *codec, PyObject *dtype, PyObject *format,
 /* A message's own meta is left out like its name, but an argument must not go unheeded. */
 static int check_holds_meta(struct shmbuf_file_end to, enum shmbuf_format format)
 {
-	if (!format && to.path && py_check(shmbuf_format_of_path(to.path, &format)))
-		return PY_RAISED;
+	if (!format && to.path)
+		shmbuf_format_of_path(to.path, &format); /* the writer reports a failure */
 	if (format != SHMBUF_FORMAT_NPY && format != SHMBUF_FORMAT_ND4J)
 		return 0;
 	return py_fail(PyExc_ValueError,
@@ -175,9 +179,48 @@ static int check_holds_meta(struct shmbuf_file_end to, enum shmbuf_format format
 		       shmbuf_format_name(format));
 }
 
+/* A list of names that ends with NULL, from any iterable of them or from one. */
+static int input_names(struct py_call *call, PyObject *object, const char *const **out)
+{
+	if (!object)
+		return 0;
+
+	PyObject *list = PyUnicode_Check(object) ? Py_BuildValue("[O]", object) : PySequence_List(object);
+
+	if (py_hold(call, list))
+		return PY_RAISED;
+
+	Py_ssize_t count = PyList_Size(list);
+	const char **names = py_scratch(call, (count + 1) * sizeof(*names));
+
+	if (!names)
+		return PY_RAISED;
+	for (Py_ssize_t i = 0; i < count; i++)
+		if (py_input_name(call, PyList_GetItem(list, i), &names[i]))
+			return PY_RAISED;
+	names[count] = NULL;
+	*out = names;
+	return 0;
+}
+
+/* A name that the input lacks is a KeyError. */
+static int check_names_found(int err)
+{
+	return err == -ENOKEY ? py_check_as(err, ENOKEY, PyExc_KeyError) : err;
+}
+
+static int parse_shard_size(PyObject *object, struct shmbuf_save_options *out)
+{
+	int64_t size = 0;
+	int err = py_to_int(object, "shard_size", 1, INT64_MAX, &size);
+
+	out->shard_size = size;
+	return err;
+}
+
 static PyObject *save(PY_UNUSED, PY_PARAMETERS)
 {
-	PY_SIGNATURE("save", 2, 3, file, tensors, codec, meta, dtype, format, stream, timeout);
+	PY_SIGNATURE("save", 2, 3, file, tensors, codec, meta, dtype, format, shard_size, stream, timeout);
 	struct shmbuf_save_options options = { 0 };
 	double timeout = SHMBUF_FOREVER;
 	struct py_outgoing outgoing;
@@ -187,7 +230,7 @@ static PyObject *save(PY_UNUSED, PY_PARAMETERS)
 
 	if (py_parse(&signature, PY_ARGUMENTS, arg.all) ||
 	    parse_saving(arg.codec, arg.dtype, arg.format, &options) ||
-	    py_to_timeout(arg.timeout, &timeout))
+	    parse_shard_size(arg.shard_size, &options) || py_to_timeout(arg.timeout, &timeout))
 		return NULL;
 	if (py_begin(&call, arg.stream) || input_target(&call, arg.file, &to, &options) ||
 	    py_input_message(&call, arg.tensors, arg.meta, &outgoing))
@@ -215,7 +258,7 @@ static int parse_loading(PyObject *dtype, PyObject *decode, PyObject *device, Py
 
 static PyObject *load(PY_UNUSED, PY_PARAMETERS)
 {
-	PY_SIGNATURE("load", 1, 1, file, mmap, timeout, dtype, decode, device, pool);
+	PY_SIGNATURE("load", 1, 1, file, names, mmap, timeout, dtype, decode, device, pool);
 	struct shmbuf_load_options options = { 0 };
 	struct shmbuf_message message = { 0 };
 	double timeout = SHMBUF_FOREVER;
@@ -228,7 +271,7 @@ static PyObject *load(PY_UNUSED, PY_PARAMETERS)
 	    py_to_bool(arg.mmap, &map) || py_to_timeout(arg.timeout, &timeout))
 		return NULL;
 	options.mapping = map ? SHMBUF_MAP_ALWAYS : SHMBUF_MAP_NEVER;
-	if (py_begin(&call, NULL) || input_source(&call, arg.file, &source))
+	if (py_begin(&call, NULL) || input_names(&call, arg.names, &options.names) || input_source(&call, arg.file, &source))
 		return py_abort(&call);
 
 	int err = open_source(&source, timeout);
@@ -239,32 +282,36 @@ static PyObject *load(PY_UNUSED, PY_PARAMETERS)
 	err = close_source(&source, arg.file, err);
 	if (err)
 		shmbuf_message_release(&message);
-	return py_finish_message(&call, err, &message);
+	return py_finish_message(&call, check_names_found(err), &message);
 }
 
 static PyObject *convert(PY_UNUSED, PY_PARAMETERS)
 {
-	PY_SIGNATURE("convert", 2, 3, source, target, codec, dtype, format, timeout);
+	PY_SIGNATURE("convert", 2, 3, source, target, codec, names, dtype, format, shard_size, timeout);
 	struct shmbuf_save_options options = { 0 };
 	struct shmbuf_convert_stats stats = { 0 };
 	double timeout = SHMBUF_FOREVER;
 	struct source source = { 0 };
 	struct shmbuf_file_end to;
+	const char *const *names = NULL;
 	struct py_call call;
 
 	if (py_parse(&signature, PY_ARGUMENTS, arg.all) ||
 	    parse_saving(arg.codec, arg.dtype, arg.format, &options) ||
-	    py_to_timeout(arg.timeout, &timeout))
+	    parse_shard_size(arg.shard_size, &options) || py_to_timeout(arg.timeout, &timeout))
 		return NULL;
-	if (py_begin(&call, NULL) || input_source(&call, arg.source, &source) ||
+	if (py_begin(&call, NULL) || input_names(&call, arg.names, &names) || input_source(&call, arg.source, &source) ||
 	    input_target(&call, arg.target, &to, &options))
 		return py_abort(&call);
 
 	int err = open_source(&source, timeout);
 
 	if (!err)
-		PY_UNLOCKED(err = convert_from(source.reader, to, &options, timeout, &stats));
-	if (py_end(&call, close_source(&source, arg.source, end_writing(err, arg.target, to))))
+		err = shmbuf_reader_select(source.reader, names);
+	if (!err)
+		PY_UNLOCKED(err = shmbuf_reader_convert(source.reader, to, &options, timeout, &stats));
+	err = close_source(&source, arg.source, end_writing(err, arg.target, to));
+	if (py_end(&call, check_names_found(err)))
 		return NULL;
 	return py_record("ConvertStats", "(kkkk)", stats.messages, stats.tensors, stats.bytes_read,
 			 stats.bytes_written);
@@ -278,9 +325,10 @@ static PyObject *stored_tensors(const struct shmbuf_file_info *info)
 		const struct shmbuf_entry *entry = &info->table.entries[i];
 		const struct shmbuf_stored *stored = &info->stored[i];
 		PyObject *record = py_record(
-			"StoredTensor", "(NNsNkk)", py_from_dtype(entry->tensor.dtype),
+			"StoredTensor", "(NNsNkkN)", py_from_dtype(entry->tensor.dtype),
 			py_from_shape(entry->tensor.rank, entry->tensor.shape), stored->codec,
-			PyBool_FromLong(stored->lossy), stored->size, stored->stored_size);
+			PyBool_FromLong(stored->lossy), stored->size, stored->stored_size,
+ stored->tied_to ? py_from_text(stored->tied_to) : Py_NewRef(Py_None));
 
 		py_append(&pairs,
 			  record ? Py_BuildValue("NN", py_from_text(entry->name), record) : NULL);
@@ -336,7 +384,7 @@ static PyObject *put(PY_UNUSED, PY_PARAMETERS)
 
 static PyObject *open_entry(PY_UNUSED, PY_PARAMETERS)
 {
-	PY_SIGNATURE("open", 1, 1, name, verify, dtype, decode, device, pool);
+	PY_SIGNATURE("open", 1, 1, name, names, verify, dtype, decode, device, pool);
 	struct shmbuf_open_options options = { 0 };
 	struct shmbuf_message message;
 	const char *name = NULL;
@@ -347,10 +395,10 @@ static PyObject *open_entry(PY_UNUSED, PY_PARAMETERS)
 	    parse_loading(arg.dtype, arg.decode, arg.device, arg.pool, &options.load) ||
 	    py_to_bool(arg.verify, &options.verify))
 		return NULL;
-	if (py_begin(&call, NULL) || py_input_name(&call, arg.name, &name))
+	if (py_begin(&call, NULL) || py_input_name(&call, arg.name, &name) || input_names(&call, arg.names, &options.load.names))
 		return py_abort(&call);
 	PY_UNLOCKED(err = shmbuf_store_open(name, &options, &message));
-	return py_finish_message(&call, err, &message);
+	return py_finish_message(&call, check_names_found(err), &message);
 }
 
 static PyObject *remove_entry(PY_UNUSED, PyObject *object)
@@ -401,26 +449,27 @@ static PyObject *store_info(PY_UNUSED, PyObject *Py_UNUSED(none))
 static PyMethodDef functions[] = {
 	PY_METHOD("save", save,
 		  "save(file, tensors, codec=None, *, meta=None, dtype=None, format=None, "
-		  "stream=None, timeout=None)\n--\n\n"
+		  "shard_size=None, stream=None, timeout=None)\n--\n\n"
 		  "Write an array, or a mapping of names to arrays.\n\n"
 		  "A path appears whole or not at all, in the format of its extension: .shmbuf,\n"
-		  ".safetensors, .npy or .bin (ND4J). A pipe or socket gets a frame."),
+		  ".safetensors, .npy or .bin (ND4J). A pipe or socket gets a frame, and a folder\n"
+"or an index.json gets safetensors shards."),
 	PY_METHOD(
 		"load", load,
-		"load(file, *, mmap=None, timeout=None, " LOADING_SIGNATURE
-		"Read a file of any format, or the next message of an open file, pipe or "
-		"socket.\n\n"
+		"load(file, *, names=None, mmap=None, timeout=None, " LOADING_SIGNATURE
+		"Read a file of any format, a model's folder, or the next message of an open file,\n"
+		"pipe or socket. With names, only those tensors are read.\n\n"
 		"With mmap=True the file is mapped instead, and no other program may rewrite it."),
 	PY_METHOD("convert", convert,
-		  "convert(source, target, codec=None, *, dtype=None, format=None, timeout=None)"
-		  "\n--\n\nStream one file into another, in bounded memory."),
+		  "convert(source, target, codec=None, *, names=None, dtype=None, format=None, "
+		  "shard_size=None, timeout=None)\n--\n\nStream one file into another, in bounded memory."),
 	{ "describe", describe, METH_O,
 	  "describe(path, /)\n--\n\nWhat a file holds, from its headers alone." },
 	PY_METHOD("put", put,
 		  "put(name, tensors, codec=None, *, meta=None, dtype=None, node=None, stream=None)"
 		  "\n--\n\nMake or replace an entry of the named store. It outlives this process."),
 	PY_METHOD("open", open_entry,
-		  "open(name, *, verify=False, " LOADING_SIGNATURE
+		  "open(name, *, names=None, verify=False, " LOADING_SIGNATURE
 		  "Map an entry of the named store. A write to its tensors stays private."),
 	{ "remove", remove_entry, METH_O,
 	  "remove(name, /)\n--\n\nRemove an entry of the named store. Its readers keep it." },

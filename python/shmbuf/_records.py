@@ -50,7 +50,7 @@ class EncoderState(NamedTuple):
 
 
 class StoredTensor(NamedTuple):
-    """How a tensor lies in a file. `nbytes` is its decoded size."""
+    """How a tensor lies in a file. `nbytes` is its decoded size. A tie stores nothing."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -58,6 +58,7 @@ class StoredTensor(NamedTuple):
     lossy: bool
     nbytes: int
     stored_bytes: int
+    tied_to: str | None = None
 
 
 class FileInfo(NamedTuple):

@@ -139,7 +139,7 @@ def test_rm_goes_on_past_a_missing_entry(cli, store):
     assert os.listdir(store) == []
 
 
-@pytest.mark.parametrize("entry", ["../out", "a/b", "..", ""])
+@pytest.mark.parametrize("entry", ["../out", "a/../../b", "..", ""])
 def test_no_name_reaches_outside_the_store(cli, entry):
     for arguments in (
         ["put", entry, "w.safetensors"],

@@ -29,6 +29,7 @@ enum option_id {
 	OPTION_PROMETHEUS,
 	OPTION_REDUCE,
 	OPTION_SENDERS,
+	OPTION_SHARD_SIZE,
 	OPTION_STATS,
 	OPTION_TENSOR,
 	OPTION_TIMEOUT,
@@ -52,8 +53,9 @@ struct request {
 	char **operands;
 	size_t operand_count;
 	bool has[OPTION_KINDS];
-	const char *codec, *name, *output, *tensor;
-	uint64_t count, pid, producers, senders;
+	const char *codec, *name, *output;
+	LIST(const char *) tensors; /* NULL follows the last */
+	uint64_t count, pid, producers, senders, shard_size;
 	uid_t user;
 	int device, node;
 	enum shmbuf_placement placement;
@@ -122,11 +124,19 @@ static inline bool is_standard_stream(const char *name)
 	return !strcmp(name, "-");
 }
 
+/* What can be read more than once. */
+static inline bool is_file_or_folder(const struct stat *info)
+{
+	return S_ISREG(info->st_mode) || S_ISDIR(info->st_mode);
+}
+
 /* Both refuse a terminal. */
 int input_end(const char *name, struct shmbuf_file_end *out);
 int output_end(const char *name, struct shmbuf_file_end *out);
 
+/* The reader has the tensors that --tensor names, or all. */
 int open_input(const struct request *request, const char *name, struct shmbuf_reader **out);
+int describe_input(const struct request *request, const char *name, struct shmbuf_file_info *out);
 int open_output(const struct request *request, const char *name, struct shmbuf_writer **out);
 
 /* For a file that is opened twice. */
@@ -137,6 +147,10 @@ struct shmbuf_save_options save_options(const struct request *request, const cha
 
 /* Without --force, refuses an `output` that looks like a second input, not an earlier result. */
 int check_replacement(const struct request *request, const char *input, const char *output);
+
+/* Streams those tensors of `input` into `output`. `stats` may be NULL. */
+int convert_file(const struct request *request, const char *input, const char *output,
+		 struct shmbuf_convert_stats *stats);
 
 /* Writes `message` to the request's output. */
 int save_message(const struct request *request, const struct shmbuf_message *message);

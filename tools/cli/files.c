@@ -31,6 +31,7 @@ struct shmbuf_save_options save_options(const struct request *request, const cha
 		.dtype = request->dtype,
 		.codec = request->codec,
 		.progress = show_progress,
+		.shard_size = request->shard_size,
 	};
 }
 
@@ -48,7 +49,36 @@ int open_input(const struct request *request, const char *name, struct shmbuf_re
 {
 	struct shmbuf_file_end end;
 
-	return input_end(name, &end) ? -1 : check(shmbuf_reader_open(end, request->timeout, out));
+	if (input_end(name, &end) || check(shmbuf_reader_open(end, request->timeout, out)))
+		return -1;
+	return check(shmbuf_reader_select(*out, request->tensors.items));
+}
+
+int describe_input(const struct request *request, const char *name, struct shmbuf_file_info *out)
+{
+	struct shmbuf_reader *reader = NULL;
+	int err = open_input(request, name, &reader);
+
+	if (!err)
+		err = check(shmbuf_reader_describe(reader, out));
+	shmbuf_reader_close(reader);
+	return err;
+}
+
+int convert_file(const struct request *request, const char *input, const char *output,
+		 struct shmbuf_convert_stats *stats)
+{
+	struct shmbuf_save_options options = save_options(request, "converting");
+	struct shmbuf_reader *reader = NULL;
+	struct shmbuf_file_end to;
+	int err = output_end(output, &to);
+
+	if (!err)
+		err = open_input(request, input, &reader);
+	if (!err)
+		err = check(shmbuf_reader_convert(reader, to, &options, request->timeout, stats));
+	shmbuf_reader_close(reader);
+	return err;
 }
 
 int check_unchanged(const char *path, const struct stat *before)
@@ -126,15 +156,15 @@ int check_replacement(const struct request *request, const char *input, const ch
 	char *difference = NULL;
 
 	if (request->has[OPTION_FORCE] || is_standard_stream(input) || is_standard_stream(output) ||
-	    stat(input, &from) || stat(output, &to) || !S_ISREG(from.st_mode) ||
-	    !S_ISREG(to.st_mode) || (from.st_dev == to.st_dev && from.st_ino == to.st_ino))
+	    stat(input, &from) || stat(output, &to) || !is_file_or_folder(&from) ||
+	    !is_file_or_folder(&to) || (from.st_dev == to.st_dev && from.st_ino == to.st_ino))
 		return 0;
 
-	int err = check(shmbuf_file_describe(input, &in));
+	int err = describe_input(request, input, &in);
 	int unreadable = err ? 0 : shmbuf_file_describe(output, &out);
 
 	/* What is no tensor file is no input either, but one that may not be read could be. */
-	if (unreadable && unreadable != -EBADMSG)
+	if (unreadable && unreadable != -EBADMSG && unreadable != -EISDIR)
 		err = refuse("%s; --force replaces it unseen", shmbuf_last_error());
 	if (!err && !unreadable)
 		difference = find_difference(request, input, &in, output, &out);

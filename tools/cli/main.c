@@ -34,6 +34,7 @@ const struct option_name option_names[OPTION_KINDS] = {
 	[OPTION_PROMETHEUS] = { "prometheus" },
 	[OPTION_REDUCE] = { "reduce", "sum|mean" },
 	[OPTION_SENDERS] = { "senders", "N" },
+	[OPTION_SHARD_SIZE] = { "shard-size", "SIZE" },
 	[OPTION_STATS] = { "stats" },
 	[OPTION_TENSOR] = { "tensor", "NAME" },
 	[OPTION_TIMEOUT] = { "timeout", "S", 't' },
@@ -66,6 +67,34 @@ static int parse_seconds(enum option_id id, const char *text, double least, doub
 		return wrong_value(id, text, short_format("seconds, from %g up", least).text);
 	*out = MIN(*out, LONGEST_WAIT);
 	return 0;
+}
+
+/* As transformers reads sizes: 5GB is 5e9 bytes, and 5GiB is 5 times 2^30. */
+static int parse_size(enum option_id id, const char *text, uint64_t *out)
+{
+	static const char prefixes[] = "KMGT";
+	char *unit;
+	double size = strtod(text, &unit);
+	const char *prefix = *unit ? strchr(prefixes, toupper((unsigned char)*unit)) : NULL;
+	bool binary = prefix && unit[1] == 'i';
+
+	for (const char *step = prefixes; prefix && step <= prefix; step++)
+		size *= binary ? 1024 : 1000;
+	unit += !!prefix + binary;
+	if ((*unit && strcasecmp(unit, "B") != 0) || !(size >= 1 && size < 0x1p63))
+		return wrong_value(id, text, "a size such as 500MB or 2GiB");
+	*out = (uint64_t)size;
+	return 0;
+}
+
+static void add_tensor(struct request *request, const char *name)
+{
+	size_t count = ++request->tensors.count;
+	const char **names = allocated(reallocarray(request->tensors.items, count + 1, sizeof(name)));
+
+	names[count - 1] = name;
+	names[count] = NULL;
+	request->tensors.items = names;
 }
 
 static int parse_device(const char *text, int *out)
@@ -146,8 +175,10 @@ static int take_value(struct request *request, enum option_id id, const char *te
 			       : wrong_value(id, text, "sum or mean");
 	case OPTION_SENDERS:
 		return parse_count(id, text, INT64_MAX, &request->senders);
+	case OPTION_SHARD_SIZE:
+		return parse_size(id, text, &request->shard_size);
 	case OPTION_TENSOR:
-		request->tensor = text;
+		add_tensor(request, text);
 		return 0;
 	case OPTION_TIMEOUT:
 		return parse_seconds(id, text, 0, &request->timeout);
@@ -276,12 +307,15 @@ static int dispatch(int argc, char **argv)
 
 	if (!command)
 		return misuse("there is no command '%s'; see 'shmbuf --help'", argv[1]);
-	if (parse_request(command, argc - 1, argv + 1, &request))
-		return EXIT_USAGE;
-	if (!request.has[OPTION_HELP])
-		return command->run(&request);
-	print_help(stdout, command, false);
-	return 0;
+
+	int result = parse_request(command, argc - 1, argv + 1, &request);
+
+	if (!result && request.has[OPTION_HELP])
+		print_help(stdout, command, false);
+	else if (!result)
+		result = command->run(&request);
+	free(request.tensors.items);
+	return result;
 }
 
 int main(int argc, char **argv)

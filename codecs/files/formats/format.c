@@ -1,6 +1,7 @@
 /* Finding a format by its name, its extension or the first bytes of a file. */
 #include "codecs/files/formats/format.h"
 
+#include "codecs/files/shards/shards.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
 
@@ -76,16 +77,20 @@ int shmbuf_format_of_path(const char *path, enum shmbuf_format *out)
 	const char *extension = strrchr(path, '.');
 	struct stat info;
 
+	if (names_index(path) || names_folder(path)) {
+		*out = SHMBUF_FORMAT_SAFETENSORS;
+		return 0;
+	}
 	for (size_t id = SHMBUF_FORMAT_FRAME; id < ARRAY_SIZE(formats); id++) {
 		if (extension && !strcasecmp_l(extension, formats[id]->extension, c_locale())) {
 			*out = id;
 			return 0;
 		}
 	}
-	if (stat(path, &info) || S_ISREG(info.st_mode) || S_ISDIR(info.st_mode))
+	if (stat(path, &info) || S_ISREG(info.st_mode))
 		return fail(EINVAL,
 			    "%s: the extension names no format; use .shmbuf, .safetensors, "
-			    ".npy, or .bin for ND4J",
+			    ".npy, .bin for ND4J, or a final / for a model's folder",
 			    path);
 	*out = SHMBUF_FORMAT_FRAME;
 	return 0;
@@ -110,6 +115,8 @@ static const struct format *match_signature(const char *start, size_t size)
 int format_recognise(const char *start, size_t size, const struct format **out)
 {
 	*out = match_signature(start, size);
+	if (size >= SIGNATURE_SIZE && shards_format.recognise((const unsigned char *)start))
+		*out = &shards_format;
 	if (*out)
 		return 0;
 	for (size_t i = 0; i < ARRAY_SIZE(lookalikes); i++)

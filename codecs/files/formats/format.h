@@ -15,6 +15,12 @@
 #define FRAME_MAGIC "\x89SHMBUF\n"
 #define NPY_MAGIC "\x93NUMPY"
 
+/* `ties` has, for each tensor, the first one with its memory. It is NULL if there is no tie. */
+static inline bool is_tie(const uint32_t *ties, size_t index)
+{
+	return ties && ties[index] != index;
+}
+
 struct extent;
 
 struct format {
@@ -46,12 +52,16 @@ struct format {
 	/* The next elements, in one axis on the host. Only an empty tensor has an empty run. */
 	int (*write_run)(struct shmbuf_writer *writer, const struct shmbuf_tensor *run);
 
-	/* Both optional. */
+	/* All optional. `commit` stands in for that of the writer's one file. */
 	int (*write_end)(struct shmbuf_writer *writer);
+	int (*commit)(struct shmbuf_writer *writer);
 	void (*release_writer)(struct shmbuf_writer *writer);
 };
 
 extern const struct format frame_format, npy_format, safetensors_format, nd4j_format;
+
+/* Safetensors files behind an index. */
+extern const struct format shards_format;
 
 /* NULL for SHMBUF_FORMAT_AUTO, or what is not a format. */
 const struct format *format_find(enum shmbuf_format id);

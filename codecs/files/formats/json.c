@@ -94,7 +94,16 @@ bool json_read_string(struct json *json, char *out, size_t capacity, size_t *len
 {
 	if (!json_accept(json, "\""))
 		return false;
-	for (*length = 0; !accept_here(json, "\"");) {
+
+	/* Most strings are plain ASCII throughout. */
+	const char *start = json->at, *at = start;
+
+	while (at < json->end && (signed char)*at >= ' ' && *at != '"' && *at != '\\')
+		at++;
+	json->at = at;
+	if (capacity)
+		memcpy(out, start, (size_t)(at - start) < capacity ? (size_t)(at - start) : capacity);
+	for (*length = at - start; !accept_here(json, "\"");) {
 		const char *character = json->at;
 		char escaped[4];
 		size_t size;

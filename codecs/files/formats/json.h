@@ -7,6 +7,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define HEX_DIGITS "0123456789abcdef"
+
 /* Each call skips white space first, and returns whether what it expects was there. */
 struct json {
 	const char *at, *end;

@@ -1,1 +1,10 @@
-lib_sources += files('format.c', 'frame.c', 'json.c', 'nd4j.c', 'npy.c', 'safetensors.c')
+lib_sources += files(
+  'format.c',
+  'frame.c',
+  'json.c',
+  'nd4j.c',
+  'nd4j_write.c',
+  'npy.c',
+  'printer.c',
+  'safetensors.c',
+)

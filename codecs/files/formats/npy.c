@@ -4,6 +4,8 @@
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/tensor.h"
 
+#include <shmbuf/view.h>
+
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -285,10 +287,13 @@ static int write_table(struct shmbuf_writer *writer, const struct shmbuf_message
 			    shmbuf_dtype_is_computable(dtype)
 				    ? "cast to float32, or use .safetensors"
 				    : "use .shmbuf");
+	/* As NumPy does, this spares a Fortran array the transposition. */
+	writer->reversed = !shmbuf_tensor_is_contiguous(tensor) &&
+			   shmbuf_tensor_has_order(tensor, SHMBUF_FORTRAN_ORDER);
 	size += snprintf(header + size, sizeof(header) - size,
-			 "{'descr': '%c%s', 'fortran_order': False, 'shape': %s, }",
+			 "{'descr': '%c%s', 'fortran_order': %s, 'shape': %s, }",
 			 shmbuf_dtype_size(dtype) == 1 ? '|' : '<', types[dtype].code,
-			 format_shape(tensor).text);
+			 writer->reversed ? "True" : "False", format_shape(tensor).text);
 	while ((size + 1) % DATA_ALIGNMENT)
 		header[size++] = ' ';
 	header[size++] = '\n';

@@ -1,12 +1,12 @@
 /* Safetensors: the length of a JSON header, the header, and the tensors' bytes with no gaps. */
 #include "codecs/files/formats/json.h"
+#include "codecs/files/formats/printer.h"
 #include "codecs/files/reader.h"
 #include "codecs/files/writer.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,7 +18,7 @@
 /* The only key of metadata that stands for a message's meta of any other form. */
 #define HEX_META "\"shmbuf.meta.hex\""
 
-static const char hex_digits[] = "0123456789abcdef";
+static const char hex_digits[] = HEX_DIGITS;
 
 static const char *const type_names[SHMBUF_DTYPE_END] = {
 	[SHMBUF_BOOL] = "BOOL",
@@ -369,38 +369,6 @@ static int read_table(struct shmbuf_reader *reader)
 	return err;
 }
 
-/* The header is printed twice: without an output to check and measure it, and then for real. */
-struct printer {
-	struct output *output;
-	uint64_t size;
-	int err;
-};
-
-static void print_bytes(struct printer *printer, const void *data, size_t size)
-{
-	printer->size += size;
-	if (printer->output && !printer->err)
-		printer->err = output_write(printer->output, data, size);
-}
-
-static void print(struct printer *printer, const char *text)
-{
-	print_bytes(printer, text, strlen(text));
-}
-
-static void print_integer(struct printer *printer, const char *before, int64_t value)
-{
-	char text[24];
-
-	print(printer, before);
-	print_bytes(printer, text, snprintf(text, sizeof(text), "%" PRId64, value));
-}
-
-static void print_hex(struct printer *printer, unsigned char byte)
-{
-	print_bytes(printer, (char[]){ hex_digits[byte / 16], hex_digits[byte % 16] }, 2);
-}
-
 static bool is_object_of_strings(struct json json)
 {
 	bool good = *json.at == '{' && json_accept(&json, "{");
@@ -427,27 +395,6 @@ static void print_metadata(struct printer *printer, const char *meta, size_t siz
 	print(printer, "\"}");
 }
 
-static int print_name(struct printer *printer, const char *name)
-{
-	const char *end = name + strlen(name), *plain = name;
-
-	if (!strcmp(name, METADATA))
-		return fail(EINVAL, "safetensors keeps that name for itself");
-	for (size_t length; name < end; name += length) {
-		length = utf8_length(name, end);
-		if (!length)
-			return fail(EINVAL, "safetensors needs names in UTF-8");
-		if ((unsigned char)*name >= ' ' && *name != '"' && *name != '\\')
-			continue;
-		print_bytes(printer, plain, name - plain);
-		print(printer, "\\u00");
-		print_hex(printer, *name);
-		plain = name + 1;
-	}
-	print(printer, plain);
-	return 0;
-}
-
 static int print_row(struct printer *printer, const struct shmbuf_entry *entry,
 		     enum shmbuf_dtype dtype, int64_t *offset)
 {
@@ -459,11 +406,14 @@ static int print_row(struct printer *printer, const struct shmbuf_entry *entry,
 			    shmbuf_dtype_name(dtype), pairs ? " of rank 0" : "");
 
 	int64_t size = stored_size(dtype, shmbuf_tensor_count(tensor));
-	int err = size < 0 ? (int)size : print_name(printer, entry->name);
 
-	if (err)
-		return err;
-	print(printer, "\":{\"dtype\":\"");
+	if (size < 0)
+		return (int)size;
+	if (!strcmp(entry->name, METADATA))
+		return fail(EINVAL, "safetensors keeps that name for itself");
+	if (!print_string(printer, entry->name))
+		return fail(EINVAL, "safetensors needs names in UTF-8");
+	print(printer, ":{\"dtype\":\"");
 	print(printer, type_names[dtype]);
 	print(printer, "\",\"shape\":[");
 	for (int axis = 0; axis < tensor->rank; axis++)
@@ -488,7 +438,7 @@ static int print_header(struct printer *printer, const struct shmbuf_writer *wri
 	for (size_t i = 0; i < table->count; i++) {
 		const struct shmbuf_entry *entry = &table->entries[i];
 
-		print(printer, i || table->meta_size ? ",\"" : "\"");
+		print(printer, i || table->meta_size ? "," : "");
 
 		int err = print_row(printer, entry, written_dtype(writer, &entry->tensor), &offset);
 
@@ -501,6 +451,7 @@ static int print_header(struct printer *printer, const struct shmbuf_writer *wri
 	return printer->err;
 }
 
+/* The header is printed twice: without an output to check and measure it, and then for real. */
 static int write_table(struct shmbuf_writer *writer, const struct shmbuf_message *table)
 {
 	struct printer measured = { 0 };

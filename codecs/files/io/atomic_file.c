@@ -119,7 +119,7 @@ static int move_into_place(const struct atomic_file *file)
 
 /* Without this, the new name can reach the disk before the data, and a power cut takes both files.
  */
-static int sync_data(const struct atomic_file *file)
+int atomic_file_sync(const struct atomic_file *file)
 {
 	return fsync(file->fd) && errno != EINVAL ? -1 : 0;
 }
@@ -132,7 +132,7 @@ static int sync_data(const struct atomic_file *file)
  */
 static int replace(const struct atomic_file *file)
 {
-	if (sync_data(file))
+	if (atomic_file_sync(file))
 		return -1;
 	while (link_as(file, file->temporary))
 		if (errno != EEXIST || (move_into_place(file) && errno != ENOENT))
@@ -155,17 +155,24 @@ int atomic_file_commit(struct atomic_file *file)
 		return errno == EEXIST ? replace(file) : -1;
 	}
 	/* These are network file systems, which may report a full disk no sooner than this. */
-	if (sync_data(file) || move_into_place(file))
+	if (atomic_file_sync(file) || move_into_place(file))
 		return -1;
 	file->named = false;
 	return 0;
 }
 
-void atomic_file_close(struct atomic_file *file)
+void atomic_file_drop(struct atomic_file *file)
 {
 	if (file->named)
 		unlinkat(file->directory, file->temporary, 0);
 	fd_close(file->fd);
+	file->named = false;
+	file->fd = -1;
+}
+
+void atomic_file_close(struct atomic_file *file)
+{
+	atomic_file_drop(file);
 	fd_close(file->directory);
 	*file = ATOMIC_FILE_CLOSED;
 }

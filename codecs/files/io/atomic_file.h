@@ -22,11 +22,16 @@ struct atomic_file {
 /* Takes over `directory`, a descriptor from fd_own(), also on failure. */
 int atomic_file_open(struct atomic_file *file, int directory, const char *name, mode_t mode);
 
+int atomic_file_sync(const struct atomic_file *file);
+
 /* A file that replaces another is synced first. */
 int atomic_file_commit(struct atomic_file *file);
 
 /* Without a commit, nothing is left. */
 void atomic_file_close(struct atomic_file *file);
+
+/* The same, but the directory stays open: for files that share one. */
+void atomic_file_drop(struct atomic_file *file);
 
 /* Unlink `name`, and what a writer that was killed inside its commit left of a new version. */
 int atomic_file_remove(int directory, const char *name);

@@ -10,6 +10,9 @@
 
 #define SKIP_SIZE (4 * MIB)
 
+/* Enough for what lies between two payloads, of which the next may be passed over too. */
+#define READ_AFTER_JUMP 512
+
 int input_open(struct input *input, int fd, const char *name, double timeout)
 {
 	const struct transfer *transfer = &input->transfer;
@@ -96,15 +99,21 @@ int input_expect(const struct input *input, uint64_t size)
 	return input->size && size > left ? cut_short(input->size, size - left) : 0;
 }
 
+static int report(const struct input *input, int code)
+{
+	if (code == ENODATA)
+		return fail(EBADMSG, "it was cut short while it was being read");
+	errno = code;
+	return code ? fail_errno("cannot read %s", input->transfer.name) : 0;
+}
+
 static int read_file(struct input *input, void *data, uint64_t size, uint64_t *checksum)
 {
 	const struct transfer *transfer = &input->transfer;
 
 	input->available = 0;
-	errno = read_at(transfer->fd, transfer->origin + input->position, data, size, checksum);
-	if (errno == ENODATA)
-		return fail(EBADMSG, "it was cut short while it was being read");
-	return errno ? fail_errno("cannot read %s", transfer->name) : 0;
+	return report(input, read_at(transfer->fd, transfer->origin + input->position, data,
+					   size, checksum));
 }
 
 static void consume(struct input *input, uint64_t size)
@@ -140,11 +149,13 @@ static int finish_stream_read(struct input *input, uint64_t size)
 
 int input_peek(struct input *input, size_t size)
 {
-	uint64_t filled = MIN(INPUT_BUFFER_SIZE, input->size - input->position);
+	uint64_t wanted = input->jumped ? MAX(size, READ_AFTER_JUMP) : INPUT_BUFFER_SIZE;
+	uint64_t filled = MIN(wanted, input->size - input->position);
 	int err;
 
 	if (input->available >= size || input->mapping.buffer)
 		return 0;
+	input->jumped = false;
 	if (input->size) {
 		err = read_file(input, input->buffer, filled, NULL);
 	} else {
@@ -178,6 +189,16 @@ int input_read_summed(struct input *input, void *data, uint64_t size, uint64_t *
 	if (!err && checksum)
 		*checksum = checksum_extend(*checksum, data, size);
 	return err;
+}
+
+int input_read_swapped(struct input *input, void *data, uint64_t size, size_t word_size)
+{
+	const struct transfer *transfer = &input->transfer;
+	int code = read_swapped_at(transfer->fd, transfer->origin + input->position, data, size,
+				   word_size);
+
+	consume(input, size);
+	return report(input, code);
 }
 
 int input_prefetch(struct input *input, uint64_t size)
@@ -219,6 +240,7 @@ int input_skip(struct input *input, uint64_t size)
 {
 	int err = 0;
 
+	input->jumped = size > INPUT_BUFFER_SIZE / 2;
 	if (input->size)
 		consume(input, size);
 	for (uint64_t done = 0; !input->size && done < size && !err; done += SKIP_SIZE) {

@@ -18,6 +18,7 @@ struct input {
 	/* The bytes at `position` that are in memory: in `buffer`, the mapping, or the caller's. */
 	const char *next;
 	uint64_t available;
+	bool jumped;
 
 	struct bytes mapping;
 	struct bytes prefetched;
@@ -49,6 +50,9 @@ static inline int input_read(struct input *input, void *data, uint64_t size)
 {
 	return input_read_summed(input, data, size, NULL);
 }
+
+/* From a file only: the same, with each word reversed as by copy_swapped(). */
+int input_read_swapped(struct input *input, void *data, uint64_t size, size_t word_size);
 
 /* The same, in the mapping or in a buffer of their own. Release `out` after a failure too. */
 int input_take(struct input *input, uint64_t size, uint64_t *checksum, struct bytes *out);

@@ -2,12 +2,14 @@
 
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from harness import compare, wanted
 from safetensors import numpy as safetensors_numpy
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import shmbuf
@@ -98,6 +100,43 @@ def npy_case(folder, name, size):
     compare(f"file/load/npy/{name}", lambda: shmbuf.load(path), "numpy.load", lambda: np.load(path))
 
 
+def read_one(path, name):
+    with safe_open(path, "np") as file:
+        return file.get_tensor(name)
+
+
+def one_tensor_cases(folder, name, count, size):
+    cases = {e: f"file/load-one/{e}/{name}" for e in ["safetensors", "shmbuf"]}
+    if not any(map(wanted, cases.values())):
+        return
+    tensors = {f"layers.{i}.weight": torch.randn(size // 4) for i in range(count)}
+    one, theirs = f"layers.{count // 2}.weight", folder / "one.safetensors"
+    save_file(tensors, theirs)
+    shmbuf.save(folder / "one.shmbuf", tensors)
+    for extension, case in cases.items():
+        compare(
+            case,
+            partial(shmbuf.load, folder / f"one.{extension}", names=[one]),
+            "safe_open",
+            lambda: read_one(theirs, one),
+        )
+
+
+def reordered_npy_cases(folder, name, make):
+    cases = [f"file/{verb}/npy/{name}" for verb in ["load", "save"]]
+    if not any(map(wanted, cases)):
+        return
+    array, path = make(np.ones((4000, 4000), np.float32)), folder / "reordered.npy"
+    np.save(path, array)
+    compare(cases[0], lambda: shmbuf.load(path), "numpy.load", lambda: np.load(path))
+    compare(
+        cases[1],
+        lambda: save_new(lambda path: shmbuf.save(path, array), path),
+        "numpy.save",
+        lambda: save_new(lambda path: np.save(path, array), path),
+    )
+
+
 def main():
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
@@ -112,6 +151,10 @@ def main():
                 file_cases(Path(folder), name, tensors, extension)
         npy_case(Path(folder), "4KiB", PAGE)
         npy_case(Path(folder), "128MiB", 128 * MIB)
+        reordered_npy_cases(Path(folder), "fortran", np.asfortranarray)
+        reordered_npy_cases(Path(folder), "big-endian", lambda array: array.astype(">f4"))
+        one_tensor_cases(Path(folder), "of-256MiB", 64, 4 * MIB)
+        one_tensor_cases(Path(folder), "of-3000", 3000, 16 << 10)
 
 
 if __name__ == "__main__":

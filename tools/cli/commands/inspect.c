@@ -73,8 +73,10 @@ static struct short_text address_of(const struct block *block)
 
 static bool is_asked_for(const struct request *request, const struct block *block)
 {
-	return !request->tensor || !strcmp(request->tensor, block->buffer->name) ||
-	       !strcmp(request->tensor, address_of(block).text);
+	FOR_EACH(name, request->tensors)
+		if (!strcmp(*name, block->buffer->name) || !strcmp(*name, address_of(block).text))
+			return true;
+	return !request->tensors.count;
 }
 
 static bool belongs(const struct inspection *inspection, const struct block *block)
@@ -111,8 +113,8 @@ static int add_tensors(struct inspection *inspection)
 		last = block;
 	}
 	sort_by_figure(rows, "bytes");
-	if (!last && request->tensor)
-		return refuse("'%s' has no tensor '%s'", request->operands[0], request->tensor);
+	if (!last && request->tensors.count)
+		return refuse("'%s' has no tensor '%s'", request->operands[0], *request->tensors.items);
 	if (!request->output)
 		return 0;
 	if (!last)
@@ -161,7 +163,7 @@ static int inspect_segment(struct inspection *inspection)
 
 static bool asks_for_tensors(const struct request *request)
 {
-	return request->output || request->tensor || request->has[OPTION_STATS];
+	return request->output || request->tensors.count || request->has[OPTION_STATS];
 }
 
 static int inspect_queue(struct inspection *inspection)
@@ -216,7 +218,6 @@ static int64_t count_messages(struct shmbuf_reader *reader)
 
 static int add_table(struct inspection *inspection, struct shmbuf_reader *reader)
 {
-	const char *only = inspection->request->tensor;
 	json_t *report = inspection->report, *rows = json_array();
 	struct shmbuf_file_info *info = &inspection->info;
 	uint64_t decoded = 0;
@@ -228,26 +229,25 @@ static int add_table(struct inspection *inspection, struct shmbuf_reader *reader
 		const struct shmbuf_entry *entry = &info->table.entries[i];
 		const struct shmbuf_stored *stored = &info->stored[i];
 
-		decoded += stored->size;
-		if (only && strcmp(only, entry->name) != 0)
-			continue;
-
 		json_t *row = describe_tensor(entry->name, &entry->tensor, stored->codec,
 					      stored->stored_size);
 
 		put(row, "lossy", json_boolean(stored->lossy));
+		if (stored->tied_to)
+			put(row, "tied_to", json_text(stored->tied_to));
+		else
+			decoded += stored->size;
 		append(rows, row);
 	}
 	put(report, "format", json_string(shmbuf_format_name(info->format)));
 	put(report, "size", json_amount(info->file_size));
 	put(report, "decoded_bytes", json_amount(decoded));
-	put(report, "ratio", json_ratio(decoded, info->message_size));
+	put(report, "ratio", inspection->request->tensors.count ? json_null() : json_ratio(decoded, info->message_size));
 	put(report, "meta_bytes", json_amount(info->table.meta_size));
 	if (info->table.meta_size)
 		json_object_set_new(report, "meta",
 				    json_stringn(info->table.meta, info->table.meta_size));
-	if (only && !json_array_size(rows))
-		return refuse("'%s' has no tensor '%s'", inspection->request->operands[0], only);
+	shmbuf_reader_select(reader, NULL);
 
 	int64_t messages = S_ISREG(inspection->file.st_mode) ? count_messages(reader) : 1;
 
@@ -256,50 +256,39 @@ static int add_table(struct inspection *inspection, struct shmbuf_reader *reader
 	return messages < 0 ? -1 : 0;
 }
 
-/* Holds one tensor at a time. */
+/* Holds one tensor at a time. A tie has the statistics of its first name. */
 static int add_values(struct inspection *inspection, struct shmbuf_reader *reader)
 {
 	struct shmbuf_load_options options = { .encoded = true };
-	const struct request *request = inspection->request;
 	const struct shmbuf_message *table = &inspection->info.table;
 	const json_t *rows = json_object_get(inspection->report, "tensors");
 	uint64_t done = 0, total = measure_message(table).decoded;
+	json_t *positions = index_by_name(table);
 	int err = 0;
 
 	progress_begin("reading", PROGRESS_BYTES);
-	for (size_t i = 0, row = 0; i < table->count && !err; i++) {
-		struct shmbuf_entry entry = { table->entries[i].name };
+	for (size_t i = 0; i < table->count && !err; i++) {
+		const char *tied_to = inspection->info.stored[i].tied_to;
+		struct shmbuf_tensor tensor = { 0 };
 
-		if (request->tensor && strcmp(request->tensor, entry.name) != 0)
+		done += inspection->info.stored[i].size;
+		if (tied_to) {
+			json_object_update_missing(json_array_get(rows, i),
+						   json_array_get(rows, amount_at(positions, tied_to)));
 			continue;
-		if (check(shmbuf_reader_read_tensor(reader, entry.name, &options, &entry.tensor)))
-			return -1;
+		}
+		err = check(shmbuf_reader_read_tensor(reader, table->entries[i].name, &options, &tensor));
 		/* The table was read first, so it must still be that of these values. */
-		err = check_unchanged(inspection->path, &inspection->file);
-		if (!err && request->has[OPTION_STATS])
-			add_statistics(json_array_get(rows, row++), &entry.tensor);
-		done += decoded_size(&entry.tensor);
+		if (!err)
+			err = check_unchanged(inspection->path, &inspection->file);
+		if (!err)
+			add_statistics(json_array_get(rows, i), &tensor);
 		progress_show(done, total);
-		if (!err && request->output && request->tensor)
-			err = save_message(request,
-					   &(struct shmbuf_message){ &entry, 1, table->meta,
-								     table->meta_size });
-		shmbuf_tensor_release(&entry.tensor);
+		shmbuf_tensor_release(&tensor);
 	}
+	json_decref(positions);
 	progress_clear();
 	return err;
-}
-
-static int export_file(const struct inspection *inspection)
-{
-	const struct request *request = inspection->request;
-	struct shmbuf_save_options options = save_options(request, "writing");
-	struct shmbuf_file_end to;
-
-	if (output_end(request->output, &to))
-		return -1;
-	return check(shmbuf_file_convert((struct shmbuf_file_end){ inspection->path }, to, &options,
-					 request->timeout, NULL));
 }
 
 static int read_file(struct inspection *inspection,
@@ -328,10 +317,9 @@ static int inspect_path(struct inspection *inspection, const char *path)
 	if (request->output && json_object_get(inspection->report, "messages"))
 		return refuse("-o exports one message, but '%s' holds several; convert it instead",
 			      inspection->name);
-	if ((request->has[OPTION_STATS] || (request->output && request->tensor)) &&
-	    read_file(inspection, add_values))
+	if (request->has[OPTION_STATS] && read_file(inspection, add_values))
 		return -1;
-	return request->output && !request->tensor ? export_file(inspection) : 0;
+	return request->output ? convert_file(request, path, request->output, NULL) : 0;
 }
 
 static int inspect_file(struct inspection *inspection)
@@ -342,7 +330,7 @@ static int inspect_file(struct inspection *inspection)
 	put(inspection->report, "name", json_text(inspection->name));
 	if (input_end(inspection->name, &end))
 		return -1;
-	if (request->output && !request->tensor &&
+	if (request->output && !request->tensors.count &&
 	    check_replacement(request, inspection->name, request->output))
 		return -1;
 	return inspect_path(inspection, end.path ?: "/dev/stdin");
@@ -412,17 +400,25 @@ static bool is_file(struct inspection *inspection)
 					     : !S_ISSOCK(info.st_mode) && !S_ISDIR(info.st_mode);
 }
 
+static bool is_folder(struct inspection *inspection)
+{
+	struct stat info;
+
+	return !stat(inspection->name, &info) && S_ISDIR(info.st_mode);
+}
+
 static const struct kind {
 	const char *name, *prefix;
 	bool (*exists)(struct inspection *inspection);
 	int (*inspect)(struct inspection *inspection);
-	bool yields; /* a pid with the same number wins, and is no ambiguity */
+	bool yields; /* an earlier kind of the same name wins, and is no ambiguity */
 } kinds[] = {
 	{ "process", "pid:", is_process, inspect_process },
 	{ "channel", "channel:", is_channel, inspect_channel },
 	{ "group", "group:", is_group, inspect_group },
 	{ "entry", "entry:", is_entry, inspect_entry },
 	{ "file", "file:", is_file, inspect_file },
+	{ "file", "file:", is_folder, inspect_file, true },
 	{ "segment", "segment:", is_segment, inspect_segment, true },
 	{ "queue", "queue:", is_queue, inspect_queue, true },
 };
@@ -581,7 +577,7 @@ const struct command inspect_command = {
 	.options = {
 		{ OPTION_STATS, "read the host tensors: minimum, maximum, mean, NaNs, infinities "
 				"and a histogram" },
-		{ OPTION_TENSOR, "only the tensor with this name or ID" },
+		{ OPTION_TENSOR, "only the tensor with this name or ID; may be repeated" },
 		{ OPTION_OUTPUT, "export a host tensor, or all those of a file or an entry" },
 		{ OPTION_FORCE, "replace the output whatever it holds; see 'shmbuf help convert'" },
 		{ OPTION_JSON, "print one JSON object" },

@@ -36,10 +36,9 @@ static int check_files(struct sender *sender)
 
 		if (input_end(name, &end))
 			return -1;
-		if (!end.path ||
-		    (!stat(name, &file) && !S_ISREG(file.st_mode) && !S_ISDIR(file.st_mode)))
+		if (!end.path || (!stat(name, &file) && !is_file_or_folder(&file)))
 			continue;
-		if (check(shmbuf_file_describe(name, &info)))
+		if (describe_input(request, name, &info))
 			return -1;
 		if (i == 1)
 			sender->connects_first = info.format == SHMBUF_FORMAT_NPY ||
@@ -208,7 +207,7 @@ static int send_file(struct sender *sender, const char *name)
 	struct input input = { name };
 
 	input.can_reopen = !is_standard_stream(name) && !stat(name, &input.file) &&
-			   S_ISREG(input.file.st_mode);
+			   is_file_or_folder(&input.file);
 
 	int result = open_input(sender->request, name, &input.reader);
 
@@ -287,6 +286,7 @@ const struct command send_command = {
 		{ OPTION_CODEC, "encode with this; by default tensors go as they are stored" },
 		{ OPTION_DTYPE, "cast to this first" },
 		{ OPTION_DEVICE, "load onto GPU N, encode there, and send device memory" },
+		{ OPTION_TENSOR, "only this tensor of each message; may be repeated" },
 		{ OPTION_TIMEOUT, "give up after any one wait of S seconds" },
 		{ OPTION_WAIT, "end only when the listener has taken every message" },
 		{ OPTION_VERBOSE, "report what was done, also when not on a terminal" },

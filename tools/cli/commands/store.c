@@ -3,12 +3,13 @@
 
 static int load_input(const struct request *request, struct shmbuf_message *out)
 {
-	struct shmbuf_load_options options = { .encoded = true };
+	struct shmbuf_load_options options = { .encoded = true, .names = request->tensors.items };
 	const char *entry = request->operands[0];
 	struct shmbuf_file_end end;
+	struct stat file;
 
 	if (!request->has[OPTION_FORCE] && strcmp(entry, request->operands[1]) != 0 &&
-	    !shmbuf_format_of_path(entry, &(enum shmbuf_format){ 0 }) && !access(entry, F_OK))
+	    !shmbuf_format_of_path(entry, &(enum shmbuf_format){ 0 }) && !stat(entry, &file) && !S_ISDIR(file.st_mode))
 		return refuse("'%s' is a file, so the entry's NAME seems to be missing; --force "
 			      "takes it as the name",
 			      entry);
@@ -47,37 +48,16 @@ static int run_put(const struct request *request)
 	return err;
 }
 
-/* The one entry that --tensor names, or all of them: a view of `message`, not to be released. */
-static int select_tensors(const struct request *request, const struct shmbuf_message *message,
-			  struct shmbuf_message *out)
-{
-	*out = *message;
-	if (!request->tensor)
-		return 0;
-	out->count = 1;
-	for (size_t i = 0; i < message->count; i++, out->entries++)
-		if (!strcmp(out->entries->name, request->tensor))
-			return 0;
-	return refuse("'%s' has no tensor '%s'", request->operands[0], request->tensor);
-}
-
 static int run_get(const struct request *request)
 {
-	struct shmbuf_open_options options = { .load.encoded = true, .verify = true };
-	struct shmbuf_message message, selected;
+	char path[SHMBUF_MAX_STORE_PATH];
 
 	if (!request->output)
 		return misuse("get needs -o FILE, or -o - for standard output");
 	catch_stop_signals();
-	if (check(shmbuf_store_open(request->operands[0], &options, &message)))
+	if (check(shmbuf_store_path(request->operands[0], path)))
 		return -1;
-
-	int err = select_tensors(request, &message, &selected);
-
-	if (!err)
-		err = save_message(request, &selected);
-	shmbuf_message_release(&message);
-	return err;
+	return convert_file(request, path, request->output, NULL);
 }
 
 static int run_rm(const struct request *request)
@@ -96,8 +76,9 @@ const struct command put_command = {
 	.description =
 		"Makes or replaces the entry NAME in one step. It stays until 'shmbuf rm', and any "
 		"number of processes can map it with one copy in memory. Those who opened the old "
-		"entry keep it. '-' is standard input.",
-	.examples = "shmbuf put weights model.safetensors --dtype bfloat16 --node interleave",
+		"entry keep it. FILE may be a model's folder, or '-' for standard input.",
+	.examples = "shmbuf put weights model.safetensors --dtype bfloat16 --node interleave\n"
+		    "shmbuf put org/model path/to/model/",
 	.fewest_operands = 2,
 	.most_operands = 2,
 	.first_operand = OPERAND_ENTRY,
@@ -108,6 +89,7 @@ const struct command put_command = {
 		{ OPTION_FORCE, "accept a NAME that is also that of a tensor file here" },
 		{ OPTION_NODE, "place it on a NUMA node: a number, interleave, or cuda:N for the "
 			       "one nearest that GPU" },
+		{ OPTION_TENSOR, "only this tensor; may be repeated" },
 		{ OPTION_VERBOSE, "report what was done, also when not on a terminal" },
 	},
 	.run = run_put,
@@ -126,7 +108,8 @@ const struct command get_command = {
 	.first_operand = OPERAND_ENTRY,
 	.options = {
 		{ OPTION_OUTPUT, "write to FILE, or with '-' to standard output" },
-		{ OPTION_TENSOR, "write only this tensor" },
+		{ OPTION_TENSOR, "only this tensor; may be repeated" },
+		{ OPTION_SHARD_SIZE, "write a folder of shards of at most this size, such as 5GB" },
 		{ OPTION_CODEC, "encode with this" },
 		{ OPTION_DTYPE, "cast to this first" },
 		{ OPTION_FORMAT, "write shmbuf, safetensors, npy or nd4j, whatever FILE is called" },

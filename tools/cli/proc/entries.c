@@ -14,9 +14,14 @@ static json_t *describe_entry(const char *path, uint64_t inode, uint64_t size,
 	int length = (int)(strlen(path) - strlen(SUFFIX));
 	const char *slash = memrchr(path, '/', length);
 	int folder = slash ? (int)(slash - path) : -1;
+	char *name = format_text("%.*s", length - folder - 1, path + folder + 1);
 	json_t *row = json_object();
 
-	put(row, "name", json_format("%.*s", length - folder - 1, path + folder + 1));
+	for (char *at = name; *at; at++)
+		if (*at == SHMBUF_STORE_SLASH)
+			*at = '/';
+	put(row, "name", json_text(name));
+	free(name);
 	put(row, "directory", json_format("%.*s", MAX(folder, 0), path));
 	put(row, "inode", json_amount(inode));
 	put(row, "size", json_amount(size));

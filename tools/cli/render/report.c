@@ -152,6 +152,7 @@ static const struct {
 	    { "CODEC", "codec" },
 	    { "SIZE", "bytes", CELL_BYTES },
 	    { "RATIO", "ratio", CELL_FIGURE },
+	    { "TIED TO", "tied_to" },
 	    { "HELD BY", "holders", CELL_PROCESSES },
 	    { "STATE", "state" },
 	    { "FOR", "seconds", CELL_SECONDS },

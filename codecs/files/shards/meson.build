@@ -1,0 +1,1 @@
+lib_sources += files('folder.c', 'index.c', 'read.c', 'write.c')
