@@ -2,6 +2,7 @@
 #include "codecs/files/load.h"
 #include "codecs/files/writer.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
 
@@ -25,7 +26,7 @@ static int next_part(struct shmbuf_reader *reader, size_t index, struct held *al
 		     struct shmbuf_tensor *part)
 {
 	struct held *held = all ? &all[reader->ties[index]] : NULL;
-	bool tie = is_tie(reader->ties, index);
+	bool tie = is_tied(reader->ties, index);
 
 	if (!held || (!tie && held->uses == 1))
 		return reader_next(reader, part);

@@ -47,7 +47,7 @@ static void open_arena(struct loader *loader, struct cast_rule rule)
 		uint64_t size = shmbuf_tensor_count(tensor) *
 				shmbuf_dtype_size(cast_rule_apply(rule, tensor->dtype));
 
-		total += suits_arena(size) && !is_tie(loader->reader->ties, i) ? round_up(size, getpagesize()) : 0;
+		total += suits_arena(size) && !is_tied(loader->reader->ties, i) ? round_up(size, getpagesize()) : 0;
 	}
 	if (total >= 2 * HUGE_PAGE && !loader->host_pool && !loader->reader->input.mapping.buffer)
 		bytes_arena_open(&loader->arena, total);
@@ -348,7 +348,7 @@ static int load_tensors(struct shmbuf_reader *reader, const struct shmbuf_load_o
 	for (size_t i = 0; i < reader->table.count && !err; i++) {
 		struct shmbuf_tensor *entry = &reader->table.entries[i].tensor;
 
-		if (is_tie(reader->ties, i))
+		if (is_tied(reader->ties, i))
 			shmbuf_tensor_share(entry, &reader->table.entries[reader->ties[i]].tensor);
 		else
 			err = load_next(&loader, cast_rule_apply(rule, entry->dtype), entry);
@@ -494,7 +494,7 @@ int shmbuf_reader_describe(struct shmbuf_reader *reader, struct shmbuf_file_info
 			return err;
 	}
 	for (size_t i = 0; i < reader->table.count; i++) {
-		if (!is_tie(reader->ties, i))
+		if (!is_tied(reader->ties, i))
 			continue;
 		stored[i] = stored[reader->ties[i]];
 		stored[i].stored_size = 0;

@@ -239,9 +239,9 @@ static int skip_extent(struct shmbuf_reader *reader)
 static int begin_extent(struct shmbuf_reader *reader)
 {
 	for (;;) {
-		while (reader->index < reader->table.count && is_tie(reader->ties, reader->index))
+		while (reader->index < reader->table.count && is_tied(reader->ties, reader->index))
 			reader->index++;
-		while (reader->row < reader->row_count && is_tie(reader->row_ties, reader->row))
+		while (reader->row < reader->row_count && is_tied(reader->row_ties, reader->row))
 			reader->row++;
 		if (reader->row == reader->row_count)
 			return end_message(reader);

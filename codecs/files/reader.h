@@ -50,7 +50,7 @@ struct shmbuf_reader {
 	struct selection selection;
 	struct shmbuf_message table; /* the selected tensors */
 	size_t table_capacity;
-	uint32_t *ties;	 /* for each, the first that has its memory; NULL if none is tied */
+	uint32_t *ties;	 /* of the table, as message_find_ties() gives them */
 	bool has_floats; /* among the tensors that were left out */
 	uint64_t start;	 /* of this message in the input */
 

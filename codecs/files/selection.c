@@ -89,13 +89,15 @@ static int keep_marked(struct shmbuf_reader *reader, struct use *uses)
 	int err = ties ? reader_reserve(reader, count) : fail_alloc();
 
 	table->count = 0;
+	if (count < reader->row_count && !message_is_flat(table))
+		table->structure = NULL;
 	if (err)
 		return err;
 	reader->ties = NULL;
 	reader->table_rows = ties + count;
 	for (size_t row = 0; row < reader->row_count; row++) {
 		struct use *data = &uses[data_row(reader, row)];
-		bool tie = is_tie(reader->row_ties, row);
+		bool tie = is_tied(reader->row_ties, row);
 
 		if (tie ? !uses[row].selected || data->first == row : data->first == NONE)
 			continue;

@@ -11,6 +11,7 @@
 #include <shmbuf/view.h>
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 static const struct shmbuf_entry *current_entry(const struct shmbuf_writer *writer)
@@ -40,7 +41,7 @@ static int end_message(struct shmbuf_writer *writer)
 /* Go on to the table's tensor `index`, or past the last one end the message. */
 static int begin_tensor(struct shmbuf_writer *writer, size_t index)
 {
-	while (index < writer->table->count && is_tie(writer->ties, index))
+	while (index < writer->table->count && is_tied(writer->ties, index))
 		index++;
 	writer->index = index;
 	if (index == writer->table->count)
@@ -66,6 +67,11 @@ static int check_format_holds(const struct shmbuf_writer *writer,
 		return fail(EINVAL,
 			    "there are %zu tensors, but %s holds one; use .safetensors or .shmbuf",
 			    table->count, format->title);
+	if (!message_is_flat(table) && !format->holds_several)
+		return fail(EINVAL,
+			    "it is a tree, but %s holds neither nesting nor other values; use "
+			    ".safetensors or .shmbuf, or take the tensor by its name",
+			    format->title);
 	return 0;
 }
 
@@ -87,7 +93,7 @@ int writer_begin(struct shmbuf_writer *writer, const struct shmbuf_message *tabl
 	for (size_t i = 0; i < table->count; i++) {
 		const struct shmbuf_tensor *tensor = &table->entries[i].tensor;
 
-		if (!is_tie(writer->ties, i))
+		if (!is_tied(writer->ties, i))
 			writer->total += shmbuf_tensor_count(tensor) * shmbuf_dtype_size(tensor->dtype);
 	}
 	return begin_tensor(writer, 0);
@@ -291,12 +297,15 @@ static int finish_call(struct shmbuf_writer *writer, int err)
 
 int shmbuf_writer_write(struct shmbuf_writer *writer, const struct shmbuf_message *message)
 {
+	uint32_t *ties = NULL;
 	int err = check_between_messages(writer);
 
 	if (!err)
 		err = shmbuf_message_check(message);
 	if (!err)
-		err = writer_begin(writer, message, NULL);
+		err = message_find_ties(message, &ties);
+	if (!err)
+		err = writer_begin(writer, message, ties);
 	while (!err && writer->table) {
 		const struct shmbuf_entry *entry = current_entry(writer);
 
@@ -304,7 +313,19 @@ int shmbuf_writer_write(struct shmbuf_writer *writer, const struct shmbuf_messag
 		if (err == -EBADMSG || err == -EINVAL)
 			error_prefix("tensor '%.256s'", entry->name);
 	}
+	free(ties);
 	return finish_call(writer, err);
+}
+
+int shmbuf_file_find_ties(const struct shmbuf_message *message, size_t *out)
+{
+	uint32_t *ties;
+	int err = message_find_ties(message, &ties);
+
+	for (size_t i = 0; i < message->count && !err; i++)
+		out[i] = ties ? ties[i] : i;
+	free(ties);
+	return err;
 }
 
 static int copy_table(struct shmbuf_message *to, const struct shmbuf_message *from)
@@ -322,6 +343,8 @@ static int copy_table(struct shmbuf_message *to, const struct shmbuf_message *fr
 			return fail_within(err, "tensor '%.256s'", entry->name);
 		err = shmbuf_message_add(to, entry->name, &described);
 	}
+	if (!err)
+		err = shmbuf_message_set_structure(to, from->structure);
 	return err ? err : shmbuf_message_set_meta(to, from->meta, from->meta_size);
 }
 

@@ -65,6 +65,12 @@ struct shmbuf_load_options {
 SHMBUF_API int shmbuf_file_cast_dtypes(const struct shmbuf_message *table, enum shmbuf_dtype dtype,
 				       enum shmbuf_dtype *out);
 
+/**
+ * For each tensor of `message`, the first one that is the same view, which a frame stores for both.
+ * @param out  Has room for `message->count`.
+ */
+SHMBUF_API int shmbuf_file_find_ties(const struct shmbuf_message *message, size_t *out);
+
 /** Called now and then on the calling thread, with bytes of decoded input. */
 typedef void shmbuf_progress(void *context, uint64_t done, uint64_t total);
 
@@ -98,7 +104,8 @@ SHMBUF_API int shmbuf_file_load(const char *path, const struct shmbuf_load_optio
 /**
  * Write tensors with any strides, at any alignment and on any device, in bounded memory. The file
  * appears whole or not at all, also if the process is killed, and is synced before it replaces
- * another. .npy and ND4J's files hold one tensor alone, without its name or the meta.
+ * another. .npy and ND4J's files hold one tensor alone, without its name or the meta, and
+ * refuse a tree. A frame stores a tie once; safetensors has its values under each name.
  */
 SHMBUF_API int shmbuf_file_save(const char *path, const struct shmbuf_message *message,
 				const struct shmbuf_save_options *options);
@@ -143,7 +150,8 @@ SHMBUF_API int shmbuf_writer_write(struct shmbuf_writer *writer,
 
 /**
  * Begin a message whose elements come later, through shmbuf_writer_append(). Only the names,
- * dtypes, shapes and meta of `table` count, and they are copied. Its tensors need no data.
+ * dtypes, shapes, meta and structure of `table` count, and they are copied. Its tensors need no
+ * data, and none is tied.
  */
 SHMBUF_API int shmbuf_writer_begin(struct shmbuf_writer *writer,
 				   const struct shmbuf_message *table);
@@ -228,7 +236,7 @@ SHMBUF_API int shmbuf_reader_open(struct shmbuf_file_end from, double timeout,
 
 /**
  * Have each later message hold only these tensors, in the order of the file. The others are not
- * read, checked or decoded. A message that lacks one of them is -ENOKEY.
+ * read, checked or decoded, and a part of a tree is flat. A message that lacks one is -ENOKEY.
  * @param names  Ends with NULL, and its strings must outlive their use. NULL selects all again.
  */
 SHMBUF_API int shmbuf_reader_select(struct shmbuf_reader *reader, const char *const *names);
@@ -249,6 +257,7 @@ SHMBUF_API int shmbuf_reader_read(struct shmbuf_reader *reader,
 /**
  * Load one tensor of the current message, or of the next if none is under way, and pass over those
  * before it. So a file of any size can be read a tensor at a time, in the order of its table.
+ * A tie lies where its first name does.
  * @param options  Its `dtype` must be unset.
  * @return As shmbuf_reader_read(), or -ENOENT if the rest of the message has no such tensor.
  */

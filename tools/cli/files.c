@@ -93,8 +93,9 @@ int check_unchanged(const char *path, const struct stat *before)
 
 /* A result has its tensors in the order of its input. */
 static bool have_same_values(const char *input, const char *output,
-			     const struct shmbuf_message *table)
+			     const struct shmbuf_file_info *out)
 {
+	const struct shmbuf_message *table = &out->table;
 	struct shmbuf_load_options options = { .encoded = true };
 	struct shmbuf_reader *a = NULL, *b = NULL;
 	bool same = !shmbuf_reader_open((struct shmbuf_file_end){ input }, SHMBUF_FOREVER, &a) &&
@@ -103,6 +104,8 @@ static bool have_same_values(const char *input, const char *output,
 	for (size_t i = 0; i < table->count && same; i++) {
 		struct shmbuf_tensor x = { 0 }, y = { 0 };
 
+		if (out->stored[i].tied_to)
+			continue;
 		same = !shmbuf_reader_read_tensor(a, table->entries[i].name, &options, &x) &&
 		       !shmbuf_reader_read_tensor(b, table->entries[i].name, &options, &y);
 
@@ -146,7 +149,7 @@ static char *find_difference(const struct request *request, const char *input,
 	json_decref(positions);
 	if (found || !same_format || (converted && (request->dtype || request->codec)))
 		return found;
-	return have_same_values(input, output, &out->table) ? NULL : format_text("other values");
+	return have_same_values(input, output, out) ? NULL : format_text("other values");
 }
 
 int check_replacement(const struct request *request, const char *input, const char *output)

@@ -15,12 +15,6 @@
 #define FRAME_MAGIC "\x89SHMBUF\n"
 #define NPY_MAGIC "\x93NUMPY"
 
-/* `ties` has, for each tensor, the first one with its memory. It is NULL if there is no tie. */
-static inline bool is_tie(const uint32_t *ties, size_t index)
-{
-	return ties && ties[index] != index;
-}
-
 struct extent;
 
 struct format {

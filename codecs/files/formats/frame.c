@@ -2,12 +2,14 @@
 #include "codecs/files/reader.h"
 #include "codecs/files/writer.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define VERSION 1
+/* Version 2 adds ties and the structure to the table. A message with neither is version 1. */
+#define NEWEST_VERSION 2
 #define PAYLOAD_ALIGNMENT 256
 #define PIECE_LOSSY 1
 
@@ -78,10 +80,14 @@ static int read_header(struct shmbuf_reader *reader, struct frame_header *header
 		return err;
 	if (header->checksum != header_checksum(header))
 		return damaged("its header");
-	if (header->version != VERSION)
+	if (!header->version || header->version > NEWEST_VERSION)
 		return too_new("format version", header->version);
-	if (header->tensor_count > SHMBUF_MAX_TENSORS || header->meta_size > SHMBUF_MAX_META ||
-	    header->table_size > header->tensor_count * LARGEST_ROW)
+
+	uint64_t count = header->tensor_count;
+	uint64_t added = header->version > 1 ? count * sizeof(uint32_t) + SHMBUF_MAX_STRUCTURE : 0;
+
+	if (count > SHMBUF_MAX_TENSORS || header->meta_size > SHMBUF_MAX_META ||
+	    header->table_size > count * LARGEST_ROW + added)
 		return fail(EBADMSG, "its header gives sizes that are past the limits");
 	return 0;
 }
@@ -117,6 +123,38 @@ static int parse_row(struct shmbuf_reader *reader, const char **at, const char *
 	return reader_add(reader, name, row.dtype, row.rank, shape);
 }
 
+/* What version 2 has after the rows: a tie for each, and then the structure. */
+static int parse_ties(struct shmbuf_reader *reader, const char *at, const char *end)
+{
+	struct shmbuf_message *table = &reader->table;
+	size_t size = end - at, ties_size = table->count * sizeof(uint32_t);
+
+	if (size < ties_size || memchr(at + ties_size, '\0', size - ties_size))
+		return malformed_table();
+
+	char *kept = message_reserve(table, size + 1);
+	uint32_t *ties = (uint32_t *)kept;
+
+	if (!kept)
+		return fail_alloc();
+	*(char *)mempcpy(kept, at, size) = '\0';
+	table->structure = size > ties_size ? kept + ties_size : NULL;
+	for (size_t i = 0; i < table->count; i++) {
+		if (ties[i] == i)
+			continue;
+		if (ties[i] > i || is_tied(ties, ties[i]))
+			return malformed_table();
+
+		const struct shmbuf_tensor *first = &table->entries[ties[i]].tensor;
+		const struct shmbuf_tensor *tensor = &table->entries[i].tensor;
+
+		if (tensor->dtype != first->dtype || !tensor_same_shape(tensor, first))
+			return malformed_table();
+		reader->ties = ties;
+	}
+	return 0;
+}
+
 /* `text` is the table, the meta and their checksum. */
 static int parse_table(struct shmbuf_reader *reader, const struct frame_header *header,
 		       const char *text)
@@ -128,19 +166,23 @@ static int parse_table(struct shmbuf_reader *reader, const struct frame_header *
 	if (reader->checksum != checksum_extend(checksum, meta, header->meta_size))
 		return damaged("its table");
 
-	/* An entry is far larger than its row, so first see that the file could hold the pieces. */
+	/* An entry is far larger than its row, so first see that the file could hold so many. */
 	uint64_t count = header->tensor_count;
-	int err = input_expect(&reader->input, count * sizeof(struct piece_header));
+	int err = header->version == 1
+			  ? input_expect(&reader->input, count * sizeof(struct piece_header))
+			  : 0;
 
+	if (!err && count * sizeof(struct table_row) > header->table_size)
+		err = malformed_table();
 	if (!err)
 		err = reader_reserve(reader, count);
 	for (uint64_t i = 0; i < count && !err; i++)
 		err = parse_row(reader, &text, meta);
-	if (err)
-		return err;
-	if (text != meta)
-		return malformed_table();
-	return shmbuf_message_set_meta(&reader->table, meta, header->meta_size);
+	if (!err && header->version > 1)
+		err = parse_ties(reader, text, meta);
+	else if (!err && text != meta)
+		err = malformed_table();
+	return err ? err : shmbuf_message_set_meta(&reader->table, meta, header->meta_size);
 }
 
 static int read_table(struct shmbuf_reader *reader)
@@ -240,8 +282,12 @@ static int write_padding(struct shmbuf_writer *writer)
 
 static int write_table(struct shmbuf_writer *writer, const struct shmbuf_message *table)
 {
-	struct frame_header header = { FRAME_MAGIC, VERSION, table->count,
-				       .meta_size = table->meta_size };
+	const char *structure = table->structure ?: "";
+	size_t structure_size = strlen(structure);
+	bool extended = writer->ties || structure_size;
+	struct frame_header header = { FRAME_MAGIC, extended ? 2 : 1, table->count,
+				       extended ? table->count * sizeof(uint32_t) + structure_size : 0,
+				       table->meta_size };
 	int err;
 
 	for (size_t i = 0; i < table->count; i++)
@@ -255,6 +301,9 @@ static int write_table(struct shmbuf_writer *writer, const struct shmbuf_message
 	for (size_t i = 0; i < table->count; i++)
 		at = append_row(at, &table->entries[i],
 				written_dtype(writer, &table->entries[i].tensor));
+	for (uint32_t i = 0; extended && i < table->count; i++)
+		at = mempcpy(at, writer->ties ? &writer->ties[i] : &i, sizeof(i));
+	memcpy(at, structure, structure_size);
 	writer->checksum = header.checksum = header_checksum(&header);
 	err = output_write(&writer->output, &header, sizeof(header));
 	if (!err)

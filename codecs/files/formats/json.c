@@ -186,7 +186,7 @@ static bool skip_nested(struct json *json, int depth)
 	}
 	for (size_t i = 0; json_next(json, object ? "}" : "]", i, &good); i++)
 		good = (!object ||
-			(json_read_string(json, NULL, 0, &length) && json_accept(json, ":"))) &&
+			json_read_key(json, NULL, 0, &length)) &&
 		       skip_nested(json, depth + 1);
 	return good;
 }

@@ -20,6 +20,12 @@ bool json_accept(struct json *json, const char *token);
 /* Unescapes into `out` as much as fits, with a terminator, and gives the full length. */
 bool json_read_string(struct json *json, char *out, size_t capacity, size_t *length);
 
+/* The same for a key, with its colon. */
+static inline bool json_read_key(struct json *json, char *out, size_t capacity, size_t *length)
+{
+	return json_read_string(json, out, capacity, length) && json_accept(json, ":");
+}
+
 /* A number with no fraction or exponent, which fits. */
 bool json_read_integer(struct json *json, int64_t *out);
 

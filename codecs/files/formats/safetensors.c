@@ -1,6 +1,6 @@
 /* Safetensors: the length of a JSON header, the header, and the tensors' bytes with no gaps. */
 #include "codecs/files/formats/json.h"
-#include "codecs/files/formats/printer.h"
+#include "codecs/files/formats/metadata.h"
 #include "codecs/files/reader.h"
 #include "codecs/files/writer.h"
 #include "shmbuf/base/error.h"
@@ -14,11 +14,6 @@
 #define DATA_ALIGNMENT 64
 #define METADATA "__metadata__"
 #define SHORTEST_ROW "\"\":{\"dtype\":\"\",\"shape\":[],\"data_offsets\":[0,0]}"
-
-/* The only key of metadata that stands for a message's meta of any other form. */
-#define HEX_META "\"shmbuf.meta.hex\""
-
-static const char hex_digits[] = HEX_DIGITS;
 
 static const char *const type_names[SHMBUF_DTYPE_END] = {
 	[SHMBUF_BOOL] = "BOOL",
@@ -122,56 +117,6 @@ static int read_extent(struct shmbuf_reader *reader, struct extent *extent)
 	return 0;
 }
 
-/* If `metadata` stands for other bytes, narrow it to their digits. */
-static bool find_hex_meta(struct json *metadata)
-{
-	struct json json = *metadata;
-
-	if (!json_accept(&json, "{") || !json_accept(&json, HEX_META) || !json_accept(&json, ":") ||
-	    !json_accept(&json, "\""))
-		return false;
-
-	struct json digits = { json.at, json.at };
-
-	while (digits.end < json.end && *digits.end && strchr(hex_digits, *digits.end))
-		digits.end++;
-	json.at = digits.end;
-	if (digits.end == digits.at || (digits.end - digits.at) % 2 || !json_accept(&json, "\"") ||
-	    *digits.end != '"' || !json_accept(&json, "}"))
-		return false;
-	*metadata = digits;
-	return true;
-}
-
-/* The meta is the object's own text, so that it comes back byte for byte. */
-static int read_metadata(struct shmbuf_message *table, struct json text)
-{
-	if (json_accept(&text, "null"))
-		return 0;
-	if (*text.at != '{')
-		return fail(EBADMSG, "its " METADATA " is not a JSON object");
-	if (!find_hex_meta(&text))
-		return shmbuf_message_set_meta(table, text.at, text.end - text.at);
-
-	size_t size = (text.end - text.at) / 2;
-	char *meta = message_reserve(table, size);
-
-	if (!meta)
-		return fail_alloc();
-	for (size_t i = 0; i < size; i++)
-		meta[i] = (char)((strchr(hex_digits, text.at[2 * i]) - hex_digits) * 16 +
-				 (strchr(hex_digits, text.at[2 * i + 1]) - hex_digits));
-	table->meta = meta;
-	table->meta_size = size;
-	return 0;
-}
-
-/* A key and its colon. */
-static bool scan_key(struct json *json, char *key, size_t capacity, size_t *length)
-{
-	return json_read_string(json, key, capacity, length) && json_accept(json, ":");
-}
-
 static bool scan_offsets(struct json *json, struct row *row)
 {
 	return json_accept(json, "[") && json_read_integer(json, &row->begin) &&
@@ -197,7 +142,7 @@ static bool scan_row(struct json *json, struct row *row)
 	for (size_t i = 0, length; json_next(json, "}", i, &good); i++) {
 		char key[16];
 
-		if (!scan_key(json, key, sizeof(key), &length))
+		if (!json_read_key(json, key, sizeof(key), &length))
 			return false;
 		if (!strcmp(key, "dtype")) {
 			good = scan_field(json, '"', &row->dtype);
@@ -232,7 +177,7 @@ static int scan_header(struct shmbuf_reader *reader, struct json json, struct ro
 		struct row row = { .name = json.at };
 		char name[SHMBUF_MAX_NAME + 1];
 
-		if (!scan_key(&json, name, sizeof(name), &length) ||
+		if (!json_read_key(&json, name, sizeof(name), &length) ||
 		    strlen(name) < MIN(length, SHMBUF_MAX_NAME))
 			return malformed(&json, text);
 
@@ -369,32 +314,6 @@ static int read_table(struct shmbuf_reader *reader)
 	return err;
 }
 
-static bool is_object_of_strings(struct json json)
-{
-	bool good = *json.at == '{' && json_accept(&json, "{");
-	size_t length;
-
-	for (size_t i = 0; json_next(&json, "}", i, &good); i++)
-		good = scan_key(&json, NULL, 0, &length) &&
-		       json_read_string(&json, NULL, 0, &length);
-	return good && json_accept(&json, "") && json.at == json.end;
-}
-
-static void print_metadata(struct printer *printer, const char *meta, size_t size)
-{
-	struct json json = { meta, meta + size };
-
-	print(printer, "\"" METADATA "\":");
-	if (is_object_of_strings(json) && !find_hex_meta(&json)) {
-		print_bytes(printer, meta, size);
-		return;
-	}
-	print(printer, "{" HEX_META ":\"");
-	for (size_t i = 0; i < size; i++)
-		print_hex(printer, meta[i]);
-	print(printer, "\"}");
-}
-
 static int print_row(struct printer *printer, const struct shmbuf_entry *entry,
 		     enum shmbuf_dtype dtype, int64_t *offset)
 {
@@ -431,17 +350,19 @@ static int print_header(struct printer *printer, const struct shmbuf_writer *wri
 			const struct shmbuf_message *table)
 {
 	int64_t offset = 0;
+	bool has_metadata = table->meta_size || !message_is_flat(table);
 
-	print(printer, "{");
-	if (table->meta_size)
-		print_metadata(printer, table->meta, table->meta_size);
+	print(printer, has_metadata ? "{\"" METADATA "\":" : "{");
+
+	int err = has_metadata ? print_metadata(printer, table) : 0;
+
+	if (err)
+		return err;
 	for (size_t i = 0; i < table->count; i++) {
 		const struct shmbuf_entry *entry = &table->entries[i];
 
-		print(printer, i || table->meta_size ? "," : "");
-
-		int err = print_row(printer, entry, written_dtype(writer, &entry->tensor), &offset);
-
+		print(printer, i || has_metadata ? "," : "");
+		err = print_row(printer, entry, written_dtype(writer, &entry->tensor), &offset);
 		if (err)
 			return fail_within(err, "tensor '%.256s'", entry->name);
 	}

@@ -1,5 +1,4 @@
 /* Parses an index: a JSON object whose "weight_map" gives each tensor's file. */
-#include "codecs/files/formats/json.h"
 #include "codecs/files/shards/shards.h"
 #include "shmbuf/base/error.h"
 
@@ -49,12 +48,15 @@ static int scan_index(struct shard_index *index, const char *text, size_t size)
 	for (size_t i = 0, length; json_next(&json, "}", i, &good); i++) {
 		char key[16];
 
-		good = json_read_string(&json, key, sizeof(key), &length) && json_accept(&json, ":");
+		good = json_read_key(&json, key, sizeof(key), &length);
 
+		const char *value = json.at;
 		bool is_map = good && length == strlen(key) && !strcmp(key, "weight_map");
 
 		good = good && (is_map ? !has_map && scan_map(&json, index) : json_skip(&json));
 		has_map |= is_map;
+		if (good && !strcmp(key, "metadata"))
+			index->metadata = (struct json){ value, json.at };
 	}
 	if (!good || !json_accept(&json, "") || json.at != json.end)
 		return fail(EBADMSG, "it is malformed JSON, or no index of shards, at byte %td",

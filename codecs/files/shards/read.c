@@ -2,6 +2,7 @@
  * Reads shards as one message. Their headers make the table, and then each in turn becomes the
  * reader's input, so only one is open at a time.
  */
+#include "codecs/files/formats/metadata.h"
 #include "codecs/files/reader.h"
 #include "codecs/files/shards/shards.h"
 #include "shmbuf/base/error.h"
@@ -143,8 +144,10 @@ static void mark_needed(struct shmbuf_reader *reader)
 	}
 	for (size_t i = 0; i < state->index.shard_count; i++) {
 		state->shards[i].needed |= all;
-		/* A shard that stays unread is taken to hold weights. */
-		reader->has_floats |= !state->shards[i].needed;
+		if (state->shards[i].needed)
+			continue;
+		reader->has_floats = true; /* a shard that stays unread is taken to hold weights */
+		reader->table.structure = NULL;
 	}
 }
 
@@ -163,6 +166,8 @@ static int read_index(struct shmbuf_reader *reader)
 
 	if (!err)
 		err = index_parse(&state->index, text, size);
+	if (!err)
+		err = read_structure(&reader->table, state->index.metadata);
 	free(text);
 	return err;
 }

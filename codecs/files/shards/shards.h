@@ -6,6 +6,7 @@
 #define CODECS_FILES_SHARDS_SHARDS_H
 
 #include "codecs/files/formats/format.h"
+#include "codecs/files/formats/json.h"
 
 #include <limits.h>
 
@@ -41,6 +42,7 @@ struct shard_index {
 	const char **files; /* for each shard: relative, and with no ".." */
 	size_t shard_count;
 	char *strings;
+	struct json metadata; /* within the text that was parsed; empty if there is none */
 };
 
 /* `out` is zeroed. Release it after a failure too. */

@@ -2,12 +2,13 @@
  * Writes a message as shards and their index. Each shard in turn becomes the writer's output. No
  * file has a name until all are whole.
  */
-#include "codecs/files/formats/printer.h"
+#include "codecs/files/formats/metadata.h"
 #include "codecs/files/reader.h"
 #include "codecs/files/shards/shards.h"
 #include "codecs/files/writer.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -154,6 +155,8 @@ static int begin_shard(struct shmbuf_writer *writer, const struct shmbuf_message
 				       .meta = table->meta_size ? table->meta : DEFAULT_META,
 				       .meta_size = table->meta_size ?: strlen(DEFAULT_META) };
 
+	if (!has_index(state))
+		part.structure = table->structure;
 	if (part.count)
 		part.entries = &table->entries[shard->first];
 	if (atomic_file_open(&shard->file, writer->file.directory, file_of(state, number).text, 0666))
@@ -198,6 +201,11 @@ int shards_write_end(struct shmbuf_writer *writer)
 	printer.err = switch_output(writer, writer->file.fd);
 	print_integer(&printer, "{\n  \"metadata\": {\n    \"total_size\": ",
 		      (int64_t)state->total_size);
+	if (!message_is_flat(table)) {
+		print(&printer, ",\n    ");
+		if (print_structure(&printer, table->structure))
+			return fail_within(-EINVAL, "%s", writer->name);
+	}
 	print(&printer, "\n  },\n  \"weight_map\": {");
 	for (size_t i = 0, shard = 0; i < table->count; i++) {
 		shard += i == end_of(state, shard, table);

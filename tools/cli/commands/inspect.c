@@ -247,6 +247,8 @@ static int add_table(struct inspection *inspection, struct shmbuf_reader *reader
 	if (info->table.meta_size)
 		json_object_set_new(report, "meta",
 				    json_stringn(info->table.meta, info->table.meta_size));
+	if (info->table.structure)
+		put(report, "structure", json_text(info->table.structure));
 	shmbuf_reader_select(reader, NULL);
 
 	int64_t messages = S_ISREG(inspection->file.st_mode) ? count_messages(reader) : 1;
@@ -515,6 +517,7 @@ static const struct column fields[] = {
 	{ "huge pages", "huge", CELL_BYTES },
 	{ "pinned", "pinned", CELL_BYTES },
 	{ "meta", "meta" },
+	{ "structure", "structure" },
 	{ "blocks", "map" },
 	{ 0 },
 };

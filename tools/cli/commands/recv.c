@@ -7,7 +7,7 @@ struct receiver {
 	struct shmbuf_pool *pool;     /* with --device */
 	struct shmbuf_writer *writer; /* opened before its data comes, so a bad path loses none */
 	bool holds_one;
-	bool holds_no_meta;
+	bool holds_no_meta, has_warned;
 };
 
 /* out.npy becomes out.3.npy. */
@@ -88,14 +88,17 @@ static int prepare_output(struct receiver *receiver)
 }
 
 /* To refuse the message would lose its tensor as well. */
-static void report_meta(struct receiver *receiver, const struct shmbuf_message *message)
+static void report_meta(struct receiver *receiver, struct shmbuf_message *message)
 {
-	if (!message->meta_size || !receiver->holds_no_meta)
+	if ((!message->meta_size && !message->structure) || !receiver->holds_no_meta)
 		return;
-	complain("the format of %s holds no meta, so that is left out; .safetensors and .shmbuf "
-		 "keep it",
-		 receiver->request->output);
-	receiver->holds_no_meta = false; /* once is enough */
+	if (!receiver->has_warned)
+		complain("the format of %s holds no %s, so that is left out; .safetensors and "
+			 ".shmbuf keep it",
+			 receiver->request->output,
+			 message->structure ? "meta or structure of a tree" : "meta");
+	receiver->has_warned = true;
+	message->structure = NULL;
 }
 
 static void print_arrival(const struct shmbuf_message *message)

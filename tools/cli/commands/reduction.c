@@ -10,6 +10,7 @@ struct total {
 	LIST(struct shmbuf_tensor) terms; /* what remains to be added */
 	size_t owned;	 /* the first so many terms are our own sums; the rest are the senders' */
 	uint64_t count;	 /* of the messages that had it */
+	size_t tie;	 /* the first total that was the same memory in each of them */
 	bool *nonfinite; /* the elements in which an input was NaN or infinite; NULL if none */
 };
 
@@ -45,6 +46,8 @@ static int make_table(struct reduction *reduction, const struct shmbuf_message *
 	if (!err)
 		err = check(
 			shmbuf_message_set_meta(&reduction->table, first->meta, first->meta_size));
+	if (!err)
+		err = check(shmbuf_message_set_structure(&reduction->table, first->structure));
 	for (size_t i = 0; i < first->count && !err; i++)
 		err = add_total(reduction, &first->entries[i], dtypes[i]);
 	free(dtypes);
@@ -85,10 +88,34 @@ static int take_entry(struct reduction *reduction, struct shmbuf_entry *entry)
 	return 0;
 }
 
+/* Two results are tied if their inputs were in every message, in whatever order that had them. */
+static int note_ties(struct reduction *reduction, const struct shmbuf_message *message)
+{
+	size_t *ties = NEW_ARRAY(size_t, message->count);
+	size_t *groups = NEW_ARRAY(size_t, reduction->table.count);
+	int err = check(shmbuf_file_find_ties(message, ties));
+
+	for (size_t i = 0; i < message->count; i++)
+		groups[amount_at(reduction->positions, message->entries[i].name)] = ties[i];
+	for (size_t i = 0; i < reduction->table.count; i++) {
+		struct total *total = &reduction->totals[i];
+
+		if (!reduction->count)
+			total->tie = groups[i];
+		else if (groups[total->tie] != groups[i])
+			total->tie = i;
+	}
+	free(groups);
+	free(ties);
+	return err;
+}
+
 int reduction_take(struct reduction *reduction, struct shmbuf_message *message)
 {
 	int err = reduction->count ? 0 : make_table(reduction, message);
 
+	if (!err)
+		err = note_ties(reduction, message);
 	for (size_t i = 0; i < message->count && !err; i++)
 		err = take_entry(reduction, &message->entries[i]);
 	for (size_t i = 0; i < reduction->table.count && !err; i++)
@@ -350,17 +377,28 @@ static int write_tensor(struct reduction *reduction, struct total *total,
 
 int reduction_finish(struct reduction *reduction, struct shmbuf_writer *writer)
 {
-	int err = writer ? check(shmbuf_writer_begin(writer, &reduction->table)) : 0;
+	struct shmbuf_message *table = &reduction->table;
+	bool in_pieces = writer;
 
-	for (size_t i = 0; i < reduction->table.count && !err; i++) {
+	/* A writer finds ties by their memory, so such a result is made whole first. */
+	for (size_t i = 0; i < table->count; i++)
+		in_pieces &= reduction->totals[i].tie == i;
+
+	int err = in_pieces ? check(shmbuf_writer_begin(writer, table)) : 0;
+
+	for (size_t i = 0; i < table->count && !err; i++) {
 		struct total *total = &reduction->totals[i];
-		struct shmbuf_tensor *result = &reduction->table.entries[i].tensor;
+		struct shmbuf_tensor *result = &table->entries[i].tensor;
 
-		err = writer ? write_tensor(reduction, total, writer)
-			     : finish_range(reduction, (struct range){ total }, result);
+		if (total->tie != i)
+			shmbuf_tensor_share(result, &table->entries[total->tie].tensor);
+		else if (in_pieces)
+			err = write_tensor(reduction, total, writer);
+		else
+			err = finish_range(reduction, (struct range){ total }, result);
 		release_terms(total);
 	}
-	return err;
+	return err || in_pieces || !writer ? err : check(shmbuf_writer_write(writer, table));
 }
 
 void reduction_release(struct reduction *reduction)

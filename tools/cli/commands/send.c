@@ -131,15 +131,25 @@ static int send_private(struct sender *sender, struct shmbuf_message *message)
 
 	if (sender->request->device == SHMBUF_CPU)
 		return send_message(sender, message, sender->request->codec);
-	for (size_t i = 0; i < message->count; i++) {
-		struct shmbuf_entry *entry = &message->entries[i];
-		int err = upload_once(sender, entry);
 
-		if (err == -ENOMEM ? upload_tensor(sender, entry, own) : check(err))
-			return -1;
-		own += roundup(MAX(shmbuf_buffer_size(entry->tensor.buffer), 1), SHMBUF_ALIGNMENT);
+	size_t *ties = NEW_ARRAY(size_t, message->count);
+	int err = check(shmbuf_file_find_ties(message, ties));
+
+	for (size_t i = 0; i < message->count && !err; i++) {
+		struct shmbuf_entry *entry = &message->entries[i];
+
+		if (ties[i] != i) {
+			shmbuf_tensor_release(&entry->tensor);
+			shmbuf_tensor_share(&entry->tensor, &message->entries[ties[i]].tensor);
+			continue;
+		}
+		err = upload_once(sender, entry);
+		err = err == -ENOMEM ? upload_tensor(sender, entry, own) : check(err);
+		if (!err)
+			own += roundup(MAX(shmbuf_buffer_size(entry->tensor.buffer), 1), SHMBUF_ALIGNMENT);
 	}
-	return send_message(sender, message, NULL);
+	free(ties);
+	return err ? err : send_message(sender, message, NULL);
 }
 
 static bool pool_is_little_used(struct shmbuf_pool *pool)

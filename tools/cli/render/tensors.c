@@ -22,12 +22,18 @@ json_t *index_by_name(const struct shmbuf_message *message)
 
 struct message_size measure_message(const struct shmbuf_message *message)
 {
+	size_t *ties = NEW_ARRAY(size_t, message->count);
 	struct message_size size = { 0 };
 
+	if (shmbuf_file_find_ties(message, ties))
+		allocated(NULL);
 	for (size_t i = 0; i < message->count; i++) {
+		if (ties[i] != i)
+			continue;
 		size.stored += shmbuf_tensor_nbytes(&message->entries[i].tensor);
 		size.decoded += decoded_size(&message->entries[i].tensor);
 	}
+	free(ties);
 	return size;
 }
 
