@@ -1,4 +1,5 @@
 /* Streams a reader's messages into a writer. */
+#include "codecs/files/base.h"
 #include "codecs/files/load.h"
 #include "codecs/files/writer.h"
 #include "shmbuf/base/error.h"
@@ -44,18 +45,25 @@ static int next_part(struct shmbuf_reader *reader, size_t index, struct held *al
 static int convert_message(struct shmbuf_reader *reader, struct shmbuf_writer *writer)
 {
 	struct held *held = NULL;
-	int err = writer_begin(writer, &reader->table, reader->ties);
+	int err = reader_match_base(reader, writer->options.base);
 
+	/* A stream cannot take back what it was given. */
+	if (!err && writer->file.fd < 0)
+		err = reader_try_base(reader);
+	if (!err)
+		err = writer_begin(writer, &reader->table, reader->ties);
 	if (!err && reader->ties && !writer->ties)
 		err = hold_ties(reader, &held);
 	while (!err && writer->table) {
 		size_t index = writer->index;
+		int64_t first = writer->first + writer->gathered_count;
 		struct shmbuf_tensor part;
 
 		err = next_part(reader, index, held, &part);
 		if (err)
 			break;
-		err = reader_fail(reader, index, writer_add(writer, &part));
+		err = reader_apply_base(reader, index, first, &part);
+		err = reader_fail(reader, index, err ? err : writer_add(writer, &part));
 		shmbuf_tensor_release(&part);
 	}
 	for (size_t i = 0; held && i < reader->table.count; i++)
@@ -85,10 +93,10 @@ int shmbuf_reader_convert(struct shmbuf_reader *reader, struct shmbuf_file_end t
 		tensors += reader->table.count;
 	}
 	if (!err && stats)
-		*stats = (struct shmbuf_convert_stats){
-			writer->messages, tensors, reader_position(reader),
-			writer->earlier_size + writer->output.position
-		};
+		*stats = (struct shmbuf_convert_stats){ writer->messages, tensors,
+							reader_position(reader),
+							writer->earlier_size +
+								writer->output.position };
 	writer->aborted = err && writer->output.started;
 	shmbuf_writer_close(writer);
 	return err;

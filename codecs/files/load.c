@@ -1,7 +1,8 @@
 /* Puts a reader's parts together into tensors, or describes them. */
 #include "codecs/files/load.h"
 
-#include "codecs/codec.h"
+#include "codecs/delta/delta.h"
+#include "codecs/files/base.h"
 #include "codecs/files/run.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/memfd.h"
@@ -47,7 +48,9 @@ static void open_arena(struct loader *loader, struct cast_rule rule)
 		uint64_t size = shmbuf_tensor_count(tensor) *
 				shmbuf_dtype_size(cast_rule_apply(rule, tensor->dtype));
 
-		total += suits_arena(size) && !is_tied(loader->reader->ties, i) ? round_up(size, getpagesize()) : 0;
+		total += suits_arena(size) && !is_tied(loader->reader->ties, i)
+				 ? round_up(size, getpagesize())
+				 : 0;
 	}
 	if (total >= 2 * HUGE_PAGE && !loader->host_pool && !loader->reader->input.mapping.buffer)
 		bytes_arena_open(&loader->arena, total);
@@ -110,15 +113,16 @@ static int decode_parts(struct loader *loader, size_t index, struct shmbuf_tenso
 {
 	int err = attach(loader, out);
 
-	for (char *to = out->data; !err;) {
+	for (int64_t first = 0; !err;) {
+		char *to = (char *)out->data + first * shmbuf_dtype_size(out->dtype);
 		struct shmbuf_tensor target;
 
 		err = shmbuf_tensor_wrap(&target, to, out->dtype, part->rank, part->shape);
 		if (!err)
-			err = shmbuf_decode(&target, part, NULL, NULL);
+			err = reader_decode(loader->reader, index, first, &target, part);
 		if (err || loader->reader->index != index)
 			break;
-		to += shmbuf_tensor_nbytes(&target);
+		first += shmbuf_tensor_count(&target);
 		err = next_part(loader, part);
 		if (err)
 			return err;
@@ -167,11 +171,13 @@ static int encode_parts(struct loader *loader, struct shmbuf_tensor *out)
 	err = tensor_attach(out, loader->host_pool, SHMBUF_CPU, out->encoded_size);
 	for (char *to = out->data; !err && loader->reader->index == index;) {
 		struct shmbuf_tensor piece = { 0 };
+		int64_t first = loader->reader->first;
 
 		err = next_part(loader, &part);
 		if (err)
 			return err;
-		if (part.codec != SHMBUF_RAW || part.dtype != out->dtype)
+		err = reader_apply_base(loader->reader, index, first, &part);
+		if (!err && (part.codec != SHMBUF_RAW || part.dtype != out->dtype))
 			err = cast_in_place(&part, out->dtype, NULL);
 		if (!err)
 			err = codec_encode(&piece, &part, &loader->spec, NULL);
@@ -214,7 +220,8 @@ static int join_parts(struct loader *loader, size_t index, struct shmbuf_tensor 
 	}
 	if (!err) {
 		err = codec_join(&joined, parts, count, NULL);
-		err = reader_fail(loader->reader, index, err ? err : adopt(loader, out, &joined, false));
+		err = reader_fail(loader->reader, index,
+				  err ? err : adopt(loader, out, &joined, false));
 	}
 	shmbuf_tensor_release(&joined);
 	while (count)
@@ -252,8 +259,11 @@ static int load_tensor(struct loader *loader, struct shmbuf_tensor *out)
 		return err;
 
 	bool whole = reader->index != index;
-	bool as_stored = part.dtype == out->dtype && (fortran || shmbuf_tensor_is_contiguous(&part)) &&
-			 (part.codec == SHMBUF_RAW ? whole : loader->keep_encoded);
+	bool stays_encoded =
+		loader->keep_encoded && !(reader->row_bases && part.codec == SHMBUF_CODEC_DELTA);
+	bool as_stored = part.dtype == out->dtype &&
+			 (fortran || shmbuf_tensor_is_contiguous(&part)) &&
+			 (part.codec == SHMBUF_RAW ? whole : stays_encoded);
 
 	if (!as_stored)
 		err = decode_parts(loader, index, out, &part);
@@ -289,7 +299,8 @@ static int loader_open(struct loader *loader, struct shmbuf_reader *reader,
 				   to_gpu ? NULL : options->pool, to_gpu ? options->pool : NULL };
 	input_set_mapped(&reader->input,
 			 options->mapping == SHMBUF_MAP_ALWAYS && !loader->host_pool);
-	return shmbuf_codec_parse(options->codec, &loader->spec);
+	err = shmbuf_codec_parse(options->codec, &loader->spec);
+	return err ? err : base_check(options->base, &loader->spec);
 }
 
 /* Load the reader's current tensor to where the options want it. `out` may be its description. */
@@ -301,7 +312,7 @@ static int load_next(struct loader *loader, enum shmbuf_dtype dtype, struct shmb
 		loader->spec.codec != SHMBUF_RAW && shmbuf_codec_applies(&loader->spec, dtype);
 	bool in_parts = encodes && !loader->gpu_pool && codec_find(loader->spec.codec)->size &&
 			shmbuf_tensor_count(described) > RUN_ELEMENTS;
-	size_t index = loader->reader->index;
+	size_t index = loader->reader->index, row = loader->reader->row;
 	struct shmbuf_tensor loaded = { 0 };
 	int err = tensor_describe(&loaded, dtype, described->rank, described->shape);
 
@@ -314,6 +325,8 @@ static int load_next(struct loader *loader, enum shmbuf_dtype dtype, struct shmb
 		err = shmbuf_tensor_clone(&loaded, &on_host, loader->gpu_pool, NULL);
 		shmbuf_tensor_release(&on_host);
 	}
+	if (loader->spec.codec == SHMBUF_CODEC_DELTA)
+		to_pool.base = delta_base_for(&loaded, loader->reader->row_bases[row]);
 	if (!err && encodes && !in_parts)
 		err = reader_fail(loader->reader, index,
 				  codec_encode(out, &loaded, &loader->spec, &to_pool));
@@ -339,9 +352,11 @@ static int load_tensors(struct shmbuf_reader *reader, const struct shmbuf_load_o
 		err = reader_begin(reader, mode == LOAD_NEXT);
 	if (options->names)
 		shmbuf_reader_select(reader, NULL);
+	if (!err)
+		err = reader_match_base(reader, options->base);
 	if (err)
 		return err;
-	err = cast_rule_make(&rule, options->dtype, &reader->table, reader->has_floats);
+	err = cast_rule_make_part(&rule, options->dtype, &reader->table, reader->has_floats);
 	if (err)
 		return reader_fail(reader, SIZE_MAX, err);
 	open_arena(&loader, rule);
@@ -419,6 +434,9 @@ int shmbuf_reader_read_tensor(struct shmbuf_reader *reader, const char *name,
 
 	if (!err && reader->index >= table->count)
 		err = reader_begin(reader, reader->input.position);
+
+	if (!err)
+		err = reader_match_base(reader, options ? options->base : NULL);
 
 	size_t wanted = err ? 0 : find_data(reader, name);
 

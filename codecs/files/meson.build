@@ -3,6 +3,7 @@ lib_deps += [dependency('jansson'), dependency('libxxhash'), dependency('zlib')]
 isa_sources += files('byte_kernels.c')
 
 lib_sources += files(
+  'base.c',
   'bytes.c',
   'convert.c',
   'load.c',

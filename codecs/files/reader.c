@@ -54,7 +54,8 @@ int shmbuf_reader_open(struct shmbuf_file_end from, double timeout, struct shmbu
 		shmbuf_reader_close(reader);
 		err = find_model(from.path, model);
 		if (!err)
-			err = reader_open((struct shmbuf_file_end){ model }, model, timeout, &reader);
+			err = reader_open((struct shmbuf_file_end){ model }, model, timeout,
+					  &reader);
 		if (!err)
 			reader->is_model = true;
 	}
@@ -68,7 +69,8 @@ static void release_message(struct shmbuf_reader *reader)
 	if (reader->state && reader->format->release_reader)
 		reader->format->release_reader(reader);
 	free(reader->state);
-	reader->state = NULL;
+	free(reader->row_bases);
+	reader->state = reader->row_bases = NULL;
 	reader->table_capacity = reader->row_count = reader->row = reader->index = 0;
 	reader->row_ties = reader->ties = reader->table_rows = reader->row_shards = NULL;
 	reader->first = 0;

@@ -58,9 +58,11 @@ struct shmbuf_reader {
 	const struct shmbuf_entry *rows;
 	size_t row_count;
 	const uint32_t *row_ties;
-	uint32_t *table_rows; /* for each of `table`, the row with its data; NULL if all are there */
+	uint32_t
+		*table_rows; /* for each of `table`, the row with its data; NULL if all are there */
 	uint32_t *row_shards; /* for each row, its shard; NULL for a single file */
-	uint64_t earlier_size; /* of the files before the one that is the input */
+	const struct shmbuf_tensor **row_bases; /* NULL without a base */
+	uint64_t earlier_size;			/* of the files before the one that is the input */
 
 	size_t index;  /* of the tensor that `extent` belongs to; the table's count at the end */
 	size_t row;    /* and the row that it comes from */

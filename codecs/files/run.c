@@ -103,8 +103,8 @@ int check_cast_dtype(enum shmbuf_dtype dtype)
 	return !dtype || shmbuf_dtype_size(dtype) ? 0 : fail(EINVAL, "%d is not a dtype", dtype);
 }
 
-int cast_rule_make(struct cast_rule *out, enum shmbuf_dtype dtype,
-		   const struct shmbuf_message *table, bool has_floats)
+int cast_rule_make_part(struct cast_rule *out, enum shmbuf_dtype dtype,
+			const struct shmbuf_message *table, bool has_floats)
 {
 	*out = (struct cast_rule){ dtype, has_floats && is_float(dtype) };
 	for (size_t i = 0; i < table->count && is_float(dtype); i++)
@@ -121,6 +121,12 @@ int cast_rule_make(struct cast_rule *out, enum shmbuf_dtype dtype,
 	return 0;
 }
 
+int cast_rule_make(struct cast_rule *out, enum shmbuf_dtype dtype,
+		   const struct shmbuf_message *table)
+{
+	return cast_rule_make_part(out, dtype, table, false);
+}
+
 int shmbuf_file_cast_dtypes(const struct shmbuf_message *table, enum shmbuf_dtype dtype,
 			    enum shmbuf_dtype *out)
 {
@@ -128,7 +134,7 @@ int shmbuf_file_cast_dtypes(const struct shmbuf_message *table, enum shmbuf_dtyp
 	int err = check_cast_dtype(dtype);
 
 	if (!err)
-		err = cast_rule_make(&rule, dtype, table, false);
+		err = cast_rule_make(&rule, dtype, table);
 	for (size_t i = 0; i < table->count && !err; i++)
 		out[i] = cast_rule_apply(rule, table->entries[i].tensor.dtype);
 	return err;

@@ -50,9 +50,13 @@ struct cast_rule {
 
 int check_cast_dtype(enum shmbuf_dtype dtype);
 
-/* Fails for a cast that there is not. `has_floats` is about tensors that `table` leaves out. */
+/* Fails if a tensor would need a cast that there is not. */
 int cast_rule_make(struct cast_rule *out, enum shmbuf_dtype dtype,
-		   const struct shmbuf_message *table, bool has_floats);
+		   const struct shmbuf_message *table);
+
+/* The same for a part of a message. `has_floats` is about the tensors that were left out. */
+int cast_rule_make_part(struct cast_rule *out, enum shmbuf_dtype dtype,
+			const struct shmbuf_message *table, bool has_floats);
 enum shmbuf_dtype cast_rule_apply(struct cast_rule rule, enum shmbuf_dtype dtype);
 
 /* For long work: runs the interrupt check as often as a wait would. */

@@ -1,5 +1,5 @@
 /* Opening and closing a writer, and the calls that save with one. */
-#include "codecs/files/reader.h"
+#include "codecs/files/base.h"
 #include "codecs/files/shards/shards.h"
 #include "codecs/files/writer.h"
 #include "shmbuf/base/error.h"
@@ -20,8 +20,8 @@ static bool writes_shards(const struct shmbuf_writer *writer, const char *path)
 	bool from_model = writer->source && writer->source->is_model && !writer->options.format;
 
 	return names_index(path) || names_folder(path) ||
-	       ((writer->options.shard_size || from_model) &&
-		shmbuf_format_of_path(path, &(enum shmbuf_format){ 0 }) && access(path, F_OK));
+	       ((writer->options.shard_size || from_model) && !format_of_extension(path) &&
+		access(path, F_OK));
 }
 
 static int apply_options(struct shmbuf_writer *writer, const char *path)
@@ -43,10 +43,15 @@ static int apply_options(struct shmbuf_writer *writer, const char *path)
 		err = shmbuf_format_of_path(path, &id);
 	if (!err)
 		err = shmbuf_codec_parse(writer->options.codec, &writer->spec);
+	if (!err)
+		err = base_check(writer->options.base, &writer->spec);
 	if (err)
 		return err;
+	if (writer->options.base && !writer->source && writer->spec.codec != SHMBUF_CODEC_DELTA)
+		return fail(EINVAL, "%s: a base is for the codec delta", writer->name);
 
-	const struct format *format = shards ? &shards_format : format_find(id ? id : SHMBUF_FORMAT_FRAME);
+	const struct format *format =
+		shards ? &shards_format : format_find(id ? id : SHMBUF_FORMAT_FRAME);
 	uint8_t codec = writer->spec.codec;
 
 	if (!format)
@@ -229,6 +234,7 @@ void shmbuf_writer_close(struct shmbuf_writer *writer)
 		close_stream(writer);
 	if (writer->state)
 		writer->format->release_writer(writer);
+	free(writer->bases);
 	bytes_release(&writer->gathered);
 	shmbuf_message_release(&writer->own_table);
 	atomic_file_close(&writer->file);

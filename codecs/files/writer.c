@@ -2,7 +2,7 @@
 #include "codecs/files/writer.h"
 
 #include "codecs/codec.h"
-#include "codecs/files/reader.h"
+#include "codecs/files/base.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/memory/buffer.h"
@@ -82,8 +82,10 @@ int writer_begin(struct shmbuf_writer *writer, const struct shmbuf_message *tabl
 
 	writer->ties = writer->format == &frame_format ? ties : NULL;
 	if (!err)
-		err = cast_rule_make(&writer->cast, writer->options.dtype, table,
- writer->source && writer->source->has_floats);
+		err = cast_rule_make_part(&writer->cast, writer->options.dtype, table,
+					  writer->source && writer->source->has_floats);
+	if (!err && writer->spec.codec == SHMBUF_CODEC_DELTA)
+		err = base_match(writer->options.base, table, &writer->bases);
 	if (!err)
 		err = writer->format->write_table(writer, table);
 	if (err)
@@ -94,7 +96,8 @@ int writer_begin(struct shmbuf_writer *writer, const struct shmbuf_message *tabl
 		const struct shmbuf_tensor *tensor = &table->entries[i].tensor;
 
 		if (!is_tied(writer->ties, i))
-			writer->total += shmbuf_tensor_count(tensor) * shmbuf_dtype_size(tensor->dtype);
+			writer->total +=
+				shmbuf_tensor_count(tensor) * shmbuf_dtype_size(tensor->dtype);
 	}
 	return begin_tensor(writer, 0);
 }
@@ -127,6 +130,24 @@ static int emit(struct shmbuf_writer *writer, const struct shmbuf_tensor *run)
 	return check_interrupt_when_due(&writer->interrupt_due_ns);
 }
 
+static int encode_run(const struct shmbuf_writer *writer, struct shmbuf_tensor *out,
+		      const struct shmbuf_tensor *run)
+{
+	struct shmbuf_tensor base;
+
+	if (writer->tensor_spec.codec != SHMBUF_CODEC_DELTA)
+		return codec_encode(out, run, &writer->tensor_spec, NULL);
+
+	int err = base_extract(&base, writer->bases[writer->index], &current_entry(writer)->tensor,
+			       writer->dtype, writer->first, run->shape[0], writer->options.stream);
+
+	if (!err)
+		err = codec_encode(out, run, &writer->tensor_spec,
+				   &(struct shmbuf_encode_options){ .base = &base });
+	shmbuf_tensor_release(&base);
+	return err;
+}
+
 static int emit_runs(struct shmbuf_writer *writer, const struct shmbuf_tensor *part)
 {
 	int64_t count = shmbuf_tensor_count(part), first = 0;
@@ -139,7 +160,7 @@ static int emit_runs(struct shmbuf_writer *writer, const struct shmbuf_tensor *p
 		err = run_extract(&run, part, first, MIN(RUN_ELEMENTS, count - first),
 				  writer->dtype, writer->options.stream);
 		if (!err && encode)
-			err = codec_encode(&encoded, &run, &writer->tensor_spec, NULL);
+			err = encode_run(writer, &encoded, &run);
 		if (!err)
 			err = emit(writer, encode ? &encoded : &run);
 		shmbuf_tensor_release(&encoded);
@@ -179,7 +200,7 @@ static int move_to_host(struct shmbuf_tensor *part, shmbuf_stream stream)
 /* An empty tensor has no run that would show a malformed payload. */
 static bool decodes_in_runs(const struct shmbuf_tensor *part)
 {
-	const struct codec *codec = codec_find(part->codec);
+	const struct codec *codec = codec_of(part);
 
 	return codec && shmbuf_tensor_count(part) && (codec->read_tile || codec->read_values);
 }

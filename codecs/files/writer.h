@@ -28,6 +28,7 @@ struct shmbuf_writer {
 	const struct shmbuf_message *table; /* NULL between messages */
 	struct shmbuf_message own_table;    /* shmbuf_writer_begin()'s copy */
 	const uint32_t *ties;		    /* NULL if the format has each tensor written in full */
+	const struct shmbuf_tensor **bases; /* for the codec delta */
 	struct cast_rule cast;
 	uint64_t start; /* in the output */
 	uint64_t done, total;
@@ -43,7 +44,8 @@ struct shmbuf_writer {
 	int64_t gathered_count;
 
 	/* The format's. */
-	bool reversed; /* the axes of a tensor, which comes as one part, are written last to first */
+	bool reversed; /* the axes of a tensor, which comes as one part, are written last to first
+			*/
 	uint64_t checksum;
 	void *state;
 };

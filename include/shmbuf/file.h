@@ -54,7 +54,12 @@ struct shmbuf_load_options {
 	 */
 	const char *codec;
 	const char *const *names; /* as for shmbuf_reader_select(), during this call */
-	uint64_t reserved[2];
+	/*
+	 * Deltas are decoded against the tensors of their names here, also with `encoded`, and the
+	 * codec "delta" encodes against them. It is not changed. A wrong one is -EINVAL.
+	 */
+	const struct shmbuf_message *base;
+	uint64_t reserved[1];
 };
 
 /**
@@ -90,7 +95,12 @@ struct shmbuf_save_options {
 	 * 0, a folder or an index.json gets the shards of a conversion's input, or else 5 GB ones.
 	 */
 	uint64_t shard_size;
-	uint64_t reserved[3];
+	/*
+	 * For the codec "delta", as in shmbuf_message_encode_delta(), and for the deltas of a
+	 * conversion's input. It must outlive a writer.
+	 */
+	const struct shmbuf_message *base;
+	uint64_t reserved[2];
 };
 
 /**

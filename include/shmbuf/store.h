@@ -3,7 +3,8 @@
  * copy in memory. An entry is a frame in a directory that belongs to this user.
  *
  * A name is text of up to SHMBUF_MAX_STORE_NAME bytes, such as "org/model". No part of it between
- * slashes is "", "." or "..". A missing entry is -ENOENT. A directory that others own or can write to is -EPERM.
+ * slashes is "", "." or "..". A missing entry is -ENOENT. A directory that others own or can write
+ * to is -EPERM.
  */
 #ifndef SHMBUF_STORE_H
 #define SHMBUF_STORE_H

@@ -122,7 +122,8 @@ int entry_file_of(struct entry_file *out, const char *name)
 		return fail(E2BIG, "an entry's name is past the limit of %d bytes",
 			    SHMBUF_MAX_STORE_NAME);
 	if (strchr(name, SHMBUF_STORE_SLASH))
-		return fail(EINVAL, "an entry's name cannot have the byte 0x%x", SHMBUF_STORE_SLASH);
+		return fail(EINVAL, "text with the byte 0x%x cannot name an entry",
+			    SHMBUF_STORE_SLASH);
 	for (const char *part = name, *end = NULL; !end || *end; part = end + 1) {
 		end = strchrnul(part, '/');
 		if (!strncmp(part, "..", end - part))

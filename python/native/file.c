@@ -103,15 +103,11 @@ static int open_source(struct source *source, double timeout)
 	int err;
 
 	PY_UNLOCKED(err = shmbuf_reader_open(source->end, timeout, &source->reader));
-	if (err)
-		return err;
-	/* An array says its strides, so it can lie as numpy.load() would leave it. */
-	source->reader->keep_order = true;
-	if (source->buffered) {
+	if (!err && source->buffered) {
 		source->reader->input.next = PyBytes_AsString(source->read_ahead);
 		source->reader->input.available = PyBytes_Size(source->read_ahead);
 	}
-	return 0;
+	return err;
 }
 
 /* Leave the file object after the bytes that were read. Returns `err`, unless that fails. */
@@ -185,7 +181,8 @@ static int input_names(struct py_call *call, PyObject *object, const char *const
 	if (!object)
 		return 0;
 
-	PyObject *list = PyUnicode_Check(object) ? Py_BuildValue("[O]", object) : PySequence_List(object);
+	PyObject *list =
+		PyUnicode_Check(object) ? Py_BuildValue("[O]", object) : PySequence_List(object);
 
 	if (py_hold(call, list))
 		return PY_RAISED;
@@ -200,6 +197,19 @@ static int input_names(struct py_call *call, PyObject *object, const char *const
 			return PY_RAISED;
 	names[count] = NULL;
 	*out = names;
+	return 0;
+}
+
+static int input_base(struct py_call *call, PyObject *object, const struct shmbuf_message **out)
+{
+	if (!object)
+		return 0;
+
+	struct py_outgoing *base = py_scratch(call, sizeof(*base));
+
+	if (!base || py_input_message(call, object, NULL, base))
+		return PY_RAISED;
+	*out = &base->message;
 	return 0;
 }
 
@@ -220,7 +230,8 @@ static int parse_shard_size(PyObject *object, struct shmbuf_save_options *out)
 
 static PyObject *save(PY_UNUSED, PY_PARAMETERS)
 {
-	PY_SIGNATURE("save", 2, 3, file, tensors, codec, meta, dtype, format, shard_size, stream, timeout);
+	PY_SIGNATURE("save", 2, 3, file, tensors, codec, base, meta, dtype, format, shard_size,
+		     stream, timeout);
 	struct shmbuf_save_options options = { 0 };
 	double timeout = SHMBUF_FOREVER;
 	struct py_outgoing outgoing;
@@ -233,7 +244,8 @@ static PyObject *save(PY_UNUSED, PY_PARAMETERS)
 	    parse_shard_size(arg.shard_size, &options) || py_to_timeout(arg.timeout, &timeout))
 		return NULL;
 	if (py_begin(&call, arg.stream) || input_target(&call, arg.file, &to, &options) ||
-	    py_input_message(&call, arg.tensors, arg.meta, &outgoing))
+	    py_input_message(&call, arg.tensors, arg.meta, &outgoing) ||
+	    input_base(&call, arg.base, &options.base))
 		return py_abort(&call);
 	if (arg.meta && outgoing.message.meta_size && check_holds_meta(to, options.format))
 		return py_abort(&call);
@@ -258,7 +270,7 @@ static int parse_loading(PyObject *dtype, PyObject *decode, PyObject *device, Py
 
 static PyObject *load(PY_UNUSED, PY_PARAMETERS)
 {
-	PY_SIGNATURE("load", 1, 1, file, names, mmap, timeout, dtype, decode, device, pool);
+	PY_SIGNATURE("load", 1, 1, file, names, base, mmap, timeout, dtype, decode, device, pool);
 	struct shmbuf_load_options options = { 0 };
 	struct shmbuf_message message = { 0 };
 	double timeout = SHMBUF_FOREVER;
@@ -271,14 +283,18 @@ static PyObject *load(PY_UNUSED, PY_PARAMETERS)
 	    py_to_bool(arg.mmap, &map) || py_to_timeout(arg.timeout, &timeout))
 		return NULL;
 	options.mapping = map ? SHMBUF_MAP_ALWAYS : SHMBUF_MAP_NEVER;
-	if (py_begin(&call, NULL) || input_names(&call, arg.names, &options.names) || input_source(&call, arg.file, &source))
+	if (py_begin(&call, NULL) || input_names(&call, arg.names, &options.names) ||
+	    input_base(&call, arg.base, &options.base) || input_source(&call, arg.file, &source))
 		return py_abort(&call);
 
 	int err = open_source(&source, timeout);
 
-	if (!err)
+	if (!err) {
+		/* An array has strides, so it can lie as numpy.load() would leave it. */
+		source.reader->keep_order = !options.dtype && !options.pool;
 		PY_UNLOCKED(err = load_message(source.reader, &options,
 					       source.end.path ? LOAD_FILE : LOAD_NEXT, &message));
+	}
 	err = close_source(&source, arg.file, err);
 	if (err)
 		shmbuf_message_release(&message);
@@ -287,7 +303,8 @@ static PyObject *load(PY_UNUSED, PY_PARAMETERS)
 
 static PyObject *convert(PY_UNUSED, PY_PARAMETERS)
 {
-	PY_SIGNATURE("convert", 2, 3, source, target, codec, names, dtype, format, shard_size, timeout);
+	PY_SIGNATURE("convert", 2, 3, source, target, codec, names, base, dtype, format, shard_size,
+		     timeout);
 	struct shmbuf_save_options options = { 0 };
 	struct shmbuf_convert_stats stats = { 0 };
 	double timeout = SHMBUF_FOREVER;
@@ -300,7 +317,9 @@ static PyObject *convert(PY_UNUSED, PY_PARAMETERS)
 	    parse_saving(arg.codec, arg.dtype, arg.format, &options) ||
 	    parse_shard_size(arg.shard_size, &options) || py_to_timeout(arg.timeout, &timeout))
 		return NULL;
-	if (py_begin(&call, NULL) || input_names(&call, arg.names, &names) || input_source(&call, arg.source, &source) ||
+	if (py_begin(&call, NULL) || input_names(&call, arg.names, &names) ||
+	    input_base(&call, arg.base, &options.base) ||
+	    input_source(&call, arg.source, &source) ||
 	    input_target(&call, arg.target, &to, &options))
 		return py_abort(&call);
 
@@ -309,7 +328,8 @@ static PyObject *convert(PY_UNUSED, PY_PARAMETERS)
 	if (!err)
 		err = shmbuf_reader_select(source.reader, names);
 	if (!err)
-		PY_UNLOCKED(err = shmbuf_reader_convert(source.reader, to, &options, timeout, &stats));
+		PY_UNLOCKED(
+			err = shmbuf_reader_convert(source.reader, to, &options, timeout, &stats));
 	err = close_source(&source, arg.source, end_writing(err, arg.target, to));
 	if (py_end(&call, check_names_found(err)))
 		return NULL;
@@ -328,7 +348,7 @@ static PyObject *stored_tensors(const struct shmbuf_file_info *info)
 			"StoredTensor", "(NNsNkkN)", py_from_dtype(entry->tensor.dtype),
 			py_from_shape(entry->tensor.rank, entry->tensor.shape), stored->codec,
 			PyBool_FromLong(stored->lossy), stored->size, stored->stored_size,
- stored->tied_to ? py_from_text(stored->tied_to) : Py_NewRef(Py_None));
+			stored->tied_to ? py_from_text(stored->tied_to) : Py_NewRef(Py_None));
 
 		py_append(&pairs,
 			  record ? Py_BuildValue("NN", py_from_text(entry->name), record) : NULL);
@@ -363,7 +383,7 @@ static PyObject *describe(PY_UNUSED, PyObject *object)
 
 static PyObject *put(PY_UNUSED, PY_PARAMETERS)
 {
-	PY_SIGNATURE("put", 2, 3, name, tensors, codec, meta, dtype, node, stream);
+	PY_SIGNATURE("put", 2, 3, name, tensors, codec, base, meta, dtype, node, stream);
 	struct shmbuf_put_options options = { 0 };
 	struct py_outgoing outgoing;
 	const char *name = NULL;
@@ -375,7 +395,8 @@ static PyObject *put(PY_UNUSED, PY_PARAMETERS)
 	    py_to_placement(arg.node, &options.placement, &options.near))
 		return NULL;
 	if (py_begin(&call, arg.stream) || py_input_name(&call, arg.name, &name) ||
-	    py_input_message(&call, arg.tensors, arg.meta, &outgoing))
+	    py_input_message(&call, arg.tensors, arg.meta, &outgoing) ||
+	    input_base(&call, arg.base, &options.save.base))
 		return py_abort(&call);
 	options.save.stream = call.stream;
 	PY_UNLOCKED(err = shmbuf_store_put(name, &outgoing.message, &options));
@@ -384,7 +405,7 @@ static PyObject *put(PY_UNUSED, PY_PARAMETERS)
 
 static PyObject *open_entry(PY_UNUSED, PY_PARAMETERS)
 {
-	PY_SIGNATURE("open", 1, 1, name, names, verify, dtype, decode, device, pool);
+	PY_SIGNATURE("open", 1, 1, name, names, base, verify, dtype, decode, device, pool);
 	struct shmbuf_open_options options = { 0 };
 	struct shmbuf_message message;
 	const char *name = NULL;
@@ -395,7 +416,9 @@ static PyObject *open_entry(PY_UNUSED, PY_PARAMETERS)
 	    parse_loading(arg.dtype, arg.decode, arg.device, arg.pool, &options.load) ||
 	    py_to_bool(arg.verify, &options.verify))
 		return NULL;
-	if (py_begin(&call, NULL) || py_input_name(&call, arg.name, &name) || input_names(&call, arg.names, &options.load.names))
+	if (py_begin(&call, NULL) || py_input_name(&call, arg.name, &name) ||
+	    input_names(&call, arg.names, &options.load.names) ||
+	    input_base(&call, arg.base, &options.load.base))
 		return py_abort(&call);
 	PY_UNLOCKED(err = shmbuf_store_open(name, &options, &message));
 	return py_finish_message(&call, check_names_found(err), &message);
@@ -447,29 +470,34 @@ static PyObject *store_info(PY_UNUSED, PyObject *Py_UNUSED(none))
 #define LOADING_SIGNATURE "dtype=None, decode=True, device=None, pool=None)\n--\n\n"
 
 static PyMethodDef functions[] = {
-	PY_METHOD("save", save,
-		  "save(file, tensors, codec=None, *, meta=None, dtype=None, format=None, "
-		  "shard_size=None, stream=None, timeout=None)\n--\n\n"
-		  "Write an array, or a mapping of names to arrays.\n\n"
-		  "A path appears whole or not at all, in the format of its extension: .shmbuf,\n"
-		  ".safetensors, .npy or .bin (ND4J). A pipe or socket gets a frame, and a folder\n"
-"or an index.json gets safetensors shards."),
+	PY_METHOD(
+		"save", save,
+		"save(file, tensors, codec=None, *, base=None, meta=None, dtype=None, format=None, "
+		"shard_size=None, stream=None, timeout=None)\n--\n\n"
+		"Write an array, or a tree of arrays and plain values.\n\n"
+		"A path appears whole or not at all, in the format of its extension: .shmbuf,\n"
+		".safetensors, .npy or .bin (ND4J). A pipe or socket gets a frame, and a folder\n"
+		"or an index.json gets safetensors shards."),
 	PY_METHOD(
 		"load", load,
-		"load(file, *, names=None, mmap=None, timeout=None, " LOADING_SIGNATURE
-		"Read a file of any format, a model's folder, or the next message of an open file,\n"
+		"load(file, *, names=None, base=None, mmap=None, timeout=None, " LOADING_SIGNATURE
+		"Read a file of any format, a model's folder, or the next message of an open "
+		"file,\n"
 		"pipe or socket. With names, only those tensors are read.\n\n"
 		"With mmap=True the file is mapped instead, and no other program may rewrite it."),
 	PY_METHOD("convert", convert,
-		  "convert(source, target, codec=None, *, names=None, dtype=None, format=None, "
-		  "shard_size=None, timeout=None)\n--\n\nStream one file into another, in bounded memory."),
+		  "convert(source, target, codec=None, *, names=None, base=None, dtype=None, "
+		  "format=None, "
+		  "shard_size=None, timeout=None)\n--\n\nStream one file into another, in bounded "
+		  "memory."),
 	{ "describe", describe, METH_O,
 	  "describe(path, /)\n--\n\nWhat a file holds, from its headers alone." },
 	PY_METHOD("put", put,
-		  "put(name, tensors, codec=None, *, meta=None, dtype=None, node=None, stream=None)"
-		  "\n--\n\nMake or replace an entry of the named store. It outlives this process."),
+		  "put(name, tensors, codec=None, *, base=None, meta=None, dtype=None, node=None, "
+		  "stream=None)\n--\n\nMake or replace an entry of the named store. It outlives "
+		  "this process."),
 	PY_METHOD("open", open_entry,
-		  "open(name, *, names=None, verify=False, " LOADING_SIGNATURE
+		  "open(name, *, names=None, base=None, verify=False, " LOADING_SIGNATURE
 		  "Map an entry of the named store. A write to its tensors stays private."),
 	{ "remove", remove_entry, METH_O,
 	  "remove(name, /)\n--\n\nRemove an entry of the named store. Its readers keep it." },

@@ -197,7 +197,8 @@ TEST(pieces_decode_and_join_to_what_the_whole_tensor_gives)
 		assert_file_holds(path, &want);
 
 		assert_ok(shmbuf_file_load(path, LOAD(.encoded = true), &encoded));
-		assert_int_equal(encoded.entries[1].tensor.codec == SHMBUF_RAW, i == 0);
+		assert_int_equal(encoded.entries[1].tensor.codec == SHMBUF_RAW,
+				 !i || !every_spec[i]);
 		assert_same_message(&encoded, &want);
 
 		/* Now each tensor is one piece, which a conversion decodes run by run. */
@@ -317,7 +318,8 @@ TEST(hostile_headers_with_valid_checksums_are_refused)
 		uint64_t version, count, table, meta;
 		const char *text;
 	} cases[] = {
-		{ 2, 0, 0, 0, "format version 2" },
+		{ 3, 0, 0, 0, "format version 3" },
+		{ 2, 0, (1 << 26) + 1, 0, "past the limits" },
 		{ 1, UINT32_MAX, 0, 0, "past the limits" },
 		{ 1, 1, UINT64_MAX, 9, "past the limits" },
 		{ 1, 0, 0, UINT64_MAX - 7, "past the limits" },

@@ -310,15 +310,15 @@ TEST(unknown_options_are_refused)
 {
 	const char *path = scratch_path("options.shmbuf");
 	struct shmbuf_message empty = { 0 }, loaded;
-	struct shmbuf_put_options puts[] = { { .reserved[0] = 1 }, { .save.reserved[3] = 1 } };
-	struct shmbuf_open_options opens[] = { { .reserved[0] = 1 }, { .load.reserved[2] = 1 } };
+	struct shmbuf_put_options puts[] = { { .reserved[0] = 1 }, { .save.reserved[1] = 1 } };
+	struct shmbuf_open_options opens[] = { { .reserved[0] = 1 }, { .load.reserved[0] = 1 } };
 	struct shmbuf_file_info info;
 
 	assert_fails(shmbuf_file_save(path, &empty, SAVE(.reserved[1] = 1)), ENOTSUP, "reserved");
 	assert_fails(shmbuf_file_save(path, &empty, SAVE(.format = 9)), EINVAL, "not a format");
 	assert_fails(shmbuf_file_save(path, &empty, SAVE(.dtype = 200)), EINVAL, "not a dtype");
 	assert_ok(shmbuf_file_save(path, &empty, NULL));
-	assert_fails(shmbuf_file_load(path, LOAD(.reserved[2] = 1), &loaded), ENOTSUP, "reserved");
+	assert_fails(shmbuf_file_load(path, LOAD(.reserved[0] = 1), &loaded), ENOTSUP, "reserved");
 	assert_fails(shmbuf_file_load(path, LOAD(.mapping = 3), &loaded), EINVAL, "mapping");
 	assert_fails(shmbuf_file_load(path, LOAD(.dtype = 200), &loaded), EINVAL, "not a dtype");
 	memset(&info, 1, sizeof(info));

@@ -299,7 +299,8 @@ TEST(the_store_moves_to_the_temporary_directory_where_dev_shm_is_tiny)
 
 TEST(no_name_reaches_outside_the_directory)
 {
-	static const char *const names[] = { "", ".", "..", "../outside", "/outside", "a//b", "a/", "a/../b", "a\x1f" };
+	static const char *const names[] = { "",     ".",  "..",     "../outside", "/outside",
+					     "a//b", "a/", "a/../b", "a\x1f" };
 	const char *inner = scratch_folder("inner"), *outside = scratch_path("outside.shmbuf");
 	struct shmbuf_message message = mixed_message(), other = random_floats(1), got;
 	char name[SHMBUF_MAX_STORE_NAME + 2] = "", path[SHMBUF_MAX_STORE_PATH];

@@ -1,6 +1,8 @@
 /* The file formats: a read, a mapping, a pipe and a conversion must all make the same of an input.
  */
+#include "codecs/files/formats/metadata.h"
 #include "codecs/files/reader.h"
+#include "codecs/files/shards/shards.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <fcntl.h>
@@ -80,6 +82,7 @@ static void check_read(int fd, const struct shmbuf_load_options *options,
 	require(want ? !err : is_refusal(err) || err == -ENOMEM);
 	require(!want || (got.count == want->count && got.meta_size == want->meta_size));
 	require(!want || !got.meta_size || !memcmp(got.meta, want->meta, got.meta_size));
+	require(!want || !strcmp(got.structure ?: "", want->structure ?: ""));
 	for (size_t i = 0; want && i < got.count; i++) {
 		require(!strcmp(got.entries[i].name, want->entries[i].name));
 		require(same_values(&got.entries[i].tensor, &want->entries[i].tensor));
@@ -100,6 +103,19 @@ static void check_conversion(int fd, const struct shmbuf_message *want)
 	close(out);
 }
 
+/* The last tensor is the likeliest to be a tie, and has the most to pass over. */
+static void check_selection(int fd, const struct shmbuf_message *all)
+{
+	const struct shmbuf_entry *want = &all->entries[all->count - 1];
+	struct shmbuf_load_options options = { .names = (const char *[]){ want->name, NULL } };
+	struct shmbuf_message got;
+
+	require(!shmbuf_file_read(rewound(fd), &options, 0, &got));
+	require(got.count == 1 && !strcmp(got.entries->name, want->name));
+	require(same_values(&got.entries->tensor, &want->tensor));
+	shmbuf_message_release(&got);
+}
+
 static bool check_file(int fd, const uint8_t *data, size_t size)
 {
 	struct shmbuf_message loaded = { 0 };
@@ -115,6 +131,8 @@ static bool check_file(int fd, const uint8_t *data, size_t size)
 		   &(struct shmbuf_load_options){ .mapping = SHMBUF_MAP_ALWAYS, .encoded = true },
 		   want);
 	check_conversion(fd, want);
+	if (want && want->count)
+		check_selection(fd, want);
 	close(stream);
 	shmbuf_message_release(&loaded);
 	return !err;
@@ -185,6 +203,29 @@ static bool run_frame(const uint8_t *data, size_t size)
 	return run_file(s.bytes, size);
 }
 
+/* An index of shards */
+
+static bool run_index(const uint8_t *data, size_t size)
+{
+	struct shard_index index = { 0 };
+	struct shmbuf_message table = { 0 };
+	int err = index_parse(&index, (const char *)data, size);
+
+	if (!err)
+		err = read_structure(&table, index.metadata);
+	require(!err || is_refusal(err));
+	for (size_t i = 0; !err && i < index.count; i++) {
+		const struct index_entry *entry = &index.entries[i];
+
+		require(index_find(&index, entry->tensor) == entry);
+		require(entry->shard < index.shard_count && *entry->file != '/');
+		require(!strcmp(index.files[entry->shard], entry->file));
+	}
+	shmbuf_message_release(&table);
+	index_release(&index);
+	return !err;
+}
+
 /* Seeds */
 
 static void emit_saved(fuzz_sink *sink, const struct shmbuf_message *message,
@@ -224,8 +265,36 @@ static void emit_matrix(fuzz_sink *sink, enum shmbuf_format format, const char *
 	shmbuf_tensor_release(&values);
 }
 
+static void emit_tree(fuzz_sink *sink, enum shmbuf_format format, const char *codec,
+		      const char *meta)
+{
+	struct shmbuf_tensor tied = seed_tensor(SHMBUF_FLOAT32, 20, 0);
+	struct shmbuf_entry entries[] = { { "a.0", tied },
+					  { "b", seed_tensor(SHMBUF_INT32, 3, 0) },
+					  { "a.1", tied },
+					  { "c", tied } };
+
+	emit_saved(sink,
+		   &(struct shmbuf_message){ entries, ARRAY_SIZE(entries), meta, strlen(meta),
+					     .structure = "{\"dict\":[\"step\",3]}" },
+		   format, codec);
+	shmbuf_tensor_release(&entries[1].tensor);
+	shmbuf_tensor_release(&tied);
+}
+
+static void seed_index(fuzz_sink *sink)
+{
+	static const char text[] =
+		"{\"metadata\": {\"total_size\": 12, \"shmbuf.structure\": \"[\\u00e9]\"},\n"
+		"\"weight_map\": {\"b\": \"1.st\", \"\\\"a\": \"./x/2.st\", \"c\": \"1.st\"}}";
+
+	sink((const uint8_t *)text, sizeof(text) - 1);
+}
+
 static void seed_frame(fuzz_sink *sink)
 {
+	emit_tree(sink, SHMBUF_FORMAT_FRAME, NULL, "");
+	emit_tree(sink, SHMBUF_FORMAT_FRAME, "lossless", "meta");
 	for (size_t i = 0; i < ARRAY_SIZE(fuzz_specs); i++)
 		emit_message(sink, SHMBUF_FORMAT_FRAME, fuzz_specs[i], "meta");
 }
@@ -240,6 +309,8 @@ static void seed_safetensors(fuzz_sink *sink)
 
 	emit_message(sink, SHMBUF_FORMAT_SAFETENSORS, NULL, "{\"format\":\"pt\"}");
 	emit_message(sink, SHMBUF_FORMAT_SAFETENSORS, NULL, "\xff bytes");
+	emit_tree(sink, SHMBUF_FORMAT_SAFETENSORS, NULL, "");
+	emit_tree(sink, SHMBUF_FORMAT_SAFETENSORS, NULL, "{\"format\":\"pt\"}");
 	emit_matrix(sink, SHMBUF_FORMAT_SAFETENSORS, NULL, SHMBUF_FLOAT8_E5M2);
 	emit_seed(sink, packed, sizeof(packed) - 1, "1234", 4);
 }
@@ -312,4 +383,5 @@ static void seed_nd4j(fuzz_sink *sink)
 const struct fuzz_target frame_target = { "frame", run_frame, seed_frame };
 const struct fuzz_target npy_target = { "npy", run_file, seed_npy };
 const struct fuzz_target safetensors_target = { "safetensors", run_file, seed_safetensors };
+const struct fuzz_target shard_index_target = { "shard_index", run_index, seed_index };
 const struct fuzz_target nd4j_target = { "nd4j", run_file, seed_nd4j };

@@ -8,6 +8,7 @@
 
 enum option_id {
 	OPTION_END,
+	OPTION_BASE,
 	OPTION_BATCH,
 	OPTION_CODEC,
 	OPTION_CONNECT,
@@ -53,6 +54,8 @@ struct request {
 	char **operands;
 	size_t operand_count;
 	bool has[OPTION_KINDS];
+	const char *base_path;
+	const struct shmbuf_message *base; /* what that holds, or NULL */
 	const char *codec, *name, *output;
 	LIST(const char *) tensors; /* NULL follows the last */
 	uint64_t count, pid, producers, senders, shard_size;
@@ -76,7 +79,7 @@ enum operand_kind {
 	OPERAND_COMMAND,
 };
 
-#define MAX_OPTIONS 15
+#define MAX_OPTIONS 16
 
 struct command {
 	const char *name, *operands, *summary;
@@ -138,6 +141,12 @@ int output_end(const char *name, struct shmbuf_file_end *out);
 int open_input(const struct request *request, const char *name, struct shmbuf_reader **out);
 int describe_input(const struct request *request, const char *name, struct shmbuf_file_info *out);
 int open_output(const struct request *request, const char *name, struct shmbuf_writer **out);
+
+/* Loads --base into `base`, which is zeroed, and gives the request that. */
+int load_base(struct request *request, struct shmbuf_message *base);
+
+/* Whether --codec is delta. */
+bool encodes_delta(const struct request *request);
 
 /* For a file that is opened twice. */
 int check_unchanged(const char *path, const struct stat *before);

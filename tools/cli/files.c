@@ -17,6 +17,27 @@ int output_end(const char *name, struct shmbuf_file_end *out)
 	return 0;
 }
 
+bool encodes_delta(const struct request *request)
+{
+	struct shmbuf_codec_spec spec;
+
+	return !shmbuf_codec_parse(request->codec, &spec) && spec.codec == SHMBUF_CODEC_DELTA;
+}
+
+/* It is mapped, so that memory stays bounded. Each delta holds a checksum of what it was made from.
+ */
+int load_base(struct request *request, struct shmbuf_message *base)
+{
+	struct shmbuf_load_options options = { .mapping = SHMBUF_MAP_ALWAYS };
+
+	if (!request->base_path)
+		return encodes_delta(request) ? misuse("--codec delta needs --base FILE") : 0;
+	request->base = base;
+	return shmbuf_file_load(request->base_path, &options, base)
+		       ? refuse("--base: %s", shmbuf_last_error())
+		       : 0;
+}
+
 static void show_progress(void *context, uint64_t done, uint64_t total)
 {
 	(void)context;
@@ -31,6 +52,7 @@ struct shmbuf_save_options save_options(const struct request *request, const cha
 		.dtype = request->dtype,
 		.codec = request->codec,
 		.progress = show_progress,
+		.base = encodes_delta(request) ? request->base : NULL,
 		.shard_size = request->shard_size,
 	};
 }
@@ -73,6 +95,7 @@ int convert_file(const struct request *request, const char *input, const char *o
 	struct shmbuf_file_end to;
 	int err = output_end(output, &to);
 
+	options.base = request->base;
 	if (!err)
 		err = open_input(request, input, &reader);
 	if (!err)
@@ -147,7 +170,8 @@ static char *find_difference(const struct request *request, const char *input,
 				     strcmp(out->stored[i].codec, in->stored[at].codec) != 0;
 	}
 	json_decref(positions);
-	if (found || !same_format || (converted && (request->dtype || request->codec)))
+	if (found || !same_format ||
+	    (converted && (request->dtype || request->codec || request->base)))
 		return found;
 	return have_same_values(input, output, out) ? NULL : format_text("other values");
 }
@@ -162,6 +186,14 @@ int check_replacement(const struct request *request, const char *input, const ch
 	    stat(input, &from) || stat(output, &to) || !is_file_or_folder(&from) ||
 	    !is_file_or_folder(&to) || (from.st_dev == to.st_dev && from.st_ino == to.st_ino))
 		return 0;
+
+	/* An update of the base replaces it. A delta that did could never be applied. */
+	if (request->base && !stat(request->base_path, &from) && from.st_dev == to.st_dev &&
+	    from.st_ino == to.st_ino)
+		return encodes_delta(request) ? refuse("will not overwrite %s: the delta needs it "
+						       "as its base; --force replaces it",
+						       output)
+					      : 0;
 
 	int err = describe_input(request, input, &in);
 	int unreadable = err ? 0 : shmbuf_file_describe(output, &out);

@@ -13,6 +13,7 @@
 #define LONGEST_WAIT 1e9
 
 const struct option_name option_names[OPTION_KINDS] = {
+	[OPTION_BASE] = { "base", "FILE" },
 	[OPTION_BATCH] = { "batch", NULL, 'b' },
 	[OPTION_CODEC] = { "codec", "SPEC", 'c' },
 	[OPTION_CONNECT] = { "connect" },
@@ -90,7 +91,8 @@ static int parse_size(enum option_id id, const char *text, uint64_t *out)
 static void add_tensor(struct request *request, const char *name)
 {
 	size_t count = ++request->tensors.count;
-	const char **names = allocated(reallocarray(request->tensors.items, count + 1, sizeof(name)));
+	const char **names =
+		allocated(reallocarray(request->tensors.items, count + 1, sizeof(name)));
 
 	names[count - 1] = name;
 	names[count] = NULL;
@@ -143,6 +145,9 @@ static int parse_user(const char *text, uid_t *out)
 static int take_value(struct request *request, enum option_id id, const char *text)
 {
 	switch (id) {
+	case OPTION_BASE:
+		request->base_path = text;
+		return 0;
 	case OPTION_CODEC:
 		request->codec = text;
 		return check(shmbuf_codec_parse(text, &(struct shmbuf_codec_spec){ 0 }));
@@ -291,6 +296,17 @@ const struct command *find_command(const char *name)
 	return *command;
 }
 
+static int run_command(const struct command *command, struct request *request)
+{
+	struct shmbuf_message base = { 0 };
+	int result = load_base(request, &base);
+
+	if (!result)
+		result = command->run(request);
+	shmbuf_message_release(&base);
+	return result;
+}
+
 static int dispatch(int argc, char **argv)
 {
 	if (argc < 2 || !strcmp(argv[1], "--help") || !strcmp(argv[1], "-h")) {
@@ -313,7 +329,7 @@ static int dispatch(int argc, char **argv)
 	if (!result && request.has[OPTION_HELP])
 		print_help(stdout, command, false);
 	else if (!result)
-		result = command->run(&request);
+		result = run_command(command, &request);
 	free(request.tensors.items);
 	return result;
 }

@@ -72,20 +72,26 @@ int shmbuf_format_parse(const char *name, enum shmbuf_format *out)
 		    name);
 }
 
-int shmbuf_format_of_path(const char *path, enum shmbuf_format *out)
+const struct format *format_of_extension(const char *path)
 {
 	const char *extension = strrchr(path, '.');
+
+	for (size_t id = SHMBUF_FORMAT_FRAME; extension && id < ARRAY_SIZE(formats); id++)
+		if (!strcasecmp_l(extension, formats[id]->extension, c_locale()))
+			return formats[id];
+	return NULL;
+}
+
+int shmbuf_format_of_path(const char *path, enum shmbuf_format *out)
+{
+	const struct format *format = names_index(path) || names_folder(path)
+					      ? &shards_format
+					      : format_of_extension(path);
 	struct stat info;
 
-	if (names_index(path) || names_folder(path)) {
-		*out = SHMBUF_FORMAT_SAFETENSORS;
+	if (format) {
+		*out = format->id;
 		return 0;
-	}
-	for (size_t id = SHMBUF_FORMAT_FRAME; id < ARRAY_SIZE(formats); id++) {
-		if (extension && !strcasecmp_l(extension, formats[id]->extension, c_locale())) {
-			*out = id;
-			return 0;
-		}
 	}
 	if (stat(path, &info) || S_ISREG(info.st_mode))
 		return fail(EINVAL,

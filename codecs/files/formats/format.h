@@ -60,6 +60,9 @@ extern const struct format shards_format;
 /* NULL for SHMBUF_FORMAT_AUTO, or what is not a format. */
 const struct format *format_find(enum shmbuf_format id);
 
+/* NULL if the path ends in no format's extension. */
+const struct format *format_of_extension(const char *path);
+
 /* The format of an input that starts so, or -EBADMSG with what it seems to be instead. */
 int format_recognise(const char *start, size_t size, const struct format **out);
 

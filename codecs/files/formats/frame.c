@@ -286,7 +286,8 @@ static int write_table(struct shmbuf_writer *writer, const struct shmbuf_message
 	size_t structure_size = strlen(structure);
 	bool extended = writer->ties || structure_size;
 	struct frame_header header = { FRAME_MAGIC, extended ? 2 : 1, table->count,
-				       extended ? table->count * sizeof(uint32_t) + structure_size : 0,
+				       extended ? table->count * sizeof(uint32_t) + structure_size
+						: 0,
 				       table->meta_size };
 	int err;
 

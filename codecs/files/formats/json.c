@@ -102,7 +102,8 @@ bool json_read_string(struct json *json, char *out, size_t capacity, size_t *len
 		at++;
 	json->at = at;
 	if (capacity)
-		memcpy(out, start, (size_t)(at - start) < capacity ? (size_t)(at - start) : capacity);
+		memcpy(out, start,
+		       (size_t)(at - start) < capacity ? (size_t)(at - start) : capacity);
 	for (*length = at - start; !accept_here(json, "\"");) {
 		const char *character = json->at;
 		char escaped[4];
@@ -185,8 +186,7 @@ static bool skip_nested(struct json *json, int depth)
 		       accept_here(json, "null") || skip_number(json);
 	}
 	for (size_t i = 0; json_next(json, object ? "}" : "]", i, &good); i++)
-		good = (!object ||
-			json_read_key(json, NULL, 0, &length)) &&
+		good = (!object || json_read_key(json, NULL, 0, &length)) &&
 		       skip_nested(json, depth + 1);
 	return good;
 }

@@ -112,8 +112,8 @@ static int read_file(struct input *input, void *data, uint64_t size, uint64_t *c
 	const struct transfer *transfer = &input->transfer;
 
 	input->available = 0;
-	return report(input, read_at(transfer->fd, transfer->origin + input->position, data,
-					   size, checksum));
+	return report(input, read_at(transfer->fd, transfer->origin + input->position, data, size,
+				     checksum));
 }
 
 static void consume(struct input *input, uint64_t size)

@@ -27,7 +27,8 @@ bool names_folder(const char *path)
 {
 	struct stat info;
 
-	return ends_with(path, "/") || (!stat(path, &info) && S_ISDIR(info.st_mode));
+	return ends_with(path, "/") ||
+	       (!format_of_extension(path) && !stat(path, &info) && S_ISDIR(info.st_mode));
 }
 
 size_t shard_stem_length(const char *file)
@@ -67,8 +68,10 @@ static int choose(const char *folder, struct dirent **files, int count, char pat
 				return fail(ENOENT, "%s has the shard %s, but no %.*s" INDEX_SUFFIX,
 					    folder, file, (int)shard_stem_length(file), file);
 			if (found)
-				return fail(EISDIR, "%s holds both %s and %s; name one of them",
-					    folder, found, file);
+				return fail(
+					EISDIR,
+					"the directory %s holds both %s and %s; name one of them",
+					folder, found, file);
 			found = file;
 		}
 	}

@@ -62,7 +62,8 @@ static int open_shard(struct shmbuf_reader *reader, uint32_t number, int *fd)
 	return *fd < 0 ? fail_errno("cannot open the shard %s", state->path) : 0;
 }
 
-/* As transformers does, this takes a tensor that the index omits. Of two copies, the index picks. */
+/* As transformers does, this takes a tensor that the index omits. Of two copies, the index picks.
+ */
 static int add_tensor(struct shmbuf_reader *reader, const struct shmbuf_reader *shard,
 		      uint32_t number)
 {
@@ -182,7 +183,8 @@ static int check_complete(struct shmbuf_reader *reader)
 	const struct shards_reader *state = reader->state;
 	struct stat now;
 
-	/* A writer removes the index before it replaces a shard, so the headers are of one model. */
+	/* A writer removes the index before it replaces a shard, so the headers are of one model.
+	 */
 	if (stat(reader->name, &now) || !is_same_file(&now, &reader->input.transfer.opened))
 		return fail(EBADMSG, "it changed while it was being read");
 	for (size_t i = 0; i < state->index.count; i++) {
@@ -210,7 +212,8 @@ static int read_table(struct shmbuf_reader *reader)
 		err = state->shards[i].needed ? read_header(reader, i) : 0;
 	if (err)
 		return err;
-	reader->row_shards = message_reserve(&reader->table, reader->table.count * sizeof(uint32_t));
+	reader->row_shards =
+		message_reserve(&reader->table, reader->table.count * sizeof(uint32_t));
 	if (!reader->row_shards)
 		return fail_alloc();
 	for (size_t row = 0; row < reader->table.count; row++)

@@ -1,6 +1,7 @@
 /*
  * Models as Hugging Face stores them: a folder with model.safetensors, or with shards such as
- * model-00001-of-00004.safetensors and model.safetensors.index.json, which gives each tensor's shard.
+ * model-00001-of-00004.safetensors and model.safetensors.index.json, which gives each tensor's
+ * shard.
  */
 #ifndef CODECS_FILES_SHARDS_SHARDS_H
 #define CODECS_FILES_SHARDS_SHARDS_H
@@ -19,7 +20,7 @@
 bool ends_with(const char *text, const char *suffix);
 bool names_index(const char *path);
 
-/* An existing folder, or a path that ends in a slash. */
+/* A path that ends in a slash, or an existing folder whose name has no format's extension. */
 bool names_folder(const char *path);
 
 /* The length of STEM if `file` is STEM-00001-of-00004.safetensors, or else 0. */

@@ -48,7 +48,8 @@ static bool exists(const struct shmbuf_writer *writer, const char *file)
 	return !fstatat(writer->file.directory, file, &(struct stat){ 0 }, AT_SYMLINK_NOFOLLOW);
 }
 
-/* Links are replaced, not followed: in Hugging Face's cache, other revisions share their targets. */
+/* Links are replaced, not followed: in Hugging Face's cache, other revisions share their targets.
+ */
 int shards_open_writer(struct shmbuf_writer *writer, const char *path)
 {
 	struct shards_writer *state = writer->state = calloc(1, sizeof(*state));
@@ -111,8 +112,8 @@ static void split(const struct shmbuf_writer *writer, const struct shmbuf_messag
 	state->total_size = 0;
 	for (size_t i = 0; i < table->count; i++) {
 		const struct shmbuf_tensor *tensor = &table->entries[i].tensor;
-		uint64_t size =
-			shmbuf_tensor_count(tensor) * shmbuf_dtype_size(written_dtype(writer, tensor));
+		uint64_t size = shmbuf_tensor_count(tensor) *
+				shmbuf_dtype_size(written_dtype(writer, tensor));
 
 		if (i && (old ? old[reader_row_of(source, i)] != old[reader_row_of(source, i - 1)]
 			      : filled && filled + size > limit)) {
@@ -159,7 +160,8 @@ static int begin_shard(struct shmbuf_writer *writer, const struct shmbuf_message
 		part.structure = table->structure;
 	if (part.count)
 		part.entries = &table->entries[shard->first];
-	if (atomic_file_open(&shard->file, writer->file.directory, file_of(state, number).text, 0666))
+	if (atomic_file_open(&shard->file, writer->file.directory, file_of(state, number).text,
+			     0666))
 		return cannot_write(writer);
 
 	int err = switch_output(writer, shard->file.fd);
@@ -199,8 +201,8 @@ int shards_write_end(struct shmbuf_writer *writer)
 	if (!has_index(state))
 		return 0;
 	printer.err = switch_output(writer, writer->file.fd);
-	print_integer(&printer, "{\n  \"metadata\": {\n    \"total_size\": ",
-		      (int64_t)state->total_size);
+	print_integer(&printer,
+		      "{\n  \"metadata\": {\n    \"total_size\": ", (int64_t)state->total_size);
 	if (!message_is_flat(table)) {
 		print(&printer, ",\n    ");
 		if (print_structure(&printer, table->structure))

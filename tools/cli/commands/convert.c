@@ -34,6 +34,7 @@ const struct command convert_command = {
 		"holds encoded tensors; for the others they are decoded.",
 	.examples = "shmbuf convert w.safetensors w.shmbuf --codec lossless\n"
 		    "shmbuf convert w.safetensors half.safetensors --dtype bfloat16\n"
+		    "shmbuf convert new/ step.shmbuf --codec delta --base old/\n"
 		    "shmbuf convert model/ small/ --dtype bfloat16 --shard-size 2GB\n"
 		    "shmbuf convert w.shmbuf - | ssh host shmbuf convert - w.safetensors",
 	.fewest_operands = 2,
@@ -42,6 +43,7 @@ const struct command convert_command = {
 	.later_operands = OPERAND_FILE,
 	.options = {
 		{ OPTION_CODEC, "encode with this; by default, what is encoded stays so" },
+		{ OPTION_BASE, "what IN's deltas apply to, and what --codec delta encodes against" },
 		{ OPTION_DTYPE, "cast to this first, such as float16 or bfloat16; a float type "
 				"leaves integer tensors alone in a file that has both" },
 		{ OPTION_FORCE, "replace OUT whatever it holds" },

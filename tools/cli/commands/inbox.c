@@ -192,6 +192,11 @@ enum arrival inbox_next(struct inbox *inbox, double poll, struct shmbuf_message 
 	inbox->size.stored += size.stored;
 	inbox->size.decoded += size.decoded;
 	progress_show(++inbox->taken, inbox->count);
+	if (inbox->base &&
+	    check(shmbuf_message_decode_delta(out, inbox->base, SHMBUF_SAME_DEVICE, NULL))) {
+		shmbuf_message_release(out);
+		return ARRIVAL_FAILED;
+	}
 	return ARRIVAL_MESSAGE;
 }
 

@@ -114,7 +114,8 @@ static int add_tensors(struct inspection *inspection)
 	}
 	sort_by_figure(rows, "bytes");
 	if (!last && request->tensors.count)
-		return refuse("'%s' has no tensor '%s'", request->operands[0], *request->tensors.items);
+		return refuse("'%s' has no tensor '%s'", request->operands[0],
+			      *request->tensors.items);
 	if (!request->output)
 		return 0;
 	if (!last)
@@ -242,13 +243,17 @@ static int add_table(struct inspection *inspection, struct shmbuf_reader *reader
 	put(report, "format", json_string(shmbuf_format_name(info->format)));
 	put(report, "size", json_amount(info->file_size));
 	put(report, "decoded_bytes", json_amount(decoded));
-	put(report, "ratio", inspection->request->tensors.count ? json_null() : json_ratio(decoded, info->message_size));
+	put(report, "ratio",
+	    inspection->request->tensors.count ? json_null()
+					       : json_ratio(decoded, info->message_size));
 	put(report, "meta_bytes", json_amount(info->table.meta_size));
 	if (info->table.meta_size)
 		json_object_set_new(report, "meta",
 				    json_stringn(info->table.meta, info->table.meta_size));
-	if (info->table.structure)
+	if (info->table.structure) {
 		put(report, "structure", json_text(info->table.structure));
+		put(report, "structure_bytes", json_amount(strlen(info->table.structure)));
+	}
 	shmbuf_reader_select(reader, NULL);
 
 	int64_t messages = S_ISREG(inspection->file.st_mode) ? count_messages(reader) : 1;
@@ -275,11 +280,13 @@ static int add_values(struct inspection *inspection, struct shmbuf_reader *reade
 
 		done += inspection->info.stored[i].size;
 		if (tied_to) {
-			json_object_update_missing(json_array_get(rows, i),
-						   json_array_get(rows, amount_at(positions, tied_to)));
+			json_object_update_missing(
+				json_array_get(rows, i),
+				json_array_get(rows, amount_at(positions, tied_to)));
 			continue;
 		}
-		err = check(shmbuf_reader_read_tensor(reader, table->entries[i].name, &options, &tensor));
+		err = check(shmbuf_reader_read_tensor(reader, table->entries[i].name, &options,
+						      &tensor));
 		/* The table was read first, so it must still be that of these values. */
 		if (!err)
 			err = check_unchanged(inspection->path, &inspection->file);
@@ -517,7 +524,7 @@ static const struct column fields[] = {
 	{ "huge pages", "huge", CELL_BYTES },
 	{ "pinned", "pinned", CELL_BYTES },
 	{ "meta", "meta" },
-	{ "structure", "structure" },
+	{ "structure", "structure_bytes", CELL_BYTES },
 	{ "blocks", "map" },
 	{ 0 },
 };

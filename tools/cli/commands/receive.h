@@ -34,13 +34,14 @@ void reduction_release(struct reduction *reduction);
 
 /* inbox.c: the messages that a listener or a tap is to take. */
 
-/* Set the first six fields, and zero the rest. */
+/* Set the first seven fields, and zero the rest. */
 struct inbox {
 	const char *name;
 	uint64_t count, senders; /* 0 for any number */
 	double timeout;		 /* for each message */
 	bool keep_going;
 	bool taps; /* connect, and leave the rest of the stream to the other peers */
+	const struct shmbuf_message *base; /* of the deltas that come, or NULL */
 
 	struct shmbuf_channel *channel;
 	uint64_t taken;

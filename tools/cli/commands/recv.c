@@ -37,6 +37,8 @@ static int check_format(struct receiver *receiver)
 	const struct request *request = receiver->request;
 	enum shmbuf_format format = request->format;
 
+	if (!format && request->shard_size)
+		format = SHMBUF_FORMAT_SAFETENSORS;
 	if (!format && !is_standard_stream(request->output) &&
 	    check(shmbuf_format_of_path(request->output, &format)))
 		return -1;
@@ -55,7 +57,7 @@ static int check_format(struct receiver *receiver)
 static int prepare_output(struct receiver *receiver)
 {
 	static const enum option_id shaping[] = { OPTION_CODEC, OPTION_DTYPE, OPTION_FORMAT,
-						  OPTION_NUMBERED };
+						  OPTION_NUMBERED, OPTION_SHARD_SIZE };
 	const struct request *request = receiver->request;
 
 	if (request->has[OPTION_CONNECT] && (request->senders || request->has[OPTION_KEEP_GOING]))
@@ -202,7 +204,7 @@ static int run_recv(const struct request *request)
 	struct receiver receiver = { request,
 				     { request->operands[0], request->count, request->senders,
 				       request->timeout, request->has[OPTION_KEEP_GOING],
-				       request->has[OPTION_CONNECT] } };
+				       request->has[OPTION_CONNECT], request->base } };
 	struct inbox *inbox = &receiver.inbox;
 
 	catch_stop_signals();
@@ -253,6 +255,8 @@ const struct command recv_command = {
 		{ OPTION_OUTPUT, "write to FILE, or with '-' to standard output" },
 		{ OPTION_NUMBERED, "write a file for each message: x.0.npy, x.1.npy, ..." },
 		{ OPTION_CODEC, "encode the output with this" },
+		{ OPTION_BASE, "what each delta that comes applies to, and what --codec delta encodes against" },
+		{ OPTION_SHARD_SIZE, "write a folder of shards of at most this size, such as 5GB" },
 		{ OPTION_DTYPE, "give the output this dtype" },
 		{ OPTION_FORMAT, "write shmbuf, safetensors, npy or nd4j, whatever FILE is called" },
 		{ OPTION_DEVICE, "decode and add up on GPU N" },

@@ -13,7 +13,7 @@
 /* A stream is read straight into the pool while at most this part of the budget is in use. */
 #define LITTLE_IN_USE (1.0 / 16)
 
-#define GPU_RETRY_MICROSECONDS 2000
+#define RETRY_MICROSECONDS 2000
 
 struct sender {
 	const struct request *request;
@@ -102,35 +102,83 @@ static int upload_once(const struct sender *sender, struct shmbuf_entry *entry)
 	return err;
 }
 
+/* Takes back what the listener has released, and gives the bytes that are still in use. */
+static int reclaim(const struct sender *sender, uint64_t *live)
+{
+	struct shmbuf_pool_stats stats;
+	int err = shmbuf_channel_flush(sender->channel, 0);
+
+	if ((err != -ETIMEDOUT && check(err)) || stop_was_requested() ||
+	    check(shmbuf_pool_get_stats(sender->loading.pool, &stats)))
+		return -1;
+	*live = stats.live;
+	return 0;
+}
+
+/* After a try that gave `err`: 1 once it is time for another, or else 0 or -1. */
+static int await_retry(const struct sender *sender, int err, bool memory_is_out, double start)
+{
+	double timeout = sender->request->timeout;
+
+	if (err != -ENOMEM || !memory_is_out)
+		return check(err);
+	if (timeout >= 0 && seconds_now() - start >= timeout)
+		return refuse("timed out after %g s, waiting for memory: %s", timeout,
+			      shmbuf_last_error());
+	usleep(RETRY_MICROSECONDS);
+	return 1;
+}
+
 /* Waits for as long as the pool has more in use than `own`, the bytes of this message so far. */
 static int upload_tensor(const struct sender *sender, struct shmbuf_entry *entry, uint64_t own)
 {
-	double timeout = sender->request->timeout, start = seconds_now();
+	double start = seconds_now();
+	int result;
 
-	for (;; usleep(GPU_RETRY_MICROSECONDS)) {
-		struct shmbuf_pool_stats stats;
-		int err = shmbuf_channel_flush(sender->channel, 0);
+	do {
+		uint64_t live;
 
-		if ((err != -ETIMEDOUT && check(err)) || stop_was_requested())
+		if (reclaim(sender, &live))
 			return -1;
-		if (check(shmbuf_pool_get_stats(sender->loading.pool, &stats)))
+		result = await_retry(sender, upload_once(sender, entry), live > own, start);
+	} while (result > 0);
+	return result;
+}
+
+/* A delta's size is known only once it is made, so at the budget this tries until memory is back.
+ */
+static int send_delta(struct sender *sender, const struct shmbuf_message *message)
+{
+	struct shmbuf_message encoded;
+	double start = seconds_now();
+	int result;
+
+	do {
+		uint64_t live;
+
+		if (reclaim(sender, &live))
 			return -1;
-		err = upload_once(sender, entry);
-		if (err != -ENOMEM || stats.live <= own)
-			return check(err);
-		if (timeout >= 0 && seconds_now() - start >= timeout)
-			return refuse("timed out after %g s, waiting for memory: %s", timeout,
-				      shmbuf_last_error());
-	}
+		result = shmbuf_message_encode_delta(&encoded, message, sender->request->base,
+						     sender->loading.pool, NULL);
+		result = await_retry(sender, result, live > 0, start);
+	} while (result > 0);
+	if (result)
+		return -1;
+	result = send_message(sender, &encoded, NULL);
+	shmbuf_message_release(&encoded);
+	return result;
 }
 
 /* The library's send copies a tensor only within its device, so the wait for a GPU's is here. */
 static int send_private(struct sender *sender, struct shmbuf_message *message)
 {
+	const struct request *request = sender->request;
 	uint64_t own = 0;
 
-	if (sender->request->device == SHMBUF_CPU)
-		return send_message(sender, message, sender->request->codec);
+	if (encodes_delta(request))
+		return send_delta(sender, message);
+	if (request->device == SHMBUF_CPU)
+		return send_message(sender, message, request->codec);
 
 	size_t *ties = NEW_ARRAY(size_t, message->count);
 	int err = check(shmbuf_file_find_ties(message, ties));
@@ -146,7 +194,8 @@ static int send_private(struct sender *sender, struct shmbuf_message *message)
 		err = upload_once(sender, entry);
 		err = err == -ENOMEM ? upload_tensor(sender, entry, own) : check(err);
 		if (!err)
-			own += roundup(MAX(shmbuf_buffer_size(entry->tensor.buffer), 1), SHMBUF_ALIGNMENT);
+			own += roundup(MAX(shmbuf_buffer_size(entry->tensor.buffer), 1),
+				       SHMBUF_ALIGNMENT);
 	}
 	free(ties);
 	return err ? err : send_message(sender, message, NULL);
@@ -192,7 +241,8 @@ static int send_next(struct sender *sender, struct input *input)
 {
 	struct shmbuf_load_options privately = { .dtype = sender->loading.dtype,
 						 .mapping = SHMBUF_MAP_NEVER,
-						 .encoded = !sender->loading.codec };
+						 .encoded = !sender->loading.codec,
+						 .base = sender->loading.base };
 	bool straight =
 		!sender->messages ||
 		(input->can_reopen ? !input->reopened : pool_is_little_used(sender->loading.pool));
@@ -244,9 +294,11 @@ static int finish(const struct sender *sender)
 
 static int run_send(const struct request *request)
 {
-	struct sender sender = {
-		request, { .dtype = request->dtype, .encoded = true, .codec = request->codec }
-	};
+	struct sender sender = { request,
+				 { .dtype = request->dtype,
+				   .encoded = true,
+				   .codec = request->codec,
+				   .base = request->base } };
 	size_t file_count = request->operand_count - 1;
 	double start = seconds_now();
 
@@ -294,6 +346,7 @@ const struct command send_command = {
 	.later_operands = OPERAND_FILE,
 	.options = {
 		{ OPTION_CODEC, "encode with this; by default tensors go as they are stored" },
+		{ OPTION_BASE, "what a FILE's deltas apply to, and what --codec delta encodes against" },
 		{ OPTION_DTYPE, "cast to this first" },
 		{ OPTION_DEVICE, "load onto GPU N, encode there, and send device memory" },
 		{ OPTION_TENSOR, "only this tensor of each message; may be repeated" },

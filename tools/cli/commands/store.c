@@ -3,13 +3,16 @@
 
 static int load_input(const struct request *request, struct shmbuf_message *out)
 {
-	struct shmbuf_load_options options = { .encoded = true, .names = request->tensors.items };
+	struct shmbuf_load_options options = { .encoded = true,
+					       .names = request->tensors.items,
+					       .base = request->base };
 	const char *entry = request->operands[0];
 	struct shmbuf_file_end end;
 	struct stat file;
 
 	if (!request->has[OPTION_FORCE] && strcmp(entry, request->operands[1]) != 0 &&
-	    !shmbuf_format_of_path(entry, &(enum shmbuf_format){ 0 }) && !stat(entry, &file) && !S_ISDIR(file.st_mode))
+	    !shmbuf_format_of_path(entry, &(enum shmbuf_format){ 0 }) && !stat(entry, &file) &&
+	    !S_ISDIR(file.st_mode))
 		return refuse("'%s' is a file, so the entry's NAME seems to be missing; --force "
 			      "takes it as the name",
 			      entry);
@@ -86,6 +89,7 @@ const struct command put_command = {
 	.options = {
 		{ OPTION_CODEC, "store it encoded; each reader then decodes a copy of its own" },
 		{ OPTION_DTYPE, "cast to this first" },
+		{ OPTION_BASE, "what FILE's deltas apply to, and what --codec delta encodes against" },
 		{ OPTION_FORCE, "accept a NAME that is also that of a tensor file here" },
 		{ OPTION_NODE, "place it on a NUMA node: a number, interleave, or cuda:N for the "
 			       "one nearest that GPU" },
@@ -111,6 +115,7 @@ const struct command get_command = {
 		{ OPTION_TENSOR, "only this tensor; may be repeated" },
 		{ OPTION_SHARD_SIZE, "write a folder of shards of at most this size, such as 5GB" },
 		{ OPTION_CODEC, "encode with this" },
+		{ OPTION_BASE, "what the entry's deltas apply to, and what --codec delta encodes against" },
 		{ OPTION_DTYPE, "cast to this first" },
 		{ OPTION_FORMAT, "write shmbuf, safetensors, npy or nd4j, whatever FILE is called" },
 	},

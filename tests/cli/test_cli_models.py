@@ -1,0 +1,116 @@
+"""Shards, trees, ties and deltas through the command."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shmbuf
+
+OLD = np.random.default_rng(0).standard_normal((300, 200), np.float32)
+NEW = np.where(np.arange(200) == 7, np.float32(1), OLD)
+
+
+def tree(weight):
+    return {"model": {"embedding": weight, "ids": np.arange(3), "head": weight}, "step": 3}
+
+
+def assert_holds(path, weight, tied=True):
+    got = shmbuf.load(path).numpy()
+    model = got["model"]
+    assert got["step"] == 3 and np.array_equal(model["head"], weight)
+    assert np.shares_memory(model["head"], model["embedding"]) == tied
+
+
+@pytest.fixture
+def cli(cli):
+    shmbuf.save("old.shmbuf", tree(OLD))
+    shmbuf.save("new.shmbuf", tree(NEW))
+    return cli
+
+
+def test_a_folder_of_shards_works_wherever_a_file_does(cli, name):
+    cli("convert", "new.shmbuf", "model", "--shard-size", "0.24MB")
+    assert len(list(Path("model").iterdir())) == 4
+    assert len(cli.json("inspect", "model", "--stats")["tensors"]) == 3
+    cli("put", "org/model", "model")
+    assert [entry["name"] for entry in cli.json("ls")["entries"]].count("org/model") == 1
+    assert cli.json("inspect", "org/model")["name"] == "org/model"
+    cli("get", "org/model", "-o", "again/")
+    receiver = cli.start("recv", name, "--count", 1, "-o", "received/")
+    cli("send", name, "model/model.safetensors.index.json")
+    cli.succeeds(receiver)
+    for folder in ["again", "received"]:
+        assert_holds(folder, NEW, tied=False)
+    assert "will not overwrite" in cli.error(
+        "convert", "model", "again/model.safetensors", "--tensor", "model.ids"
+    )
+    Path("model/model-00002-of-00003.safetensors").unlink()
+    assert "model-00002-of-00003.safetensors is missing" in cli.error("inspect", "model")
+
+
+def test_tensor_takes_only_those_named(cli):
+    cli("convert", "new.shmbuf", "head.npy", "--tensor", "model.head")
+    assert np.array_equal(np.load("head.npy"), NEW)
+    cli("put", "two", "new.shmbuf", "--tensor", "model.head", "--tensor", "model.embedding")
+    rows = cli.json("inspect", "two", "--stats")["tensors"]
+    assert [row.get("tied_to") for row in rows] == [None, "model.embedding"]
+    assert rows[1]["max"] == rows[0]["max"] and rows[1]["bytes"] == 0
+    assert "no tensor 'model.ids'" in cli.error("get", "two", "--tensor", "model.ids", "-o", "-")
+
+
+@pytest.mark.parametrize(
+    ("options", "want"), [([], NEW), (["--reduce", "sum"], NEW + NEW)], ids=["plain", "sum"]
+)
+def test_a_tree_and_its_tie_pass_through_send_and_recv(cli, name, options, want):
+    files = ["new.shmbuf"] * (2 if options else 1)
+    receiver = cli.start("recv", name, "--count", len(files), "-o", "out.shmbuf", *options)
+    cli("send", name, *files, "--codec", "lossless")
+    cli.succeeds(receiver)
+    assert_holds("out.shmbuf", want)
+
+
+def test_a_sum_is_tied_only_if_every_message_was(cli, name):
+    untied = tree(NEW)
+    untied["model"]["head"] = OLD
+    shmbuf.save("untied.shmbuf", untied)
+    receiver = cli.start("recv", name, "--count", 2, "--reduce", "sum", "-o", "out.shmbuf")
+    cli("send", name, "new.shmbuf", "untied.shmbuf")
+    cli.succeeds(receiver)
+    assert_holds("out.shmbuf", NEW + OLD, tied=False)
+
+
+def test_a_delta_goes_through_a_file_and_a_pipe(cli):
+    delta = ["--codec", "delta", "--base", "old.shmbuf"]
+    cli("convert", "new.shmbuf", "step.shmbuf", *delta)
+    assert Path("step.shmbuf").stat().st_size < NEW.nbytes / 20
+    assert "needs its base" in cli.error("convert", "step.shmbuf", "x.safetensors")
+    assert "wrong base" in cli.error("convert", "step.shmbuf", "x.shmbuf", "--base", "new.shmbuf")
+    assert "needs --base" in cli.error("convert", "new.shmbuf", "x.shmbuf", *delta[:2], status=2)
+    assert "as its base" in cli.error("convert", "new.shmbuf", "old.shmbuf", *delta)
+    assert not list(Path().glob("x.*"))
+
+    data = cli.succeeds(cli.start("convert", "new.shmbuf", "-", *delta))
+    cli.succeeds(
+        cli.start("convert", "-", "x.safetensors", *delta[2:], stdin=subprocess.PIPE), data
+    )
+    assert_holds("x.safetensors", NEW, tied=False)
+    cli("convert", "step.shmbuf", "old.shmbuf", *delta[2:])
+    assert_holds("old.shmbuf", NEW)
+
+
+def test_a_delta_goes_through_a_channel(cli, name):
+    delta = ["--codec", "delta", "--base", "old.shmbuf"]
+    receiver = cli.start("recv", name, "--count", 1, "-o", "step.shmbuf")
+    cli("send", name, "new.shmbuf", *delta)
+    cli.succeeds(receiver)
+    assert Path("step.shmbuf").stat().st_size < NEW.nbytes / 20
+    receiver = cli.start("recv", name, "--count", 1, "-o", "out.shmbuf", *delta[2:])
+    cli("send", name, "step.shmbuf")
+    cli.succeeds(receiver)
+    assert_holds("out.shmbuf", NEW)
+    receiver = cli.start("recv", name, "--count", 1, "-o", "x.shmbuf", "--base", "new.shmbuf")
+    sender = cli.start("send", name, "step.shmbuf")
+    assert "wrong base" in cli.fails(receiver) and not Path("x.shmbuf").exists()
+    sender.wait(60)
