@@ -1,9 +1,9 @@
 group_support = declare_dependency(
-  link_with: static_library('group_support', 'ranks.c', dependencies: test_support),
+  link_with: static_library('group_support', 'ranks.c', 'trials.c', dependencies: test_support),
   dependencies: faults_support,
 )
 
-foreach name : ['collectives', 'failures', 'progress', 'storm']
+foreach name : ['collectives', 'failures', 'progress', 'storm', 'transfers']
   c_tests += {
     'name': 'group_' + name,
     'sources': files('test_@0@.c'.format(name)),

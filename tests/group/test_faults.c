@@ -6,7 +6,7 @@
 #include "ipc/group/group_private.h"
 #include "tests/faults/faults_support.h"
 #include "tests/faults/injection.h"
-#include "tests/group/ranks.h"
+#include "tests/group/trials.h"
 
 #include <signal.h>
 #include <string.h>
@@ -33,6 +33,14 @@ static const struct planned_call {
 	{ COLLECTIVE_ALL_REDUCE, F32, 9000, PRIVATE, "int8" },
 	{ COLLECTIVE_BROADCAST, F32, 9000, PRIVATE },
 	{ COLLECTIVE_BROADCAST, F32, 9000, IN_POOL },
+};
+
+static const struct trial trials[] = {
+	{ TRIAL_SEND, 0, 100, PRIVATE },
+	{ TRIAL_ALL_TO_ALL, 0, 100, STRIDED },
+	{ TRIAL_REDUCE_SCATTER, 0, 9000, PRIVATE, .is_async = true },
+	{ TRIAL_ALL_REDUCE_MESSAGE, 0, 100, PRIVATE },
+	{ TRIAL_SEND, 1, 9000, STRIDED, .is_async = true },
 };
 
 static int victim_rank;
@@ -110,6 +118,16 @@ static bool make_call(struct shmbuf_group *group, int number)
 	return good;
 }
 
+static bool make_trial(struct shmbuf_group *group, struct trial trial)
+{
+	trial_prepare(&trial, SHMBUF_CPU);
+
+	bool good = ATTEMPT(trial_run(&trial, group, PATIENCE), false);
+
+	trial_finish(&trial, good);
+	return good;
+}
+
 /* Join, make the calls, and close. Returns whether all of that succeeded. */
 static bool live_once(void)
 {
@@ -120,6 +138,8 @@ static bool live_once(void)
 		return false;
 	for (int number = 0; good && number < (int)ARRAY_SIZE(script); number++)
 		good = make_call(group, number);
+	for (size_t i = 0; good && i < ARRAY_SIZE(trials); i++)
+		good = make_trial(group, trials[i]);
 	good = good && ATTEMPT(shmbuf_group_barrier(group, PATIENCE), false);
 	shmbuf_group_close(group);
 	return good;

@@ -1,6 +1,6 @@
 /* Collectives on GPU tensors. */
 #include "tests/cuda/fixtures.h"
-#include "tests/group/ranks.h"
+#include "tests/group/trials.h"
 
 #include "cudadrv/driver.h"
 
@@ -99,6 +99,11 @@ static void every_call(struct shmbuf_group *group)
 	check_reduction(group, 0, 0, NULL);
 	check_reduction(group, 0, SMALL, "int8");
 	check_reduction(group, 1, SMALL, "threshold:40");
+	for (int kind = 0; kind < TRIAL_KINDS; kind++)
+		check_trial(group,
+			    (struct trial){ kind, 4 * kind, kind % 2 ? SMALL : LARGE / 2, PRIVATE,
+					    .is_async = kind % 3 == 0 },
+			    device);
 }
 
 static void spread_over_gpus(struct shmbuf_group *group)

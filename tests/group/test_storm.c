@@ -1,7 +1,7 @@
 /* Ranks are killed, stopped and replaced at random moments. Whatever succeeds must be right. */
 #include "shmbuf/base/deadline.h"
 #include "tests/faults/faults_support.h"
-#include "tests/group/ranks.h"
+#include "tests/group/trials.h"
 
 #include <signal.h>
 #include <stdatomic.h>
@@ -25,6 +25,19 @@ static bool succeeded(int err)
 	return !err;
 }
 
+static bool make_trial(struct shmbuf_group *group, int number, int64_t count)
+{
+	struct trial trial = { number / 2 % TRIAL_KINDS, number, count / 2, number / 2 % 2,
+			       .is_async = number % 5 == 0 };
+
+	trial_prepare(&trial, SHMBUF_CPU);
+
+	bool good = succeeded(trial_run(&trial, group, TIMEOUT));
+
+	trial_finish(&trial, good);
+	return good;
+}
+
 static bool make_call(struct shmbuf_group *group, int number)
 {
 	static const int64_t counts[] = { 100, 20000, 150000 };
@@ -43,7 +56,7 @@ static bool make_call(struct shmbuf_group *group, int number)
 	shmbuf_tensor_release(&tensor);
 	if (number % 11 == 10)
 		shmbuf_pool_trim(NULL);
-	return good;
+	return good && (number % 2 || make_trial(group, number, count));
 }
 
 static void work_for_ever(void)
