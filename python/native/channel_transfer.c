@@ -2,6 +2,7 @@
 #include "ipc/channel/memory_wait.h"
 #include "python/native/channel.h"
 #include "python/native/encoder.h"
+#include "shmbuf/tensor/tensor.h"
 
 /* Without its buffer a tensor counts as foreign memory, which a send copies. */
 static void choose_copies(struct py_outgoing *outgoing, bool all)
@@ -134,17 +135,26 @@ static bool needs_work(const struct shmbuf_tensor *tensor, const struct receptio
 static int move_payloads(struct shmbuf_message *message, int device, shmbuf_stream stream)
 {
 	struct shmbuf_pool *pool;
-	int err = shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = device }, &pool);
+	uint32_t *ties;
+	int err = message_find_ties(message, &ties);
 
-	for (size_t i = 0; !err && i < message->count; i++) {
+	if (!err)
+		err = shmbuf_pool_default(&(struct shmbuf_pool_options){ .device = device }, &pool);
+
+	/* Ties follow their tensors even after a failure, for the next receive to find. */
+	for (size_t i = 0; i < message->count; i++) {
 		struct shmbuf_tensor *tensor = &message->entries[i].tensor, before = *tensor;
 
-		if (before.device == device)
-			continue;
-		err = shmbuf_tensor_clone(tensor, &before, pool, stream);
-		if (!err)
+		if (is_tied(ties, i)) {
+			shmbuf_tensor_share(tensor, &message->entries[ties[i]].tensor);
 			shmbuf_tensor_release(&before);
+		} else if (!err && before.device != device) {
+			err = shmbuf_tensor_clone(tensor, &before, pool, stream);
+			if (!err)
+				shmbuf_tensor_release(&before);
+		}
 	}
+	free(ties);
 	return err;
 }
 

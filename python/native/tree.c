@@ -302,7 +302,7 @@ static bool is_array(PyObject *object)
 		Py_XDECREF(evicted);
 		return true;
 	}
-	return PyObject_HasAttrString(type, "__array__") ||
+	return PyCapsule_CheckExact(object) || PyObject_HasAttrString(type, "__array__") ||
 	       PyObject_HasAttrString(object, "__dlpack__") ||
 	       PyObject_HasAttrString(object, "__array_interface__") ||
 	       PyObject_HasAttrString(object, "__cuda_array_interface__");

@@ -79,6 +79,8 @@ def home_stream(array: object, ordinal: int) -> int | None:
 def leaf_bytes(tensor: Tensor) -> bytes:
     from ._native import decode
 
+    if tensor.dtype != "uint8":
+        raise ValueError(f"the tree's bytes were converted to {tensor.dtype}")
     return tensor_bytes(tensor if tensor.codec == "raw" else decode(tensor))
 
 

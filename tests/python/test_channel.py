@@ -107,9 +107,9 @@ def test_a_received_message_can_be_sent_on_and_still_used(sender, listener, code
 def test_a_refused_send_spends_and_sends_nothing(sender, listener):
     tensor = filled(1)
     with pytest.raises(TypeError) as caught:
-        sender.send({"x": tensor, "y": "text"})
+        sender.send({"x": tensor, "y": np.array(["text"], object)})
     assert "'y'" in caught.value.__notes__[0]
-    for tensors, options in [({1: tensor}, {}), (tensor, {"meta": 3}), (tensor, {"codec": 3})]:
+    for tensors, options in [({1.5: tensor}, {}), (tensor, {"meta": 3}), (tensor, {"codec": 3})]:
         with pytest.raises(TypeError):
             sender.send(tensors, **options)
     for tensors, options in [
@@ -319,7 +319,7 @@ def test_calls_leak_no_references_or_descriptors(name):
                 sender.send({key: array}, meta=meta, codec=codec)
                 shmbuf.accumulate([listener.recv()[key]] * 20, array, "mean")
             with pytest.raises(TypeError):
-                sender.send({key: array, "bad": None}, meta=meta)
+                sender.send({key: array, "bad": ...}, meta=meta)
 
     def held():
         return [*map(sys.getrefcount, (array, key, meta, pool)), len(os.listdir("/proc/self/fd"))]
