@@ -64,7 +64,9 @@ struct shmbuf_send_options {
 	const char *codec;    /* encode raw tensors with this spec; NULL sends all as they are */
 	shmbuf_stream stream; /* the stream that fills the message's device tensors */
 	bool fail_at_budget;  /* give -ENOMEM at once, and do not wait for memory to come back */
-	uint64_t reserved[3];
+	/* For the codec "delta": the tensors that the receiver has, under the same names. */
+	const struct shmbuf_message *base;
+	uint64_t reserved[2];
 };
 
 struct shmbuf_peer {

@@ -14,6 +14,7 @@
 #include "ipc/channel/descriptor.h"
 
 #include "codecs/codec.h"
+#include "codecs/delta/delta.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/memory/lender.h"
 #include "shmbuf/tensor/tensor.h"
@@ -128,6 +129,7 @@ struct packing {
 	struct descriptor *descriptor;
 	const struct shmbuf_send_options *options;
 	struct shmbuf_codec_spec codec;
+	const struct shmbuf_tensor **bases; /* for delta: each entry's, or NULL */
 	struct send_pools *pools;
 	uint8_t *rows, *rows_end;
 	size_t structure_size; /* with its NUL, or 0 */
@@ -161,6 +163,8 @@ static int make_sendable(const struct packing *packing, const struct shmbuf_tens
 
 	if (err)
 		return err;
+	if (unlikely(packing->bases))
+		encoding.base = delta_base_for(given, packing->bases[packing->descriptor->block_count]);
 	*tensor = made;
 	pool_set_sending(true);
 	err = encode ? codec_encode(made, given, &packing->codec, &encoding)
@@ -301,6 +305,22 @@ static int pack_table(struct packing *packing, const struct shmbuf_message *mess
 	return 0;
 }
 
+SLOW_PATH static int choose_codec(struct packing *packing, const struct shmbuf_message *message)
+{
+	const struct shmbuf_send_options *options = packing->options;
+	int err = options->codec ? shmbuf_codec_parse(options->codec, &packing->codec) : 0;
+
+	if (!err)
+		err = encode_check_has_base(&packing->codec, options->base);
+	return err ? err : message_find_bases(message, options->base, &packing->bases);
+}
+
+static void free_bases(const struct packing *packing)
+{
+	if (unlikely(packing->bases))
+		free(packing->bases);
+}
+
 int descriptor_pack(struct descriptor *descriptor, const struct shmbuf_message *message,
 		    const struct shmbuf_send_options *options, struct send_pools *pools)
 {
@@ -308,12 +328,14 @@ int descriptor_pack(struct descriptor *descriptor, const struct shmbuf_message *
 	size_t bound = 0;
 	int err = message_check_table(message);
 
-	if (!err && options->codec)
-		err = shmbuf_codec_parse(options->codec, &packing.codec);
+	if (!err && (options->codec || options->base))
+		err = choose_codec(&packing, message);
 	if (!err)
 		err = make_storage(descriptor, message->count);
-	if (err)
+	if (err) {
+		free_bases(&packing);
 		return err;
+	}
 	descriptor->header =
 		(struct slot_header){ .count = message->count, .meta_size = message->meta_size };
 	if (unlikely(pools->exclusive))
@@ -335,6 +357,7 @@ int descriptor_pack(struct descriptor *descriptor, const struct shmbuf_message *
 	err = packing.rows ? pack_table(&packing, message) : fail_alloc();
 	if (!fits_slot)
 		free(packing.rows);
+	free_bases(&packing);
 	if (err)
 		descriptor_release(descriptor);
 	return err;

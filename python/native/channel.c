@@ -274,15 +274,15 @@ static PyObject *asyncio_module;
 static PyObject *channel_recv_async(PyObject *object, PY_PARAMETERS)
 {
 	static struct py_signature signature = {
-		"recv_async", 0, 1, { "timeout", "decode", "device", "stream" }
+		"recv_async", 0, 1, { "timeout", "decode", "device", "stream", "base" }
 	};
-	PyObject *arg[4];
+	PyObject *arg[5];
 	double timeout = SHMBUF_FOREVER;
 
 	if (py_parse(&signature, PY_ARGUMENTS, arg) || py_to_timeout(arg[0], &timeout))
 		return NULL;
-	return py_call_python("shmbuf._asyncio", &asyncio_module, "receive", "(OdOOO)", object,
-			      timeout, py_or_none(arg[1]), py_or_none(arg[2]), py_or_none(arg[3]));
+	return py_call_python("shmbuf._asyncio", &asyncio_module, "receive", "(OdOOOO)", object,
+			      timeout, py_or_none(arg[1]), py_or_none(arg[2]), py_or_none(arg[3]), py_or_none(arg[4]));
 }
 
 static PyObject *channel_send_async(PyObject *object, PyObject *arguments, PyObject *keywords)
@@ -347,13 +347,13 @@ static PyMethodDef functions[] = {
 };
 
 #define SEND_SIGNATURE                                                                             \
-	"($self, /, tensors=None, *, meta=None, codec=None, to=None, copy=False, keep=False, "     \
-	"stream=None, timeout=None)\n--\n\n"
-#define RECV_SIGNATURE "($self, /, timeout=None, *, decode=True, device=None, stream=None)\n--\n\n"
+	"($self, /, tensors=None, *, meta=None, codec=None, base=None, to=None, copy=False, "     \
+	"keep=False, stream=None, timeout=None)\n--\n\n"
+#define RECV_SIGNATURE "($self, /, timeout=None, *, decode=True, base=None, device=None, stream=None)\n--\n\n"
 
 static PyMethodDef methods[] = {
 	PY_METHOD("send", channel_send,
-		  "send" SEND_SIGNATURE "Send an array, or a mapping of names to arrays.\n\n"
+		  "send" SEND_SIGNATURE "Send an array, or nested dicts, lists and tuples.\n\n"
 		  "A pool's tensor is handed over and spent, unless `copy` sends a snapshot or "
 		  "`keep`\nshares it. Anything else is copied once. After an error, nothing was "
 		  "sent."),

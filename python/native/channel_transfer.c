@@ -75,7 +75,7 @@ PyObject *channel_send(PyObject *object, PY_PARAMETERS)
 						 0,
 						 1,
 						 { "tensors", "meta", "codec", "to", "copy", "keep",
-						   "stream", "timeout" } };
+						   "stream", "timeout", "base" } };
 	enum {
 		TENSORS,
 		META,
@@ -85,13 +85,14 @@ PyObject *channel_send(PyObject *object, PY_PARAMETERS)
 		KEEP,
 		STREAM,
 		TIMEOUT,
+		BASE,
 		COUNT
 	};
 	/* The message only borrows the Tensors' references, so they are spent here. */
 	struct shmbuf_send_options options = { .transfer = SHMBUF_KEEP };
 	double timeout = SHMBUF_FOREVER;
 	bool copy = false, keep = false;
-	struct py_outgoing outgoing;
+	struct py_outgoing outgoing, base;
 	struct py_call call;
 	PyObject *arg[COUNT];
 	int64_t to = 0;
@@ -102,12 +103,18 @@ PyObject *channel_send(PyObject *object, PY_PARAMETERS)
 		return NULL;
 	if (copy && keep)
 		return PyErr_Format(PyExc_ValueError, "give `copy` or `keep`, not both");
+	if (arg[BASE] && arg[CODEC] && py_as_encoder(arg[CODEC]))
+		return PyErr_Format(PyExc_ValueError, "an Encoder takes no base; codec='delta' does");
 	options.to = to;
 
 	int err = py_begin(&call, arg[STREAM]);
 
 	if (!err)
 		err = py_input_message(&call, arg[TENSORS], arg[META], &outgoing);
+	if (!err && arg[BASE]) {
+		err = py_input_message(&call, arg[BASE], NULL, &base);
+		options.base = &base.message;
+	}
 	if (!err) {
 		if (!keep)
 			choose_copies(&outgoing, copy);
@@ -123,7 +130,7 @@ struct reception {
 	double timeout;
 	bool decode;
 	int device;
-	PyObject *stream;
+	PyObject *stream, *base;
 };
 
 static bool needs_work(const struct shmbuf_tensor *tensor, const struct reception *how)
@@ -192,6 +199,7 @@ void channel_drop_unfinished(struct py_channel *self)
 static PyObject *finish_reception(struct py_channel *self, struct shmbuf_message *message,
 				  const struct reception *how)
 {
+	struct py_outgoing base;
 	struct py_call call;
 	int err = py_begin(&call, how->stream);
 
@@ -203,9 +211,13 @@ static PyObject *finish_reception(struct py_channel *self, struct shmbuf_message
 		call.bytes += shmbuf_tensor_count(tensor) * shmbuf_dtype_size(tensor->dtype);
 		err = py_use_device(&call, tensor->device);
 	}
-	if (!err)
-		PY_RUN(&call, err = (how->decode ? shmbuf_message_decode : move_payloads)(
-				      message, how->device, call.stream));
+	if (!err && how->base)
+		err = py_input_message(&call, how->base, NULL, &base);
+	if (!err && how->decode)
+		PY_RUN(&call, err = shmbuf_message_decode_delta(message, how->base ? &base.message : NULL,
+								how->device, call.stream));
+	else if (!err)
+		PY_RUN(&call, err = move_payloads(message, how->device, call.stream));
 	if (err == -EBADMSG || err == -EIO)
 		shmbuf_message_release(message);
 	else if (err)
@@ -236,13 +248,14 @@ static const struct reception plain_reception = { SHMBUF_FOREVER, true, SHMBUF_S
 PyObject *channel_recv(PyObject *object, PY_PARAMETERS)
 {
 	static struct py_signature signature = {
-		"recv", 0, 1, { "timeout", "decode", "device", "stream" }
+		"recv", 0, 1, { "timeout", "decode", "device", "stream", "base" }
 	};
 	enum {
 		TIMEOUT,
 		DECODE,
 		DEVICE,
 		STREAM,
+		BASE,
 		COUNT
 	};
 	struct reception how = plain_reception;
@@ -251,7 +264,10 @@ PyObject *channel_recv(PyObject *object, PY_PARAMETERS)
 	if (py_parse(&signature, PY_ARGUMENTS, arg) || py_to_timeout(arg[TIMEOUT], &how.timeout) ||
 	    py_to_bool(arg[DECODE], &how.decode) || py_to_device(arg[DEVICE], &how.device))
 		return NULL;
+	if (arg[BASE] && !how.decode)
+		return PyErr_Format(PyExc_ValueError, "`base` is for decoding, and `decode` is false");
 	how.stream = arg[STREAM];
+	how.base = arg[BASE];
 	return receive((struct py_channel *)object, &how, false);
 }
 

@@ -65,6 +65,7 @@ async def receive(
     decode: Any = None,
     device: Any = None,
     stream: Any = None,
+    base: Any = None,
 ) -> Message:
     """A negative timeout has no end."""
     global _next_turn
@@ -75,7 +76,7 @@ async def receive(
         if not channel.prepare_poll():
             if loop.time() >= deadline:
                 try:
-                    return channel.recv(0, decode=decode, device=device, stream=stream)
+                    return channel.recv(0, decode=decode, base=base, device=device, stream=stream)
                 except TimeoutError as error:
                     raise _timed_out(error, timeout) from None
             await _readable(loop, channel.fileno(), deadline)
@@ -83,7 +84,7 @@ async def receive(
             await asyncio.sleep(0)
         else:
             try:
-                return channel.recv(0, decode=decode, device=device, stream=stream)
+                return channel.recv(0, decode=decode, base=base, device=device, stream=stream)
             except TimeoutError:  # another thread was quicker
                 await asyncio.sleep(0)
         now = loop.time()

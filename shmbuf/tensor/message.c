@@ -6,6 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Up to here, comparing every pair of names is quicker than hashing them. */
+#define FEW_NAMES 5
+
+/* More are sorted, which stays quick even for names that were chosen to have one hash. */
+#define MOST_HASHED_NAMES 1024
+
+#define GOLDEN_RATIO 0x9e3779b97f4a7c15
+
 /* `storage` is a list of these, newest first. */
 struct piece {
 	struct piece *next;
@@ -172,15 +180,45 @@ static int compare_names(const void *a, const void *b)
 	return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
+static int check_names_by_hash(const struct shmbuf_entry *entries, size_t count)
+{
+	uint16_t table[4 * MOST_HASHED_NAMES]; /* entries counted from 1, with linear probing */
+	size_t size = 4 * count;
+
+	memset(table, 0, size * sizeof(*table));
+	for (size_t i = 0; i < count; i++) {
+		const char *name = entries[i].name;
+		size_t left = strlen(name);
+		uint64_t hash = 0, word;
+
+		for (; left >= sizeof(word); left -= sizeof(word), name += sizeof(word)) {
+			memcpy(&word, name, sizeof(word));
+			hash = (hash ^ hash >> 32 ^ word) * GOLDEN_RATIO;
+		}
+		while (left--)
+			hash = (hash ^ hash >> 32 ^ (uint8_t)*name++) * GOLDEN_RATIO;
+
+		size_t at = (hash >> 32) * size >> 32;
+
+		for (; table[at]; at = at + 1 < size ? at + 1 : 0)
+			if (!strcmp(entries[i].name, entries[table[at] - 1].name))
+				return repeated(entries[i].name);
+		table[at] = i + 1;
+	}
+	return 0;
+}
+
 SLOW_PATH static int check_names_differ(const struct shmbuf_entry *entries, size_t count)
 {
-	if (count <= FEW_ENTRIES) {
+	if (count <= FEW_NAMES) {
 		for (size_t i = 1; i < count; i++)
 			for (size_t j = 0; j < i; j++)
 				if (!strcmp(entries[i].name, entries[j].name))
 					return repeated(entries[i].name);
 		return 0;
 	}
+	if (count <= MOST_HASHED_NAMES)
+		return check_names_by_hash(entries, count);
 
 	const char **names = malloc(count * sizeof(*names));
 	int err = 0;
@@ -257,12 +295,11 @@ static bool same_view(const struct shmbuf_tensor *a, const struct shmbuf_tensor 
 /* The layout counts too, as all the prefixes of one array have one address. */
 static uint32_t hash_view(const struct shmbuf_tensor *tensor)
 {
-	const uint64_t odd = 0x9e3779b97f4a7c15;
-	uint64_t hash = (uintptr_t)tensor->data * odd;
+	uint64_t hash = (uintptr_t)tensor->data * GOLDEN_RATIO;
 
 	for (int axis = 0; axis < tensor->rank; axis++)
-		hash = ((hash + tensor->shape[axis]) * odd + stride_of(tensor, axis)) * odd;
-	return (hash ^ hash >> 29) * odd >> 32;
+		hash = ((hash + tensor->shape[axis]) * GOLDEN_RATIO + stride_of(tensor, axis)) * GOLDEN_RATIO;
+	return (hash ^ hash >> 29) * GOLDEN_RATIO >> 32;
 }
 
 SLOW_PATH int message_search_ties(const struct shmbuf_message *message, uint32_t **ties)

@@ -73,7 +73,7 @@ int message_check_table(const struct shmbuf_message *message);
 /* Whether its names and tensors are all the values that it has. */
 bool message_is_flat(const struct shmbuf_message *message);
 
-/* Up to here, comparing every pair of entries is quicker than hashing them. */
+/* Up to here, comparing every pair of addresses is quicker than hashing them. */
 #define FEW_ENTRIES 16
 
 int message_search_ties(const struct shmbuf_message *message, uint32_t **ties);

@@ -305,6 +305,62 @@ def test_a_request_and_its_reply_under_asyncio(sender, listener):
     assert exactly(asyncio.run(both())[1]) == exactly({"scale": [X * 2]})
 
 
+# ---- Deltas ----
+
+
+@pytest.fixture
+def versions():
+    """Two versions of a tree, which differ in one weight of a hundred."""
+    old = np.random.default_rng(0).normal(size=100_000).astype("float32")
+    new = old.copy()
+    new[::100] += 1e-4
+    return [{"in": w, "norm": [w[:5000] * 2], "out": w, "step": i} for i, w in enumerate((old, new))]
+
+
+def test_a_delta_is_small_and_applies_in_place(sender, listener, versions):
+    old, new = versions
+    sender.send(new, codec="delta", base=old)
+    message = listener.recv(30, decode=False)
+    assert message["in"] is message["out"] and message["in"].nbytes < new["in"].nbytes / 20
+    shmbuf.decode(message, base=old, out=old)
+    assert exactly(old | {"step": 1}) == exactly(new)
+
+
+def test_a_delta_waits_for_the_right_base(sender, listener, versions):
+    old, new = versions
+    sender.send(new, codec="delta", base=old)
+    for wrong in None, new, old | {"norm": new["norm"]}:
+        with pytest.raises(ValueError, match="base"):
+            listener.recv(30, base=wrong)
+    with pytest.raises(TypeError):
+        listener.recv(30, base=[...])
+    tree = listener.recv(30, base=old).numpy()
+    assert exactly(tree) == exactly(new) and tree["in"] is tree["out"]
+
+
+def test_each_message_is_the_base_of_the_next(sender, listener, versions):
+    old, new = versions
+
+    async def follow():
+        held = {}
+        for base, tree in ({}, old), (old, new), (new, {"in": X, "more": Y}):
+            await sender.send_async(tree, codec="delta", base=base)
+            held = await listener.recv_async(30, base=held)
+            assert exactly(held.numpy()) == exactly(tree)
+
+    asyncio.run(follow())
+
+
+def test_a_base_goes_with_delta_and_nothing_else(sender, listener):
+    for options in {"codec": "delta"}, *({"codec": c, "base": X} for c in (None, "bf16")):
+        with pytest.raises(ValueError, match="base"):
+            sender.send(X, **options)
+    with pytest.raises(ValueError, match="base"):
+        sender.send(X, codec=shmbuf.Encoder("int8"), base=X)
+    with pytest.raises(ValueError, match="base"):
+        listener.recv(0, decode=False, base=X)
+
+
 # ---- A C program at the other end ----
 
 
@@ -389,9 +445,10 @@ def test_a_structure_must_name_each_tensor_once(relay):
             relay([X], lambda _, structure=structure: structure).tree()
 
 
-def test_mutated_structures_give_a_tree_or_a_value_error(relay, trip):
+def test_mutated_structures_give_a_tree_or_a_value_error(relay):
     generator = random.Random(0)
-    small = [tree for name, tree in TREES.items() if name not in ("many", "integers", "strings")]
+    large = "many", "deepest", "integers", "strings"
+    small = [tree for name, tree in TREES.items() if name not in large]
     small += [TREES["integers"][:-1], TREES["strings"][:-1]]
     built = 0
 
@@ -415,8 +472,5 @@ def test_mutated_structures_give_a_tree_or_a_value_error(relay, trip):
         except ValueError:
             continue
         built += 1
-        assert exactly(trip([tree] if np.isscalar(tree) or tree is None else tree).numpy()) in (
-            exactly(tree),
-            exactly([tree]),
-        )
+        assert exactly(relay([tree], bytes).numpy()) == exactly([tree])
     assert built > 100
