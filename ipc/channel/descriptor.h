@@ -1,4 +1,16 @@
-/* A descriptor is a message as it crosses a link: a table that says where its tensors lie. */
+/*
+ * A descriptor is a message as it crosses a link: a table that says where its tensors lie. It
+ * has the meta bytes, a row for each tensor, and then any structure with its NUL. A row is:
+ *
+ *     dtype, rank, codec, flags      a byte each
+ *     shape                          a number for each axis
+ *     encoded size, or strides       if it is encoded, or not in C order
+ *     segment serial, offset         of the element at index (0, ..., 0)
+ *     name                           ending in NUL
+ *
+ * Numbers are LEB128, and strides zigzag. Tensor i goes with the message's i-th loan, so tied
+ * tensors are several loans of one block.
+ */
 #ifndef IPC_CHANNEL_DESCRIPTOR_H
 #define IPC_CHANNEL_DESCRIPTOR_H
 
@@ -7,6 +19,20 @@
 #include <shmbuf/cuda.h>
 
 #include <errno.h>
+#include <string.h>
+
+enum row_flags {
+	ROW_STRIDED = 1 << 0,
+	ROW_READ_ONLY = 1 << 1,
+};
+
+#define TABLE_SMALLEST_ROW 7
+
+/* The most that table_write_row() writes for a tensor of this rank. */
+static inline size_t table_row_bound(int rank, const char *name)
+{
+	return 4 + 10 * (2 * rank + 3) + strlen(name) + 1;
+}
 
 /* The pools that a channel may send from, and where it puts copies of other tensors. */
 struct send_pools {

@@ -282,7 +282,8 @@ static PyObject *channel_recv_async(PyObject *object, PY_PARAMETERS)
 	if (py_parse(&signature, PY_ARGUMENTS, arg) || py_to_timeout(arg[0], &timeout))
 		return NULL;
 	return py_call_python("shmbuf._asyncio", &asyncio_module, "receive", "(OdOOOO)", object,
-			      timeout, py_or_none(arg[1]), py_or_none(arg[2]), py_or_none(arg[3]), py_or_none(arg[4]));
+			      timeout, py_or_none(arg[1]), py_or_none(arg[2]), py_or_none(arg[3]),
+			      py_or_none(arg[4]));
 }
 
 static PyObject *channel_send_async(PyObject *object, PyObject *arguments, PyObject *keywords)
@@ -347,9 +348,10 @@ static PyMethodDef functions[] = {
 };
 
 #define SEND_SIGNATURE                                                                             \
-	"($self, /, tensors=None, *, meta=None, codec=None, base=None, to=None, copy=False, "     \
+	"($self, /, tensors=None, *, meta=None, codec=None, base=None, to=None, copy=False, "      \
 	"keep=False, stream=None, timeout=None)\n--\n\n"
-#define RECV_SIGNATURE "($self, /, timeout=None, *, decode=True, base=None, device=None, stream=None)\n--\n\n"
+#define RECV_SIGNATURE                                                                             \
+	"($self, /, timeout=None, *, decode=True, base=None, device=None, stream=None)\n--\n\n"
 
 static PyMethodDef methods[] = {
 	PY_METHOD("send", channel_send,

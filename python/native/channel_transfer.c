@@ -104,7 +104,8 @@ PyObject *channel_send(PyObject *object, PY_PARAMETERS)
 	if (copy && keep)
 		return PyErr_Format(PyExc_ValueError, "give `copy` or `keep`, not both");
 	if (arg[BASE] && arg[CODEC] && py_as_encoder(arg[CODEC]))
-		return PyErr_Format(PyExc_ValueError, "an Encoder takes no base; codec='delta' does");
+		return PyErr_Format(PyExc_ValueError,
+				    "an Encoder takes no base; codec='delta' does");
 	options.to = to;
 
 	int err = py_begin(&call, arg[STREAM]);
@@ -214,8 +215,9 @@ static PyObject *finish_reception(struct py_channel *self, struct shmbuf_message
 	if (!err && how->base)
 		err = py_input_message(&call, how->base, NULL, &base);
 	if (!err && how->decode)
-		PY_RUN(&call, err = shmbuf_message_decode_delta(message, how->base ? &base.message : NULL,
-								how->device, call.stream));
+		PY_RUN(&call,
+		       err = shmbuf_message_decode_delta(message, how->base ? &base.message : NULL,
+							 how->device, call.stream));
 	else if (!err)
 		PY_RUN(&call, err = move_payloads(message, how->device, call.stream));
 	if (err == -EBADMSG || err == -EIO)
@@ -265,7 +267,8 @@ PyObject *channel_recv(PyObject *object, PY_PARAMETERS)
 	    py_to_bool(arg[DECODE], &how.decode) || py_to_device(arg[DEVICE], &how.device))
 		return NULL;
 	if (arg[BASE] && !how.decode)
-		return PyErr_Format(PyExc_ValueError, "`base` is for decoding, and `decode` is false");
+		return PyErr_Format(PyExc_ValueError,
+				    "`base` is for decoding, and `decode` is false");
 	how.stream = arg[STREAM];
 	how.base = arg[BASE];
 	return receive((struct py_channel *)object, &how, false);

@@ -3,7 +3,7 @@
 #include "shmbuf/tensor/tensor.h"
 
 PyTypeObject *message_type;
-PyObject *mapping_class;
+PyObject *mapping_class, *ordered_dict_class, *counter_class;
 
 bool py_is_message(PyObject *object)
 {
@@ -309,15 +309,24 @@ static PyType_Slot slots[] = {
 	{ 0 },
 };
 
+static PyObject *import_class(const char *module_name, const char *name)
+{
+	PyObject *module = PyImport_ImportModule(module_name);
+	PyObject *found = module ? PyObject_GetAttrString(module, name) : NULL;
+
+	Py_XDECREF(module);
+	return found;
+}
+
 int py_init_message(PyObject *module)
 {
 	static PyType_Spec spec = { "shmbuf.Message", sizeof(struct py_message), 0,
 				    Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
 				    slots };
-	PyObject *abc = PyImport_ImportModule("collections.abc");
 
-	mapping_class = abc ? PyObject_GetAttrString(abc, "Mapping") : NULL;
-	Py_XDECREF(abc);
+	counter_class = import_class("collections", "Counter");
+	ordered_dict_class = counter_class ? import_class("collections", "OrderedDict") : NULL;
+	mapping_class = ordered_dict_class ? import_class("collections.abc", "Mapping") : NULL;
 	message_type = mapping_class ? py_add_type(module, &spec) : NULL;
 	return message_type ? py_discard(PyObject_CallMethod(mapping_class, "register", "O",
 							     message_type))

@@ -24,7 +24,6 @@ int py_init_errors(PyObject *module);
 int py_init_tensor(PyObject *module);
 int py_init_pool(PyObject *module);
 int py_init_message(PyObject *module);
-int py_init_tree(PyObject *module);
 int py_init_channel(PyObject *module);
 int py_init_codec(PyObject *module);
 int py_init_accumulate(PyObject *module);
@@ -150,9 +149,7 @@ typedef PyObject *py_argument;
 /* NOLINTNEXTLINE(bugprone-macro-parentheses) */
 #define PY_UNUSED PyObject *unused __attribute__((unused))
 #define PY_METHOD(name, function, doc)                                                             \
-	{                                                                                          \
-		name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS, doc  \
-	}
+	{ name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS, doc }
 
 /* Give each parameter its borrowed argument; NULL for an optional one that is absent or None. */
 int py_parse(struct py_signature *signature, PY_PARAMETERS, PyObject **out);
@@ -264,7 +261,7 @@ struct py_call {
 		PyObject *owner;
 		int device;
 		shmbuf_stream home; /* the stream on which the owner's library uses it */
-	} * holds, inline_holds[PY_INLINE_HOLDS];
+	} *holds, inline_holds[PY_INLINE_HOLDS];
 };
 
 /* End the call whether this fails or not. `stream` may be NULL. */

@@ -128,31 +128,26 @@ static int add_tree(struct py_call *call, struct py_outgoing *out, PyObject *tre
 	return err;
 }
 
-/* A small dict of familiar arrays is read once. Any other tree takes the longer way. */
+/* A flat dict of familiar arrays is read only once. At anything else, this starts again. */
 static int input_dict(struct py_call *call, struct py_outgoing *out, PyObject *dict)
 {
 	Py_ssize_t count = PyDict_Size(dict), at = 0;
-	PyObject *names[PY_INLINE_ENTRIES], *arrays[PY_INLINE_ENTRIES];
-	int err = 0;
+	PyObject *name, *array;
+	int err = make_room(call, out, count);
 
-	if (count > PY_INLINE_ENTRIES)
-		return add_tree(call, out, dict, py_input);
-	for (Py_ssize_t i = 0; i < count; i++) {
-		PyDict_Next(dict, &at, &names[i], &arrays[i]);
-		if (!PyUnicode_CheckExact(names[i]) || !is_familiar_array(arrays[i]))
-			return add_tree(call, out, dict, py_input);
+	for (; !err && count && PyDict_Next(dict, &at, &name, &array); count--) {
+		if (unlikely(!PyUnicode_CheckExact(name) || !is_familiar_array(array)))
+			break;
+		err = add_entry(call, out, name, array, py_input);
 	}
-	for (Py_ssize_t i = 0; i < count; i++) {
-		Py_INCREF(names[i]);
-		Py_INCREF(arrays[i]);
-	}
-	for (Py_ssize_t i = 0; i < count; i++) {
-		if (!err)
-			err = add_entry(call, out, names[i], arrays[i], py_input);
-		Py_DECREF(names[i]);
-		Py_DECREF(arrays[i]);
-	}
-	return err;
+	if (likely(!err && !count))
+		return 0;
+	/* The limits on names and their number may not apply to a tree. */
+	if (err && !PyErr_ExceptionMatches(PyExc_ValueError))
+		return err;
+	PyErr_Clear();
+	out->message.count = 0;
+	return add_tree(call, out, dict, py_input);
 }
 
 int py_is_mapping(PyObject *object)

@@ -11,7 +11,6 @@
 /* Joining the keys with dots gave a name twice, or one that is not valid. */
 #define NEEDS_QUOTES (-EEXIST)
 
-PyObject *ordered_dict_class, *counter_class;
 PyObject *array_types[4];
 
 struct text {
@@ -576,15 +575,4 @@ int tree_flatten(PyObject *tree, PyObject **leaves, PyObject **structure)
 	PyMem_Free(walk.name.bytes);
 	Py_XDECREF(dict);
 	return *leaves ? 0 : PY_RAISED;
-}
-
-int py_init_tree(PY_UNUSED)
-{
-	PyObject *collections = PyImport_ImportModule("collections");
-
-	ordered_dict_class =
-		collections ? PyObject_GetAttrString(collections, "OrderedDict") : NULL;
-	counter_class = ordered_dict_class ? PyObject_GetAttrString(collections, "Counter") : NULL;
-	Py_XDECREF(collections);
-	return counter_class ? 0 : PY_RAISED;
 }

@@ -43,7 +43,7 @@ static inline struct py_message *as_message(PyObject *object)
 }
 
 /* A Message's dict, borrowed. */
-PyObject *tensors_of(PyObject *message);
+PyObject *tensors_of(PyObject *object);
 
 /* The last few types that were found to be arrays. */
 extern PyObject *array_types[4];

@@ -213,7 +213,8 @@ SLOW_PATH static int check_names_differ(const struct shmbuf_entry *entries, size
 	if (count <= FEW_NAMES) {
 		for (size_t i = 1; i < count; i++)
 			for (size_t j = 0; j < i; j++)
-				if (!strcmp(entries[i].name, entries[j].name))
+				if (*entries[i].name == *entries[j].name &&
+				    !strcmp(entries[i].name, entries[j].name))
 					return repeated(entries[i].name);
 		return 0;
 	}
@@ -298,7 +299,8 @@ static uint32_t hash_view(const struct shmbuf_tensor *tensor)
 	uint64_t hash = (uintptr_t)tensor->data * GOLDEN_RATIO;
 
 	for (int axis = 0; axis < tensor->rank; axis++)
-		hash = ((hash + tensor->shape[axis]) * GOLDEN_RATIO + stride_of(tensor, axis)) * GOLDEN_RATIO;
+		hash = ((hash + tensor->shape[axis]) * GOLDEN_RATIO + stride_of(tensor, axis)) *
+		       GOLDEN_RATIO;
 	return (hash ^ hash >> 29) * GOLDEN_RATIO >> 32;
 }
 
