@@ -193,12 +193,18 @@ static int alloc_or_grow(struct shmbuf_pool *pool, uint64_t size, unsigned class
 			 struct block **out)
 {
 	pthread_mutex_lock(&pool->growth_lock);
-	int err = try_alloc(pool, size, out);
+	latch_lock(&pool->lock);
+
+	int err = take_block(pool, size, out);
 
 	if (err == -ENOSPC) {
-		pool_drop_idle(pool, class_to_drop);
+		/* Under the same lock, or it would drop a segment that has just come back and fits.
+		 */
+		pool_shrink_and_unlock(pool, 0, class_to_drop);
 		pool_drop_surplus(pool, size);
 		err = grow_and_alloc(pool, size, out);
+	} else {
+		latch_unlock(&pool->lock);
 	}
 	pthread_mutex_unlock(&pool->growth_lock);
 	return err;

@@ -262,6 +262,7 @@ TEST(a_flooding_peer_does_not_starve_another)
 	struct shmbuf_channel *flood = connect_to_current(NULL), *rare = connect_to_current(NULL);
 	int waited = 0;
 
+	assert_ok(shmbuf_channel_wait_peers(listener, 2, PATIENCE));
 	send_numbered(rare, 1, 1);
 	do
 		send_numbered(flood, 0, 1);
