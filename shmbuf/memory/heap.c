@@ -71,7 +71,9 @@ int heap_add(struct heap *heap, struct segment *segment, unsigned size_class)
 		free(slab);
 		return fail_alloc();
 	}
-	*slab = (struct slab){ .segment = segment, .first = block, .size_class = size_class };
+	*slab = (struct slab){
+		.segment = segment, .first = block, .fresh = segment->data, .size_class = size_class
+	};
 	block->buffer.data = segment->data;
 	block->extent.size = segment->identity.size;
 	block->slab = slab;
@@ -166,6 +168,8 @@ SLOW_PATH static int carve(struct heap *heap, uint64_t size, struct block **out)
 		bins_insert(bins, &rest->extent);
 	}
 	block->is_hole = false;
+	block->is_fresh = block->buffer.data >= block->slab->fresh;
+	block->slab->fresh = MAX(block->slab->fresh, block->buffer.data + size);
 	*out = block;
 	return 0;
 }
@@ -201,6 +205,7 @@ void heap_free(struct heap *heap, struct block *block)
 
 	heap->live -= block->extent.size;
 	heap->frees++;
+	block->is_fresh = false;
 	segment_add_live(slab->segment, -(int64_t)block->extent.size);
 	if (!slab->segment->live)
 		heap->cached += slab->segment->identity.size;

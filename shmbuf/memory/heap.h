@@ -15,6 +15,7 @@ struct block {
 	struct shmbuf_buffer buffer;
 	uint32_t holds; /* one for all of its handles, and one for each loan; 0 when it is free */
 	bool is_hole;	/* free, and not among the recycled */
+	bool is_fresh;	/* no block has had its memory before, so it is zeroed */
 	bool in_doubt;	/* a process that has vanished may read it, so it never becomes a hole */
 	struct extent extent;
 	struct slab *slab;
@@ -26,6 +27,7 @@ struct block {
 struct slab {
 	struct segment *segment;
 	struct block *first;
+	char *fresh; /* no block has reached past here */
 	unsigned size_class;
 	bool retired;	   /* nothing more is allocated from it */
 	bool in_doubt;	   /* it has such a block */

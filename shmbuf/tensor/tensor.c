@@ -4,6 +4,7 @@
 #include "shmbuf/base/util.h"
 #include "shmbuf/memory/buffer.h"
 #include "shmbuf/memory/gpu_hooks.h"
+#include "shmbuf/memory/heap.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -107,10 +108,10 @@ int shmbuf_tensor_zeros(struct shmbuf_tensor *out, struct shmbuf_pool *pool,
 
 	if (err)
 		return err;
-	if (out->device == SHMBUF_CPU)
-		memset(out->data, 0, shmbuf_tensor_nbytes(out));
-	else
+	if (out->device != SHMBUF_CPU)
 		err = gpu_hooks.zero(out->device, out->data, shmbuf_tensor_nbytes(out));
+	else if (!((struct block *)out->buffer)->is_fresh)
+		memset(out->data, 0, shmbuf_tensor_nbytes(out));
 	if (err)
 		shmbuf_tensor_release(out);
 	return err;

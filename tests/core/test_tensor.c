@@ -146,9 +146,28 @@ TEST(fields_of_a_later_release_are_refused)
 	shmbuf_tensor_release(&tensor);
 }
 
+TEST(zeros_are_zero_wherever_earlier_blocks_lay)
+{
+	struct shmbuf_tensor kept[8] = { 0 };
+
+	for (int round = 0; round < 500; round++) {
+		struct shmbuf_tensor *tensor = &kept[random_below(8)];
+		int64_t size = 1 + (int64_t)random_below(1 << (4 + round % 14));
+
+		shmbuf_tensor_release(tensor);
+		assert_ok(shmbuf_tensor_zeros(tensor, NULL, SHMBUF_UINT8, 1, &size));
+		assert_int_equal(*(char *)tensor->data, 0);
+		assert_memory_equal(tensor->data, (char *)tensor->data + 1, size - 1);
+		memset(tensor->data, 0xff, size);
+	}
+	for (size_t i = 0; i < 8; i++)
+		shmbuf_tensor_release(&kept[i]);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(zeros_are_zero_wherever_earlier_blocks_lay),
 		cmocka_unit_test(every_dtype_has_a_name_that_parses),
 		cmocka_unit_test(fields_of_a_later_release_are_refused),
 		cmocka_unit_test(a_new_tensor_is_in_c_order),
