@@ -33,7 +33,7 @@ static inline enum shmbuf_dtype work_dtype(enum shmbuf_dtype dtype, int device)
 		return dtype;
 	if (device != SHMBUF_CPU || dtype == SHMBUF_UINT32 || dtype == SHMBUF_INT64)
 		return SHMBUF_INT64;
-	return dtype == SHMBUF_BOOL || dtype == SHMBUF_UINT8 ? SHMBUF_UINT8 : SHMBUF_INT32;
+	return dtype == SHMBUF_BOOL ? SHMBUF_UINT8 : dtype == SHMBUF_UINT16 ? SHMBUF_INT32 : dtype;
 }
 
 /* The smallest dtype that holds both. Either may be SHMBUF_NO_DTYPE. */

@@ -112,6 +112,10 @@ static int start_kernel(struct kernel *kernel, const struct plan *plan, struct k
 	int64_t most = -1;
 
 	args.work = work_dtype(args.work, plan->device);
+	/* The terms of a reduction, such as magnitudes and products, need more bits. */
+	if (args.reduce && args.formula != F_COPY && !formula_is_test(args.formula) &&
+	    (args.work == SHMBUF_INT8 || args.work == SHMBUF_INT16))
+		args.work = SHMBUF_INT32;
 	memset(kernel, 0, offsetof(struct kernel, kept));
 	kernel->args = args;
 	for (; count < KERNEL_INPUTS && operand_is_given(&inputs[count]); count++) {

@@ -51,7 +51,8 @@ static void count_tiles(void *context, size_t task)
 		struct grid tile = { kernel->data[0] + at.offsets[0], axes[0].strides[0],
 				     axes[1].strides[0] };
 
-		count_values(histogram, stage_input(&stage, 0, tile, at.width, at.height),
+		count_values(histogram,
+			     stage_input(&stage, 0, kernel->args.work, tile, at.width, at.height),
 			     at.width * at.height, bins);
 	}
 	for (int bin = 0; bin < SHMBUF_SUMMARY_BINS; bin++)

@@ -37,14 +37,21 @@ struct tile_buffer {
 struct stage {
 	const struct kernel *kernel;
 	const struct map_loops *loops;
+	map_loop *loop;
+	enum shmbuf_dtype dtype, terms; /* of the loop's runs, going in and coming out */
 	struct staged {
 		const char *source;
 		int64_t width, height;
+		enum shmbuf_dtype dtype;
 	} staged[KERNEL_INPUTS];
 	struct tile_buffer inputs[KERNEL_INPUTS], results;
 };
 
 void stage_begin(struct stage *stage, const struct kernel *kernel);
+
+/* The dtype of the runs that an elementwise kernel's loop takes: the work type or a 16-bit float.
+ */
+enum shmbuf_dtype loop_dtype(const struct kernel *kernel);
 
 static inline bool is_stored_as(enum shmbuf_dtype dtype, enum shmbuf_dtype work)
 {
@@ -62,11 +69,14 @@ static inline enum shmbuf_dtype term_dtype(const struct kernel_args *args)
 	return formula_is_test(args->formula) ? SHMBUF_UINT8 : args->work;
 }
 
-/* Whether each row of an input is a run of the work type, or one such element repeated. */
-static inline bool has_plain_rows(const struct kernel *kernel, int input, int64_t stride_along_row)
+/* Whether each row of an input is a run of `dtype`, or one element of the work type repeated. */
+static inline bool has_plain_rows(const struct kernel *kernel, int input, int64_t stride_along_row,
+				  enum shmbuf_dtype dtype)
 {
-	return is_stored_as(kernel->dtypes[input], kernel->args.work) &&
-	       (!stride_along_row || stride_along_row == element_size(kernel->args.work));
+	if (!stride_along_row)
+		return is_stored_as(kernel->dtypes[input], kernel->args.work);
+	return is_stored_as(kernel->dtypes[input], dtype) &&
+	       stride_along_row == element_size(dtype);
 }
 
 static inline bool grid_is_run(struct grid grid, int64_t width, int64_t height, int64_t size)
@@ -75,9 +85,9 @@ static inline bool grid_is_run(struct grid grid, int64_t width, int64_t height, 
 	       (height == 1 || grid.row_stride == width * size);
 }
 
-/* An input's elements as one run of the work type. At most TILE, unless they are that already. */
-const char *stage_input(struct stage *stage, int input, struct grid from, int64_t width,
-			int64_t height);
+/* An input's elements as one run of `dtype`. At most TILE, unless they are that already. */
+const char *stage_input(struct stage *stage, int input, enum shmbuf_dtype dtype, struct grid from,
+			int64_t width, int64_t height);
 
 /* The kernel's formula over a tile of each input, into one run. */
 void stage_evaluate(struct stage *stage, void *out, const struct grid *inputs, int64_t width,

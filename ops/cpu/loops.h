@@ -20,13 +20,18 @@ struct loop_input {
 
 #define INPUT_IS_RUN (~(size_t)0)
 
+static inline const void *strip_at(struct loop_input input, size_t i, size_t size)
+{
+	return input.data + (i & input.mask) * size;
+}
+
 /* `count` is a multiple of STRIP. `out` may be an input. */
 typedef void map_loop(void *out, const struct loop_input *in, size_t count);
 
 struct map_loops {
 	map_loop *formulas[FORMULA_END];
 
-	/* Fill a strip with one element. */
+	/* Fill a strip with one element. It has room for STRIP of the widest type. */
 	void (*splat)(void *strip, const void *element);
 };
 
@@ -40,6 +45,7 @@ struct reduce_block {
 	int64_t x_row_stride, y_row_stride;
 	bool y_repeats; /* for a row loop: y has one element for each row */
 	bool one_acc;	/* for a row loop without indices: all rows share an accumulator */
+	bool of_bools;	/* an extreme of them is often known from a row's first elements */
 };
 
 typedef void reduce_loop(const struct reduce_block *block);
@@ -62,6 +68,7 @@ struct window_block {
 	const int64_t *offsets;
 	int offset_count;
 	double divisor;
+	bool of_bools; /* any byte but 0 counts as 1 */
 };
 
 #define PAIR_ROWS 6
@@ -81,23 +88,28 @@ struct reduce_loops {
 	reduce_loop *rows[REDUCE_LOOP_END];
 	reduce_loop *columns[REDUCE_LOOP_END];
 
-	/* Only for floats. */
+	/* For integers, only the extremes. */
 	void (*windows)(int reduce, const struct window_block *block);
+
+	/* Only for floats. */
 	void (*pairs)(int reduce, const struct pair_block *block);
 
 	/*
-	 * The sum, or that of the squares, of every other element of the work type. For float32,
-	 * also of rows of float16 or bfloat16.
+	 * The sum, that of the squares, or an extreme: of rows that are every other element of the
+	 * work type; for float32, also of rows or columns of float16 or bfloat16.
 	 */
-	void (*unstaged_rows)(int reduce, enum shmbuf_dtype dtype,
-			      const struct reduce_block *block);
+	void (*unstaged)(int reduce, enum shmbuf_dtype dtype, bool by_columns,
+			 const struct reduce_block *block);
 };
 
 /* By work type. */
 typedef const struct map_loops *const map_loop_table[SHMBUF_DTYPE_END];
 typedef const struct reduce_loops *const reduce_loop_table[SHMBUF_DTYPE_END];
 
-/* Arithmetic on runs of float16, and then of bfloat16, that gives the same dtype. Most are NULL. */
+/*
+ * The cheap formulas from and to float16, and then bfloat16; the others are NULL. An input that
+ * repeats is a strip of float32.
+ */
 typedef map_loop *const half_loop_table[2][FORMULA_END];
 
 ISA_DECLARE(half_loop_table, half_loops);
@@ -111,6 +123,7 @@ extern const struct reduce_loops reduce_loops_u64_portable;
 #define LOOPS_OF(name, suffix) ISA(PASTE(name##_, suffix))
 #define LOOP_TABLE(name)                                                                           \
 	{                                                                                          \
+		[SHMBUF_INT8] = &LOOPS_OF(name, i8),	 [SHMBUF_INT16] = &LOOPS_OF(name, i16),    \
 		[SHMBUF_UINT8] = &LOOPS_OF(name, u8),	 [SHMBUF_INT32] = &LOOPS_OF(name, i32),    \
 		[SHMBUF_INT64] = &LOOPS_OF(name, i64),	 [SHMBUF_UINT64] = &name##_u64_portable,   \
 		[SHMBUF_FLOAT32] = &LOOPS_OF(name, f32), [SHMBUF_FLOAT64] = &LOOPS_OF(name, f64),  \

@@ -3,6 +3,7 @@
 
 /* Rows this long are taken where they lie, one by one. Shorter ones are packed into one run. */
 #define LONG_ROW 128
+#define LONG_ROW_BYTES 256 /* or this long */
 
 /* Smaller, so that the operands and their converted copies fit in the L1 cache together. */
 #define CONVERTED_TILE (TILE / 2)
@@ -12,45 +13,14 @@ struct map {
 	struct walk walk;
 	struct tiling tiling;
 	bool streamed, by_rows;
-	map_loop *half_loop;
 };
-
-/* The loop for 16-bit floats, if all operands are contiguous rows of one such dtype; else NULL. */
-static map_loop *half_loop_of(const struct kernel *kernel)
-{
-	const struct walk_axis *row = kernel->kept.axes;
-	enum shmbuf_dtype dtype = kernel->dtypes[KERNEL_OUT];
-
-	if (!is_half(dtype) || kernel->args.work != SHMBUF_FLOAT32 || row->size < LONG_ROW ||
-	    row->strides[KERNEL_OUT] != sizeof(uint16_t))
-		return NULL;
-	for (int i = 0; i < kernel->inputs; i++)
-		if (!kernel->data[i] || kernel->dtypes[i] != dtype ||
-		    row->strides[i] != sizeof(uint16_t))
-			return NULL;
-	return (*ISA_SELECT(half_loops))[dtype == SHMBUF_BFLOAT16][kernel->args.formula];
-}
-
-static void map_half_rows(map_loop *loop, const struct grid *grids, int64_t width, int64_t height)
-{
-	for (int64_t y = 0; y < height; y++) {
-		struct loop_input loop_inputs[] = {
-			{ grids[0].data + y * grids[0].row_stride, INPUT_IS_RUN },
-			{ grids[1].data + y * grids[1].row_stride, INPUT_IS_RUN }
-		};
-
-		map_with_tail(loop, grids[KERNEL_OUT].data + y * grids[KERNEL_OUT].row_stride,
-			      sizeof(uint16_t), loop_inputs, ARRAY_SIZE(loop_inputs),
-			      sizeof(uint16_t), width);
-	}
-}
 
 static void map_tiles(void *context, size_t task)
 {
 	const struct map *map = context;
 	const struct kernel *kernel = map->kernel;
 	const struct walk_axis *axes = map->walk.axes;
-	enum shmbuf_dtype terms = term_dtype(&kernel->args), dtype = kernel->dtypes[KERNEL_OUT];
+	enum shmbuf_dtype dtype = kernel->dtypes[KERNEL_OUT];
 	struct grid grids[WALK_OPERANDS];
 	struct tile_cursor at;
 	struct stage stage;
@@ -65,27 +35,26 @@ static void map_tiles(void *context, size_t task)
 
 		struct grid out = grids[KERNEL_OUT];
 
-		if (map->half_loop) {
-			map_half_rows(map->half_loop, grids, at.width, at.height);
-		} else if (map->by_rows) {
+		if (map->by_rows) {
 			stage_evaluate_rows(&stage, out, grids, at.width, at.height);
-		} else if (!map->streamed && is_stored_as(dtype, terms) &&
+		} else if (!map->streamed && is_stored_as(dtype, stage.terms) &&
 			   grid_is_run(out, at.width, at.height, element_size(dtype))) {
 			stage_evaluate(&stage, out.data, grids, at.width, at.height);
 		} else {
 			stage_evaluate(&stage, stage.results.bytes, grids, at.width, at.height);
-			tile_store(dtype, out, terms, stage.results.bytes, at.width, at.height,
-				   map->streamed);
+			tile_store(dtype, out, stage.terms, stage.results.bytes, at.width,
+				   at.height, map->streamed);
 		}
 	}
 	if (map->streamed)
 		ISA_SELECT(block_kernels)->stream_end();
 }
 
-static bool inputs_have_plain_rows(const struct kernel *kernel)
+static bool inputs_have_plain_rows(const struct kernel *kernel, enum shmbuf_dtype dtype)
 {
 	for (int i = 0; i < kernel->inputs; i++)
-		if (kernel->data[i] && !has_plain_rows(kernel, i, kernel->kept.axes[0].strides[i]))
+		if (kernel->data[i] &&
+		    !has_plain_rows(kernel, i, kernel->kept.axes[0].strides[i], dtype))
 			return false;
 	return true;
 }
@@ -120,16 +89,18 @@ void cpu_map(const struct kernel *kernel)
 	struct map map;
 
 	map.kernel = kernel;
-	map.half_loop = half_loop_of(kernel);
-	map.streamed = !map.half_loop && should_stream(kernel);
+	map.streamed = should_stream(kernel);
 	walk_assign(&map.walk, &kernel->kept);
 	const struct walk_axis *axes = map.walk.axes;
 	int transposed = transposed_axis(kernel);
-	enum shmbuf_dtype terms = term_dtype(&kernel->args);
+	enum shmbuf_dtype dtype = loop_dtype(kernel),
+			  terms = is_half(dtype) ? dtype : term_dtype(&kernel->args);
 	bool is_converted = !is_stored_as(kernel->dtypes[KERNEL_OUT], terms);
 	int64_t tile = is_converted ? CONVERTED_TILE : TILE, width = MIN(axes[0].size, tile);
 
-	map.by_rows = width >= LONG_ROW && !map.streamed && !is_converted &&
+	bool is_long = width >= LONG_ROW || width * element_size(dtype) >= LONG_ROW_BYTES;
+
+	map.by_rows = is_long && !map.streamed && !is_converted &&
 		      axes[0].strides[KERNEL_OUT] == element_size(terms);
 
 	int64_t height = width < LONG_ROW || map.by_rows ? tile / width : 1;
@@ -139,7 +110,7 @@ void cpu_map(const struct kernel *kernel)
 		width = MIN(width, MAX(map.by_rows ? LONG_ROW : LONG_ROW / 2,
 				       TILE / axes[1].size & -STRIP));
 		height = TILE / width;
-	} else if (map.half_loop || (map.by_rows && inputs_have_plain_rows(kernel))) {
+	} else if (map.by_rows && inputs_have_plain_rows(kernel, dtype)) {
 		width = MIN(axes[0].size, TASK);
 		height = TASK / width;
 	}

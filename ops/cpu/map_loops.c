@@ -20,39 +20,46 @@ VEC void pack_truths(uint8_t *to, const int32_t *masks)
 #define pack_truths(to, masks) (void)(masks)
 #endif
 
+/* Such strips go two at a time. */
+#define FILLS_HALF_A_VECTOR (STRIP * sizeof(T) < VEC_BYTES)
+
 #define INPUT(k, inputs) ((inputs) > (k) ? strip##k[lane] : 0)
-#define STRIP_OF(k, inputs)                                                                        \
-	strip##k = (inputs) > (k) ? (const TYPED(unaligned) *)input##k.data + (i & input##k.mask)  \
-				  : NULL
+#define STRIP_OF(k, inputs) strip##k = (inputs) > (k) ? strip_at(in[k], i, sizeof(T)) : NULL
 
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define DEFINE_LOOP(name, inputs, is_test, expression)                                             \
+	SCALAR void TYPED(lanes_##name)(void *out, const struct loop_input *in, size_t i,          \
+					int lanes)                                                 \
+	{                                                                                          \
+		const TYPED(unaligned) * STRIP_OF(0, inputs), *STRIP_OF(1, inputs),                \
+			*STRIP_OF(2, inputs), *STRIP_OF(3, inputs);                                \
+		int32_t truths[STRIP];                                                             \
+                                                                                                   \
+		LANES_ARE_INDEPENDENT for (int lane = 0; lane < lanes; lane++)                     \
+		{                                                                                  \
+			__attribute__((unused)) T a = INPUT(0, inputs), b = INPUT(1, inputs),      \
+						  c = INPUT(2, inputs), d = INPUT(3, inputs);      \
+                                                                                                   \
+			if (!(is_test))                                                            \
+				((TYPED(unaligned) *)out)[i + lane] = expression;                  \
+			else if (PACKS_TRUTHS)                                                     \
+				truths[lane] = -(int32_t)(expression);                             \
+			else                                                                       \
+				((uint8_t *)out)[i + lane] = expression;                           \
+		}                                                                                  \
+		if ((is_test) && PACKS_TRUTHS)                                                     \
+			pack_truths((uint8_t *)out + i, truths);                                   \
+	}                                                                                          \
 	static void TYPED(map_##name)(void *out, const struct loop_input *in, size_t count)        \
 	{                                                                                          \
-		struct loop_input input0 = in[0], input1 = in[1 % (inputs)],                       \
-				  input2 = in[2 % (inputs)], input3 = in[3 % (inputs)];            \
+		const struct loop_input own[] = { in[0], in[1 % (inputs)], in[2 % (inputs)],       \
+						  in[3 % (inputs)] };                              \
+		size_t i = 0;                                                                      \
                                                                                                    \
-		for (size_t i = 0; i < count; i += STRIP) {                                        \
-			const TYPED(unaligned) * STRIP_OF(0, inputs), *STRIP_OF(1, inputs),        \
-				*STRIP_OF(2, inputs), *STRIP_OF(3, inputs);                        \
-			int32_t truths[STRIP];                                                     \
-                                                                                                   \
-			EACH_LANE(lane) {                                                          \
-				__attribute__((unused)) T a = INPUT(0, inputs),                    \
-							  b = INPUT(1, inputs),                    \
-							  c = INPUT(2, inputs),                    \
-							  d = INPUT(3, inputs);                    \
-                                                                                                   \
-				if (!(is_test))                                                    \
-					((TYPED(unaligned) *)out)[i + lane] = expression;          \
-				else if (PACKS_TRUTHS)                                             \
-					truths[lane] = -(int32_t)(expression);                     \
-				else                                                               \
-					((uint8_t *)out)[i + lane] = expression;                   \
-			}                                                                          \
-			if ((is_test) && PACKS_TRUTHS)                                             \
-				pack_truths((uint8_t *)out + i, truths);                           \
-		}                                                                                  \
+		for (; FILLS_HALF_A_VECTOR && i + 2 * STRIP <= count; i += 2 * STRIP)              \
+			TYPED(lanes_##name)(out, own, i, 2 * STRIP);                               \
+		for (; i < count; i += STRIP)                                                      \
+			TYPED(lanes_##name)(out, own, i, STRIP);                                   \
 	}
 
 /* No compiler vectorises a call to a library, so here the expression works on whole vectors. */
@@ -85,19 +92,28 @@ VEC void pack_truths(uint8_t *to, const int32_t *masks)
 map_loop_table ISA(map_loops) = LOOP_TABLE(map_loops);
 
 /* The float32 loop is inlined between the conversions, so that its strips stay in registers. */
-VEC void map_halves(map_loop *loop, enum shmbuf_dtype dtype, char *out, const struct loop_input *in,
-		    size_t count)
+VEC void map_halves(map_loop *loop, int inputs, enum shmbuf_dtype dtype, char *out,
+		    const struct loop_input *in, size_t count)
 {
-	const char *x = in[0].data, *y = in[1].data;
+	const struct loop_input operands[] = { in[0], in[inputs - 1] };
 
 	for (size_t at = 0; at < count * sizeof(uint16_t); at += STRIP * sizeof(uint16_t)) {
-		vf32 a[STRIP / LANES], b[STRIP / LANES], results[STRIP / LANES];
+		vf32 strips[2][STRIP / LANES], results[STRIP / LANES];
 
-		for (size_t k = 0; k < STRIP / LANES; k++) {
-			a[k] = vf32_load_as(dtype, x + at + k * VEC_BYTES / 2);
-			b[k] = vf32_load_as(dtype, y + at + k * VEC_BYTES / 2);
+		for (int i = 0; i < inputs; i++) {
+			const char *data = operands[i].data;
+
+			if (operands[i].mask)
+				for (size_t k = 0; k < STRIP / LANES; k++)
+					strips[i][k] =
+						vf32_load_as(dtype, data + at + k * VEC_BYTES / 2);
+			else
+				for (size_t k = 0; k < STRIP / LANES; k++)
+					strips[i][k] = VEC_AT(vf32, data);
 		}
-		loop(results, (struct loop_input[]){ { (const char *)a }, { (const char *)b } },
+		loop(results,
+		     (struct loop_input[]){ { (const char *)strips[0] },
+					    { (const char *)strips[1] } },
 		     STRIP);
 		for (size_t k = 0; k < STRIP / LANES; k += 2)
 			VEC_AT(vi32, out + at + k * VEC_BYTES / 2) =
@@ -105,14 +121,33 @@ VEC void map_halves(map_loop *loop, enum shmbuf_dtype dtype, char *out, const st
 	}
 }
 
-#define DEFINE_HALF_LOOP(name, dtype)                                                              \
+/* These only change the sign bit. */
+VEC void map_signs(int formula, char *out, const char *x, size_t count)
+{
+	for (size_t at = 0; at < count * sizeof(uint16_t); at += VEC_BYTES)
+		VEC_AT(vi16, out + at) = formula == F_ABS ? VEC_AT(vi16, x + at) & INT16_MAX
+							  : VEC_AT(vi16, x + at) ^ INT16_MIN;
+}
+
+#define DEFINE_HALF_LOOP(name, inputs, dtype)                                                      \
 	__attribute__((flatten)) static void map_##name##_##dtype(                                 \
 		void *out, const struct loop_input *in, size_t count)                              \
 	{                                                                                          \
-		map_halves(map_##name##_f32, SHMBUF_##dtype, out, in, count);                      \
+		if ((F_##name == F_ABS || F_##name == F_NEGATIVE) && in->mask)                     \
+			map_signs(F_##name, out, in->data, count);                                 \
+		else                                                                               \
+			map_halves(map_##name##_f32, inputs, SHMBUF_##dtype, out, in, count);      \
 	}
-#define LIST_HALF_LOOP(name, dtype) [F_##name] = map_##name##_##dtype,
-#define HALF_FORMULAS(X, dtype) X(ADD, dtype) X(SUBTRACT, dtype) X(MULTIPLY, dtype) X(DIVIDE, dtype)
+#define LIST_HALF_LOOP(name, inputs, dtype) [F_##name] = map_##name##_##dtype,
+
+/* clang-format off */
+#define HALF_FORMULAS(X, dtype)                                                                    \
+	X(ADD, 2, dtype) X(SUBTRACT, 2, dtype) X(MULTIPLY, 2, dtype) X(DIVIDE, 2, dtype)           \
+	X(MINIMUM, 2, dtype) X(MAXIMUM, 2, dtype) X(NEGATIVE, 1, dtype) X(ABS, 1, dtype)           \
+	X(SIGN, 1, dtype) X(SQUARE, 1, dtype) X(RELU, 1, dtype) X(FLOOR, 1, dtype)                 \
+	X(CEIL, 1, dtype) X(TRUNC, 1, dtype) X(ROUND, 1, dtype) X(SQRT, 1, dtype)                  \
+	X(EXP, 1, dtype) X(SIGMOID, 1, dtype)
+/* clang-format on */
 
 HALF_FORMULAS(DEFINE_HALF_LOOP, FLOAT16)
 HALF_FORMULAS(DEFINE_HALF_LOOP, BFLOAT16)

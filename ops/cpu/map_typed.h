@@ -6,23 +6,21 @@ static void TYPED(splat)(void *strip, const void *element)
 {
 	T value = *(const TYPED(unaligned) *)element;
 
-	EACH_LANE(lane)
+	for (int lane = 0; lane < STRIP << FILLS_HALF_A_VECTOR; lane++)
 		((TYPED(unaligned) *)strip)[lane] = value;
 }
 
-#ifdef MATH
+#include "ops/cpu/map_divide.h"
+
 COMMON_FORMULAS(DEFINE_FORMULA)
-FLOAT_FORMULAS(DEFINE_FORMULA)
 COMMON_TESTS(DEFINE_TEST)
+#ifdef MATH
+FLOAT_FORMULAS(DEFINE_FORMULA)
 FLOAT_TESTS(DEFINE_TEST)
 MATH_FORMULAS(DEFINE_VECTOR_FORMULA, VECTOR)
-#if T_BITS == 32
 EXP_FORMULAS(DEFINE_FORMULA, TYPED)
-#else
-EXP_FORMULAS(DEFINE_VECTOR_FORMULA, VECTOR)
-#endif
-#else
-EACH_FORMULA(DEFINE_FORMULA, DEFINE_TEST)
+#elif defined(T_IS_UINT64)
+MIXED_SIGN_TESTS(DEFINE_TEST)
 #endif
 
 const struct map_loops LOOPS_OF(map_loops, SUFFIX) = {

@@ -42,7 +42,8 @@ static void pair_band(void *context, size_t task)
 				      across->strides[packed], along->strides[packed] };
 
 		block.length = MIN(along->size - done, TILE / MAX(width, STRIP / 2));
-		block.panel = stage_input(&stage, packed, panel, width, block.length);
+		block.panel =
+			stage_input(&stage, packed, kernel->args.work, panel, width, block.length);
 		for (int64_t row = 0; row < height; row += PAIR_ROWS) {
 			block.rows = kernel->data[other] + (top + row) * block.row_stride +
 				     done * block.stride;

@@ -24,8 +24,10 @@ struct reduction {
 	int loop;			  /* an index into them */
 	bool fused; /* the loop takes the inputs, and not the formula's values */
 	bool by_columns;
+	bool packs_lines;  /* short rows that have one output are staged as one long row */
+	bool is_thin;	   /* see reduce_thin_columns() */
 	bool in_place;	   /* no input needs staging */
-	bool unstaged;	   /* they are read by unstaged_rows() */
+	bool unstaged;	   /* they are read by the loop of that name */
 	int64_t narrowest; /* least width for a column loop */
 	enum shmbuf_dtype acc_dtype;
 
@@ -65,10 +67,17 @@ int fused_loop(const struct kernel_args *args)
 	}
 }
 
+static bool is_on_bools(const struct kernel *kernel)
+{
+	return formula_is_test(kernel->args.formula) ||
+	       (kernel->args.formula == F_COPY && kernel->dtypes[0] == SHMBUF_BOOL);
+}
+
 static bool is_usable(const struct kernel *kernel, int input, int64_t stride_along_row,
 		      bool may_repeat)
 {
-	return has_plain_rows(kernel, input, stride_along_row) && (stride_along_row || may_repeat);
+	return has_plain_rows(kernel, input, stride_along_row, kernel->args.work) &&
+	       (stride_along_row || may_repeat);
 }
 
 /* Reduce `count` runs of `length` elements from `sources`: one for each output, or all for one. */
@@ -85,7 +94,8 @@ static void reduce_block(const struct reduction *reduction, struct stage *stage,
 	int64_t width = by_columns ? count : length, height = by_columns ? length : count;
 	int64_t packed_stride = width * element_size(term_dtype(&kernel->args));
 	struct grid in[KERNEL_INPUTS] = { 0 };
-	bool unstaged = reduction->unstaged && width >= reduction->narrowest;
+	bool unstaged = reduction->unstaged && width >= reduction->narrowest &&
+			by_columns == reduction->by_columns;
 
 	for (int i = 0; i < kernel->inputs; i++)
 		in[i] = (struct grid){ sources[i], across->axes[0].strides[i], down->strides[i] };
@@ -94,9 +104,16 @@ static void reduce_block(const struct reduction *reduction, struct stage *stage,
 		in[0] = (struct grid){ stage->results.bytes, 1, packed_stride };
 	}
 	for (int i = 0; reduction->fused && !unstaged && i < kernel->inputs; i++)
-		if (!is_usable(kernel, i, in[i].stride, i && !by_columns))
-			in[i] = (struct grid){ (char *)stage_input(stage, i, in[i], width, height),
+		if (reduction->packs_lines || !is_usable(kernel, i, in[i].stride, i && !by_columns))
+			in[i] = (struct grid){ (char *)stage_input(stage, i, kernel->args.work,
+								   in[i], width, height),
 					       1, packed_stride };
+	/* Lines that staging has packed are one row. */
+	if (block->one_acc && in[0].row_stride == packed_stride && !unstaged &&
+	    (kernel->inputs == 1 || !reduction->fused)) {
+		width *= height;
+		height = 1;
+	}
 	block->width = width;
 	block->height = height;
 	block->x = in[0].data;
@@ -105,10 +122,36 @@ static void reduce_block(const struct reduction *reduction, struct stage *stage,
 	block->y_row_stride = in[kernel->inputs > 1].row_stride;
 	block->y_repeats = !in[kernel->inputs > 1].stride;
 	if (unstaged)
-		reduction->loops->unstaged_rows(reduction->loop, kernel->dtypes[0], block);
+		reduction->loops->unstaged(reduction->loop, kernel->dtypes[0], by_columns, block);
 	else
 		(by_columns ? reduction->loops->columns
 			    : reduction->loops->rows)[reduction->loop](block);
+}
+
+/*
+ * Columns that are too few for a vector. The loop reads on past the end of each row, into lanes
+ * that are dropped. That would overrun the last rows, so this returns how many it took.
+ */
+static int64_t reduce_thin_columns(const struct reduction *reduction, char *const *sources,
+				   int64_t count, int64_t length, const struct reduce_block *into)
+{
+	const struct kernel *kernel = reduction->kernel;
+	int64_t stride = reduction->reduced->axes[0].strides[0], indices[STRIP] = { 0 };
+	int64_t excess = (reduction->narrowest - count) * element_size(kernel->args.work);
+	int64_t height = length - (int64_t)div_round_up(excess, stride);
+	size_t indices_size = reduce_is_index(kernel->args.reduce) * count * sizeof(*indices);
+	union scalar accs[STRIP] = { 0 };
+
+	memcpy(accs, into->accs, count * sizeof(*accs));
+	memcpy(indices, into->indices, indices_size);
+	for (int64_t top = 0; top < height; top += 4 * COLUMN_ROWS)
+		reduction->loops->columns[reduction->loop](&(struct reduce_block){
+			accs, indices, into->first_index + top, reduction->narrowest,
+			MIN(4 * COLUMN_ROWS, height - top), sources[0] + top * stride, sources[0],
+			stride });
+	memcpy(into->accs, accs, count * sizeof(*accs));
+	memcpy(into->indices, indices, indices_size);
+	return MAX(height, 0);
 }
 
 static void reduce_run(const struct reduction *reduction, struct stage *stage,
@@ -120,8 +163,8 @@ static void reduce_run(const struct reduction *reduction, struct stage *stage,
 	char *sources[KERNEL_INPUTS] = { 0 };
 	struct reduce_block block;
 
-	block.first_index = index;
 	block.one_acc = run->height > 1;
+	block.of_bools = is_on_bools(kernel);
 	for (int64_t y = 0; y < at->height; y++) {
 		for (int64_t x = 0; x < at->width; x += reduction->piece) {
 			for (int i = 0; i < kernel->inputs; i++)
@@ -131,10 +174,20 @@ static void reduce_run(const struct reduction *reduction, struct stage *stage,
 						     y * axes[1].strides[i];
 			block.accs = into.accs + y * at->width + x;
 			block.indices = into.indices + y * at->width + x;
-			reduce_block(reduction, stage, sources,
-				     block.one_acc ? run->height
-						   : MIN(reduction->piece, at->width - x),
-				     run->width, &block);
+			block.first_index = index;
+
+			int64_t count =
+				block.one_acc ? run->height : MIN(reduction->piece, at->width - x);
+			int64_t done = reduction->is_thin
+					       ? reduce_thin_columns(reduction, sources, count,
+								     run->width, &block)
+					       : 0;
+
+			if (done) {
+				sources[0] += done * reduction->reduced->axes[0].strides[0];
+				block.first_index += done;
+			}
+			reduce_block(reduction, stage, sources, count, run->width - done, &block);
 		}
 	}
 }
@@ -157,15 +210,16 @@ static void accumulate(struct reduction *reduction, struct stage *stage,
 		return;
 	tile_seek(&run, runs, first, share + (part < longer));
 
-	int64_t row = reduction->reduced->axes[0].size;
-	int64_t index =
-		first ? first / (int64_t)div_round_up(row, runs->width) * row + run.index[0] : 0;
+	int64_t index = 0;
+
+	for (int axis = reduction->reduced->rank; first && axis--;)
+		index = index * reduction->reduced->axes[axis].size + run.index[axis];
 
 	for (; run.left && !reduction->decided; tile_next(&run)) {
 		reduce_run(reduction, stage, at, &run, index, into);
-		if (reduction->decisive >= 0 && into.accs[0].integer == reduction->decisive)
+		if (reduction->decisive >= 0 && (into.accs[0].integer != 0) == reduction->decisive)
 			reduction->decided = true;
-		index += run.width;
+		index += run.width * run.height;
 	}
 }
 
@@ -307,16 +361,18 @@ static void lead_with_long_axis(struct walk *walk)
 	walk->axes[1] = shorter;
 }
 
-static bool has_unstaged_rows(const struct reduction *reduction)
+static bool needs_no_staging(const struct reduction *reduction)
 {
-	const struct walk_axis *row = reduction->reduced->axes;
+	const struct walk_axis *row =
+		(reduction->by_columns ? reduction->kept : reduction->reduced)->axes;
 	enum shmbuf_dtype dtype = reduction->kernel->dtypes[0], work = reduction->kernel->args.work;
+	int loop = reduction->loop;
 
-	if (!reduction->fused || !reduction->loops->unstaged_rows || row->size < STRIP ||
-	    (reduction->loop != REDUCE_SUM && reduction->loop != REDUCE_SQUARES))
+	if (!reduction->fused || !reduction->loops->unstaged || row->size < STRIP ||
+	    loop == REDUCE_PRODUCT || (loop > REDUCE_MAX && loop != REDUCE_SQUARES))
 		return false;
 	if (dtype == work)
-		return row->strides[0] == 2 * (int64_t)element_size(work);
+		return !reduction->by_columns && row->strides[0] == 2 * (int64_t)element_size(work);
 	return work == SHMBUF_FLOAT32 && is_half(dtype) && row->strides[0] == sizeof(uint16_t);
 }
 
@@ -325,24 +381,34 @@ static void choose_shape(struct reduction *reduction)
 	const struct kernel *kernel = reduction->kernel;
 	const struct walk_axis *kept = reduction->kept->axes, *reduced = reduction->reduced->axes;
 
+	int64_t shortest_line = reduce_is_index(kernel->args.reduce) ? 8 * STRIP
+				: is_integer(kernel->args.work)	     ? 4 * STRIP
+								     : STRIP;
+
 	if (reduced->size < STRIP)
 		lead_with_long_axis(reduction->kept);
-	if (kept->size < reduction->narrowest && !reduce_is_index(kernel->args.reduce))
+	reduction->packs_lines = kept->size == 1 && kernel->inputs == 1 && reduced->size > 2 &&
+				 reduced->size < shortest_line && reduced[1].size > 1 &&
+				 reduced->strides[0] == element_size(kernel->dtypes[0]);
+	if (kept->size < reduction->narrowest && !reduce_is_index(kernel->args.reduce) &&
+	    !reduction->packs_lines)
 		lead_with_long_axis(reduction->reduced);
 
 	bool outputs_are_closer =
 		widest_stride(kernel, reduction->kept) < widest_stride(kernel, reduction->reduced);
-	int64_t length, outputs, lines = 1;
+	int64_t length, outputs, lines = 1, size = element_size(kernel->args.work);
+	bool is_index = reduce_is_index(kernel->args.reduce);
+	int64_t shortest = is_index && size == sizeof(float) ? 2 * STRIP : reduction->narrowest;
 
 	reduction->by_columns = kept->size >= reduction->narrowest &&
-				(outputs_are_closer || reduced->size < reduction->narrowest);
-	reduction->in_place = reduction->fused;
+				(outputs_are_closer || reduced->size < shortest);
+	reduction->in_place = reduction->fused && !reduction->packs_lines;
 	for (int i = 0; i < kernel->inputs; i++)
 		reduction->in_place &=
 			is_usable(kernel, i, (reduction->by_columns ? kept : reduced)->strides[i],
 				  i && !reduction->by_columns);
 
-	reduction->unstaged = !reduction->by_columns && has_unstaged_rows(reduction);
+	reduction->unstaged = needs_no_staging(reduction);
 	reduction->in_place |= reduction->unstaged;
 
 	if (reduction->by_columns) {
@@ -350,6 +416,10 @@ static void choose_shape(struct reduction *reduction)
 				       ? STREAMED_ROWS
 				       : MAX(TILE / kept->size & -COLUMN_ROWS, COLUMN_ROWS);
 
+		/* Or updating the accumulators, which are wider, would take longer than the rows.
+		 */
+		if (size < (int64_t)sizeof(float) && reduction->in_place)
+			rows = MAX(rows, 2 * COLUMN_ROWS);
 		length = MIN(reduced->size, rows);
 		reduction->piece = reduction->in_place || kept->size * length <= TILE
 					   ? TILE
@@ -357,21 +427,24 @@ static void choose_shape(struct reduction *reduction)
 		outputs = TILE;
 	} else if (outputs_are_closer) {
 		reduction->piece = outputs = kept->size;
-		length = TILE / outputs & -STRIP;
+		reduction->is_thin =
+			reduction->fused && kernel->inputs == 1 && !reduction->unstaged &&
+			is_usable(kernel, 0, kept->strides[0], false) && reduced->strides[0] > 0 &&
+			outputs * 16 >= reduction->narrowest * MAX(size, 4);
+		length = (reduction->is_thin ? TASK : TILE) / outputs & -STRIP;
 	} else {
-		bool reads_twice = reduce_is_index(kernel->args.reduce) &&
-				   reduction->acc_dtype != SHMBUF_FLOAT64;
+		bool reads_twice = is_index && reduction->acc_dtype != SHMBUF_FLOAT64;
 		int64_t most = !reduction->in_place			 ? TILE
-			       : reads_twice || reduction->decisive >= 0 ? 2 * TILE
+			       : reads_twice || reduction->decisive >= 0 ? 8 * TILE / MIN(size, 4)
 									 : TASK;
 
 		/* With one-byte elements a task of the usual size is too short to pay. */
-		if (most == TASK && kernel->args.work == SHMBUF_UINT8 && reduced->size > 4 * TASK)
+		if (most == TASK && size == 1 && reduced->size > 4 * TASK)
 			most = 4 * TASK;
 		length = MIN(reduced->size, most);
 		reduction->piece = most / length;
 		outputs = length < reduced->size ? 1 : MIN(TILE, TASK / length);
-		if (!reduce_is_index(kernel->args.reduce) &&
+		if (!(is_index && reduction->in_place) &&
 		    MIN(reduction->piece, reduced[1].size) > kept->size) {
 			lines = reduction->piece;
 			reduction->piece = outputs = 1;
@@ -385,8 +458,6 @@ static void choose_shape(struct reduction *reduction)
 int cpu_reduce(const struct kernel *kernel)
 {
 	const struct kernel_args *args = &kernel->args;
-	bool on_bools = formula_is_test(args->formula) ||
-			(args->formula == F_COPY && kernel->dtypes[0] == SHMBUF_BOOL);
 	const struct reduce_loops *loops = (*ISA_SELECT(reduce_loops))[term_dtype(args)];
 
 	if (cpu_reduce_windows(kernel, loops) || cpu_reduce_pairs(kernel, loops))
@@ -408,7 +479,7 @@ int cpu_reduce(const struct kernel *kernel)
 
 	walk_assign(&kept, &kernel->kept);
 	walk_assign(&reduced, &kernel->reduced);
-	if (on_bools && kernel->kept.count == 1 && reduction.acc_dtype == SHMBUF_INT64 &&
+	if (is_on_bools(kernel) && kernel->kept.count == 1 && reduction.acc_dtype == SHMBUF_INT64 &&
 	    (args->reduce == REDUCE_MIN || args->reduce == REDUCE_MAX))
 		reduction.decisive = args->reduce == REDUCE_MAX;
 	if (kernel->reduced.count)

@@ -298,10 +298,10 @@ VEC void TYPED(reduce_rows)(int reduce, const struct reduce_block *block)
 }
 
 /* `vectors` neighbouring vectors of columns, down `height` rows. */
-VEC void TYPED(reduce_down)(int reduce, const struct reduce_block *at, int64_t height, int64_t left,
-			    int vectors, int64_t taken)
+VEC void TYPED(reduce_down)(int reduce, enum shmbuf_dtype dtype, const struct reduce_block *at,
+			    int64_t height, int64_t left, int vectors, int64_t taken)
 {
-	struct TYPED(row) row = { OWN_DTYPE, at->x, at->y };
+	struct TYPED(row) row = { dtype, at->x, at->y };
 	V chains[CHAINS];
 
 	UNROLLED for (int k = 0; k < vectors; k++) chains[k] = TYPED(start)(reduce);
@@ -319,7 +319,8 @@ VEC void TYPED(reduce_down)(int reduce, const struct reduce_block *at, int64_t h
 		TYPED(join_to_accs)(reduce, at->accs + left + k * V_LANES, chains[k]);
 }
 
-VEC void TYPED(reduce_columns)(int reduce, const struct reduce_block *block)
+VEC void TYPED(reduce_columns_of)(int reduce, enum shmbuf_dtype dtype,
+				  const struct reduce_block *block)
 {
 	struct reduce_block at = *block;
 
@@ -329,13 +330,18 @@ VEC void TYPED(reduce_columns)(int reduce, const struct reduce_block *block)
 		at.x = block->x + top * at.x_row_stride;
 		at.y = block->y + top * at.y_row_stride;
 		for (; next + UNROLL_WIDTH <= at.width; next += UNROLL_WIDTH)
-			TYPED(reduce_down)(reduce, &at, height, next, CHAINS, 0);
+			TYPED(reduce_down)(reduce, dtype, &at, height, next, CHAINS, 0);
 		for (; next < at.width; next += V_LANES) {
 			int64_t left = MIN(next, at.width - V_LANES);
 
-			TYPED(reduce_down)(reduce, &at, height, left, 1, next - left);
+			TYPED(reduce_down)(reduce, dtype, &at, height, left, 1, next - left);
 		}
 	}
+}
+
+VEC void TYPED(reduce_columns)(int reduce, const struct reduce_block *block)
+{
+	TYPED(reduce_columns_of)(reduce, OWN_DTYPE, block);
 }
 
 /* The index of the first extreme, by a scalar loop: for short rows, and those with a NaN. */
@@ -525,24 +531,33 @@ static void TYPED(pairs)(int reduce, const struct pair_block *block)
 		TYPED(reduce_pairs)(REDUCE_DIFFERENCES, block);
 }
 
-VEC void TYPED(sum_rows_of)(int reduce, struct TYPED(row) row, const struct reduce_block *block)
-{
-	if (reduce == REDUCE_SUM)
-		TYPED(reduce_rows_of)(REDUCE_SUM, row, block);
-	else
-		TYPED(reduce_rows_of)(REDUCE_SQUARES, row, block);
-}
-
-static void TYPED(unstaged_rows)(int reduce, enum shmbuf_dtype dtype,
-				 const struct reduce_block *block)
+VEC void TYPED(unstaged_as)(int reduce, enum shmbuf_dtype dtype, bool by_columns,
+			    const struct reduce_block *block)
 {
 	if (T_BITS == 64 || dtype == OWN_DTYPE)
-		TYPED(sum_rows_of)(reduce, (struct TYPED(row)){ OWN_DTYPE, .x_alternates = true },
-				   block);
+		TYPED(reduce_rows_of)(
+			reduce, (struct TYPED(row)){ OWN_DTYPE, .x_alternates = true }, block);
+	else if (by_columns && dtype == SHMBUF_FLOAT16)
+		TYPED(reduce_columns_of)(reduce, SHMBUF_FLOAT16, block);
+	else if (by_columns)
+		TYPED(reduce_columns_of)(reduce, SHMBUF_BFLOAT16, block);
 	else if (dtype == SHMBUF_FLOAT16)
-		TYPED(sum_rows_of)(reduce, (struct TYPED(row)){ SHMBUF_FLOAT16 }, block);
+		TYPED(reduce_rows_of)(reduce, (struct TYPED(row)){ SHMBUF_FLOAT16 }, block);
 	else
-		TYPED(sum_rows_of)(reduce, (struct TYPED(row)){ SHMBUF_BFLOAT16 }, block);
+		TYPED(reduce_rows_of)(reduce, (struct TYPED(row)){ SHMBUF_BFLOAT16 }, block);
+}
+
+static void TYPED(unstaged)(int reduce, enum shmbuf_dtype dtype, bool by_columns,
+			    const struct reduce_block *block)
+{
+	if (reduce == REDUCE_SUM)
+		TYPED(unstaged_as)(REDUCE_SUM, dtype, by_columns, block);
+	else if (reduce == REDUCE_SQUARES)
+		TYPED(unstaged_as)(REDUCE_SQUARES, dtype, by_columns, block);
+	else if (reduce == REDUCE_MAX)
+		TYPED(unstaged_as)(REDUCE_MAX, dtype, by_columns, block);
+	else
+		TYPED(unstaged_as)(REDUCE_MIN, dtype, by_columns, block);
 }
 
 DEFINE_REDUCE(sum, REDUCE_SUM, reduce_rows, reduce_columns)
@@ -570,5 +585,5 @@ const struct reduce_loops LOOPS_OF(reduce_loops, SUFFIX) = {
 	LIST_REDUCE(differences, REDUCE_DIFFERENCES),
 	.windows = TYPED(windows),
 	.pairs = TYPED(pairs),
-	.unstaged_rows = TYPED(unstaged_rows),
+	.unstaged = TYPED(unstaged),
 };

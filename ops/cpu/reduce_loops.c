@@ -2,6 +2,7 @@
 #include "ops/cpu/loops.h"
 
 #include "codecs/cast/vec_put.h"
+#include "ops/cpu/vec_float.h"
 
 #include <stdlib.h>
 
@@ -22,27 +23,6 @@
 
 #define FOUR_LANES(first, bit)                                                                     \
 	(first) ^ (bit), ((first) + 1) ^ (bit), ((first) + 2) ^ (bit), ((first) + 3) ^ (bit)
-
-/* What vec.h lacks. With a NaN, the extremes give their second argument, as vf32_min() does. */
-#if defined(BUILD_AVX512)
-#define vf64_min _mm512_min_pd
-#define vf64_max _mm512_max_pd
-#define vf32_multiply_add _mm512_fmadd_ps
-#define vf64_multiply_add _mm512_fmadd_pd
-#define vf64_from_half(v, half) _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, half))
-#elif defined(BUILD_AVX2)
-#define vf64_min _mm256_min_pd
-#define vf64_max _mm256_max_pd
-#define vf32_multiply_add _mm256_fmadd_ps
-#define vf64_multiply_add _mm256_fmadd_pd
-#define vf64_from_half(v, half) _mm256_cvtps_pd(_mm256_extractf128_ps(v, half))
-#else
-#define vf64_min(a, b) vf64_select((a) < (b), a, b)
-#define vf64_max(a, b) vf64_select((a) > (b), a, b)
-#define vf32_multiply_add(a, b, c) ((a) * (b) + (c))
-#define vf64_multiply_add vf32_multiply_add
-#define vf64_from_half(v, half) ((vf64){ (v)[2 * (half)], (v)[2 * (half) + 1] })
-#endif
 
 #define DEFINE_REDUCE(name, reduce, rows, columns)                                                 \
 	static void TYPED(rows_##name)(const struct reduce_block *block)                           \

@@ -114,7 +114,15 @@ SCALAR uint64_t TYPED(total_of)(int reduce, const TYPED(unaligned) * x, int64_t 
 
 		__asm__("" : "+r"(zero));
 		for (int64_t i = 0; i < count; i++)
-			sum += abs(x[i] - zero);
+			sum += abs((uint8_t)(x[i] ^ LOWEST) - zero);
+		return sum + LOWEST * count;
+	}
+#elif T_BITS == 16
+	if (reduce == REDUCE_SUM) {
+		int32_t sum = 0; /* a row has at most 2^15 elements */
+
+		for (int64_t i = 0; i < count; i++)
+			sum += x[i];
 		return sum;
 	}
 #endif
@@ -129,7 +137,11 @@ SCALAR void TYPED(reduce_rows)(int reduce, const struct reduce_block *block)
 		const void *x = block->x + row * block->x_row_stride;
 		union scalar *acc = &block->accs[block->one_acc ? 0 : row];
 
-		if (TYPED(is_extreme)(reduce))
+		if (T_BITS == 8 && TYPED(is_extreme)(reduce) && block->of_bools &&
+		    block->width > 8 * STRIP &&
+		    (TYPED(extreme_of)(reduce, x, 2 * STRIP) != 0) == reduce_is_max(reduce))
+			acc->integer = reduce_is_max(reduce);
+		else if (TYPED(is_extreme)(reduce))
 			TYPED(extreme_to_acc)(reduce, acc,
 					      TYPED(extreme_of)(reduce, x, block->width));
 		else
@@ -141,13 +153,33 @@ SCALAR void TYPED(reduce_rows)(int reduce, const struct reduce_block *block)
 SCALAR void TYPED(total_of_columns)(int reduce, const struct reduce_block *block)
 {
 	const struct reduce_block at = *block;
+	bool is_narrow = reduce == REDUCE_SUM && T_BITS <= 16;
 
-	for (int64_t row = 0; row < at.height; row++) {
-		const TYPED(unaligned) *x = (const void *)(at.x + row * at.x_row_stride);
+	EACH_STRIP(left, taken, at.width) {
+		uint64_t wide[STRIP], identity = reduce == REDUCE_PRODUCT;
+		int32_t narrow[STRIP];
 
-		LANES_ARE_INDEPENDENT
-		for (int64_t i = 0; i < at.width; i++)
-			at.accs[i].natural = TYPED(combine)(reduce, at.accs[i].natural, x[i]);
+		EACH_LANE(lane) {
+			wide[lane] = identity;
+			narrow[lane] = 0;
+		}
+		for (int64_t row = 0; row < at.height; row++) {
+			const TYPED(unaligned) *x = (const void *)(at.x + row * at.x_row_stride);
+
+			EACH_LANE(lane) {
+				if (is_narrow)
+					narrow[lane] += x[left + lane];
+				else
+					wide[lane] =
+						TYPED(combine)(reduce, wide[lane], x[left + lane]);
+			}
+		}
+		EACH_LANE(lane) {
+			uint64_t *acc = &at.accs[left + lane].natural;
+			uint64_t total = is_narrow ? (uint64_t)narrow[lane] : wide[lane];
+
+			*acc = TYPED(combine)(reduce, *acc, lane < (int)taken ? identity : total);
+		}
 	}
 }
 
@@ -170,6 +202,42 @@ SCALAR void TYPED(extreme_of_columns)(int reduce, const struct reduce_block *blo
 		EACH_LANE(lane)
 			TYPED(extreme_to_acc)(reduce, &at.accs[left + lane], lanes[lane]);
 	}
+}
+
+SCALAR void TYPED(extreme_of_windows)(int reduce, const struct window_block *block)
+{
+	const struct window_block at = *block;
+	T ceiling = at.of_bools ? 1 : HIGHEST;
+
+	for (int64_t row = 0; row < at.height; row++) {
+		TYPED(unaligned) *out = (void *)(at.out + row * at.out_row_stride);
+
+		EACH_STRIP(left, taken, at.width) {
+			const char *first = at.x + row * at.x_row_stride + left * sizeof(T);
+			T lanes[STRIP];
+
+			EACH_LANE(lane)
+				lanes[lane] = TYPED(no_extreme)(reduce);
+			for (int i = 0; i < at.offset_count; i++) {
+				const TYPED(unaligned) *x = (const void *)(first + at.offsets[i]);
+
+				__asm__(""); /* or GCC joins two passes into one scalar loop */
+				EACH_LANE(lane)
+					lanes[lane] = TYPED(extreme)(reduce, lanes[lane], x[lane]);
+			}
+			(void)taken;
+			EACH_LANE(lane)
+				out[left + lane] = TYPED(minimum)(lanes[lane], ceiling);
+		}
+	}
+}
+
+static void TYPED(windows)(int reduce, const struct window_block *block)
+{
+	if (reduce == REDUCE_MAX)
+		TYPED(extreme_of_windows)(REDUCE_MAX, block);
+	else
+		TYPED(extreme_of_windows)(REDUCE_MIN, block);
 }
 
 /* The first index of `wanted`, or 0 if another process has changed that element meanwhile. */
@@ -221,6 +289,7 @@ const struct reduce_loops LOOPS_OF(reduce_loops, SUFFIX) = {
 	LIST_REDUCE(max, REDUCE_MAX),
 	LIST_REDUCE(argmin, REDUCE_ARGMIN),
 	LIST_REDUCE(argmax, REDUCE_ARGMAX),
+	.windows = TYPED(windows),
 };
 
 #endif

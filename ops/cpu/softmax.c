@@ -1,4 +1,4 @@
-/* Softmax along contiguous rows, a few at a time, so that all passes find them in the cache. */
+/* Softmax along rows, a few at a time, so that all passes find them in the cache. */
 #include "ops/cpu/cpu.h"
 
 #define MOST_ROWS STRIP
@@ -94,8 +94,14 @@ static void softmax_tile(const struct softmax *softmax, struct rows out, struct 
 		exponentiate(softmax, terms, some, shifts, MIN(width - done, piece), height);
 		reduce_rows(softmax, REDUCE_SUM, sums, terms, MIN(width - done, piece), height);
 	}
-	for (int64_t y = 0; y < height; y++)
-		sums[y].real = is_log ? log(sums[y].real) : 1 / sums[y].real;
+	if (is_log && height >= MOST_ROWS / 4)
+		map_with_tail((*ISA_SELECT(map_loops))[SHMBUF_FLOAT64]->formulas[F_LOG],
+			      (char *)sums, sizeof(*sums),
+			      &(struct loop_input){ (char *)sums, INPUT_IS_RUN }, 1, sizeof(*sums),
+			      height);
+	else
+		for (int64_t y = 0; y < height; y++)
+			sums[y].real = is_log ? log(sums[y].real) : 1 / sums[y].real;
 	if (is_log)
 		map_rows(softmax, F_LOG_SOFTMAX, out, x, shifts, sums, width, height);
 	else
@@ -106,15 +112,32 @@ static void softmax_tiles(void *context, size_t task)
 {
 	const struct softmax *softmax = context;
 	const struct kernel *kernel = softmax->kernel;
-	const int64_t *strides = kernel->kept.axes[0].strides;
+	const int64_t *along = kernel->reduced.axes[0].strides,
+		      *down = kernel->kept.axes[0].strides;
+	enum shmbuf_dtype work = kernel->args.work;
+	int64_t width = kernel->reduced.count, packed = width * element_size(work);
+	bool stages_input = !along[0] || !has_plain_rows(kernel, 0, along[0], work);
+	bool stages_output = !has_plain_rows(kernel, KERNEL_OUT, along[KERNEL_OUT], work);
 	struct tile_cursor at;
+	struct stage stage;
 
+	stage_begin(&stage, kernel);
 	for (tile_begin(&at, &softmax->tiling, task); at.left; tile_next(&at)) {
-		softmax_tile(softmax,
-			     (struct rows){ kernel->data[KERNEL_OUT] + at.offsets[KERNEL_OUT],
-					    strides[KERNEL_OUT] },
-			     (struct rows){ kernel->data[0] + at.offsets[0], strides[0] },
-			     at.width);
+		struct grid from = { kernel->data[0] + at.offsets[0], along[0], down[0] };
+		struct grid to = { kernel->data[KERNEL_OUT] + at.offsets[KERNEL_OUT],
+				   along[KERNEL_OUT], down[KERNEL_OUT] };
+		struct rows x = { from.data, from.row_stride }, out = { to.data, to.row_stride };
+
+		if (stages_input)
+			x = (struct rows){
+				(char *)stage_input(&stage, 0, work, from, width, at.width), packed
+			};
+		if (stages_output)
+			out = (struct rows){ stage.results.bytes, packed };
+		softmax_tile(softmax, out, x, at.width);
+		if (stages_output)
+			tile_store(kernel->dtypes[KERNEL_OUT], to, work, out.data, width, at.width,
+				   false);
 	}
 }
 

@@ -8,10 +8,33 @@
  */
 #define HARMLESS_BYTE 0x3f
 
+static map_loop *half_loop(const struct kernel *kernel)
+{
+	bool is_bfloat16 = kernel->dtypes[KERNEL_OUT] == SHMBUF_BFLOAT16;
+
+	return (*ISA_SELECT(half_loops))[is_bfloat16][kernel->args.formula];
+}
+
+enum shmbuf_dtype loop_dtype(const struct kernel *kernel)
+{
+	enum shmbuf_dtype dtype = kernel->dtypes[KERNEL_OUT], work = kernel->args.work;
+
+	if (!is_half(dtype) || work != SHMBUF_FLOAT32 || kernel->args.reduce)
+		return work;
+	for (int i = 0; i < kernel->inputs; i++)
+		if (kernel->data[i] && kernel->dtypes[i] != dtype)
+			return work;
+	return half_loop(kernel) ? dtype : work;
+}
+
 void stage_begin(struct stage *stage, const struct kernel *kernel)
 {
 	stage->kernel = kernel;
 	stage->loops = (*ISA_SELECT(map_loops))[kernel->args.work];
+	stage->dtype = loop_dtype(kernel);
+	stage->terms = is_half(stage->dtype) ? stage->dtype : term_dtype(&kernel->args);
+	stage->loop = is_half(stage->dtype) ? half_loop(kernel)
+					    : stage->loops->formulas[kernel->args.formula];
 	for (int i = 0; i < KERNEL_INPUTS; i++)
 		stage->staged[i].source = NULL;
 }
@@ -32,10 +55,10 @@ static void convert(enum shmbuf_dtype to_dtype, void *to, enum shmbuf_dtype from
 	}
 }
 
-const char *stage_input(struct stage *stage, int input, struct grid from, int64_t width,
-			int64_t height)
+const char *stage_input(struct stage *stage, int input, enum shmbuf_dtype work, struct grid from,
+			int64_t width, int64_t height)
 {
-	enum shmbuf_dtype dtype = stage->kernel->dtypes[input], work = stage->kernel->args.work;
+	enum shmbuf_dtype dtype = stage->kernel->dtypes[input];
 	struct staged *staged = &stage->staged[input];
 	char *values = stage->inputs[input].bytes;
 	int64_t size = element_size(dtype);
@@ -44,9 +67,10 @@ const char *stage_input(struct stage *stage, int input, struct grid from, int64_
 
 	if (is_run && is_work)
 		return from.data;
-	if (staged->source == from.data && staged->width == width && staged->height == height)
+	if (staged->source == from.data && staged->width == width && staged->height == height &&
+	    staged->dtype == work)
 		return values;
-	*staged = (struct staged){ from.data, width, height };
+	*staged = (struct staged){ from.data, width, height, work };
 	if (!is_run) {
 		struct grid to = { is_work ? values : packed.bytes, size, width * size };
 
@@ -71,7 +95,8 @@ void map_with_tail(map_loop *loop, char *out, size_t out_size, const struct loop
 		return;
 	}
 	for (int i = 0; i < inputs; i++) {
-		tail[i] = (struct loop_input){ in[i].data + ((count - some) & in[i].mask) * size };
+		tail[i] = (struct loop_input){ in[i].data + ((count - some) & in[i].mask) * size,
+					       in[i].mask };
 		in_place |= in[i].data == out;
 		if (!whole && in[i].mask) {
 			memset(padded[i], HARMLESS_BYTE, STRIP * size);
@@ -101,27 +126,27 @@ void stage_evaluate(struct stage *stage, void *out, const struct grid *inputs, i
 
 		if (kernel->data[i] &&
 		    ((from.stride && width > 1) || (from.row_stride && height > 1))) {
-			loop_inputs[i].data = stage_input(stage, i, from, width, height);
+			loop_inputs[i].data =
+				stage_input(stage, i, stage->dtype, from, width, height);
 			loop_inputs[i].mask = INPUT_IS_RUN;
 			continue;
 		}
-		stage->loops->splat(strips[i], kernel->data[i]
-						       ? stage_input(stage, i, from, 1, 1)
-						       : (const char *)&kernel->constants[i]);
+		stage->loops->splat(strips[i],
+				    kernel->data[i]
+					    ? stage_input(stage, i, kernel->args.work, from, 1, 1)
+					    : (const char *)&kernel->constants[i]);
 		loop_inputs[i] = (struct loop_input){ (const char *)strips[i], 0 };
 	}
-	map_with_tail(stage->loops->formulas[kernel->args.formula], out,
-		      element_size(term_dtype(&kernel->args)), loop_inputs, kernel->inputs,
-		      element_size(kernel->args.work), width * height);
+	map_with_tail(stage->loop, out, element_size(stage->terms), loop_inputs, kernel->inputs,
+		      element_size(stage->dtype), width * height);
 }
 
 void stage_evaluate_rows(struct stage *stage, struct grid out, const struct grid *inputs,
 			 int64_t width, int64_t height)
 {
 	const struct kernel *kernel = stage->kernel;
-	map_loop *loop = stage->loops->formulas[kernel->args.formula];
 	int count = kernel->inputs;
-	int64_t size = element_size(kernel->args.work);
+	int64_t size = element_size(stage->dtype);
 	union scalar strips[KERNEL_INPUTS][STRIP];
 	struct grid rows[KERNEL_INPUTS];
 	struct loop_input loop_inputs[KERNEL_INPUTS];
@@ -129,14 +154,16 @@ void stage_evaluate_rows(struct stage *stage, struct grid out, const struct grid
 	for (int i = 0; i < count; i++) {
 		int64_t across = inputs[i].stride ? width : 1,
 			down = inputs[i].row_stride ? height : 1;
+		enum shmbuf_dtype dtype = inputs[i].stride ? stage->dtype : kernel->args.work;
 
 		rows[i] = inputs[i];
 		if (!kernel->data[i])
 			rows[i].data = (char *)&kernel->constants[i];
-		else if (!has_plain_rows(kernel, i, inputs[i].stride))
-			rows[i] = (struct grid){ (char *)stage_input(stage, i, inputs[i], across,
-								     down),
-						 inputs[i].stride, down > 1 ? across * size : 0 };
+		else if (!has_plain_rows(kernel, i, inputs[i].stride, dtype))
+			rows[i] = (struct grid){
+				(char *)stage_input(stage, i, dtype, inputs[i], across, down),
+				inputs[i].stride, down > 1 ? across * element_size(dtype) : 0
+			};
 		loop_inputs[i] = (struct loop_input){ (const char *)strips[i],
 						      inputs[i].stride ? INPUT_IS_RUN : 0 };
 	}
@@ -148,8 +175,8 @@ void stage_evaluate_rows(struct stage *stage, struct grid out, const struct grid
 				stage->loops->splat(strips[i],
 						    rows[i].data + y * rows[i].row_stride);
 		}
-		map_with_tail(loop, out.data + y * out.row_stride, out.stride, loop_inputs, count,
-			      size, width);
+		map_with_tail(stage->loop, out.data + y * out.row_stride, out.stride, loop_inputs,
+			      count, size, width);
 	}
 }
 

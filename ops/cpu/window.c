@@ -1,4 +1,4 @@
-/* A reduction over a small window of floats, as in pooling, which stays in registers. */
+/* A reduction over a small window, as in pooling, which stays in registers. */
 #include "ops/cpu/cpu.h"
 
 #define MOST_OFFSETS 32
@@ -19,7 +19,8 @@ static void window_tiles(void *context, size_t task)
 				      .offset_count = (int)kernel->reduced.count,
 				      .x_row_stride = axes[1].strides[0],
 				      .out_row_stride = axes[1].strides[KERNEL_OUT],
-				      .divisor = kernel->args.divides ? kernel->args.divisor : 1 };
+				      .divisor = kernel->args.divides ? kernel->args.divisor : 1,
+				      .of_bools = kernel->dtypes[0] == SHMBUF_BOOL };
 	struct tile_cursor at;
 
 	for (tile_begin(&at, &windowing->tiling, task); at.left; tile_next(&at)) {
@@ -37,10 +38,11 @@ bool cpu_reduce_windows(const struct kernel *kernel, const struct reduce_loops *
 	const struct walk_axis *across = kernel->kept.axes;
 	int64_t size = element_size(args->work), count = kernel->reduced.count;
 
-	if (!loops->windows || !count || count > MOST_OFFSETS || args->formula != F_COPY ||
-	    args->reduce == REDUCE_PRODUCT || reduce_is_index(args->reduce) ||
-	    across->size < loops->narrowest || kernel->dtypes[0] != args->work ||
-	    kernel->dtypes[KERNEL_OUT] != args->work || across->strides[0] != size ||
+	if ((is_integer(args->work) && args->reduce == REDUCE_SUM) || !count ||
+	    count > MOST_OFFSETS || args->formula != F_COPY || args->reduce == REDUCE_PRODUCT ||
+	    reduce_is_index(args->reduce) || across->size < loops->narrowest ||
+	    !is_stored_as(kernel->dtypes[0], args->work) ||
+	    kernel->dtypes[KERNEL_OUT] != kernel->dtypes[0] || across->strides[0] != size ||
 	    across->strides[KERNEL_OUT] != size)
 		return false;
 

@@ -1,5 +1,8 @@
 /* Operations along some axes that keep the shape: the softmaxes, and is-max. */
+#include "ops/cpu/cpu.h"
 #include "ops/job.h"
+
+#include <stdlib.h>
 
 /* Shorter rows are better taken many at a time, and longer ones shared among the threads. */
 #define SHORTEST_ROW 32
@@ -19,12 +22,18 @@ static bool has_cached_rows(const struct job *job, const struct shmbuf_tensor *o
 	enum shmbuf_dtype work = float_work(job->dtype);
 	struct walk row;
 
-	if (job->call->op == SHMBUF_OP_SOFTMAX_DERIVATIVE || x->dtype != work || out->dtype != work)
+	if (job->call->op == SHMBUF_OP_SOFTMAX_DERIVATIVE)
 		return false;
 	walk_plan(&row, x, job->axes, (const struct shmbuf_tensor *[]){ x, out }, 2, 0);
-	return row.rank == 1 && row.count >= SHORTEST_ROW && row.count <= LONGEST_ROW &&
-	       row.axes[0].strides[0] == element_size(work) &&
-	       row.axes[0].strides[1] == element_size(work);
+
+	const int64_t *strides = row.axes[0].strides;
+	bool is_plain = x->dtype == work && out->dtype == work &&
+			strides[0] == element_size(work) && strides[1] == element_size(work);
+
+	/* Others are staged, if they fit a tile and their elements lie close together. */
+	return row.rank == 1 && row.count >= SHORTEST_ROW &&
+	       (is_plain ? row.count <= LONGEST_ROW
+			 : row.count <= TILE && llabs(strides[0]) <= 2 * element_size(x->dtype));
 }
 
 static void lower_softmax(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)

@@ -140,6 +140,7 @@ static void lower_one_reduction(struct job *job, struct plan *plan, const struct
 	int op = job->call->op;
 	int64_t count = count_on(x, job->axes);
 	kernel_inputs in = { { x } };
+	struct shmbuf_tensor truths;
 
 	if (op == SHMBUF_OP_MEAN || op == SHMBUF_OP_ABS_MEAN) {
 		args.divides = true;
@@ -153,7 +154,14 @@ static void lower_one_reduction(struct job *job, struct plan *plan, const struct
 		plan_fill(plan, out, (struct shmbuf_operand)SHMBUF_INTEGER(op == SHMBUF_OP_ALL));
 		return;
 	}
-	if (args.formula == F_NOT_EQUAL && job->dtype == SHMBUF_BOOL)
+	/* To any() and all(), a byte that is not 0 is as good as true. */
+	if (args.formula == F_NOT_EQUAL && args.reduce != REDUCE_SUM && job->dtype == x->dtype &&
+	    plan->device == SHMBUF_CPU && (x->dtype == SHMBUF_INT8 || x->dtype == SHMBUF_UINT8)) {
+		truths = *x;
+		truths.dtype = args.work = SHMBUF_BOOL;
+		in[0].tensor = &truths;
+	}
+	if (args.formula == F_NOT_EQUAL && args.work == SHMBUF_BOOL)
 		args.formula = F_COPY;
 	else if (args.formula == F_NOT_EQUAL)
 		in[1] = (struct shmbuf_operand)SHMBUF_INTEGER(0);

@@ -1,6 +1,6 @@
 /*
  * The windows of a padded image are a view of it, with two more axes. So im2col is a copy of that
- * view, pooling is a reduction of it, and col2im adds into it.
+ * view, pooling is a reduction of it, and col2im is one of the columns.
  */
 #include "ops/job.h"
 #include "shmbuf/base/util.h"
@@ -181,27 +181,18 @@ static bool is_padded(const struct extent e[2])
 	return e[0].before || e[0].after || e[1].before || e[1].after;
 }
 
-static void allocate_padded(struct plan *plan, struct shmbuf_tensor *padded,
-			    enum shmbuf_dtype dtype, const struct shmbuf_tensor *images,
-			    const struct extent e[2])
-{
-	struct shmbuf_tensor like = *images;
-
-	order_like(&like, images);
-	for (int side = 0; side < 2; side++)
-		like.shape[IMAGE + side] += e[side].before + e[side].after;
-	plan_temporary(plan, padded, dtype, &like, 0);
-}
-
 static struct shmbuf_tensor pad(struct plan *plan, enum shmbuf_dtype dtype,
 				const struct shmbuf_tensor *images, const struct extent e[2],
 				struct shmbuf_operand fill)
 {
-	struct shmbuf_tensor padded, part;
+	struct shmbuf_tensor like = *images, padded, part;
 
 	if (!is_padded(e))
 		return *images;
-	allocate_padded(plan, &padded, dtype, images, e);
+	order_like(&like, images);
+	for (int side = 0; side < 2; side++)
+		like.shape[IMAGE + side] += e[side].before + e[side].after;
+	plan_temporary(plan, &padded, dtype, &like, 0);
 	if (plan->err)
 		return *images;
 	plan_fill(plan, &padded, fill);
@@ -234,33 +225,6 @@ static struct shmbuf_tensor as_columns(struct shmbuf_tensor pooled)
 		pooled.shape[KERNEL + side] = 1;
 	}
 	return pooled;
-}
-
-/* One addition for each cell of the window, within which no two windows write the same pixel. */
-static void lower_col2im(struct job *job, struct plan *plan, const struct shmbuf_tensor *images,
-			 const struct extent e[2])
-{
-	enum shmbuf_dtype dtype = is_integer(job->dtype) ? job->dtype : float_work(job->dtype);
-	struct shmbuf_tensor sums;
-
-	allocate_padded(plan, &sums, dtype, images, e);
-	if (plan->err)
-		return;
-	plan_fill(plan, &sums, (struct shmbuf_operand)SHMBUF_INTEGER(0));
-
-	struct shmbuf_tensor windows = windows_of(sums, e);
-
-	for (int64_t y = 0; y < e[0].kernel; y++) {
-		for (int64_t x = 0; x < e[1].kernel; x++) {
-			struct shmbuf_tensor to = cut(cut(windows, KERNEL, y, 1), KERNEL + 1, x, 1);
-			struct shmbuf_tensor from =
-				cut(cut(*job->in[0].tensor, KERNEL, y, 1), KERNEL + 1, x, 1);
-
-			plan_map(plan, F_ADD, dtype, &to, INPUTS({ &to }, { &from }));
-		}
-	}
-	sums = inside(&sums, e);
-	plan_copy(plan, images, &sums);
 }
 
 /* Neighbouring windows, down or across, that have the same cells of the kernel inside the image. */
@@ -337,6 +301,89 @@ static void lower_pooling(const struct job *job, struct plan *plan, const struct
 			pool_spans(job, plan, *out, *images, e, spans);
 		}
 	}
+}
+
+/* Pixels, a stride apart, that the same cells of the kernel reach. Those are `step` cells apart. */
+static struct span cells_at(const struct extent *e, int64_t pixel, int64_t step)
+{
+	int64_t from_start = pixel + e->before,
+		past_last = from_start - (e->places - 1) * e->stride;
+	int64_t cell = past_last > 0 ? (int64_t)div_round_up(past_last, e->dilation) : 0;
+	int64_t end = MIN(from_start / e->dilation + 1, e->kernel);
+
+	while (cell < end && (from_start - cell * e->dilation) % e->stride)
+		cell++;
+	return cell < end ? (struct span){ pixel, 1, cell, (int64_t)div_round_up(end - cell, step) }
+			  : (struct span){ pixel, 1 };
+}
+
+static int64_t cell_step(const struct extent *e)
+{
+	int64_t divisor = e->stride;
+
+	for (int64_t other = e->dilation, rest; other; divisor = other, other = rest)
+		rest = divisor % other;
+	return e->stride / divisor;
+}
+
+/* The first span if `span->count` is 0, and else the next. Returns whether there is one. */
+static bool next_pixels(const struct extent *e, struct span *span)
+{
+	int64_t pixel = span->first + span->count * e->stride, step = cell_step(e);
+
+	if (pixel >= e->size) {
+		pixel = pixel % e->stride + 1;
+		if (pixel >= MIN(e->stride, e->size))
+			return false;
+	}
+	*span = cells_at(e, pixel, step);
+	for (pixel += e->stride; pixel < e->size; pixel += e->stride, span->count++) {
+		struct span next = cells_at(e, pixel, step);
+
+		if (next.first_cell != span->first_cell || next.cells != span->cells)
+			break;
+	}
+	return true;
+}
+
+static void sum_spans(const struct job *job, struct plan *plan, struct shmbuf_tensor out,
+		      const struct extent e[2], const struct span spans[2])
+{
+	struct shmbuf_tensor columns = *job->in[0].tensor;
+	bool is_empty = !spans[0].cells || !spans[1].cells;
+
+	for (int side = 0; side < 2; side++) {
+		const struct span *span = &spans[side];
+		int64_t reach = span->first + e[side].before - span->first_cell * e[side].dilation;
+		int64_t step = cell_step(&e[side]), *strides = &columns.strides[KERNEL + side];
+
+		out = cut(out, PLACES + side, span->first, span->count);
+		out.strides[PLACES + side] *= span->count > 1 ? e[side].stride : 1;
+		if (is_empty)
+			continue;
+		columns = cut(columns, KERNEL + side, span->first_cell, span->cells);
+		columns = cut(columns, PLACES + side, reach / e[side].stride, span->count);
+		/* A later cell reaches the same pixel from an earlier window. */
+		if (span->cells > 1)
+			*strides = step * *strides - step * e[side].dilation / e[side].stride *
+							     strides[PLACES - KERNEL];
+	}
+	if (is_empty)
+		plan_fill(plan, &out, (struct shmbuf_operand)SHMBUF_INTEGER(0));
+	else
+		plan_reduce(plan, (struct kernel_args){ F_COPY, job->dtype, REDUCE_SUM }, &out,
+			    &columns, KERNEL_AXES, INPUTS({ &columns }));
+}
+
+/* Each pixel is the sum of the cells that reach it, so it is written once. */
+static void lower_col2im(const struct job *job, struct plan *plan,
+			 const struct shmbuf_tensor *images, const struct extent e[2])
+{
+	struct span spans[2] = { 0 };
+
+	while (next_pixels(&e[0], &spans[0]))
+		for (spans[1] = (struct span){ 0 }; next_pixels(&e[1], &spans[1]);)
+			sum_spans(job, plan, as_columns(*images), e, spans);
 }
 
 static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)

@@ -62,6 +62,24 @@
 #define ACC integer
 #include "ops/kernel/typed.h" /* NOLINT(readability-duplicate-include) */
 
+#define T int16_t
+#define T_BITS 16
+#define WRAPPING_T uint32_t
+#define SUFFIX i16
+#define LOWEST INT16_MIN
+#define HIGHEST INT16_MAX
+#define ACC integer
+#include "ops/kernel/typed.h" /* NOLINT(readability-duplicate-include) */
+
+#define T int8_t
+#define T_BITS 8
+#define WRAPPING_T uint8_t
+#define SUFFIX i8
+#define LOWEST INT8_MIN
+#define HIGHEST INT8_MAX
+#define ACC integer
+#include "ops/kernel/typed.h" /* NOLINT(readability-duplicate-include) */
+
 #define T uint8_t
 #define T_BITS 8
 #define WRAPPING_T uint8_t

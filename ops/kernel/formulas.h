@@ -23,7 +23,9 @@
 	X(ABS, 1, TYPED(abs)(a))                                                                   \
 	X(SIGN, 1, a > 0 ? 1 : a == 0 ? 0 : TYPED(is_nan)(a) ? a : (T)-1)                          \
 	X(SQUARE, 1, WRAPPING(a) * WRAPPING(a))                                                    \
-	X(RELU, 1, a <= 0 ? 0 : a)                                                                 \
+	X(RELU, 1, a <= 0 ? 0 : a)
+
+#define DIVIDING_FORMULAS(X)                                                                       \
 	X(FLOOR_DIVIDE, 2, TYPED(floor_divide)(a, b))                                              \
 	X(REMAINDER, 2, TYPED(remainder)(a, b))                                                    \
 	X(FMOD, 2, TYPED(fmod)(a, b))
@@ -101,6 +103,7 @@
 #define FORMULA_NAME(name, inputs, expression) F_##name,
 enum formula {
 	COMMON_FORMULAS(FORMULA_NAME)
+	DIVIDING_FORMULAS(FORMULA_NAME)
 	MATH_FORMULAS(FORMULA_NAME, MATH)
 	EXP_FORMULAS(FORMULA_NAME, TYPED)
 	FLOAT_FORMULAS(FORMULA_NAME)
@@ -124,8 +127,10 @@ SCALAR bool formula_is_test(int formula)
 #define WRAPPING(value) ((WRAPPING_T)(value))
 
 #if (defined(__FMA__) || defined(__ARM_FEATURE_FMA)) && !defined(__cplusplus)
+#define HAS_FMA true
 #define MULTIPLY_ADD(a, b, c) MATH(fma)(a, b, c)
 #else
+#define HAS_FMA false
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
 #endif
 

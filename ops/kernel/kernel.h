@@ -37,7 +37,7 @@ struct kernel_args {
 	uint8_t reduce;
 	bool divides, roots; /* the result is divided by `divisor`; its root is taken */
 	bool sets_flag;	     /* write 1 at the index, and not the index itself */
-	bool along_rows;     /* a softmax of one input, whose rows are contiguous; the CPU only */
+	bool along_rows;     /* a softmax of one input, row by row; the CPU only */
 	double divisor;
 };
 

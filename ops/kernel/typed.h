@@ -28,24 +28,34 @@ SCALAR T TYPED(fmod)(T a, T b)
 	return MATH(fmod)(a, b);
 }
 
-SCALAR T TYPED(remainder)(T a, T b)
+/* `rest` is fmod(a, b). */
+SCALAR T TYPED(remainder_with)(T b, T rest)
 {
-	T rest = TYPED(fmod)(a, b);
-
 	return rest == 0 ? MATH(copysign)((T)0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
-/* As in Python, it agrees with the remainder, which floor(a / b) does not. */
-SCALAR T TYPED(floor_divide)(T a, T b)
+SCALAR T TYPED(remainder)(T a, T b)
 {
-	T rest = TYPED(fmod)(a, b);
+	return TYPED(remainder_with)(b, TYPED(fmod)(a, b));
+}
+
+/* As in Python, it agrees with the remainder, which floor(a / b) does not. */
+SCALAR T TYPED(floor_divide_with)(T a, T b, T rest)
+{
 	T whole = MATH(rint)((a - rest) / b) - (T)((rest != 0) & ((rest < 0) != (b < 0)));
 
-	return b == 0 ? a / b : whole == 0 ? MATH(copysign)((T)0, a / b) : whole;
+	return b == 0	    ? a / b
+	       : whole == 0 ? TYPED_FROM_BITS((TYPED_BITS(a) ^ TYPED_BITS(b)) & TYPED_BITS(-(T)0))
+			    : whole;
+}
+
+SCALAR T TYPED(floor_divide)(T a, T b)
+{
+	return TYPED(floor_divide_with)(a, b, TYPED(fmod)(a, b));
 }
 
 /*
- * libmvec's expf() goes scalar for results near zero, which every masked softmax has. This is
+ * libmvec's exp() goes scalar for results near zero, which every masked softmax has. This is
  * 2^n * e^r with a polynomial for e^r. 2^n comes in two factors, to reach the subnormals.
  */
 SCALAR T TYPED(exp)(T a)
@@ -63,6 +73,24 @@ SCALAR T TYPED(exp)(T a)
 
 	return power * f32_from_bits(half << 23) *
 	       f32_from_bits((exponents - half) << 23 | -(uint32_t)(a != a));
+#elif !defined(__cplusplus)
+	static const double factorials[] = { 6227020800, 479001600, 39916800, 3628800,
+					     362880,	 40320,	    5040,     720,
+					     120,	 24,	    6,	      2 };
+	const double unit = 0x1.8p52 + 2 * 1023;
+	double x = a < -746 ? -746 : a > 746 ? 746 : a;
+	double rounded = MULTIPLY_ADD(x, 0x1.71547652b82fep0, unit), n = rounded - unit;
+	double r = MULTIPLY_ADD(n, -0x1.a39ef35793c76p-33, MULTIPLY_ADD(n, -0x1.62e42feep-1, x));
+	double r2 = r * r, odd = 1 / factorials[0], even = 1 / factorials[1];
+	uint64_t exponents = f64_bits(rounded), half = exponents >> 1;
+
+#pragma GCC unroll 5
+	for (int i = 2; i < 12; i += 2) {
+		odd = MULTIPLY_ADD(odd, r2, 1 / factorials[i]);
+		even = MULTIPLY_ADD(even, r2, 1 / factorials[i + 1]);
+	}
+	return (MULTIPLY_ADD(MULTIPLY_ADD(odd, r, even), r2, r) + 1) * f64_from_bits(half << 52) *
+	       f64_from_bits((exponents - half) << 52);
 #else
 	return MATH(exp)(a);
 #endif
@@ -181,13 +209,15 @@ SCALAR bool TYPED(beats)(T a, T b, bool is_max)
 #if defined(MATH)
 #define EACH_FORMULA(X, TEST)                                                                      \
 	COMMON_FORMULAS(X)                                                                         \
-	MATH_FORMULAS(X, MATH)                                                                     \
-	EXP_FORMULAS(X, TYPED) FLOAT_FORMULAS(X) COMMON_TESTS(TEST) FLOAT_TESTS(TEST)
+	DIVIDING_FORMULAS(X) MATH_FORMULAS(X, MATH) EXP_FORMULAS(X, TYPED) FLOAT_FORMULAS(X)       \
+		COMMON_TESTS(TEST) FLOAT_TESTS(TEST)
 #elif defined(T_IS_UINT64)
 #define EACH_FORMULA(X, TEST)                                                                      \
-	COMMON_FORMULAS(X) INTEGER_FORMULAS(X) COMMON_TESTS(TEST) MIXED_SIGN_TESTS(TEST)
+	COMMON_FORMULAS(X)                                                                         \
+	DIVIDING_FORMULAS(X) INTEGER_FORMULAS(X) COMMON_TESTS(TEST) MIXED_SIGN_TESTS(TEST)
 #else
-#define EACH_FORMULA(X, TEST) COMMON_FORMULAS(X) INTEGER_FORMULAS(X) COMMON_TESTS(TEST)
+#define EACH_FORMULA(X, TEST)                                                                      \
+	COMMON_FORMULAS(X) DIVIDING_FORMULAS(X) INTEGER_FORMULAS(X) COMMON_TESTS(TEST)
 #endif
 
 #include TYPED_CODE

@@ -17,14 +17,17 @@
 #define SIDE_2 16
 #define SIDE_4 16
 #define SIDE_8 8
+#define EVERY_OTHER_8 0, 2, 4, 6, 9, 11, 13, 15
 #elif defined(BUILD_AVX2)
 #define SIDE_2 8
 #define SIDE_4 8
 #define SIDE_8 4
+#define EVERY_OTHER_8 0, 2, 5, 7
 #else
 #define SIDE_2 8
 #define SIDE_4 4
 #define SIDE_8 2
+#define EVERY_OTHER_8 0, 3
 #endif
 #define SIDE_1 16
 
@@ -141,34 +144,57 @@ INLINE void gather_pieces(struct grid to, struct grid from, int64_t width, int64
 	}
 }
 
-/* The second vector ends with the last element that is wanted, so nothing past that is read. */
-#define DEFINE_EVERY_OTHER(name, type, side, ...)                                                  \
+/* Pairs are narrowed to one element. The last vector takes the pairs that end with a wanted one. */
+#define DEFINE_EVERY_OTHER(name, type, pair_type)                                                  \
 	static void name(struct grid to, struct grid from, int64_t width, int64_t height)          \
 	{                                                                                          \
-		typedef type row __attribute__((vector_size((side) * sizeof(type))));              \
+		typedef pair_type pairs __attribute__((vector_size(SIDE_4 * 4)));                  \
+		typedef type row __attribute__((vector_size(SIDE_4 * 2)));                         \
+		const int64_t side = sizeof(row) / sizeof(type);                                   \
                                                                                                    \
-		for (int64_t y = 0; y < height; y++) {                                             \
-			for (int64_t left = 0; left < width; left += (side)) {                     \
-				int64_t x = MIN(left, width - (side));                             \
-				const char *source =                                               \
-					from.data + y * from.row_stride + 2 * x * sizeof(type);    \
-				row low, high;                                                     \
+		for (int64_t y = 0; y < height;                                                    \
+		     y++, to.data += to.row_stride, from.data += from.row_stride) {                \
+			pairs both;                                                                \
+			row wanted;                                                                \
                                                                                                    \
-				memcpy(&low, source, sizeof(row));                                 \
-				memcpy(&high, source + sizeof(row) - sizeof(type), sizeof(row));   \
-				low = __builtin_shufflevector(low, high, __VA_ARGS__);             \
-				memcpy(to.data + y * to.row_stride + x * sizeof(type), &low,       \
-				       sizeof(row));                                               \
+			for (int64_t x = 0; x + side < width; x += side) {                         \
+				memcpy(&both, from.data + x * sizeof(pair_type), sizeof(both));    \
+				wanted = __builtin_convertvector(both, row);                       \
+				memcpy(to.data + x * sizeof(type), &wanted, sizeof(row));          \
 			}                                                                          \
+			memcpy(&both, from.data + (2 * (width - side) - 1) * sizeof(type),         \
+			       sizeof(both));                                                      \
+			wanted = __builtin_convertvector(both >> 8 * sizeof(type), row);           \
+			memcpy(to.data + (width - side) * sizeof(type), &wanted, sizeof(row));     \
 		}                                                                                  \
 	}
 
-#if SIDE_4 >= 8
-DEFINE_EVERY_OTHER(every_other_4, float, 8, 0, 2, 4, 6, 9, 11, 13, 15)
-#else
-DEFINE_EVERY_OTHER(every_other_4, float, 4, 0, 2, 5, 7)
-#endif
-DEFINE_EVERY_OTHER(every_other_8, double, 2, 0, 3)
+DEFINE_EVERY_OTHER(every_other_1, uint8_t, uint16_t)
+DEFINE_EVERY_OTHER(every_other_2, uint16_t, uint32_t)
+DEFINE_EVERY_OTHER(every_other_4, uint32_t, uint64_t)
+
+/* The second vector ends with the last element that is wanted. */
+static void every_other_8(struct grid to, struct grid from, int64_t width, int64_t height)
+{
+	typedef uint64_t row __attribute__((vector_size(SIDE_8 * 8)));
+	row low, high;
+
+	for (int64_t y = 0; y < height;
+	     y++, to.data += to.row_stride, from.data += from.row_stride) {
+		for (int64_t left = 0; left < width; left += SIDE_8) {
+			int64_t x = MIN(left, width - SIDE_8);
+
+			memcpy(&low, from.data + 16 * x, sizeof(row));
+			memcpy(&high, from.data + 16 * x + sizeof(row) - 8, sizeof(row));
+			low = __builtin_shufflevector(low, high, EVERY_OTHER_8);
+			memcpy(to.data + 8 * x, &low, sizeof(row));
+		}
+	}
+}
+
+static void (*const every_other[])(struct grid, struct grid, int64_t,
+				   int64_t) = { every_other_1, every_other_2, every_other_4,
+						every_other_8 };
 
 /* Between `channels` planes and pixels that hold one element of each. */
 INLINE void shuffle_pieces(char *pixels, char *planes, int64_t plane_stride, int64_t count,
@@ -231,8 +257,8 @@ INLINE void copy_sized(struct grid to, struct grid from, int64_t width, int64_t 
 		gather_pieces(to, from, width, height, size, 0);
 	} else if (wide && from.stride == -size) {
 		gather_pieces(to, from, width, height, size, -1);
-	} else if (wide && size >= 4 && from.stride == 2 * size && !transposed) {
-		(size == 4 ? every_other_4 : every_other_8)(to, from, width, height);
+	} else if (wide && from.stride == 2 * size && !transposed) {
+		every_other[__builtin_ctzll(size)](to, from, width, height);
 	} else if (transposed && wide && height == RGB && from.stride == RGB * size) {
 		shuffle_pieces(from.data, to.data, to.row_stride, width, size, RGB, true);
 	} else if (transposed && tall && width == RGB && to.row_stride == RGB * size) {

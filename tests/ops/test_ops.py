@@ -256,6 +256,22 @@ def test_arithmetic_on_rows_of_halves_rounds_once(dtype, name, isa, rng):
     np.testing.assert_array_equal(floats(run(x, y, out=x)), expected)
 
 
+@pytest.mark.parametrize(
+    "dtype", ["int8", "uint8", "int16", "int64", "float16", "float32", "float64"]
+)
+def test_thin_and_flat_arrays_reduce_along_either_axis(dtype, isa, rng):
+    for rows, columns in [(9001, 5), (4100, 13), (700, 31), (3, 9000), (40, 77)]:
+        wide = rng.integers(-2, 3, (rows, columns + 3)).astype(dtype)
+        wide[:, 1] = 0
+        for x in wide[:, :columns].copy(), wide[:, 3:], wide[:, :columns].T:
+            for name, axis in itertools.product(
+                ["sum", "min", "argmax", "any", "all"], [0, 1, None]
+            ):
+                exact = x.astype(float) if dtype.startswith("float") else x
+                got = getattr(ops, name)(x, axis).numpy()
+                assert (got == getattr(np, name)(exact, axis).astype(got.dtype)).all(), (name, axis)
+
+
 def test_a_repeated_call_sees_what_has_changed(rng):
     def inputs():
         for dtype, rows in itertools.product(["float32", "float64"], [8, 4, 8]):

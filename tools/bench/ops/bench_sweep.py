@@ -41,7 +41,10 @@ OPERATIONS = [
     ("greater", "greater", "greater", NUMBERS, SECOND),
     ("logical_and", "logical_and", "logical_and", ["bool"], ["tensor", "row", "column"]),
     *[(name, name, name, NUMBERS, [""]) for name in ["abs", "square", "sign"]],
-    *[(name, name, name, FLOATS, [""]) for name in ["sqrt", "exp", "log", "tanh", "floor", "isnan"]],
+    *[
+        (name, name, name, FLOATS, [""])
+        for name in ["sqrt", "exp", "log", "tanh", "floor", "isnan"]
+    ],
     ("relu", None, "relu", NUMBERS, [""]),
     ("sigmoid", None, "sigmoid", FLOATS, [""]),
     *[(name, name, name, ANY, AXES) for name in ["sum", "any", "all", "count_nonzero"]],
