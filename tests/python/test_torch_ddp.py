@@ -39,18 +39,31 @@ def test_a_bad_codec_is_refused_at_once():
         HookState(codec="int9")
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_digits_are_learnt_as_well_on_two_machines(root):
+def need_namespaces():
     pytest.importorskip("sklearn")
     if subprocess.run(["unshare", "-Urn", "true"], capture_output=True).returncode:
         pytest.skip("this user cannot make network namespaces")
-    command = ["./two_machines.sh", "train_digits.py", "raw", "int8", "adaptive"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_digits_are_learnt_as_well_on_two_machines(root):
+    need_namespaces()
+    command = ["./two_machines.sh", "train_digits.py", "int4"]
     environment = os.environ | {"PYTHON": sys.executable}
     output = subprocess.check_output(command, cwd=root / "examples", env=environment, text=True)
     assert "machines [[0, 1], [2, 3]]" in output
-    rows = re.findall(r"^(\w+) +accuracy (\S+)%  weights off by (\S+)", output, re.MULTILINE)
-    accuracy = {codec: float(percent) for codec, percent, _ in rows}
-    assert accuracy["plain"] > 96
-    assert rows[1][0] == "raw" and float(rows[1][2]) < 1e-4
-    assert min(accuracy["int8"], accuracy["adaptive"]) >= accuracy["plain"] - 1
+    plain, int4 = map(float, re.findall(r"loss (\S+)", output))
+    assert plain < 1
+    assert int4 <= 1.01 * plain
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_int4_sends_a_seventh_of_the_bytes_on_2_4_and_8_machines(root):
+    need_namespaces()
+    bench = root / "tools/bench"
+    command = [sys.executable, bench / "distributed/bench_ddp.py", "ddp/bytes", "--json"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(bench), *sys.path])}
+    rows = map(json.loads, subprocess.check_output(command, env=environment).splitlines())
+    assert [row["against_amount"] > 7 * row["amount"] for row in rows] == [True] * 3

@@ -1,71 +1,75 @@
-"""Which GradScaler, if any, scaled the loss of the backward pass that is running.
+"""Refuses a backward pass that a GradScaler may have scaled unknown to the hook.
 
-PyTorch tells a communication hook nothing of this, and a process may have several scalers and
-unscaled losses besides. So `GradScaler.scale` is wrapped, to mark the tensors that it returns.
+Residuals outlive a change of the loss scale, so they are kept unscaled. PyTorch tells a
+communication hook nothing of the scale, nor a scaler which model it serves.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any, Protocol
+import gc
+import sys
+import traceback
+import weakref
+from typing import Protocol
 
 import torch
 from torch.amp.grad_scaler import GradScaler
-from torch.autograd import Variable
+
+from ._ddp_model import instances, with_subclasses
 
 
 class Scaler(Protocol):
     def get_scale(self) -> float: ...
 
 
-_running: Scaler | None = None
-_wrappers: set[Callable[..., Any]] = set()
+class ScalerCheck:
+    def __init__(self) -> None:
+        self._scalers: list[weakref.ref[GradScaler]] = []
+        self._references = 0
+
+    def run(self, given: Scaler | None, frozen: bool) -> None:
+        # A GradScaler that has scaled nothing may be a copy, as in a pickled HookState.
+        is_idle = isinstance(given, GradScaler) and given.is_enabled() and not _has_scaled(given)
+        if (given is None or is_idle) and self._any_in_use(frozen) and _may_be_scaled():
+            gc.collect()
+            if self._any_in_use(frozen):
+                raise ValueError(
+                    "a GradScaler is in use, and a lossy codec's residuals must follow its scale: "
+                    "give it to HookState as scaler=, or, if this model's loss is not scaled, "
+                    "give scaler=GradScaler(enabled=False)"
+                )
+
+    def _any_in_use(self, frozen: bool) -> bool:
+        # A search takes milliseconds. Each object refers to its class, so a new one shows there.
+        references = sum(map(sys.getrefcount, with_subclasses(GradScaler)))
+        if references != self._references or not all(each() for each in self._scalers):
+            self._scalers = [weakref.ref(each) for each in instances(GradScaler, frozen)]
+            self._references = references
+        return any(_has_scaled(each()) for each in self._scalers)
 
 
-def watch_scalers(kind: type[GradScaler] = GradScaler) -> None:
-    if kind.scale not in _wrappers:
-        kind.scale = _marking(kind.scale)  # type: ignore[method-assign]
-        _wrappers.add(kind.scale)
-    for subclass in kind.__subclasses__():
-        watch_scalers(subclass)
+def _has_scaled(scaler: GradScaler | None) -> bool:
+    return getattr(scaler, "_scale", None) is not None
 
 
-def loss_scale(given: Scaler | None) -> float:
-    """0 outside a backward pass: there a rank that has run out of data stands in with zeros."""
-    if torch._C._current_graph_task_id() < 0:
-        return 0.0
-    scaler = given or _running
-    return scaler.get_scale() if scaler else 1.0
+def _may_be_scaled() -> bool:
+    """False if the running pass starts from plain losses, and multiplies nothing by a constant.
 
-
-def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:
-    # Not a decorator of _mark(), which would make importing this module load the compiler.
-    mark = torch.compiler.disable(_mark)
-
-    @functools.wraps(scale)
-    def marking_scale(self: GradScaler, *args: Any, **kwargs: Any) -> Any:
-        scaled = scale(self, *args, **kwargs)
-        return mark(scaled, self) if self.is_enabled() else scaled
-
-    return marking_scale
-
-
-def _mark(scaled: Any, scaler: Scaler) -> Any:
-    if isinstance(scaled, torch.Tensor):
-        if scaled.requires_grad:
-            scaled.register_hook(lambda _: _begin_pass(scaler))
-        return scaled
-    marked = (_mark(each, scaler) for each in scaled)
-    return type(scaled)(marked) if isinstance(scaled, list | tuple) else marked
-
-
-def _begin_pass(scaler: Scaler) -> None:
-    global _running
-    _running = scaler
-    # Queued twice, so as to follow the callback in which a static graph's first pass is reduced.
-    at_end = Variable._execution_engine.queue_callback
-    at_end(lambda: at_end(_end_pass))
-
-
-def _end_pass() -> None:
-    global _running
-    _running = None
+    So a model may train unscaled beside another that is scaled. A GPU's pass runs on a thread that
+    has no call of `backward()` to look at.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    calls = [frame.f_locals for frame in frames if frame.f_code is torch.autograd.backward.__code__]
+    # The last is the outermost: a reentrant checkpoint makes calls of its own.
+    if not calls or calls[-1].get("grad_tensors") is not None or "tensors" not in calls[-1]:
+        return True
+    nodes = [getattr(each, "grad_fn", None) for each in calls[-1]["tensors"]]
+    seen = set(nodes)
+    while nodes:
+        node = nodes.pop()
+        if node is None or node.name().startswith("Compiled"):
+            return True
+        inputs = {each for each, _ in node.next_functions}
+        if node.name() == "MulBackward0" and None in inputs:
+            return True
+        nodes += [each for each in inputs if each is not None and each not in seen]
+        seen |= inputs
+    return False

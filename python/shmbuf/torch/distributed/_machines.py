@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 import shmbuf
 
@@ -29,15 +30,22 @@ class Machines:
     """A rank's groups. Only a machine's first rank, its leader, talks to other machines.
 
     All the ranks construct it together. Ranks with different labels count as different machines.
+    The leaders talk through Gloo, or with `nccl` through NCCL.
     """
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, timeout: float, label: str | None = None
+        self,
+        store: Store,
+        rank: int,
+        size: int,
+        timeout: float,
+        label: str | None = None,
+        nccl: bool = False,
     ) -> None:
         self.rank, self.size, self.timeout = rank, size, datetime.timedelta(seconds=timeout)
         # A store outlives its groups, so each use takes keys of its own.
         use = (store.add("shmbuf/arrivals", 1) - 1) // size
-        self.store = dist.PrefixStore(f"shmbuf/{use}", store)
+        self.store = PrefixStore(f"shmbuf/{use}", store)
         machines = self._find_machines(label)
         self.ranks = list(machines.values())
         self.index = next(index for index, ranks in enumerate(self.ranks) if rank in ranks)
@@ -47,8 +55,9 @@ class Machines:
         self.local = shmbuf.Group(self.name, own.index(rank), len(own), timeout)
         self.leaders: Any = None
         if self.is_leader and len(self.ranks) > 1:
-            keys = dist.PrefixStore("gloo", self.store)
-            self.leaders = dist.ProcessGroupGloo(keys, self.index, len(self.ranks), self.timeout)
+            keys = PrefixStore("leaders", self.store)
+            backend: Any = dist.ProcessGroupNCCL if nccl else dist.ProcessGroupGloo
+            self.leaders = backend(keys, self.index, len(self.ranks), self.timeout)
 
     def all_reduce(self, tensor: torch.Tensor, op: Any = "sum", **options: Any) -> None:
         """`Group.all_reduce` over all the machines. Every rank gets the same bits."""
