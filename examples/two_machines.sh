@@ -23,7 +23,7 @@ machine() {
 	"${enter[@]}" ip link set lo up
 	"${enter[@]}" ip address add "192.0.2.$(($1 + 1))/24" dev wire
 	"${enter[@]}" ip link set wire up
-	"${enter[@]}" tc qdisc add dev wire root tbf rate 1gbit burst 512kb latency 50ms
+	"${enter[@]}" tc qdisc add dev wire root tbf rate 1gbit burst 72kb latency 100ms
 	# The namespaces have no name server, which PyTorch would warn of at every connection.
 	GLOO_SOCKET_IFNAME=wire OMP_NUM_THREADS=1 TORCH_CPP_LOG_LEVEL=ERROR \
 		exec "${enter[@]}" "${PYTHON:-python3}" -m torch.distributed.run --nnodes 2 \
