@@ -259,11 +259,12 @@ int shmbuf_message_decode_delta(struct shmbuf_message *message, const struct shm
 
 	if (!err)
 		err = message_find_ties(message, &ties);
-	for (size_t i = 0; i < message->count && !err; i++) {
+	/* Ties follow after a failure too, so that a second try still finds them. */
+	for (size_t i = 0; i < message->count; i++) {
 		if (is_tied(ties, i)) {
 			shmbuf_tensor_release(&entries[i].tensor);
 			shmbuf_tensor_share(&entries[i].tensor, &entries[ties[i]].tensor);
-		} else {
+		} else if (!err) {
 			err = decode_entry(&entries[i], bases ? bases[i] : NULL, device, stream);
 		}
 	}

@@ -2,15 +2,14 @@
 #include "codecs/delta/chunk.h"
 
 #include "codecs/delta/kernels.h"
-#include "codecs/files/bytes.h"
 #include "codecs/lossless/lossless.h"
+#include "shmbuf/base/util.h"
 #include "shmbuf/simd/isa.h"
 
 #include <errno.h>
 #include <string.h>
 
 ISA_DECLARE(const struct delta_kernels, delta_kernels);
-ISA_DECLARE(const struct byte_kernels, byte_kernels);
 
 enum chunk_kind {
 	CHUNK_SPARSE, /* batches of gaps and differences */
@@ -34,7 +33,7 @@ struct __attribute__((packed)) chunk_header {
 
 static uint64_t hash(const uint8_t *data, size_t size)
 {
-	return ISA_SELECT(byte_kernels)->hash(data, size, 0);
+	return ISA_SELECT(delta_kernels)->hash(data, size);
 }
 
 static uint32_t checksum_of(const uint8_t *chunk, uint32_t size)
@@ -85,8 +84,8 @@ static bool put_sparse(struct chunk_writer *w, const struct delta_coder *coder, 
 
 	while (at < size) {
 		_Alignas(CACHE_LINE) uint8_t differences[MAX_BATCH * sizeof(uint64_t)];
-		_Alignas(CACHE_LINE) uint32_t offsets[MAX_BATCH], gaps[MAX_BATCH];
-		uint32_t count = coder->kernels->find(offsets, MAX_BATCH - DELTA_FIND_OVERRUN, raw,
+		_Alignas(CACHE_LINE) uint32_t offsets[MAX_BATCH + DELTA_FIND_OVERRUN], gaps[MAX_BATCH];
+		uint32_t count = coder->kernels->find(offsets, MAX_BATCH - DELTA_FIND_STEP / word_size, raw,
 						      base, &at, size, word_size);
 
 		total += count;
@@ -94,10 +93,8 @@ static bool put_sparse(struct chunk_writer *w, const struct delta_coder *coder, 
 			return false;
 		if (!count)
 			break;
-		coder->kernels->gather(differences, raw, base, offsets, count, word_size);
+		coder->kernels->gather(differences, gaps, raw, base, offsets, count, word_size);
 		gaps[0] = (offsets[0] - next) >> shift;
-		for (size_t i = 1; i < count; i++)
-			gaps[i] = (offsets[i] - offsets[i - 1] - word_size) >> shift;
 		next = offsets[count - 1] + word_size;
 		put_count(w, count);
 		put_blocks(w, &coder->gaps, gaps, count * sizeof(*gaps));
@@ -217,21 +214,21 @@ static bool take_sparse(struct chunk_reader *r, const struct delta_coder *coder,
 
 	while (r->left) {
 		_Alignas(CACHE_LINE) uint8_t differences[MAX_BATCH * sizeof(uint64_t)];
-		_Alignas(CACHE_LINE) uint32_t offsets[MAX_BATCH];
+		_Alignas(CACHE_LINE) uint32_t gaps[MAX_BATCH];
 		uint32_t count = take_count(r);
 
 		if (!count || count > MAX_BATCH ||
-		    !take_blocks(r, &coder->gaps, offsets, count * sizeof(*offsets)) ||
+		    !take_blocks(r, &coder->gaps, gaps, count * sizeof(*gaps)) ||
 		    !take_blocks(r, &coder->differences, differences, count * word_size))
 			return false;
-		for (size_t i = 0; i < count; i++) {
-			next += (uint64_t)offsets[i] + 1;
-			offsets[i] = (uint32_t)(next - 1) * word_size;
-		}
-		if (next * word_size > size)
+
+		uint64_t end = next + coder->kernels->span(gaps, count) * word_size;
+
+		if (end > size)
 			return false;
 		if (raw)
-			coder->kernels->scatter(raw, differences, offsets, count, word_size);
+			coder->kernels->scatter(raw + next, differences, gaps, count, word_size);
+		next = end;
 	}
 	return true;
 }

@@ -125,21 +125,22 @@ INLINE uint32_t plain_width(uint32_t varying)
 
 /* The stages */
 
-INLINE void write_plain(struct block_writer *w, uint32_t sampled_width)
+/* The bits that vary in all that is left. May put the first byte in the spare group. */
+INLINE uint32_t all_varying_bits(struct block_writer *w, uint32_t sampled_width)
 {
-	uint32_t varying = 255, width, shift;
-	uint8_t base = 0, *bytes = w->bytes, *body;
+	struct sample all = { LOSSLESS_GROUP, w->count, w->count };
 
-	if (sampled_width < 8 || w->count < LOSSLESS_GROUP) {
-		struct sample all = { LOSSLESS_GROUP, w->count, w->count };
+	if (sampled_width == 8 && w->count >= LOSSLESS_GROUP)
+		return 255;
+	fill_spare_group(w, w->bytes[0]);
+	return varying_bits(w->bytes, all);
+}
 
-		base = bytes[0];
-		fill_spare_group(w, base);
-		varying = varying_bits(bytes, all);
-	}
-	width = plain_width(varying);
-	shift = lowest_bit(varying);
-	body = begin_stage(w, LOSSLESS_PLAIN, width);
+INLINE void write_plain(struct block_writer *w, uint32_t varying)
+{
+	uint32_t width = plain_width(varying), shift = lowest_bit(varying);
+	uint8_t *bytes = w->bytes, base = bytes[0], *body = begin_stage(w, LOSSLESS_PLAIN, width);
+
 	if (!body)
 		return;
 	if (width == 8) {
@@ -386,7 +387,7 @@ INLINE struct stats remove_zeros(struct block_writer *w, uint32_t extra)
 
 INLINE void write_plane(struct block_writer *w, bool exponents, uint32_t below_exponent)
 {
-	uint32_t spread = NO_CENTRE;
+	uint32_t spread = NO_CENTRE, varying;
 	struct stats stats;
 	bool noise = false;
 
@@ -403,15 +404,23 @@ INLINE void write_plane(struct block_writer *w, bool exponents, uint32_t below_e
 	} else if (stats.width == 8) {
 		noise = count_at_least(w->bytes, stats.sample, 127) * 4 > stats.sample.count;
 	}
-	while (!noise && w->stages + 1 < LOSSLESS_MAX_STAGES) {
-		uint32_t width = choose_width(w, stats.sample, stats.width);
+	for (;;) {
+		bool last = noise || w->stages + 1 >= LOSSLESS_MAX_STAGES;
+		uint32_t width = last ? 0 : choose_width(w, stats.sample, stats.width);
 
-		if (!width)
+		if (width) {
+			write_escape(w, width);
+			stats = measure_stats(w);
+			continue;
+		}
+		varying = all_varying_bits(w, stats.width);
+		if (last || plain_width(varying) <= stats.width + 1)
 			break;
-		write_escape(w, width);
-		stats = measure_stats(w);
+		/* The sample missed a few large bytes, which an escape stage may still take out. */
+		stats.width = plain_width(varying);
+		fill_spare_group(w, 0);
 	}
-	write_plain(w, stats.width);
+	write_plain(w, varying);
 }
 
 /*
