@@ -28,7 +28,7 @@ static int choose_device(const struct sum *sum)
 
 static bool must_expand(const struct shmbuf_tensor *input)
 {
-	return codec_find(input->codec)->decode && !codec_find(input->codec)->read_tile;
+	return codec_of(input)->decode && !codec_of(input)->read_tile;
 }
 
 /* Whether writing an element of `out` could change an element of `input` that is yet to be read. */

@@ -84,9 +84,11 @@ static bool put_sparse(struct chunk_writer *w, const struct delta_coder *coder, 
 
 	while (at < size) {
 		_Alignas(CACHE_LINE) uint8_t differences[MAX_BATCH * sizeof(uint64_t)];
-		_Alignas(CACHE_LINE) uint32_t offsets[MAX_BATCH + DELTA_FIND_OVERRUN], gaps[MAX_BATCH];
-		uint32_t count = coder->kernels->find(offsets, MAX_BATCH - DELTA_FIND_STEP / word_size, raw,
-						      base, &at, size, word_size);
+		_Alignas(CACHE_LINE) uint32_t offsets[MAX_BATCH + DELTA_FIND_OVERRUN],
+			gaps[MAX_BATCH];
+		uint32_t count =
+			coder->kernels->find(offsets, MAX_BATCH - DELTA_FIND_STEP / word_size, raw,
+					     base, &at, size, word_size);
 
 		total += count;
 		if (total * SPARSE_SHARE > size >> shift)
@@ -158,6 +160,8 @@ static int encode_chunk(const struct chunk_coder *chunks, uint8_t *out, const ui
 	}
 	if (w.size >= size)
 		return (int)size;
+	if (header.kind != CHUNK_VALUES)
+		coder->used_base = true;
 	memcpy(out, &header, sizeof(header));
 	header.checksum = checksum_of(out, w.size);
 	memcpy(out, &header, sizeof(header));

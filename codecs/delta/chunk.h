@@ -22,6 +22,7 @@ struct delta_coder {
 
 	/* Encoding: the bytes that `lossless` would take at least, if it stored blocks. */
 	_Atomic uint64_t lossless_floor;
+	_Atomic bool used_base; /* some chunk depends on it */
 };
 
 void delta_coder_init(struct delta_coder *coder, enum shmbuf_dtype dtype, const void *raw,

@@ -100,11 +100,12 @@ static int delta_encode(struct encode_job *job)
 		return err;
 
 	uint64_t total = sizeof(signature) + size;
-	bool smaller = total < coder.lossless_floor && !repeats_are_likely(input);
+	bool smaller =
+		coder.used_base && total < coder.lossless_floor && !repeats_are_likely(input);
 
 	if (!smaller) {
 		err = encode_alone(job);
-		smaller = !err && total < job->out.encoded_size;
+		smaller = !err && coder.used_base && total < job->out.encoded_size;
 	}
 	if (smaller) {
 		shmbuf_tensor_release(&job->out);

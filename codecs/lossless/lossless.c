@@ -91,10 +91,13 @@ static int lossless_encode(struct encode_job *job)
 {
 	if (job->input->device != SHMBUF_CPU)
 		return job->count ? encode_on_gpu(job) : encode_job_allocate(job, 0);
+	if (is_fill(job->input))
+		return fill_encode(job);
 
 	struct chunk_coder coder = lossless_block_coder(job->input->dtype);
+	int err = chunks_encode(&coder, job);
 
-	return chunks_encode(&coder, job);
+	return err ? err : repeats_try(job);
 }
 
 static int decode_on_gpu(const struct payload *payload, void *elements, shmbuf_stream stream)

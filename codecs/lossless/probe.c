@@ -10,8 +10,13 @@
 
 #define SAMPLE_WORDS 32u
 
-/* Floats and bytes may be weights, so searches that fail may read only this share of them. */
 #define SEARCH_SHARE 32
+
+/* Integers that take this many bits in blocks are unlikely to recur in the window by chance. */
+#define REPEAT_BITS 26
+
+/* Blocks take a 64th of a run of zeros, which matters only if they are this small in all. */
+#define SPARSE_RATIO 12
 
 typedef uint8_t vu8 __attribute__((vector_size(VEC_BYTES)));
 typedef uint16_t vu16 __attribute__((vector_size(VEC_BYTES)));
@@ -32,23 +37,25 @@ VEC vi32 words_equal(const uint8_t *words, uint64_t word, uint32_t word_size)
 				: (vi32)(VEC_AT(vu64, words) == word);
 }
 
-/* Whether the sample also starts in the `size` bytes before it, which are whole vectors. */
-VEC bool occurs_before(const uint8_t *sample, size_t size, uint32_t word_size)
+/* Whether `length` words of the sample also occur up to `size` bytes, whole vectors, before. */
+VEC bool occurs_before(const uint8_t *sample, uint32_t length, size_t size, uint32_t word_size)
 {
 	uint32_t first = 0;
 
-	/* Zeros would match nearly everywhere in a sparse tensor. */
+	/* Zeros would match nearly everywhere in a sparse tensor, so the search starts past them.
+	 */
 	while (!word_at(sample, first, word_size) && first + 2 < SAMPLE_WORDS)
 		first++;
 
 	uint64_t a = word_at(sample, first, word_size), b = word_at(sample, first + 1, word_size);
+	uint32_t start = MIN(first, SAMPLE_WORDS - length);
 
 	for (const uint8_t *at = sample - VEC_BYTES; size; at -= VEC_BYTES, size -= VEC_BYTES) {
 		vi32 matches = words_equal(at + first * word_size, a, word_size) &
 			       words_equal(at + (first + 1) * word_size, b, word_size);
 
-		for (size_t i = 0; vi32_any(matches != 0); i++) {
-			if (i == SAMPLE_WORDS)
+		for (size_t i = start; vi32_any(matches != 0); i++) {
+			if (i == start + length)
 				return true;
 			matches &= words_equal(at + i * word_size, word_at(sample, i, word_size),
 					       word_size);
@@ -97,55 +104,94 @@ DEFINE_COUNT(16)
 DEFINE_COUNT(32)
 DEFINE_COUNT(64)
 
-VEC int64_t probe_as(const struct shmbuf_tensor *tensor, bool zeros, uint32_t word_size)
+struct plan {
+	uint32_t samples;
+	uint32_t length; /* of a repeat, in words */
+	uint32_t few;	 /* a sample with no more words than this set is a run of zeros */
+	bool zeros;	 /* whether such a run counts */
+	uint64_t reach;	 /* of one search, in bytes */
+	uint64_t budget; /* of all the searches that fail */
+};
+
+/* Weights must not be slowed, so little is read of floats, bytes, and integers that are noise. */
+static struct plan make_plan(const struct shmbuf_tensor *tensor, uint64_t size, uint64_t coded,
+			     uint32_t word_size)
 {
 	enum shmbuf_dtype_kind kind = shmbuf_dtype_kind(tensor->dtype);
-	bool thorough = tensor->dtype == SHMBUF_BOOL ||
-			((kind == SHMBUF_KIND_INT || kind == SHMBUF_KIND_UINT) && word_size > 1);
-	uint64_t size = shmbuf_tensor_nbytes(tensor), words = size / word_size;
-	uint64_t budget = thorough ? MAX(size, 8 * KIB) * 4 : size / SEARCH_SHARE, found = 0;
-	uint32_t samples = thorough ? 16 : 8, hits = 0;
+	bool is_bool = tensor->dtype == SHMBUF_BOOL;
+	struct plan plan = { 8,
+			     SAMPLE_WORDS,
+			     2,
+			     coded < size / SPARSE_RATIO,
+			     PROBE_WINDOW * word_size,
+			     size / SEARCH_SHARE };
 
-	if (words < 2 * SAMPLE_WORDS)
-		return -1;
+	if (!is_bool && kind != SHMBUF_KIND_INT && kind != SHMBUF_KIND_UINT)
+		return plan;
 
-	uint64_t stratum = (words - SAMPLE_WORDS - 2) / samples;
+	uint64_t bits = is_bool ? 1 : 8 * word_size;
 
-	for (uint32_t i = samples; i--;) {
+	if (coded)
+		bits = MIN(bits, div_round_up(coded * 8, size / word_size));
+	plan.samples = 16;
+	plan.length = MAX(div_round_up(REPEAT_BITS, bits), 2);
+	plan.few = 0;
+	if (coded < size && (is_bool || word_size > 1)) {
+		plan.budget = UINT64_MAX;
+	} else if (coded < size) {
+		plan.reach = MIN(plan.reach, size / SEARCH_SHARE) / 2;
+		plan.budget = UINT64_MAX;
+	}
+	return plan;
+}
+
+VEC int64_t probe_as(const struct shmbuf_tensor *tensor, uint64_t size, struct plan plan,
+		     uint32_t word_size)
+{
+	uint64_t stratum = (size / word_size - SAMPLE_WORDS - 2) / plan.samples, found = 0;
+	uint32_t missing = plan.samples / 4;
+
+	for (uint32_t i = plan.samples; i-- >= missing;) {
 		/* The golden ratio keeps the samples out of step with the rows. */
 		uint64_t within = stratum * (uint8_t)(i * 158 + 79) / 256;
 		uint64_t offset = (2 + i * stratum + within) * word_size;
 		const uint8_t *sample = (const uint8_t *)tensor->data + offset;
-		uint64_t reach = MIN(MIN(offset, budget), PROBE_WINDOW * word_size) / 64 * 64;
+		uint64_t reach = MIN(MIN(offset, plan.budget), plan.reach) / 64 * 64;
 		struct sample_counts counts = word_size == 1   ? count8(sample)
 					      : word_size == 2 ? count16(sample)
 					      : word_size == 4 ? count32(sample)
 							       : count64(sample);
 		bool hit = counts.regular > SAMPLE_WORDS / 2;
 
-		if (counts.nonzero <= (thorough ? 0 : 2)) {
-			hit = zeros;
+		if (counts.nonzero <= plan.few) {
+			hit = plan.zeros;
 		} else if (!hit) {
 			hit = repeats_a_row(tensor, offset, word_size) ||
-			      (reach && occurs_before(sample, reach, word_size));
-			budget -= hit ? 0 : reach;
+			      (reach && occurs_before(sample, plan.length, reach, word_size));
+			plan.budget -= hit ? 0 : reach;
 		}
-		found = hit && !hits ? offset : found;
-		hits += hit;
-		if (hits == samples / 4)
+		found = hit && !found ? offset : found;
+		missing -= hit;
+		if (!missing)
 			return (int64_t)found;
 	}
 	return -1;
 }
 
-static int64_t probe(const struct shmbuf_tensor *tensor, bool zeros)
+static int64_t probe(const struct shmbuf_tensor *tensor, uint64_t coded)
 {
 	uint32_t word_size = lossless_layout_of(tensor->dtype).planes;
+	uint64_t size = shmbuf_tensor_nbytes(tensor);
 
-	return word_size == 1	? probe_as(tensor, zeros, 1)
-	       : word_size == 2 ? probe_as(tensor, zeros, 2)
-	       : word_size == 4 ? probe_as(tensor, zeros, 4)
-				: probe_as(tensor, zeros, 8);
+	if (size / word_size < 2 * SAMPLE_WORDS)
+		return -1;
+
+	struct plan plan = make_plan(tensor, size, coded, word_size);
+
+	return word_size == 1	? probe_as(tensor, size, plan, 1)
+	       : word_size == 2 ? probe_as(tensor, size, plan, 2)
+	       : word_size == 4 ? probe_as(tensor, size, plan, 4)
+				: probe_as(tensor, size, plan, 8);
 }
 
 const struct probe_kernels ISA(probe_kernels) = { probe };

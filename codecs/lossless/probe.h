@@ -9,11 +9,11 @@
 
 struct probe_kernels {
 	/*
-	 * The offset of a word that lies in a run or a repeat, if a fair share of the contiguous
-	 * host tensor does; else -1. Runs of zeros count only with `zeros`. Every tier gives the
-	 * same.
+	 * The offset of a word in a run or a repeat, if a fair share of the contiguous host tensor
+	 * lies in those; else -1. `coded` is the size of its blocks, or 0 to find all that any size
+	 * would. Every tier gives the same.
 	 */
-	int64_t (*probe)(const struct shmbuf_tensor *tensor, bool zeros);
+	int64_t (*probe)(const struct shmbuf_tensor *tensor, uint64_t coded);
 };
 
 #endif

@@ -23,9 +23,6 @@ enum {
 #define FILL_TASK (256 * KIB)
 #define ZSTD_LEVEL 1
 
-/* Blocks take a 64th of a run of zeros, which matters only if they are this small in all. */
-#define SPARSE_RATIO 12
-
 /* The size tells the forms apart, since the host cannot read a payload on a GPU. */
 static uint64_t padding_for(uint64_t raw_size, uint64_t size)
 {
@@ -141,7 +138,7 @@ static struct chunk_coder coder_for(enum shmbuf_dtype dtype)
 
 bool repeats_are_likely(const struct shmbuf_tensor *tensor)
 {
-	return is_fill(tensor) || ISA_SELECT(probe_kernels)->probe(tensor, true) >= 0;
+	return is_fill(tensor) || ISA_SELECT(probe_kernels)->probe(tensor, 0) >= 0;
 }
 
 static int measure(const struct chunk_coder *coder, const uint8_t *raw, uint64_t raw_size,
@@ -182,8 +179,7 @@ int repeats_try(struct encode_job *job)
 {
 	const struct shmbuf_tensor *input = job->input;
 	uint64_t raw_size = shmbuf_tensor_nbytes(input), blocks_size = job->out.encoded_size, size;
-	int64_t offset =
-		ISA_SELECT(probe_kernels)->probe(input, blocks_size < raw_size / SPARSE_RATIO);
+	int64_t offset = ISA_SELECT(probe_kernels)->probe(input, blocks_size);
 	bool promising = false;
 	int err = offset < 0 ? 0 : try_part(input, offset, &promising);
 
@@ -196,8 +192,8 @@ int repeats_try(struct encode_job *job)
 	err = chunks_encode_private(&coder, input->data, raw_size, &chunks, &size);
 	if (err)
 		return err;
-	/* Blocks are quicker to decode, so they are kept unless they are half as large again. */
-	if ((size + 4) * 3 < blocks_size * 2) {
+	/* Blocks are quicker to decode, so they are kept unless this saves a quarter. */
+	if ((size + 4) * 4 < blocks_size * 3) {
 		shmbuf_tensor_release(&job->out);
 		err = store(job, REPEATS_ZSTD, chunks, size);
 	}

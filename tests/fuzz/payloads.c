@@ -4,6 +4,7 @@
 #include "tests/fuzz/fuzz.h"
 
 #include <stdlib.h>
+#include <xxhash.h>
 
 #define MAX_MISALIGNMENT 8
 
@@ -53,11 +54,13 @@ static void check_sum(const struct shmbuf_tensor *encoded, const struct shmbuf_t
 	int err = shmbuf_accumulate(&got, (struct shmbuf_tensor[]){ *encoded, *encoded }, 2,
 				    &options);
 
-	/* The fault may lie outside a range. */
-	require(want ? !err : err == -EBADMSG || (first && !err));
-	require(!want ||
-		(!shmbuf_accumulate(&sum, (struct shmbuf_tensor[]){ *want, *want }, 2, &options) &&
-		 same_values(&got, &sum)));
+	/* Integers may overflow, and the payload's fault may lie outside a range. */
+	if (want)
+		require(shmbuf_accumulate(&sum, (struct shmbuf_tensor[]){ *want, *want }, 2,
+					  &options) == err &&
+			(err == -ERANGE || (!err && same_values(&got, &sum))));
+	else
+		require(err == -EBADMSG || err == -ERANGE || (first && !err));
 	free(got.data);
 	free(sum.data);
 }
@@ -106,19 +109,22 @@ static bool check_payload(const struct shmbuf_tensor *encoded, enum shmbuf_dtype
 /*
  * The input: the codec, the dtype, one to cast to, the misalignment, a 16-bit count, the payload.
  */
-static bool run_payload(const uint8_t *data, size_t size, int first_codec, int last_codec)
+static bool run_payload(const uint8_t *data, size_t size, bool lossy)
 {
 	struct fuzz_input input = { data, size };
 	struct shmbuf_tensor encoded = { .rank = 1, .strides = { 1 } };
 
-	encoded.codec = first_codec + take_number(&input, 1) % (last_codec + 1 - first_codec);
+	encoded.codec = take_number(&input, 1) % SHMBUF_CODEC_DELTA;
 	encoded.dtype = take_dtype(&input);
 
 	enum shmbuf_dtype cast = take_dtype(&input);
 	size_t offset = take_number(&input, 1) % MAX_MISALIGNMENT;
 
 	encoded.shape[0] = take_number(&input, 2) % (2 * CODEC_TILE + CODEC_BLOCK);
-	if (!codec_takes(codec_find(encoded.codec), encoded.dtype))
+
+	const struct codec *codec = codec_find(encoded.codec);
+
+	if (!codec->open || codec->info.lossy != lossy || !codec_takes(codec, encoded.dtype))
 		return false;
 
 	char *payload = malloc(MAX(offset + input.size, 1));
@@ -136,18 +142,18 @@ static bool run_payload(const uint8_t *data, size_t size, int first_codec, int l
 
 static bool run_lossy_payload(const uint8_t *data, size_t size)
 {
-	return run_payload(data, size, SHMBUF_CODEC_FP16, SHMBUF_CODEC_BITMAP);
+	return run_payload(data, size, true);
 }
 
 static bool run_exact_payload(const uint8_t *data, size_t size)
 {
-	return run_payload(data, size, SHMBUF_CODEC_LOSSLESS, SHMBUF_CODEC_GZIP);
+	return run_payload(data, size, false);
 }
 
-static void emit_payload(fuzz_sink *sink, int codec, int first_codec, struct shmbuf_tensor values)
+static void emit_payload(fuzz_sink *sink, int codec, struct shmbuf_tensor values)
 {
-	uint8_t head[] = { codec - first_codec, values.dtype,	     SHMBUF_FLOAT32, 0,
-			   values.shape[0],	values.shape[0] >> 8 };
+	uint8_t head[] = { codec, values.dtype,	   SHMBUF_FLOAT32,
+			   0,	  values.shape[0], values.shape[0] >> 8 };
 	struct shmbuf_tensor encoded;
 
 	require(!shmbuf_encode(&encoded, &values, fuzz_specs[codec], NULL));
@@ -159,15 +165,16 @@ static void emit_payload(fuzz_sink *sink, int codec, int first_codec, struct shm
 
 static void seed_lossy_payload(fuzz_sink *sink)
 {
-	for (int codec = SHMBUF_CODEC_FP16; codec <= SHMBUF_CODEC_BITMAP; codec++) {
+	for (int codec = SHMBUF_CODEC_FP16; codec < SHMBUF_CODEC_END; codec++) {
+		if (!codec_find(codec)->info.lossy || !codec_find(codec)->open)
+			continue;
 		for (int dtype = SHMBUF_FLOAT16; dtype <= SHMBUF_FLOAT64; dtype++) {
 			struct shmbuf_tensor values = seed_tensor(dtype, 259, 0);
 
 			memset(values.data, 0xff, 16); /* NaNs */
-			emit_payload(sink, codec, SHMBUF_CODEC_FP16, values);
+			emit_payload(sink, codec, values);
 		}
-		emit_payload(sink, codec, SHMBUF_CODEC_FP16,
-			     seed_tensor(SHMBUF_FLOAT32, 2 * CODEC_TILE, 128));
+		emit_payload(sink, codec, seed_tensor(SHMBUF_FLOAT32, 2 * CODEC_TILE, 128));
 	}
 }
 
@@ -178,10 +185,89 @@ static void seed_exact_payload(fuzz_sink *sink)
 
 	for (size_t i = 0; i < ARRAY_SIZE(zeros); i++) {
 		for (int dtype = SHMBUF_BOOL; dtype < SHMBUF_COMPLEX64; dtype++)
-			emit_payload(sink, first, first,
-				     seed_tensor(dtype, i == 1 ? 333 : 512, zeros[i]));
-		emit_payload(sink, first + (int)i, first,
+			emit_payload(sink, first, seed_tensor(dtype, i == 1 ? 333 : 512, zeros[i]));
+		emit_payload(sink, first + (int)i,
 			     seed_tensor(SHMBUF_BFLOAT16, 2 * CODEC_TILE, zeros[i]));
+	}
+	for (int dtype = SHMBUF_INT16; dtype <= SHMBUF_INT64; dtype++) {
+		for (size_t period = 1; period < 100; period *= 50) {
+			struct shmbuf_tensor values = seed_tensor(dtype, 2 * CODEC_TILE, 0);
+			size_t row = period * shmbuf_dtype_size(dtype);
+
+			for (size_t i = row; i < shmbuf_tensor_nbytes(&values); i++)
+				((char *)values.data)[i] = ((char *)values.data)[i - row];
+			emit_payload(sink, first, values);
+		}
+	}
+}
+
+static struct shmbuf_tensor delta_base(enum shmbuf_dtype dtype, int64_t count)
+{
+	struct shmbuf_tensor base = heap_tensor(dtype, count);
+
+	for (size_t i = 0; i < shmbuf_tensor_nbytes(&base); i++)
+		((uint8_t *)base.data)[i] = i * i * 2654435761U >> 13;
+	return base;
+}
+
+/* The input: the dtype, a 16-bit count, and a payload of one chunk, whose checksum is put right. */
+static bool run_delta_payload(const uint8_t *data, size_t size)
+{
+	struct fuzz_input input = { data, size };
+	enum shmbuf_dtype dtype = take_dtype(&input);
+	int64_t count = take_number(&input, 2) % (2 * CODEC_TILE);
+	struct shmbuf_tensor base = delta_base(dtype, count), want = { 0 };
+	struct shmbuf_tensor delta = base;
+	uint8_t *payload = malloc(MAX(input.size, 1));
+
+	require(payload);
+	delta.codec = SHMBUF_CODEC_DELTA;
+	delta.data = payload;
+	delta.encoded_size = input.size;
+	take_bytes(&input, payload, delta.encoded_size);
+	if (delta.encoded_size > 12 && payload[0] == 0x0f) {
+		uint32_t checksum = XXH3_64bits(payload + 12, delta.encoded_size - 12);
+
+		memcpy(payload + 8, &checksum, sizeof(checksum));
+	}
+
+	int err = shmbuf_decode_delta(&want, &delta, &base, NULL, NULL);
+
+	require(!err || err == -EBADMSG || err == -EINVAL);
+	for (size_t tier = 0; use_tier(tier); tier++) {
+		struct shmbuf_tensor out = delta_base(dtype, count);
+
+		require(shmbuf_decode_delta(&out, &delta, &out, NULL, NULL) == err);
+		require(same_bits(&out, err ? &base : &want));
+		free(out.data);
+	}
+	shmbuf_tensor_release(&want);
+	free(payload);
+	free(base.data);
+	return !err;
+}
+
+/* Few changes, many, and so many that the delta stands alone. */
+static void seed_delta_payload(fuzz_sink *sink)
+{
+	for (int dtype = SHMBUF_INT8; dtype <= SHMBUF_INT64; dtype++) {
+		for (size_t step = 1; step < 100; step *= 7) {
+			struct shmbuf_tensor base = delta_base(dtype, 2048), delta;
+			struct shmbuf_tensor values = delta_base(dtype, 2048);
+			size_t size = shmbuf_tensor_nbytes(&values);
+
+			for (size_t i = 0; i < size; i += (step + i % 3) * shmbuf_dtype_size(dtype))
+				((uint8_t *)values.data)[i] += 1 + i % 5;
+			if (step == 7 && dtype == SHMBUF_INT8)
+				memset(values.data, 1, size);
+			require(!shmbuf_encode(&delta, &values, "delta",
+					       &(struct shmbuf_encode_options){ .base = &base }));
+			emit_seed(sink, (uint8_t[]){ dtype, 0, 2048 >> 8 }, 3, delta.data,
+				  delta.encoded_size);
+			shmbuf_tensor_release(&delta);
+			free(values.data);
+			free(base.data);
+		}
 	}
 }
 
@@ -268,5 +354,7 @@ const struct fuzz_target exact_payload_target = { "exact_payload", run_exact_pay
 						  seed_exact_payload };
 const struct fuzz_target lossless_input_target = { "lossless_input", run_lossless_input,
 						   seed_lossless_input };
+const struct fuzz_target delta_payload_target = { "delta_payload", run_delta_payload,
+						  seed_delta_payload };
 const struct fuzz_target nd4j_message_target = { "nd4j_message", run_nd4j_message,
 						 seed_nd4j_message };

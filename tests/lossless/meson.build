@@ -3,7 +3,7 @@ lossless_support = declare_dependency(
     dependencies: test_support),
 )
 
-foreach name : ['lossless', 'format', 'general']
+foreach name : ['lossless', 'format', 'general', 'repeats', 'delta']
   c_tests += {
     'name': name == 'lossless' ? name : 'lossless_' + name,
     'sources': files('test_' + name + '.c'),

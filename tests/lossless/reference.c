@@ -1,9 +1,11 @@
-/* A plain decoder of the `lossless` payload, which shares no code with the library. */
+/* A plain decoder of the `lossless` and `delta` payloads, which shares no code with the library. */
 #include "tests/lossless/reference.h"
 
 #include "tests/support/support.h"
 
 #include <string.h>
+#include <xxhash.h>
+#include <zstd.h>
 
 enum {
 	PLAIN,
@@ -167,27 +169,142 @@ static bool decode_block(uint8_t *raw, size_t raw_size, enum shmbuf_dtype dtype,
 	return at == end;
 }
 
-bool reference_decode(uint8_t *raw, size_t raw_size, enum shmbuf_dtype dtype,
-		      const uint8_t *payload, size_t size)
+typedef bool chunk_decoder(uint8_t *raw, size_t raw_size, enum shmbuf_dtype dtype,
+			   const uint8_t *at, const uint8_t *end);
+
+static bool decode_chunks(uint8_t *raw, size_t raw_size, enum shmbuf_dtype dtype,
+			  const uint8_t *payload, size_t size, size_t chunk, chunk_decoder *decode)
 {
-	size_t blocks = (raw_size + BLOCK - 1) / BLOCK, start = blocks ? (blocks - 1) * 8 : 0;
+	size_t chunks = (raw_size + chunk - 1) / chunk, start = chunks ? (chunks - 1) * 8 : 0;
 
 	if (start > size)
 		return false;
-	for (size_t b = 0; b < blocks; b++) {
-		uint64_t end = b + 1 < blocks ? little_endian(payload + b * 8, 8) : size;
-		size_t length = b + 1 < blocks ? BLOCK : raw_size - b * BLOCK;
+	for (size_t c = 0; c < chunks; c++) {
+		uint64_t end = c + 1 < chunks ? little_endian(payload + c * 8, 8) : size;
+		size_t length = c + 1 < chunks ? chunk : raw_size - c * chunk;
 
 		if (end <= start || end > size || end - start > length)
 			return false;
 		if (end - start == length)
-			memcpy(raw + b * BLOCK, payload + start, length);
-		else if (!decode_block(raw + b * BLOCK, length, dtype, payload + start,
-				       payload + end))
+			memcpy(raw + c * chunk, payload + start, length);
+		else if (!decode(raw + c * chunk, length, dtype, payload + start, payload + end))
 			return false;
 		start = end;
 	}
 	return start == size;
+}
+
+static bool decode_zstd_planes(uint8_t *raw, size_t raw_size, enum shmbuf_dtype dtype,
+			       const uint8_t *at, const uint8_t *end)
+{
+	static uint8_t planes[1 << 20];
+	size_t count = plane_count(dtype), n = raw_size / count;
+
+	if (ZSTD_decompress(planes, raw_size, at, end - at) != raw_size)
+		return false;
+	for (size_t i = 0; i < raw_size; i++)
+		raw[i] = planes[i % count * n + i / count];
+	return true;
+}
+
+bool reference_decode(uint8_t *raw, size_t raw_size, enum shmbuf_dtype dtype,
+		      const uint8_t *payload, size_t size)
+{
+	if (size % 4 != (raw_size % 4 == 1 ? 3 : 1))
+		return decode_chunks(raw, raw_size, dtype, payload, size, BLOCK, decode_block);
+
+	size_t kind = payload[0] & 15, padding = payload[0] >> 4, body = size - 1 - padding;
+
+	if (padding > 3 || padding >= size)
+		return false;
+	if (kind == 2)
+		return decode_chunks(raw, raw_size, dtype, payload + 1, body, 1 << 20,
+				     decode_zstd_planes);
+	if (kind != 1 || body != shmbuf_dtype_size(dtype))
+		return false;
+	for (size_t i = 0; i < raw_size; i++)
+		raw[i] = payload[1 + i % body];
+	return true;
+}
+
+static bool decode_list(uint8_t *raw, size_t raw_size, enum shmbuf_dtype dtype, const uint8_t **at,
+			const uint8_t *end)
+{
+	for (size_t done = 0; done < raw_size; done += BLOCK) {
+		size_t length = raw_size - done < BLOCK ? raw_size - done : BLOCK;
+		size_t size = end - *at < 2 ? 0 : little_endian(*at, 2);
+
+		if (!size || size > length || size + 2 > (size_t)(end - *at))
+			return false;
+		if (size == length)
+			memcpy(raw + done, *at + 2, size);
+		else if (!decode_block(raw + done, length, dtype, *at + 2, *at + 2 + size))
+			return false;
+		*at += 2 + size;
+	}
+	return true;
+}
+
+static void add_to_word(uint8_t *word, size_t size, uint64_t difference)
+{
+	uint64_t sum = little_endian(word, size) + difference;
+
+	for (size_t i = 0; i < size; i++)
+		word[i] = sum >> 8 * i;
+}
+
+static bool decode_delta_chunk(uint8_t *raw, size_t raw_size, enum shmbuf_dtype dtype,
+			       const uint8_t *at, const uint8_t *end)
+{
+	static const enum shmbuf_dtype signed_of[] = {
+		[1] = SHMBUF_INT8, [2] = SHMBUF_INT16, [4] = SHMBUF_INT32, [8] = SHMBUF_INT64
+	};
+	static uint8_t gaps[4 * 2048], words[256 << 10];
+	size_t size = plane_count(dtype), next = 0;
+
+	if (end - at < 13 || little_endian(at, 4) != (uint32_t)XXH3_64bits(at + 4, end - at - 4))
+		return false;
+
+	uint64_t base_hash = little_endian(at + 4, 8), kind = at[12];
+
+	at += 13;
+	if (kind == 2)
+		return decode_list(raw, raw_size, dtype, &at, end) && at == end;
+	if (kind > 2 || base_hash != XXH3_64bits(raw, raw_size))
+		return false;
+	if (kind == 1 && !decode_list(words, raw_size, signed_of[size], &at, end))
+		return false;
+	for (size_t i = 0; kind == 1 && i < raw_size; i += size)
+		add_to_word(raw + i, size, little_endian(words + i, size));
+	while (kind == 0 && end - at >= 2) {
+		size_t count = little_endian(at, 2);
+
+		at += 2;
+		if (!count || count > 2048 ||
+		    !decode_list(gaps, 4 * count, SHMBUF_UINT32, &at, end) ||
+		    !decode_list(words, size * count, signed_of[size], &at, end))
+			return false;
+		for (size_t i = 0; i < count; i++, next++) {
+			bool negative = words[(i + 1) * size - 1] >> 7;
+
+			next += little_endian(gaps + 4 * i, 4);
+			if (next >= raw_size / size)
+				return false;
+			add_to_word(raw + next * size, size,
+				    little_endian(words + i * size, size) + !negative);
+		}
+	}
+	return at == end;
+}
+
+bool reference_apply_delta(uint8_t *raw, size_t raw_size, enum shmbuf_dtype dtype,
+			   const uint8_t *payload, size_t size)
+{
+	if (size < 8 || memcmp(payload, "\017delta\001\377", 8) != 0 ||
+	    (raw_size <= BLOCK && size >= raw_size))
+		return reference_decode(raw, raw_size, dtype, payload, size);
+	return decode_chunks(raw, raw_size, dtype, payload + 8, size - 8, 256 << 10,
+			     decode_delta_chunk);
 }
 
 static struct stage random_word(bool last)

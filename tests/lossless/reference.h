@@ -1,4 +1,4 @@
-/* The `lossless` payload as docs/lossless.md gives it, a byte at a time, sharing no code. */
+/* The payloads as docs/lossless.md gives them, a byte at a time, sharing no code. */
 #ifndef TESTS_LOSSLESS_REFERENCE_H
 #define TESTS_LOSSLESS_REFERENCE_H
 
@@ -9,6 +9,10 @@
 /* Returns false if the payload is malformed. */
 bool reference_decode(uint8_t *raw, size_t raw_size, enum shmbuf_dtype dtype,
 		      const uint8_t *payload, size_t size);
+
+/* `raw` holds the base, and after a failure anything. */
+bool reference_apply_delta(uint8_t *raw, size_t raw_size, enum shmbuf_dtype dtype,
+			   const uint8_t *payload, size_t size);
 
 /*
  * A well-formed block of `raw_size` bytes, with random stages and contents and junk in its padding.

@@ -1,6 +1,7 @@
 /* The sample tensors and comparisons of samples.h. */
 #include "tests/lossless/samples.h"
 
+#include "codecs/lossless/lossless.h"
 #include "shmbuf/base/util.h"
 
 #include <math.h>
@@ -111,12 +112,50 @@ struct shmbuf_tensor sample_tensor(enum shmbuf_dtype dtype, int64_t count, enum 
 	return tensor;
 }
 
+struct shmbuf_tensor changed_copy(const struct shmbuf_tensor *tensor, double share)
+{
+	size_t size = shmbuf_dtype_size(tensor->dtype);
+	struct shmbuf_tensor copy;
+
+	assert_ok(shmbuf_tensor_clone(&copy, tensor, NULL, NULL));
+	for (int64_t i = 0, count = shmbuf_tensor_count(tensor); i < count; i++) {
+		uint8_t *element = (uint8_t *)copy.data + i * size;
+
+		if ((double)random_below(1 << 20) >= share * (1 << 20))
+			continue;
+		if (random_below(16))
+			element[0] += random_below(2) ? 1 : -1;
+		else
+			element[random_below(size)] ^= 1 << random_below(8);
+	}
+	return copy;
+}
+
+struct shmbuf_tensor delta_of(const struct shmbuf_tensor *tensor, const struct shmbuf_tensor *base)
+{
+	struct shmbuf_tensor delta;
+
+	assert_ok(shmbuf_encode(&delta, tensor, "delta",
+				&(struct shmbuf_encode_options){ .base = base }));
+	assert_int_equal(delta.codec, SHMBUF_CODEC_DELTA);
+	return delta;
+}
+
 struct shmbuf_tensor encoded_as(const char *spec, const struct shmbuf_tensor *tensor)
 {
 	struct shmbuf_tensor encoded;
 
 	assert_ok(shmbuf_encode(&encoded, tensor, spec, NULL));
 	return encoded;
+}
+
+struct shmbuf_tensor encoded_as_blocks(const struct shmbuf_tensor *tensor)
+{
+	struct chunk_coder coder = lossless_block_coder(tensor->dtype);
+	struct encode_job job = { &lossless_codec, tensor, shmbuf_tensor_count(tensor) };
+
+	assert_ok(chunks_encode(&coder, &job));
+	return job.out;
 }
 
 static struct shmbuf_tensor on_host(const struct shmbuf_tensor *tensor)

@@ -21,8 +21,16 @@ enum pattern {
 struct shmbuf_tensor new_tensor(enum shmbuf_dtype dtype, int64_t count);
 struct shmbuf_tensor sample_tensor(enum shmbuf_dtype dtype, int64_t count, enum pattern pattern);
 
+/* A copy in which about that share of the elements has changed, most of them by little. */
+struct shmbuf_tensor changed_copy(const struct shmbuf_tensor *tensor, double share);
+
 /* On any device. */
+struct shmbuf_tensor delta_of(const struct shmbuf_tensor *tensor, const struct shmbuf_tensor *base);
 struct shmbuf_tensor encoded_as(const char *spec, const struct shmbuf_tensor *tensor);
+
+/* With `lossless` on the host, but as blocks whatever the tensor holds, as a GPU would. */
+struct shmbuf_tensor encoded_as_blocks(const struct shmbuf_tensor *tensor);
+
 void assert_same_bytes(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b);
 void assert_decodes_to(const struct shmbuf_tensor *encoded, const struct shmbuf_tensor *want);
 

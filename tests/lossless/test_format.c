@@ -118,6 +118,29 @@ TEST(blocks_and_groups_lie_as_documented)
 	check_payload(SHMBUF_UINT8, payload, sizeof(payload), want, sizeof(want));
 }
 
+TEST(repeats_decode_as_documented)
+{
+	// clang-format off
+	static const uint8_t fill[] = { 0x21, 0x34, 0x12, 0, 0 };  /* two bytes of padding */
+	static const uint8_t planes[] = {
+		0x02,                                   /* Zstandard, with no padding */
+		0x28, 0xb5, 0x2f, 0xfd, 0x20, 64,       /* a frame of 64 bytes */
+		0x02, 0x01, 0x00, 0x34,                 /* 32 times 0x34 */
+		0x18, 0x00, 0x00, 0x12, 0x12, 0x12,     /* three bytes as they are */
+		0xe2, 0x00, 0x00, 0x12,                 /* 28 times 0x12 */
+		0x0b, 0x00, 0x00, 0x56,                 /* the last block: once 0x56 */
+	};
+	// clang-format on
+	uint16_t want[32];
+
+	for (size_t i = 0; i < ARRAY_SIZE(want); i++)
+		want[i] = 0x1234;
+	check_payload(SHMBUF_INT16, fill, sizeof(fill), want, sizeof(want));
+	check_payload(SHMBUF_UINT8, (uint8_t[]){ 0x11, 'x', 0 }, 3, "xxxxx", 5);
+	want[31] = 0x5634;
+	check_payload(SHMBUF_BFLOAT16, planes, sizeof(planes), want, sizeof(want));
+}
+
 static int64_t random_block_count(enum shmbuf_dtype dtype)
 {
 	size_t size = random_below(3) ? 64 + random_below(2000) : BLOCK - random_below(2) * 48;
@@ -256,6 +279,7 @@ int main(void)
 		cmocka_unit_test(each_stage_decodes_as_documented),
 		cmocka_unit_test(each_dtype_is_rearranged_as_documented),
 		cmocka_unit_test(blocks_and_groups_lie_as_documented),
+		cmocka_unit_test(repeats_decode_as_documented),
 		cmocka_unit_test(any_chain_of_stages_decodes),
 		cmocka_unit_test(a_damaged_or_cut_payload_is_treated_as_by_the_reference),
 		cmocka_unit_test(a_ninth_stage_is_refused),

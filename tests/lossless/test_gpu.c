@@ -12,7 +12,7 @@
 
 static void check_like_host(const struct shmbuf_tensor *tensor, const struct shmbuf_tensor *on_gpu)
 {
-	struct shmbuf_tensor want = encoded_as("lossless", tensor);
+	struct shmbuf_tensor want = encoded_as_blocks(tensor);
 	struct shmbuf_tensor got = encoded_as("lossless", on_gpu);
 
 	assert_int_equal(got.device, GPU);
@@ -170,7 +170,7 @@ TEST(accumulate_reads_every_layout_and_kind_of_block)
 		for (size_t i = BLOCK; i < 2 * BLOCK; i++)
 			((uint8_t *)raw.data)[i] = (uint8_t)random_u64();
 
-		struct shmbuf_tensor encoded = encoded_as("lossless", &raw), got = { 0 };
+		struct shmbuf_tensor encoded = encoded_as_blocks(&raw), got = { 0 };
 		struct shmbuf_tensor on_gpu[] = { copy_on(GPU, &raw), copy_on(GPU, &encoded) };
 
 		assert_ok(shmbuf_accumulate(&want, &on_gpu[0], 1, NULL));
@@ -231,6 +231,65 @@ TEST(a_sum_stays_in_bounds_while_its_payloads_change)
 	shmbuf_tensor_release(&raw);
 }
 
+TEST(a_gpu_decodes_and_sums_the_repeats_that_the_host_found)
+{
+	require_gpus(1);
+	for (int period = 1; period < 1000; period *= 300) {
+		struct shmbuf_tensor raw = new_tensor(SHMBUF_INT32, 20000), want = { 0 },
+				     got = { 0 };
+
+		for (int i = 0; i < raw.shape[0]; i++)
+			((int32_t *)raw.data)[i] = i % period + 1;
+
+		struct shmbuf_tensor encoded = encoded_as("lossless", &raw);
+		struct shmbuf_tensor on_gpu = copy_on(GPU, &encoded);
+
+		assert_true(encoded.encoded_size < 1000);
+		assert_decodes_to(&on_gpu, &raw);
+		assert_ok(shmbuf_accumulate(&want, (struct shmbuf_tensor[]){ raw, raw }, 2, NULL));
+		assert_ok(shmbuf_accumulate(&got, (struct shmbuf_tensor[]){ on_gpu, encoded }, 2,
+					    NULL));
+		assert_int_equal(got.device, GPU);
+		assert_same_bytes(&got, &want);
+		shmbuf_tensor_release(&got);
+		shmbuf_tensor_release(&want);
+		shmbuf_tensor_release(&on_gpu);
+		shmbuf_tensor_release(&encoded);
+		shmbuf_tensor_release(&raw);
+	}
+}
+
+TEST(delta_takes_its_tensor_and_its_base_from_either_device)
+{
+	require_gpus(1);
+
+	struct shmbuf_tensor old = sample_tensor(SHMBUF_BFLOAT16, 20000, NORMAL);
+	struct shmbuf_tensor new = changed_copy(&old, 0.02), want = delta_of(&new, &old);
+
+	for (int places = 0; places < 4; places++) {
+		struct shmbuf_tensor input = copy_on(places & 1 ? GPU : SHMBUF_CPU, &new);
+		struct shmbuf_tensor base = copy_on(places & 2 ? GPU : SHMBUF_CPU, &old);
+		struct shmbuf_tensor delta = delta_of(&input, &base), out = { 0 };
+
+		assert_int_equal(delta.device, input.device);
+		assert_same_bytes(&delta, &want);
+		assert_ok(shmbuf_decode_delta(&out, &delta, &base, NULL, NULL));
+		assert_int_equal(out.device, input.device);
+		assert_same_bytes(&out, &new);
+		assert_ok(shmbuf_decode_delta(&base, &delta, &base, NULL, NULL));
+		assert_fails(shmbuf_decode_delta(&base, &delta, &base, NULL, NULL), EINVAL,
+			     "wrong base");
+		assert_same_bytes(&base, &new);
+		shmbuf_tensor_release(&out);
+		shmbuf_tensor_release(&delta);
+		shmbuf_tensor_release(&base);
+		shmbuf_tensor_release(&input);
+	}
+	shmbuf_tensor_release(&want);
+	shmbuf_tensor_release(&new);
+	shmbuf_tensor_release(&old);
+}
+
 TEST(zstd_and_gzip_take_tensors_on_a_gpu)
 {
 	require_gpus(1);
@@ -258,6 +317,8 @@ int main(void)
 		cmocka_unit_test(accumulate_on_a_gpu_gives_the_sum_of_the_raw_tensors),
 		cmocka_unit_test(accumulate_reads_every_layout_and_kind_of_block),
 		cmocka_unit_test(a_sum_stays_in_bounds_while_its_payloads_change),
+		cmocka_unit_test(a_gpu_decodes_and_sums_the_repeats_that_the_host_found),
+		cmocka_unit_test(delta_takes_its_tensor_and_its_base_from_either_device),
 		cmocka_unit_test(zstd_and_gzip_take_tensors_on_a_gpu),
 	};
 

@@ -1,4 +1,4 @@
-"""`lossless` beside Blosc2 (zstd 1, shuffle) and ZipNN, on the weights and gradients of GPT-2."""
+"""`lossless` beside Blosc2 (zstd 1, shuffle) and ZipNN, on GPT-2's weights, gradients and inputs."""
 
 import os
 
@@ -98,8 +98,41 @@ def compare(case, values, threads, peer, with_peer):
         report_amount(f"{case}/size", "of the size", size / whole, peer, peer_size / whole)
 
 
+def repetitive_inputs(tokens, lengths):
+    """What goes with a batch of 64 paragraphs, padded to 1,024 tokens, and a packed batch."""
+    rows = torch.nn.utils.rnn.pad_sequence(tokens.split(lengths.tolist())[:64], True, -1)
+    rows = torch.nn.functional.pad(rows, (0, 1024 - rows.shape[1]), value=-1)
+    causal = torch.ones(1024, 1024, dtype=torch.bool).tril()
+    generator = torch.Generator().manual_seed(0)
+    return {
+        "causal-bool": causal,
+        "causal-fp32": torch.zeros(1024, 1024).masked_fill(~causal, -torch.inf),
+        "padding-mask": (rows >= 0).long(),
+        "position-ids": torch.arange(1024).repeat(64, 1),
+        "packed-position-ids": torch.cat([torch.arange(n) for n in lengths.tolist()]),
+        "tokens": tokens,
+        "tokens-uint16": tokens.to(torch.uint16),
+        "padded-tokens": rows.masked_fill(rows < 0, 50256),
+        "zeros": torch.zeros(1 << 20),
+        "sparse": torch.ones(1 << 20) * (torch.rand(1 << 20, generator=generator) < 0.001),
+    }
+
+
+def compare_repeats():
+    path = real_data("tokens.safetensors")
+    if not path.exists():
+        skip("lossless/repeats", f"{path} is absent")
+        return
+    for name, values in repetitive_inputs(**load_file(path)).items():
+        case = f"lossless/repeats/{name}/size"
+        if wanted(case):
+            size, peer_size = with_shmbuf(values, 1)[0], with_blosc2(values, 1)[0]
+            report_amount(case, "bytes", size, "Blosc2", peer_size)
+
+
 def main():
     torch.set_num_threads(1)
+    compare_repeats()
     for name, file, rounded, dtype, sizes in INPUTS:
         path = real_data(f"{file}.safetensors")
         for size in sizes:
