@@ -80,7 +80,7 @@ TEST(bad_options_are_refused)
 TEST(options_of_a_later_release_are_refused)
 {
 	struct shmbuf_codec_state later = { .reserved[2] = 1 };
-	const struct shmbuf_encode_options cases[] = { { .reserved[3] = 1 }, { .state = &later } };
+	const struct shmbuf_encode_options cases[] = { { .reserved[2] = 1 }, { .state = &later } };
 	struct shmbuf_encoder *encoder;
 
 	FOR_EACH(options, cases)
