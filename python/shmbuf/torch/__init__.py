@@ -1,8 +1,9 @@
-"""PyTorch on shmbuf's shared memory: a DataLoader, a multiprocessing Queue and a hook for DDP."""
+"""PyTorch on shared memory: a DataLoader, a Queue, the backend "shmbuf" and a hook for DDP."""
 
 import importlib
 from typing import TYPE_CHECKING
 
+from . import distributed
 from ._cached_dataset import CachedDataset
 from ._context import install, loader_context, uninstall
 from ._loader import DataLoader
@@ -18,6 +19,8 @@ __all__ = [
     "loader_context",
     "uninstall",
 ]
+
+distributed.register()
 
 if TYPE_CHECKING:
     from ._ddp import HookState, ddp_hook

@@ -69,19 +69,23 @@ class Machines:
         self.local.reduce(tensor, op, **options)
         if self.is_leader:
             try:
-                self.reduce_among_leaders(tensor, op)
+                self.reduce_among_leaders(tensor, op, options.get("timeout"))
             except BaseException:
                 self.close()  # the machine's other ranks would wait for this one
                 raise
-        self.local.broadcast(tensor)
+        self.local.broadcast(tensor, timeout=options.get("timeout"))
 
-    def reduce_among_leaders(self, tensor: torch.Tensor, op: str = "sum") -> None:
+    def reduce_among_leaders(
+        self, tensor: torch.Tensor, op: str = "sum", timeout: float | None = None
+    ) -> None:
         """On the leaders of several machines: the middle stage of `all_reduce`, in place."""
         if tensor.dtype == torch.bool:
             op = {"sum": "max", "prod": "min"}.get(op, op)
         dense = tensor.contiguous()
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp(_BACKEND_OPS[op])
+        if timeout is not None:
+            options.timeout = datetime.timedelta(seconds=timeout)
         real = torch.view_as_real(dense) if dense.is_complex() else dense
         self.leaders.allreduce([real], options).wait()
         if dense is not tensor:

@@ -1,0 +1,28 @@
+"""The backend as PyTorch 2.16 and later take it: one device's part of an ordinary ProcessGroup."""
+
+import datetime
+from typing import Any
+
+import torch.distributed as dist
+
+from ._collectives import Collectives
+
+
+class Backend(Collectives, dist.BackendBase):  # type: ignore[misc]
+    supports_splitting = True
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
+        dist.BackendBase.__init__(self, rank, size)
+        self._join(store, rank, size, timeout, is_whole_group=False)
+
+    @property
+    def options(self) -> Any:
+        return dist.BackendBase.Options("shmbuf", datetime.timedelta(seconds=self._timeout))
+
+    def split(self, store: Any, ranks: list[int], opts: Any) -> "Backend | None":
+        if self.rank() not in ranks:
+            return None
+        return Backend(store, ranks.index(self.rank()), len(ranks), opts._timeout)
+
+    def perform_nocolor_split(self, device: Any) -> None:
+        """The ranks that a new group leaves out take no part in making it."""

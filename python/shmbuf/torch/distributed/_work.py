@@ -1,0 +1,98 @@
+"""PyTorch's Work and Future for a call that a group has started."""
+
+import contextlib
+import datetime
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import shmbuf
+
+# The errors that end a group. Programs expect PyTorch's own type for them, a RuntimeError.
+LOST_RANK = (shmbuf.PeerDied, TimeoutError)
+
+_this_thread = threading.local()
+
+
+def _mark_as_callback_thread() -> None:
+    _this_thread.runs_callbacks = True
+
+
+class Pending:
+    """A backend's unfinished work, and the thread that completes its futures in order."""
+
+    def __init__(self, keep_all: bool) -> None:
+        self._keep_all = keep_all
+        self.works: dict[Work, None] = {}
+        self.futures = ThreadPoolExecutor(1, "shmbuf-futures", _mark_as_callback_thread)
+
+    def add(self, work: "Work") -> "Work":
+        # Collectives end in order, so the last one stands for all.
+        if not self._keep_all:
+            self.works.clear()
+        self.works[work] = None
+        return work
+
+    def finish(self) -> None:
+        for work in list(self.works):
+            with contextlib.suppress(Exception):
+                work.wait()
+
+    def close(self) -> None:
+        self.works.clear()
+        self.futures.shutdown(wait=not hasattr(_this_thread, "runs_callbacks"))
+
+
+class Work(dist.Work):
+    """Ends when all of `calls` have. Each has the `wait` and `done` of a shmbuf.Work."""
+
+    def __init__(self, pending: Pending, calls: list[Any], outputs: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._pending, self._calls, self._outputs = pending, calls, outputs
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        seconds = timeout.total_seconds() if timeout else None
+        try:
+            for call in self._calls:
+                call.wait(seconds)
+        except LOST_RANK as error:
+            raise dist.DistBackendError(str(error)) from error
+        self._pending.works.pop(self, None)
+        return True
+
+    def is_completed(self) -> bool:
+        return all(call.done() for call in self._calls)
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> Any:
+        ended: torch.futures.Future[None] = torch.futures.Future()
+        # Only an error that a callback raises reaches C++ as one; set_exception() makes it a value.
+        future = ended.then(lambda _: self.result())
+        # A callback may start a collective and wait for its future, as PowerSGD's hook does.
+        if self.is_completed() or hasattr(_this_thread, "runs_callbacks"):
+            ended.set_result(None)
+        else:
+            self._complete_later(ended)
+        return future
+
+    def _complete_later(self, ended: Any) -> None:
+        self._pending.futures.submit(ended.set_result, None)
+
+
+class Receive(Work):
+    """A receive, which is not ordered with the collectives and may never be matched."""
+
+    def source_rank(self) -> int:
+        self.wait()
+        return int(self._calls[0].wait())
+
+    _source_rank = source_rank
+
+    def _complete_later(self, ended: Any) -> None:
+        threading.Thread(target=ended.set_result, args=[None], daemon=True).start()
