@@ -53,7 +53,8 @@ typedef void reduce_loop(const struct reduce_block *block);
 /* Sums that are worth a loop of their own, so that their terms are never stored. */
 enum {
 	REDUCE_SQUARES = REDUCE_END,
-	REDUCE_DOT, /* from here on they take y */
+	REDUCE_NONZEROS, /* only for integers */
+	REDUCE_DOT,	 /* from here on they take y */
 	REDUCE_SQUARED_DIFFERENCES,
 	REDUCE_DIFFERENCES,
 	REDUCE_LOOP_END

@@ -455,20 +455,16 @@ static void choose_shape(struct reduction *reduction)
 		walk_tiling(reduction->kept, outputs, outputs / MIN(outputs, kept->size));
 }
 
-int cpu_reduce(const struct kernel *kernel)
+/* `loop` is the one that computes the formula too, or 0. */
+static int run_reduction(const struct kernel *kernel, const struct reduce_loops *loops, int loop)
 {
 	const struct kernel_args *args = &kernel->args;
-	const struct reduce_loops *loops = (*ISA_SELECT(reduce_loops))[term_dtype(args)];
-
-	if (cpu_reduce_windows(kernel, loops) || cpu_reduce_pairs(kernel, loops))
-		return 0;
-
 	struct walk kept, reduced;
 	struct reduction reduction = {
 		.kernel = kernel,
 		.loops = loops,
-		.loop = fused_loop(args) ? fused_loop(args) : args->reduce,
-		.fused = fused_loop(args),
+		.loop = loop ? loop : args->reduce,
+		.fused = loop,
 		.narrowest = reduce_is_index(args->reduce) ? STRIP : loops->narrowest,
 		.acc_dtype = acc_dtype(args),
 		.kept = &kept,
@@ -501,4 +497,25 @@ int cpu_reduce(const struct kernel *kernel)
 	tiling_run(&reduction.outputs, TASK / MAX(kernel->reduced.count, 1), reduce_tiles,
 		   &reduction);
 	return 0;
+}
+
+static int count_nonzeros(struct kernel kernel)
+{
+	kernel.args.formula = F_COPY;
+	kernel.inputs = 1;
+	return run_reduction(&kernel, (*ISA_SELECT(reduce_loops))[kernel.args.work],
+			     REDUCE_NONZEROS);
+}
+
+int cpu_reduce(const struct kernel *kernel)
+{
+	const struct kernel_args *args = &kernel->args;
+	const struct reduce_loops *loops = (*ISA_SELECT(reduce_loops))[term_dtype(args)];
+
+	if (cpu_reduce_windows(kernel, loops) || cpu_reduce_pairs(kernel, loops))
+		return 0;
+	if (args->formula == F_NOT_EQUAL && args->reduce == REDUCE_SUM && is_integer(args->work) &&
+	    !kernel->data[1] && !kernel->constants[1].integer)
+		return count_nonzeros(*kernel);
+	return run_reduction(kernel, loops, fused_loop(args));
 }

@@ -100,6 +100,11 @@ SCALAR uint64_t TYPED(combine)(int reduce, uint64_t so_far, uint64_t x)
 	return reduce == REDUCE_PRODUCT ? so_far * x : so_far + x;
 }
 
+SCALAR T TYPED(term)(int reduce, T x)
+{
+	return reduce == REDUCE_NONZEROS ? x != 0 : x;
+}
+
 SCALAR uint64_t TYPED(total_of)(int reduce, const TYPED(unaligned) * x, int64_t count)
 {
 	uint64_t total = reduce == REDUCE_PRODUCT;
@@ -108,26 +113,26 @@ SCALAR uint64_t TYPED(total_of)(int reduce, const TYPED(unaligned) * x, int64_t 
 	/*
 	 * The compiler emits psadbw for a sum of absolute differences, so hide that one side is 0.
 	 */
-	if (reduce == REDUCE_SUM) {
+	if (reduce != REDUCE_PRODUCT) {
 		uint8_t zero = 0;
 		int sum = 0;
 
 		__asm__("" : "+r"(zero));
 		for (int64_t i = 0; i < count; i++)
-			sum += abs((uint8_t)(x[i] ^ LOWEST) - zero);
+			sum += abs((uint8_t)(TYPED(term)(reduce, x[i]) ^ LOWEST) - zero);
 		return sum + LOWEST * count;
 	}
 #elif T_BITS == 16
-	if (reduce == REDUCE_SUM) {
+	if (reduce != REDUCE_PRODUCT) {
 		int32_t sum = 0; /* a row has at most 2^15 elements */
 
 		for (int64_t i = 0; i < count; i++)
-			sum += x[i];
+			sum += TYPED(term)(reduce, x[i]);
 		return sum;
 	}
 #endif
 	for (int64_t i = 0; i < count; i++)
-		total = TYPED(combine)(reduce, total, x[i]);
+		total = TYPED(combine)(reduce, total, TYPED(term)(reduce, x[i]));
 	return total;
 }
 
@@ -153,7 +158,7 @@ SCALAR void TYPED(reduce_rows)(int reduce, const struct reduce_block *block)
 SCALAR void TYPED(total_of_columns)(int reduce, const struct reduce_block *block)
 {
 	const struct reduce_block at = *block;
-	bool is_narrow = reduce == REDUCE_SUM && T_BITS <= 16;
+	bool is_narrow = reduce == REDUCE_NONZEROS || (reduce == REDUCE_SUM && T_BITS <= 16);
 
 	EACH_STRIP(left, taken, at.width) {
 		uint64_t wide[STRIP], identity = reduce == REDUCE_PRODUCT;
@@ -168,7 +173,8 @@ SCALAR void TYPED(total_of_columns)(int reduce, const struct reduce_block *block
 
 			EACH_LANE(lane) {
 				if (is_narrow)
-					narrow[lane] += x[left + lane];
+					narrow[lane] +=
+						(int32_t)TYPED(term)(reduce, x[left + lane]);
 				else
 					wide[lane] =
 						TYPED(combine)(reduce, wide[lane], x[left + lane]);
@@ -276,6 +282,7 @@ SCALAR void TYPED(index_in_rows)(int reduce, const struct reduce_block *block)
 
 DEFINE_REDUCE(sum, REDUCE_SUM, reduce_rows, total_of_columns)
 DEFINE_REDUCE(product, REDUCE_PRODUCT, reduce_rows, total_of_columns)
+DEFINE_REDUCE(nonzeros, REDUCE_NONZEROS, reduce_rows, total_of_columns)
 DEFINE_REDUCE(min, REDUCE_MIN, reduce_rows, extreme_of_columns)
 DEFINE_REDUCE(max, REDUCE_MAX, reduce_rows, extreme_of_columns)
 DEFINE_REDUCE(argmin, REDUCE_ARGMIN, index_in_rows, index_in_columns)
@@ -285,6 +292,7 @@ const struct reduce_loops LOOPS_OF(reduce_loops, SUFFIX) = {
 	.narrowest = STRIP,
 	LIST_REDUCE(sum, REDUCE_SUM),
 	LIST_REDUCE(product, REDUCE_PRODUCT),
+	LIST_REDUCE(nonzeros, REDUCE_NONZEROS),
 	LIST_REDUCE(min, REDUCE_MIN),
 	LIST_REDUCE(max, REDUCE_MAX),
 	LIST_REDUCE(argmin, REDUCE_ARGMIN),

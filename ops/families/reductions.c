@@ -1,6 +1,8 @@
 /* Reductions of one tensor over some axes. */
 #include "ops/job.h"
 
+#define FEW_ELEMENTS 32
+
 static bool needs_an_element(const struct job *job)
 {
 	if (job->call->op == SHMBUF_OP_NORM)
@@ -133,6 +135,25 @@ static void lower_count(struct job *job, struct plan *plan, const struct shmbuf_
 	plan_reduce(plan, args, out, job->in[0].tensor, job->axes, in);
 }
 
+/*
+ * Bools for any() and all(), if that is quicker. To them, a byte that is not 0 is as good as true.
+ * And where each result has few elements, a pass that tests them costs less than accumulators.
+ */
+static bool find_truths(struct plan *plan, struct shmbuf_tensor *truths,
+			const struct shmbuf_tensor *x, int64_t count)
+{
+	if (is_integer(x->dtype) && element_size(x->dtype) == 1) {
+		*truths = *x;
+		truths->dtype = SHMBUF_BOOL;
+		return true;
+	}
+	if (count > FEW_ELEMENTS)
+		return false;
+	plan_temporary(plan, truths, SHMBUF_BOOL, x, 0);
+	plan_map(plan, F_NOT_EQUAL, x->dtype, truths, INPUTS({ x }, SHMBUF_INTEGER(0)));
+	return true;
+}
+
 static void lower_one_reduction(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
 {
 	const struct shmbuf_tensor *x = job->in[0].tensor;
@@ -154,11 +175,9 @@ static void lower_one_reduction(struct job *job, struct plan *plan, const struct
 		plan_fill(plan, out, (struct shmbuf_operand)SHMBUF_INTEGER(op == SHMBUF_OP_ALL));
 		return;
 	}
-	/* To any() and all(), a byte that is not 0 is as good as true. */
 	if (args.formula == F_NOT_EQUAL && args.reduce != REDUCE_SUM && job->dtype == x->dtype &&
-	    plan->device == SHMBUF_CPU && (x->dtype == SHMBUF_INT8 || x->dtype == SHMBUF_UINT8)) {
-		truths = *x;
-		truths.dtype = args.work = SHMBUF_BOOL;
+	    plan->device == SHMBUF_CPU && find_truths(plan, &truths, x, count)) {
+		args.work = SHMBUF_BOOL;
 		in[0].tensor = &truths;
 	}
 	if (args.formula == F_NOT_EQUAL && args.work == SHMBUF_BOOL)

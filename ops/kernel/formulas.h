@@ -21,7 +21,7 @@
 	X(WHERE, 3, a != 0 ? b : c)                                                                \
 	X(NEGATIVE, 1, -WRAPPING(a))                                                               \
 	X(ABS, 1, TYPED(abs)(a))                                                                   \
-	X(SIGN, 1, a > 0 ? 1 : a == 0 ? 0 : TYPED(is_nan)(a) ? a : (T)-1)                          \
+	X(SIGN, 1, TYPED(sign)(a))                                                                 \
 	X(SQUARE, 1, WRAPPING(a) * WRAPPING(a))                                                    \
 	X(RELU, 1, a <= 0 ? 0 : a)
 

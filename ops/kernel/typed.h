@@ -23,6 +23,11 @@ SCALAR T TYPED(maximum)(T a, T b)
 	return TYPED_FROM_BITS(TYPED_BITS(a > b ? a : b) | -(BITS_T)(a != a));
 }
 
+SCALAR T TYPED(sign)(T a)
+{
+	return a > 0 ? 1 : a == 0 ? 0 : a != a ? a : -1;
+}
+
 SCALAR T TYPED(fmod)(T a, T b)
 {
 	return MATH(fmod)(a, b);
@@ -155,6 +160,11 @@ SCALAR T TYPED(maximum)(T a, T b)
 	return a > b ? a : b;
 }
 
+SCALAR T TYPED(sign)(T a)
+{
+	return TYPED(minimum)(TYPED(maximum)(a, LOWEST ? (T)-1 : 0), 1);
+}
+
 /* Dividing by 0 gives 0, as in NumPy. Dividing the lowest integer by -1 would trap too. */
 SCALAR bool TYPED(is_minus_one)(T a)
 {
@@ -209,8 +219,9 @@ SCALAR bool TYPED(beats)(T a, T b, bool is_max)
 #if defined(MATH)
 #define EACH_FORMULA(X, TEST)                                                                      \
 	COMMON_FORMULAS(X)                                                                         \
-	DIVIDING_FORMULAS(X) MATH_FORMULAS(X, MATH) EXP_FORMULAS(X, TYPED) FLOAT_FORMULAS(X)       \
-		COMMON_TESTS(TEST) FLOAT_TESTS(TEST)
+	DIVIDING_FORMULAS(X)                                                                       \
+	MATH_FORMULAS(X, MATH) EXP_FORMULAS(X, TYPED) FLOAT_FORMULAS(X) COMMON_TESTS(TEST)         \
+		FLOAT_TESTS(TEST)
 #elif defined(T_IS_UINT64)
 #define EACH_FORMULA(X, TEST)                                                                      \
 	COMMON_FORMULAS(X)                                                                         \

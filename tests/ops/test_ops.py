@@ -265,11 +265,14 @@ def test_thin_and_flat_arrays_reduce_along_either_axis(dtype, isa, rng):
         wide[:, 1] = 0
         for x in wide[:, :columns].copy(), wide[:, 3:], wide[:, :columns].T:
             for name, axis in itertools.product(
-                ["sum", "min", "argmax", "any", "all"], [0, 1, None]
+                ["sum", "min", "argmax", "any", "all", "count_nonzero"], [0, 1, None]
             ):
                 exact = x.astype(float) if dtype.startswith("float") else x
                 got = getattr(ops, name)(x, axis).numpy()
-                assert (got == getattr(np, name)(exact, axis).astype(got.dtype)).all(), (name, axis)
+                assert (got == np.array(getattr(np, name)(exact, axis), got.dtype)).all(), (
+                    name,
+                    axis,
+                )
 
 
 def test_a_repeated_call_sees_what_has_changed(rng):
