@@ -85,8 +85,8 @@ static inline bool grid_is_run(struct grid grid, int64_t width, int64_t height, 
 	       (height == 1 || grid.row_stride == width * size);
 }
 
-/* An input's elements as one run of `dtype`. At most TILE, unless they are that already. */
-const char *stage_input(struct stage *stage, int input, enum shmbuf_dtype dtype, struct grid from,
+/* An input's elements as one run of `work`. At most TILE, unless they are that already. */
+const char *stage_input(struct stage *stage, int input, enum shmbuf_dtype work, struct grid from,
 			int64_t width, int64_t height);
 
 /* The kernel's formula over a tile of each input, into one run. */

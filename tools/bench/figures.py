@@ -1,8 +1,9 @@
-"""Turn the benchmarks' rows into the table and the chart of docs/figures.md, by targets.toml."""
+"""Group the benchmarks' rows by targets.toml, for the verdict on each target and docs/figures.md."""
 
 import re
 import statistics
 import tomllib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,18 +56,24 @@ class Line:
     rows: list[Row]
     ratios: list[float]
     target: float | None
+    cause: str
 
     @property
     def missed(self) -> bool:
         return self.target is not None and round(min(self.ratios), 2) < self.target
 
+    @property
+    def ratio_span(self) -> str:
+        return span(*(three_digits(round(pick(self.ratios), 2)) for pick in (min, max)))
+
     def markdown(self) -> str:
         figures = sorted(map(own_figure, self.rows))
         ours = span(figures[0][1], figures[-1][1])
-        ratios = span(*(three_digits(round(pick(self.ratios), 2)) for pick in (min, max)))
-        target = "" if self.target is None else f"{self.target:g}"
-        verdict = ", **missed**" if self.missed else ""
-        return f"| {self.work} | {ours} | {self.against} | {ratios} | {target}{verdict} |\n"
+        return f"| {self.work} | {ours} | {self.against} | {self.ratio_span} |\n"
+
+    def verdict(self) -> str:
+        text = f"{self.work}: {self.ratio_span} times {self.against}, target {self.target:g}"
+        return f"MISSED  {text}. {self.cause}" if self.missed else f"met     {text}"
 
 
 def line_for(goal: dict[str, Any], rows: list[Row]) -> Line | None:
@@ -83,7 +90,7 @@ def line_for(goal: dict[str, Any], rows: list[Row]) -> Line | None:
     if goal.get("geometric_mean"):
         ratios = [statistics.geometric_mean(ratios)]
     against = goal.get("peer", chosen[0]["against"])
-    return Line(goal["work"], against, chosen, ratios, goal.get("target"))
+    return Line(goal["work"], against, chosen, ratios, goal.get("target"), goal.get("cause", ""))
 
 
 def draw(bars: list[tuple[str, Line]]) -> None:
@@ -109,13 +116,22 @@ def machine() -> str:
     return f"Measured on {len(cpus)} CPUs of an {cpus[0]}.\n" if cpus else ""
 
 
+def sections(rows: list[Row]) -> Iterator[tuple[str, list[tuple[dict[str, Any], Line]]]]:
+    for title, goals in tomllib.loads((HERE / "targets.toml").read_text()).items():
+        yield title, [(goal, line) for goal in goals if (line := line_for(goal, rows))]
+
+
+def verdicts(rows: list[Row]) -> list[str]:
+    return [line.verdict() for _, lines in sections(rows) for _, line in lines if line.target]
+
+
 def rewrite_page(rows: list[Row]) -> None:
     text, bars = machine(), []
-    for title, goals in tomllib.loads((HERE / "targets.toml").read_text()).items():
-        lines = [(goal, line) for goal in goals if (line := line_for(goal, rows))]
+    for title, measured in sections(rows):
+        lines = [(goal, line) for goal, line in measured if goal.get("published", True)]
         if lines:
-            text += f"\n### {title}\n\n| work | shmbuf | against | ratio | target |\n"
-            text += "|---|---|---|---|---|\n" + "".join(line.markdown() for _, line in lines)
+            text += f"\n### {title}\n\n| work | shmbuf | against | ratio |\n"
+            text += "|---|---|---|---|\n" + "".join(line.markdown() for _, line in lines)
         bars += [(goal["chart"], line) for goal, line in lines if "chart" in goal]
     before, rest = PAGE.read_text().split(START)
     PAGE.write_text(f"{before}{START}\n{text}\n{END}{rest.split(END)[1]}")

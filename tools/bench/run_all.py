@@ -1,4 +1,4 @@
-"""Run the C and the Python benchmarks, and list their cases, worst first.
+"""Run the C and the Python benchmarks, and list the worst cases and each target's verdict.
 
 usage: run_all.py BUILD_FOLDER [PATTERN]
 
@@ -38,6 +38,7 @@ def main(build: Path, pattern: str = "") -> int:
     print("\nThe worst cases:")
     for row in sorted((row for row in rows if "seconds" in row), key=figures.ratio)[:20]:
         print(figures.describe(row))
+    print("\nThe targets:", *figures.verdicts(rows), sep="\n")
     if failed:
         sys.exit(f"these failed: {', '.join(failed)}")
     if not pattern:
