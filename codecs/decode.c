@@ -261,7 +261,7 @@ int shmbuf_message_decode_delta(struct shmbuf_message *message, const struct shm
 		err = message_find_ties(message, &ties);
 	/* Ties follow after a failure too, so that a second try still finds them. */
 	for (size_t i = 0; i < message->count; i++) {
-		if (is_tied(ties, i)) {
+		if (ties && ties[i] != i) {
 			shmbuf_tensor_release(&entries[i].tensor);
 			shmbuf_tensor_share(&entries[i].tensor, &entries[ties[i]].tensor);
 		} else if (!err) {

@@ -179,11 +179,7 @@ static int compare_spans(const void *first, const void *second)
 
 	if (a->device != b->device)
 		return a->device < b->device ? -1 : 1;
-	if (a->start != b->start)
-		return a->start < b->start ? -1 : 1;
-	if (a->is_written != b->is_written)
-		return a->is_written ? -1 : 1;
-	return (a->end > b->end) - (a->end < b->end);
+	return (a->start > b->start) - (a->start < b->start);
 }
 
 static size_t list_spans(struct span *spans, struct update *updates, size_t count)
@@ -207,55 +203,102 @@ static size_t list_spans(struct span *spans, struct update *updates, size_t coun
 	return listed;
 }
 
-/* Stage every update in a chain of overlapping spans, if one is written and they are not all its.
- */
-static void mark_staged(const struct span *spans, size_t count)
-{
-	for (size_t first = 0, next; first < count; first = next) {
-		uintptr_t end = spans[first].end;
-		bool written = false, shared = false;
+/* Spans that overlap, directly or through others. */
+struct chain {
+	const struct span *first, *end;
+	uint64_t size; /* from the start of the first */
+	size_t written;
+	bool shared; /* among several updates */
+};
 
-		for (next = first; next < count && spans[next].device == spans[first].device &&
-				   spans[next].start < end;
-		     next++) {
-			end = MAX(end, spans[next].end);
-			written |= spans[next].is_written;
-			shared |= spans[next].update != spans[first].update;
-		}
-		for (size_t i = first; written && shared && i < next; i++)
-			spans[i].update->staged = true;
+static struct chain chain_from(const struct span *first, const struct span *end)
+{
+	struct chain chain = { first, first, first->end - first->start };
+
+	for (; chain.end < end && chain.end->device == first->device &&
+	       chain.end->start - first->start < chain.size;
+	     chain.end++) {
+		chain.size = MAX(chain.size, chain.end->end - first->start);
+		chain.written += chain.end->is_written;
+		chain.shared |= chain.end->update != first->update;
+	}
+	return chain;
+}
+
+static void mark_staged(const struct span *spans, const struct span *end)
+{
+	while (spans < end) {
+		struct chain chain = chain_from(spans, end);
+
+		for (; spans < chain.end; spans++)
+			spans->update->staged |= chain.written && chain.shared;
 	}
 }
 
-/* Two staged updates of the same memory must bring the same values. */
-static int check_agree(const struct update *a, const struct update *b, shmbuf_stream stream)
+/* The span's output, as it would lie in a copy of the chain's memory on the host. */
+static struct shmbuf_tensor view_in(char *copy, struct chain chain, const struct span *span)
 {
-	struct shmbuf_tensor first = { 0 }, second = { 0 };
+	struct shmbuf_tensor view = *span->update->out;
+
+	view.data = copy + ((uintptr_t)view.data - chain.first->start);
+	view.device = SHMBUF_CPU;
+	view.buffer = NULL;
+	return view;
+}
+
+static int check_holds(const struct shmbuf_tensor *view, const struct update *u,
+		       shmbuf_stream stream)
+{
+	struct shmbuf_tensor got = { 0 }, want = { 0 };
 	struct shmbuf_pool *host;
 	int err = shmbuf_pool_default(NULL, &host);
 
 	if (!err)
-		err = shmbuf_cast(&first, &a->decoded, a->out->dtype, host, stream);
+		err = shmbuf_decode(&got, view, host, stream);
 	if (!err)
-		err = shmbuf_cast(&second, &b->decoded, b->out->dtype, host, stream);
-	if (!err && memcmp(first.data, second.data, shmbuf_tensor_nbytes(&first)) != 0)
+		err = shmbuf_cast(&want, &u->decoded, view->dtype, host, stream);
+	if (!err && memcmp(got.data, want.data, shmbuf_tensor_nbytes(&got)) != 0)
 		err = fail(EINVAL,
-			   "tensors '%.256s' and '%.256s' are one memory in the output, but their "
+			   "tensor '%.256s' shares memory with another in the output, but their "
 			   "values differ",
-			   a->name, b->name);
-	shmbuf_tensor_release(&first);
-	shmbuf_tensor_release(&second);
+			   u->name);
+	shmbuf_tensor_release(&got);
+	shmbuf_tensor_release(&want);
+	return err;
+}
+
+/* Outputs that share memory must agree on it, so they are first written to a copy, and read back.
+ */
+static int check_agree(struct chain chain, shmbuf_stream stream)
+{
+	char *copy = malloc(chain.size);
+	int err = 0;
+
+	if (!copy)
+		return fail_alloc();
+	for (int pass = 0; pass < 2; pass++) {
+		for (const struct span *s = chain.first; s < chain.end && !err; s++) {
+			if (!s->is_written)
+				continue;
+
+			struct shmbuf_tensor view = view_in(copy, chain, s);
+
+			err = pass ? check_holds(&view, s->update, stream)
+				   : shmbuf_decode(&view, &s->update->decoded, NULL, stream);
+		}
+	}
+	free(copy);
 	return err;
 }
 
 static int run_updates(struct update *updates, size_t count, struct span *spans,
 		       shmbuf_stream stream)
 {
-	size_t span_count = list_spans(spans, updates, count);
+	const struct span *end = spans + list_spans(spans, updates, count);
 	uint64_t kept = 0;
 	int err = 0;
 
-	mark_staged(spans, span_count);
+	mark_staged(spans, end);
 	for (struct update *u = updates; u < updates + count; u++) {
 		err = prepare(u, stream);
 		if (err)
@@ -265,10 +308,11 @@ static int run_updates(struct update *updates, size_t count, struct span *spans,
 		if (!u->staged && kept > MAX_KEPT && u + 1 < updates + count)
 			shmbuf_tensor_release(&u->decoded);
 	}
-	for (const struct span *s = spans; s + 1 < spans + span_count && !err; s++)
-		if (s[0].is_written && s[1].is_written &&
-		    tensors_coincide(s[0].update->out, s[1].update->out))
-			err = check_agree(s[0].update, s[1].update, stream);
+	for (struct chain chain = { .end = spans }; chain.end < end && !err;) {
+		chain = chain_from(chain.end, end);
+		if (chain.written > 1)
+			err = check_agree(chain, stream);
+	}
 	for (struct update *u = updates; u < updates + count && !err; u++) {
 		err = commit(u, stream);
 		if (err)

@@ -225,8 +225,10 @@ static int delta_join(struct encode_job *job, const struct payload *pieces, size
 {
 	struct payload *inner = calloc(count, sizeof(*inner));
 	bool needs_base = false;
-	int err = inner ? 0 : fail_alloc();
+	int err = 0;
 
+	if (!inner)
+		return fail_alloc();
 	for (size_t i = 0; i < count; i++)
 		needs_base |= delta_needs_base(&pieces[i]);
 	for (size_t i = 0; i < count && !err; i++) {

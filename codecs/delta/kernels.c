@@ -152,8 +152,9 @@ VEC uint64_t is_not_negative(uint64_t word, uint32_t word_size)
 }
 
 /* No listed word has a difference of 0, so the positive ones are stored one lower. */
-VEC void gather_as(uint8_t *differences, uint32_t *restrict gaps, const uint8_t *raw, const uint8_t *base,
-		   const uint32_t *restrict offsets, uint32_t count, uint32_t word_size)
+VEC void gather_as(uint8_t *differences, uint32_t *restrict gaps, const uint8_t *raw,
+		   const uint8_t *base, const uint32_t *restrict offsets, uint32_t count,
+		   uint32_t word_size)
 {
 	for (size_t i = 1; i < count; i++)
 		gaps[i] = (offsets[i] - offsets[i - 1]) / word_size - 1;
@@ -243,4 +244,5 @@ static void add(uint8_t *to, const uint8_t *a, const uint8_t *b, uint32_t size, 
 	FOR_WORD_SIZE(word_size, combine_as, to, a, b, size, true);
 }
 
-const struct delta_kernels ISA(delta_kernels) = { hash, find, gather, span, scatter, subtract, add };
+const struct delta_kernels
+	ISA(delta_kernels) = { hash, find, gather, span, scatter, subtract, add };

@@ -21,8 +21,9 @@ struct delta_kernels {
 			 const uint8_t *base, uint32_t *at, uint32_t size, uint32_t word_size);
 
 	/* The stored differences of the listed words, and the gaps before all but the first. */
-	void (*gather)(uint8_t *differences, uint32_t *gaps, const uint8_t *raw, const uint8_t *base,
-		       const uint32_t *offsets, uint32_t count, uint32_t word_size);
+	void (*gather)(uint8_t *differences, uint32_t *gaps, const uint8_t *raw,
+		       const uint8_t *base, const uint32_t *offsets, uint32_t count,
+		       uint32_t word_size);
 
 	/* The words up to and with the last change; and making those changes. */
 	uint64_t (*span)(const uint32_t *gaps, uint32_t count);

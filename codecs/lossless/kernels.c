@@ -47,10 +47,11 @@ static void split(uint8_t *planes, const uint8_t *raw, uint32_t size, uint8_t wo
 static void merge(uint8_t *raw, const uint8_t *planes, uint32_t size, uint8_t word_size)
 {
 	const uint8_t *from[LOSSLESS_MAX_PLANES] = { 0 };
+	uint32_t count = size / word_size;
 
-	for (uint32_t p = 0; p < word_size; p++)
-		from[p] = planes + p * size / word_size;
-	merge_planes(raw, from, size / word_size, (struct lossless_layout){ word_size }, false);
+	for (size_t p = 0; p < word_size; p++)
+		from[p] = planes + p * count;
+	merge_planes(raw, from, count, (struct lossless_layout){ word_size }, false);
 }
 
 const struct lossless_kernels ISA(lossless_kernels) = { encode, decode, split, merge };

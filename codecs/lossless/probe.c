@@ -10,7 +10,11 @@
 
 #define SAMPLE_WORDS 32u
 
+/* The searches that fail read this share of a tensor that may be weights. */
 #define SEARCH_SHARE 32
+
+/* Bytes may be weights or text, which repeats within this many. */
+#define TEXT_REACH 4096
 
 /* Integers that take this many bits in blocks are unlikely to recur in the window by chance. */
 #define REPEAT_BITS 26
@@ -113,7 +117,7 @@ struct plan {
 	uint64_t budget; /* of all the searches that fail */
 };
 
-/* Weights must not be slowed, so little is read of floats, bytes, and integers that are noise. */
+/* Floats, int8, and integers that hardly shrink may be weights, which must not be slowed. */
 static struct plan make_plan(const struct shmbuf_tensor *tensor, uint64_t size, uint64_t coded,
 			     uint32_t word_size)
 {
@@ -136,12 +140,11 @@ static struct plan make_plan(const struct shmbuf_tensor *tensor, uint64_t size, 
 	plan.samples = 16;
 	plan.length = MAX(div_round_up(REPEAT_BITS, bits), 2);
 	plan.few = 0;
-	if (coded < size && (is_bool || word_size > 1)) {
-		plan.budget = UINT64_MAX;
-	} else if (coded < size) {
-		plan.reach = MIN(plan.reach, size / SEARCH_SHARE) / 2;
-		plan.budget = UINT64_MAX;
-	}
+	if (tensor->dtype == SHMBUF_INT8 || coded >= size - (word_size > 2 ? size / 8 : 0))
+		return plan;
+	plan.budget = UINT64_MAX;
+	if (tensor->dtype == SHMBUF_UINT8)
+		plan.reach = MIN(TEXT_REACH, size / SEARCH_SHARE / 2);
 	return plan;
 }
 

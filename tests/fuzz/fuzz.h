@@ -28,9 +28,8 @@ struct fuzz_target {
 /* clang-format off */
 #define FUZZ_TARGETS(ROW) \
 	ROW(frame) ROW(npy) ROW(safetensors) ROW(nd4j) ROW(lossy_payload) ROW(exact_payload) \
-	ROW(lossless_input) \
-	ROW(delta_payload) ROW(nd4j_message) ROW(spec) ROW(encoder_state) ROW(rogue_peer) \
-	ROW(shard_index)
+	ROW(lossless_input) ROW(delta_payload) ROW(nd4j_message) ROW(spec) ROW(encoder_state) \
+	ROW(rogue_peer) ROW(shard_index)
 /* clang-format on */
 
 #define FUZZ_DECLARE(name) extern const struct fuzz_target name##_target;

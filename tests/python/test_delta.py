@@ -21,7 +21,9 @@ def stepped(array, every=50):
 
 def model(change=lambda array: array):
     tied = change(weights(1))
-    return {"net": {"embed": tied, "layers": [change(weights(2)), change(weights(3))], "head": tied}}
+    return {
+        "net": {"embed": tied, "layers": [change(weights(2)), change(weights(3))], "head": tied}
+    }
 
 
 def leaves(tree):
@@ -133,7 +135,7 @@ def test_a_tie_is_applied_once_on_either_side(sender_ties, receiver_ties):
 def test_two_values_for_one_memory_are_refused():
     old, new = model(), model(stepped)
     new["net"]["head"] = stepped(weights(1), 7)
-    with pytest.raises(ValueError, match="one memory"):
+    with pytest.raises(ValueError, match="shares memory"):
         shmbuf.decode(shmbuf.encode(new, "delta", base=old), base=old, out=old)
     assert same(old, model())
 
@@ -145,6 +147,9 @@ def test_views_of_one_array_are_each_applied_to_what_it_held_before():
     old, new = weights(), stepped(weights())
     base = views(old)
     shmbuf.decode(shmbuf.encode(views(new), "delta", base=base), base=base, out=base)
+    assert np.array_equal(old, new)
+    with pytest.raises(ValueError, match="shares memory"):
+        shmbuf.decode({"all": weights(), "column": new[:, 0]}, out=base)
     assert np.array_equal(old, new)
 
 
@@ -164,7 +169,7 @@ def test_a_fault_in_the_last_tensor_leaves_the_whole_tree_alone(fault):
         last = encoded["c"] if fault == "delta" else shmbuf.encode(weights(), fault)
         encoded["c"] = shmbuf.from_payload(bytes(last.payload)[:-4], fault, "float32", last.shape)
     before = copy.deepcopy(old)
-    with pytest.raises((ValueError, OSError), match="'c'|'d'|read-only"):
+    with pytest.raises((ValueError, OSError), match=r"'c'|'d'|read-only"):
         shmbuf.decode(encoded, base=old, out=old)
     assert all(np.array_equal(old[name], before[name]) for name in old)
 

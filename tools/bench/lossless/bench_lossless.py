@@ -1,4 +1,4 @@
-"""`lossless` beside Blosc2 (zstd 1, shuffle) and ZipNN, on GPT-2's weights, gradients and inputs."""
+"""`lossless` beside Blosc2 (zstd 1, shuffle) and ZipNN, on GPT-2's weights, gradients and input."""
 
 import os
 
