@@ -26,25 +26,6 @@ int plan_end(struct plan *plan)
 	return plan->err;
 }
 
-void order_like(struct shmbuf_tensor *tensor, const struct shmbuf_tensor *like)
-{
-	int order[SHMBUF_MAX_RANK];
-	int64_t stride = 1;
-	bool in_c_order = shmbuf_tensor_is_contiguous(like);
-
-	/* A broadcast axis says nothing about where it belongs. */
-	for (int axis = 0; axis < like->rank; axis++)
-		in_c_order |= !like->strides[axis] && like->shape[axis] > 1;
-	if (!in_c_order)
-		axes_by_stride(like, order);
-	for (int i = 0; i < tensor->rank; i++) {
-		int axis = in_c_order ? tensor->rank - 1 - i : order[i];
-
-		tensor->strides[axis] = stride;
-		stride *= MAX(tensor->shape[axis], 1);
-	}
-}
-
 int64_t describe_like(struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
 		      const struct shmbuf_tensor *like, unsigned axes)
 {

@@ -59,9 +59,6 @@ void plan_fill(struct plan *plan, const struct shmbuf_tensor *out, struct shmbuf
 void plan_reduce(struct plan *plan, struct kernel_args args, const struct shmbuf_tensor *out,
 		 const struct shmbuf_tensor *domain, unsigned axes, const kernel_inputs inputs);
 
-/* Strides without gaps for a tensor, its axes in the order of those of `like`, of the same rank. */
-void order_like(struct shmbuf_tensor *tensor, const struct shmbuf_tensor *like);
-
 /* tensor_describe_sized() with the shape and order of `like`, but with `axes` of size 1. */
 int64_t describe_like(struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
 		      const struct shmbuf_tensor *like, unsigned axes);

@@ -37,6 +37,7 @@ package_entries = [
   '_native.pyi',
   '_record_table.py',
   '_records.py',
+  '_same_trees.py',
   '_shared_list.py',
   '_support.py',
   '_unwinding.py',

@@ -41,8 +41,7 @@ static int check_input(const struct shmbuf_tensor *input, const struct shmbuf_te
 	return options->count ? sum_check_range(input, options->first, options->count) : 0;
 }
 
-static int check_options(const struct shmbuf_accumulate_options *options, size_t count,
-			 const struct shmbuf_tensor *out)
+int sum_check_options(const struct shmbuf_accumulate_options *options, size_t count)
 {
 	if (check_reserved(options))
 		return -ENOTSUP;
@@ -50,13 +49,11 @@ static int check_options(const struct shmbuf_accumulate_options *options, size_t
 		return fail(EINVAL, "there is nothing to accumulate: no inputs");
 	if (options->op != SHMBUF_SUM && options->op != SHMBUF_MEAN)
 		return fail(EINVAL, "unknown reduction %d", options->op);
-	if (options->add && tensor_is_unset(out))
-		return fail(EINVAL, "there is no output to add to");
 	if (options->first && !options->count)
 		return fail(EINVAL, "a range needs a count");
 	if (options->write_back && options->count)
 		return fail(EINVAL, "cannot write back a range");
-	return tensor_is_unset(out) ? 0 : sum_check_out(out);
+	return 0;
 }
 
 /* The result will be stored as `dtype`. A bool or a float can stand for any value. */
@@ -127,7 +124,7 @@ static int check_out_shape(const struct sum *sum, bool is_range)
 	return is_range ? 0 : sum_check_shape(sum->out, sum->inputs);
 }
 
-static int write_back(const struct sum *sum)
+int sum_write_back(const struct sum *sum)
 {
 	int err = 0;
 
@@ -139,17 +136,30 @@ static int write_back(const struct sum *sum)
 	return err;
 }
 
-int shmbuf_accumulate(struct shmbuf_tensor *out, const struct shmbuf_tensor *inputs, size_t count,
-		      const struct shmbuf_accumulate_options *options)
+static int allocate_out(const struct sum *sum, enum shmbuf_dtype dtype,
+			const struct shmbuf_accumulate_options *options)
 {
-	static const struct shmbuf_accumulate_options defaults;
+	const struct shmbuf_tensor *first = sum->inputs;
 
-	options = options ? options : &defaults;
+	if (options->count)
+		return sum_allocate_out(sum->out, dtype, 1, &sum->count, options->pool,
+					first->device);
+	if (options->keep_layout)
+		return sum_allocate_like(sum->out, dtype, first, options->pool);
+	return sum_allocate_out(sum->out, dtype, first->rank, first->shape, options->pool,
+				first->device);
+}
 
+int sum_prepare(struct sum *sum, struct shmbuf_tensor *out, const struct shmbuf_tensor *inputs,
+		size_t count, const struct shmbuf_accumulate_options *options)
+{
 	bool is_new = tensor_is_unset(out), is_range = options->count;
 	enum shmbuf_dtype dtype = is_new ? options->dtype : out->dtype;
-	struct sum sum = { out, inputs, count, options->first, .stream = options->stream };
-	int err = check_options(options, count, out);
+
+	if (options->add && is_new)
+		return fail(EINVAL, "there is no output to add to");
+
+	int err = is_new ? 0 : sum_check_out(out);
 
 	if (err)
 		return err;
@@ -159,24 +169,37 @@ int shmbuf_accumulate(struct shmbuf_tensor *out, const struct shmbuf_tensor *inp
 			return fail_within(err, "input %zu", i);
 	}
 	dtype = dtype ? dtype : inputs->dtype;
-	sum.count = is_range ? options->count : shmbuf_tensor_count(inputs);
-	err = make_rule(&sum, dtype, options);
+	*sum = (struct sum){ out, inputs, count, options->first, .stream = options->stream };
+	sum->count = is_range ? options->count : shmbuf_tensor_count(inputs);
+	err = make_rule(sum, dtype, options);
 	if (err)
 		return err;
 	if (is_new)
-		err = sum_allocate_out(out, dtype, is_range ? 1 : inputs->rank,
-				       is_range ? &sum.count : inputs->shape, options->pool,
-				       inputs->device);
-	else
-		err = check_out_shape(&sum, is_range);
+		return allocate_out(sum, dtype, options);
+	for (size_t i = 0; i < count && !sum->keeps_out; i++)
+		sum->keeps_out =
+			options->add || options->write_back || tensors_may_overlap(out, &inputs[i]);
+	return check_out_shape(sum, is_range);
+}
+
+int shmbuf_accumulate(struct shmbuf_tensor *out, const struct shmbuf_tensor *inputs, size_t count,
+		      const struct shmbuf_accumulate_options *options)
+{
+	static const struct shmbuf_accumulate_options defaults;
+
+	options = options ? options : &defaults;
+
+	bool is_new = tensor_is_unset(out);
+	struct sum sum;
+	int err = sum_check_options(options, count);
+
+	if (!err)
+		err = sum_prepare(&sum, out, inputs, count, options);
 	if (err)
 		return err;
-	for (size_t i = 0; i < count && !is_new; i++)
-		sum.keeps_out |=
-			options->add || options->write_back || tensors_may_overlap(out, &inputs[i]);
 	err = sum_run(&sum);
 	if (!err && options->write_back)
-		err = write_back(&sum);
+		err = sum_write_back(&sum);
 	if (err && is_new)
 		shmbuf_tensor_release(out);
 	return err;

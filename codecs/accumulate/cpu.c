@@ -1,10 +1,9 @@
 /* A sum on the CPU: each thread builds a short run of values in its first-level cache. */
-#include "codecs/accumulate/sum.h"
+#include "codecs/accumulate/pass.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/threads.h"
 #include "shmbuf/base/util.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 
 /* Runs are kept short so that reading all the inputs and writing the output overlap. */
@@ -15,25 +14,6 @@
 
 #define FEW_INPUTS 16
 #define KEPT_CURSORS 128
-
-struct pass {
-	const struct sum *sum;
-	const struct convert_kernels *kernels;
-	struct payload *inputs; /* a raw one has no codec */
-	size_t run;
-	enum put put;
-	bool in_place; /* the values are built in `out` itself */
-	_Atomic unsigned faults;
-};
-
-/* The consecutive elements that a thread is working on. */
-struct run {
-	struct pass *pass;
-	int64_t first; /* among the inputs' elements */
-	size_t count;
-	char *out;
-	uint64_t *cursors;
-};
 
 void payload_put_values(const struct payload *payload, int64_t first, size_t count,
 			enum shmbuf_dtype work, void *values, enum put put, uint64_t *cursor)
@@ -65,11 +45,12 @@ void payload_put_values(const struct payload *payload, int64_t first, size_t cou
 	kernels->load(work, values, payload->values, staged, count, put);
 }
 
-/* Of a raw input, or of an exact codec's, which are decoded into `tile`. */
-static const void *elements_of(const struct run *run, const struct payload *input, void *tile)
+const void *run_elements(const struct run *run, size_t index, void *tile)
 {
+	const struct payload *input = &run->pass->inputs[index];
+
 	if (!input->codec)
-		return input->data + run->first * element_size(input->dtype);
+		return raw_elements(run, index);
 	if (!input->codec->read_tile(input, run->first, tile)) {
 		run->pass->faults |= SUM_MALFORMED(input->codec->id);
 		memset(tile, 0, TILE_BYTES);
@@ -93,7 +74,7 @@ static void put_input(const struct run *run, size_t index, enum shmbuf_dtype wor
 		payload_put_values(input, run->first, run->count, work, values, put,
 				   index < KEPT_CURSORS ? &run->cursors[index] : &fresh_cursor);
 	else
-		run->pass->kernels->load(work, values, input->dtype, elements_of(run, input, tile),
+		run->pass->kernels->load(work, values, input->dtype, run_elements(run, index, tile),
 					 run->count, put);
 }
 
@@ -120,7 +101,7 @@ static void put_group(const struct run *run, size_t index, size_t size, void *va
 		inputs->codec->read_values(inputs, size, run->first, run->count, values, put, NULL);
 	} else {
 		for (size_t k = 0; k < size; k++)
-			elements[k] = elements_of(run, &inputs[k], NULL);
+			elements[k] = raw_elements(run, index + k);
 		run->pass->kernels->sum(values, inputs->dtype, elements, size, run->count, put);
 	}
 }
@@ -135,7 +116,7 @@ static void add_float_run(const struct run *run)
 	bool rescales = rule_rescales(rule), from_out = rule->add && !rescales;
 	_Alignas(CACHE_LINE) char tile[TILE_BYTES];
 	void *values = pass->in_place ? run->out : tile;
-	enum put put = from_out ? PUT_ADD : pass->in_place ? pass->put : PUT_STORE;
+	enum put put = from_out ? PUT_ADD : pass->in_place ? run->put : PUT_STORE;
 
 	if (from_out && !pass->in_place)
 		kernels->load(work, values, dtype, run->out, run->count, PUT_STORE);
@@ -150,95 +131,7 @@ static void add_float_run(const struct run *run)
 	if (rule->finite_only)
 		kernels->subtract(work, values, values, zeros, run->count, INFINITY);
 	if (!pass->in_place)
-		kernels->store(dtype, run->out, work, values, run->count, pass->put);
-}
-
-static void add_to_totals(const struct run *run, __int128 *totals, enum shmbuf_dtype dtype,
-			  const void *from)
-{
-	int64_t values[CODEC_TILE];
-
-	run->pass->kernels->load(SHMBUF_INT64, values, dtype, from, run->count, PUT_STORE);
-	for (size_t i = 0; i < run->count; i++)
-		totals[i] += dtype == SHMBUF_UINT64 ? (__int128)(uint64_t)values[i] : values[i];
-}
-
-/* Integers, in 128 bits: for a mean, a float output, or values near the limits of int64. */
-static unsigned add_wide_run(const struct run *run)
-{
-	const struct pass *pass = run->pass;
-	const struct sum_rule *rule = &pass->sum->rule;
-	struct integer_range limits = rule_limits(rule);
-	enum shmbuf_dtype dtype = pass->sum->out->dtype;
-	enum shmbuf_dtype work = is_integer(dtype) ? SHMBUF_INT64 : SHMBUF_FLOAT64;
-	__int128 totals[CODEC_TILE];
-	union {
-		uint64_t integers[CODEC_TILE];
-		double floats[CODEC_TILE];
-	} values;
-	unsigned faults = 0;
-
-	memset(totals, 0, run->count * sizeof(totals[0]));
-	for (size_t k = 0; k < pass->sum->input_count; k++)
-		add_to_totals(run, totals, pass->inputs[k].dtype,
-			      elements_of(run, &pass->inputs[k], &values));
-	if (work == SHMBUF_INT64) {
-		for (size_t i = 0; rule->divisor != 1 && i < run->count; i++)
-			totals[i] = integer_quotient(totals[i], rule->divisor);
-		if (rule->add)
-			add_to_totals(run, totals, dtype, run->out);
-		for (size_t i = 0; rule->max_of && i < run->count; i++)
-			faults |= integer_faults(totals[i], limits);
-		for (size_t i = 0; i < run->count; i++)
-			values.integers[i] =
-				dtype == SHMBUF_BOOL ? totals[i] != 0 : (uint64_t)totals[i];
-	} else {
-		for (size_t i = 0; i < run->count; i++)
-			values.floats[i] =
-				f64_from_i128(totals[i]) / (double)rule->divisor * rule->scale;
-		if (rule->add)
-			pass->kernels->load(work, &values, dtype, run->out, run->count, PUT_ADD);
-		for (size_t i = 0; rule->max_of && i < run->count; i++)
-			faults |= float_faults(values.floats[i], limits);
-	}
-	pass->kernels->store(dtype, run->out, work, &values, run->count, pass->put);
-	return faults;
-}
-
-/* The usual sum of integers, in 64 bits. Returns false, and stores nothing, if that may wrap. */
-static bool add_narrow_run(const struct run *run, unsigned *faults)
-{
-	const struct pass *pass = run->pass;
-	const struct sum *sum = pass->sum;
-	struct integer_range limits = rule_limits(&sum->rule);
-	enum shmbuf_dtype dtype = sum->out->dtype;
-	_Alignas(CACHE_LINE) int64_t totals[CODEC_TILE], tile[CODEC_TILE];
-	uint64_t bound = 0;
-
-	for (size_t k = 0; k < sum->input_count; k++)
-		bound |= pass->kernels->load_integers(totals, pass->inputs[k].dtype,
-						      elements_of(run, &pass->inputs[k], tile),
-						      run->count, k ? PUT_ADD : PUT_STORE);
-	if (sum->rule.add)
-		bound |= pass->kernels->load_integers(totals, dtype, run->out, run->count, PUT_ADD);
-	if (bound >= INT64_MAX / (sum->input_count + 1))
-		return false;
-	if (sum->rule.max_of && limits.min > INT64_MIN)
-		*faults = pass->kernels->outside(totals, run->count, limits.min,
-						 (int64_t)MIN(limits.max, INT64_MAX));
-	pass->kernels->store(dtype, run->out, SHMBUF_INT64, totals, run->count, pass->put);
-	return true;
-}
-
-static void add_integer_run(const struct run *run)
-{
-	const struct sum *sum = run->pass->sum;
-	unsigned faults = 0;
-
-	if (sum->rule.divisor != 1 || !is_integer(sum->out->dtype) || !add_narrow_run(run, &faults))
-		faults = add_wide_run(run);
-	if (faults)
-		run->pass->faults |= faults;
+		kernels->store(dtype, run->out, work, values, run->count, run->put);
 }
 
 static void cast_run(const struct run *run)
@@ -249,34 +142,95 @@ static void cast_run(const struct run *run)
 	_Alignas(CACHE_LINE) char tile[TILE_BYTES];
 
 	if (!is_lossy(input)) {
-		pass->kernels->cast(dtype, run->out, input->dtype, elements_of(run, input, tile),
-				    run->count, pass->put);
+		pass->kernels->cast(dtype, run->out, input->dtype, run_elements(run, 0, tile),
+				    run->count, run->put);
 	} else if (dtype == pass->sum->rule.work || dtype == input->values) {
-		put_input(run, 0, dtype, run->out, pass->put);
+		put_input(run, 0, dtype, run->out, run->put);
 	} else {
 		put_input(run, 0, input->values, tile, PUT_STORE);
-		pass->kernels->store(dtype, run->out, input->values, tile, run->count, pass->put);
+		pass->kernels->store(dtype, run->out, input->values, tile, run->count, run->put);
 	}
 }
 
-static void sum_chunk(void *context, size_t index)
+/* Returns how many elements it did. */
+static size_t add_alike_run(const struct run *run)
 {
-	struct pass *pass = context;
+	const struct sum *sum = run->pass->sum;
+	const struct sum_rule *rule = &sum->rule;
+	const char *inputs[ALIKE_INPUTS + 1];
+	struct alike_sum alike = { sum->out->dtype, run->out, inputs,
+				   .rescales = rule_rescales(rule) };
+
+	if (alike.rescales) {
+		alike.adds_out = rule->add;
+		alike.divisor = (double)rule->divisor;
+		alike.inverse = rule->divisor & (rule->divisor - 1) ? 0 : 1 / alike.divisor;
+		alike.scale = isnan(rule->scale) ? NAN : rule->scale;
+	} else if (rule->add) {
+		inputs[alike.input_count++] = run->out;
+	}
+	for (size_t k = 0; k < sum->input_count; k++)
+		inputs[alike.input_count++] = raw_elements(run, k);
+	return ISA_SELECT(alike_kernels)->sum(&alike, run->count, run->put);
+}
+
+/* After a partial sum has overflowed, the next tile is done in wider integers. */
+static void add_alike_runs(struct run run)
+{
+	size_t size = element_size(run.pass->sum->out->dtype), left = run.count;
+
+	for (bool overflowed = false; left; overflowed = !overflowed) {
+		run.count = overflowed ? MIN(left, CODEC_TILE) : left;
+		if (overflowed)
+			run_sum_integers(&run);
+		else
+			run.count = add_alike_run(&run);
+		run.first += (int64_t)run.count;
+		run.out += run.count * size;
+		left -= run.count;
+	}
+}
+
+void run_sum(const struct run *run)
+{
+	const struct pass *pass = run->pass;
+
+	if (pass->sum->rule.is_cast)
+		cast_run(run);
+	else if (pass->undoes)
+		run_undo_integers(run);
+	else if (pass->alike)
+		add_alike_runs(*run);
+	else if (pass->sum->rule.work == SHMBUF_INT64)
+		run_sum_integers(run);
+	else
+		add_float_run(run);
+}
+
+static void sum_chunk(struct pass *pass, size_t index)
+{
 	const struct sum *sum = pass->sum;
 	int64_t start = (int64_t)index * CODEC_CHUNK, end = MIN(start + CODEC_CHUNK, sum->count);
-	void (*kernel)(const struct run *run) = sum->rule.is_cast		 ? cast_run
-						: sum->rule.work == SHMBUF_INT64 ? add_integer_run
-										 : add_float_run;
 	uint64_t cursors[KEPT_CURSORS];
-	struct run run = { .pass = pass, .cursors = cursors };
+	struct run run = { .pass = pass, .put = pass->put, .cursors = cursors };
 
 	memset(cursors, 0, MIN(sum->input_count, KEPT_CURSORS) * sizeof(cursors[0]));
 	for (; start < end; start += (int64_t)pass->run) {
 		run.first = sum->first + start;
 		run.count = MIN((int64_t)pass->run, end - start);
 		run.out = (char *)sum->out->data + start * element_size(sum->out->dtype);
-		kernel(&run);
+		run_sum(&run);
 	}
+}
+
+static void run_task(void *context, size_t index)
+{
+	struct pass *pass = context;
+
+	if (pass->strided)
+		strided_task(pass, index);
+	else
+		sum_chunk(pass, index);
 	if (pass->put == PUT_STREAM)
 		pass->kernels->stream_end();
 }
@@ -292,6 +246,19 @@ static void simplify_cast(struct payload *input, enum shmbuf_dtype dtype)
 	} else if (element_size(input->dtype) == 2 && input->groupable) {
 		input->values = input->dtype;
 	}
+}
+
+static bool is_alike(const struct pass *pass)
+{
+	const struct sum *sum = pass->sum;
+	enum shmbuf_dtype dtype = sum->out->dtype;
+	bool alike = dtype <= SHMBUF_FLOAT64 && sum->input_count <= ALIKE_INPUTS &&
+		     !sum->rule.is_cast && !sum->rule.finite_only &&
+		     !(is_integer(dtype) && rule_rescales(&sum->rule));
+
+	for (size_t i = 0; alike && i < sum->input_count; i++)
+		alike = !pass->inputs[i].codec && pass->inputs[i].dtype == dtype;
+	return alike;
 }
 
 static void plan(struct pass *pass)
@@ -325,37 +292,117 @@ static void plan(struct pass *pass)
 	pass->in_place = out->dtype == sum->rule.work && (pass->put == PUT_STORE || one_kernel) &&
 			 !out_is_later_input && !(sum->rule.add && rule_rescales(&sum->rule));
 	pass->run = needs_tiles || one_kernel || moved <= CACHED_BYTES ? CODEC_TILE : SHORT_RUN;
+	pass->alike = is_alike(pass);
+	if (pass->alike || (sum->rule.is_cast && !first->codec))
+		pass->run = CODEC_CHUNK;
+}
+
+/* The caller frees `pass->strided`, after a failure too. */
+static int open_pass(struct pass *pass, const struct sum *sum, struct payload *inputs)
+{
+	bool contiguous = shmbuf_tensor_is_contiguous(sum->out);
+
+	*pass = (struct pass){ sum, ISA_SELECT(convert_kernels), inputs,
+			       .task_count = div_round_up(sum->count, CODEC_CHUNK) };
+	for (size_t i = 0; i < sum->input_count; i++) {
+		if (sum->inputs[i].codec == SHMBUF_RAW) {
+			payload_describe(&inputs[i], NULL, &sum->inputs[i]);
+			contiguous &= shmbuf_tensor_is_contiguous(&sum->inputs[i]);
+			continue;
+		}
+
+		int err = payload_open(&inputs[i], &sum->inputs[i], sum->first,
+				       sum->first + sum->count);
+
+		if (err)
+			return err;
+	}
+	if (sum->rule.is_cast)
+		simplify_cast(inputs, sum->out->dtype);
+	plan(pass);
+	return contiguous ? 0 : strided_plan(pass);
 }
 
 int accumulate_on_cpu(const struct sum *sum)
 {
 	struct payload few[FEW_INPUTS];
-	struct pass pass = {
-		.sum = sum,
-		.kernels = ISA_SELECT(convert_kernels),
-		.inputs = sum->input_count <= FEW_INPUTS ? few
-							 : calloc(sum->input_count, sizeof(few[0])),
-	};
-	int err = 0;
+	struct payload *inputs =
+		sum->input_count <= FEW_INPUTS ? few : calloc(sum->input_count, sizeof(few[0]));
+	struct pass pass;
 
-	if (!pass.inputs)
+	if (!inputs)
 		return fail_alloc();
-	for (size_t i = 0; i < sum->input_count && !err; i++) {
-		if (sum->inputs[i].codec == SHMBUF_RAW)
-			payload_describe(&pass.inputs[i], NULL, &sum->inputs[i]);
-		else
-			err = payload_open(&pass.inputs[i], &sum->inputs[i], sum->first,
-					   sum->first + sum->count);
-	}
-	if (!err) {
-		if (sum->rule.is_cast)
-			simplify_cast(pass.inputs, sum->out->dtype);
-		plan(&pass);
-		parallel_for(div_round_up(sum->count, CODEC_CHUNK), sum_chunk, &pass);
+
+	int err = open_pass(&pass, sum, inputs);
+
+	if (!err)
+		parallel_for(pass.task_count, run_task, &pass);
+	if (pass.faults && sum->keeps_out && cpu_can_undo(sum)) {
+		pass.undoes = true;
+		pass.run = CODEC_TILE;
+		parallel_for(pass.task_count, run_task, &pass);
 	}
 	if (pass.faults)
 		err = sum_fail(sum, pass.faults);
-	if (pass.inputs != few)
-		free(pass.inputs);
+	free(pass.strided);
+	if (inputs != few)
+		free(inputs);
+	return err;
+}
+
+struct passes {
+	struct pass *each;
+	size_t count, task_count;
+};
+
+static void run_task_of_many(void *context, size_t index)
+{
+	const struct passes *passes = context;
+	size_t low = 0, high = passes->count;
+
+	while (high - low > 1) {
+		size_t middle = (low + high) / 2;
+
+		*(passes->each[middle].first_task <= index ? &low : &high) = middle;
+	}
+	run_task(&passes->each[low], index - passes->each[low].first_task);
+}
+
+static void run_every_task(void *context, __attribute__((unused)) size_t index)
+{
+	for (size_t i = 0; i < ((struct passes *)context)->task_count; i++)
+		run_task_of_many(context, i);
+}
+
+int accumulate_many_on_cpu(const struct sum *const *sums, size_t count, size_t *failed)
+{
+	size_t input_count = sums[0]->input_count;
+	struct passes passes = { calloc(count, sizeof(struct pass)) };
+	struct payload *inputs = reallocarray(NULL, count, input_count * sizeof(*inputs));
+	int err = passes.each && inputs ? 0 : fail_alloc();
+	int64_t elements = 0;
+
+	for (*failed = 0; !err && passes.count < count; passes.count++) {
+		struct pass *pass = &passes.each[passes.count];
+
+		*failed = passes.count;
+		err = open_pass(pass, sums[passes.count], inputs + passes.count * input_count);
+		pass->first_task = passes.task_count;
+		passes.task_count += pass->task_count;
+		elements += pass->sum->count;
+	}
+	if (!err && elements <= CODEC_CHUNK)
+		parallel_for(1, run_every_task, &passes);
+	else if (!err)
+		parallel_for(passes.task_count, run_task_of_many, &passes);
+	for (size_t i = 0; i < passes.count; i++) {
+		if (!err && passes.each[i].faults) {
+			err = sum_fail(sums[i], passes.each[i].faults);
+			*failed = i;
+		}
+		free(passes.each[i].strided);
+	}
+	free(inputs);
+	free(passes.each);
 	return err;
 }

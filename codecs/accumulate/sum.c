@@ -15,6 +15,13 @@ int tensor_clone_to(struct shmbuf_tensor *out, const struct shmbuf_tensor *tenso
 	return err ? err : shmbuf_tensor_clone(out, tensor, pool, stream);
 }
 
+/* The places in a staged sum's `tensors`. */
+enum {
+	STAGED_TEMPORARY,
+	STAGED_OUT,
+	STAGED_INPUTS
+};
+
 /* Several inputs on a GPU are added there, since their sum is less to move. */
 static int choose_device(const struct sum *sum)
 {
@@ -31,25 +38,62 @@ static bool must_expand(const struct shmbuf_tensor *input)
 	return codec_of(input)->decode && !codec_of(input)->read_tile;
 }
 
+bool same_strides(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
+{
+	for (int axis = 0; axis < a->rank; axis++)
+		if (a->shape[axis] > 1 && a->strides[axis] != b->strides[axis])
+			return false;
+	return true;
+}
+
+bool sum_is_elementwise(const struct sum *sum)
+{
+	for (size_t i = 0; i < sum->input_count; i++)
+		if (sum->inputs[i].codec != SHMBUF_RAW ||
+		    !tensor_same_shape(&sum->inputs[i], sum->out))
+			return false;
+	return true;
+}
+
+/* Whether all the tensors have one layout without gaps, so that their axes do not matter. */
+static bool shares_dense_layout(const struct sum *sum)
+{
+	struct byte_span span = tensor_span(sum->out);
+	bool shares = !span.low && (uint64_t)span.high == shmbuf_tensor_nbytes(sum->out) &&
+		      sum_is_elementwise(sum);
+
+	for (size_t i = 0; shares && i < sum->input_count; i++)
+		shares = same_strides(&sum->inputs[i], sum->out);
+	return shares;
+}
+
+static void flatten(struct shmbuf_tensor *tensor, int64_t count)
+{
+	tensor->rank = 1;
+	tensor->shape[0] = count;
+	tensor->strides[0] = 1;
+}
+
 /* Whether writing an element of `out` could change an element of `input` that is yet to be read. */
-static bool has_hazard(const struct sum *sum, const struct shmbuf_tensor *input)
+static bool has_hazard(const struct sum *sum, const struct shmbuf_tensor *input, int device)
 {
 	const struct shmbuf_tensor *out = sum->out;
 	size_t size = shmbuf_dtype_size(out->dtype);
 
-	if (!tensors_may_overlap(input, out))
+	if (!tensors_may_overlap(input, out) ||
+	    (device == SHMBUF_CPU && tensors_coincide(input, out)))
 		return false;
 	return input->codec != SHMBUF_RAW || shmbuf_dtype_size(input->dtype) != size ||
 	       (char *)input->data + sum->first * size != out->data ||
 	       !shmbuf_tensor_is_contiguous(input) || !shmbuf_tensor_is_contiguous(out);
 }
 
-static bool must_copy(const struct sum *sum, const struct shmbuf_tensor *input, int device)
+static bool must_copy(const struct sum *sum, const struct shmbuf_tensor *input, int device,
+		      bool takes_strides)
 {
-	bool takes_strides = device != SHMBUF_CPU && sum->count == shmbuf_tensor_count(input);
-
 	return (device == SHMBUF_CPU && input->device != device) ||
-	       (!takes_strides && !shmbuf_tensor_is_contiguous(input)) || has_hazard(sum, input);
+	       (!takes_strides && !shmbuf_tensor_is_contiguous(input)) ||
+	       has_hazard(sum, input, device);
 }
 
 bool sum_may_fault(const struct sum *sum)
@@ -60,78 +104,131 @@ bool sum_may_fault(const struct sum *sum)
 	return sum->rule.max_of;
 }
 
-static int accumulate_on(const struct sum *sum, int device)
+static bool must_keep_out(const struct sum *sum, int device)
 {
-	return device == SHMBUF_CPU ? accumulate_on_cpu(sum) : accumulate_on_gpu(device, sum);
+	return sum->keeps_out && sum_may_fault(sum) && !(device == SHMBUF_CPU && cpu_can_undo(sum));
 }
 
-/* The sum goes to a temporary if it may fail halfway, or if the CPU cannot write `out`'s strides.
- */
-static int run_ready(const struct sum *sum, int device)
+static int replace_by_clone(struct shmbuf_tensor *tensor, int device, shmbuf_stream stream)
 {
-	struct shmbuf_tensor *out = sum->out, packed;
-	struct sum inner = *sum;
+	struct shmbuf_tensor original = *tensor;
+	int err = tensor_clone_to(tensor, &original, device, stream);
 
-	if (!(sum->keeps_out && sum_may_fault(sum)) &&
-	    (device != SHMBUF_CPU || shmbuf_tensor_is_contiguous(out)))
-		return accumulate_on(sum, device);
-
-	int err = sum->rule.add ? tensor_clone_to(&packed, out, out->device, sum->stream)
-				: sum_allocate_out(&packed, out->dtype, out->rank, out->shape, NULL,
-						   out->device);
-
-	if (err)
-		return err;
-	inner.out = &packed;
-	err = accumulate_on(&inner, device);
 	if (!err)
-		err = shmbuf_tensor_copy(out, &packed, sum->stream);
-	shmbuf_tensor_release(&packed);
+		shmbuf_tensor_release(&original);
 	return err;
 }
 
-static int run_staged(const struct sum *sum, int device)
+static int stage_inputs(struct staged_sum *staged, bool takes_strides)
 {
-	struct shmbuf_tensor *staged = calloc(sum->input_count, sizeof(*staged));
-	struct sum ready = *sum;
+	const struct sum *sum = &staged->sum;
 	int err = 0;
 
-	if (!staged)
-		return fail_alloc();
 	for (size_t i = 0; i < sum->input_count && !err; i++) {
-		const struct shmbuf_tensor *input = &sum->inputs[i];
+		struct shmbuf_tensor *input = &staged->tensors[STAGED_INPUTS + i];
 
-		if (must_expand(input))
-			err = shmbuf_decode(&staged[i], input, NULL, sum->stream);
-		else
-			shmbuf_tensor_share(&staged[i], input);
-		if (!err && must_copy(sum, &staged[i], device)) {
-			struct shmbuf_tensor original = staged[i];
+		if (must_expand(input)) {
+			struct shmbuf_tensor encoded = *input;
 
-			err = tensor_clone_to(&staged[i], &original, device, sum->stream);
-			if (!err)
-				shmbuf_tensor_release(&original);
+			*input = (struct shmbuf_tensor){ 0 };
+			err = shmbuf_decode(input, &encoded, NULL, sum->stream);
+			shmbuf_tensor_release(&encoded);
 		}
+		if (!err && must_copy(sum, input, staged->device, takes_strides))
+			err = replace_by_clone(input, staged->device, sum->stream);
 	}
-	ready.inputs = staged;
-	if (!err)
-		err = run_ready(&ready, device);
+	return err;
+}
+
+static int stage_out(struct staged_sum *staged)
+{
+	const struct shmbuf_tensor *out = staged->sum.out;
+	struct shmbuf_tensor *temporary = &staged->tensors[STAGED_TEMPORARY];
+
+	staged->sum.out = temporary;
+	staged->sum.keeps_out = false;
+	if (staged->sum.rule.add)
+		return tensor_clone_to(temporary, out, out->device, staged->sum.stream);
+	return sum_allocate_out(temporary, out->dtype, out->rank, out->shape, NULL, out->device);
+}
+
+static bool is_ready(const struct sum *sum, int device)
+{
 	for (size_t i = 0; i < sum->input_count; i++)
-		shmbuf_tensor_release(&staged[i]);
-	free(staged);
+		if (must_expand(&sum->inputs[i]) || must_copy(sum, &sum->inputs[i], device, false))
+			return false;
+	return !sum->defers && shmbuf_tensor_is_contiguous(sum->out) && !must_keep_out(sum, device);
+}
+
+int sum_stage(struct staged_sum *staged, const struct sum *given)
+{
+	struct sum *sum = &staged->sum;
+	int device = choose_device(given);
+
+	*staged = (struct staged_sum){ *given, device };
+	if (is_ready(sum, device))
+		return 0;
+
+	int err = tensor_check_distinct(sum->out);
+
+	if (err)
+		return err;
+
+	bool flattens = shares_dense_layout(sum);
+	struct shmbuf_tensor *tensors =
+		reallocarray(NULL, STAGED_INPUTS + sum->input_count, sizeof(*tensors));
+
+	if (!tensors)
+		return fail_alloc();
+	tensors[STAGED_TEMPORARY].buffer = NULL;
+	for (size_t i = STAGED_OUT; i < STAGED_INPUTS + sum->input_count; i++) {
+		shmbuf_tensor_share(&tensors[i],
+				    i == STAGED_OUT ? sum->out : &sum->inputs[i - STAGED_INPUTS]);
+		if (flattens)
+			flatten(&tensors[i], sum->count);
+	}
+	staged->tensors = tensors;
+	sum->out = &tensors[STAGED_OUT];
+	sum->inputs = &tensors[STAGED_INPUTS];
+
+	bool takes_strides = device == SHMBUF_CPU ? flattens || cpu_takes_strides(sum)
+						  : sum->count == shmbuf_tensor_count(sum->inputs);
+
+	err = stage_inputs(staged, takes_strides);
+	if (!err &&
+	    (sum->defers || must_keep_out(sum, device) ||
+	     (device == SHMBUF_CPU && !takes_strides && !shmbuf_tensor_is_contiguous(sum->out))))
+		err = stage_out(staged);
+	return err;
+}
+
+int sum_unstage(struct staged_sum *staged, int err)
+{
+	struct shmbuf_tensor *tensors = staged->tensors;
+
+	if (!tensors)
+		return err;
+	if (!err && staged->sum.out == &tensors[STAGED_TEMPORARY])
+		err = shmbuf_tensor_copy(&tensors[STAGED_OUT], staged->sum.out, staged->sum.stream);
+	for (size_t i = 0; i < STAGED_INPUTS + staged->sum.input_count; i++)
+		shmbuf_buffer_unref(tensors[i].buffer);
+	free(tensors);
 	return err;
 }
 
 int sum_run(const struct sum *sum)
 {
-	int device = choose_device(sum);
+	struct staged_sum staged;
 
 	if (!sum->count)
 		return 0;
-	for (size_t i = 0; i < sum->input_count; i++)
-		if (must_expand(&sum->inputs[i]) || must_copy(sum, &sum->inputs[i], device))
-			return run_staged(sum, device);
-	return run_ready(sum, device);
+
+	int err = sum_stage(&staged, sum);
+
+	if (!err)
+		err = staged.device == SHMBUF_CPU ? accumulate_on_cpu(&staged.sum)
+						  : accumulate_on_gpu(staged.device, &staged.sum);
+	return sum_unstage(&staged, err);
 }
 
 int sum_fail(const struct sum *sum, unsigned faults)
@@ -199,4 +296,30 @@ int sum_allocate_out(struct shmbuf_tensor *out, enum shmbuf_dtype dtype, int ran
 	int err = tensor_describe(out, dtype, rank, shape);
 
 	return err ? err : tensor_attach(out, pool, device, shmbuf_tensor_nbytes(out));
+}
+
+int sum_allocate_like(struct shmbuf_tensor *out, enum shmbuf_dtype dtype,
+		      const struct shmbuf_tensor *like, struct shmbuf_pool *pool)
+{
+	int err = sum_allocate_out(out, dtype, like->rank, like->shape, pool, like->device);
+
+	if (!err && !shmbuf_tensor_is_contiguous(like))
+		order_like(out, like);
+	return err;
+}
+
+int cast_keeping_layout(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,
+			enum shmbuf_dtype dtype, struct shmbuf_pool *pool, shmbuf_stream stream)
+{
+	if (!tensor_is_unset(out) || dtype == tensor->dtype || shmbuf_tensor_is_contiguous(tensor))
+		return shmbuf_cast(out, tensor, dtype, pool, stream);
+
+	int err = sum_allocate_like(out, dtype, tensor, pool);
+
+	if (err)
+		return err;
+	err = shmbuf_decode(out, tensor, NULL, stream);
+	if (err)
+		shmbuf_tensor_release(out);
+	return err;
 }

@@ -20,7 +20,7 @@ enum put {
 #define GROUP_SIZE 8
 
 struct convert_kernels {
-	/* Any real dtype to any other, as shmbuf_cast() does. `put` does not add. */
+	/* Any real dtype to any other, as shmbuf_cast() does, or in place. `put` does not add. */
 	void (*cast)(enum shmbuf_dtype to_dtype, void *to, enum shmbuf_dtype from_dtype,
 		     const void *from, size_t count, enum put put);
 

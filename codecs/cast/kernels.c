@@ -4,9 +4,6 @@
 /* Elements in the stack buffer of a conversion that has two phases. */
 #define BATCH 256
 
-/* Elements in one iteration of the float32 loops: a whole vector of the narrowest dtype. */
-#define STRIDE VEC_BYTES
-
 #define F32_DTYPES(X)                                                                              \
 	X(SHMBUF_BOOL)                                                                             \
 	X(SHMBUF_INT8)                                                                             \
@@ -18,16 +15,6 @@
 	X(SHMBUF_FLOAT8_E4M3FN)                                                                    \
 	X(SHMBUF_FLOAT8_E5M2)                                                                      \
 	X(SHMBUF_FLOAT32)
-
-#define INTEGER_DTYPES(X)                                                                          \
-	X(SHMBUF_INT8, int8_t)                                                                     \
-	X(SHMBUF_UINT8, uint8_t)                                                                   \
-	X(SHMBUF_INT16, int16_t)                                                                   \
-	X(SHMBUF_UINT16, uint16_t)                                                                 \
-	X(SHMBUF_INT32, int32_t)                                                                   \
-	X(SHMBUF_UINT32, uint32_t)                                                                 \
-	X(SHMBUF_INT64, int64_t)                                                                   \
-	X(SHMBUF_UINT64, uint64_t)
 
 VEC void sum_loop(enum shmbuf_dtype dtype, char *values, const char *const *inputs,
 		  size_t input_count, size_t count, enum put put)
@@ -93,56 +80,12 @@ static void load_f32(void *values, enum shmbuf_dtype dtype, const char *from, si
 	sum_f32(values, dtype, &from, 1, count, put);
 }
 
-VEC void cast_loop(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from_dtype,
-		   const char *from, size_t count, enum put put)
-{
-	size_t size = element_size(dtype), from_size = element_size(from_dtype);
-
-	for (size_t i = 0; i < count; i += VEC_BYTES / size) {
-		vf32 v[4];
-
-		prefetch_ahead(from + i * from_size, VEC_BYTES / size * from_size);
-		for (size_t j = 0; j < 4 / size; j++)
-			v[j] = vf32_load_as(from_dtype, from + (i + j * LANES) * from_size);
-		vec_store(to + i * size, vf32_pack_as(dtype, v), put);
-	}
-}
-
-static void store_whole(enum shmbuf_dtype dtype, char *to, const char *values, size_t count,
-			enum put put)
-{
-	switch (dtype) {
-#define CASE(constant)                                                                             \
-	case constant:                                                                             \
-		cast_loop(constant, to, SHMBUF_FLOAT32, values, count, put);                       \
-		break;
-		F32_DTYPES(CASE)
-#undef CASE
-	default:
-		break;
-	}
-}
-
-static void store_f32(enum shmbuf_dtype dtype, char *to, const void *values, size_t count,
-		      enum put put)
-{
-	size_t rest = count % STRIDE, whole = count - rest;
-
-	store_whole(dtype, to, values, whole, put);
-	if (rest) {
-		char padded[STRIDE * 4] = { 0 }, narrowed[STRIDE * 4];
-
-		memcpy(padded, (const char *)values + whole * 4, rest * 4);
-		store_whole(dtype, narrowed, padded, STRIDE, PUT_STORE);
-		memcpy(to + whole * element_size(dtype), narrowed, rest * element_size(dtype));
-	}
-}
-
 static void copy_bytes(char *to, const char *from, size_t size, enum put put)
 {
-	size_t whole = put == PUT_STREAM ? size - size % (STRIDE * 4) : 0;
+	size_t whole = put == PUT_STREAM ? size - size % VEC_BYTES : 0;
 
-	store_whole(SHMBUF_FLOAT32, to, from, whole / 4, put);
+	for (size_t i = 0; i < whole; i += VEC_BYTES)
+		vec_stream(to + i, VEC_AT(vi32, from + i));
 	memmove(to + whole, from + whole, size - whole);
 }
 
@@ -238,9 +181,6 @@ static void store_i64(enum shmbuf_dtype dtype, char *to, const loose_u64 *values
 		PUT_EACH((loose_u32 *)to, count, PUT_STORE, (uint32_t)values[i]);
 }
 
-/* Within 2^51 of zero, adding this leaves the nearest integer in a double's low bits. */
-#define INTEGER_UNIT 0x1.8p52
-
 VEC uint32_t i32_from_f64(double value, double min, double max)
 {
 	double number = value == value ? value : 0;
@@ -249,103 +189,9 @@ VEC uint32_t i32_from_f64(double value, double min, double max)
 	return (uint32_t)f64_bits((held > max ? max : held) + INTEGER_UNIT);
 }
 
-static void store_f64(enum shmbuf_dtype dtype, char *to, const loose_f64 *values, size_t count)
-{
-	double min = dtype == SHMBUF_INT32 ? INT32_MIN : 0;
-	double max = dtype == SHMBUF_INT32 ? INT32_MAX : (double)UINT32_MAX;
-	float odd[BATCH];
-
-	prefetch_ahead(values, count * 8);
-	if (dtype == SHMBUF_FLOAT32) {
-		PUT_EACH((loose_f32 *)to, count, PUT_STORE, (float)values[i]);
-	} else if (fits_f32(dtype)) {
-		PUT_EACH(odd, count, PUT_STORE, f32_odd_from_f64(values[i]));
-		store_f32(dtype, to, odd, count, PUT_STORE);
-	} else if (element_size(dtype) == 4) {
-		PUT_EACH((loose_u32 *)to, count, PUT_STORE, i32_from_f64(values[i], min, max));
-	} else if (dtype == SHMBUF_INT64) {
-		PUT_EACH((loose_i64 *)to, count, PUT_STORE,
-			 i64_from_f64(values[i], INT64_MIN, INT64_MAX));
-	} else {
-		PUT_EACH((loose_u64 *)to, count, PUT_STORE, u64_from_f64(values[i]));
-	}
-}
-
-static void load(enum shmbuf_dtype work, void *values, enum shmbuf_dtype dtype, const void *from,
-		 size_t count, enum put put)
-{
-	if (work == SHMBUF_FLOAT32) {
-		load_f32(values, dtype, from, count, put);
-		return;
-	}
-	for (size_t done = 0; done < count; done += BATCH) {
-		size_t some = MIN(BATCH, count - done);
-		const char *source = (const char *)from + done * element_size(dtype);
-		char *target = (char *)values + done * 8;
-		uint64_t staged[BATCH];
-		void *written = put == PUT_STREAM ? (char *)staged : target;
-
-		if (work == SHMBUF_FLOAT64)
-			load_f64(written, dtype, source, some, put);
-		else
-			load_i64(written, dtype, source, some, put);
-		if (put == PUT_STREAM)
-			copy_bytes(target, written, some * 8, put);
-	}
-}
-
-static void store(enum shmbuf_dtype dtype, void *to, enum shmbuf_dtype work, const void *values,
-		  size_t count, enum put put)
-{
-	size_t size = element_size(dtype);
-
-	if (work == SHMBUF_FLOAT32 && fits_f32(dtype)) {
-		store_f32(dtype, to, values, count, put);
-		return;
-	}
-	if (dtype == work || (dtype == SHMBUF_UINT64 && work == SHMBUF_INT64)) {
-		copy_bytes(to, values, count * 8, put);
-		return;
-	}
-	for (size_t done = 0; done < count; done += BATCH) {
-		size_t some = MIN(BATCH, count - done);
-		const void *source = (const char *)values + done * element_size(work);
-		double widened[BATCH], staged[BATCH];
-		char *target = (char *)to + done * size;
-		char *written = put == PUT_STREAM ? (char *)staged : target;
-
-		if (work == SHMBUF_FLOAT32) {
-			load_f64(widened, work, source, some, PUT_STORE);
-			source = widened;
-		}
-		if (work == SHMBUF_INT64)
-			store_i64(dtype, written, source, some);
-		else if (dtype == SHMBUF_FLOAT64)
-			written = (char *)widened;
-		else
-			store_f64(dtype, written, source, some);
-		if (written != target)
-			copy_bytes(target, written, some * size, put);
-	}
-}
-
-static void saturate(enum shmbuf_dtype to_dtype, enum shmbuf_dtype from_dtype, int64_t *values,
-		     size_t count)
-{
-	struct integer_range range = integer_range_of(to_dtype);
-	int64_t max = (int64_t)MIN(range.max, (uint64_t)INT64_MAX);
-
-	if (to_dtype == SHMBUF_BOOL)
-		return;
-	if (from_dtype == SHMBUF_UINT64)
-		PUT_EACH(values, count, PUT_STORE, (int64_t)MIN((uint64_t)values[i], range.max));
-	else
-		PUT_EACH(values, count, PUT_STORE, MIN(MAX(values[i], range.min), max));
-}
-
 /* A 64-bit integer is rounded here, so it is rounded to odd if it will be rounded again. */
-static void load_long_as_f64(double *values, enum shmbuf_dtype dtype, const void *from,
-			     size_t count, bool to_odd)
+static void widen(double *values, enum shmbuf_dtype dtype, const void *from, size_t count,
+		  bool to_odd)
 {
 	const loose_i64 *signed_from = from;
 	const loose_u64 *unsigned_from = from;
@@ -354,62 +200,153 @@ static void load_long_as_f64(double *values, enum shmbuf_dtype dtype, const void
 		PUT_EACH(values, count, PUT_STORE, f64_odd_from_i64(signed_from[i]));
 	else if (dtype == SHMBUF_INT64)
 		PUT_EACH(values, count, PUT_STORE, (double)signed_from[i]);
-	else if (to_odd)
+	else if (dtype == SHMBUF_UINT64 && to_odd)
 		PUT_EACH(values, count, PUT_STORE, f64_odd_from_u64(unsigned_from[i]));
-	else
+	else if (dtype == SHMBUF_UINT64)
 		PUT_EACH(values, count, PUT_STORE, (double)unsigned_from[i]);
-}
-
-/* Returns how many it cast. The two halves are common enough for a loop of their own. */
-static size_t cast_between_halves(enum shmbuf_dtype to_dtype, char *to,
-				  enum shmbuf_dtype from_dtype, const char *from, size_t count,
-				  enum put put)
-{
-	count -= count % STRIDE;
-	if (to_dtype == SHMBUF_FLOAT16 && from_dtype == SHMBUF_BFLOAT16)
-		cast_loop(SHMBUF_FLOAT16, to, SHMBUF_BFLOAT16, from, count, put);
-	else if (to_dtype == SHMBUF_BFLOAT16 && from_dtype == SHMBUF_FLOAT16)
-		cast_loop(SHMBUF_BFLOAT16, to, SHMBUF_FLOAT16, from, count, put);
 	else
-		return 0;
-	return count;
+		load_f64(values, dtype, from, count, PUT_STORE);
 }
 
-static void cast(enum shmbuf_dtype to_dtype, void *to, enum shmbuf_dtype from_dtype,
-		 const void *from, size_t count, enum put put)
+static void cast(enum shmbuf_dtype dtype, void *to, enum shmbuf_dtype from_dtype, const void *from,
+		 size_t count, enum put put);
+
+/* Up to a BATCH of any values, between an integer and a float dtype. */
+static void cast_through_f64(enum shmbuf_dtype dtype, void *to, enum shmbuf_dtype from_dtype,
+			     const void *from, size_t count)
 {
-	enum shmbuf_dtype work = cast_work_type(to_dtype, from_dtype);
-	bool from_long = from_dtype == SHMBUF_INT64 || from_dtype == SHMBUF_UINT64;
+	struct integer_range range = integer_range_of(dtype);
+	double values[BATCH];
+	uint32_t words[BATCH];
 
-	if (to_dtype == from_dtype) {
-		copy_bytes(to, from, count * element_size(to_dtype), put);
-		return;
+	widen(values, from_dtype, from, count, dtype != SHMBUF_FLOAT64);
+	if (!is_integer(dtype)) {
+		cast(dtype, to, SHMBUF_FLOAT64, values, count, PUT_STORE);
+	} else if (dtype == SHMBUF_INT64) {
+		PUT_EACH((loose_i64 *)to, count, PUT_STORE,
+			 i64_from_f64(values[i], INT64_MIN, INT64_MAX));
+	} else if (dtype == SHMBUF_UINT64) {
+		PUT_EACH((loose_u64 *)to, count, PUT_STORE, u64_from_f64(values[i]));
+	} else {
+		PUT_EACH(words, count, PUT_STORE,
+			 i32_from_f64(values[i], (double)range.min, (double)range.max));
+		cast(dtype, to, range.min ? SHMBUF_INT32 : SHMBUF_UINT32, words, count, PUT_STORE);
 	}
-	if (from_dtype == work && work != SHMBUF_INT64) {
-		store(to_dtype, to, work, from, count, put);
-		return;
-	}
-	if (to_dtype == work && !from_long) {
-		load(work, to, from_dtype, from, count, put);
-		return;
-	}
-	for (size_t done = cast_between_halves(to_dtype, to, from_dtype, from, count, put);
-	     done < count; done += BATCH) {
+}
+
+/* For a pair with float8 that has no loop. What is to become float8 is rounded to odd first. */
+static void cast_through_f32(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from_dtype,
+			     const char *from, size_t count, enum put put)
+{
+	for (size_t done = 0; done < count; done += BATCH) {
 		size_t some = MIN(BATCH, count - done);
-		const char *source = (const char *)from + done * element_size(from_dtype);
-		_Alignas(CACHE_LINE) union {
-			double floats[BATCH];
-			int64_t integers[BATCH];
-		} values;
+		const void *source = from + done * element_size(from_dtype);
+		_Alignas(CACHE_LINE) float values[BATCH];
 
-		if (work == SHMBUF_FLOAT64 && from_long)
-			load_long_as_f64(values.floats, from_dtype, source, some, to_dtype != work);
+		if (from_dtype == SHMBUF_FLOAT64)
+			PUT_EACH(values, some, PUT_STORE,
+				 f32_odd_from_f64(((const loose_f64 *)source)[i]));
 		else
-			load(work, &values, from_dtype, source, some, PUT_STORE);
-		if (work == SHMBUF_INT64)
-			saturate(to_dtype, from_dtype, values.integers, some);
-		store(to_dtype, (char *)to + done * element_size(to_dtype), work, &values, some,
-		      put);
+			cast(SHMBUF_FLOAT32, values, from_dtype, source, some, PUT_STORE);
+		cast(dtype, to + done * element_size(dtype), SHMBUF_FLOAT32, values, some, put);
+	}
+}
+
+/* A multiple of CAST_STRIDE. */
+VEC void cast_strides(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from_dtype,
+		      const char *from, size_t count, enum put put)
+{
+	cast_loop_fn *loop = ISA(cast_loops)[dtype][from_dtype];
+	size_t size = element_size(dtype), from_size = element_size(from_dtype);
+
+	for (size_t done = loop(to, from, count, put); unlikely(done < count);) {
+		size_t some = MIN(BATCH - done % CAST_STRIDE, count - done);
+
+		cast_through_f64(dtype, to + done * size, from_dtype, from + done * from_size,
+				 some);
+		done += some;
+		done += loop(to + done * size, from + done * from_size, count - done, put);
+	}
+}
+
+static void cast(enum shmbuf_dtype dtype, void *to, enum shmbuf_dtype from_dtype, const void *from,
+		 size_t count, enum put put)
+{
+	size_t size = element_size(dtype), from_size = element_size(from_dtype);
+
+	if (dtype == from_dtype) {
+		copy_bytes(to, from, count * size, put);
+		return;
+	}
+	if (!ISA(cast_loops)[dtype][from_dtype]) {
+		cast_through_f32(dtype, to, from_dtype, from, count, put);
+		return;
+	}
+
+	/* Unless the cast is in place, strides may overlap: at the start, to align the stores. */
+	bool overlaps = to != from && count >= CAST_STRIDE;
+	size_t head = overlaps && count >= 16 * CAST_STRIDE ? -(uintptr_t)to % VEC_BYTES / size : 0;
+	size_t rest = (count - head) % CAST_STRIDE, end = count - rest;
+
+	if (head)
+		cast_strides(dtype, to, from_dtype, from, CAST_STRIDE, PUT_STORE);
+	cast_strides(dtype, (char *)to + head * size, from_dtype,
+		     (const char *)from + head * from_size, end - head, put);
+	if (rest && overlaps) {
+		cast_strides(dtype, (char *)to + (count - CAST_STRIDE) * size, from_dtype,
+			     (const char *)from + (count - CAST_STRIDE) * from_size, CAST_STRIDE,
+			     PUT_STORE);
+	} else if (rest) {
+		char padded[CAST_STRIDE * 8], result[CAST_STRIDE * 8];
+
+		memset(padded, 0, CAST_STRIDE * from_size);
+		memcpy(padded, (const char *)from + end * from_size, rest * from_size);
+		cast_strides(dtype, result, from_dtype, padded, CAST_STRIDE, PUT_STORE);
+		memcpy((char *)to + end * size, result, rest * size);
+	}
+}
+
+static void load(enum shmbuf_dtype work, void *values, enum shmbuf_dtype dtype, const void *from,
+		 size_t count, enum put put)
+{
+	if (put != PUT_ADD) {
+		cast(work, values, work == SHMBUF_INT64 && element_size(dtype) == 8 ? work : dtype,
+		     from, count, put);
+		return;
+	}
+	if (work == SHMBUF_FLOAT32) {
+		load_f32(values, dtype, from, count, put);
+		return;
+	}
+	for (size_t done = 0; done < count; done += BATCH) {
+		size_t some = MIN(BATCH, count - done);
+		const char *source = (const char *)from + done * element_size(dtype);
+		void *target = (char *)values + done * 8;
+
+		if (work == SHMBUF_FLOAT64)
+			load_f64(target, dtype, source, some, put);
+		else
+			load_i64(target, dtype, source, some, put);
+	}
+}
+
+static void store(enum shmbuf_dtype dtype, void *to, enum shmbuf_dtype work, const void *values,
+		  size_t count, enum put put)
+{
+	size_t size = element_size(dtype);
+
+	if (work != SHMBUF_INT64 || size == 8) {
+		cast(dtype, to, work == SHMBUF_INT64 ? dtype : work, values, count, put);
+		return;
+	}
+	for (size_t done = 0; done < count; done += BATCH) {
+		size_t some = MIN(BATCH, count - done);
+		char *target = (char *)to + done * size, staged[BATCH * 4];
+
+		store_i64(dtype, put == PUT_STREAM ? staged : target,
+			  (const loose_u64 *)values + done, some);
+		if (put == PUT_STREAM)
+			copy_bytes(target, staged, some * size, put);
 	}
 }
 

@@ -1,3 +1,3 @@
 lib_sources += files('half.c')
 
-isa_sources += files('kernels.c')
+isa_sources += files('kernels.c', 'pairs.c')

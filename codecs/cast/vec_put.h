@@ -16,6 +16,29 @@ typedef uint32_t loose_u32 __attribute__((aligned(1), may_alias));
 typedef int64_t loose_i64 __attribute__((aligned(1), may_alias));
 typedef uint64_t loose_u64 __attribute__((aligned(1), may_alias));
 
+#define INTEGER_DTYPES(X)                                                                          \
+	X(SHMBUF_INT8, int8_t)                                                                     \
+	X(SHMBUF_UINT8, uint8_t)                                                                   \
+	X(SHMBUF_INT16, int16_t)                                                                   \
+	X(SHMBUF_UINT16, uint16_t)                                                                 \
+	X(SHMBUF_INT32, int32_t)                                                                   \
+	X(SHMBUF_UINT32, uint32_t)                                                                 \
+	X(SHMBUF_INT64, int64_t)                                                                   \
+	X(SHMBUF_UINT64, uint64_t)
+
+/* Within 2^51 of zero, adding this leaves the nearest integer in a double's low bits. */
+#define INTEGER_UNIT 0x1.8p52
+
+/* A cast's loop takes a multiple of this many elements. */
+#define CAST_STRIDE 64
+#define CAST_DTYPES (SHMBUF_FLOAT8_E5M2 + 1)
+
+/* Returns how many it cast: between integers and floats, it stops short of very large values. */
+typedef size_t cast_loop_fn(char *to, const char *from, size_t count, enum put put);
+
+/* By the dtypes of the result and of the input. */
+extern cast_loop_fn *const ISA(cast_loops)[CAST_DTYPES][CAST_DTYPES];
+
 /* Hardware prefetchers lose track of a stream that is read in short turns with others. */
 VEC void prefetch_ahead(const void *from, size_t size)
 {

@@ -2,7 +2,7 @@
 #ifndef SHMBUF_ACCUMULATE_H
 #define SHMBUF_ACCUMULATE_H
 
-#include <shmbuf/tensor.h>
+#include <shmbuf/message.h>
 
 /** A range of encoded inputs starts at a multiple of this many elements. */
 #define SHMBUF_RANGE_ALIGNMENT 4096
@@ -32,7 +32,10 @@ struct shmbuf_accumulate_options {
 	int64_t count;
 
 	shmbuf_stream stream;
-	uint64_t reserved[4];
+
+	/* A zeroed `out` gets the first input's order of axes, and not C order. That is faster. */
+	bool keep_layout;
+	uint64_t reserved[3];
 };
 
 /**
@@ -57,6 +60,21 @@ struct shmbuf_accumulate_options {
  */
 SHMBUF_API int shmbuf_accumulate(struct shmbuf_tensor *out, const struct shmbuf_tensor *inputs,
 				 size_t count, const struct shmbuf_accumulate_options *options);
+
+/**
+ * shmbuf_accumulate() for each name of `count` messages, in one pass. They have the same names, in
+ * any order, and so has `out` if it has entries. A zeroed `out` becomes a new message, with the
+ * first input's order, meta and structure. There are no ranges.
+ *
+ * Tied tensors are summed once. A new result ties what every input does. Where a given `out` ties
+ * two names, each input must have the same values for both.
+ *
+ * @return As shmbuf_accumulate(), whose promises after a failure hold for the whole of `out`; or
+ *         -EINVAL, before anything is written, if the messages differ. The error names the tensor.
+ */
+SHMBUF_API int shmbuf_message_accumulate(struct shmbuf_message *out,
+					 const struct shmbuf_message *inputs, size_t count,
+					 const struct shmbuf_accumulate_options *options);
 
 /** float32, float64, int64 or uint64: what holds a sum of `dtype`. SHMBUF_NO_DTYPE if none does. */
 SHMBUF_API enum shmbuf_dtype shmbuf_accumulator_dtype(enum shmbuf_dtype dtype);

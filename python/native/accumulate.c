@@ -1,43 +1,107 @@
 /* shmbuf.accumulate(). */
 #include "python/native/native.h"
 
+#include "shmbuf/tensor/tensor.h"
+
 #include <shmbuf/accumulate.h>
+
+#include <stdio.h>
 
 #define INLINE_INPUTS 8
 
-struct inputs {
-	struct shmbuf_tensor *tensors;
-	size_t count;
-	struct shmbuf_tensor few[INLINE_INPUTS];
-};
+/* How a tree's structure refers to bytes that have become a tensor. */
+#define BYTES_LEAF "{\"bytes_in\":"
 
-static int gather_inputs(struct py_call *call, PyObject *given, bool written, struct inputs *out)
+static PyObject *add_arrays(struct py_call *call, PyObject *arrays, PyObject *given_out,
+			    struct shmbuf_accumulate_options *options)
 {
-	PyObject *arrays = PySequence_Tuple(given);
+	struct shmbuf_tensor few[INLINE_INPUTS], out;
+	size_t count = Py_SIZE(arrays);
+	struct shmbuf_tensor *inputs =
+		count <= INLINE_INPUTS ? few : py_scratch(call, count * sizeof(*inputs));
+	int err;
 
-	if (py_hold(call, arrays))
-		return PY_RAISED;
-	out->count = Py_SIZE(arrays);
-	out->tensors = out->count <= INLINE_INPUTS
-			       ? out->few
-			       : py_scratch(call, out->count * sizeof(*out->tensors));
-	if (!out->tensors)
-		return PY_RAISED;
-	for (size_t i = 0; i < out->count; i++)
-		if ((written ? py_output : py_input)(call, PyTuple_GetItem(arrays, i),
-						     &out->tensors[i]))
+	if (!inputs || py_output(call, given_out, &out) ||
+	    py_check_out(&out, options->dtype, options->pool))
+		return py_abort(call);
+	for (size_t i = 0; i < count; i++)
+		if ((options->write_back ? py_output : py_input)(call, PyTuple_GetItem(arrays, i),
+								 &inputs[i]))
+			return py_abort(call);
+	options->stream = call->stream;
+	PY_RUN(call, err = shmbuf_accumulate(&out, inputs, count, options));
+	return py_finish(call, err, given_out, &out);
+}
+
+/* The library compares the names. Structures whose texts differ may still differ only in order. */
+static int check_structure(PyObject *trees, const struct shmbuf_message *messages, size_t index)
+{
+	static PyObject *module;
+	const char *first = messages->structure, *structure = messages[index].structure;
+	const char *bytes = structure ? strstr(structure, BYTES_LEAF) : NULL;
+
+	if (bytes) {
+		char name[256];
+
+		bytes += strlen(BYTES_LEAF);
+		snprintf(name, sizeof(name), "%.*s", (int)strcspn(bytes, "}"), bytes);
+		return py_fail(PyExc_TypeError, "%s holds bytes, which cannot be added", name);
+	}
+	if ((message_is_flat(messages) && message_is_flat(&messages[index])) ||
+	    (first && structure && !strcmp(first, structure)))
+		return 0;
+	return py_discard(py_call_python("shmbuf._same_trees", &module, "check", "(OOn)",
+					 PyTuple_GetItem(trees, 0), PyTuple_GetItem(trees, index),
+					 (Py_ssize_t)index));
+}
+
+static int gather_trees(struct py_call *call, PyObject *trees, bool written,
+			struct shmbuf_message *messages)
+{
+	struct py_outgoing *each = py_scratch(call, Py_SIZE(trees) * sizeof(*each));
+
+	for (Py_ssize_t i = 0; each && i < Py_SIZE(trees); i++) {
+		PyObject *tree = PyTuple_GetItem(trees, i);
+
+		if (written ? py_output_message(call, tree, &each[i])
+			    : py_input_message(call, tree, NULL, &each[i]))
 			return PY_RAISED;
-	return 0;
+		messages[i] = each[i].message;
+		if (check_structure(trees, messages, i))
+			return PY_RAISED;
+	}
+	return each ? 0 : PY_RAISED;
+}
+
+static PyObject *add_trees(struct py_call *call, PyObject *trees, PyObject *given_out,
+			   struct shmbuf_accumulate_options *options)
+{
+	struct shmbuf_message *inputs = py_scratch(call, Py_SIZE(trees) * sizeof(*inputs));
+	struct py_outgoing out = { 0 };
+	int err;
+
+	if (!inputs || (given_out && py_output_message(call, given_out, &out)))
+		return py_abort(call);
+	for (size_t i = 0; i < out.message.count; i++)
+		if (py_check_out(&out.message.entries[i].tensor, options->dtype, options->pool))
+			return py_abort(call);
+	if (gather_trees(call, trees, options->write_back, inputs))
+		return py_abort(call);
+	options->stream = call->stream;
+	PY_RUN(call,
+	       err = shmbuf_message_accumulate(&out.message, inputs, Py_SIZE(trees), options));
+	if (given_out)
+		return py_finish(call, err, given_out, NULL);
+	return py_is_message(PyTuple_GetItem(trees, 0)) ? py_finish_message(call, err, &out.message)
+							: py_finish_tree(call, err, &out.message);
 }
 
 static PyObject *accumulate(PY_UNUSED, PY_PARAMETERS)
 {
 	PY_SIGNATURE("accumulate", 1, 3, inputs, out, op, scale, add, mean_of, write_back, dtype,
 		     device, pool, stream);
-	struct shmbuf_accumulate_options options = { 0 };
-	struct shmbuf_tensor out;
-	int op = SHMBUF_SUM, err;
-	struct inputs inputs;
+	struct shmbuf_accumulate_options options = { .keep_layout = true };
+	int op = SHMBUF_SUM;
 	struct py_call call;
 	int64_t mean_of = 0;
 
@@ -49,16 +113,26 @@ static PyObject *accumulate(PY_UNUSED, PY_PARAMETERS)
 	    py_to_dtype(arg.dtype, &options.dtype) ||
 	    py_to_pool(arg.pool, arg.device, &options.pool))
 		return NULL;
-	if (py_begin(&call, arg.stream) || py_use_pool(&call, options.pool) ||
-	    py_output(&call, arg.out, &out) || py_check_out(&out, options.dtype, options.pool) ||
-	    gather_inputs(&call, arg.inputs, options.write_back, &inputs))
-		return py_abort(&call);
+	if (PyDict_Check(arg.inputs) || py_is_message(arg.inputs))
+		return PyErr_Format(
+			PyExc_TypeError,
+			"inputs is a list of arrays or of trees; for one tree, pass [tree]");
 	options.op = op;
 	options.has_scale = arg.scale;
 	options.mean_of = mean_of;
-	options.stream = call.stream;
-	PY_RUN(&call, err = shmbuf_accumulate(&out, inputs.tensors, inputs.count, &options));
-	return py_finish(&call, err, arg.out, &out);
+	if (py_begin(&call, arg.stream) || py_use_pool(&call, options.pool))
+		return py_abort(&call);
+
+	PyObject *inputs = PySequence_Tuple(arg.inputs);
+
+	if (py_hold(&call, inputs))
+		return py_abort(&call);
+
+	int are_trees = Py_SIZE(inputs) ? py_is_tree(PyTuple_GetItem(inputs, 0)) : 0;
+
+	if (are_trees < 0)
+		return py_abort(&call);
+	return (are_trees ? add_trees : add_arrays)(&call, inputs, arg.out, &options);
 }
 
 static PyMethodDef functions[] = {
@@ -68,7 +142,8 @@ static PyMethodDef functions[] = {
 		"write_back=False, dtype=None, device=None, pool=None, stream=None)\n--\n\n"
 		"scale * (x1 + ... + xk) in one pass, over raw or encoded inputs on any devices."
 		"\n\nop='mean' divides by `mean_of`, else by k. `add` adds the result to `out`, and"
-		"\n`write_back` also stores it in every input."),
+		"\n`write_back` also stores it in every input. Trees and messages are added tensor"
+		"\nby tensor."),
 	{ NULL },
 };
 

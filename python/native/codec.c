@@ -1,6 +1,7 @@
 /* Encoding, decoding and casts. */
 #include "python/native/native.h"
 
+#include "codecs/accumulate/sum.h"
 #include "codecs/encode.h"
 #include "codecs/files/run.h"
 #include "shmbuf/tensor/tensor.h"
@@ -132,7 +133,7 @@ static int cast_against(struct shmbuf_tensor *out, const struct shmbuf_tensor *t
 			struct shmbuf_pool *pool, shmbuf_stream stream)
 {
 	if (tensor->codec != SHMBUF_CODEC_DELTA)
-		return shmbuf_cast(out, tensor, dtype, pool, stream);
+		return cast_keeping_layout(out, tensor, dtype, pool, stream);
 	if (!tensor_is_unset(out) || dtype == tensor->dtype)
 		return shmbuf_decode_delta(out, tensor, base, pool, stream);
 

@@ -2,6 +2,7 @@
 #include "shmbuf/tensor/layout.h"
 
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/util.h"
 
 #include <stdlib.h>
 
@@ -62,6 +63,25 @@ void axes_by_stride(const struct shmbuf_tensor *tensor, int order[SHMBUF_MAX_RAN
 		for (; at && llabs(strides[order[at - 1]]) > llabs(strides[axis]); at--)
 			order[at] = order[at - 1];
 		order[at] = axis;
+	}
+}
+
+void order_like(struct shmbuf_tensor *tensor, const struct shmbuf_tensor *like)
+{
+	int order[SHMBUF_MAX_RANK];
+	int64_t stride = 1;
+	bool in_c_order = shmbuf_tensor_is_contiguous(like);
+
+	/* A broadcast axis says nothing about where it belongs. */
+	for (int axis = 0; axis < like->rank; axis++)
+		in_c_order |= !like->strides[axis] && like->shape[axis] > 1;
+	if (!in_c_order)
+		axes_by_stride(like, order);
+	for (int i = 0; i < tensor->rank; i++) {
+		int axis = in_c_order ? tensor->rank - 1 - i : order[i];
+
+		tensor->strides[axis] = stride;
+		stride *= MAX(tensor->shape[axis], 1);
 	}
 }
 

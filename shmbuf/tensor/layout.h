@@ -22,4 +22,7 @@ int tensor_check_distinct(const struct shmbuf_tensor *tensor);
 /* Its axes from the smallest stride to the largest; of equal ones, the later first. */
 void axes_by_stride(const struct shmbuf_tensor *tensor, int order[SHMBUF_MAX_RANK]);
 
+/* Strides without gaps for a tensor, its axes in the order of those of `like`, of the same rank. */
+void order_like(struct shmbuf_tensor *tensor, const struct shmbuf_tensor *like);
+
 #endif

@@ -3,7 +3,7 @@ codec_fixtures = declare_dependency(
     dependencies: test_support))
 
 foreach name : ['casts', 'scaled', 'sparse', 'nd4j', 'encoder', 'payloads', 'accumulate',
-    'alignment']
+    'alignment', 'layouts', 'message_sums']
   c_tests += {
     'name': 'codecs_' + name,
     'sources': files('test_@0@.c'.format(name)),

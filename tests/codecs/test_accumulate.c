@@ -136,6 +136,28 @@ TEST(inputs_of_one_kind_are_added_in_order)
 }
 
 /* From 1 to 19 of them, which fill a GPU's batches of inputs, or leave the last one short. */
+TEST(floats_of_the_dtype_of_the_output_match_the_reference)
+{
+	for (int round = 0; round < 64; round++) {
+		enum shmbuf_dtype dtype = lossy_dtypes[round % 4];
+		int64_t count = 1 + (int64_t)random_below(round < 32 ? 100 : 1500);
+		struct inputs inputs = { 0 };
+
+		for (uint64_t k = 1 + random_below(round < 56 ? 4 : 18); k; k--)
+			add_input(&inputs,
+				  k == 2 ? random_bits(dtype, count)
+					 : normal_values(dtype, count, 1),
+				  "raw");
+		trying("round %d", round);
+		check_sum(&inputs, dtype,
+			  (struct shmbuf_accumulate_options){ .op = round >> 2 & 1,
+							      .add = round & 8,
+							      .has_scale = round & 16,
+							      .scale = -0.3 });
+		release_tensors();
+	}
+}
+
 TEST(payloads_of_one_codec_are_added_in_order)
 {
 	static const char *const specs[] = { "fp8e4m3",	    "fp8e5m2",	"int8", "uint8",
@@ -474,7 +496,7 @@ TEST(bad_sums_are_refused)
 	check_refused(payload, (options){ .write_back = true }, "encoded");
 	check_refused(fine, (options){ .op = 2 }, "unknown reduction");
 	check_refused(fine, (options){ .dtype = SHMBUF_DTYPE_END }, "into unknown");
-	assert_fails(shmbuf_accumulate(unset_tensor(), fine, 1, &(options){ .reserved[3] = 1 }),
+	assert_fails(shmbuf_accumulate(unset_tensor(), fine, 1, &(options){ .reserved[2] = 1 }),
 		     ENOTSUP, "reserved");
 	assert_fails(shmbuf_accumulate(unset_tensor(), fine, 0, NULL), EINVAL, "no inputs");
 	assert_fails(shmbuf_accumulate(zeros(SHMBUF_FLOAT32, 7), fine, 1, NULL), EINVAL,
@@ -487,6 +509,7 @@ int main(void)
 		EVERYWHERE(any_mix_of_codecs_dtypes_and_options_matches_the_reference),
 		EVERYWHERE(each_codec_is_added_as_it_decodes),
 		ON_BOTH_DEVICES(inputs_of_one_kind_are_added_in_order),
+		ON_EACH_ISA(floats_of_the_dtype_of_the_output_match_the_reference),
 		ON_BOTH_DEVICES(payloads_of_one_codec_are_added_in_order),
 		ON_BOTH_DEVICES(every_float8_code_is_added),
 		ON_BOTH_DEVICES(unpacked_inputs_are_added_across_tiles),

@@ -81,6 +81,44 @@ TEST(every_pair_of_dtypes_rounds_once_and_saturates)
 	}
 }
 
+/* The quickest loops take only values below some power of two, so the values here grow slowly. */
+static struct shmbuf_tensor *growing_values(enum shmbuf_dtype dtype)
+{
+	static const int exponents[] = { 0, 7, 8, 15, 16, 23, 24, 25, 30, 31, 32, 50, 51, 52, 63 };
+	struct shmbuf_tensor *values = zeros(dtype, ARRAY_SIZE(exponents) * 384);
+
+	for (int64_t i = 0; i < values->shape[0]; i++) {
+		long double limit = ldexpl(1, exponents[i / 384]);
+		long double tie = limit * (1 - ldexpl(1, -9 - 3 * (int)random_below(2)));
+		long double value = (random_below(2) ? limit - 1 : tie) - 0.5L * random_below(3) +
+				    random_below(2) / 4.0L;
+
+		set_value(values, i, i % 384 < 192 || random_below(2) ? value : -value);
+	}
+	return values;
+}
+
+TEST(every_pair_of_dtypes_casts_values_of_each_size_and_in_place)
+{
+	EACH_REAL_DTYPE(from) {
+		struct shmbuf_tensor *values = growing_values(from);
+
+		EACH_REAL_DTYPE(to) {
+			check_cast(values, to);
+			if (shmbuf_dtype_size(to) != shmbuf_dtype_size(from))
+				continue;
+
+			struct shmbuf_tensor *part = part_of(values, 1, 1111),
+					     *input = placed(part), out = *input;
+
+			out.dtype = to;
+			assert_ok(shmbuf_decode(&out, input, NULL, NULL));
+			assert_same(&out, reference_cast(part, to));
+		}
+		release_tensors();
+	}
+}
+
 TEST(every_code_of_the_narrow_dtypes_widens_exactly)
 {
 	EACH_REAL_DTYPE(from) {
@@ -200,6 +238,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(the_reference_matches_codes_worked_out_by_hand),
 		EVERYWHERE(every_pair_of_dtypes_rounds_once_and_saturates),
+		ON_EACH_ISA(every_pair_of_dtypes_casts_values_of_each_size_and_in_place),
 		EVERYWHERE(every_code_of_the_narrow_dtypes_widens_exactly),
 		EVERYWHERE(values_at_and_beside_each_tie_go_the_right_way),
 		EVERYWHERE(every_short_length_stays_in_bounds),
