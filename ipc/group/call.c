@@ -144,7 +144,7 @@ static int report_decline(const struct shmbuf_group *group)
 }
 
 /*
- * Lets the peers' tensors come from their caches while the headers are compared. Unless this is
+ * Lets the peers' tensors, or their tables and first parts, come from their caches while the headers are compared. Unless this is
  * inlined, GCC drops the call as one that has no effect.
  */
 static inline __attribute__((always_inline)) void prefetch_inline_buffers(const struct call *call)
@@ -178,7 +178,8 @@ static int exchange_headers(struct call *call)
 
 	if (err)
 		return err;
-	if (call->target && call_is_inline(call))
+	if ((call->target || collectives[call->signature.collective].has_parts) &&
+	    call_is_inline(call))
 		prefetch_inline_buffers(call);
 	call->flags_of_any = call->flags_of_all = call->flags;
 	FOR_EACH_PEER(rank, group) {

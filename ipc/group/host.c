@@ -11,21 +11,22 @@
  *     gather   it copies the peers' sums from their slots into its tensor
  *
  * One round does these for three successive pieces. If all the tensors lie in pools, the peers read
- * those and not the slots, which saves both copies. No rank writes another's tensor or slot.
+ * those and not the slots, which saves both copies. No rank writes another's tensor.
  *
  * The other collectives take two rounds for a piece: a rank stages what it sends, and its peers then
  * copy it or add it up.
  */
 #include "ipc/group/group_private.h"
 #include "shmbuf/base/threads.h"
+#include "shmbuf/tensor/block.h"
 
 #include <string.h>
 
 /* A thread's share of a part. A phase and the start of a copy cost little beside this much. */
-#define REDUCED_PART_BYTES (512 * KIB)
+#define PART_BYTES (128 * KIB)
 
-/* A broadcast's root copies one piece while the others read the one before, so pieces are short. */
-#define COPIED_PART_BYTES (64 * KIB)
+/* Where nothing is staged in the cache, or each phase costs a context switch. */
+#define LONG_PART_BYTES (512 * KIB)
 
 /* Less than this is not worth waking a thread for. */
 #define LANE_BYTES (64 * KIB)
@@ -82,6 +83,7 @@ struct pipeline {
 
 	/* Of host_exchange(). */
 	const struct span *sends, *outs;
+	bool streams;
 
 	uint64_t round;
 	_Atomic bool failed;
@@ -93,11 +95,11 @@ struct range {
 };
 
 /* A slot has to hold `slot_parts` parts. */
-static void plan(struct pipeline *line, uint64_t parts, uint64_t slot_parts,
-		 uint64_t bytes_per_thread)
+static void plan(struct pipeline *line, uint64_t parts, uint64_t slot_parts)
 {
 	const struct shmbuf_group *group = line->call->group;
-	uint64_t bytes = line->call->bytes, longest = bytes_per_thread * group->cpus_per_rank;
+	uint64_t per_thread = line->inputs || group->oversubscribed ? LONG_PART_BYTES : PART_BYTES;
+	uint64_t bytes = line->call->bytes, longest = per_thread * group->cpus_per_rank;
 
 	if (!line->sums)
 		longest = MIN(longest, SLOT_BYTES / slot_parts / SHMBUF_ALIGNMENT * SHMBUF_ALIGNMENT);
@@ -124,9 +126,21 @@ static struct range find_range(const struct pipeline *line, uint64_t age, int ra
 	return (struct range){ in_tensor, in_slot, MIN(each, line->call->bytes - in_tensor) };
 }
 
+/*
+ * What `rank` fills for that phase. Two ranks trade slots at every phase, so that each overwrites
+ * the lines that it has just read, and need not win them back from the other's cache. That saves a
+ * quarter of the time. So a round reads each place of a slot before it writes that place.
+ */
+static char *slot_of(const struct shmbuf_group *group, int rank, uint32_t phase)
+{
+	if (group->size == 2)
+		return (char *)group->members[(rank + phase) % 2].control->slots[0];
+	return (char *)group->members[rank].control->slots[phase % 2];
+}
+
 static char *in_next_slot(const struct shmbuf_group *group, struct range range)
 {
-	return group->control->slots[(group->phase + 1) % 2] + range.in_slot;
+	return slot_of(group, group->rank, group->phase + 1) + range.in_slot;
 }
 
 static char *in_tensor(const struct shmbuf_tensor *tensor, struct range range)
@@ -140,7 +154,7 @@ static const char *at_peer(const struct shmbuf_group *group, const struct shmbuf
 {
 	if (tensors)
 		return in_tensor(&tensors[rank], range);
-	return group->members[rank].control->slots[group->phase % 2] + range.in_slot;
+	return slot_of(group, rank, group->phase) + range.in_slot;
 }
 
 static void sum_own_part(struct pipeline *line, size_t lane)
@@ -224,7 +238,7 @@ int host_reduce(struct call *call)
 		 */
 		line.rotation = group->rotation++ % group->size;
 	}
-	plan(&line, group->size, group->size, REDUCED_PART_BYTES);
+	plan(&line, group->size, group->size);
 	err = run_rounds(&line, line.pieces + 1, reduce_round);
 	if (err || !line.sums)
 		return err;
@@ -265,46 +279,62 @@ static void stage_parts(const struct pipeline *line, struct range fresh)
 	}
 }
 
-static void copy_out(struct span to, const char *from)
+static void copy_out(const struct pipeline *line, struct span to, const char *from)
 {
-	if (to.bytes && to.data != from)
+	if (!to.bytes || to.data == from)
+		return;
+	if (line->streams)
+		ISA_SELECT(block_kernels)->stream(to.data, from, to.bytes);
+	else
 		memcpy(to.data, from, to.bytes);
+}
+
+static void take_parts(struct pipeline *line, struct range staged)
+{
+	const struct shmbuf_group *group = line->call->group;
+	const char *inputs[SHMBUF_MAX_GROUP_SIZE];
+	int self = group->rank;
+
+	FOR_EACH_PEER(rank, group)
+		inputs[rank] = at_peer(group, NULL, rank, staged_for(line, rank, self, staged));
+	if (!collectives[line->call->signature.collective].reduces) {
+		FOR_EACH_PEER(rank, group)
+			copy_out(line, clip(line->outs[rank], staged), inputs[rank]);
+		return;
+	}
+
+	struct span out = clip(line->outs[self], staged);
+
+	inputs[self] = clip(line->sends[self], staged).data;
+	if (call_reduce(line->call, out.data, inputs, out.bytes))
+		line->failed = true;
 }
 
 /* Each piece is staged before its place is written, so an output may start where a part does. */
 static void exchange_round(void *context, size_t lane)
 {
 	struct pipeline *line = context;
-	const struct shmbuf_group *group = line->call->group;
-	struct range fresh = find_range(line, 0, 0, lane), staged = find_range(line, 1, 0, lane);
-	const char *inputs[SHMBUF_MAX_GROUP_SIZE];
-	int self = group->rank;
+	struct range fresh = find_range(line, 0, 0, lane);
+	int self = line->call->group->rank;
 
+	take_parts(line, find_range(line, 1, 0, lane));
 	stage_parts(line, fresh);
-	FOR_EACH_PEER(rank, group)
-		inputs[rank] = at_peer(group, NULL, rank, staged_for(line, rank, self, staged));
-	if (collectives[line->call->signature.collective].reduces) {
-		struct span out = clip(line->outs[self], staged);
-
-		inputs[self] = clip(line->sends[self], staged).data;
-		if (call_reduce(line->call, out.data, inputs, out.bytes))
-			line->failed = true;
-		return;
-	}
-	copy_out(clip(line->outs[self], fresh), clip(line->sends[self], fresh).data);
-	FOR_EACH_PEER(rank, group)
-		copy_out(clip(line->outs[rank], staged), inputs[rank]);
+	if (!collectives[line->call->signature.collective].reduces)
+		copy_out(line, clip(line->outs[self], fresh), clip(line->sends[self], fresh).data);
+	if (line->streams)
+		ISA_SELECT(block_kernels)->stream_end();
 }
 
 int host_exchange(struct call *call, const struct span *parts, const struct span *outs)
 {
-	const struct collective_info *info = &collectives[call->signature.collective];
 	struct pipeline line = { call, .sends = parts, .outs = outs };
-	const struct shmbuf_group *group = call->group;
+	int size = call->group->size;
+	uint64_t written = 0;
 
-	/* Ranks that share a CPU pay a context switch for each phase, so they take fewer. */
-	plan(&line, 1, info->scatters ? MAX(group->size - 1, 1) : 1,
-	     group->oversubscribed ? REDUCED_PART_BYTES : COPIED_PART_BYTES);
+	for (int rank = 0; rank < size; rank++)
+		written += outs[rank].bytes;
+	line.streams = written >= SMALLEST_STREAMED;
+	plan(&line, 1, collectives[call->signature.collective].scatters ? MAX(size - 1, 1) : 1);
 	return run_rounds(&line, line.pieces, exchange_round);
 }
 

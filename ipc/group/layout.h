@@ -1,6 +1,6 @@
 /*
  * A rank's control block: the shared memory that it writes and its peers read. Peers write only its
- * doorbell, and in a group of two its inline buffers: see inline_buffer().
+ * doorbell, and in a group of two its buffers: see inline_buffer() and slot_of().
  *
  * Ranks move in phases, as at a barrier. A rank fills the next phase's header, and its inline
  * buffer or slot, posts the phase's number, and waits until all have posted it. There are two of

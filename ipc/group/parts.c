@@ -195,7 +195,7 @@ static char *inline_part(const struct call *call, int from, int to, uint32_t pha
 	       (scatters(call) ? peer_index(from, to) * inline_room(group) : 0);
 }
 
-static void stage(const struct call *call, const struct spans *spans)
+static void stage(struct call *call, const struct spans *spans, uint64_t from)
 {
 	const struct shmbuf_group *group = call->group;
 	uint64_t *table = (uint64_t *)inline_buffer(group, group->rank, group->phase + 1);
@@ -208,6 +208,9 @@ static void stage(const struct call *call, const struct spans *spans)
 	}
 	if (longest > inline_room(group))
 		return;
+	/* Until the tables are compared, these only say what is worth prefetching. */
+	call->bytes = table_bytes(group) + longest;
+	call->senders = group->size == 2 || !scatters(call) ? from : 0;
 	FOR_EACH_PEER(rank, group) {
 		struct span part = spans->parts[rank];
 
@@ -237,7 +240,7 @@ static int prepare(struct call *call, const struct exchange *exchange, struct sp
 	if (!err)
 		err = use_inputs(call, exchange, spans);
 	if (!err)
-		stage(call, spans);
+		stage(call, spans, exchange->from);
 	return err;
 }
 
@@ -251,6 +254,7 @@ static int compare_tables(struct call *call, const struct spans *spans)
 {
 	const struct shmbuf_group *group = call->group;
 
+	call->bytes = 0;
 	for (int from = 0; from < group->size; from++) {
 		call->bytes = MAX(call->bytes, spans->outs[from].bytes);
 		for (int to = 0; to < group->size; to++) {

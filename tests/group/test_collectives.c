@@ -146,8 +146,10 @@ static void protect_peers_memory(struct shmbuf_group *group)
 		LIST_FOREACH(import, &member->imports.segments, entry)
 			assert_ok(
 				mprotect(import->segment->data, import->identity.size, PROT_READ));
-		assert_ok(mprotect(member->control_segment->data,
-				   member->control_segment->identity.size, PROT_READ));
+		/* Two ranks trade their slots. */
+		if (group_size > 2)
+			assert_ok(mprotect(member->control_segment->data,
+					   member->control_segment->identity.size, PROT_READ));
 	}
 	check_all_reduce(group, LARGE, IN_POOL);
 	check_all_reduce(group, LARGE, PRIVATE);
