@@ -5,17 +5,16 @@
  *     shmbuf_group_all_reduce(group, &gradients, NULL, 30);
  *     shmbuf_group_close(group);
  *
- * Every rank makes the same calls in the same order, one at a time. Tensors are raw, with any
- * strides and alignment, on the host or a GPU; ranks need not agree on where. No rank ever writes
- * another's tensor. A timeout bounds each wait for a peer. The calls fail in three ways:
+ * Every rank makes the same collective calls in the same order, one at a time. Tensors are raw,
+ * with any strides and alignment, on the host or a GPU; ranks need not agree on where. No rank ever
+ * writes another's tensor. A timeout bounds each wait for a peer. The calls fail in three ways:
  *
  *   -EINVAL      The ranks disagree on the call, or one cannot make it. That one gets its own code.
  *                Nothing has changed, and the group goes on working.
- *   -ERANGE      An integer sum or product does not fit its dtype. Every rank gets this, nothing has
- *                changed, and the group goes on working.
- *   -EOWNERDEAD  A rank died, closed the group or gave up in mid-call; or, with -ETIMEDOUT, did not
- *                come in time. The output is undefined, and every later call fails alike. Close the
- *                group, and join a new one, under the same name if you like.
+ *   -ERANGE      An integer sum or product does not fit its dtype. Every rank gets this, nothing
+ * has changed, and the group goes on working. -EOWNERDEAD  A rank died, closed the group or gave up
+ * in mid-call; or, with -ETIMEDOUT, did not come in time. The output is undefined, and every later
+ * call fails alike. Close the group, and join a new one, under the same name if you like.
  *
  * A call on GPU tensors waits for its stream. In a forked child an inherited group gives -EBADF.
  */
@@ -125,7 +124,8 @@ SHMBUF_API int shmbuf_group_barrier(struct shmbuf_group *group, double timeout);
 
 /**
  * One call for all the tensors of a message, in place. The ranks agree on its structure, and
- * on their order, names, dtypes and shapes. A tensor may stand twice. A codec takes a `key`, and no `residual`.
+ * on their order, names, dtypes and shapes. A tensor may stand twice. A codec takes a `key`, and no
+ * `residual`.
  */
 SHMBUF_API int shmbuf_group_all_reduce_message(struct shmbuf_group *group,
 					       struct shmbuf_message *message,
@@ -177,8 +177,10 @@ SHMBUF_API int shmbuf_group_reduce_scatter(struct shmbuf_group *group, struct sh
 
 /**
  * Leave a copy in this process's default pool for the rank `to`, which may be this one. It does not
- * wait for the receive, and the copy arrives even if this process then exits.
- * @return 0, -ENOMEM, or -EOWNERDEAD if that rank has left.
+ * wait for the receive unless the pool is at its budget, and the copy arrives even if this process
+ * then exits.
+ * @return 0; -ENOMEM or -ETIMEDOUT, after which the group goes on; or -EOWNERDEAD if that rank has
+ * left.
  */
 SHMBUF_API int shmbuf_group_send(struct shmbuf_group *group, const struct shmbuf_tensor *tensor,
 				 int to, int64_t tag, shmbuf_stream stream, double timeout);

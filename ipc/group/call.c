@@ -144,8 +144,8 @@ static int report_decline(const struct shmbuf_group *group)
 }
 
 /*
- * Lets the peers' tensors, or their tables and first parts, come from their caches while the headers are compared. Unless this is
- * inlined, GCC drops the call as one that has no effect.
+ * Lets the peers' tensors, or their tables and first parts, come from their caches while the
+ * headers are compared. Unless this is inlined, GCC drops the call as one that has no effect.
  */
 static inline __attribute__((always_inline)) void prefetch_inline_buffers(const struct call *call)
 {

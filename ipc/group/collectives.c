@@ -315,7 +315,8 @@ static int reduce_encoded(struct call *call, const struct shmbuf_encode_options 
 static int run_route(struct call *call, const struct shmbuf_encode_options *encoding)
 {
 	bool reduces = collectives[call->signature.collective].reduces;
-	bool whole = call->flags_of_any & FLAG_ON_GPU || (call->group->size == 1 && !call->needs_host);
+	bool whole =
+		call->flags_of_any & FLAG_ON_GPU || (call->group->size == 1 && !call->needs_host);
 
 	if (call_is_inline(call))
 		return reduces ? inline_reduce(call) : inline_copy(call);

@@ -44,8 +44,8 @@ struct member {
 
 	/* Sends and receives. */
 	TAILQ_HEAD(, sent_block) sent_blocks; /* that it has not been seen to take, oldest first */
-	uint64_t reclaimed, arrived;	       /* counts of envelopes to it, and from it */
-	unsigned readers;		       /* threads that are copying from its segments */
+	uint64_t reclaimed, arrived;	      /* counts of envelopes to it, and from it */
+	unsigned readers;		      /* threads that are copying from its segments */
 };
 
 /* Who may post phases, and unmap the peers' segments. Joining counts as a call. */
@@ -80,6 +80,7 @@ struct shmbuf_group {
 	_Atomic unsigned unfinished;  /* collective work, queued or running */
 	void *_Atomic runner;	      /* the thread pointer of the one that runs it, or NULL */
 	_Atomic uint32_t has_thread;  /* a futex */
+	_Atomic bool work_is_in_call;
 	_Atomic bool thread_stops;
 	_Atomic bool thread_serves; /* it sleeps on the doorbell, and not on `started` */
 	struct eventcount started, finished;
@@ -167,8 +168,8 @@ struct call {
 extern const struct collective_info {
 	const char *name;
 	bool reduces, has_root;
-	bool stacks;   /* the result has a row for each rank */
-	bool scatters; /* a sender has a part for each rank */
+	bool stacks;	/* the result has a row for each rank */
+	bool scatters;	/* a sender has a part for each rank */
 	bool has_parts; /* its inline buffer starts with their sizes: see parts.c */
 } collectives[COLLECTIVE_END];
 
@@ -302,6 +303,7 @@ int group_enter(struct shmbuf_group *group);
 static inline void group_leave(struct shmbuf_group *group)
 {
 	group->call = NULL;
+	atomic_store_explicit(&group->work_is_in_call, false, memory_order_relaxed);
 	atomic_store_explicit(&group->user, USER_NONE, memory_order_release);
 }
 

@@ -13,8 +13,8 @@
  * One round does these for three successive pieces. If all the tensors lie in pools, the peers read
  * those and not the slots, which saves both copies. No rank writes another's tensor.
  *
- * The other collectives take two rounds for a piece: a rank stages what it sends, and its peers then
- * copy it or add it up.
+ * The other collectives take two rounds for a piece: a rank stages what it sends, and its peers
+ * then copy it or add it up.
  */
 #include "ipc/group/group_private.h"
 #include "shmbuf/base/threads.h"
@@ -102,7 +102,8 @@ static void plan(struct pipeline *line, uint64_t parts, uint64_t slot_parts)
 	uint64_t bytes = line->call->bytes, longest = per_thread * group->cpus_per_rank;
 
 	if (!line->sums)
-		longest = MIN(longest, SLOT_BYTES / slot_parts / SHMBUF_ALIGNMENT * SHMBUF_ALIGNMENT);
+		longest =
+			MIN(longest, SLOT_BYTES / slot_parts / SHMBUF_ALIGNMENT * SHMBUF_ALIGNMENT);
 	line->parts = parts;
 	line->pieces = div_round_up(bytes, longest * parts);
 	line->part_bytes = round_up(div_round_up(bytes, line->pieces * parts), SHMBUF_ALIGNMENT);

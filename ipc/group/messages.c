@@ -89,7 +89,7 @@ static int plan_item(struct packing *packing, struct item *item)
 	if (err)
 		return err;
 	item->is_packed =
-		!has_codec && (call->may_overflow || shmbuf_tensor_nbytes(tensor) < UNPACKED_BYTES);
+		call->may_overflow || (!has_codec && shmbuf_tensor_nbytes(tensor) < UNPACKED_BYTES);
 	if (item->is_packed) {
 		struct bucket *bucket = &packing->buckets[tensor->dtype];
 

@@ -69,7 +69,8 @@ static int allocate_out(struct call *call, const struct exchange *exchange, int 
 	int rank = exchange->has_one_out ? call->group->rank : index;
 
 	if (!exchange->to)
-		return fail(EINVAL, "a rank that is not the root needs an output of the right size");
+		return fail(EINVAL,
+			    "a rank that is not the root needs an output of the right size");
 
 	const struct shmbuf_tensor *like = &exchange->inputs[scatters(call) ? rank : 0];
 
@@ -145,7 +146,8 @@ static bool is_overwritten(const struct call *call, const struct spans *spans, s
 	for (int rank = 0; rank < call->group->size; rank++) {
 		uintptr_t out = (uintptr_t)spans->outs[rank].data, start = (uintptr_t)part.data;
 
-		if (out != start && out < start + part.bytes && start < out + spans->outs[rank].bytes)
+		if (out != start && out < start + part.bytes &&
+		    start < out + spans->outs[rank].bytes)
 			return true;
 	}
 	return false;

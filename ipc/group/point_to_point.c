@@ -3,8 +3,8 @@
  * block until the receiver marks it as taken. So it never waits for the receiver, and what it sent
  * outlives it.
  *
- * The envelopes for one receiver form a list from the newest back. The receiver follows it as far as
- * the last that it has seen, and so reads only blocks that it has not yet given back.
+ * The envelopes for one receiver form a list from the newest back. The receiver follows it as far
+ * as the last that it has seen, and so reads only blocks that it has not yet given back.
  */
 #include "ipc/group/group_private.h"
 #include "shmbuf/tensor/tensor.h"
@@ -27,6 +27,14 @@ static int check_rank(const struct shmbuf_group *group, int rank)
 		return 0;
 	return fail(EINVAL, "the group '%s' has ranks 0 to %d, and no rank %d", group->name,
 		    group->size - 1, rank);
+}
+
+/* For a timeout, which here does not end the group. */
+static void name_as_late(const struct shmbuf_group *group, int rank)
+{
+	pid_t pid = rank == SHMBUF_ANY_RANK ? 0 : group->members[rank].identity.pid;
+
+	set_last_lost_rank((struct shmbuf_lost_rank){ rank, pid });
 }
 
 /* ---- Sending ---- */
@@ -97,7 +105,7 @@ static int announce(struct shmbuf_group *group, int to, const struct segment *se
 			return err;
 		err = deadline_back_off(&deadline, &start_ns);
 		if (err == -ETIMEDOUT) {
-			set_last_lost_rank((struct shmbuf_lost_rank){ to, member->identity.pid });
+			name_as_late(group, to);
 			return fail(ETIMEDOUT, "timed out after %g s, passing memory to %s: %s",
 				    timeout, format_rank(group, to).text,
 				    refusal == -ETOOMANYREFS ? FDS_IN_FLIGHT_CAUSE
@@ -108,15 +116,56 @@ static int announce(struct shmbuf_group *group, int to, const struct segment *se
 	}
 }
 
-static void post(struct shmbuf_group *group, int to, struct sent_block *block)
+struct send_wait {
+	struct pool_wait pool;
+	struct shmbuf_group *group;
+	int to;
+};
+
+static int check_receiver(struct pool_wait *pool_wait)
 {
-	const struct shmbuf_buffer *buffer = block->buffer;
+	const struct send_wait *wait = container_of(pool_wait, struct send_wait, pool);
+	int err = group_check_open(wait->group);
+
+	if (err)
+		return err;
+	group_stamp_wait(wait->group);
+	return group_check_member(wait->group, wait->to);
+}
+
+/* At the pool's budget, it waits for the receivers to give blocks back. */
+static int allocate_block(struct shmbuf_group *group, int to, uint64_t bytes, double timeout,
+			  struct shmbuf_buffer **out)
+{
+	struct send_wait wait = { { { timeout }, check_receiver }, group, to };
+
+	group_lock(group);
+	reclaim_from(group, &group->members[to]);
+	group_unlock(group);
+	pool_wait_begin(&wait.pool);
+
+	int err = shmbuf_pool_alloc(NULL, sizeof(struct envelope) + bytes, out);
+
+	pool_wait_end(&wait.pool);
+	if (err == -ETIMEDOUT)
+		name_as_late(group, to);
+	return err;
+}
+
+/* Lend the block, whose envelope lacks only its place in the list. */
+static int post(struct shmbuf_group *group, int to, struct shmbuf_buffer *buffer)
+{
 	struct envelope *envelope = (struct envelope *)buffer->data;
 	struct outbox *outbox = &group->control->outboxes[to];
 	struct member *member = &group->members[to];
 	uint64_t offset = buffer->data - buffer->segment->data;
 	uint64_t place = (uint64_t)buffer->segment->serial << 32 | offset / SHMBUF_ALIGNMENT;
+	struct sent_block *block = malloc(sizeof(*block));
 
+	if (!block)
+		return fail_alloc();
+	block->buffer = buffer;
+	block_begin_loan(buffer);
 	group_lock(group);
 	envelope->number = outbox->sent + 1;
 	envelope->previous = outbox->newest;
@@ -128,11 +177,13 @@ static void post(struct shmbuf_group *group, int to, struct sent_block *block)
 	group_schedule_reclaim(group);
 	group_unlock(group);
 	eventcount_signal((struct eventcount *)&member->control->doorbell);
+	return 0;
 }
 
 int shmbuf_group_send(struct shmbuf_group *group, const struct shmbuf_tensor *tensor, int to,
 		      int64_t tag, shmbuf_stream stream, double timeout)
 {
+	struct shmbuf_buffer *buffer;
 	int err = group_check_open(group);
 
 	if (!err)
@@ -143,29 +194,19 @@ int shmbuf_group_send(struct shmbuf_group *group, const struct shmbuf_tensor *te
 		err = group_check_member(group, to);
 	if (err)
 		return err;
-	group_lock(group);
-	reclaim_from(group, &group->members[to]);
-	group_unlock(group);
 
 	uint64_t bytes = shmbuf_tensor_nbytes(tensor);
-	struct sent_block *block = malloc(sizeof(*block));
-	struct shmbuf_buffer *buffer = NULL;
 
-	err = block ? shmbuf_pool_alloc(NULL, sizeof(struct envelope) + bytes, &buffer)
-		    : fail_alloc();
-	if (!err)
-		err = copy_to_host(buffer->data + sizeof(struct envelope), tensor, stream);
+	err = allocate_block(group, to, bytes, timeout, &buffer);
+	if (err)
+		return err;
+	*(struct envelope *)buffer->data =
+		(struct envelope){ .tag = tag, .bytes = bytes, .dtype = tensor->dtype };
+	err = copy_to_host(buffer->data + sizeof(struct envelope), tensor, stream);
 	if (!err && to != group->rank)
 		err = announce(group, to, buffer->segment, timeout);
-	if (err) {
-		free(block);
-	} else {
-		*(struct envelope *)buffer->data =
-			(struct envelope){ .tag = tag, .bytes = bytes, .dtype = tensor->dtype };
-		block->buffer = buffer;
-		block_begin_loan(buffer);
-		post(group, to, block);
-	}
+	if (!err)
+		err = post(group, to, buffer);
 	shmbuf_buffer_unref(buffer);
 	return err;
 }
@@ -180,29 +221,25 @@ bool member_has_tensors(const struct member *member)
 	       group->control->taken[member - group->members];
 }
 
-/* The envelope at `place`, which `bytes` of elements follow. Needs the lock. */
-static int find_envelope(struct shmbuf_group *group, int from, uint64_t place, uint64_t bytes,
-			 struct envelope **out)
+/* The envelope at `place`, which `bytes` of elements follow, or NULL with `*err`. Needs the lock.
+ */
+static struct envelope *find_envelope(struct shmbuf_group *group, int from, uint64_t place,
+				      uint64_t bytes, int *err)
 {
 	uint64_t offset = (place & UINT32_MAX) * SHMBUF_ALIGNMENT;
 	struct imported_segment *import;
 
-	if (from == group->rank) {
-		*out = (struct envelope *)(uintptr_t)place;
-		return 0;
-	}
-
-	int err = group_find_import(group, from, place >> 32, &import);
-
-	if (err)
-		return err;
+	if (from == group->rank)
+		return (struct envelope *)(uintptr_t)place;
+	*err = group_find_import(group, from, place >> 32, &import);
+	if (*err)
+		return NULL;
 	if (import->identity.on_gpu ||
 	    !imported_segment_holds(import, offset + sizeof(struct envelope), bytes))
-		return group_reject(group, from, "it sent a tensor that is not where it may be");
-	err = import->segment ? 0 : imported_segment_map(import);
-	if (!err)
-		*out = (struct envelope *)(import->segment->data + offset);
-	return err;
+		*err = group_reject(group, from, "it sent a tensor that is not where it may be");
+	else if (!import->segment)
+		*err = imported_segment_map(import);
+	return *err ? NULL : (struct envelope *)(import->segment->data + offset);
 }
 
 static void free_arrivals(struct arrival_list *list)
@@ -214,42 +251,55 @@ static void free_arrivals(struct arrival_list *list)
 	TAILQ_INIT(list);
 }
 
-/* Add what `from` has sent since the last time to the arrivals. A failure loses nothing. */
-static int collect_from(struct shmbuf_group *group, int from)
+/* Put the envelopes that `from` has sent since the last time in `found`, oldest first. */
+static int follow_list(struct shmbuf_group *group, int from, struct arrival_list *found)
 {
 	struct member *member = &group->members[from];
-	const struct outbox *outbox = &member->control->outboxes[group->rank];
-	struct arrival_list found = TAILQ_HEAD_INITIALIZER(found);
-	uint64_t newest = 0, count = 0;
+	uint64_t place = member->control->outboxes[group->rank].newest, newest = 0;
 
-	if (outbox->sent <= member->arrived)
-		return 0;
-	for (uint64_t place = outbox->newest; !count || newest - count > member->arrived; count++) {
-		struct arrived_tensor *arrival = malloc(sizeof(*arrival));
-		struct envelope *shared = NULL;
-		int err = arrival ? find_envelope(group, from, place, 0, &shared) : fail_alloc();
+	for (uint64_t count = 0; !count || newest - count > member->arrived; count++) {
+		int err = 0;
+		const volatile struct envelope *envelope =
+			find_envelope(group, from, place, 0, &err);
 
-		if (!err) {
-			const volatile struct envelope *envelope = shared;
-
-			*arrival = (struct arrived_tensor){ from, envelope->tag, envelope->bytes,
-							    envelope->dtype, place };
-			newest = count ? newest : envelope->number;
-			place = envelope->previous;
-			if (envelope->number != newest - count || newest <= member->arrived ||
-			    !shmbuf_dtype_size(arrival->dtype))
-				err = group_reject(group, from, "its envelopes make no sense");
-		}
-		if (err) {
-			free(arrival);
-			free_arrivals(&found);
+		if (!envelope)
 			return err;
-		}
-		TAILQ_INSERT_HEAD(&found, arrival, entry);
+
+		struct arrived_tensor *arrival = malloc(sizeof(*arrival));
+
+		if (!arrival)
+			return fail_alloc();
+		*arrival = (struct arrived_tensor){ from, envelope->tag, envelope->bytes,
+						    envelope->dtype, place };
+		TAILQ_INSERT_HEAD(found, arrival, entry);
+		newest = count ? newest : envelope->number;
+		place = envelope->previous;
+		if (envelope->number != newest - count || newest <= member->arrived ||
+		    !shmbuf_dtype_size(arrival->dtype))
+			return group_reject(group, from, "its envelopes make no sense");
 	}
 	member->arrived = newest;
-	TAILQ_CONCAT(&group->arrivals, &found, entry);
 	return 0;
+}
+
+static bool has_sent_more(const struct shmbuf_group *group, int from)
+{
+	const struct member *member = &group->members[from];
+
+	return member->control->outboxes[group->rank].sent > member->arrived;
+}
+
+/* Add those to the arrivals. A failure loses nothing. */
+static int collect_from(struct shmbuf_group *group, int from)
+{
+	struct arrival_list found = TAILQ_HEAD_INITIALIZER(found);
+	int err = has_sent_more(group, from) ? follow_list(group, from, &found) : 0;
+
+	if (err)
+		free_arrivals(&found);
+	else
+		TAILQ_CONCAT(&group->arrivals, &found, entry);
+	return err;
 }
 
 static bool has_left(const struct member *member)
@@ -281,8 +331,7 @@ static int time_out(const struct shmbuf_group *group, const struct shmbuf_work *
 {
 	bool any = receive->from == SHMBUF_ANY_RANK;
 
-	set_last_lost_rank((struct shmbuf_lost_rank){
-		receive->from, any ? 0 : group->members[receive->from].identity.pid });
+	name_as_late(group, receive->from);
 	return fail(ETIMEDOUT,
 		    "rank %d of the group '%s' timed out after %g s, waiting for a tensor with the "
 		    "tag %" PRId64 " from %s",
@@ -309,11 +358,10 @@ static int take(struct shmbuf_group *group, struct shmbuf_work *receive,
 		struct arrived_tensor *arrival)
 {
 	int from = arrival->from, err = check_fit(group, arrival, receive->out);
-	struct envelope *envelope = NULL;
+	struct envelope *envelope =
+		err ? NULL : find_envelope(group, from, arrival->place, arrival->bytes, &err);
 
-	if (!err)
-		err = find_envelope(group, from, arrival->place, arrival->bytes, &envelope);
-	if (err)
+	if (!envelope)
 		return err;
 	TAILQ_REMOVE(&group->arrivals, arrival, entry);
 	group->members[from].readers++;
@@ -359,8 +407,7 @@ static bool serve_one(struct shmbuf_group *group)
 		int lost = err || arrival ? -1 : find_lost(group, receive->from);
 
 		for (int rank = 0; lost >= 0 && rank < group->size; rank++)
-			if (group->members[rank].control->outboxes[group->rank].sent >
-			    group->members[rank].arrived)
+			if (has_sent_more(group, rank))
 				return true;
 		if (!err && !arrival && lost < 0 && deadline_slice_ns(&receive->deadline))
 			continue;

@@ -206,6 +206,8 @@ static bool product_overflows(const struct run *run)
 		int64_t count = MIN(CODEC_BLOCK, run->count - first), factors[CODEC_BLOCK];
 		__int128 products[CODEC_BLOCK];
 
+		for (int64_t i = 0; i < count; i++)
+			products[i] = 1;
 		for (int rank = 0; rank < run->size; rank++) {
 			kernels->load(SHMBUF_INT64, factors, run->dtype,
 				      run->inputs[rank] + first * element_size(run->dtype), count,
@@ -215,8 +217,7 @@ static bool product_overflows(const struct run *run)
 							  ? (__int128)(uint64_t)factors[i]
 							  : factors[i];
 
-				if (__builtin_mul_overflow(rank ? products[i] : 1, factor,
-							   &products[i]))
+				if (__builtin_mul_overflow(products[i], factor, &products[i]))
 					products[i] = beyond;
 			}
 		}
@@ -235,8 +236,9 @@ static int reduce_run(const struct run *run)
 			call->overflowed = true;
 		return combine_all(run);
 	}
-	if (run->size > GROUP_SIZE || (run->dtype != SHMBUF_FLOAT32 &&
-				       run->dtype != SHMBUF_BFLOAT16 && run->dtype != SHMBUF_FLOAT16))
+	if (run->size > GROUP_SIZE ||
+	    (run->dtype != SHMBUF_FLOAT32 && run->dtype != SHMBUF_BFLOAT16 &&
+	     run->dtype != SHMBUF_FLOAT16))
 		return sum_any(run);
 	sum_floats(run);
 	return 0;

@@ -67,12 +67,15 @@ int group_enter(struct shmbuf_group *group)
 		return err;
 	for (uint32_t user = USER_NONE;
 	     !atomic_compare_exchange_strong(&group->user, &user, USER_CALL); user = USER_NONE) {
-		if (user == USER_CALL && !is_work)
+		/* Work waits for a blocking call, but not for itself from a signal handler. */
+		if (user == USER_CALL && (!is_work || group->work_is_in_call))
 			return fail(EBUSY, "another thread is in a call of the group '%s'",
 				    group->name);
 		/* A call that leaves wakes no one. */
 		futex_wait(&group->user, user, user == USER_CALL ? NS_PER_MS : RETRY_NS);
 	}
+	if (unlikely(is_work))
+		group->work_is_in_call = true;
 	return 0;
 }
 
@@ -168,7 +171,8 @@ static uint64_t list_holders(struct lender *lender, const struct shmbuf_pool *po
 		uint64_t bytes = 0;
 
 		TAILQ_FOREACH(block, &group->members[rank].sent_blocks, entry)
-			bytes += shmbuf_buffer_pool(block->buffer) == pool ? block->buffer->size : 0;
+			bytes +=
+				shmbuf_buffer_pool(block->buffer) == pool ? block->buffer->size : 0;
 		if (bytes)
 			fprintf(text, ", %s sent to %s of the group '%s'", format_size(bytes).text,
 				format_rank(group, rank).text, group->name);

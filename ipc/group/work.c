@@ -127,9 +127,9 @@ int group_start_thread(struct shmbuf_group *group)
 	if (group->has_thread)
 		return 0;
 	group->has_thread = thread_start("shmbuf-group", run_thread, group);
-	return group->has_thread ? 0
-				 : fail(EAGAIN, "cannot start a thread for the group '%s'",
-					group->name);
+	return group->has_thread
+		       ? 0
+		       : fail(EAGAIN, "cannot start a thread for the group '%s'", group->name);
 }
 
 void group_stop_thread(struct shmbuf_group *group)
@@ -239,7 +239,7 @@ int work_await_receive(struct shmbuf_work *work, double timeout)
 	struct deadline deadline = { .timeout = timeout };
 	struct shmbuf_group *group = work->group;
 
-	for (int64_t start_ns = 0;;) {
+	for (int64_t start_ns = 0, checked_ns = 0;;) {
 		uint32_t seen = group->control->doorbell.count;
 
 		group_serve_receives(group);
@@ -256,10 +256,13 @@ int work_await_receive(struct shmbuf_work *work, double timeout)
 		/* Sleeps double, so that a short timeout of the receive's own is kept too. */
 		int64_t now = now_ns();
 
-		start_ns = start_ns ? start_ns : now - NS_PER_MS;
+		if (!start_ns)
+			start_ns = checked_ns = now - NS_PER_MS;
 		sleep_on_doorbell(group, seen, MIN(MIN(now - start_ns, LONGEST_SLEEP_NS), slice));
-		if (group->control->doorbell.count != seen)
+		/* Tensors for other receives may keep the doorbell ringing. */
+		if (group->control->doorbell.count != seen && now - checked_ns < LONGEST_SLEEP_NS)
 			continue;
+		checked_ns = now;
 		group_stamp_wait(group);
 
 		int err = check_interrupt();

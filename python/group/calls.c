@@ -98,18 +98,19 @@ static bool is_root(const struct group_call *this)
 /* Call it last, when the operands have decided the stream. */
 static int parse_reduction(struct group_call *this, const struct group_arguments *arg)
 {
-	static const int ops[] = { SHMBUF_SUM,	       SHMBUF_MEAN,	  SHMBUF_PRODUCT,
-				   SHMBUF_MINIMUM,     SHMBUF_MAXIMUM,	  SHMBUF_BITWISE_AND,
+	static const int ops[] = { SHMBUF_SUM,	      SHMBUF_MEAN,	 SHMBUF_PRODUCT,
+				   SHMBUF_MINIMUM,    SHMBUF_MAXIMUM,	 SHMBUF_BITWISE_AND,
 				   SHMBUF_BITWISE_OR, SHMBUF_BITWISE_XOR };
 	struct shmbuf_reduce_options *options = &this->options;
 	bool wrap = false;
 	int op = 0;
 
-	*options = (struct shmbuf_reduce_options){
-		.has_scale = arg->scale, .residual = arg->residual ? &this->residual : NULL
-	};
+	*options = (struct shmbuf_reduce_options){ .has_scale = arg->scale,
+						   .residual =
+							   arg->residual ? &this->residual : NULL };
 	if (py_to_choice(arg->op, "op",
-			 PY_CHOICES("sum", "mean", "prod", "min", "max", "and", "or", "xor"), &op) ||
+			 PY_CHOICES("sum", "mean", "prod", "min", "max", "and", "or", "xor"),
+			 &op) ||
 	    py_to_double(arg->scale, &options->scale) || py_to_bool(arg->wrap, &wrap) ||
 	    py_to_text(arg->codec, "codec", &options->codec) ||
 	    py_to_text(arg->key, "key", &options->key) ||
@@ -213,12 +214,13 @@ static int parse_splits(struct group_call *this, PyObject *splits, int64_t *rows
 		total += lengths[rank];
 	}
 	if (*rows >= 0 && total != *rows)
-		return py_fail(PyExc_ValueError,
-			       splits ? "the first axis has length %lld, but the %d splits add up "
-					"to %lld"
-				      : "the first axis has length %lld, which %d ranks cannot share "
-					"equally",
-			       (long long)*rows, size, (long long)total);
+		return py_fail(
+			PyExc_ValueError,
+			splits ? "the first axis has length %lld, but the %d splits add up "
+				 "to %lld"
+			       : "the first axis has length %lld, which %d ranks cannot share "
+				 "equally",
+			(long long)*rows, size, (long long)total);
 	*rows = total;
 	return 0;
 }
@@ -227,8 +229,9 @@ static int check_cuttable(const struct shmbuf_tensor *whole)
 {
 	if (whole->codec != SHMBUF_RAW)
 		return py_fail(PyExc_ValueError, "a group takes raw tensors, but this is encoded");
-	return whole->rank ? 0
-			   : py_fail(PyExc_ValueError, "an array with no axis has no parts for ranks");
+	return whole->rank
+		       ? 0
+		       : py_fail(PyExc_ValueError, "an array with no axis has no parts for ranks");
 }
 
 /* Views of `whole`, which hold no references. */
@@ -248,8 +251,9 @@ static int cut(struct group_call *this, const struct shmbuf_tensor *whole, PyObj
 		copy_tensor_fields(part, whole);
 		part->shape[0] = lengths[rank];
 		if (shmbuf_tensor_count(part))
-			part->data = (char *)whole->data + first * whole->strides[0] *
-								   (int64_t)shmbuf_dtype_size(whole->dtype);
+			part->data = (char *)whole->data +
+				     first * whole->strides[0] *
+					     (int64_t)shmbuf_dtype_size(whole->dtype);
 	}
 	return 0;
 }

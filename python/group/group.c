@@ -81,7 +81,8 @@ PyObject *group_call_finish(struct group_call *this, int result)
 {
 	PyObject *value = NULL;
 
-	if (result < 0)
+	/* A receive may succeed after its wait was interrupted. */
+	if (result < 0 || PyErr_Occurred())
 		raise_group_error(result);
 	else if (this->receives)
 		value = PyLong_FromLong(result);
@@ -176,9 +177,11 @@ static PyObject *call_method(struct method *method, PyObject *object, PY_PARAMET
 	if (err && method->is_collective)
 		decline(this, err);
 	if (!err && lasting) {
-		/* A send never waits, and a thread's own stream means nothing to another. */
-		value = group_call_start(this, method->parse == parse_send ||
-						       this->call.stream == SHMBUF_STREAM_PER_THREAD);
+		/* A thread's own stream means nothing to another, but the default one follows it.
+		 */
+		if (this->call.stream == SHMBUF_STREAM_PER_THREAD)
+			this->call.stream = this->options.stream = NULL;
+		value = group_call_start(this, method->parse == parse_send);
 	} else {
 		if (!err)
 			PY_UNLOCKED(err = this->run(self->group, this));
@@ -304,18 +307,20 @@ static PyMethodDef methods[] = {
 		"all_reduce($self, /, tensor, op='sum', *, " REDUCTION_TEXT COMMON_TEXT
 		"Replace `tensor`, or each array of a tree, by the reduction of every rank's, and\n"
 		"return it. `op` is 'sum', 'mean', 'prod', 'min', 'max', 'and', 'or' or 'xor'.\n"
-		"Without `wrap`, an integer result that does not fit raises OverflowError on every\n"
+		"Without `wrap`, an integer result that does not fit raises OverflowError on "
+		"every\n"
 		"rank, and changes nothing.\n\n"
 		"With a lossy `codec`, what is not sent is added to the next tensor of the same "
 		"`key`,\nor kept in `residual`. With neither it is dropped, and sparse codecs are "
 		"refused."),
 	PY_METHOD("reduce", call_reduce,
-		  "reduce($self, /, tensor, op='sum', *, root=0, out=None, " REDUCTION_TEXT
-			  COMMON_TEXT
+		  "reduce($self, /, tensor, op='sum', *, root=0, "
+		  "out=None, " REDUCTION_TEXT COMMON_TEXT
 		  "all_reduce() for `root` alone, into `out` or in place. The others get None."),
-	PY_METHOD("broadcast", call_broadcast,
-		  "broadcast($self, /, tensor, root=0, *, " COMMON_TEXT
-		  "Overwrite `tensor`, or each array of a tree, with that of `root`, and return it."),
+	PY_METHOD(
+		"broadcast", call_broadcast,
+		"broadcast($self, /, tensor, root=0, *, " COMMON_TEXT
+		"Overwrite `tensor`, or each array of a tree, with that of `root`, and return it."),
 	PY_METHOD("all_gather", call_all_gather,
 		  "all_gather($self, /, tensor, out=None, *, " COMMON_TEXT
 		  "Every rank's tensor, stacked along a new first axis. `out` may also have them\n"
@@ -323,20 +328,22 @@ static PyMethodDef methods[] = {
 	PY_METHOD("gather", call_gather,
 		  "gather($self, /, tensor, root=0, out=None, *, " COMMON_TEXT
 		  "all_gather() for `root` alone. The others get None."),
-	PY_METHOD("scatter", call_scatter,
-		  "scatter($self, /, parts, root=0, out=None, *, splits=None, " COMMON_TEXT
-		  "Fill `out` with this rank's part of the root's `parts`: a list of arrays, or one\n"
-		  "that is cut along its first axis, equally or by `splits`."),
+	PY_METHOD(
+		"scatter", call_scatter,
+		"scatter($self, /, parts, root=0, out=None, *, splits=None, " COMMON_TEXT
+		"Fill `out` with this rank's part of the root's `parts`: a list of arrays, or one\n"
+		"that is cut along its first axis, equally or by `splits`."),
 	PY_METHOD("reduce_scatter", call_reduce_scatter,
 		  "reduce_scatter($self, /, parts, op='sum', out=None, *, scale=None, wrap=False, "
 		  "splits=None, " COMMON_TEXT
 		  "The reduction of this rank's part of every rank's `parts`, which are as in\n"
 		  "scatter()."),
-	PY_METHOD("all_to_all", call_all_to_all,
-		  "all_to_all($self, /, parts, out=None, *, splits=None, out_splits=None, "
-		  COMMON_TEXT
-		  "Send each rank its part of `parts`, and fill the parts of `out` with what comes\n"
-		  "from each. Both are as in scatter(). By default, `out` is new and like `parts`."),
+	PY_METHOD(
+		"all_to_all", call_all_to_all,
+		"all_to_all($self, /, parts, out=None, *, splits=None, "
+		"out_splits=None, " COMMON_TEXT
+		"Send each rank its part of `parts`, and fill the parts of `out` with what comes\n"
+		"from each. Both are as in scatter(). By default, `out` is new and like `parts`."),
 	PY_METHOD("barrier", call_barrier,
 		  "barrier($self, /, timeout=None, *, async_op=False)\n--\n\n"
 		  "Wait until every rank has come here."),

@@ -20,8 +20,10 @@ struct py_group {
 
 /* The parameters of all the methods. An argument that a method lacks, or that is None, is NULL. */
 #define GROUP_PARAMETERS(X)                                                                        \
-	X(tensor) X(parts) X(out) X(op) X(scale) X(wrap) X(codec) X(key) X(residual) X(root)       \
-	X(dst) X(src) X(tag) X(splits) X(out_splits) X(stream) X(timeout) X(async_op)
+	X(tensor)                                                                                  \
+	X(parts)                                                                                   \
+	X(out) X(op) X(scale) X(wrap) X(codec) X(key) X(residual) X(root) X(dst) X(src) X(tag)     \
+		X(splits) X(out_splits) X(stream) X(timeout) X(async_op)
 
 #define DECLARE_ARGUMENT(name) PyObject *name;
 struct group_arguments {
@@ -73,7 +75,7 @@ void group_end_use(struct py_group *self);
 
 int py_init_work(PyObject *module);
 
-/* Takes over a parsed call from PyMem_Malloc(), and returns its Work. */
+/* Takes over a parsed call from PyMem_Malloc(), and returns its Work. A send is made `at_once`. */
 PyObject *group_call_start(struct group_call *this, bool at_once);
 
 /* Release the tensors of the abandoned calls that are done. */

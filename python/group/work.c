@@ -83,8 +83,8 @@ static void discard(struct group_call *call)
 
 	int result = shmbuf_work_wait(call->work, 0);
 
-	if (py_discard(group_call_finish(call, result)) && result != -EBADF && result != -EOWNERDEAD &&
-	    result != -ETIMEDOUT && result != -EINTR)
+	if (py_discard(group_call_finish(call, result)) && result != -EBADF &&
+	    result != -EOWNERDEAD && result != -ETIMEDOUT && result != -EINTR)
 		PyErr_WriteUnraisable((PyObject *)work_type);
 	PyErr_Restore(type, error, traceback);
 	shmbuf_work_release(call->work);
@@ -187,12 +187,14 @@ static PyObject *is_done(PyObject *object, PY_UNUSED)
 }
 
 static PyMethodDef methods[] = {
-	PY_METHOD("wait", wait_for_work,
-		  "wait($self, /, timeout=None)\n--\n\n"
-		  "Return what the blocking call would, or raise its error. After this method's own\n"
-		  "timeout, the call is still running."),
+	PY_METHOD(
+		"wait", wait_for_work,
+		"wait($self, /, timeout=None)\n--\n\n"
+		"Return what the blocking call would, or raise its error. After this method's own\n"
+		"timeout, the call is still running."),
 	{ "done", is_done, METH_NOARGS,
 	  "done($self, /)\n--\n\nWhether the call has succeeded or failed." },
+	{ "__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS },
 	{ NULL },
 };
 
@@ -202,7 +204,8 @@ static PyMemberDef members[] = {
 };
 
 static PyType_Slot slots[] = {
-	{ Py_tp_doc, "A call of a Group with async_op=True. Leave its arrays alone until it is done." },
+	{ Py_tp_doc,
+	  "A call of a Group with async_op=True. Leave its arrays alone until it is done." },
 	{ Py_tp_dealloc, free_work },
 	{ Py_tp_methods, methods },
 	{ Py_tp_members, members },

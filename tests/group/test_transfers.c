@@ -48,7 +48,8 @@ static void exchange_within_one_array(struct shmbuf_group *group)
 	for (int turn = 0; turn < 6; turn++) {
 		int64_t count = turn % 2 ? LARGE : 10, shift = turn / 2 * count / 2;
 		struct shmbuf_tensor all = input_of(my_rank, 0, F32, 3 * count, PRIVATE);
-		struct shmbuf_tensor parts[] = { window(&all, 0, count), window(&all, count, count) };
+		struct shmbuf_tensor parts[] = { window(&all, 0, count),
+						 window(&all, count, count) };
 		struct shmbuf_tensor outs[] = { window(&all, shift, count),
 						window(&all, shift + count, count) };
 
@@ -86,7 +87,8 @@ static void get_parts_wrong(struct shmbuf_group *group)
 		     "rank 2 called gather of float32 parts with root 1");
 	assert_fails(shmbuf_group_gather(group, NULL, &part, 0, NULL, PATIENCE), EINVAL, "NULL");
 	assert_fails(shmbuf_group_scatter(group, &part, NULL, 1, NULL, PATIENCE), EINVAL, "NULL");
-	assert_fails(shmbuf_group_scatter(group, &part, parts, -1, NULL, PATIENCE), EINVAL, "is -1");
+	assert_fails(shmbuf_group_scatter(group, &part, parts, -1, NULL, PATIENCE), EINVAL,
+		     "is -1");
 	assert_fails(shmbuf_group_send(group, &part, 3, 0, NULL, PATIENCE), EINVAL, "no rank 3");
 	assert_fails(shmbuf_group_recv(group, &part, -2, 0, NULL, PATIENCE), EINVAL, "no rank -2");
 	assert_fails(shmbuf_group_recv(group, outs, 0, 0, NULL, PATIENCE), EINVAL, "unset");
@@ -315,7 +317,8 @@ int main(void)
 		cmocka_unit_test(parts_may_overlap_the_outputs_in_any_way),
 		cmocka_unit_test(a_mismatch_of_parts_fails_on_all_and_allocates_nothing),
 		cmocka_unit_test(every_call_names_a_dead_rank),
-		cmocka_unit_test(threads_send_and_receive_beside_collectives_and_the_blocks_come_back),
+		cmocka_unit_test(
+			threads_send_and_receive_beside_collectives_and_the_blocks_come_back),
 		cmocka_unit_test(closing_ends_all_work_without_the_peers),
 		cmocka_unit_test(a_receive_that_was_begun_finishes_while_its_caller_is_elsewhere),
 		cmocka_unit_test(an_envelope_outside_its_segment_is_refused),

@@ -120,8 +120,8 @@ static int run_collective(struct shmbuf_group *group, void *context)
 		return shmbuf_group_gather(group, my_rank == root ? outs : NULL, inputs, root, NULL,
 					   timeout);
 	case TRIAL_SCATTER:
-		return shmbuf_group_scatter(group, outs, my_rank == root ? inputs : NULL, root, NULL,
-					    timeout);
+		return shmbuf_group_scatter(group, outs, my_rank == root ? inputs : NULL, root,
+					    NULL, timeout);
 	case TRIAL_ALL_TO_ALL:
 		return shmbuf_group_all_to_all(group, outs, inputs, NULL, timeout);
 	case TRIAL_REDUCE_SCATTER:

@@ -1,4 +1,5 @@
-/* One call of any kind beyond those on a single tensor, in steps that a test can put faults between. */
+/* One call of any kind beyond those on a single tensor, in steps that a test can put faults
+ * between. */
 #ifndef TESTS_GROUP_TRIALS_H
 #define TESTS_GROUP_TRIALS_H
 

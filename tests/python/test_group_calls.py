@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import gc
+import os
 import signal
 import threading
 import weakref
@@ -226,6 +227,39 @@ def test_both_sides_send_first_and_receive_by_tag(on_ranks, count):
     on_ranks(2, body)
 
 
+def test_a_send_at_the_budget_waits_for_the_receiver(name, start_python):
+    source = """
+        import sys, numpy as np, shmbuf
+        with shmbuf.Group(sys.argv[1], 1, 2, timeout=60) as group:
+            sent = 0
+            try:
+                while True:
+                    group.send(np.full(2**17, sent), 0, timeout=0.05)
+                    sent += 1
+            except TimeoutError as error:
+                print(sent, "sent to rank 0" in str(error), flush=True)
+            for number in range(sent, 40):
+                group.send(np.full(2**17, number), 0)
+    """
+    peer = start_python(source, name, env={**os.environ, "SHMBUF_BUDGET": str(16 << 20)})
+    with shmbuf.Group(name, 0, 2, timeout=60) as group:
+        sent, names_holder = peer.stdout.readline().split()
+        assert 0 < int(sent) < 16 and names_holder == "True"
+        out = np.empty(2**17, "int64")
+        for number in range(40):
+            group.recv(out, 1)
+            assert (out == number).all()
+
+
+def test_the_failure_of_work_that_was_dropped_is_shown(name, monkeypatch):
+    seen = []
+    monkeypatch.setattr("sys.unraisablehook", lambda event: seen.append(str(event.exc_value)))
+    with shmbuf.Group(name, 0, 1) as group:
+        group.all_reduce(np.ones(1), "xor", async_op=True)
+        group.barrier()
+    assert seen == ['cannot reduce float64 with "xor"']
+
+
 def test_a_receive_that_fails_loses_nothing(name):
     with shmbuf.Group(name, 0, 1) as group:
         with pytest.raises(TimeoutError, match="tag 7 from any rank"):
@@ -322,7 +356,9 @@ def test_work_reports_a_death(name, start_python, start):
         assert (caught.value.rank, caught.value.pid) == (1, peer.pid)
 
 
-@pytest.mark.parametrize("wait", ["group.recv(bytearray(1))", "group.barrier(async_op=True).wait()"])
+@pytest.mark.parametrize(
+    "wait", ["group.recv(bytearray(1))", "group.barrier(async_op=True).wait()"]
+)
 def test_ctrl_c_ends_a_receive_and_a_wait_for_work(name, start_python, wait):
     peer = start_python(JOIN_AND_WAIT.replace("group.barrier()", wait), name, "wait")
     with shmbuf.Group(name, 0, 2):

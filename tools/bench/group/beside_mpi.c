@@ -1,7 +1,10 @@
 /*
- * `mpirun -np 2 beside-mpi MEMORY BYTES` times float32 sums by turns, and prints the median
- * seconds of shmbuf's, and of the faster of MPI's in place and into a second array. With
- * "pool_refilled", each rank writes its input before each sum, which brings it into its own cache.
+ * `mpirun -np 2 beside-mpi CALL MEMORY BYTES` times a collective on float32 by turns, and prints
+ * the median seconds of shmbuf's and of MPI's. MPI's all-reduce is the faster of one in place and
+ * one into a second array; its other calls, like shmbuf's, write a second array.
+ * BYTES is the size of the whole: the input of a reduce-scatter, and the output of an all-gather.
+ * With "pool_refilled", each rank writes its input before each call, which brings it into its own
+ * cache.
  */
 #include "shmbuf/base/util.h"
 
@@ -14,7 +17,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#define ROUNDS 15
+#define RANKS 2
+#define ROUNDS 11
 #define BYTES_PER_SAMPLE (16 * MIB)
 
 enum contender {
@@ -24,10 +28,16 @@ enum contender {
 	CONTENDERS
 };
 
+static enum {
+	ALL_REDUCE,
+	ALL_GATHER,
+	REDUCE_SCATTER
+} call;
+
 static struct shmbuf_group *group;
-static struct shmbuf_tensor tensor;
-static float *theirs, *their_result;
-static int rank, size;
+static struct shmbuf_tensor whole, parts[RANKS], own_part;
+static float *their_whole, *their_other;
+static int rank;
 static int64_t count;
 static bool refills;
 
@@ -37,23 +47,38 @@ static void check(int err)
 		errx(1, "%s", shmbuf_last_error());
 }
 
-static float *new_array(void)
+static float *new_array(int64_t length)
 {
-	float *array = aligned_alloc(CACHE_LINE, round_up(count * sizeof(float), CACHE_LINE));
+	float *array = aligned_alloc(CACHE_LINE, round_up(length * sizeof(float), CACHE_LINE));
 
 	if (!array)
 		err(1, "aligned_alloc");
 	return array;
 }
 
-static void run(enum contender contender)
+static int run_ours(void)
 {
-	if (contender == SHMBUF)
-		check(shmbuf_group_all_reduce(group, &tensor, NULL, SHMBUF_FOREVER));
-	else if (contender == MPI_IN_ONE_ARRAY)
-		MPI_Allreduce(MPI_IN_PLACE, theirs, (int)count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+	if (call == ALL_GATHER)
+		return shmbuf_group_all_gather(group, &whole, &own_part, NULL, SHMBUF_FOREVER);
+	if (call == REDUCE_SCATTER)
+		return shmbuf_group_reduce_scatter(group, &own_part, parts, NULL, SHMBUF_FOREVER);
+	return shmbuf_group_all_reduce(group, &whole, NULL, SHMBUF_FOREVER);
+}
+
+static void run_theirs(bool in_place)
+{
+	int each = (int)count / RANKS;
+
+	if (call == ALL_GATHER)
+		MPI_Allgather(their_other, each, MPI_FLOAT, their_whole, each, MPI_FLOAT,
+			      MPI_COMM_WORLD);
+	else if (call == REDUCE_SCATTER)
+		MPI_Reduce_scatter_block(their_whole, their_other, each, MPI_FLOAT, MPI_SUM,
+					 MPI_COMM_WORLD);
 	else
-		MPI_Allreduce(theirs, their_result, (int)count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+		MPI_Allreduce(in_place ? MPI_IN_PLACE : their_whole,
+			      in_place ? their_whole : their_other, (int)count, MPI_FLOAT, MPI_SUM,
+			      MPI_COMM_WORLD);
 }
 
 static double time_each(enum contender contender)
@@ -66,9 +91,12 @@ static double time_each(enum contender contender)
 
 	for (uint64_t i = 0; i < repeats; i++) {
 		if (refills)
-			memset(contender == SHMBUF ? tensor.data : theirs, 0x3c,
+			memset(contender == SHMBUF ? whole.data : their_whole, 0x3c,
 			       count * sizeof(float));
-		run(contender);
+		if (contender == SHMBUF)
+			check(run_ours());
+		else
+			run_theirs(contender == MPI_IN_ONE_ARRAY && call == ALL_REDUCE);
 	}
 	MPI_Barrier(MPI_COMM_WORLD);
 	return (MPI_Wtime() - start) / (double)repeats;
@@ -80,38 +108,55 @@ static int compare_doubles(const void *a, const void *b)
 	       (*(const double *)a < *(const double *)b);
 }
 
+static void make_vector(struct shmbuf_tensor *out, int64_t length, bool in_pool)
+{
+	check(in_pool ? shmbuf_tensor_alloc(out, NULL, SHMBUF_FLOAT32, 1, &length)
+		      : shmbuf_tensor_wrap(out, new_array(length), SHMBUF_FLOAT32, 1, &length));
+}
+
 static void set_up(bool in_pool)
 {
+	int64_t each = count / RANKS;
 	int leader = getpid();
 	char name[32];
 
 	MPI_Bcast(&leader, 1, MPI_INT, 0, MPI_COMM_WORLD);
 	snprintf(name, sizeof(name), "bench-%d", leader);
-	check(shmbuf_group_join(name, rank, size, 60, &group));
-	check(in_pool ? shmbuf_tensor_alloc(&tensor, NULL, SHMBUF_FLOAT32, 1, &count)
-		      : shmbuf_tensor_wrap(&tensor, new_array(), SHMBUF_FLOAT32, 1, &count));
-	theirs = new_array();
-	their_result = new_array();
+	check(shmbuf_group_join(name, rank, RANKS, 60, &group));
+	make_vector(&whole, count, in_pool);
+	make_vector(&own_part, each, in_pool);
+	for (int i = 0; i < RANKS; i++)
+		check(shmbuf_tensor_slice(&parts[i], &whole, 0, i * each, (i + 1) * each, 1));
+	their_whole = new_array(count);
+	their_other = new_array(count);
 	for (int64_t i = 0; i < count; i++)
-		((float *)tensor.data)[i] = theirs[i] = (float)(i % 1000 + rank);
-	run(SHMBUF);
-	run(MPI_IN_TWO_ARRAYS);
-	if (memcmp(tensor.data, their_result, count * sizeof(float)) != 0)
-		errx(1, "shmbuf and MPI have different sums");
+		((float *)whole.data)[i] = their_whole[i] = their_other[i] =
+			(float)(i % 999 + rank);
+	memcpy(own_part.data, their_other, each * sizeof(float));
+	check(run_ours());
+	run_theirs(false);
+
+	const struct shmbuf_tensor *ours = call == REDUCE_SCATTER ? &own_part : &whole;
+
+	if (memcmp(ours->data, call == ALL_GATHER ? their_whole : their_other,
+		   shmbuf_tensor_nbytes(ours)) != 0)
+		errx(1, "shmbuf and MPI have different results");
 }
 
 int main(int argc, char **argv)
 {
 	double times[CONTENDERS][ROUNDS];
 
-	if (argc != 3)
-		errx(2, "usage: mpirun -np 2 beside-mpi MEMORY BYTES");
+	if (argc != 4)
+		errx(2, "usage: mpirun -np 2 beside-mpi CALL MEMORY BYTES");
 	MPI_Init(NULL, NULL);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-	MPI_Comm_size(MPI_COMM_WORLD, &size);
-	count = strtoll(argv[2], NULL, 10) / (int64_t)sizeof(float);
-	refills = !strcmp(argv[1], "pool_refilled");
-	set_up(strcmp(argv[1], "ordinary") != 0);
+	call = !strcmp(argv[1], "all_gather")	    ? ALL_GATHER
+	       : !strcmp(argv[1], "reduce_scatter") ? REDUCE_SCATTER
+						    : ALL_REDUCE;
+	count = strtoll(argv[3], NULL, 10) / (int64_t)sizeof(float);
+	refills = !strcmp(argv[2], "pool_refilled");
+	set_up(strcmp(argv[2], "ordinary") != 0);
 	for (int round = 0; round < ROUNDS; round++)
 		for (int contender = 0; contender < CONTENDERS; contender++)
 			times[contender][round] = time_each(contender);

@@ -1,4 +1,4 @@
-bench_sources += files('all_reduce.c')
+bench_sources += files('collectives.c')
 
 # shmbuf-bench starts this under mpirun, so that only it links MPI.
 mpi = dependency('ompi-c', required: false, include_type: 'system')

@@ -1,4 +1,4 @@
-/* All-reduce between two ranks, beside Open MPI. beside_mpi.c does the timing. */
+/* Collectives between two ranks, beside Open MPI. beside_mpi.c does the timing. */
 #include "shmbuf/base/util.h"
 #include "tools/bench/bench.h"
 
@@ -11,7 +11,7 @@
 
 struct job {
 	char program[PATH_MAX + 32], bytes[24];
-	const char *memory;
+	const char *call, *memory;
 	int output;
 };
 
@@ -22,13 +22,13 @@ static void become_mpirun(void *context)
 	dup2(job->output, STDOUT_FILENO);
 	execlp("mpirun", "mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2",
 	       "--bind-to", "core", "--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca",
-	       "oob_tcp_if_include", "lo", job->program, job->memory, job->bytes, NULL);
+	       "oob_tcp_if_include", "lo", job->program, job->call, job->memory, job->bytes, NULL);
 	err(1, "mpirun");
 }
 
-static void run_job(const char *memory, uint64_t bytes)
+static void run_job(const char *call, const char *memory, uint64_t bytes)
 {
-	struct job job = { .memory = memory };
+	struct job job = { .call = call, .memory = memory };
 	char self[PATH_MAX] = "", line[64] = "", *rest;
 	int ends[2];
 
@@ -54,17 +54,26 @@ static void run_job(const char *memory, uint64_t bytes)
 	bench_report(seconds, "Open MPI", strtod(rest, NULL));
 }
 
-BENCH_GROUP(all_reduce)
+BENCH_GROUP(collectives)
 {
 	static const struct {
 		const char *name;
 		uint64_t bytes;
-	} sizes[] = { { "4KiB", 4 * KIB }, { "24KiB", 24 * KIB }, { "128KiB", 128 * KIB },
-		      { "1MiB", MIB },	   { "6MiB", 6 * MIB },	  { "64MiB", 64 * MIB } };
+		bool for_all_calls;
+	} sizes[] = {
+		{ "4KiB", 4 * KIB, true }, { "24KiB", 24 * KIB }, { "128KiB", 128 * KIB },
+		{ "1MiB", MIB, true },	   { "6MiB", 6 * MIB },	  { "64MiB", 64 * MIB, true }
+	};
 	static const char *const memories[] = { "pool", "pool_refilled", "ordinary" };
+	static const char *const others[] = { "all_gather", "reduce_scatter" };
 
 	for (size_t kind = 0; kind < ARRAY_SIZE(memories); kind++)
 		for (size_t i = 0; i < ARRAY_SIZE(sizes); i++)
 			if (bench_case("all_reduce/%s/%s", memories[kind], sizes[i].name))
-				run_job(memories[kind], sizes[i].bytes);
+				run_job("all_reduce", memories[kind], sizes[i].bytes);
+	for (size_t call = 0; call < ARRAY_SIZE(others); call++)
+		for (size_t i = 0; i < ARRAY_SIZE(sizes); i++)
+			if (sizes[i].for_all_calls &&
+			    bench_case("%s/ordinary/%s", others[call], sizes[i].name))
+				run_job(others[call], "ordinary", sizes[i].bytes);
 }
