@@ -46,6 +46,7 @@ package_entries = [
 ]
 
 subdir('group')
+subdir('multiprocessing')
 subdir('ops')
 subdir('torch')
 subdir('shmbuf')
@@ -54,5 +55,5 @@ install_subdir('shmbuf',
   install_dir: python.get_install_dir(),
   install_tag: 'python-runtime',
   exclude_files: 'meson.build',
-  exclude_directories: ['__pycache__', 'torch/__pycache__'],
+  exclude_directories: ['__pycache__', 'multiprocessing/__pycache__', 'torch/__pycache__'],
 )

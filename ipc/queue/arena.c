@@ -1,7 +1,7 @@
 /* The layout of a queue's memory: its header, the chunks of each size class, and its budget. */
 #include "ipc/queue/arena.h"
 
-#include "ipc/queue/lease.h"
+#include "ipc/queue/held.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/host.h"
 #include "shmbuf/base/memfd.h"
@@ -349,6 +349,7 @@ int arena_attach(int fd, struct arena **out)
 		return fail_alloc();
 	arena->refs = 1;
 	arena->fd = fd;
+	arena->kept_fd = -1;
 
 	int err = arena_read_header(fd, &copy);
 
@@ -372,6 +373,28 @@ int arena_attach(int fd, struct arena **out)
 	return 0;
 }
 
+bool arena_is_in_use(const struct arena *arena)
+{
+	const struct lease *lease = arena->lease;
+
+	return arena->refs > 1 + !!lease || (lease && lease->refs > 1);
+}
+
+void arena_prepare_to_close(struct arena *arena)
+{
+	fork_block();
+	int fd = arena->file_size == UINT64_MAX ? arena_reopen(arena) : -1;
+
+	if (fd >= 0 && !fds_are_scarce(fd)) {
+		fd_disown(fd);
+		arena->kept_fd = fd;
+	} else {
+		fd_close(fd);
+		held_make_private(arena);
+	}
+	fork_unblock();
+}
+
 /*
  * The whole file stays while a block is in use, or a forked child has its descriptor. So the idle
  * blocks are given up first, unless another process is there to use them or give them back.
@@ -379,7 +402,7 @@ int arena_attach(int fd, struct arena **out)
 void arena_close(struct arena *arena)
 {
 	struct lease *lease = arena->lease;
-	bool in_use = arena->refs > 1 + !!lease || (lease && lease->refs > 1);
+	bool in_use = arena_is_in_use(arena);
 
 	arena->closed = true;
 	if (in_use)
@@ -417,6 +440,8 @@ void arena_unref(struct arena *arena)
 	if (arena->role_mapping)
 		munmap(arena->role_mapping, 1);
 	locks_sweep(arena);
+	if (arena->kept_fd >= 0)
+		close(arena->kept_fd);
 	munmap(arena->header, header_size(MAX_LEASES));
 	free(arena);
 }

@@ -98,6 +98,7 @@ struct arena {
 	_Atomic uint32_t refs; /* the handle's, and one for each lease */
 	_Atomic bool closed;
 	int fd; /* never mapped, so that its lock goes when it is closed */
+	int kept_fd; /* once `fd` is closed, one with no lock, for the blocks still held; or -1 */
 	uint64_t inode, file_size;
 	const _Atomic int *chain; /* the handle's, for the later files; guarded by fork_block() */
 	bool has_lock_files;
@@ -186,6 +187,10 @@ int arena_attach(int fd, struct arena **out);
 /* Copy the header of an arena that this process need not be using. */
 int arena_read_header(int fd, struct arena_header *out);
 
+/* Whether this process holds blocks. If so, make the second call while the files can be opened. */
+bool arena_is_in_use(const struct arena *arena);
+void arena_prepare_to_close(struct arena *arena);
+
 /* Give up the handle. Leased blocks stay valid. */
 void arena_close(struct arena *arena);
 void arena_unref(struct arena *arena);
@@ -222,6 +227,9 @@ int arena_reopen(const struct arena *arena);
 
 /* `offset` is a multiple of HUGE_PAGE. */
 int arena_map(const struct arena *arena, uint64_t offset, uint64_t size, void **data);
+
+/* Map a range copy-on-write, in place of what is at `data`. */
+int arena_map_private(const struct arena *arena, uint64_t offset, uint64_t size, char *data);
 
 /* Commit a range that need not be mapped, or give it back. */
 int arena_extend(const struct arena *arena, uint64_t offset, uint64_t size);

@@ -14,7 +14,8 @@
 
 int arena_reopen(const struct arena *arena)
 {
-	int fd = OWNED_FD(open(fd_path(arena->fd).text, O_RDWR | O_CLOEXEC));
+	int own = arena->fd < 0 ? arena->kept_fd : arena->fd;
+	int fd = OWNED_FD(open(fd_path(own).text, O_RDWR | O_CLOEXEC));
 
 	return fd < 0 ? fail_errno("cannot reopen the queue's memory through /proc") : fd;
 }
@@ -35,7 +36,7 @@ static int open_file(const struct arena *arena, uint64_t number)
 	return fd;
 }
 
-/* Call fallocate() with `mode` on each part of a range; or with `data`, map the parts there. */
+/* Call fallocate() with `mode` on each part of a range; or with `data`, mmap() with those flags. */
 static int for_each_part(const struct arena *arena, uint64_t offset, uint64_t size, int mode,
 			 char *data)
 {
@@ -49,7 +50,7 @@ static int for_each_part(const struct arena *arena, uint64_t offset, uint64_t si
 		if (fd < 0)
 			return fd;
 		if (data && mmap(data + done, length, PROT_READ | PROT_WRITE,
-				 MAP_SHARED | MAP_FIXED, fd, (off_t)start) == MAP_FAILED)
+				 mode | MAP_FIXED, fd, (off_t)start) == MAP_FAILED)
 			err = fail_to_map(size);
 		if (!data && TEMP_FAILURE_RETRY(fallocate(fd, mode, (off_t)start, (off_t)length)))
 			err = fail_errno("cannot add %s to the queue's memory",
@@ -72,11 +73,16 @@ int arena_map(const struct arena *arena, uint64_t offset, uint64_t size, void **
 	if (*data == MAP_FAILED)
 		return fail_to_map(size);
 
-	int err = for_each_part(arena, offset, size, 0, *data);
+	int err = for_each_part(arena, offset, size, MAP_SHARED, *data);
 
 	if (err)
 		munmap(*data, size);
 	return err;
+}
+
+int arena_map_private(const struct arena *arena, uint64_t offset, uint64_t size, char *data)
+{
+	return for_each_part(arena, offset, size, MAP_PRIVATE | MAP_NORESERVE, data);
 }
 
 /* Also lengthens a single file, which ftruncate() could not do safely beside another process. */

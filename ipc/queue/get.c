@@ -3,8 +3,10 @@
 #include "shmbuf/base/error.h"
 #include "shmbuf/memory/fence.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 #define LONGEST_SPIN_NS (80 * NS_PER_US)
@@ -48,8 +50,12 @@ int queue_fail_waiting(const struct shmbuf_queue *queue, const struct end *end, 
 		    verdict, last);
 }
 
+/* A spin would only keep a peer that needs this very core from running. */
 static bool moves_soon(struct shmbuf_queue *queue, const struct end *end, uint64_t seen)
 {
+	if (atomic_load_explicit(&end->last_cpu, memory_order_relaxed) == 1 + sched_getcpu())
+		return false;
+
 	struct spin spin = spin_begin(&queue->spins, LONGEST_SPIN_NS, FULL_SPIN_EVERY);
 
 	while (end->link == seen)
@@ -80,6 +86,22 @@ int queue_await_move(struct shmbuf_queue *queue, struct end *end, uint64_t seen,
 	return end->link == seen ? check_interrupt() : 0;
 }
 
+/* Returns the claim that it replaces. */
+static uint64_t announce_claim(struct shmbuf_queue *queue, const struct snapshot *head,
+			       const struct item_reader *reader)
+{
+	uint64_t earlier = *queue->claim;
+	uint32_t word = 0;
+
+	memcpy(&word, reader->shared_meta, MIN(reader->message.meta_size, sizeof(word)));
+
+	/* Pairs with the swap in list_remove(), after which the item's block may be written again. */
+	atomic_thread_fence(memory_order_acquire);
+	if (queue->root->head.link == head->link)
+		*queue->claim = head->link >> 32 << 32 | word;
+	return earlier;
+}
+
 /* @return 0, 1 if another consumer came first, or a negative errno. */
 static int take_first(struct shmbuf_queue *queue, struct snapshot *head, struct lease *lease,
 		      struct shmbuf_message *out)
@@ -96,6 +118,9 @@ static int take_first(struct shmbuf_queue *queue, struct snapshot *head, struct 
 		shmbuf_message_release(&reader.message);
 		return queue->root->head.link == head->link ? err : 1;
 	}
+
+	uint64_t earlier_claim = queue->claim ? announce_claim(queue, head, &reader) : 0;
+
 	change_begin(lease);
 
 	bool taken = list_remove(queue->arena, head);
@@ -104,6 +129,8 @@ static int take_first(struct shmbuf_queue *queue, struct snapshot *head, struct 
 		item_claim(&reader, lease);
 	change_end(lease);
 	if (!taken) {
+		if (queue->claim)
+			*queue->claim = earlier_claim;
 		shmbuf_message_release(&reader.message);
 		return 1;
 	}
@@ -156,6 +183,26 @@ int shmbuf_queue_length(struct shmbuf_queue *queue)
 	int err = list_read_tail(queue->arena, &tail);
 
 	return err ? err : (int)distance(queue->root->head.link, tail.link);
+}
+
+int queue_await_length(struct shmbuf_queue *queue, uint32_t most, double timeout)
+{
+	struct queue_wait wait = { { timeout } };
+	struct end *head = &queue->root->head;
+	int err = queue_enter(queue);
+
+	while (!err) {
+		uint64_t seen = head->link;
+		int length = shmbuf_queue_length(queue);
+
+		if (length < 0 || (uint32_t)length <= most) {
+			err = MIN(length, 0);
+			break;
+		}
+		err = queue_await_move(queue, head, seen, &wait);
+	}
+	status_wait_end(&wait.exported);
+	return err;
 }
 
 /* `role` is that of the processes which could end the wait. A sole user gives its `lease`. */

@@ -1,6 +1,7 @@
 /* Writes a message into an arena's blocks, and reads it back. */
 #include "ipc/queue/item.h"
 
+#include "ipc/queue/held.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/tensor.h"
 
@@ -19,12 +20,6 @@ struct item {
 		uint8_t dtype, rank, codec;
 		int64_t shape[SHMBUF_MAX_RANK];
 	} entries[];
-};
-
-/* Behind the buffer of a consumer's tensor. */
-struct leased_block {
-	struct lease *lease; /* NULL until the item is claimed */
-	struct arena_block block;
 };
 
 static int fail_damaged_item(void)
@@ -111,20 +106,11 @@ int item_write(const struct arena_block *blocks, const struct shmbuf_message *me
 	return 0;
 }
 
-static void release_block(void *context)
-{
-	struct leased_block *leased = context;
-
-	if (leased->lease)
-		lease_return(leased->lease, &leased->block);
-	free(leased);
-}
-
 static int read_tensor(struct item_reader *reader, struct lease *lease, struct item_entry entry,
 		       size_t index)
 {
 	struct shmbuf_tensor *out = &reader->message.entries[index].tensor;
-	struct leased_block **leased = &reader->tensor_blocks[index];
+	struct held_block **held = &reader->tensor_blocks[index];
 	struct arena_block block;
 	int err = arena_find(lease->arena, entry.block, &block);
 
@@ -136,14 +122,14 @@ static int read_tensor(struct item_reader *reader, struct lease *lease, struct i
 		return gpu_borrow(reader->gpu, lease, &block, out);
 	if (shmbuf_tensor_nbytes(out) > block.capacity)
 		return fail_damaged_item();
-	*leased = malloc(sizeof(**leased));
-	if (!*leased)
+	*held = malloc(sizeof(**held));
+	if (!*held)
 		return fail_alloc();
-	**leased = (struct leased_block){ .block = block };
-	err = shmbuf_buffer_wrap(block.data, shmbuf_tensor_nbytes(out), SHMBUF_CPU, release_block,
-				 *leased, &out->buffer);
+	**held = (struct held_block){ block, shmbuf_tensor_nbytes(out) };
+	err = shmbuf_buffer_wrap(block.data, (*held)->size, SHMBUF_CPU, held_release, *held,
+				 &out->buffer);
 	if (err)
-		free(*leased);
+		free(*held);
 	return err;
 }
 
@@ -168,7 +154,7 @@ int item_read(struct item_reader *reader, struct lease *lease)
 	message->entries = (struct shmbuf_entry *)storage;
 	message->meta = item.meta_size ? storage + table_size : NULL;
 	message->meta_size = item.meta_size;
-	reader->tensor_blocks = (struct leased_block **)(message->entries + item.count);
+	reader->tensor_blocks = (struct held_block **)(message->entries + item.count);
 	reader->shared_meta = (const char *)shared + names_offset(item.count) + item.names_size;
 
 	char *name = storage + table_size + item.meta_size, *end = name + item.names_size;
@@ -194,12 +180,10 @@ void item_claim(struct item_reader *reader, struct lease *lease)
 	struct shmbuf_message *message = &reader->message;
 
 	for (size_t i = 0; i < message->count; i++) {
-		if (message->entries[i].tensor.device != SHMBUF_CPU) {
+		if (message->entries[i].tensor.device != SHMBUF_CPU)
 			gpu_claim(message->entries[i].tensor.buffer, lease);
-			continue;
-		}
-		arena_set_owner(&reader->tensor_blocks[i]->block, lease->id);
-		reader->tensor_blocks[i]->lease = lease_ref(lease);
+		else
+			held_claim(reader->tensor_blocks[i], lease);
 	}
 	if (message->meta_size)
 		memcpy((void *)message->meta, reader->shared_meta, message->meta_size);

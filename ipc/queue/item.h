@@ -11,7 +11,7 @@ struct item_reader {
 	struct queue_gpu *gpu;
 	struct arena_block block;
 	struct shmbuf_message message;
-	struct leased_block **tensor_blocks; /* in the message's storage */
+	struct held_block **tensor_blocks; /* in the message's storage */
 	const char *shared_meta;
 };
 

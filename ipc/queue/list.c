@@ -5,6 +5,8 @@
 #include "shmbuf/base/futex.h"
 #include "shmbuf/base/process.h"
 
+#include <sched.h>
+
 static _Atomic pid_t own_pid;
 
 ON_FORK_CHILD(forget_pid)
@@ -22,12 +24,23 @@ static uint64_t make_link(uint32_t at, uint32_t node)
 	return (uint64_t)at << 32 | node;
 }
 
+/* The sequence stays odd, as others may still be asleep. */
+static bool wake_one(struct end *end)
+{
+	end->wake_sequence += 2;
+	return syscall(SYS_futex, &end->wake_sequence, FUTEX_WAKE, 1, NULL, NULL, 0) > 0;
+}
+
 /* The link was stored before this reads `wake_sequence`; list_sleep() does the reverse. */
 void list_wake(struct end *end)
 {
 	if (!own_pid)
 		own_pid = getpid();
 	atomic_store_explicit(&end->last_pid, own_pid, memory_order_relaxed);
+	atomic_store_explicit(&end->last_cpu, 1 + sched_getcpu(), memory_order_relaxed);
+
+	if (end->wakes_one && end->wake_sequence & 1 && wake_one(end))
+		return;
 
 	uint32_t sequence = end->wake_sequence;
 

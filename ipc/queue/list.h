@@ -20,6 +20,11 @@ struct end {
 	 * be cleared and set again between one sleeper's last check and its sleep.
 	 */
 	_Atomic uint32_t wake_sequence;
+
+	_Atomic int last_cpu; /* 1 + that of the last move; only a hint */
+
+	/* Set where each sleeper takes an item, as a pool's workers do: a move then wakes one. */
+	bool wakes_one;
 };
 
 struct root {

@@ -5,6 +5,7 @@ lib_sources += files(
   'get.c',
   'gpu_borrow.c',
   'gpu_loans.c',
+  'held.c',
   'item.c',
   'lease.c',
   'list.c',

@@ -1,4 +1,5 @@
 /* A queue's handle: making, describing and closing it, and its upkeep on the progress thread. */
+#include "ipc/queue/held.h"
 #include "ipc/queue/mailbox.h"
 #include "ipc/queue/queue_private.h"
 #include "ipc/queue/sweep.h"
@@ -9,6 +10,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+/* After a fork each held block takes up to three mappings, of the 65,530 that Linux allows. */
+#define MANY_HELD 8192
 
 /* The second by which a class's blocks must have been freed to go back now, or 0 if none would. */
 static uint32_t trim_threshold(const struct arena_header *header, unsigned size_class, bool urgent)
@@ -162,12 +166,26 @@ void shmbuf_queue_close(struct shmbuf_queue *queue)
 	if (!queue)
 		return;
 	progress_remove(&queue->upkeep);
+
+	/* The tensors that stay keep the whole file, and so whatever dead processes left in it. */
+	if (arena_is_in_use(queue->arena)) {
+		queue_upkeep(queue, true);
+		arena_prepare_to_close(queue->arena);
+	}
 	fork_block();
 	queue->arena->chain = NULL;
 	fork_unblock();
 	gpu_close(&queue->gpu);
 	arena_close(queue->arena);
 	free(queue);
+}
+
+bool queue_is_crowded(const struct shmbuf_queue *queue)
+{
+	const struct arena_header *header = queue->arena->header;
+
+	return header->committed - header->idle > (int64_t)(header->budget / 2) ||
+	       held_count() > MANY_HELD;
 }
 
 int shmbuf_queue_fd(const struct shmbuf_queue *queue)

@@ -1,4 +1,4 @@
-/* What queue.c, put.c and get.c share. */
+/* What queue.c, put.c and get.c share, and what the Python module needs beyond the public calls. */
 #ifndef IPC_QUEUE_QUEUE_PRIVATE_H
 #define IPC_QUEUE_QUEUE_PRIVATE_H
 
@@ -18,6 +18,12 @@ struct shmbuf_queue {
 	_Atomic pid_t consumer_thread; /* the last of this process to call get */
 	_Atomic uint32_t upkeep_stamp; /* a forked child adds the task anew */
 	struct progress_task upkeep;
+
+	/*
+	 * If set, a get stores `position << 32 | the meta's first word` here before it takes an item,
+	 * and undoes that if it loses. So others can tell which item a dead consumer had.
+	 */
+	_Atomic uint64_t *claim;
 };
 
 /* One call's waiting. End `exported` before the call returns. */
@@ -42,5 +48,11 @@ int queue_fail_waiting(const struct shmbuf_queue *queue, const struct end *end, 
 
 /* Whether a thread of this process other than the caller takes items. */
 bool queue_has_consumer_thread(const struct shmbuf_queue *queue);
+
+/* Wait until it has `most` items or fewer. @return 0, or -ETIMEDOUT. */
+int queue_await_length(struct shmbuf_queue *queue, uint32_t most, double timeout);
+
+/* Whether a consumer should copy what it has taken, as keeping it could starve the producers. */
+bool queue_is_crowded(const struct shmbuf_queue *queue);
 
 #endif

@@ -5,7 +5,7 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any, NoReturn
 
@@ -150,9 +150,9 @@ def _attach(descriptor: Any, sender: int, info: dict[str, int]) -> _RecordTable 
     return _RecordTable.attach(fd)
 
 
-def _reduce_by_reference(table: _RecordTable) -> Any:
+def reduce_by_reference(table: _RecordTable, share: Callable[[int], object] = DupFd) -> Any:
     info = table.info()
-    return _attach, (DupFd(info["fd"]), os.getpid(), info)
+    return _attach, (share(info["fd"]), os.getpid(), info)
 
 
 def _reduce_by_value(table: _RecordTable) -> Any:
@@ -163,5 +163,5 @@ def _reduce_by_value(table: _RecordTable) -> Any:
     return open_list, ([table.load(index) for index in range(info["length"])],)
 
 
-ForkingPickler.register(_RecordTable, _reduce_by_reference)
+ForkingPickler.register(_RecordTable, reduce_by_reference)
 copyreg.pickle(_RecordTable, _reduce_by_value)

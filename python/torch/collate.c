@@ -5,8 +5,6 @@
 #include "shmbuf/tensor/block.h"
 #include "shmbuf/tensor/tensor.h"
 
-#include <stdlib.h>
-
 /* A batch's large tensors past this many are copied once more. */
 #define MAX_BLOCKS 1024
 
@@ -42,22 +40,6 @@ static void drop_unused_blocks(void)
 		shmbuf_buffer_unref(blocks[i]);
 		blocks[i] = blocks[--block_count];
 	}
-}
-
-int tensor_attach_private(struct shmbuf_tensor *tensor, uint64_t size)
-{
-	/* PyTorch aligns its own tensors so. aligned_alloc() takes several times as long. */
-	char *memory = malloc(size + CACHE_LINE);
-
-	if (!memory)
-		return fail_alloc();
-	tensor->data = memory + -(uintptr_t)memory % CACHE_LINE;
-
-	int err = shmbuf_buffer_wrap(tensor->data, size, SHMBUF_CPU, free, memory, &tensor->buffer);
-
-	if (err)
-		free(memory);
-	return err;
 }
 
 int collate_attach(struct shmbuf_tensor *tensor, uint64_t size)

@@ -1,9 +1,2 @@
-native_sources += files(
-  'collate.c',
-  'mailboxes.c',
-  'pickled_batch.c',
-  'pickled_batch_read.c',
-  'plain_tensor.c',
-  'transport.c',
-)
+native_sources += files('collate.c', 'transport.c')
 package_entries += 'torch'

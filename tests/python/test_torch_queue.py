@@ -510,7 +510,7 @@ def test_passing_the_budget_is_an_error_that_loses_nothing(monkeypatch):
 
 
 def test_a_put_at_the_budget_waits_for_a_consumer_and_a_timeout_names_it(monkeypatch):
-    monkeypatch.setenv("SHMBUF_BUDGET", "2M")
+    monkeypatch.setenv("SHMBUF_BUDGET", "2600K")
     items, taken, go = Queue(), FORK.Event(), FORK.Event()
 
     def consume():
@@ -524,7 +524,7 @@ def test_a_put_at_the_budget_waits_for_a_consumer_and_a_timeout_names_it(monkeyp
     consumer = start(consume)
     taken.wait()
     with pytest.raises(queue.Full, match=f"is free.* with pid {consumer.pid}"):
-        items.put(filled(0), timeout=0.01)
+        items.put(filled(0, 2 * MIB), timeout=0.01)
     go.set()
     for number in range(20):
         items.put(filled(number))
@@ -533,19 +533,19 @@ def test_a_put_at_the_budget_waits_for_a_consumer_and_a_timeout_names_it(monkeyp
         items.get(timeout=0.001)
 
 
-def test_a_put_does_not_wait_for_a_consumer_that_keeps_all_and_wants_more(monkeypatch):
+def test_a_consumer_may_keep_more_than_the_budget(monkeypatch):
     monkeypatch.setenv("SHMBUF_BUDGET", "3M")
+    items = Queue()
 
-    def check():
-        items = Queue()
-        consumer = start(lambda: list(iter(items.get, None)))
-        with pytest.raises(MemoryError, match=f"pid {consumer.pid}"):
-            while True:
-                items.put([filled(1)])
-        items.put(None)
-        join(consumer)
+    def consume():
+        kept = list(iter(items.get, None))
+        assert [holds(tensor, n) for n, (tensor,) in enumerate(kept)] == [True] * 12
 
-    in_child(check)
+    consumer = start(consume)
+    for number in range(12):
+        items.put([filled(number)])
+    items.put(None)
+    join(consumer)
 
 
 def test_idle_memory_past_the_cache_limit_is_given_back(monkeypatch, measured):

@@ -3,11 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from ..multiprocessing.queues import Queue
 from . import distributed
 from ._cached_dataset import CachedDataset
 from ._context import install, loader_context, uninstall
 from ._loader import DataLoader
-from ._queue import Queue
 
 __all__ = [
     "CachedDataset",

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from ._pickling import is_from_signal_handler
+from ..multiprocessing._pickling import is_from_signal_handler
 from ._transport import Results
 
 

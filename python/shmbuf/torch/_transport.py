@@ -16,10 +16,11 @@ import torch
 
 import shmbuf
 
+from ..multiprocessing._mailboxes import Mailboxes
+from ..multiprocessing._native import RawQueue
+from ..multiprocessing._pickling import is_from_signal_handler, pack, unpack_first
 from . import _native
-from ._pickling import is_from_signal_handler, pack_task, unpack_first
 from ._private import private
-from ._storages import SharedStorages
 from ._worker import Worker, with_error
 
 pin_memory = private("torch.utils.data._utils.pin_memory.pin_memory", "pin batches in place")
@@ -40,8 +41,8 @@ class _Tasks:
     process: BaseProcess
 
     def __init__(self) -> None:
-        self.indices = _native.RawQueue(0, _NO_BUDGET, gpu_fd=-1)
-        self.spill = _native.RawQueue(0, _NO_BUDGET, gpu_fd=-1)
+        self.indices = RawQueue(0, _NO_BUDGET, gpu_fd=-1)
+        self.spill = RawQueue(0, _NO_BUDGET, gpu_fd=-1)
         self.dismissed = False
         self._trainer = os.getpid()
 
@@ -50,7 +51,7 @@ class _Tasks:
         if task is None and os.getpid() != self._trainer:
             return
         self.dismissed = task is None
-        self.indices.requeue(pack_task(task))
+        self.indices.requeue(pack(task, for_queue=False))
 
     def cancel_join_thread(self) -> None:
         pass
@@ -80,7 +81,7 @@ class Results:
         self._with_state = False
 
         # Pinning would copy a shared tensor anyway, and a worker's copy is pinned in place.
-        self._storages = SharedStorages() if pin_ordinal < 0 else None
+        self._mailboxes = Mailboxes() if pin_ordinal < 0 else None
         self._channel = shmbuf.listen(self.name, depth=self._depth, stay_open=True)
         self._received: list[Any] = []  # a pickled batch, or the number of a worker that spilled
         self._spilled: list[Any] = []
@@ -104,7 +105,7 @@ class Results:
             self._depth,
             tasks.indices,
             tasks.spill,
-            self._storages,
+            self._mailboxes,
             self._with_state,
         )
         own = [worker if each is self or each is tasks else each for each in arguments]
@@ -141,7 +142,7 @@ class Results:
         if not received and not spilled:
             return False
         pin = self._pin if self.pin_ordinal >= 0 else None
-        self._ready += [unpack_first(spilled or received, self._storages, bool(spilled), pin)]
+        self._ready += [unpack_first(spilled or received, self._mailboxes, bool(spilled), pin)]
         return True
 
     def _wait(self, timeout: float) -> bool:
@@ -177,7 +178,7 @@ class Results:
     def set(self) -> None:
         self._done = True
         self._channel.close()
-        self._storages = None
+        self._mailboxes = None
 
     def is_set(self) -> bool:
         return self._done

@@ -7,11 +7,12 @@ from typing import Any
 
 import shmbuf
 
+from ..multiprocessing._mailboxes import Mailboxes
+from ..multiprocessing._native import RawQueue
+from ..multiprocessing._pickling import is_from_signal_handler, pack, unpack_first
 from . import _native
 from ._collate import divert_default_collate, divert_stack
-from ._pickling import is_from_signal_handler, pack, unpack_first
 from ._private import private
-from ._storages import SharedStorages
 
 _wrap_exception = private("torch._utils.ExceptionWrapper", "pass this exception to the trainer")
 
@@ -37,9 +38,9 @@ class Worker:
         number: int,
         channel_name: str,
         depth: int,
-        tasks: _native.RawQueue,
-        spill: _native.RawQueue,
-        storages: SharedStorages | None,
+        tasks: RawQueue,
+        spill: RawQueue,
+        mailboxes: Mailboxes | None,
         with_state: bool,
     ) -> None:
         self._number = number
@@ -47,7 +48,7 @@ class Worker:
         self._depth = depth
         self._tasks = tasks
         self._spill = spill
-        self._storages = storages
+        self._mailboxes = mailboxes
         self._with_state = with_state
         self._done = False
 
@@ -97,7 +98,7 @@ class Worker:
             self._send(with_error(result, where, self._with_state))
 
     def _send(self, result: tuple[Any, Any]) -> None:
-        batch = pack(result, self._storages)
+        batch = pack(result, self._mailboxes, for_queue=False)
         if not _native.send(self._channel, batch, self._spill, self._number):
             self._done = True
 

@@ -5,7 +5,7 @@
  * counts the pickled batches that refer to it; whoever drops the last reference empties it. A
  * process that is killed while it has a reference leaves that mailbox full, and holds up nobody.
  */
-#include "python/torch/torch.h"
+#include "python/multiprocessing/multiprocessing.h"
 
 #include "ipc/queue/mailbox.h"
 #include "shmbuf/base/memfd.h"
@@ -56,6 +56,12 @@ static void reference_dealloc(PyObject *object)
 		*word = 0;
 	Py_DECREF(self->mailboxes);
 	py_free(self);
+}
+
+void reference_disown(PyObject *reference)
+{
+	if (Py_TYPE(reference) == reference_type)
+		((struct reference *)reference)->owned = false;
 }
 
 static PyObject *reference_open(PyObject *object, PY_UNUSED)
@@ -260,7 +266,7 @@ int mailboxes_init(PyObject *module)
 		{ 0 },
 	};
 	static PyType_Spec reference_spec = {
-		"shmbuf.torch._native.Reference", sizeof(struct reference), 0,
+		"shmbuf.multiprocessing._native.Reference", sizeof(struct reference), 0,
 		Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, reference_slots
 	};
 	static PyMethodDef methods[] = {
@@ -275,7 +281,7 @@ int mailboxes_init(PyObject *module)
 		{ Py_tp_methods, methods },
 		{ 0 },
 	};
-	static PyType_Spec spec = { "shmbuf.torch._native.Mailboxes", sizeof(struct mailboxes), 0,
+	static PyType_Spec spec = { "shmbuf.multiprocessing._native.RawMailboxes", sizeof(struct mailboxes), 0,
 				    Py_TPFLAGS_DEFAULT, slots };
 
 	reference_type = py_add_type(module, &reference_spec);

@@ -1,8 +1,8 @@
 /* Tells whether a torch.Tensor is nothing more than its memory, and describes it if so. */
+#include "python/multiprocessing/multiprocessing.h"
 #include "python/native/interop/interop.h"
-#include "python/torch/torch.h"
 
-PyObject *torch_tensor_type, *pickle_buffer_type;
+PyObject *torch_tensor_type;
 
 static struct {
 	PyObject *to_dlpack, *int8, *uint8;
@@ -22,7 +22,6 @@ int load_torch(void)
 		{ &torch.dtype, "dtype" },
 		{ &torch.untyped_storage, "untyped_storage" },
 		{ &torch.is_shared, "is_shared" },
-		{ &pickle_buffer_type, "PickleBuffer", "pickle" },
 		{ &torch.to_dlpack, "to_dlpack", "torch.utils.dlpack" },
 		{ &torch.int8, "int8", "torch" },
 		{ &torch.uint8, "uint8", "torch" },

@@ -1,6 +1,6 @@
 /* Reads the parts of a PickledBatch out of a received message. */
+#include "python/multiprocessing/pickled_batch.h"
 #include "python/native/tensor/methods.h"
-#include "python/torch/pickled_batch.h"
 #include "shmbuf/tensor/tensor.h"
 
 /* The receiver's place in a message. The meta is this process's copy, but is not trusted. */
@@ -37,6 +37,13 @@ static const struct shmbuf_tensor *take_tensor(struct reader *reader)
 		       : NULL;
 }
 
+/* A pickle is dropped as soon as it has been loaded. */
+static bool is_copied(const struct reader *reader, const struct record *record,
+		      const struct shmbuf_tensor *sent)
+{
+	return reader->copy && sent->device == SHMBUF_CPU && record->kind != PART_PICKLE;
+}
+
 /* Inline bytes stay in the meta, without a buffer. */
 static int read_region(struct reader *reader, const struct record *record)
 {
@@ -54,16 +61,17 @@ static int read_region(struct reader *reader, const struct record *record)
 
 		if (!sent || !shmbuf_tensor_is_contiguous(sent) ||
 		    shmbuf_tensor_nbytes(sent) != size ||
-		    (sent->device != SHMBUF_CPU && (reader->copy || !record->is_tensor)))
+		    (sent->device != SHMBUF_CPU && record->kind != PART_TORCH))
 			return fail_damaged();
 		region->device = sent->device;
 		bytes = sent->data;
-		region->buffer = reader->copy ? NULL : shmbuf_buffer_ref(sent->buffer);
+		if (!is_copied(reader, record, sent))
+			region->buffer = shmbuf_buffer_ref(sent->buffer);
 	}
 	if (!bytes)
 		return fail_damaged();
 	region->data = (void *)bytes;
-	if (region->buffer || (record->place == REGION_INLINE && !record->is_tensor))
+	if (region->buffer || (record->place == REGION_INLINE && record->kind != PART_TORCH))
 		return 0;
 
 	int err = tensor_attach_private(region, size);
@@ -86,7 +94,7 @@ static int read_view(struct reader *reader, const struct record *record, struct 
 
 	if (err)
 		return err;
-	if (record->offset > reader->region_size || (record->is_tensor && !reader->region.buffer))
+	if (record->offset > reader->region_size || (record->kind == PART_TORCH && !reader->region.buffer))
 		return fail_damaged();
 	out->data = (char *)reader->region.data + record->offset;
 	out->device = reader->region.device;
@@ -101,58 +109,80 @@ static int read_view(struct reader *reader, const struct record *record, struct 
 	return 0;
 }
 
-static int read_own_tensor(struct reader *reader, struct shmbuf_tensor *out)
+static PyObject *read_own_tensor(struct reader *reader, const struct record *record)
 {
 	const struct shmbuf_tensor *sent = take_tensor(reader);
 
 	if (!sent || !sent->buffer)
-		return fail_damaged();
-	*out = *sent;
-	return 0;
+		return py_raise(fail_damaged());
+
+	struct shmbuf_tensor own = *sent;
+
+	if (!is_copied(reader, record, sent))
+		shmbuf_buffer_ref(own.buffer);
+	else if (py_check(tensor_copy_private(&own)))
+		return NULL;
+	return py_tensor_new(&own);
 }
 
-static int read_part(struct reader *reader, PyObject *parts)
+static PyObject *read_part(struct reader *reader, const struct record *record)
 {
-	const struct record *record = take_meta(reader, sizeof(*record));
 	struct shmbuf_tensor view;
-	PyObject *part;
 
-	if (!record)
-		return fail_damaged();
+	if (record->place == REGION_NONE)
+		return read_own_tensor(reader, record);
+	if (py_check(read_view(reader, record, &view)))
+		return NULL;
+	if (record->kind == PART_TORCH)
+		return py_to_torch(&view, NULL);
+	if (!view.buffer)
+		return PyByteArray_FromStringAndSize(view.data, tensor_span(&view).high);
+	shmbuf_buffer_ref(view.buffer);
+	return py_tensor_new(&view);
+}
 
-	int err = record->place == REGION_NONE ? read_own_tensor(reader, &view)
-					       : read_view(reader, record, &view);
+/* Takes `part`. */
+static int store_part(PyObject *parts, const struct record *record, PyObject *part)
+{
+	PyObject *number = NULL;
+	int failed;
 
-	if (err)
-		return err;
-	if (record->is_tensor) {
-		part = py_to_torch(&view, NULL);
-	} else if (view.buffer) {
-		shmbuf_buffer_ref(view.buffer);
-		part = py_tensor_new(&view);
+	if (record->kind == PART_PICKLE || record->kind == PART_BUFFER) {
+		failed = PyList_Append(PyTuple_GetItem(parts, record->kind == PART_BUFFER), part);
 	} else {
-		part = PyByteArray_FromStringAndSize(view.data, tensor_span(&view).high);
+		number = PyLong_FromUnsignedLong(record->number);
+		failed = !number || PyDict_SetItem(PyTuple_GetItem(parts, 2), number, part);
 	}
-
-	PyObject *number = part ? PyLong_FromUnsignedLong(record->number) : NULL;
-
-	err = number && !PyDict_SetItem(parts, number, part) ? 0 : PY_RAISED;
 	Py_XDECREF(number);
-	Py_XDECREF(part);
-	return err;
+	Py_DECREF(part);
+	return failed ? PY_RAISED : 0;
+}
+
+const struct batch_header *pickled_batch_header(const struct shmbuf_message *message)
+{
+	const struct batch_header *header = message->meta;
+
+	if (message->meta_size >= sizeof(*header) &&
+	    header->plain_size <= message->meta_size - sizeof(*header))
+		return header;
+	py_raise(fail_damaged());
+	return NULL;
 }
 
 PyObject *pickled_batch_read(const struct shmbuf_message *message, bool copy)
 {
-	struct reader reader = { message, .copy = copy };
-	PyObject *parts = PyDict_New();
-	int err = parts ? read_part(&reader, parts) : PY_RAISED;
+	struct reader reader = { message, sizeof(struct batch_header), .copy = copy };
+	PyObject *parts = pickled_batch_header(message) ? Py_BuildValue("[][]{}") : NULL;
+	int err = parts ? 0 : PY_RAISED;
 
-	while (!err && reader.offset < reader.message->meta_size)
-		err = read_part(&reader, parts);
+	while (!err && reader.offset < message->meta_size) {
+		const struct record *record = take_meta(&reader, sizeof(*record));
+		PyObject *part = record ? read_part(&reader, record) : py_raise(fail_damaged());
+
+		err = part ? store_part(parts, record, part) : PY_RAISED;
+	}
 	shmbuf_tensor_release(&reader.region);
-	if (!err)
-		return parts;
-	Py_XDECREF(parts);
-	return py_raise(err);
+	if (err)
+		Py_CLEAR(parts);
+	return parts;
 }
