@@ -92,8 +92,9 @@ SHMBUF_API int shmbuf_queue_put_with(struct shmbuf_queue *queue,
 
 /**
  * Take the oldest item. Its tensors are in C order, complete, on the device that they were on, and
- * the caller's to write. On failure the item is still queued. A consumer that dies loses what it
- * has taken.
+ * the caller's to write; tied ones arrive as separate copies. After a fork, each side's writes to a
+ * host tensor of a page or more are its own. On failure the item is still queued. A consumer that
+ * dies loses what it has taken.
  * @param out  Set only on success. Release with shmbuf_message_release(), before or after closing.
  * @return 0, -ETIMEDOUT while it is empty, or -ENODEV if this process cannot use the item's GPU.
  */

@@ -11,7 +11,10 @@
 /* Up to here one thread copies sooner than several, as the consumer spins on a helper's core. */
 #define LONGEST_PLAIN_COPY (2 * MIB)
 
-/* The start of an item's block. After the entries come the names, with NULs, and then the meta. */
+/*
+ * The start of an item's block. After the entries come the names and any structure, with NULs, and
+ * then the meta.
+ */
 struct item {
 	uint64_t count, names_size, meta_size;
 	struct item_entry {
@@ -42,6 +45,8 @@ uint64_t item_block_size(const struct shmbuf_message *message, size_t index)
 
 	for (size_t i = 0; !index && i < message->count; i++)
 		size += strlen(message->entries[i].name) + 1;
+	if (!index && message->structure)
+		size += strlen(message->structure) + 1;
 	return MAX(size, class_size(FIRST_DATA_CLASS));
 }
 
@@ -100,6 +105,8 @@ int item_write(const struct arena_block *blocks, const struct shmbuf_message *me
 			return err;
 		end = stpcpy(end, message->entries[i].name) + 1;
 	}
+	if (message->structure)
+		end = stpcpy(end, message->structure) + 1;
 	*item = (struct item){ message->count, end - names, message->meta_size };
 	if (message->meta_size)
 		memcpy(end, message->meta, message->meta_size);
@@ -172,6 +179,7 @@ int item_read(struct item_reader *reader, struct lease *lease)
 		if (err)
 			return err;
 	}
+	message->structure = name < end ? name : NULL;
 	return 0;
 }
 

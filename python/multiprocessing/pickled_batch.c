@@ -7,6 +7,10 @@
 
 #include <stdlib.h>
 
+/* Limits of is_plain(), past which the walk costs more than a pickler of our own. */
+#define PLAIN_DEPTH 8
+#define PLAIN_ITEM_COST 128
+
 static PyTypeObject *batch_type;
 
 /* Takes `owner`, also on failure. */
@@ -402,6 +406,56 @@ static PyObject *reducer_for(PY_UNUSED, PyObject *arguments)
 	return PyCFunction_New(&method, arguments);
 }
 
+static PyObject *function_type;
+
+static bool has_plain_items(PyObject *container, int depth, Py_ssize_t *room);
+
+/* `*room` is roughly how many more bytes its pickle may have. */
+static bool is_plain(PyObject *object, int depth, Py_ssize_t *room)
+{
+	PyTypeObject *type = Py_TYPE(object);
+
+	*room -= PLAIN_ITEM_COST;
+	if (type == &PyUnicode_Type)
+		*room -= 4 * PyUnicode_GetLength(object);
+	else if (type == &PyBytes_Type)
+		*room -= PyBytes_Size(object);
+	else if (type == &PyTuple_Type || type == &PyList_Type || type == &PyDict_Type)
+		return depth && has_plain_items(object, depth - 1, room);
+	else if (type != &PyLong_Type && type != &PyFloat_Type && type != &PyBool_Type &&
+		 object != Py_None && (PyObject *)type != function_type)
+		return false;
+	return *room > 0;
+}
+
+static bool has_plain_items(PyObject *container, int depth, Py_ssize_t *room)
+{
+	bool is_list = PyList_CheckExact(container);
+	Py_ssize_t size = PyObject_Size(container), position = 0;
+	PyObject *key, *value;
+
+	if (size * PLAIN_ITEM_COST > *room)
+		return false;
+	if (PyDict_CheckExact(container)) {
+		while (PyDict_Next(container, &position, &key, &value))
+			if (!is_plain(key, depth, room) || !is_plain(value, depth, room))
+				return false;
+		return true;
+	}
+	for (; position < size; position++) {
+		value = is_list ? PyList_GetItem(container, position)
+				: PyTuple_GetItem(container, position);
+		if (!is_plain(value, depth, room))
+			return false;
+	}
+	return true;
+}
+
+static PyObject *is_plain_object(PY_UNUSED, PyObject *object)
+{
+	return PyBool_FromLong(is_plain(object, PLAIN_DEPTH, &(Py_ssize_t){ LARGEST_INLINE }));
+}
+
 static PyObject *use_torch(PY_UNUSED, PyObject *Py_UNUSED(none))
 {
 	return py_none_or_raise(load_torch());
@@ -411,6 +465,7 @@ int pickled_batch_init(PyObject *module)
 {
 	static PyMethodDef functions[] = {
 		{ "reducer_for", reducer_for, METH_VARARGS },
+		{ "is_plain", is_plain_object, METH_O },
 		{ "use_torch", use_torch, METH_NOARGS },
 		{ NULL },
 	};
@@ -440,7 +495,11 @@ int pickled_batch_init(PyObject *module)
 	static PyType_Spec spec = { "shmbuf.multiprocessing._native.PickledBatch",
 				    sizeof(struct pickled_batch), 0, Py_TPFLAGS_DEFAULT, slots };
 
-	batch_type = py_add_type(module, &spec);
+	PyObject *types = PyImport_ImportModule("types");
+
+	function_type = types ? PyObject_GetAttrString(types, "FunctionType") : NULL;
+	Py_XDECREF(types);
+	batch_type = function_type ? py_add_type(module, &spec) : NULL;
 	if (!batch_type || PyModule_AddFunctions(module, functions))
 		return PY_RAISED;
 	return PyModule_AddIntConstant(module, "LARGEST_INLINE", LARGEST_INLINE);

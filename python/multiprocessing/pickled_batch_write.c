@@ -82,6 +82,14 @@ static int add_entry(struct pickled_batch *self, struct shmbuf_tensor tensor)
 	return err;
 }
 
+static bool has_entry_at(const struct pickled_batch *self, const void *data)
+{
+	for (size_t i = 0; i < self->message.count; i++)
+		if (self->message.entries[i].tensor.data == data)
+			return true;
+	return false;
+}
+
 /* `buffer` is the one that holds the region, or NULL. */
 static int write_bytes(struct pickled_batch *self, const struct region *region,
 		       enum region_place place, struct shmbuf_buffer *buffer)
@@ -98,7 +106,15 @@ static int write_bytes(struct pickled_batch *self, const struct region *region,
 		return err;
 	bytes.device = region->parts[0]->view.device;
 	bytes.buffer = buffer;
-	return add_entry(self, bytes);
+	if (self->for_queue || region->parts[0]->kind != PART_BUFFER || !has_entry_at(self, bytes.data))
+		return add_entry(self, bytes);
+
+	/* A channel would tie the two, whereas pickled arrays never share their memory. */
+	err = tensor_copy_private(&bytes);
+	if (!err)
+		err = add_entry(self, bytes);
+	shmbuf_tensor_release(&bytes);
+	return err;
 }
 
 static int write_region(struct pickled_batch *self, const struct region *region,

@@ -14,7 +14,7 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any, ParamSpec, TypeVar
 
-from ._scheduler import Scheduler, describe_end
+from ._scheduler import AtomicCondition, Scheduler, describe_end
 from ._worker import Worker
 from .pool import default_size
 
@@ -71,7 +71,8 @@ class Future(concurrent.futures.Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         try:
-            if self._state == "RUNNING" and not self._done_callbacks:  # type: ignore[attr-defined]
+            if self._state == "RUNNING" and not (self._done_callbacks or self._waiters):  # type: ignore[attr-defined]
+                self._condition.__class__ = AtomicCondition
                 timeout = self._scheduler.await_result(self._tag, timeout)
             return super().result(timeout)
         finally:
@@ -90,8 +91,9 @@ class _Scheduler(Scheduler[Future[Any]]):
                 job.set_result(value)
             else:
                 job.set_exception(value)
-        except InvalidStateError:  # it is cancelled, or complete already
-            pass
+        except InvalidStateError:  # it is cancelled, or a signal handler cut its completion short
+            with job._condition:
+                job._condition.notify_all()
 
     def worker_died(self, process: BaseProcess, state: int) -> None:
         self.receive_pending()

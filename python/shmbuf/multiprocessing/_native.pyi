@@ -99,6 +99,9 @@ def receive_frame(fd: int, most: int = ..., /) -> bytes | tuple[bytes, bytes, by
 def die_with(fd: int, /) -> None:
     """Have this process killed once that pipe has no writer."""
 
+def is_plain(obj: object, /) -> bool:
+    """Whether it is small, and made only of functions and built-in scalars and containers."""
+
 def use_torch() -> None:
     """From now on, recognize PyTorch's tensors."""
 

@@ -20,7 +20,7 @@ from typing import Any, Protocol
 from .._native import Tensor, _RecordTable
 from .._record_table import reduce_by_reference
 from ._mailboxes import Contents, Mailboxes, MailedFd
-from ._native import LARGEST_INLINE, PickledBatch, RawQueue, Reference, fill, reducer_for, use_torch
+from ._native import LARGEST_INLINE, PickledBatch, RawQueue, Reference, fill, is_plain, reducer_for, use_torch
 from ._tensors import SegmentFile, receive_segment, reduce_tensor
 
 # That of the standard library's queues. It decides the flags with which an array arrives.
@@ -29,7 +29,6 @@ STANDARD_PROTOCOL = pickle.DEFAULT_PROTOCOL
 # A ForkingPickler would copy this table, which takes longer than pickling most objects does.
 REDUCERS: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_reducers"]
 
-_SCALARS = {type(None), bool, int, float}
 _SMALLEST_SHARED_IN_BATCH = 256 * 2**10  # a worker copies a smaller tensor sooner than it shares it
 _NEVER = 2**63
 _PICKLE_BYTES_PER_TENSOR = 150  # past this, a persistent_id costs more than it saves
@@ -208,7 +207,7 @@ def pack(
     """
     smallest_shared = 0 if for_queue else _SMALLEST_SHARED_IN_BATCH if mailboxes else _NEVER
     batch = PickledBatch(for_queue, smallest_shared)
-    if type(obj) in _SCALARS:
+    if kind is Pickler and is_plain(obj):
         batch.finish([pickle.dumps(obj)], tag)
         return batch
     known, modules = _libraries, sys.modules

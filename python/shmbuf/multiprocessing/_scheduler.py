@@ -9,6 +9,7 @@ import collections
 import contextlib
 import itertools
 import math
+import operator
 import os
 import signal
 import sys
@@ -29,6 +30,13 @@ Job = TypeVar("Job")
 # How often the workers are checked, and how often while one is known to be ending.
 _CHECK_SECONDS = 0.1
 _SOON_SECONDS = 0.001
+
+
+class AtomicCondition(threading.Condition):
+    """A signal handler cannot raise between taking its lock and the block that releases it."""
+
+    __enter__ = property(operator.attrgetter("_lock.__enter__"))  # type: ignore[assignment]
+    __exit__ = property(operator.attrgetter("_lock.__exit__"))  # type: ignore[assignment]
 
 
 def describe_end(process: BaseProcess) -> str:
@@ -70,7 +78,7 @@ class Scheduler(Generic[Job]):
         # Outcomes that another thread has left to the scheduler's.
         self._undelivered: collections.deque[tuple[Job, bool, Any]] = collections.deque()
         self._awaited = worker.states.word(-1)
-        self._awaiting = threading.Lock()
+        self._awaiter: int | None = None  # the same, but only while that caller waits
 
     def may_start(self, job: Job) -> bool:
         return True
@@ -114,12 +122,12 @@ class Scheduler(Generic[Job]):
         worker, job = getattr(self, "worker", None), self._running.get(tag)
         if job is None or worker is None or self._waiting or self._pid != os.getpid():
             return timeout
-        if not self._awaiting.acquire(False):
-            return timeout
         end = math.inf if timeout is None else time.monotonic() + timeout
         taken: list[PickledBatch] = []
+        if self._awaiter is not None:  # with no call up to the store, no other thread can run
+            return timeout
         try:
-            self._awaited[0] = tag
+            self._awaiter = self._awaited[0] = tag
             while tag in self._running and (left := end - time.monotonic()) > 0:
                 if worker.awaited_result.get(taken, min(left, _CHECK_SECONDS)):
                     if taken[0].tag == tag:
@@ -128,7 +136,7 @@ class Scheduler(Generic[Job]):
                         worker.results.requeue(taken[0])
                     taken.clear()
         finally:
-            self._awaiting.release()
+            self._awaiter = None
             if taken or tag in self._running:
                 self._awaited[0] = 0
                 worker.results.requeue(taken[0] if taken else NOTHING)
@@ -319,7 +327,7 @@ class Scheduler(Generic[Job]):
             self._refill()
         if job is not None and not self.aborted:
             self._complete(job, success, value)
-        if self._awaited[0] == tag and self._awaiting.locked():
+        if self._awaiter == tag:
             self.worker.awaited_result.requeue(NOTHING)
 
     def _refill(self) -> None:

@@ -22,7 +22,7 @@ from multiprocessing.reduction import DupFd
 from typing import Any
 
 from ._mailboxes import Mailboxes
-from ._native import LARGEST_INLINE, PickledBatch, RawQueue, Reference, receive_frame
+from ._native import LARGEST_INLINE, PickledBatch, RawQueue, Reference, is_plain, receive_frame
 from ._pickling import pack, unpack_first
 from .queues import most_unread
 
@@ -92,11 +92,20 @@ class Connection(multiprocessing.connection.Connection):  # type: ignore[type-ar
         if self._handle is None or not self._writable:  # type: ignore[attr-defined]
             self._check_closed()  # type: ignore[attr-defined]
             self._check_writable()  # type: ignore[attr-defined]
-        self._send_object(obj, _OBJECT_NOTICE)
+        if is_plain(obj):
+            self._send_frame(pickle.dumps(obj))
+        else:
+            self._send_object(obj, _OBJECT_NOTICE)
+
+    def _send_frame(self, data: Any) -> None:
+        frame = _HEADER.pack(len(data)) + data
+        sent = os.write(self._handle, frame)
+        if sent < len(frame):
+            self._socket.sendall(frame[sent:])
 
     def _send_bytes(self, data: Any) -> None:
         if len(data) <= LARGEST_INLINE:
-            self._socket.sendall(_HEADER.pack(len(data)) + data)
+            self._send_frame(data)
         else:
             self._send_object(pickle.PickleBuffer(data), _BYTES_NOTICE)
 
@@ -106,7 +115,7 @@ class Connection(multiprocessing.connection.Connection):  # type: ignore[type-ar
             outbox = self._outbox = _Outbox()
         batch = pack(obj, outbox, next(outbox.tags) % 2**32)
         if plain := batch.plain:
-            self._socket.sendall(_HEADER.pack(len(plain)) + plain)
+            self._send_frame(plain)
             return
         with outbox.lock:
             self._await_room(outbox.queue, batch)

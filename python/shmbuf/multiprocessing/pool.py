@@ -12,7 +12,7 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 from .. import PeerDied
-from ._scheduler import Scheduler, describe_end
+from ._scheduler import AtomicCondition, Scheduler, describe_end
 from ._worker import FIRST_TAG, STARTING, Worker
 
 _standard: Any = multiprocessing.pool
@@ -51,11 +51,15 @@ def _peer_died(process: BaseProcess, when: str) -> PeerDied:
 class _ApplyResult(multiprocessing.pool.ApplyResult[Any]):
     """Its `wait` receives the result itself."""
 
+    _event: Any
     _scheduler: "_Scheduler"
     _tag = 0  # stays 0 if it has a callback, which must run in the scheduler's thread
 
     def wait(self, timeout: float | None = None) -> None:
-        super().wait(self._scheduler.await_result(self._tag, timeout))
+        self._event._cond.__class__ = AtomicCondition
+        timeout = self._scheduler.await_result(self._tag, timeout)
+        if not self._event.is_set():
+            self._event.wait(timeout)
 
 
 class _Scheduler(Scheduler[tuple[Any, int]]):
@@ -71,7 +75,10 @@ class _Scheduler(Scheduler[tuple[Any, int]]):
 
     def complete(self, job: tuple[Any, int], success: bool, value: Any) -> None:
         result, index = job
-        if type(result) is not _ApplyResult or not result.ready():
+        if type(result) is _ApplyResult and result.ready():  # a signal handler cut this short
+            result._event.set()
+            result._cache.pop(result._job, None)
+        else:
             result._set(index, (success, value))
 
     def worker_died(self, process: BaseProcess, state: int) -> None:
