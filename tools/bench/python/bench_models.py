@@ -33,8 +33,15 @@ def make_model():
     return model
 
 
+def report(case, against, rounds):
+    """The first round warms up."""
+    if harness.wanted(case):
+        ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
+        harness.report(case, ours, against, theirs)
+
+
 def read_states(name, queue, orders):
-    """Get each state_dict as PyTorch tensors, and answer with one weight of each tensor."""
+    """Get each state_dict as PyTorch tensors, and answer with its last weight."""
     with shmbuf.connect(name, timeout=60) as channel:
         while (ours := orders.recv()) is not None:
             state = channel.recv().torch() if ours else queue.get()
@@ -82,8 +89,7 @@ class Readers:
                 (self.time(True, ours, expected), self.time(False, theirs, expected))
                 for _ in range(ROUNDS)
             ]
-            seconds, against = map(statistics.median, zip(*rounds[1:], strict=True))
-            harness.report(case, seconds, "torch.multiprocessing", against)
+            report(case, "torch.multiprocessing", rounds)
 
     def close(self):
         for order, process in zip(self.orders, self.processes, strict=True):
@@ -136,10 +142,22 @@ def bench_checkpoints():
     checkpoint = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 1}
     with tempfile.TemporaryDirectory() as folder:
         ours, theirs = Path(folder, "checkpoint.shmbuf"), Path(folder, "checkpoint.pt")
-        saves = lambda: shmbuf.save(ours, checkpoint), lambda: torch.save(checkpoint, theirs)
-        for save in saves:
+        saves = (lambda: shmbuf.save(ours, checkpoint), lambda: torch.save(checkpoint, theirs))
+
+        def time_save(path, save, replace):
+            if not replace:
+                path.unlink(missing_ok=True)
+            start = time.perf_counter()
             save()
-        harness.compare("models/checkpoint/save", saves[0], "torch.save", saves[1])
+            return time.perf_counter() - start
+
+        # shmbuf syncs a file that replaces another, so that a crash cannot lose both.
+        for case, replace in ("save", False), ("replace", True):
+            rounds = [
+                (time_save(ours, saves[0], replace), time_save(theirs, saves[1], replace))
+                for _ in range(ROUNDS)
+            ]
+            report(f"models/checkpoint/{case}", "torch.save", rounds)
         harness.compare(
             "models/checkpoint/load",
             lambda: shmbuf.load(ours).torch(),
@@ -173,7 +191,7 @@ def main():
     # The readers are forked before PyTorch has started its threads.
     if harness.wanted("models/publish/snapshot") or harness.wanted("models/publish/shared"):
         bench_publishing()
-    if harness.wanted("models/checkpoint/save") or harness.wanted("models/checkpoint/load"):
+    if any(harness.wanted(f"models/checkpoint/{case}") for case in ("save", "replace", "load")):
         bench_checkpoints()
     bench_growth()
 
