@@ -3,7 +3,11 @@
  * whole elements, the other byte order, packed bits, or a misaligned address on a GPU.
  */
 #include "python/native/interop/interop.h"
+
+#include "codecs/files/bytes.h"
 #include "shmbuf/tensor/tensor.h"
+
+#include <shmbuf/view.h>
 
 struct staging {
 	struct shmbuf_tensor original, copy; /* both as uint8 */
@@ -11,18 +15,9 @@ struct staging {
 	struct staging *next;
 };
 
-/* The bytes of a real number, or of one part of a complex one. */
-static int64_t part_size(enum shmbuf_dtype dtype)
-{
-	bool is_complex =
-		shmbuf_dtype_kind(dtype) == SHMBUF_KIND_COMPLEX || dtype == SHMBUF_CLONGDOUBLE;
-
-	return (int64_t)shmbuf_dtype_size(dtype) / (is_complex ? 2 : 1);
-}
-
 bool tensor_is_aligned(const struct shmbuf_tensor *tensor)
 {
-	return !((uintptr_t)tensor->data & (part_size(tensor->dtype) - 1));
+	return !((uintptr_t)tensor->data & (word_size_of(tensor->dtype) - 1));
 }
 
 bool set_byte_strides(struct shmbuf_tensor *tensor, const Py_ssize_t *strides)
@@ -73,16 +68,45 @@ static int append_axis(struct shmbuf_tensor *bytes, int64_t size, int64_t stride
 	return 0;
 }
 
+/* A dense array that is only read is swapped by the vector kernels, and keeps its order. */
+static int stage_swapped(struct foreign *foreign, struct staging *staging,
+			 const struct shmbuf_tensor *dense)
+{
+	uint64_t size = shmbuf_tensor_nbytes(dense);
+	int err;
+
+	PY_UNLOCKED_IF(size >= PY_SMALL_WORK, {
+		err = shmbuf_tensor_alloc(&staging->copy, NULL, dense->dtype, dense->rank,
+					  dense->shape);
+		if (!err)
+			copy_swapped(staging->copy.data, dense->data, size,
+				     word_size_of(dense->dtype));
+	});
+	if (py_check(err) || use_copy(foreign, &staging->copy))
+		return PY_RAISED;
+	if (!shmbuf_tensor_is_contiguous(dense))
+		memcpy(foreign->tensor->strides, dense->strides, dense->rank * sizeof(int64_t));
+	return 0;
+}
+
 int stage_bytes(struct foreign *foreign, const Py_ssize_t *strides, bool swapped)
 {
 	const struct shmbuf_tensor *tensor = foreign->tensor;
-	int64_t size = shmbuf_dtype_size(tensor->dtype), part = part_size(tensor->dtype);
+	int64_t size = shmbuf_dtype_size(tensor->dtype), part = word_size_of(tensor->dtype);
 	shmbuf_stream stream = call_stream_on(foreign->call, tensor->device);
 	struct staging *staging = add_staging(foreign->call);
 	int err;
 
 	if (!staging)
 		return PY_RAISED;
+
+	struct shmbuf_tensor dense = *tensor;
+
+	if (swapped && foreign->use != FOREIGN_WRITE && tensor->device == SHMBUF_CPU &&
+	    (!strides || set_byte_strides(&dense, strides)) &&
+	    (shmbuf_tensor_is_contiguous(&dense) ||
+	     shmbuf_tensor_has_order(&dense, SHMBUF_FORTRAN_ORDER)))
+		return stage_swapped(foreign, staging, &dense);
 
 	/* A stride of -1 within each number makes the copy swap its bytes. */
 	struct shmbuf_tensor *bytes = &staging->original;
