@@ -8,6 +8,7 @@ import json
 import os
 import random
 import struct
+import subprocess
 import sys
 from collections import Counter, OrderedDict
 from types import MappingProxyType
@@ -280,6 +281,27 @@ def test_a_tied_pool_tensor_is_handed_over_once(listener, options):
             del first, second, third
 
 
+def test_ties_survive_moves_between_devices(run_python, gpu_env, name):
+    source = """
+        import sys
+        import shmbuf
+
+        weight = shmbuf.zeros(4096)
+        weight[:] = 3
+        with shmbuf.listen(sys.argv[1]) as listener, shmbuf.connect(sys.argv[1]) as sender:
+            for codec, decode in (None, True), ("bf16", True), ("bf16", False):
+                message = {"in": weight, "out": [weight, b"x" * 5000]}
+                for device in "cuda:0", "cpu":
+                    sender.send(message, codec=codec, copy=True)
+                    message = listener.recv(30, decode=decode, device=device)
+                    tree = message.tree()
+                    assert tree["in"] is tree["out"][0] and tree["in"].device == device
+                    assert tree["out"][1] == b"x" * 5000
+                assert shmbuf.decode(tree["in"]).item(-1) == 3
+    """
+    run_python(source, name, env=gpu_env)
+
+
 # ---- Modes and event loops ----
 
 
@@ -339,7 +361,7 @@ def test_a_delta_is_small_and_applies_in_place(sender, listener, versions):
 def test_a_delta_waits_for_the_right_base(sender, listener, versions):
     old, new = versions
     sender.send(new, codec="delta", base=old)
-    for wrong in None, new:
+    for wrong in None, new, old | {"norm": new["norm"]}:
         with pytest.raises(ValueError, match="base"):
             listener.recv(30, base=wrong)
     with pytest.raises(TypeError):
@@ -369,6 +391,28 @@ def test_a_base_goes_with_delta_and_nothing_else(sender, listener):
         sender.send(X, codec=shmbuf.Encoder("int8"), base=X)
     with pytest.raises(ValueError, match="base"):
         listener.recv(0, decode=False, base=X)
+
+
+# ---- The command ----
+
+
+def test_the_command_passes_structure_and_ties_on(listener, store, tmp_path):
+    tree = {"w": (X, X), 3: [0.5, b"b", Y]}
+    shmbuf.save(tmp_path / "a.shmbuf", tree, meta=b"mine")
+    steps = f"""
+        shmbuf convert a.shmbuf b.shmbuf --codec lossless
+        shmbuf put entry b.shmbuf
+        shmbuf get entry -o c.shmbuf
+        timeout 60 shmbuf recv {listener.name}-2 -o d.shmbuf &
+        shmbuf send {listener.name}-2 c.shmbuf
+        wait $!
+        shmbuf send {listener.name} d.shmbuf
+    """
+    with subprocess.Popen(["sh", "-ec", steps], cwd=tmp_path) as commands:
+        message = listener.recv(60)
+    assert commands.returncode == 0
+    assert exactly(message.numpy()) == exactly(tree)
+    assert message["w.0"] is message["w.1"] and message.meta == b"mine"
 
 
 # ---- A C program at the other end ----
