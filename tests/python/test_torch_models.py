@@ -11,6 +11,15 @@ import shmbuf
 torch = pytest.importorskip("torch")
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """On a busy machine, PyTorch's threads take seconds to meet."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 class Training:
     """A model with a tied weight and running statistics, its optimizer and its schedule."""
 
