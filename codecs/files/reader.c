@@ -273,6 +273,8 @@ static int read_table(struct shmbuf_reader *reader)
 		err = message_check_table(&reader->table);
 	if (!err)
 		err = reader_apply_selection(reader);
+	if (err)
+		release_message(reader);
 	return err == -EINVAL ? -EBADMSG : err;
 }
 

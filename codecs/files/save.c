@@ -163,6 +163,7 @@ static int open_output(struct shmbuf_writer *writer, int err, int fd, double tim
 		return err;
 	}
 	writer->output.write_back = writer->file.will_sync;
+	writer->output.preallocates = writer->file.fd >= 0;
 	*out = writer;
 	return 0;
 }

@@ -89,7 +89,7 @@ static int keep_marked(struct shmbuf_reader *reader, struct use *uses)
 	int err = ties ? reader_reserve(reader, count) : fail_alloc();
 
 	table->count = 0;
-	if (count < reader->row_count && !message_is_flat(table))
+	if (!message_is_flat(table))
 		table->structure = NULL;
 	if (err)
 		return err;

@@ -236,7 +236,8 @@ SHMBUF_API void shmbuf_file_info_release(struct shmbuf_file_info *info);
 
 /**
  * Reading the messages of a file or stream in turn. One thread at a time. After a failure other
- * than -EPIPE, -ENOENT, or a timeout before a message's first byte, it can only be closed.
+ * than -EPIPE, shmbuf_reader_read_tensor()'s -ENOENT, or a timeout before a message's first byte,
+ * it can only be closed.
  */
 struct shmbuf_reader;
 
@@ -246,7 +247,7 @@ SHMBUF_API int shmbuf_reader_open(struct shmbuf_file_end from, double timeout,
 
 /**
  * Have each later message hold only these tensors, in the order of the file. The others are not
- * read, checked or decoded, and a part of a tree is flat. A message that lacks one is -ENOKEY.
+ * read, checked or decoded, and a tree becomes flat. A message that lacks one is -ENOKEY.
  * @param names  Ends with NULL, and its strings must outlive their use. NULL selects all again.
  */
 SHMBUF_API int shmbuf_reader_select(struct shmbuf_reader *reader, const char *const *names);

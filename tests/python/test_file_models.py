@@ -243,6 +243,9 @@ def test_a_format_of_one_array_refuses_a_tree(tmp_path, extension):
     with pytest.raises(ValueError, match="it is a tree"):
         shmbuf.save(tmp_path / f"x.{extension}", {"x": np.ones(2), "step": 3})
     shmbuf.save(tmp_path / f"x.{extension}", OrderedDict(x=np.ones(2)))
+    shmbuf.save(tmp_path / "x.shmbuf", {"x": np.ones(3), "step": 3})
+    shmbuf.convert(tmp_path / "x.shmbuf", tmp_path / f"x.{extension}", names=["x"])
+    assert shmbuf.load(tmp_path / f"x.{extension}").tensor.tolist() == [1, 1, 1]
 
 
 @pytest.fixture(scope="module")

@@ -4,10 +4,13 @@
 #include "shmbuf/base/error.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/vfs.h>
 
 #define WRITE_BACK_UNIT (2 * MIB)
+#define SMALLEST_PREALLOCATED (512 * KIB)
 
 int output_open(struct output *output, int fd, const char *name, double timeout)
 {
@@ -48,6 +51,18 @@ static void start_write_back(struct output *output, uint64_t written)
 	output->written_back = end;
 }
 
+/* Without this, a quarter of a write to ext4 goes to reserving blocks. The write reports errors. */
+static void preallocate(struct output *output, uint64_t start, uint64_t size)
+{
+	struct statfs system;
+
+	if (!output->preallocates || size < SMALLEST_PREALLOCATED)
+		return;
+	output->preallocates = !fstatfs(output->transfer.fd, &system) &&
+			       system.f_type == EXT4_SUPER_MAGIC &&
+			       !fallocate(output->transfer.fd, FALLOC_FL_KEEP_SIZE, (off_t)start, (off_t)size);
+}
+
 /* Start on what is staged, followed by `bytes`. */
 static int start_write(struct output *output, const struct bytes *bytes)
 {
@@ -59,6 +74,7 @@ static int start_write(struct output *output, const struct bytes *bytes)
 		err = output->prepare(output->context, output->started);
 	if (err)
 		return err;
+	preallocate(output, written, output->started - written);
 	output->in_flight = shmbuf_buffer_ref(bytes->buffer);
 	transfer_start(&output->transfer,
 		       (struct iovec){ output->stages[output->stage], output->staged },

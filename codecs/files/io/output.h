@@ -22,6 +22,9 @@ struct output {
 	bool write_back;
 	uint64_t written_back;
 
+	/* The output is a new file, whose blocks may be allocated ahead of a large write. */
+	bool preallocates;
+
 	/* Optional: runs before each write, with the position that the write will reach. */
 	int (*prepare)(void *context, uint64_t end);
 	void *context;

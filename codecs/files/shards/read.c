@@ -145,10 +145,8 @@ static void mark_needed(struct shmbuf_reader *reader)
 	}
 	for (size_t i = 0; i < state->index.shard_count; i++) {
 		state->shards[i].needed |= all;
-		if (state->shards[i].needed)
-			continue;
-		reader->has_floats = true; /* a shard that stays unread is taken to hold weights */
-		reader->table.structure = NULL;
+		/* A shard that stays unread is taken to hold weights. */
+		reader->has_floats |= !state->shards[i].needed;
 	}
 }
 

@@ -144,6 +144,7 @@ static int switch_output(struct shmbuf_writer *writer, int fd)
 	output_close(&writer->output);
 	err = output_open(&writer->output, fd, writer->name, SHMBUF_FOREVER);
 	writer->output.write_back = state->replaces;
+	writer->output.preallocates = true;
 	return err;
 }
 
