@@ -11,6 +11,9 @@
 
 #define INTERRUPT_PERIOD_NS (100 * NS_PER_MS)
 
+/* How a structure says that a tensor of uint8 is a value of bytes. No JSON string has this text. */
+#define BYTES_IN_TENSOR "{\"bytes_in\":"
+
 int cast_in_place(struct shmbuf_tensor *tensor, enum shmbuf_dtype dtype, shmbuf_stream stream)
 {
 	struct shmbuf_tensor cast = { 0 };
@@ -106,6 +109,8 @@ int check_cast_dtype(enum shmbuf_dtype dtype)
 int cast_rule_make_part(struct cast_rule *out, enum shmbuf_dtype dtype,
 			const struct shmbuf_message *table, bool has_floats)
 {
+	bool casts_uint8 = false;
+
 	*out = (struct cast_rule){ dtype, has_floats && is_float(dtype) };
 	for (size_t i = 0; i < table->count && is_float(dtype); i++)
 		out->floats_only |= is_float(table->entries[i].tensor.dtype);
@@ -117,7 +122,11 @@ int cast_rule_make_part(struct cast_rule *out, enum shmbuf_dtype dtype,
 			return fail(EINVAL, "tensor '%.256s' cannot be cast from %s to %s",
 				    table->entries[i].name, shmbuf_dtype_name(from),
 				    shmbuf_dtype_name(dtype));
+		casts_uint8 |= from == SHMBUF_UINT8 && cast_rule_apply(*out, from) != from;
 	}
+	if (casts_uint8 && table->structure && strstr(table->structure, BYTES_IN_TENSOR))
+		return fail(EINVAL, "the tree has bytes, which a cast to %s would change",
+			    shmbuf_dtype_name(dtype));
 	return 0;
 }
 

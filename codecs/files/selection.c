@@ -86,7 +86,11 @@ static int keep_marked(struct shmbuf_reader *reader, struct use *uses)
 	struct shmbuf_message *table = &reader->table;
 	size_t count = reader->selection.count;
 	uint32_t *ties = message_reserve(table, 2 * count * sizeof(*ties));
-	int err = ties ? reader_reserve(reader, count) : fail_alloc();
+
+	if (!ties)
+		return fail_alloc();
+
+	int err = reader_reserve(reader, count);
 
 	table->count = 0;
 	if (!message_is_flat(table))

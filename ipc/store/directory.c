@@ -124,13 +124,15 @@ int entry_file_of(struct entry_file *out, const char *name)
 	if (strchr(name, SHMBUF_STORE_SLASH))
 		return fail(EINVAL, "text with the byte 0x%x cannot name an entry",
 			    SHMBUF_STORE_SLASH);
-	for (const char *part = name, *end = NULL; !end || *end; part = end + 1) {
+	for (const char *part = name, *end;; part = end + 1) {
 		end = strchrnul(part, '/');
 		if (!strncmp(part, "..", end - part))
 			return fail(EINVAL,
 				    "'%s' cannot name an entry: a name, and each part of it "
 				    "between slashes, is not empty, '.' or '..'",
 				    name);
+		if (!*end)
+			break;
 	}
 	snprintf(out->name, sizeof(out->name), "%s" ENTRY_SUFFIX, name);
 	replace_byte(out->name, '/', SHMBUF_STORE_SLASH);

@@ -1,5 +1,7 @@
 """Shards, trees, ties and deltas through the command."""
 
+import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -57,6 +59,7 @@ def test_tensor_takes_only_those_named(cli):
     rows = cli.json("inspect", "two", "--stats")["tensors"]
     assert [row.get("tied_to") for row in rows] == [None, "model.embedding"]
     assert rows[1]["max"] == rows[0]["max"] and rows[1]["bytes"] == 0
+    assert cli("inspect", "two").count("model.embedding") == 2
     assert "no tensor 'model.ids'" in cli.error("get", "two", "--tensor", "model.ids", "-o", "-")
 
 
@@ -98,6 +101,20 @@ def test_a_delta_goes_through_a_file_and_a_pipe(cli):
     assert_holds("x.safetensors", NEW, tied=False)
     cli("convert", "step.shmbuf", "old.shmbuf", *delta[2:])
     assert_holds("old.shmbuf", NEW)
+
+
+def test_sending_deltas_waits_at_the_budget(cli, name):
+    noise = np.random.default_rng(1).integers(0, 256, 3 << 20, np.uint8)
+    np.save("noise.npy", noise)
+    receiver = cli.listen(name, "--senders", 1, "--numbered", "-o", "x.npy")
+    cli.stop(receiver.pid)
+    delta = ["--codec", "delta", "--base", "old.shmbuf"]
+    sender = cli.start("send", name, *["noise.npy"] * 6, *delta, env={"SHMBUF_BUDGET": "16M"})
+    cli.until(lambda: cli.json("ls", "--pid", sender.pid)["totals"]["live"] >= noise.size)
+    os.kill(receiver.pid, signal.SIGCONT)
+    cli.succeeds(sender)
+    cli.succeeds(receiver)
+    assert np.array_equal(np.load("x.5.npy"), noise)
 
 
 def test_a_delta_goes_through_a_channel(cli, name):

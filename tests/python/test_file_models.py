@@ -248,6 +248,20 @@ def test_a_format_of_one_array_refuses_a_tree(tmp_path, extension):
     assert shmbuf.load(tmp_path / f"x.{extension}").tensor.tolist() == [1, 1, 1]
 
 
+def test_a_saved_file_keeps_no_blocks_past_its_end(tmp_path):
+    shmbuf.save(tmp_path / "m.shmbuf", {str(i): np.ones(PIECE, np.uint8) for i in range(17)})
+    info = (tmp_path / "m.shmbuf").stat()
+    assert info.st_blocks * 512 < info.st_size + 4 * PIECE
+
+
+def test_a_cast_never_changes_the_bytes_in_a_tree(tmp_path):
+    path, tree = tmp_path / "m.shmbuf", {"w": np.ones(2), "blob": b"ab\xff"}
+    shmbuf.save(path, tree, dtype="float16")
+    assert shmbuf.load(path, dtype="float32").numpy()["blob"] == tree["blob"]
+    with pytest.raises(ValueError, match="the tree has bytes"):
+        shmbuf.load(path, dtype="int32")
+
+
 @pytest.fixture(scope="module")
 def step():
     """A model before and after a step, in which one tensor comes, one goes and one grows."""

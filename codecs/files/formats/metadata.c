@@ -110,7 +110,11 @@ int read_metadata(struct shmbuf_message *table, struct json text)
 		return read_meta(table, text);
 
 	char *rest = message_reserve(table, text.end - text.at);
-	int err = rest ? read_structure(table, text) : fail_alloc();
+
+	if (!rest)
+		return fail_alloc();
+
+	int err = read_structure(table, text);
 
 	if (err)
 		return err;

@@ -8,9 +8,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 #define WRITE_BACK_UNIT (2 * MIB)
 #define SMALLEST_PREALLOCATED (512 * KIB)
+#define FARTHEST_AHEAD (64 * MIB)
 
 int output_open(struct output *output, int fd, const char *name, double timeout)
 {
@@ -52,15 +54,20 @@ static void start_write_back(struct output *output, uint64_t written)
 }
 
 /* Without this, a quarter of a write to ext4 goes to reserving blocks. The write reports errors. */
-static void preallocate(struct output *output, uint64_t start, uint64_t size)
+static void preallocate(struct output *output, uint64_t start, uint64_t end)
 {
+	int fd = output->transfer.fd;
 	struct statfs system;
 
-	if (!output->preallocates || size < SMALLEST_PREALLOCATED)
+	if (!output->preallocates || end - start < SMALLEST_PREALLOCATED ||
+	    end <= output->allocated)
 		return;
-	output->preallocates = !fstatfs(output->transfer.fd, &system) &&
-			       system.f_type == EXT4_SUPER_MAGIC &&
-			       !fallocate(output->transfer.fd, FALLOC_FL_KEEP_SIZE, (off_t)start, (off_t)size);
+	output->preallocates = !fstatfs(fd, &system) && system.f_type == EXT4_SUPER_MAGIC;
+	if (!output->preallocates)
+		return;
+	output->allocated = end + MIN(start, FARTHEST_AHEAD);
+	output->preallocates = !fallocate(fd, FALLOC_FL_KEEP_SIZE, (off_t)start,
+					  (off_t)(output->allocated - start));
 }
 
 /* Start on what is staged, followed by `bytes`. */
@@ -74,7 +81,7 @@ static int start_write(struct output *output, const struct bytes *bytes)
 		err = output->prepare(output->context, output->started);
 	if (err)
 		return err;
-	preallocate(output, written, output->started - written);
+	preallocate(output, written, output->started);
 	output->in_flight = shmbuf_buffer_ref(bytes->buffer);
 	transfer_start(&output->transfer,
 		       (struct iovec){ output->stages[output->stage], output->staged },
@@ -116,5 +123,13 @@ int output_flush(struct output *output)
 {
 	int err = start_write(output, &(struct bytes){ 0 });
 
-	return err ? err : output_wait(output);
+	if (!err)
+		err = output_wait(output);
+	if (err || output->allocated <= output->position)
+		return err;
+	/* This frees the blocks past the end. Later messages allocate their own. */
+	output->allocated = output->position;
+	return ftruncate(output->transfer.fd, (off_t)output->position)
+		       ? fail_errno("cannot write to %s", output->transfer.name)
+		       : 0;
 }

@@ -24,6 +24,7 @@ struct output {
 
 	/* The output is a new file, whose blocks may be allocated ahead of a large write. */
 	bool preallocates;
+	uint64_t allocated;
 
 	/* Optional: runs before each write, with the position that the write will reach. */
 	int (*prepare)(void *context, uint64_t end);

@@ -198,7 +198,11 @@ static int check_complete(struct shmbuf_reader *reader)
 static int read_table(struct shmbuf_reader *reader)
 {
 	struct shards_reader *state = reader->state = calloc(1, sizeof(*state));
-	int err = state ? read_index(reader) : fail_alloc();
+
+	if (!state)
+		return fail_alloc();
+
+	int err = read_index(reader);
 
 	if (err)
 		return err;

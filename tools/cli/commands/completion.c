@@ -113,7 +113,7 @@ static int offer_value(const char *typed, enum option_id id)
 	}
 	if (id == OPTION_NODE)
 		offer(typed, "interleave");
-	return id == OPTION_OUTPUT ? EXIT_OFFER_FILES : 0;
+	return id == OPTION_OUTPUT || id == OPTION_BASE ? EXIT_OFFER_FILES : 0;
 }
 
 /* OPTION_END unless `word` is an option that takes a value. */

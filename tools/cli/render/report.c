@@ -4,7 +4,7 @@
 /* A section with no columns is an array of sentences. */
 static const struct {
 	const char *name, *heading;
-	struct column columns[11];
+	struct column columns[12];
 	const char *key; /* of its rows in the report, if that is not `name` */
 } tables[] = {
 	{ "processes",
