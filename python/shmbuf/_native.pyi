@@ -32,7 +32,7 @@ class _File(Protocol):
     def fileno(self) -> int: ...
 
 _Array: TypeAlias = _DLPack | _Buffer | _ArrayInterface
-_Tensors: TypeAlias = Mapping[str, _Array] | _Array
+_Tensors: TypeAlias = Mapping[Any, Any] | list[Any] | tuple[Any, ...] | _Array
 _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 _DType: TypeAlias = object  # a name, or a dtype of NumPy or PyTorch
 _Device: TypeAlias = object  # "cpu", "cuda", "cuda:N", N, or a device of PyTorch or CuPy
@@ -203,8 +203,9 @@ class Message(Mapping[str, Tensor]):
     def __getitem__(self, name: str, /) -> Tensor: ...
     def __iter__(self) -> Iterator[str]: ...
     def __len__(self) -> int: ...
-    def numpy(self) -> dict[str, Any]: ...
-    def torch(self) -> dict[str, Any]: ...
+    def tree(self) -> Any: ...
+    def numpy(self) -> Any: ...
+    def torch(self) -> Any: ...
     @overload
     def get(self, key: str, default: None = None, /) -> Tensor | None: ...
     @overload
@@ -229,6 +230,7 @@ class Channel:
         *,
         meta: _Meta = None,
         codec: str | Encoder | None = None,
+        base: _Tensors | None = None,
         to: int | None = None,
         copy: bool = False,
         keep: bool = False,
@@ -241,6 +243,7 @@ class Channel:
         *,
         meta: _Meta = None,
         codec: str | Encoder | None = None,
+        base: _Tensors | None = None,
         to: int | None = None,
         copy: bool = False,
         keep: bool = False,
@@ -252,6 +255,7 @@ class Channel:
         timeout: float | None = None,
         *,
         decode: bool = True,
+        base: _Tensors | None = None,
         device: _Device = None,
         stream: _Stream = None,
     ) -> Message: ...
@@ -260,6 +264,7 @@ class Channel:
         timeout: float | None = None,
         *,
         decode: bool = True,
+        base: _Tensors | None = None,
         device: _Device = None,
         stream: _Stream = None,
     ) -> Message: ...
@@ -375,7 +380,11 @@ class Encoder:
     ) -> Tensor: ...
     @overload
     def encode(
-        self, tensors: Mapping[str, _Array], *, pool: Pool | None = None, stream: _Stream = None
+        self,
+        tensors: Mapping[Any, Any] | list[Any] | tuple[Any, ...],
+        *,
+        pool: Pool | None = None,
+        stream: _Stream = None,
     ) -> Message: ...
     def residual(self, name: str | None = None) -> Tensor | None: ...
     def state(self, name: str | None = None) -> EncoderState | None: ...
@@ -385,10 +394,12 @@ class Encoder:
     def load_state_dict(self, state: Mapping[str, _Array], /) -> None: ...
 
 def codecs() -> list[CodecInfo]: ...
+@overload
 def encode(
     x: _Array,
     spec: str,
     *,
+    base: _Array | None = None,
     residual: _Array | None = None,
     clip: float | None = None,
     limit: int | None = None,
@@ -397,10 +408,24 @@ def encode(
     stream: _Stream = None,
 ) -> Tensor: ...
 @overload
+def encode(
+    x: Mapping[Any, Any] | list[Any] | tuple[Any, ...],
+    spec: str,
+    *,
+    base: _Tensors | None = None,
+    residual: None = None,
+    clip: float | None = None,
+    limit: int | None = None,
+    device: _Device = None,
+    pool: Pool | None = None,
+    stream: _Stream = None,
+) -> Message: ...
+@overload
 def decode(
     x: _Array,
     out: None = None,
     *,
+    base: _Tensors | None = None,
     dtype: _DType = None,
     device: _Device = None,
     pool: Pool | None = None,
@@ -408,9 +433,21 @@ def decode(
 ) -> Tensor: ...
 @overload
 def decode(
-    x: _Array,
+    x: Mapping[Any, Any] | list[Any] | tuple[Any, ...],
+    out: None = None,
+    *,
+    base: _Tensors | None = None,
+    dtype: _DType = None,
+    device: _Device = None,
+    pool: Pool | None = None,
+    stream: _Stream = None,
+) -> Any: ...
+@overload
+def decode(
+    x: _Tensors,
     out: _Out,
     *,
+    base: _Tensors | None = None,
     dtype: _DType = None,
     device: _Device = None,
     pool: Pool | None = None,
@@ -476,15 +513,19 @@ def save(
     tensors: _Tensors,
     codec: str | None = None,
     *,
+    base: _Tensors | None = None,
     meta: _Meta = None,
     dtype: _DType = None,
     format: _Format = None,
+    shard_size: int | None = None,
     stream: _Stream = None,
     timeout: float | None = None,
 ) -> None: ...
 def load(
     file: _End,
     *,
+    names: str | Iterable[str] | None = None,
+    base: _Tensors | None = None,
     mmap: bool | None = None,
     timeout: float | None = None,
     dtype: _DType = None,
@@ -497,8 +538,11 @@ def convert(
     target: _End,
     codec: str | None = None,
     *,
+    names: str | Iterable[str] | None = None,
+    base: _Tensors | None = None,
     dtype: _DType = None,
     format: _Format = None,
+    shard_size: int | None = None,
     timeout: float | None = None,
 ) -> ConvertStats: ...
 def describe(path: _Path, /) -> FileInfo: ...
@@ -507,6 +551,7 @@ def put(
     tensors: _Tensors,
     codec: str | None = None,
     *,
+    base: _Tensors | None = None,
     meta: _Meta = None,
     dtype: _DType = None,
     node: _Node = None,
@@ -515,6 +560,8 @@ def put(
 def open(
     name: str,
     *,
+    names: str | Iterable[str] | None = None,
+    base: _Tensors | None = None,
     verify: bool = False,
     dtype: _DType = None,
     decode: bool = True,
