@@ -57,7 +57,8 @@ struct payload {
 
 struct encode_job {
 	const struct codec *codec;
-	const struct shmbuf_tensor *input; /* raw and contiguous; may be empty */
+	const struct shmbuf_tensor
+		*input; /* raw; contiguous, unless the job is a cast; may be empty */
 	int64_t count;
 	double parameter;
 	struct shmbuf_pool *pool; /* on the input's device, or NULL */

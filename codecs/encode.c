@@ -100,7 +100,12 @@ static int run_job(struct encode_job *job, struct shmbuf_tensor *residual)
 	job->residual = residual;
 	job->pool = target == device ? pool : NULL;
 
-	int err = stage(&job->input, &packed_input, device, job->stream);
+	/* This is just a cast, which follows strides itself. */
+	bool is_cast = job->codec->plain_dtype && !residual && device == SHMBUF_CPU;
+
+	packed_input.buffer = NULL;
+
+	int err = is_cast ? 0 : stage(&job->input, &packed_input, device, job->stream);
 
 	if (err)
 		return err;

@@ -11,6 +11,7 @@ struct encode_walk;
 
 typedef void encode_write_fn(const struct encode_walk *walk, int64_t first, size_t count,
 			     const void *values);
+typedef size_t encode_update_fn(const struct encode_walk *walk, int64_t first, size_t count);
 
 /*
  * A walk on the CPU over input plus residual, in runs that start at multiples of CODEC_BLOCK and
@@ -25,7 +26,7 @@ struct encode_walk {
 	 * Optional: does all the work for as many of a chunk's next elements as it can, and returns
 	 * how many. The next run starts there.
 	 */
-	size_t (*fast_path)(const struct encode_walk *walk, int64_t first, size_t count);
+	encode_update_fn *fast_path;
 
 	/* Without a residual, `write` is then given 16-bit floats as they are. */
 	bool takes_halves;
@@ -53,9 +54,10 @@ static inline char *element_at(const struct shmbuf_tensor *contiguous, int64_t i
 typedef int fixed_launch_fn(struct gpu_call *call, unsigned blocks, unsigned shared_size,
 			    struct fixed_args args);
 
-/* Encode with a codec that has `size`: by `write`, which takes halves, or on a GPU by a kernel. */
-int encode_fixed(struct encode_job *job, encode_write_fn *write, fixed_launch_fn *launch_f32,
-		 fixed_launch_fn *launch_f64);
+/* Encode with a codec that has `size`: by `write`, which takes halves, or on a GPU by a kernel.
+ * `update` is the fast path for a float32 residual, or NULL. */
+int encode_fixed(struct encode_job *job, encode_write_fn *write, encode_update_fn *update,
+		 fixed_launch_fn *launch_f32, fixed_launch_fn *launch_f64);
 
 /* What the job's kernels read. */
 int encode_source_on_gpu(struct gpu_call *call, const struct encode_job *job, double clip_at,

@@ -91,9 +91,10 @@ void encode_walk_run(struct encode_walk *walk)
 	walk->work = walk->takes_halves && !job->residual
 			     ? job->input->dtype
 			     : shmbuf_accumulator_dtype(job->input->dtype);
-	walk->put = job->residual ? PUT_STORE
-				  : put_for(job->out.data, shmbuf_tensor_nbytes(job->input) +
-								   job->out.encoded_size);
+	walk->put = job->residual && !walk->fast_path
+			    ? PUT_STORE
+			    : put_for(job->out.data,
+				      shmbuf_tensor_nbytes(job->input) + job->out.encoded_size);
 	parallel_for(div_round_up(job->count, CODEC_CHUNK), walk_chunk, walk);
 }
 
@@ -132,8 +133,8 @@ static int encode_fixed_on_gpu(const struct encode_job *job, fixed_launch_fn *la
 	return gpu_end(&call, err);
 }
 
-int encode_fixed(struct encode_job *job, encode_write_fn *write, fixed_launch_fn *launch_f32,
-		 fixed_launch_fn *launch_f64)
+int encode_fixed(struct encode_job *job, encode_write_fn *write, encode_update_fn *update,
+		 fixed_launch_fn *launch_f32, fixed_launch_fn *launch_f64)
 {
 	struct payload sent;
 	struct encode_walk walk = {
@@ -147,6 +148,8 @@ int encode_fixed(struct encode_job *job, encode_write_fn *write, fixed_launch_fn
 	if (job->input->device != SHMBUF_CPU)
 		return encode_fixed_on_gpu(job, job->input->dtype == SHMBUF_FLOAT64 ? launch_f64
 										    : launch_f32);
+	if (job->residual && job->residual->dtype == SHMBUF_FLOAT32)
+		walk.fast_path = update;
 	if (job->residual)
 		err = payload_open(&sent, &job->out, 0, job->count);
 	if (!err)

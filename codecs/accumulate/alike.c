@@ -146,7 +146,16 @@ VEC size_t sum_loop(enum shmbuf_dtype dtype, struct alike_sum sum, size_t count,
 	size_t size = element_size(dtype), end = count * size, at = 0;
 	size_t head = end >= 32 * VEC_BYTES ? -(uintptr_t)sum.out % VEC_BYTES / size * size : 0;
 
+	/* The commonest sum, of two, gets a loop that keeps both addresses in registers. */
+	const char *two[] = { sum.inputs[0], sum.inputs[sum.input_count - 1] };
+	struct alike_sum pair = { dtype, sum.out, two, 2 };
+
 	while (at < end) {
+		for (; sum.input_count == 2 && !sum.rescales && at >= head &&
+		       at + UNROLL * VEC_BYTES <= end;
+		     at += UNROLL * VEC_BYTES)
+			if (!sum_step(dtype, &pair, at, UNROLL, VEC_BYTES, put))
+				return at / size;
 		for (; at >= head && at + UNROLL * VEC_BYTES <= end; at += UNROLL * VEC_BYTES)
 			if (!sum_step(dtype, &sum, at, UNROLL, VEC_BYTES, put))
 				return at / size;

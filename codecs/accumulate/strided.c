@@ -85,6 +85,16 @@ static bool choose_second_axis(struct walk *walk, int layout_count)
 	return chosen;
 }
 
+/* Whether an operand has rows that can be used in place only one at a time. */
+static bool has_gaps_between_rows(const struct walk *walk, int layout_count)
+{
+	for (int layout = 0; layout < layout_count; layout++)
+		if (walk->axes[0].strides[layout] == 1 && walk->axes[1].strides[layout] &&
+		    !is_run(walk, layout, walk->axes[0].size, 2))
+			return true;
+	return false;
+}
+
 static void choose_tiles(struct strided *strided, const struct sum *sum, int layout_count)
 {
 	struct walk *walk = &strided->walk;
@@ -94,7 +104,8 @@ static void choose_tiles(struct strided *strided, const struct sum *sum, int lay
 	for (size_t i = 0; i <= sum->input_count; i++)
 		widest = MAX(widest, element_size(operand_of(sum, i)->dtype));
 
-	bool by_rows = !transposes && width * widest >= LONG_ROW;
+	bool by_rows = !transposes && width * widest >= LONG_ROW &&
+		       has_gaps_between_rows(walk, layout_count);
 
 	for (size_t i = 0; i <= sum->input_count; i++)
 		if (transposes || !is_run(walk, strided->layout_of[i], width, by_rows ? 1 : 2))
@@ -104,7 +115,7 @@ static void choose_tiles(struct strided *strided, const struct sum *sum, int lay
 
 	if (transposes)
 		width = MIN(width, MAX(TRANSPOSED_WIDTH, most / walk->axes[1].size & -CACHE_LINE));
-	else if (width > most)
+	else if (2 * width > most)
 		by_rows = true;
 	width = MIN(width, most);
 	strided->tiling = walk_tiling(walk, width, by_rows ? 1 : most / width);

@@ -46,7 +46,7 @@ static int half_encode(struct encode_job *job)
 {
 	if (!job->residual && job->input->device == SHMBUF_CPU)
 		return cast_on_cpu(job);
-	return encode_fixed(job, half_write, launch_encode_half_f32, launch_encode_half_f64);
+	return encode_fixed(job, half_write, NULL, launch_encode_half_f32, launch_encode_half_f64);
 }
 
 static int half_open(struct payload *payload)

@@ -194,12 +194,12 @@ VEC vi32 cast_longs(enum shmbuf_dtype dtype, enum shmbuf_dtype from_dtype, const
 	return dtype == SHMBUF_FLOAT64 ? (vi32)((vf64)sum - INTEGER_UNIT) : (vi32)(sum - unit);
 }
 
-/* The elements of one step: those of a whole vector, both of the input and of the result. */
-VEC size_t step_of(enum shmbuf_dtype dtype, enum shmbuf_dtype from_dtype)
+/* The vectors of 32-bit lanes that a step takes. Checking a float's size pays only for several. */
+VEC size_t vectors_of(enum shmbuf_dtype dtype, enum shmbuf_dtype from_dtype)
 {
 	if (is_integer(dtype) && is_integer(from_dtype))
-		return CAST_STRIDE;
-	return MAX(VEC_BYTES / element_size(dtype), LANES);
+		return CAST_STRIDE / LANES;
+	return element_size(dtype) == 1 || (is_integer(dtype) && element_size(dtype) == 4) ? 4 : 2;
 }
 
 /* Returns false, and stores nothing, if a value is too large for this way. */
@@ -209,10 +209,11 @@ VEC bool cast_step(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from_dty
 	size_t size = element_size(dtype), from_size = element_size(from_dtype);
 	bool rounds = is_integer(dtype) && !(fits_f32(dtype) && fits_f32(from_dtype));
 	bool longs = size == 8 && from_size == 8;
+	size_t vectors = vectors_of(dtype, from_dtype) * (longs ? 2 : 1);
 	vi32 unfit = { 0 }, integers[4];
 	vf32 floats[4];
 
-	for (size_t j = 0; j < (longs ? 2 : MAX(4 / size, 1)); j++) {
+	for (size_t j = 0; j < vectors; j++) {
 		const char *lanes = from + j * (longs ? VEC_BYTES : LANES * from_size);
 
 		if (longs)
@@ -227,21 +228,23 @@ VEC bool cast_step(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from_dty
 	if ((rounds || (is_integer(from_dtype) && from_size >= 4)) &&
 	    unlikely(vi32_any(unfit != 0)))
 		return false;
-	if (longs) {
-		vec_store(to, integers[0], put);
-		vec_store(to + VEC_BYTES, integers[1], put);
-	} else if (size == 8 && rounds) {
-		STORE_WIDENED(int64_t, to, integers[0], put);
-	} else if (size == 8 && is_integer(from_dtype)) {
-		STORE_WIDENED(double, to, integers[0], put);
-	} else if (size == 8) {
-		STORE_WIDENED(double, to, floats[0], put);
-	} else if (rounds) {
-		vec_store(to, size == 4 ? integers[0] : vi32_pack_within(dtype, integers), put);
-	} else if (is_integer(from_dtype) && dtype == SHMBUF_BFLOAT16) {
-		vec_store(to, vf32_pack_numbers(dtype, floats), put);
-	} else {
-		vec_store(to, vf32_pack_as(dtype, floats), put);
+	for (size_t j = 0; j < vectors; j += MAX(4 / size, 1)) {
+		char *at = to + j * (longs ? VEC_BYTES : LANES * size);
+
+		if (longs || (rounds && size == 4))
+			vec_store(at, integers[j], put);
+		else if (size == 8 && rounds)
+			STORE_WIDENED(int64_t, at, integers[j], put);
+		else if (size == 8 && is_integer(from_dtype))
+			STORE_WIDENED(double, at, integers[j], put);
+		else if (size == 8)
+			STORE_WIDENED(double, at, floats[j], put);
+		else if (rounds)
+			vec_store(at, vi32_pack_within(dtype, integers), put);
+		else if (is_integer(from_dtype) && dtype == SHMBUF_BFLOAT16)
+			vec_store(at, vf32_pack_numbers(dtype, floats), put);
+		else
+			vec_store(at, vf32_pack_as(dtype, floats + j), put);
 	}
 	return true;
 }
@@ -250,7 +253,7 @@ VEC size_t cast_loop(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from_d
 		     const char *from, size_t count, enum put put)
 {
 	size_t size = element_size(dtype), from_size = element_size(from_dtype);
-	size_t step = step_of(dtype, from_dtype), i = 0;
+	size_t step = vectors_of(dtype, from_dtype) * LANES, i = 0;
 
 	for (; dtype != from_dtype && i < count; i += step) {
 		prefetch_ahead(from + i * from_size, step * from_size);

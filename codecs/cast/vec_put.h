@@ -6,6 +6,7 @@
 #include "shmbuf/base/util.h"
 #include "shmbuf/simd/vec.h"
 
+/* How far ahead to prefetch a stream that is one of four. Fewer streams need to go further. */
 #define PREFETCH_DISTANCE 2048
 
 /* For arrays of elements at any alignment. */
@@ -40,10 +41,17 @@ typedef size_t cast_loop_fn(char *to, const char *from, size_t count, enum put p
 extern cast_loop_fn *const ISA(cast_loops)[CAST_DTYPES][CAST_DTYPES];
 
 /* Hardware prefetchers lose track of a stream that is read in short turns with others. */
-VEC void prefetch_ahead(const void *from, size_t size)
+VEC void prefetch_one_of(size_t streams, const void *from, size_t size)
 {
 	for (size_t offset = 0; offset < size; offset += CACHE_LINE)
-		__builtin_prefetch((const void *)((uintptr_t)from + PREFETCH_DISTANCE + offset));
+		__builtin_prefetch(
+			(const void *)((uintptr_t)from + 4 * PREFETCH_DISTANCE / streams + offset));
+}
+
+/* For a loop that may take turns with a few others. */
+VEC void prefetch_ahead(const void *from, size_t size)
+{
+	prefetch_one_of(4, from, size);
 }
 
 VEC void vec_store(void *to, vi32 v, enum put put)

@@ -178,11 +178,16 @@ SCALAR float scaled_value_of_special(struct scaled_format format, float number)
 	return number == format.nan ? NAN : 0;
 }
 
-/* The CPU's kernels: an encode_write_fn, and read_values() of `struct codec`. */
+/* The CPU's kernels: `write` and `fast_path` of `struct encode_walk`, and a codec's read_values().
+ */
 struct encode_walk;
-struct scaled_kernels {
+struct scaled_encoder {
 	void (*write)(const struct encode_walk *walk, int64_t first, size_t count,
 		      const void *values);
+	size_t (*update)(const struct encode_walk *walk, int64_t first, size_t count);
+};
+
+struct scaled_decoder {
 	void (*read)(const struct payload *payloads, size_t payload_count, int64_t first,
 		     size_t count, void *values, enum put put);
 };

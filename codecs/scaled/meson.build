@@ -1,3 +1,3 @@
 lib_sources += files('scaled.c')
 
-isa_sources += files('kernels.c')
+isa_sources += files('read.c', 'write.c')

@@ -2,7 +2,8 @@
 #include "codecs/encode.h"
 #include "codecs/scaled/format.h"
 
-ISA_DECLARE(const struct scaled_kernels, scaled_kernels);
+ISA_DECLARE(const struct scaled_encoder, scaled_encoder);
+ISA_DECLARE(const struct scaled_decoder, scaled_decoder);
 
 static uint64_t scaled_size(const struct codec *codec, enum shmbuf_dtype dtype, int64_t count)
 {
@@ -15,11 +16,13 @@ static uint64_t scaled_size(const struct codec *codec, enum shmbuf_dtype dtype, 
 
 static int scaled_encode(struct encode_job *job)
 {
-	encode_write_fn *write = ISA_SELECT(scaled_kernels)->write;
+	const struct scaled_encoder *cpu = ISA_SELECT(scaled_encoder);
 
 	if (job->codec->id == SHMBUF_CODEC_INT4)
-		return encode_fixed(job, write, launch_encode_int4_f32, launch_encode_int4_f64);
-	return encode_fixed(job, write, launch_encode_scaled_f32, launch_encode_scaled_f64);
+		return encode_fixed(job, cpu->write, cpu->update, launch_encode_int4_f32,
+				    launch_encode_int4_f64);
+	return encode_fixed(job, cpu->write, cpu->update, launch_encode_scaled_f32,
+			    launch_encode_scaled_f64);
 }
 
 static int scaled_open(struct payload *payload)
@@ -33,7 +36,7 @@ static void scaled_read(const struct payload *payloads, size_t payload_count, in
 			size_t count, void *values, enum put put,
 			__attribute__((unused)) uint64_t *cursor)
 {
-	ISA_SELECT(scaled_kernels)->read(payloads, payload_count, first, count, values, put);
+	ISA_SELECT(scaled_decoder)->read(payloads, payload_count, first, count, values, put);
 }
 
 #define SCALED_CODEC(codec_id, name, summary)                                                      \

@@ -32,7 +32,7 @@ VEC bool mark_words(bool wide, const char *values, size_t count, struct mark_val
 
 #pragma GCC unroll 2
 	for (size_t i = 0; i < words; i++) {
-		prefetch_ahead(values + i * word_size, word_size);
+		prefetch_one_of(1, values + i * word_size, word_size);
 		marks[i] = mark_word(wide, values + i * word_size, by, &not_finite);
 	}
 	if (count % MARKS_PER_WORD) {
@@ -87,7 +87,7 @@ static bool mark_halves(enum shmbuf_dtype dtype, const char *values, size_t coun
 	vi16 not_finite = { 0 };
 
 	for (size_t i = 0; i < whole; i += 2 * MARKS_PER_WORD) {
-		prefetch_ahead(values + i * 2, 4 * MARKS_PER_WORD);
+		prefetch_one_of(1, values + i * 2, 4 * MARKS_PER_WORD);
 		VEC_AT(uint64_t, marks + i / 4) =
 			mark_two_words(values + i * 2, limits, &not_finite);
 	}
@@ -120,8 +120,8 @@ VEC size_t update_words(enum shmbuf_dtype dtype, const char *input, char *residu
 		vf32 values[MARKS_PER_WORD / LANES], sent[MARKS_PER_WORD / LANES];
 		vi32 not_finite = { 0 };
 
-		prefetch_ahead(input + i * size, MARKS_PER_WORD * size);
-		prefetch_ahead(residual + i * 4, MARKS_PER_WORD * 4);
+		prefetch_one_of(2, input + i * size, MARKS_PER_WORD * size);
+		prefetch_one_of(2, residual + i * 4, MARKS_PER_WORD * 4);
 		for (size_t j = 0; j < ARRAY_SIZE(values); j++)
 			values[j] = vf32_load_as(dtype, input + (i + j * LANES) * size) +
 				    VEC_AT(vf32, residual + i * 4 + j * VEC_BYTES);
@@ -206,6 +206,75 @@ static size_t list(const void *marks, size_t words, uint32_t first, int32_t *ent
 	return count;
 }
 
+#if LANES == 16
+#define PAIRED_STRIDE (LANES * MARKS_PER_WORD)
+
+/*
+ * Several inputs, 16 words at a time. Once bits are swapped so that each 4 hold the marks of two
+ * neighbours, one shift of two words serves two lookups: of the even elements, and of the odd ones.
+ */
+VEC void sum_paired(const struct marks_input *inputs, size_t input_count, const vf32 (*tables)[2],
+		    size_t first, char *values, enum put put)
+{
+	const vi32 evens = { 0, 16, 4, 20, 8, 24, 12, 28, 2, 18, 6, 22, 10, 26, 14, 30 };
+	const vi32 in_order = { 0, 16, 8, 24, 2, 18, 10, 26, 4, 20, 12, 28, 6, 22, 14, 30 };
+	const vu32 shifts = { 0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28 };
+	vu64 swapped[GROUP_SIZE];
+	vf32 sums[LANES];
+
+	for (size_t k = 0; k < input_count; k++) {
+		vu32 words = VEC_AT(vu32, inputs[k].marks + first / 4),
+		     differ = (words ^ words >> 14) & 0xcccc;
+
+		prefetch_ahead(inputs[k].marks + first / 4, VEC_BYTES);
+		swapped[k] = (vu64)(words ^ differ ^ differ << 14);
+	}
+#pragma GCC unroll 16
+	for (size_t j = 0; j < LANES; j++)
+		sums[j] = put != PUT_ADD ? vf32_all(-0.0F)
+					 : (vf32)_mm512_permutex2var_ps(
+						   VEC_AT(vf32, values + j / 2 * 2 * VEC_BYTES),
+						   (__m512i)(evens + (int)j % 2),
+						   VEC_AT(vf32, values + (j | 1) * VEC_BYTES));
+	for (size_t k = 0; k < input_count; k++) {
+#pragma GCC unroll 16
+		for (size_t j = 0; j < LANES; j++) {
+			vu32 marks = (vu32)(swapped[k][j / 2] - (vu64){ 0 }) >> shifts;
+
+			sums[j] += _mm512_permutexvar_ps((__m512i)marks, tables[k][j % 2]);
+		}
+	}
+#pragma GCC unroll 16
+	for (size_t j = 0; j < LANES; j++)
+		vec_store(values + j * VEC_BYTES,
+			  (vi32)_mm512_permutex2var_ps(
+				  sums[j / 2 * 2], (__m512i)(in_order + (int)j % 2), sums[j | 1]),
+			  put);
+}
+
+/* Returns how many elements it took. */
+VEC size_t sum_in_pairs(const struct marks_input *inputs, size_t input_count, float (*choices)[4],
+			size_t count, char *values, enum put put)
+{
+	vf32 tables[GROUP_SIZE][2];
+	size_t i = 0;
+
+	for (size_t k = 0; k < input_count; k++) {
+		vf32 four = _mm512_broadcast_f32x4(_mm_loadu_ps(choices[k]));
+
+		tables[k][0] = __builtin_shufflevector(four, four, 0, 1, 0, 1, 2, 3, 2, 3, 0, 1, 0,
+						       1, 2, 3, 2, 3);
+		tables[k][1] = __builtin_shufflevector(four, four, 0, 0, 1, 1, 0, 0, 1, 1, 2, 2, 3,
+						       3, 2, 2, 3, 3);
+	}
+	for (; i + PAIRED_STRIDE <= count; i += PAIRED_STRIDE)
+		sum_paired(inputs, input_count, tables, i, values + i * 4, put);
+	return i;
+}
+#else
+#define sum_in_pairs(...) 0
+#endif
+
 static void sum_whole(const struct marks_input *inputs, size_t input_count, size_t count,
 		      char *values, enum put put)
 {
@@ -216,13 +285,14 @@ static void sum_whole(const struct marks_input *inputs, size_t input_count, size
 
 		memcpy(choices[k], (float[]){ by.none, by.step, -by.half_step, -by.step },
 		       sizeof(choices[k]));
-		prefetch_ahead(inputs[k].marks, count / 4);
 	}
-	for (size_t i = 0; i < count; i += SUM_STRIDE) {
+	for (size_t i = sum_in_pairs(inputs, input_count, choices, count, values, put); i < count;
+	     i += SUM_STRIDE) {
 		vf32 sums[SUM_VECTORS], steps[SUM_VECTORS];
 
 		sums_begin(sums, values + i * 4, put);
 		for (size_t k = 0; k < input_count; k++) {
+			prefetch_ahead(inputs[k].marks + i / 4, 1);
 			EACH_SUM(j) {
 				if (j * LANES % MARKS_PER_WORD == 0)
 					vf32_by_marks(steps + j,

@@ -162,7 +162,7 @@ TEST(payloads_of_one_codec_are_added_in_order)
 {
 	static const char *const specs[] = { "fp8e4m3",	    "fp8e5m2",	"int8", "uint8",
 					     "int16",	    "fp16",	"bf16", "threshold:0.5",
-					     "threshold:3", "lossless", "int4" };
+					     "threshold:3", "lossless", "int4", "bitmap:0.5" };
 
 	for (int round = 0; round < 3 * (int)ARRAY_SIZE(specs); round++) {
 		enum shmbuf_dtype dtype = lossy_dtypes[round % 3];
@@ -510,7 +510,7 @@ int main(void)
 		EVERYWHERE(each_codec_is_added_as_it_decodes),
 		ON_BOTH_DEVICES(inputs_of_one_kind_are_added_in_order),
 		ON_EACH_ISA(floats_of_the_dtype_of_the_output_match_the_reference),
-		ON_BOTH_DEVICES(payloads_of_one_codec_are_added_in_order),
+		EVERYWHERE(payloads_of_one_codec_are_added_in_order),
 		ON_BOTH_DEVICES(every_float8_code_is_added),
 		ON_BOTH_DEVICES(unpacked_inputs_are_added_across_tiles),
 		ON_BOTH_DEVICES(hundreds_of_inputs_are_added_in_order),

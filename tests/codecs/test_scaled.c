@@ -192,7 +192,7 @@ static void check_residual(enum shmbuf_dtype dtype, enum shmbuf_dtype kept_as, c
 	struct shmbuf_tensor *want = normal_values(kept_as, count, 0.1), *residual = placed(want);
 	struct shmbuf_tensor *payload = encoded(
 		placed(values), spec, &(struct shmbuf_encode_options){ .residual = residual });
-	struct shmbuf_tensor *sent = decoded(payload);
+	struct shmbuf_tensor *sent = decoded(payload), *wholes = zeros(dtype, count);
 	double slack = payload->codec == SHMBUF_CODEC_INT4 ? 0.5 : 0.05;
 
 	trying("%s of %s", spec, shmbuf_dtype_name(dtype));
@@ -204,16 +204,19 @@ static void check_residual(enum shmbuf_dtype dtype, enum shmbuf_dtype kept_as, c
 		assert_true(isfinite(whole) ? fabs(rest) <= slack + fabs(whole) / 7
 					    : !isfinite(rest));
 		set_value(want, i, isfinite(rest) ? rest : 0);
+		set_value(wholes, i, whole);
 	}
 	assert_same(residual, want);
+	if (dtype == kept_as && dtype == work)
+		assert_same(sent, decoded(encoded(wholes, spec, NULL)));
 }
 
 TEST(the_residual_is_what_was_not_sent)
 {
-	for (size_t i = 0; i < 8; i++) {
+	for (size_t i = 0; i < 16; i += by_speed(1, 3)) {
 		FOR_EACH(dtype, lossy_dtypes)
 			check_residual(*dtype, i % 2 ? *dtype : shmbuf_accumulator_dtype(*dtype),
-				       lossy_specs[i]);
+				       lossy_specs[i / 2]);
 		release_tensors();
 	}
 }

@@ -112,7 +112,39 @@ def time_accumulate(label, values, codec):
     harness.compare(case, lambda: shmbuf.accumulate(payloads, out), "PyTorch", theirs)
 
 
+def time_state_dict(label, width, layers, count):
+    """Add `count` transformers to another. The embedding is tied, and PyTorch is given it once."""
+    case = f"torch/accumulate-state-dict/{count}x{label}"
+    if not harness.wanted(case):
+        return
+
+    def state_dict():
+        shapes = {
+            "attention": (3 * width, width),
+            "up": (4 * width, width),
+            "down": (width, 4 * width),
+            "norm": (width,),
+        }
+        tensors = {"embedding": torch.full((8 * width, width), 0.5)}
+        for layer in range(layers):
+            for name, shape in shapes.items():
+                tensors[f"{layer}.{name}.weight"] = torch.full(shape, 0.5)
+                tensors[f"{layer}.{name}.bias"] = torch.full(shape[:1], 0.5)
+        return {**tensors, "head": tensors["embedding"]}
+
+    total, *steps = (state_dict() for _ in range(count + 1))
+
+    def theirs():
+        for step in steps:
+            torch._foreach_add_([*total.values()][:-1], [*step.values()][:-1])
+
+    harness.compare(case, lambda: shmbuf.accumulate(steps, total, add=True), "PyTorch", theirs)
+
+
 def main():
+    for count in (1, 4):
+        time_state_dict("0.6MB", 32, 12, count)
+        time_state_dict("150MB", 512, 12, count)
     if not harness.real_data("g0.safetensors").exists():
         harness.skip("torch/", "no real data; set SHMBUF_BENCH_DATA")
         return
