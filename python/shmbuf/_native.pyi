@@ -1,7 +1,18 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import EllipsisType
-from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
+from types import EllipsisType, GenericAlias
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    Protocol,
+    Self,
+    SupportsIndex,
+    TypeAlias,
+    TypeVar,
+    final,
+    overload,
+)
 
 from typing_extensions import disjoint_base
 
@@ -45,6 +56,11 @@ _Format: TypeAlias = Literal["shmbuf", "safetensors", "npy", "nd4j"] | None
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
 _Default = TypeVar("_Default")
 _Out = TypeVar("_Out", bound=_Array)
+_Op: TypeAlias = Literal["sum", "mean", "prod", "min", "max", "and", "or", "xor"]
+_Parts: TypeAlias = _Array | Sequence[_Array]
+_OutParts = TypeVar("_OutParts", bound=_Parts)
+_Tree = TypeVar("_Tree", bound=_Tensors | _Parts)
+_Result = TypeVar("_Result")
 
 __version__: str
 
@@ -299,6 +315,12 @@ def connect(
 ) -> Channel: ...
 
 @final
+class Work(Generic[_Result]):
+    def wait(self, timeout: float | None = None) -> _Result: ...
+    def done(self) -> bool: ...
+    def __class_getitem__(cls, item: Any, /) -> GenericAlias: ...
+
+@final
 class Group:
     def __new__(cls, name: _Path, rank: int, size: int, timeout: float | None = None) -> Self: ...
     @property
@@ -309,35 +331,90 @@ class Group:
     def size(self) -> int: ...
     @property
     def closed(self) -> bool: ...
+    @overload
     def all_reduce(
         self,
-        tensor: _Out,
-        op: Literal["sum", "mean"] = "sum",
+        tensor: _Tree,
+        op: _Op = "sum",
         *,
         scale: float | None = None,
+        wrap: bool = False,
         codec: str | None = None,
         key: str | None = None,
         residual: _Array | None = None,
         stream: _Stream = None,
         timeout: float | None = None,
-    ) -> _Out: ...
+        async_op: Literal[False] = False,
+    ) -> _Tree: ...
+    @overload
+    def all_reduce(
+        self,
+        tensor: _Tree,
+        op: _Op = "sum",
+        *,
+        scale: float | None = None,
+        wrap: bool = False,
+        codec: str | None = None,
+        key: str | None = None,
+        residual: _Array | None = None,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[True],
+    ) -> Work[_Tree]: ...
+    @overload
     def reduce(
         self,
-        tensor: _Out,
-        op: Literal["sum", "mean"] = "sum",
+        tensor: _Array,
+        op: _Op = "sum",
         *,
+        root: int = 0,
+        out: _Array | None = None,
         scale: float | None = None,
+        wrap: bool = False,
         codec: str | None = None,
         key: str | None = None,
         residual: _Array | None = None,
         stream: _Stream = None,
         timeout: float | None = None,
+        async_op: Literal[False] = False,
+    ) -> Any: ...
+    @overload
+    def reduce(
+        self,
+        tensor: _Array,
+        op: _Op = "sum",
+        *,
         root: int = 0,
-        out: _Out | None = None,
-    ) -> _Out | None: ...
+        out: _Array | None = None,
+        scale: float | None = None,
+        wrap: bool = False,
+        codec: str | None = None,
+        key: str | None = None,
+        residual: _Array | None = None,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[True],
+    ) -> Work[Any]: ...
+    @overload
     def broadcast(
-        self, tensor: _Out, root: int = 0, *, stream: _Stream = None, timeout: float | None = None
-    ) -> _Out: ...
+        self,
+        tensor: _Tree,
+        root: int = 0,
+        *,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[False] = False,
+    ) -> _Tree: ...
+    @overload
+    def broadcast(
+        self,
+        tensor: _Tree,
+        root: int = 0,
+        *,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[True],
+    ) -> Work[_Tree]: ...
     @overload
     def all_gather(
         self,
@@ -346,12 +423,186 @@ class Group:
         *,
         stream: _Stream = None,
         timeout: float | None = None,
+        async_op: Literal[False] = False,
     ) -> Tensor: ...
     @overload
     def all_gather(
-        self, tensor: _Array, out: _Out, *, stream: _Stream = None, timeout: float | None = None
-    ) -> _Out: ...
-    def barrier(self, timeout: float | None = None) -> None: ...
+        self,
+        tensor: _Array,
+        out: None = None,
+        *,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[True],
+    ) -> Work[Tensor]: ...
+    @overload
+    def all_gather(
+        self,
+        tensor: _Array,
+        out: _OutParts,
+        *,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[False] = False,
+    ) -> _OutParts: ...
+    @overload
+    def all_gather(
+        self,
+        tensor: _Array,
+        out: _OutParts,
+        *,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[True],
+    ) -> Work[_OutParts]: ...
+    @overload
+    def gather(
+        self,
+        tensor: _Array,
+        root: int = 0,
+        out: _Parts | None = None,
+        *,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[False] = False,
+    ) -> Any: ...
+    @overload
+    def gather(
+        self,
+        tensor: _Array,
+        root: int = 0,
+        out: _Parts | None = None,
+        *,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[True],
+    ) -> Work[Any]: ...
+    @overload
+    def scatter(
+        self,
+        parts: _Parts | None,
+        root: int = 0,
+        out: _Array | None = None,
+        *,
+        splits: Sequence[int] | None = None,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[False] = False,
+    ) -> Any: ...
+    @overload
+    def scatter(
+        self,
+        parts: _Parts | None,
+        root: int = 0,
+        out: _Array | None = None,
+        *,
+        splits: Sequence[int] | None = None,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[True],
+    ) -> Work[Any]: ...
+    @overload
+    def reduce_scatter(
+        self,
+        parts: _Parts,
+        op: _Op = "sum",
+        out: _Array | None = None,
+        *,
+        scale: float | None = None,
+        wrap: bool = False,
+        splits: Sequence[int] | None = None,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[False] = False,
+    ) -> Any: ...
+    @overload
+    def reduce_scatter(
+        self,
+        parts: _Parts,
+        op: _Op = "sum",
+        out: _Array | None = None,
+        *,
+        scale: float | None = None,
+        wrap: bool = False,
+        splits: Sequence[int] | None = None,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[True],
+    ) -> Work[Any]: ...
+    @overload
+    def all_to_all(
+        self,
+        parts: _Parts,
+        out: _Parts | None = None,
+        *,
+        splits: Sequence[int] | None = None,
+        out_splits: Sequence[int] | None = None,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[False] = False,
+    ) -> Any: ...
+    @overload
+    def all_to_all(
+        self,
+        parts: _Parts,
+        out: _Parts | None = None,
+        *,
+        splits: Sequence[int] | None = None,
+        out_splits: Sequence[int] | None = None,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[True],
+    ) -> Work[Any]: ...
+    @overload
+    def barrier(
+        self, timeout: float | None = None, *, async_op: Literal[False] = False
+    ) -> None: ...
+    @overload
+    def barrier(self, timeout: float | None = None, *, async_op: Literal[True]) -> Work[None]: ...
+    @overload
+    def send(
+        self,
+        tensor: _Array,
+        dst: int,
+        tag: int = 0,
+        *,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[False] = False,
+    ) -> None: ...
+    @overload
+    def send(
+        self,
+        tensor: _Array,
+        dst: int,
+        tag: int = 0,
+        *,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[True],
+    ) -> Work[None]: ...
+    @overload
+    def recv(
+        self,
+        out: _Array,
+        src: int | None = None,
+        tag: int = 0,
+        *,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[False] = False,
+    ) -> int: ...
+    @overload
+    def recv(
+        self,
+        out: _Array,
+        src: int | None = None,
+        tag: int = 0,
+        *,
+        stream: _Stream = None,
+        timeout: float | None = None,
+        async_op: Literal[True],
+    ) -> Work[int]: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
