@@ -2,6 +2,7 @@
 
 import datetime
 import gc
+import math
 import os
 import signal
 import threading
@@ -259,6 +260,8 @@ def case_calls_that_differ_fail_on_every_rank(folder):
 
 def case_a_late_rank_is_a_timeout(folder):
     rank, size = place()
+    if not hasattr(dist, "BackendBase") and dist.group.WORLD._cluster:
+        return "skip: an older Gloo may ignore the timeout of one call"
     meet(folder, "joined", size)
     if rank < size - 1:
         opts = dist.BarrierOptions()
@@ -301,18 +304,24 @@ def case_destroying_a_group_leaks_nothing(folder):
         dist.destroy_process_group()
         return weakref.ref(x), weakref.ref(model)
 
-    counts = []
+    def all_is_released():
+        descriptors, threads, mappings = resources()
+        return (
+            all(each() is None for each in references)
+            and threading.active_count() == 1
+            and mappings <= 1  # the process keeps its status page
+            and descriptors <= first[0]
+            and threads <= first[1]
+        )
+
+    first = math.inf, math.inf
     for turn in range(3):
         references = use_and_destroy()
-        eventually(lambda: gc.collect() >= 0 and not any(each() for each in references))  # noqa: B023
-        eventually(lambda: threading.active_count() == 1)
-        counts.append(resources())
-        eventually(
-            lambda: all(now <= first for now, first in zip(resources(), counts[0], strict=True))
-        )
-        eventually(lambda: resources()[2] <= 1)  # the process keeps its status page
+        eventually(all_is_released)
+        first = first if turn else resources()
         (folder / str(turn)).mkdir(exist_ok=True)
         backend_ranks.join(folder / str(turn), "shmbuf", rank, size)
+    dist.barrier()
 
 
 def case_a_split_group_is_ours_too(folder):

@@ -19,6 +19,7 @@ parser.add_argument("--machines", default="aaa", help="a letter for each rank")
 arguments = parser.parse_args()
 SIZE = len(arguments.machines)
 os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": str(SIZE), "CUDA_VISIBLE_DEVICES": ""}
+os.environ["PYTORCH_PRINT_REPRO_ON_FAILURE"] = "0"
 
 import backend_ranks  # noqa: E402
 import torch.distributed as dist  # noqa: E402

@@ -50,7 +50,8 @@ def returned(outcomes):
 def assert_same_results(ours, gloos, program):
     for our, gloo in zip(ours, gloos, strict=True):
         if isinstance(gloo[program], str):
-            pytest.skip(f"it ran, but this Gloo cannot: {gloo[program]}")
+            pytest.skip(f"this PyTorch cannot run it on Gloo: {gloo[program].splitlines()[-1]}")
+        assert not isinstance(our[program], str), our[program]
         for got, want in zip(our[program], gloo[program], strict=True):
             np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5, strict=True)
 

@@ -38,6 +38,11 @@ def reduce_scatter(nbytes, group):
     return functools.partial(scatter, part, whole, group=group)
 
 
+def mesh_of(group):
+    # DTensor's caches take meshes with the same ranks and names for one, whatever their backends.
+    return DeviceMesh.from_group(group, "cpu", mesh_dim_names=(dist.get_backend(group),))
+
+
 def layers():
     return nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(6)))
 
@@ -58,7 +63,7 @@ def ddp(group):
 
 
 def fsdp2(group):
-    model, mesh = layers(), DeviceMesh.from_group(group, "cpu")
+    model, mesh = layers(), mesh_of(group)
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     return training_step(model)
@@ -99,7 +104,7 @@ def shard_by_hand(block, group):
 def shard_as_dtensors(block, group):
     plan = {"query": ColwiseParallel(), "up": ColwiseParallel()}
     plan |= {"out": RowwiseParallel(), "down": RowwiseParallel()}
-    parallelize_module(block, DeviceMesh.from_group(group, "cpu"), plan)
+    parallelize_module(block, mesh_of(group), plan)
 
 
 def cases(size):

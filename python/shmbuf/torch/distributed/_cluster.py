@@ -94,7 +94,7 @@ class Cluster:
 
     def close(self) -> None:
         self._disconnect("it was destroyed")
-        self._thread.shutdown()
+        self._thread.shutdown(wait=False)
 
     @_collective
     def barrier(self) -> None:

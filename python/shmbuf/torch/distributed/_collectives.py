@@ -67,7 +67,7 @@ class Collectives:
             machines = Machines(store, rank, size, self._timeout)
         except LOST_RANK as error:
             raise dist.DistBackendError(str(error)) from error
-        self._size = size
+        self._size, self._count = size, 0
         self._cluster = Cluster(machines) if len(machines.ranks) > 1 else None
         self._group: Any = self._cluster or machines.local
         # PyTorch 2.6 does not keep a Python Work alive for its C++ callers.
@@ -76,6 +76,7 @@ class Collectives:
     def _run(
         self, opts: Any, outputs: Tensors, call: Callable[..., Any], *arguments: Any, **options: Any
     ) -> Work | None:
+        self._count += 1
         timeout = opts.timeout
         seconds = timeout.total_seconds() if timeout > _NO_TIMEOUT else self._timeout
         try:
@@ -227,6 +228,10 @@ class Collectives:
 
     def getBackendName(self) -> str:
         return "shmbuf"
+
+    def _get_sequence_number_for_group(self) -> int:
+        """TORCH_DISTRIBUTED_DEBUG=DETAIL compares it between the ranks."""
+        return self._count
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self._timeout = timeout.total_seconds()

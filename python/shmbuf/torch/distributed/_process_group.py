@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -53,17 +53,22 @@ def _dispatched(value: Any) -> Any:
 
 class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
-        dist.ProcessGroup.__init__(self, store, rank, size)
+        dist.ProcessGroup.__init__(self, rank, size)  # the form with a store allows no subclass
+        self._store = store
         self._join(store, rank, size, timeout, is_whole_group=True)
         # PyTorch keeps a group's name in its backend for a device, which must be written in C++.
         # That one also serves the few calls that never reach Python, such as torch.ops.c10d.
-        if self._cluster:
-            gloo = self._cluster.gloo
-        else:
-            gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+        # It is not the cluster's, whose threads may need the GIL that this object is freed under.
+        gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
         custom = dist.ProcessGroup.BackendType.CUSTOM
         self._register_backend(torch.device("cpu"), custom, gloo)
         self._set_default_backend(custom)
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def split_group(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise RuntimeError("before PyTorch 2.16 the backend 'shmbuf' cannot split; use new_group()")
 
     def send(self, tensors: list[torch.Tensor], dst: int, tag: int) -> Any:
         return Collectives.send(self, _dispatched(tensors), dst, tag)

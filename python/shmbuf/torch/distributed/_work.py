@@ -43,7 +43,7 @@ class Pending:
 
     def close(self) -> None:
         self.works.clear()
-        self.futures.shutdown(wait=not hasattr(_this_thread, "runs_callbacks"))
+        self.futures.shutdown(wait=False)
 
 
 class Work(dist.Work):
