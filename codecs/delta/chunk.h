@@ -1,4 +1,4 @@
-/* Coding one chunk of a `delta` payload. docs/lossless.md defines it. */
+/* Coding one chunk of a `delta` payload. codecs/lossless/format.h defines it. */
 #ifndef CODECS_DELTA_CHUNK_H
 #define CODECS_DELTA_CHUNK_H
 

@@ -1,4 +1,4 @@
-/* The `delta` codec. docs/lossless.md describes its payload. */
+/* The `delta` codec. codecs/lossless/format.h describes its payload. */
 #include "codecs/delta/delta.h"
 
 #include "codecs/delta/chunk.h"

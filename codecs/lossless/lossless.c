@@ -1,4 +1,4 @@
-/* The `lossless` codec. docs/lossless.md describes its payload. */
+/* The `lossless` codec. format.h describes its payload. */
 #include "codecs/lossless/lossless.h"
 
 #include "codecs/accumulate/sum.h"

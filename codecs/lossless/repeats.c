@@ -1,4 +1,4 @@
-/* The form of a `lossless` payload for runs and repeats. docs/lossless.md defines it. */
+/* The form of a `lossless` payload for runs and repeats. format.h defines it. */
 #include "codecs/lossless/kernels.h"
 #include "codecs/lossless/lossless.h"
 #include "codecs/lossless/probe.h"

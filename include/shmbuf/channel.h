@@ -11,6 +11,14 @@
  * The process's progress thread accepts peers, notices deaths and takes memory back, so none of
  * that waits for a call. Several threads may use a channel at once. In a forked child an inherited
  * one gives -EBADF.
+ *
+ * A tensor that went to one receiver is that receiver's to write. One that went to several has
+ * SHMBUF_READ_ONLY, and shmbuf_tensor_writable() gives a private version.
+ *
+ * In SHMBUF_SHARE mode the default depth is 1, so a busy worker has at most its next job, and a
+ * late one gets its part. The usual depth returns while every worker waits for the listener to read
+ * its results, so all the jobs may be sent before the first result is read. Set `depth` for jobs
+ * that take microseconds.
  */
 #ifndef SHMBUF_CHANNEL_H
 #define SHMBUF_CHANNEL_H

@@ -10,6 +10,21 @@
  * Work is queued on the stream that a call is given. Operands on another GPU than that stream's are
  * ordered with their own GPU's default stream, before and after. A call that writes host memory, or
  * reads host memory that is not SHMBUF_READ_ONLY, has finished with it on return.
+ *
+ * Released memory is reused only after a release fence: an event behind all the work that is queued
+ * on the GPU. Recording it invalidates any thread's graph capture, so only these calls do: a
+ * receive, poll, collective, close or trim, and an allocation that finds its pool full. The next
+ * such call returns the blocks to their pool or sender, or else a cleanup thread does, at most 0.2
+ * s after the fence has passed. That thread also unmaps a GPU segment, or unregisters a pinned one,
+ * once its owner has dropped it. It runs only while it has work, in CUDA's relaxed capture mode,
+ * which leaves other threads' captures alone.
+ *
+ * A segment that CUDA knows goes back only whole. A dropped GPU segment counts in its pool's budget
+ * until every process has unmapped it, a stopped one too. A peer that is short of descriptors
+ * closes the segment's early, and then goes uncounted.
+ *
+ * Host memory from outside a pool is copied through pinned slots, unless another library has pinned
+ * it.
  */
 #ifndef SHMBUF_CUDA_H
 #define SHMBUF_CUDA_H
@@ -109,7 +124,12 @@ enum shmbuf_access {
  *
  * `stream` may be destroyed at any time. So after a use on a stream that another library made, the
  * next use waits for all the work on that GPU, unless it is given the same stream, as an acquire
- * for the host may be. A caller that has to wait so gets -ETIMEDOUT after a minute.
+ * for the host may be. That wait invalidates a graph capture, and a caller that has to wait so gets
+ * -ETIMEDOUT after a minute.
+ *
+ * While another handle to the buffer exists, your kernels may still be writing through it, so each
+ * call that reads the host tensor downloads it again. Acquire the host side to download only once.
+ * In a forked child whose parent left newer values on a GPU, such a call gives -EBADF.
  * @param out  Read-only unless `access` writes. Release with shmbuf_tensor_release().
  */
 SHMBUF_API int shmbuf_tensor_acquire(struct shmbuf_tensor *out, const struct shmbuf_tensor *tensor,

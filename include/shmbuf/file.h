@@ -4,6 +4,39 @@
  * changes while it is read, is -EBADMSG, with a sentence that names the file and the cause.
  *
  * A path may also be a model's folder, or its index.json: its safetensors shards are one message.
+ *
+ * A change during a read shows in a frame's checksums. The other formats rely on size, mtime and
+ * ctime, so a chmod or mv fails the read too, and a write that is not dated goes unseen: one
+ * through a shared mapping, or before Linux 6.13 one in the same clock tick as the last. Removing a
+ * file, or replacing it as this library does, disturbs no reader.
+ *
+ * Sizes are checked against the file before memory is allocated. A header takes about twice its
+ * size, and 400 bytes for each tensor, or 1.2 KB in Python. Saving and converting go
+ * SHMBUF_PIECE_ELEMENTS at a time. Only these are held whole: the input of "flexible" and
+ * "adaptive", an encoded piece, and in a conversion a tensor that is not in C order, or a tie that
+ * goes to safetensors.
+ *
+ * A save follows a symbolic link, and keeps the mode of the file that it replaces. A kill can leave
+ * a hidden .shmbuf-* file on a file system without O_TMPFILE, such as NFS, or in the last step of a
+ * replacement, which the next save clears.
+ *
+ * A folder stands for its model.safetensors, else its index, else its only .safetensors or .shmbuf
+ * file. Links are followed, but an index cannot name a path outside its folder, and the meta is the
+ * first shard's. A folder that is written gets model.safetensors if there is one shard, and empty
+ * meta becomes {"format":"pt"}. No file appears until all are whole, so each shard takes a
+ * descriptor meanwhile. A kill while they are linked can leave no index, but never a mix of two
+ * models.
+ *
+ * Safetensors data at any alignment is read. Meta that is not a JSON object of strings is kept in
+ * hexadecimal under the key shmbuf.meta.hex, and either way it comes back byte for byte. A tree's
+ * structure is under shmbuf.structure, which for shards is in the index's metadata. F4 with an even
+ * last axis is float4_e2m1fn_x2 with that axis halved, as in PyTorch. With an odd one it is
+ * float4_e2m1fn, which like F6_E2M3 and F6_E3M2 has a value in each byte in memory. Saving packs
+ * those again, the first in the lowest bits, and they must fill whole bytes.
+ *
+ * ND4J's three generations of header are read, with permuted strides and with NOOP, GZIP, FLOAT16,
+ * FLOAT8, INT8, UINT8, INT16 and THRESHOLD records. Files are written with the header of
+ * 1.0.0-beta4 and later, in C order, plain or as a GZIP record.
  */
 #ifndef SHMBUF_FILE_H
 #define SHMBUF_FILE_H
@@ -133,7 +166,8 @@ SHMBUF_API int shmbuf_file_read(int fd, const struct shmbuf_load_options *option
  * Write a message at the descriptor's position. `timeout` is the longest that it may stay full.
  * As with write(), a pipe with no reader raises SIGPIPE; a socket does not. A failure in
  * mid-message takes back what it appended to a file. On a pipe or socket, it makes every later
- * write fail with -EPIPE.
+ * write fail with -EPIPE, since those bytes would pass for the rest of the message. A wrong base is
+ * refused before anything is written, except in a conversion from one pipe to another.
  */
 SHMBUF_API int shmbuf_file_write(int fd, const struct shmbuf_message *message,
 				 const struct shmbuf_save_options *options, double timeout);

@@ -11,6 +11,14 @@
  * Operands may have any strides, alignment and computable dtype, be encoded, and lie on any device.
  * An output may overlap the inputs in any way. Work runs on the GPU of `out`, else of the first
  * input that is on one, and is queued on the call's stream; a host result is complete on return.
+ *
+ * Operands from another device are read in place where the GPU reaches them, and copied otherwise.
+ * An encoded one is decoded into a temporary. A call needs up to 256 KiB of its thread's stack.
+ *
+ * A float32 sum adds a few dozen values in a row at most, and goes on in float64, along any axis.
+ * Distances between all pairs of vectors of up to 16,384 elements stay in float32, as a matrix
+ * product does. Variances take two passes. On the CPU, exp, log, sin, cos and tanh come from SLEEF,
+ * or from glibc's libmvec where the host has a faster one.
  */
 #ifndef SHMBUF_OPS_H
 #define SHMBUF_OPS_H
@@ -207,7 +215,8 @@ SHMBUF_API int shmbuf_op_register(const char *name,
 
 /**
  * A list of calls that is checked and planned once, and run any number of times, as if in order.
- * On a GPU, small calls that do not depend on each other share one launch. One thread at a time.
+ * On a GPU, neighbouring calls of up to 32,768 elements that do not depend on each other share one
+ * launch. One thread at a time.
  */
 struct shmbuf_batch;
 
@@ -298,7 +307,7 @@ struct shmbuf_profile_row {
 	uint64_t reserved[4];
 };
 
-/** It starts off. While it is on, every call on a GPU waits for its stream, to be timed. */
+/** Off at first. While on, GPU calls wait for their stream, and a batch runs call by call. */
 SHMBUF_API void shmbuf_profile_enable(bool on);
 SHMBUF_API void shmbuf_profile_reset(void);
 

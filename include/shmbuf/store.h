@@ -5,6 +5,10 @@
  * A name is text of up to SHMBUF_MAX_STORE_NAME bytes, such as "org/model". No part of it between
  * slashes is "", "." or "..". A missing entry is -ENOENT. A directory that others own or can write
  * to is -EPERM.
+ *
+ * The entry NAME is the file NAME.shmbuf; change it only through these calls. In memory, a put uses
+ * huge pages and the NUMA placement asked for. On a disk, it syncs the new entry before replacing
+ * the old. An entry under 64 KiB is read, not mapped.
  */
 #ifndef SHMBUF_STORE_H
 #define SHMBUF_STORE_H

@@ -1,4 +1,4 @@
-/* The payloads as docs/lossless.md gives them, a byte at a time, sharing no code. */
+/* The payloads as codecs/lossless/format.h gives them, a byte at a time, sharing no code. */
 #ifndef TESTS_LOSSLESS_REFERENCE_H
 #define TESTS_LOSSLESS_REFERENCE_H
 

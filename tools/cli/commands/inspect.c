@@ -578,7 +578,18 @@ const struct command inspect_command = {
 		"so it works on a stopped process, and disturbs none. Of a group or a queue, it shows who has it and who waits.\n"
 		"If a word could mean two things, put pid:, segment:, channel:, group:, queue:, entry: or file: "
 		"before it. A tensor that is 'in transit' is in a queue, or has been released and "
-		"not yet taken back by its owner.",
+		"not yet taken back by its owner.\n"
+		"A segment is shown with the processes that keep it, its NUMA placement as asked "
+		"for and as observed, its huge and pinned bytes, and a map of its blocks. A "
+		"queue is shown with its memory, budget and items, and who last put and got. A "
+		"file is described from its headers alone; of several messages, inspect gives "
+		"their number and the first. RATIO is the decoded size over the stored one.\n"
+		"A live tensor has the name under which it was last sent, cut to 79 bytes, or "
+		"else its ID. A strided view is listed, but cannot be read. An export fails if "
+		"the tensor is written to or released meanwhile, and --stats and -o fail if a "
+		"file changes while they read it. --stats counts NaNs and infinities apart from "
+		"the other values, and passes over complex dtypes and those that are only "
+		"carried.",
 	.examples = "shmbuf inspect model.safetensors --stats\n"
 		    "shmbuf inspect 4711 --tensor batch -o batch.npy",
 	.fewest_operands = 1,

@@ -240,7 +240,19 @@ const struct command recv_command = {
 		"--senders. They must agree in names, shapes and dtypes. The result has the dtype "
 		"that they had before encoding, or --dtype, and must fit it.\n"
 		"Without --reduce or --numbered, only a .shmbuf file or '-' takes several messages. "
-		"The file appears whole or not at all.",
+		"The file appears whole or not at all.\n"
+		"If a message past --count is queued, recv fails and aborts the channel. With "
+		"--reduce it then writes nothing, and otherwise it keeps the first N. With both "
+		"--count and --senders, the senders must send exactly the count. --reduce also "
+		"fails if messages come from more senders than --senders says. When a sender "
+		"dies, recv takes what is already queued, and fails unless that meets --count.\n"
+		"A reduction has the first message's metadata and plain values, and a tie that "
+		"is in every message stays one. Floats are added in float32, or in float64 if "
+		"they are that, in the order of arrival. Integers are added exactly, and their "
+		"mean is rounded to nearest even. An integer out of range, a sum of bools above "
+		"1 and a float that overflows are errors, while a NaN or an infinity in an input "
+		"carries through. Each input goes back to its sender once it is added. A large "
+		"one waits up to half a second, so that one pass adds several.",
 	.examples = "shmbuf recv grads --count 4 --reduce mean -o mean.safetensors\n"
 		    "shmbuf recv batches --senders 2 --numbered -o batch.npy\n"
 		    "shmbuf recv weights --connect --count 1 -o weights.safetensors",

@@ -337,7 +337,10 @@ const struct command send_command = {
 		"FILE as a message, or as several if it holds several in a row. A NAME with a '/' "
 		"is a socket path, and '-' is standard input.\n"
 		"It ends once the messages are queued: they arrive even though the sender is gone. "
-		"If it fails or is interrupted, it aborts, and the listener gets an error.",
+		"If it fails or is interrupted, it aborts, and the listener gets an error.\n"
+		"It checks every file's header before it connects. At the pool's budget it waits "
+		"for the listener, unless a message from a pipe needs over 15/16 of the budget "
+		"while a small one is still out. Without --timeout, no wait has a limit.",
 	.examples = "shmbuf send grads g0.safetensors --codec bf16\n"
 		    "shmbuf send /run/job/grads *.npy --wait --timeout 60",
 	.fewest_operands = 2,
