@@ -97,7 +97,7 @@ struct block_state {
 struct arena {
 	_Atomic uint32_t refs; /* the handle's, and one for each lease */
 	_Atomic bool closed;
-	int fd; /* never mapped, so that its lock goes when it is closed */
+	int fd;	     /* never mapped, so that its lock goes when it is closed */
 	int kept_fd; /* once `fd` is closed, one with no lock, for the blocks still held; or -1 */
 	uint64_t inode, file_size;
 	const _Atomic int *chain; /* the handle's, for the later files; guarded by fork_block() */

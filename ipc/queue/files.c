@@ -49,8 +49,8 @@ static int for_each_part(const struct arena *arena, uint64_t offset, uint64_t si
 		length = MIN(size - done, arena->file_size - start);
 		if (fd < 0)
 			return fd;
-		if (data && mmap(data + done, length, PROT_READ | PROT_WRITE,
-				 mode | MAP_FIXED, fd, (off_t)start) == MAP_FAILED)
+		if (data && mmap(data + done, length, PROT_READ | PROT_WRITE, mode | MAP_FIXED, fd,
+				 (off_t)start) == MAP_FAILED)
 			err = fail_to_map(size);
 		if (!data && TEMP_FAILURE_RETRY(fallocate(fd, mode, (off_t)start, (off_t)length)))
 			err = fail_errno("cannot add %s to the queue's memory",

@@ -95,7 +95,8 @@ static uint64_t announce_claim(struct shmbuf_queue *queue, const struct snapshot
 
 	memcpy(&word, reader->shared_meta, MIN(reader->message.meta_size, sizeof(word)));
 
-	/* Pairs with the swap in list_remove(), after which the item's block may be written again. */
+	/* Pairs with the swap in list_remove(), after which the item's block may be written again.
+	 */
 	atomic_thread_fence(memory_order_acquire);
 	if (queue->root->head.link == head->link)
 		*queue->claim = head->link >> 32 << 32 | word;

@@ -24,7 +24,7 @@ struct held_block {
 void held_claim(struct held_block *held, struct lease *lease);
 
 /* The buffer's deleter. */
-void held_release(void *held);
+void held_release(void *context);
 
 /* How many blocks of a page or more this process holds, of all queues. */
 size_t held_count(void);

@@ -20,8 +20,8 @@ struct shmbuf_queue {
 	struct progress_task upkeep;
 
 	/*
-	 * If set, a get stores `position << 32 | the meta's first word` here before it takes an item,
-	 * and undoes that if it loses. So others can tell which item a dead consumer had.
+	 * If set, a get stores `position << 32 | the meta's first word` here before it takes an
+	 * item, and undoes that if it loses. So others can tell which item a dead consumer had.
 	 */
 	_Atomic uint64_t *claim;
 };

@@ -54,7 +54,8 @@ static void read_frame(int fd, struct frame *frame, uint32_t most)
 		frame->header_read = -errno;
 		return;
 	}
-	frame->rights_size = message.msg_controllen ? frame->rights.record.cmsg_len - CMSG_LEN(0) : 0;
+	frame->rights_size =
+		message.msg_controllen ? frame->rights.record.cmsg_len - CMSG_LEN(0) : 0;
 
 	uint32_t size = frame->header_read == sizeof(frame->header) ? ntohl(frame->header) : 0;
 

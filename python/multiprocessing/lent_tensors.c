@@ -3,7 +3,8 @@
  *
  * A loan is a shared lock on one byte of the segment's file, held by an open file description:
  * first the one that travels, and then that of each borrower's mapping. The lender keeps the block
- * until no such lock is left. So a borrower may pass it on, fork or be killed without telling anyone.
+ * until no such lock is left. So a borrower may pass it on, fork or be killed without telling
+ * anyone.
  */
 #include "python/multiprocessing/multiprocessing.h"
 #include "python/native/tensor/methods.h"
@@ -164,12 +165,9 @@ static bool locate(const struct shmbuf_tensor *tensor, struct lent_block *out)
 	if (buffer->segment) {
 		const struct segment *segment = buffer->segment;
 
-		*out = (struct lent_block){ segment->identity.id,
-					    buffer->data - segment->data,
-					    buffer->size,
-					    buffer->data,
-					    segment->fd,
-					    buffer };
+		*out = (struct lent_block){ segment->identity.id, buffer->data - segment->data,
+					    buffer->size,	  buffer->data,
+					    segment->fd,	  buffer };
 		return out->fd >= 0 && out->start < segment->identity.size && holds(out, tensor);
 	}
 	fork_block();
@@ -186,7 +184,11 @@ static bool locate(const struct shmbuf_tensor *tensor, struct lent_block *out)
 static int keep(const struct lent_block *wanted)
 {
 	struct lent_block *block = malloc(sizeof(*block)), *known;
-	int err = block ? become_lender() : fail_alloc();
+
+	if (!block)
+		return fail_alloc();
+
+	int err = become_lender();
 
 	fork_block();
 	LIST_FOREACH(known, &blocks, all)

@@ -281,8 +281,8 @@ int mailboxes_init(PyObject *module)
 		{ Py_tp_methods, methods },
 		{ 0 },
 	};
-	static PyType_Spec spec = { "shmbuf.multiprocessing._native.RawMailboxes", sizeof(struct mailboxes), 0,
-				    Py_TPFLAGS_DEFAULT, slots };
+	static PyType_Spec spec = { "shmbuf.multiprocessing._native.RawMailboxes",
+				    sizeof(struct mailboxes), 0, Py_TPFLAGS_DEFAULT, slots };
 
 	reference_type = py_add_type(module, &reference_spec);
 	return reference_type && py_add_type(module, &spec) ? 0 : PY_RAISED;

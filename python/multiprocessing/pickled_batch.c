@@ -251,7 +251,8 @@ static PyObject *detach(PyObject *batch, PyObject *known)
 		if (tensor->device != SHMBUF_CPU && shmbuf_buffer_pool(tensor->buffer))
 			continue;
 
-		PyObject *snapshot = tensor_snapshot(tensor, known, stream_on(self, tensor->device));
+		PyObject *snapshot =
+			tensor_snapshot(tensor, known, stream_on(self, tensor->device));
 		int err = snapshot ? PyList_Append(self->snapshots, snapshot) : PY_RAISED;
 
 		if (!err) {
@@ -388,7 +389,8 @@ static PyObject *batch_new(PyTypeObject *type, PyObject *arguments, PyObject *Py
 static PyObject *reduce_if_listed(PyObject *bound, PyObject *object)
 {
 	PyObject *type = (PyObject *)Py_TYPE(object);
-	int listed = torch_tensor_type && PyObject_TypeCheck(object, (PyTypeObject *)torch_tensor_type);
+	int listed =
+		torch_tensor_type && PyObject_TypeCheck(object, (PyTypeObject *)torch_tensor_type);
 
 	for (Py_ssize_t i = 1; !listed && i < PyTuple_Size(bound); i++)
 		listed = PySequence_Contains(PyTuple_GetItem(bound, i), type);

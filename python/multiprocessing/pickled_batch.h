@@ -5,7 +5,8 @@
  * and the pickle, which refers to them. Each part is a view of a region of bytes, and tensors that
  * overlap have one region between them. The meta is a header, and then a record for each part. A
  * small region follows its first record; a large one is the message's next tensor. So is any region
- * on a GPU, which only a queue carries. A small pickle with no other part follows the header itself.
+ * on a GPU, which only a queue carries. A small pickle with no other part follows the header
+ * itself.
  */
 #ifndef PYTHON_MULTIPROCESSING_PICKLED_BATCH_H
 #define PYTHON_MULTIPROCESSING_PICKLED_BATCH_H

@@ -94,7 +94,8 @@ static int read_view(struct reader *reader, const struct record *record, struct 
 
 	if (err)
 		return err;
-	if (record->offset > reader->region_size || (record->kind == PART_TORCH && !reader->region.buffer))
+	if (record->offset > reader->region_size ||
+	    (record->kind == PART_TORCH && !reader->region.buffer))
 		return fail_damaged();
 	out->data = (char *)reader->region.data + record->offset;
 	out->device = reader->region.device;

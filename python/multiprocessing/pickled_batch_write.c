@@ -106,7 +106,8 @@ static int write_bytes(struct pickled_batch *self, const struct region *region,
 		return err;
 	bytes.device = region->parts[0]->view.device;
 	bytes.buffer = buffer;
-	if (self->for_queue || region->parts[0]->kind != PART_BUFFER || !has_entry_at(self, bytes.data))
+	if (self->for_queue || region->parts[0]->kind != PART_BUFFER ||
+	    !has_entry_at(self, bytes.data))
 		return add_entry(self, bytes);
 
 	/* A channel would tie the two, whereas pickled arrays never share their memory. */
@@ -134,9 +135,9 @@ static int write_region(struct pickled_batch *self, const struct region *region,
 		} head;
 		size_t axes = view->rank * sizeof(int64_t);
 
-		head.record = (struct record){ region->size,   (char *)view->data - region->start,
-					       part->number,   place,
-					       view->dtype,    view->rank,
+		head.record = (struct record){ region->size, (char *)view->data - region->start,
+					       part->number, place,
+					       view->dtype,  view->rank,
 					       part->kind };
 		memcpy(head.axes, view->shape, axes);
 		memcpy(head.axes + view->rank, view->strides, axes);
@@ -221,16 +222,19 @@ static int write_parts(struct pickled_batch *self, struct region region)
 	struct part *first = region.parts[0];
 
 	if (first->kind == PART_TENSOR) {
-		struct record record = { .number = first->number, .place = REGION_NONE, .kind = PART_TENSOR };
+		struct record record = { .number = first->number,
+					 .place = REGION_NONE,
+					 .kind = PART_TENSOR };
 		int err = append_meta(self, &record, sizeof(record));
 
 		return err ? err : add_entry(self, first->view);
 	}
 
 	bool aligned = region.count == 1 || align_region(&region);
-	struct shmbuf_buffer *block = first->kind == PART_TORCH && region.narrow_size > LARGEST_INLINE
-					      ? collate_find_block(region.start, region.size)
-					      : NULL;
+	struct shmbuf_buffer *block =
+		first->kind == PART_TORCH && region.narrow_size > LARGEST_INLINE
+			? collate_find_block(region.start, region.size)
+			: NULL;
 	int err = 0;
 
 	if (aligned && (block || region.size <= MOST_GROWTH * region.narrow_size))

@@ -268,7 +268,8 @@ int py_init_multiprocessing(PyObject *Py_UNUSED(module))
 	PyObject *own = PyImport_AddModule("shmbuf.multiprocessing._native");
 
 	if (!own || PyModule_AddFunctions(own, functions) || pickled_batch_init(own) ||
-	    mailboxes_init(own) || private_memory_init(own) || lent_tensors_init(own) || frames_init(own))
+	    mailboxes_init(own) || private_memory_init(own) || lent_tensors_init(own) ||
+	    frames_init(own))
 		return PY_RAISED;
 	raw_queue_type = py_add_type(own, &spec);
 	return raw_queue_type ? 0 : PY_RAISED;

@@ -1,21 +1,31 @@
-"""Importing this registers the joblib backend "shmbuf": loky's kind of workers, on shared memory."""
+"""Importing this registers the joblib backend "shmbuf": workers like loky's, on shared memory."""
+
+# mypy: disable-error-code="import-untyped, import-not-found"
 
 import functools
 import os
+import pickle
 import sys
 import threading
 import types
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import BrokenExecutor, CancelledError, Future
 from typing import Any
 
 import joblib
 from joblib._memmapping_reducer import _get_backing_memmap, _reduce_memmap_backed
-from joblib._parallel_backends import (AutoBatchingMixin, FallbackToBackend, LokyBackend, ParallelBackendBase, SequentialBackend)
+from joblib._parallel_backends import (
+    AutoBatchingMixin,
+    FallbackToBackend,
+    LokyBackend,
+    ParallelBackendBase,
+    SequentialBackend,
+)
 from joblib.externals.loky.backend import get_context
+from joblib.externals.loky.process_executor import TerminatedWorkerError
 
 from .multiprocessing._executor import ExecutorWorker, ProcessPoolExecutor
-from .multiprocessing._pickling import Packing
+from .multiprocessing._pickling import Packing, is_from_signal_handler
 
 try:
     from joblib.externals import cloudpickle
@@ -28,6 +38,7 @@ _IDLE_SECONDS = 300  # as loky's
 
 
 class _Pickler(Packing, cloudpickle.Pickler):  # type: ignore[misc]
+    standard_protocol = 5
     idle = None  # it remembers the globals of the functions that it has pickled
 
     def reducer_override(self, obj: Any) -> Any:
@@ -44,8 +55,23 @@ class _Pickler(Packing, cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
+class _TaskPickler(_Pickler):
+    def dump(self, obj: object) -> None:
+        try:
+            super().dump(obj)
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            message = f"could not pickle the task to send it to a worker: {error!r}"
+            raise pickle.PicklingError(message) from error
+
+
 class _Worker(ExecutorWorker):
-    pickler = _Pickler
+    pickler: Any = _TaskPickler
+
+    def run(self, number: int) -> None:
+        self.pickler = _Pickler
+        super().run(number)
 
 
 class _Executor(ProcessPoolExecutor):
@@ -87,6 +113,7 @@ class ShmbufBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
 
     supports_retrieve_callback = supports_inner_max_num_threads = True
     effective_n_jobs = LokyBackend.effective_n_jobs
+    _workers: Any = None
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **options: Any) -> int:
         n_jobs = self.effective_n_jobs(n_jobs)
@@ -98,22 +125,33 @@ class ShmbufBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         return n_jobs
 
     def submit(self, func: Callable[[], Any], callback: Any = None) -> Future[Any]:
-        future = self._workers.submit(func)
+        future: Future[Any] = self._workers.submit(func)
         if callback is not None:
             future.add_done_callback(callback)
         return future
 
     apply_async = submit  # its name before joblib 1.5
 
-    def retrieve_result_callback(self, future: Future[Any]) -> Any:
-        return future.result()
+    def retrieve_result_callback(self, future: Any) -> Any:
+        try:
+            return future.result()
+        except (BrokenExecutor, CancelledError) as error:
+            if not future._scheduler.aborted and not future.cancelled():
+                raise  # the task's own
+            if not future._scheduler.closing:
+                raise TerminatedWorkerError(str(error)) from None
+            raise RuntimeError(
+                "The executor underlying Parallel was ended by another call that shares its "
+                "workers: that call failed, or its generator was dropped before its end"
+            ) from None
 
     def terminate(self) -> None:
-        vars(self).pop("_workers", None)
+        self._workers = None
         self.reset_batch_stats()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        if workers := vars(self).pop("_workers", None):
+        workers, self._workers = self._workers, None
+        if workers is not None:
             workers.kill_workers()
         if ensure_ready:
             self.configure(self.parallel.n_jobs, self.parallel, **self._options)

@@ -1,6 +1,6 @@
 /*
- * The module shmbuf.torch._native: a loader's pickled batches over a channel. Its results follow the
- * rule in python/multiprocessing/raw_queue.c.
+ * The module shmbuf.torch._native: a loader's pickled batches over a channel. Its results follow
+ * the rule in python/multiprocessing/raw_queue.c.
  */
 #include "python/torch/torch.h"
 

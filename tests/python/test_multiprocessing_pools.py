@@ -15,10 +15,10 @@ from multiprocessing.pool import MaybeEncodingError
 
 import numpy as np
 import pytest
+import shmbuf.multiprocessing as mp
 from pool_tasks import Unloadable, die, echo, fail, is_gone, wait_for_file, wait_until
 
 import shmbuf
-import shmbuf.multiprocessing as mp
 
 FORK = mp.get_context("fork")
 
@@ -163,12 +163,11 @@ def test_a_worker_killed_at_any_moment_costs_one_task_at_most(rounds):
 
 
 def test_an_initializer_that_always_fails_fails_the_tasks():
-    with FORK.Pool(1, os._exit, (4,)) as pool:
-        with pytest.raises(shmbuf.PeerDied, match="status 4 as it started"):
-            pool.apply(echo)
-    with mp.ProcessPoolExecutor(1, FORK, os._exit, (4,)) as executor:
-        with pytest.raises(BrokenProcessPool, match="status 4"):
-            executor.submit(echo).result()
+    with FORK.Pool(1, os._exit, (4,)) as pool, pytest.raises(shmbuf.PeerDied, match="4 as it"):
+        pool.apply(echo)
+    executor = mp.ProcessPoolExecutor(1, FORK, os._exit, (4,))
+    with executor, pytest.raises(BrokenProcessPool, match="status 4"):
+        executor.submit(echo).result()
 
 
 def test_a_killed_worker_breaks_an_executor(tmp_path):

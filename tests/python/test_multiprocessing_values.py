@@ -12,10 +12,10 @@ from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
+import shmbuf.multiprocessing as mp
 from pool_tasks import MIB, echo, fill, is_shared, relay, wait_for_file, wait_until
 
 import shmbuf
-import shmbuf.multiprocessing as mp
 
 FORK = mp.get_context("fork")
 
@@ -127,7 +127,7 @@ def test_a_result_is_private_even_across_a_fork(carry):
     near.send("written")
     join(child)
     assert [result[:2].tolist() for result in results] == [[1, 0]] * 3
-    del results, result
+    del results[:], result
 
     # Their blocks are shared again, and serve other messages.
     for number in range(6):
@@ -240,9 +240,9 @@ def test_a_lent_block_is_not_used_again_until_its_last_borrower_has_gone():
 
 def test_a_tensor_outlives_the_worker_that_made_it():
     with FORK.Pool(1, maxtasksperchild=1) as pool:
-        tensors = pool.starmap(shmbuf.zeros, [((5,), "int8")] * 3, 1)
-    tensors[0][:] = 1
-    assert [sum(tensor.tolist()) for tensor in tensors] == [5, 0, 0]
+        tensors = pool.map(functools.partial(shmbuf.cast, dtype="int8"), np.eye(3) * 7, 1)
+    tensors[0][1] = 1
+    assert [sum(tensor.tolist()) for tensor in tensors] == [8, 7, 7]
 
 
 def test_queues_and_connections_cross_processes():

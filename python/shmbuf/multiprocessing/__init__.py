@@ -14,11 +14,19 @@ from typing import Any
 
 from ._context import get_context  # type: ignore[assignment]
 from ._executor import ProcessPoolExecutor
-from .connection import Pipe  # type: ignore[assignment]
-from .pool import Pool  # type: ignore[assignment]
+from .connection import Pipe
+from .pool import Pool
 from .queues import JoinableQueue, Queue, SimpleQueue  # type: ignore[assignment]
 
-__all__ = ["JoinableQueue", "Pipe", "Pool", "ProcessPoolExecutor", "Queue", "SimpleQueue", "get_context"]
+__all__ = [
+    "JoinableQueue",
+    "Pipe",
+    "Pool",
+    "ProcessPoolExecutor",
+    "Queue",
+    "SimpleQueue",
+    "get_context",
+]
 __all__ += sorted(set(_standard.__all__) - set(__all__))
 
 

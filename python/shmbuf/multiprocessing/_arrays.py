@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from .. import asarray
-from ._native import LARGEST_INLINE, PickledBatch
-from ._pickling import STANDARD_PROTOCOL, Call, part
+from ._native import LARGEST_INLINE
+from ._pickling import Call, Packing, part
 
 _MAX_RANK = 16  # of a shmbuf.Tensor
 
@@ -19,25 +19,26 @@ def _rebuild_small(shape: tuple[int, ...], code: str, data: bytes) -> Any:
     return np.ndarray(shape, code, data).copy()
 
 
-def reduce_array(array: Any, batch: PickledBatch, for_queue: bool) -> Any:
-    dtype, flags = array.dtype, array.flags
-    if STANDARD_PROTOCOL >= 5 and not flags.writeable:  # it arrives read-only
+def reduce_array(array: Any, packing: Packing) -> Any:
+    dtype, flags, protocol = array.dtype, array.flags, packing.standard_protocol
+    if protocol >= 5 and not flags.writeable:  # it arrives read-only
         return NotImplemented
     if array.nbytes <= LARGEST_INLINE:
         code = _CODES.get(id(dtype))
         if code and flags.c_contiguous and array.size:
             return _rebuild_small, (array.shape, code, array.tobytes())
-        return array.__reduce_ex__(STANDARD_PROTOCOL)
-    if dtype.hasobject or not dtype.isnative or (STANDARD_PROTOCOL >= 5 and _is_permuted(array)):
-        return array.__reduce_ex__(STANDARD_PROTOCOL)
+        return array.__reduce_ex__(protocol)
+    if dtype.hasobject or not dtype.isnative or (protocol >= 5 and _is_permuted(array)):
+        return array.__reduce_ex__(protocol)
     order = "F" if flags.fnc else "C"
     data: object
-    if not flags.forc and for_queue and dtype.itemsize in (1, 2, 4, 8) and array.ndim <= _MAX_RANK:
-        data = Call(part, batch.add_copy(asarray(array.view(f"u{dtype.itemsize}"))))
+    is_strided = not flags.forc and dtype.itemsize in (1, 2, 4, 8) and array.ndim <= _MAX_RANK
+    if is_strided and packing.for_queue:
+        data = Call(part, packing.batch.add_copy(asarray(array.view(f"u{dtype.itemsize}"))))
     elif flags.writeable:
         data = pickle.PickleBuffer(array.ravel(order).view("uint8"))
     else:  # a read-only buffer would make a read-only array
-        data = Call(part, batch.add_copy(asarray(array.ravel(order).view("uint8"))))
+        data = Call(part, packing.batch.add_copy(asarray(array.ravel(order).view("uint8"))))
     return np.ndarray, (array.shape, dtype, data, 0, None, order)
 
 

@@ -106,7 +106,7 @@ class _Scheduler(Scheduler[Future[Any]]):
 
         # A child of multiprocessing joins its own children before it runs threading's functions.
         self._at_exit = Finalize(None, _finish_all, exitpriority=20)
-        self.thread.start()
+        super().start()
 
     def stopped(self) -> None:
         if self.aborted:
@@ -176,6 +176,10 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
         return {process.pid: process for process in list(self._scheduler.processes.values())}
 
     @property
+    def _executor_manager_thread(self) -> threading.Thread | None:  # type: ignore[override]
+        return self._scheduler.thread
+
+    @property
     def _broken(self) -> str:  # type: ignore[override]
         return self._scheduler.broken
 
@@ -189,7 +193,7 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
             if scheduler.closing or _exiting:
                 when = "interpreter shutdown" if _exiting else "shutdown"
                 raise RuntimeError(f"cannot schedule new futures after {when}")
-            if scheduler.thread.ident is None:
+            if not scheduler.started:
                 self._start()
             future._scheduler = scheduler
             future._tag = scheduler.submit(future, (fn, args, kwargs))
@@ -203,7 +207,7 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
 
     def _start(self) -> None:
         with self._start_lock:
-            if self._scheduler.thread.ident is None:
+            if not self._scheduler.started:
                 try:
                     self._scheduler.start_workers()
                 finally:

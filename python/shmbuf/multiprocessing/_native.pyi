@@ -114,7 +114,7 @@ def fill(to: object, source: object, /) -> int:
 def lend(
     tensor: Tensor, reopen: Callable[[int, int, int], _File], /
 ) -> tuple[_File, int, int, int, int] | None:
-    """Lend its block for as long as the file that `reopen(fd, inode, start)` gives is open anywhere.
+    """Lend its block while the file that `reopen(fd, inode, start)` gives is open anywhere.
 
     Gives that file, the inode, the block's start and size, and the tensor's offset in the block; or
     None if no other process can map it.

@@ -1,4 +1,4 @@
-"""Turns any picklable object into a pickled batch, with its large buffers beside the pickle, and back.
+"""Turns any picklable object into a pickled batch, its large buffers beside the pickle, and back.
 
 NumPy and PyTorch are used only once the program has imported them.
 """
@@ -20,7 +20,16 @@ from typing import Any, Protocol
 from .._native import Tensor, _RecordTable
 from .._record_table import reduce_by_reference
 from ._mailboxes import Contents, Mailboxes, MailedFd
-from ._native import LARGEST_INLINE, PickledBatch, RawQueue, Reference, fill, is_plain, reducer_for, use_torch
+from ._native import (
+    LARGEST_INLINE,
+    PickledBatch,
+    RawQueue,
+    Reference,
+    fill,
+    is_plain,
+    reducer_for,
+    use_torch,
+)
 from ._tensors import SegmentFile, receive_segment, reduce_tensor
 
 # That of the standard library's queues. It decides the flags with which an array arrives.
@@ -109,6 +118,7 @@ def _tensor_reducer_class() -> Any:
 class Packing:
     """The state of a pickler while it fills a batch. A subclass is a `pickle.Pickler` too."""
 
+    standard_protocol = STANDARD_PROTOCOL  # of the pickler that it stands in for
     batch: PickledBatch
     for_queue: bool
     smallest_shared: int
@@ -140,7 +150,7 @@ class Packing:
         kind, torch = type(obj), _libraries.torch
         if kind is _libraries.ndarray:
             if kind not in REDUCERS and kind not in copyreg.dispatch_table:
-                return _libraries.reduce_array(obj, self.batch, self.for_queue)
+                return _libraries.reduce_array(obj, self)
         elif kind is Tensor and self.for_queue:
             if (number := self.batch.add(obj)) is not None:
                 return part, (number,)
@@ -175,13 +185,14 @@ def _join_frames(pieces: list[Any]) -> list[Any]:
     """A large `bytes` is written as it is, and so is copied straight into shared memory."""
     joined: list[Any] = []
     for is_large, run in itertools.groupby(pieces, lambda piece: len(piece) > _LARGEST_FRAME):
-        joined += run if is_large else [b"".join(run)]
+        adjacent = list(run)
+        joined += adjacent if is_large else [b"".join(adjacent)]
     return joined
 
 
 class Pickler(Packing, pickle.Pickler):
     """A `persistent_id` hands a tensor over in half the time that `reducer_override` takes, but it
-    is called for each number in a list too. So one is set only if the last object was mostly tensors.
+    is called for each number in a list too. So one is set only after an object of mostly tensors.
     """
 
     # Those without a `persistent_id`, and those with. A new one costs more than most objects do.
@@ -251,7 +262,7 @@ class _Pieces:
     """A file of a pickle's pieces. No read of an unpickler's spans two."""
 
     def __init__(self, pieces: list[Any]) -> None:
-        self._rest = map(memoryview, pieces)
+        self._rest = (memoryview(piece) for piece in pieces)
         self._piece = memoryview(b"")
 
     def read(self, size: int = 0) -> memoryview:

@@ -35,8 +35,8 @@ _SOON_SECONDS = 0.001
 class AtomicCondition(threading.Condition):
     """A signal handler cannot raise between taking its lock and the block that releases it."""
 
-    __enter__ = property(operator.attrgetter("_lock.__enter__"))  # type: ignore[assignment]
-    __exit__ = property(operator.attrgetter("_lock.__exit__"))  # type: ignore[assignment]
+    __enter__ = property(operator.attrgetter("_lock.__enter__"))
+    __exit__ = property(operator.attrgetter("_lock.__exit__"))
 
 
 def describe_end(process: BaseProcess) -> str:
@@ -58,8 +58,8 @@ class Scheduler(Generic[Job]):
         self.size = size
         self.processes: dict[int, BaseProcess] = {}  # by number
         self.processes_lock = threading.RLock()
-        self.thread = threading.Thread(target=self._run, name="shmbuf pool", daemon=True)
-        self.closing = self.aborted = False
+        self.thread: threading.Thread | None = None  # while it runs
+        self.started = self.closing = self.aborted = False
         self.holds: list[None] = []  # while there is one, a closed scheduler awaits more tasks
         self._make_process = make_process
         self.worker = worker
@@ -77,8 +77,7 @@ class Scheduler(Generic[Job]):
 
         # Outcomes that another thread has left to the scheduler's.
         self._undelivered: collections.deque[tuple[Job, bool, Any]] = collections.deque()
-        self._awaited = worker.states.word(-1)
-        self._awaiter: int | None = None  # the same, but only while that caller waits
+        self._awaiter: int | None = None  # the tag whose result its caller is receiving
 
     def may_start(self, job: Job) -> bool:
         return True
@@ -127,18 +126,20 @@ class Scheduler(Generic[Job]):
         if self._awaiter is not None:  # with no call up to the store, no other thread can run
             return timeout
         try:
-            self._awaiter = self._awaited[0] = tag
+            self._awaiter = worker.awaited[0] = tag
+            if len(self._running) == 1:  # it may have come already
+                worker.results.get(taken, 0)
             while tag in self._running and (left := end - time.monotonic()) > 0:
-                if worker.awaited_result.get(taken, min(left, _CHECK_SECONDS)):
+                if taken or worker.awaited_result.get(taken, min(left, _CHECK_SECONDS)):
                     if taken[0].tag == tag:
                         self._deliver_here(job, taken, worker)
-                    elif taken[0].tag:
+                    elif taken[0].tag or tag in self._running:  # else it was meant to wake us
                         worker.results.requeue(taken[0])
                     taken.clear()
         finally:
             self._awaiter = None
             if taken or tag in self._running:
-                self._awaited[0] = 0
+                worker.awaited[0] = 0
                 worker.results.requeue(taken[0] if taken else NOTHING)
         return None if timeout is None else max(end - time.monotonic(), 0)
 
@@ -230,6 +231,11 @@ class Scheduler(Generic[Job]):
                 process.start()
                 self.processes[number] = process
 
+    def start(self) -> None:
+        thread = self.thread = threading.Thread(target=self._run, name="shmbuf pool", daemon=True)
+        thread.start()
+        self.started = True
+
     def wake(self) -> None:
         """It takes no lock, so a finalizer may call it."""
         worker = getattr(self, "worker", None)
@@ -255,11 +261,13 @@ class Scheduler(Generic[Job]):
 
     def join(self) -> None:
         """A finalizer or a signal handler may call this in a thread that the other waits for."""
-        if self.thread.ident is None:
+        thread = self.thread
+        if self._pid != os.getpid() or thread is threading.current_thread():
+            return
+        if thread is None or thread.ident is None:
             self._stop_workers()
-        elif threading.current_thread() is not self.thread and self._pid == os.getpid():
-            if not (self._lock._is_owned() or self.processes_lock._is_owned()):  # type: ignore[attr-defined]
-                self.thread.join()
+        elif not (self._lock._is_owned() or self.processes_lock._is_owned()):  # type: ignore[attr-defined]
+            thread.join()
 
     def take_jobs(self, running_too: bool) -> list[Job]:
         """Remove the jobs that wait, which are then the caller's to complete."""
@@ -293,6 +301,7 @@ class Scheduler(Generic[Job]):
         finally:
             self.stopped()
             self._stop_workers()
+            self.thread = None
 
     def stopped(self) -> None:
         """No more results will be delivered."""
@@ -346,6 +355,8 @@ class Scheduler(Generic[Job]):
         while self.worker.awaited_result.get(taken, 0):
             if (batch := taken.pop()).tag:
                 self.worker.results.requeue(batch)
+        if self._awaiter is not None and self._awaiter not in self._running:
+            self.worker.awaited_result.requeue(NOTHING)  # its wake-up may have been among them
 
     def receive_pending(self) -> None:
         self._forward_awaited()
@@ -395,6 +406,7 @@ class Scheduler(Generic[Job]):
             worker.tasks.requeue(NOTHING)
         for process in processes:
             process.join()
+        self.processes.clear()  # a future that the program keeps has this object
 
         # The results that the program keeps would keep these too.
         while worker.results.get([], 0) or worker.awaited_result.get([], 0):

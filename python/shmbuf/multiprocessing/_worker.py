@@ -19,6 +19,7 @@ FIRST_TAG = 3
 NOTHING = pack(None)
 
 _CACHE_LINE = 64
+_PATIENCE = range(128)  # a few microseconds
 
 # A pipe that only this process can write, so that it hangs up when this process ends.
 _lifeline: list[int] = []
@@ -79,6 +80,7 @@ class Worker:
         self.states = States(count + 1)
 
         # The last word has the tag that a caller waits for. That result goes straight to it.
+        self.awaited = self.states.word(-1)
         self.awaited_result = RawQueue()
         self._lifeline = _lifeline[0]
         self._initializer = initializer
@@ -87,9 +89,9 @@ class Worker:
 
     def __getstate__(self) -> dict[str, Any]:
         """joblib starts its processes without the standard library's reducers."""
-        state = vars(self) | {"_lifeline": Call(_detach, DupFd(self._lifeline))}
+        state = vars(self) | {"_lifeline": Call(_detach, DupFd(self._lifeline)), "awaited": None}
         for name in ("tasks", "results", "awaited_result"):
-            attach, descriptors = reduce_queue(state[name])
+            attach, descriptors = reduce_queue(getattr(self, name))
             state[name] = Call(attach, *descriptors)
         return state
 
@@ -98,7 +100,7 @@ class Worker:
         if not self.initialize():
             return
         state, tasks = self.states.word(number), self.tasks
-        self._awaited = self.states.word(-1)
+        self.awaited = self.states.word(-1)
         state[0] = IDLE
         tasks.record_claims(state)
         taken: list[PickledBatch] = []
@@ -123,11 +125,16 @@ class Worker:
 
     def _send(self, result: tuple[bool, object], tag: int) -> None:
         batch = pack(result, self.mailboxes, tag, True, self.pickler)
-        if self._awaited[0] != tag:
+
+        # A caller that waited for the task before this one is probably about to wait again.
+        for _ in _PATIENCE:
+            if self.awaited[0] != tag - 1:
+                break
+        if self.awaited[0] != tag:
             self.results.requeue(batch)
             return
         self.awaited_result.requeue(batch)
-        if self._awaited[0] != tag and self.awaited_result.length():  # the caller has left
+        if self.awaited[0] != tag and self.awaited_result.length():  # the caller has left
             self.results.requeue(NOTHING)
 
     def initialize(self) -> bool:

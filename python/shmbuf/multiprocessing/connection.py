@@ -68,7 +68,7 @@ class _Outbox:
             return self.mailboxes.store(fds, locks)
 
 
-class Connection(multiprocessing.connection.Connection):  # type: ignore[type-arg]
+class Connection(multiprocessing.connection.Connection):
     """One end of a `Pipe`."""
 
     _handle: int

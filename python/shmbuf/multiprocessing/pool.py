@@ -51,7 +51,9 @@ def _peer_died(process: BaseProcess, when: str) -> PeerDied:
 class _ApplyResult(multiprocessing.pool.ApplyResult[Any]):
     """Its `wait` receives the result itself."""
 
+    _cache: dict[int, Any]
     _event: Any
+    _job: int
     _scheduler: "_Scheduler"
     _tag = 0  # stays 0 if it has a callback, which must run in the scheduler's thread
 
@@ -113,7 +115,6 @@ class _TaskQueue:
         self._scheduler = scheduler
         self._results = results
         self._lazy: queue.SimpleQueue[tuple[_Tasks, _SetLength] | None] = queue.SimpleQueue()
-        self._feeder = threading.Thread(target=self._feed, name="shmbuf imap", daemon=True)
         self._feeder_unstarted = threading.Lock()
 
     def put(self, item: tuple[_Tasks, _SetLength | None]) -> None:
@@ -124,7 +125,7 @@ class _TaskQueue:
         self._scheduler.holds.append(None)
         self._lazy.put((tasks, set_length))
         if self._feeder_unstarted.acquire(blocking=False):
-            self._feeder.start()
+            threading.Thread(target=self._feed, name="shmbuf imap", daemon=True).start()
 
     def _submit(self, tasks: _Tasks, block: bool) -> int:
         scheduler, index = self._scheduler, -1
@@ -197,7 +198,7 @@ class Pool(multiprocessing.pool.Pool):
         self._terminate = Finalize(self, _terminate, (scheduler, self._taskqueue), exitpriority=15)
         try:
             scheduler.start_workers()
-            scheduler.thread.start()
+            scheduler.start()
         except BaseException:
             self._terminate()
             raise
@@ -207,6 +208,9 @@ class Pool(multiprocessing.pool.Pool):
     def _pool(self) -> list[BaseProcess]:
         with self._scheduler.processes_lock:
             return list(self._scheduler.processes.values())
+
+    def _repopulate_pool(self) -> None:
+        self._scheduler.wake()
 
     def _run_now(self, method: Callable[..., Any], *arguments: Any) -> Any:
         try:

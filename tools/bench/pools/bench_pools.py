@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import functools
 import importlib.util
+import itertools
 import multiprocessing
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,7 +35,9 @@ def frame() -> Any:
     return pd.DataFrame({f"c{i}": array(10**7) for i in range(10)})
 
 
-def compare(case: str, against: str, ours: Callable[[], object], theirs: Callable[[], object]) -> None:
+def compare(
+    case: str, against: str, ours: Callable[[], object], theirs: Callable[[], object]
+) -> None:
     for run in (ours, ours, ours):  # until its memory is warm in both directions
         run()
     seconds, against_seconds = harness.medians(ours, theirs)
@@ -47,23 +50,43 @@ def is_installed(case: str, module: str) -> bool:
     return bool(found)
 
 
-def compare_pools(kind: str, against: str, pools: list[Any], call: Callable[..., object]) -> None:
+def submit(executor: Any, value: object) -> object:
+    return executor.submit(echo, value).result()
+
+
+def apply(pool: Any, value: object) -> object:
+    return pool.apply(echo, (value,))
+
+
+def map_each(pool: Any, values: object) -> object:
+    return list(pool.map(echo, values, chunksize=1))
+
+
+def compare_pools() -> None:
+    """From small to large, as malloc starts to keep memory once it has seen a large message."""
     values: dict[str, Callable[[], object]] = {
         "empty": echo,
+        "map": lambda: range(MAPPED),
         "16KiB": lambda: array(2**14),
         "1MiB": lambda: array(2**20),
         "64MiB": lambda: array(2**26),
         "frame": frame,
     }
-    with pools[0], pools[1]:
-        for name, make in values.items():
+    with (
+        OURS.Pool(WORKERS) as our_pool,
+        THEIRS.Pool(WORKERS) as their_pool,
+        shmbuf.multiprocessing.ProcessPoolExecutor(WORKERS, OURS) as our_executor,
+        concurrent.futures.ProcessPoolExecutor(WORKERS, THEIRS) as their_executor,
+    ):
+        kinds = [
+            ("executor", "ProcessPoolExecutor", submit, (our_executor, their_executor)),
+            ("pool", "Pool", apply, (our_pool, their_pool)),
+        ]
+        for (name, make), (kind, against, call, pools) in itertools.product(values.items(), kinds):
             case = f"pools/{kind}/{name}"
             if harness.wanted(case) and (name != "frame" or is_installed(case, "pandas")):
-                value = make()
-                compare(case, against, *(functools.partial(call, each, value) for each in pools))
-        if harness.wanted(case := f"pools/{kind}/map"):
-            runs = [lambda p=each: list(p.map(echo, range(MAPPED), chunksize=1)) for each in pools]
-            compare(case, against, *runs)
+                run, value = map_each if name == "map" else call, make()
+                compare(case, against, *(functools.partial(run, each, value) for each in pools))
 
 
 def answer(receive: Callable[[], Any], send: Callable[[Any], None]) -> None:
@@ -106,7 +129,7 @@ def compare_queues() -> None:
 
 
 def compare_joblib(case: str) -> None:
-    """The task makes a new array, as loky sends back only the name of the file that it was given."""
+    """The task makes a new array, or loky could send back the name of the file it was given."""
     import joblib
     import shmbuf.joblib  # noqa: F401
 
@@ -120,21 +143,7 @@ def compare_joblib(case: str) -> None:
 
 def main() -> None:
     compare_queues()
-    compare_pools(
-        "executor",
-        "ProcessPoolExecutor",
-        [
-            shmbuf.multiprocessing.ProcessPoolExecutor(WORKERS, OURS),
-            concurrent.futures.ProcessPoolExecutor(WORKERS, THEIRS),
-        ],
-        lambda executor, value: executor.submit(echo, value).result(),
-    )
-    compare_pools(
-        "pool",
-        "Pool",
-        [OURS.Pool(WORKERS), THEIRS.Pool(WORKERS)],
-        lambda pool, value: pool.apply(echo, (value,)),
-    )
+    compare_pools()
     if harness.wanted(case := "pools/joblib/64MiB") and is_installed(case, "joblib"):
         compare_joblib(case)
 
