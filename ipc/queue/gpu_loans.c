@@ -296,7 +296,7 @@ static int lend_block(struct gpu_put *put, struct gpu_state *state,
 }
 
 /* A tensor on another device than its buffer is a mirror, which lies in no segment. */
-static bool may_lend(const struct shmbuf_tensor *tensor)
+bool gpu_lends_by_reference(const struct shmbuf_tensor *tensor)
 {
 	return shmbuf_buffer_pool(tensor->buffer) && tensor->device == tensor->buffer->device &&
 	       !(tensor->flags & SHMBUF_READ_ONLY) && shmbuf_tensor_is_contiguous(tensor);
@@ -323,7 +323,7 @@ int gpu_lend(struct gpu_put *put, const struct shmbuf_tensor *tensor,
 	if (put->stream_device == SHMBUF_CPU)
 		put->stream_device = tensor->device;
 	put->devices |= UINT64_C(1) << SHMBUF_CUDA_ORDINAL(tensor->device);
-	if (may_lend(tensor))
+	if (gpu_lends_by_reference(tensor))
 		return lend_block(put, state, tensor, ticket);
 	/* The put waits within its own timeout. */
 	pool_set_sending(true);

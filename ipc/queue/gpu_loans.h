@@ -45,4 +45,7 @@ void gpu_upkeep(struct queue_gpu *gpu, struct lease *lease, bool urgent);
 
 void gpu_close(struct queue_gpu *gpu);
 
+/* Whether a put lends this GPU tensor itself, and not a copy. */
+bool gpu_lends_by_reference(const struct shmbuf_tensor *tensor);
+
 #endif

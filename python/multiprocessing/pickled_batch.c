@@ -1,5 +1,6 @@
 /* The PickledBatch type, which collects an object's parts as it is pickled. */
 #include "python/multiprocessing/pickled_batch.h"
+#include "ipc/queue/gpu_loans.h"
 #include "python/native/tensor/methods.h"
 #include "shmbuf/tensor/tensor.h"
 
@@ -247,8 +248,7 @@ static PyObject *detach(PyObject *batch, PyObject *known)
 	for (size_t i = 0; i < self->message.count; i++) {
 		struct shmbuf_tensor *tensor = &self->message.entries[i].tensor;
 
-		/* It goes by reference, or is a copy already. */
-		if (tensor->device != SHMBUF_CPU && shmbuf_buffer_pool(tensor->buffer))
+		if (tensor->device != SHMBUF_CPU && gpu_lends_by_reference(tensor))
 			continue;
 
 		PyObject *snapshot =

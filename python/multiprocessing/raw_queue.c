@@ -8,6 +8,8 @@
 #include "python/multiprocessing/multiprocessing.h"
 
 #include "ipc/queue/queue_private.h"
+#include "shmbuf/base/memfd.h"
+#include "shmbuf/base/process.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -217,6 +219,22 @@ static PyObject *last_error(PY_UNUSED, PyObject *Py_UNUSED(arguments))
 	return py_from_text(shmbuf_last_error());
 }
 
+static PyObject *create_memfd(PY_UNUSED, PyObject *arguments)
+{
+	uint64_t size;
+
+	if (!PyArg_ParseTuple(arguments, "K", &size))
+		return NULL;
+
+	/* Forked children keep it. */
+	fork_block();
+	int fd = memfd_create_sealed("shmbuf-workers", size);
+
+	fd_disown(fd);
+	fork_unblock();
+	return fd < 0 ? py_raise(fd) : PyLong_FromLong(fd);
+}
+
 static int lifeline = -1;
 
 static void die_if_orphaned(struct progress_task *Py_UNUSED(task))
@@ -242,6 +260,7 @@ int py_init_multiprocessing(PyObject *Py_UNUSED(module))
 {
 	static PyMethodDef functions[] = {
 		{ "last_error", last_error, METH_NOARGS },
+		{ "create_memfd", create_memfd, METH_VARARGS },
 		{ "die_with", die_with, METH_VARARGS },
 		{ NULL },
 	};

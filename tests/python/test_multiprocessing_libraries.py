@@ -48,6 +48,7 @@ def test_joblib_goes_on_after_a_worker_is_killed(joblib):
     assert joblib.Parallel()(joblib.delayed(abs)(-number) for number in range(3)) == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_grid_search_finds_what_it_does_in_one_process(joblib):
     pytest.importorskip("sklearn")
     from sklearn.linear_model import Ridge

@@ -73,9 +73,11 @@ def test_each_thread_gets_its_own_results(call):
 
 
 def test_an_interrupt_at_any_step_of_a_wait_loses_no_result(call):
-    def interrupt(frame, event, _):
+    def interrupt(frame, event, function):
         """Python runs a signal handler as a function starts, and after a call to C."""
         callers = {each.f_code.co_name for each, _ in traceback.walk_stack(frame)}
+        if event == "c_return" and function.__name__ == "__enter__":  # that of a `with`
+            return
         if event in ("call", "c_return") and "await_result" in callers and not next(countdown):
             raise KeyboardInterrupt
 

@@ -107,6 +107,24 @@ def test_pytorchs_tensors_are_copied_once_with_their_layout(run_python, gpu_env)
     run_python(TORCH_TENSORS, env=gpu_env)
 
 
+def test_a_pools_tasks_take_gpu_tensors_as_they_were_when_given(run_python, gpu_env):
+    run_python(
+        """
+        import shmbuf, shmbuf.multiprocessing as mp
+
+        with mp.ProcessPoolExecutor(1, mp.get_context("spawn")) as executor:
+            tensor, futures = shmbuf.zeros((3, 4), "int32", device="cuda:0"), []
+            for number in range(8):
+                tensor[:] = number
+                futures.append(executor.submit(shmbuf.cast, tensor[:, ::2], "int8"))
+            for number, future in enumerate(futures):
+                result = future.result()
+                assert (result.device, result.tolist()) == ("cuda:0", [[number] * 2] * 3)
+        """,
+        env=gpu_env,
+    )
+
+
 def cuda_tensors():
     with torch.device("cuda"):
         big = torch.arange(4 * 3 * 64 * 64.0).view(4, 3, 64, 64)

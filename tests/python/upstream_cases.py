@@ -46,8 +46,10 @@ LEFT_OUT = {
         "test_exit_at_task_unpickle",
         "test_exit_during_result_unpickle_in_result_handler",
     ],
+    "a closed Queue raises ValueError": ["test_closed_queue_empty_exceptions"],
     "private attributes": [
         "TestSimpleQueue.test_closed",
+        "test_python_finalization_error",
         "test_gh105829_should_not_deadlock_if_wakeup_pipe_full",
     ],
     "a new interpreter has the standard class": ["test_interpreter_shutdown"],

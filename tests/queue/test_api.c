@@ -30,6 +30,7 @@ TEST(a_message_arrives_with_its_names_dtypes_shapes_and_meta)
 	assert_ok(shmbuf_tensor_wrap(&entries[2].tensor, NULL, SHMBUF_FLOAT8_E8M0FNU, 2,
 				     (int64_t[]){ 0, 5 }));
 	assert_ok(shmbuf_encode(&entries[3].tensor, &entries[0].tensor, "lossless", NULL));
+	sent.structure = "[7]";
 	assert_ok(shmbuf_queue_put(queue, &sent, 0));
 	values[0] = 0;
 	assert_ok(shmbuf_queue_get(queue, &got, 0));
@@ -39,6 +40,7 @@ TEST(a_message_arrives_with_its_names_dtypes_shapes_and_meta)
 	assert_int_equal(got.count, sent.count);
 	assert_int_equal(got.meta_size, 4);
 	assert_memory_equal(got.meta, "meta", 4);
+	assert_string_equal(got.structure, "[7]");
 	for (size_t i = 0; i < got.count; i++) {
 		const struct shmbuf_tensor *tensor = &got.entries[i].tensor;
 

@@ -96,6 +96,9 @@ def last_error() -> str:
 def receive_frame(fd: int, most: int = ..., /) -> bytes | tuple[bytes, bytes, bytes]:
     """A small frame's body. Of any other, what was read: its header, body and descriptors."""
 
+def create_memfd(size: int, /) -> int:
+    """Some builds of Python lack `os.memfd_create`."""
+
 def die_with(fd: int, /) -> None:
     """Have this process killed once that pipe has no writer."""
 

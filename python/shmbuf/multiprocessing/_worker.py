@@ -3,12 +3,13 @@
 import itertools
 import mmap
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 from ._mailboxes import Mailboxes
-from ._native import PickledBatch, RawQueue, die_with
+from ._native import PickledBatch, RawQueue, create_memfd, die_with
 from ._pickling import Call, Pickler, pack, reduce_queue, unpack_first
 
 # A worker's state is one of these, or the position and the tag of the last task that it took.
@@ -45,15 +46,12 @@ class States:
 
     def __init__(self, count: int, fd: int = -1) -> None:
         self._count = count
-        self._file = open(os.memfd_create("shmbuf-workers") if fd < 0 else fd, "r+b", 0)  # noqa: SIM115
-        self._file.truncate(count * _CACHE_LINE)
-        self._words = memoryview(mmap.mmap(self._file.fileno(), 0)).cast("Q")
-
-    def __del__(self) -> None:
-        self._file.close()
+        self._fd = create_memfd(count * _CACHE_LINE) if fd < 0 else fd
+        weakref.finalize(self, os.close, self._fd).atexit = False
+        self._words = memoryview(mmap.mmap(self._fd, 0)).cast("Q")
 
     def __reduce__(self) -> Any:
-        return States, (self._count, Call(_detach, DupFd(self._file.fileno())))
+        return States, (self._count, Call(_detach, DupFd(self._fd)))
 
     def word(self, number: int) -> memoryview:
         start = number % self._count * _CACHE_LINE // self._words.itemsize
