@@ -179,7 +179,7 @@ def case_residuals_of_another_model_are_refused():
 
 
 def case_one_leader_alone_may_load_its_state():
-    model, state = hooked("int4")
+    model, state = hooked("int4", machines=3)
     for step in range(3):
         assert_same_everywhere(gradients(model, loss_of(model, step)))
         if dist.get_rank() == 1:
@@ -198,10 +198,10 @@ def case_residuals_of_another_rank_are_not_taken():
 
 
 def case_an_overflow_skips_the_step_everywhere_and_keeps_the_residuals():
-    for codec in "adaptive", "int4", "threshold:0.01":
+    for codec, machines in ("adaptive", 2), ("int4", 3), ("threshold:0.01", 3):
         scaler = GradScaler("cpu", init_scale=1024, growth_interval=2)
-        model, state = hooked(codec, scaler=scaler)
-        unscaled, _ = hooked(codec)
+        model, state = hooked(codec, machines=machines, scaler=scaler)
+        unscaled, _ = hooked(codec, machines=machines)
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
         scales = set()
         for step in range(6):
@@ -302,12 +302,16 @@ def case_nothing_is_lost_whatever_the_options_of_ddp():
 def case_a_parameter_that_no_rank_used_keeps_its_residual():
     # How many of the parameters each rank uses in each step.
     steps = [(3, 3, 3), (1, 1, 1), (1, 2, 1), (1, 1, 3), (2, 2, 2)]
-    for codec, is_view in ("threshold:0.5", False), ("adaptive", True), ("uint8", False):
+    for codec, is_view, machines in [
+        ("threshold:0.5", False, 2),
+        ("adaptive", True, 3),
+        ("uint8", False, 3),
+    ]:
         module, plain = Branches(), Branches()
         model = DistributedDataParallel(
             module, find_unused_parameters=True, gradient_as_bucket_view=is_view
         )
-        state = HookState(codec, machine=str(dist.get_rank() % 2), timeout=60)
+        state = HookState(codec, machine=str(dist.get_rank() % machines), timeout=60)
         model.register_comm_hook(state, ddp_hook)
         received = torch.zeros(3, 300, 2)
         for used in steps:
@@ -540,10 +544,10 @@ def case_a_death_is_raised_from_backward():
         loss.backward()
 
 
-def run_rank(case, rank, folder):
+def run_rank(case, backend, rank, folder):
     try:
         signal.alarm(100)
-        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=WORLD)
+        dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=WORLD)
         os.chdir(folder)
         globals()[f"case_{case}"]()
     except BaseException:
@@ -552,9 +556,9 @@ def run_rank(case, rank, folder):
     os._exit(0)
 
 
-def run_case(case):
+def run_case(case, backend):
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/errors", "a+") as errors:
-        ranks = [os.fork() or run_rank(case, rank, folder) for rank in range(WORLD)]
+        ranks = [os.fork() or run_rank(case, backend, rank, folder) for rank in range(WORLD)]
         statuses = [os.waitpid(rank, 0)[1] for rank in ranks]
         errors.seek(0)
         return {"errors": errors.read(), "statuses": statuses}
@@ -565,5 +569,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     gc.freeze()  # a forked rank would copy every page that its collector visits
     for line in sys.stdin:
-        print(json.dumps(run_case(line.strip())), flush=True)
+        print(json.dumps(run_case(*line.split())), flush=True)
     gc.unfreeze()

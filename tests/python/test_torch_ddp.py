@@ -10,6 +10,12 @@ import pytest
 
 PROGRAM = Path(__file__).with_name("ddp_cases.py")
 CASES = re.findall(r"^def case_(\w+)", PROGRAM.read_text(), re.MULTILINE)
+# In these the hook itself makes calls on DDP's process group, beyond the one that connects.
+QUICK = re.compile("subgroup|own_group|no_rank_used|join")
+RUNS = [(case, "gloo") for case in CASES] + [
+    pytest.param(case, "shmbuf", marks=[] if QUICK.search(case) else [pytest.mark.slow])
+    for case in CASES
+]
 
 
 @pytest.fixture(scope="module")
@@ -18,16 +24,16 @@ def run_case():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, PROGRAM], **pipes) as server:
 
-        def run(case):
-            print(case, file=server.stdin, flush=True)
+        def run(case, backend):
+            print(case, backend, file=server.stdin, flush=True)
             return json.loads(server.stdout.readline())
 
         yield run
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_hook(run_case, case):
-    result = run_case(case)
+@pytest.mark.parametrize(("case", "backend"), RUNS)
+def test_hook(run_case, case, backend):
+    result = run_case(case, backend)
     assert not result["errors"], result["errors"]
     assert result["statuses"] == [0, signal.SIGKILL if "death" in case else 0, 0]
 

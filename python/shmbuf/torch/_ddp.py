@@ -21,7 +21,7 @@ from .distributed._machines import Machines
 
 # For `adaptive` without a density. A small model sends a larger share: its time is mostly latency,
 # and it suffers most from sparse updates. DENSEST gives a bitmap, 1/16 of the raw size.
-SPARSEST, DENSEST, FEWEST_SENT = 0.01, 0.1, 2**14
+SPARSEST, DENSEST, FEWEST_SENT = 0.01, 0.1, 2**15
 
 _store_of = private("torch.distributed.distributed_c10d._get_process_group_store", "run ddp_hook")
 
@@ -160,7 +160,10 @@ class HookState:
         usage = _Usage(model, group, bucket, is_active, used)
         layout = None
         if pipeline.encodes and pipeline.machines.is_leader and not gradients.is_sparse:
-            layout = residuals.layout(model, parameters, lambda: self._new_layout(model, bucket))
+            owners = pipeline.owners
+            layout = residuals.layout(
+                model, parameters, lambda: self._new_layout(model, bucket, owners)
+            )
 
         def finish(mean: torch.Tensor) -> torch.Tensor:
             usage.apply(mean, layout)
@@ -179,13 +182,13 @@ class HookState:
         # DDP sees an exception only if a callback raises it.
         return done.then(lambda done: done.wait())
 
-    def _new_layout(self, model: Model, bucket: GradBucket) -> Layout:
+    def _new_layout(self, model: Model, bucket: GradBucket, owners: int) -> Layout:
         gradients, dtype = bucket.buffer(), bucket.buffer().dtype
         if self._is_lossy:
             dtype = torch.promote_types(dtype, torch.float32)
         return Layout(
             [(model.position(each), as_reals(each).numel()) for each in bucket.parameters()],
-            len(self._machines or []),
+            owners,
             lambda count: gradients.new_zeros(count, dtype=dtype),
             self._is_lossy,
             # These choose one threshold for a whole message.

@@ -36,6 +36,8 @@ class Job:
     done: "torch.futures.Future[torch.Tensor]"
     scale: float = 1.0
     messages: Messages = dataclasses.field(default_factory=list)
+    # For each span of the layout, the messages that add up to its mean.
+    terms: list[tuple[shmbuf.Tensor, ...]] = dataclasses.field(default_factory=list)
 
 
 class Pipeline:
@@ -53,6 +55,8 @@ class Pipeline:
             self._sum_spec = f"{self._name}:{float(parameter or DEFAULT_THRESHOLD) * count}"
         # With more than two, the backend's order of addition would depend on DDP's buckets.
         self.encodes = spec != "raw" or count > 2
+        # Two machines send no more by swapping whole buckets, and so encode once and wait once.
+        self.owners = count if count > 2 else 1
         self._scale = 1.0
         self._unagreed_scale: float | None = None
         self._headers: dict[tuple[torch.dtype, int], tuple[int, int]] = {}
@@ -109,8 +113,9 @@ class Pipeline:
             layout.pack(job.gradients)
             if job.scale != 1:
                 layout.draft.div_(job.scale)
+            unsent = machines.index if self.owners > 1 else None
             job.messages = [
-                [] if owner == machines.index else _encode(layout, spans, self._share_spec)
+                [] if owner == unsent else _encode(layout, spans, self._share_spec)
                 for owner, spans in enumerate(layout.messages)
             ]
         return 1 if machines.is_leader else 2
@@ -120,23 +125,27 @@ class Pipeline:
         if layout is None:
             self.machines.reduce_among_leaders(job.gradients)
             return 2
-        spans, count = layout.messages[own], len(layout.messages)
+        count = len(self.machines.ranks)
+        if self.owners == 1:
+            shares = self._all_to_all(layout.draft, job.messages * count, layout.messages * count)
+            job.terms = list(zip(*shares, strict=True))
+            return 2
+        spans = layout.messages[own]
         shares = self._all_to_all(layout.draft, job.messages, [spans] * count)
         del shares[own]
         for span, *others in zip(spans, *shares, strict=True):
-            if others:
-                shmbuf.accumulate(others, layout.draft[span], add=True)
+            shmbuf.accumulate(others, layout.draft[span], add=True)
         # The error of encoding the sum stays in the owner's residual, with that of its shares.
         sums = _encode(layout, spans, self._sum_spec)
-        job.messages = self._all_to_all(layout.draft, [sums] * count, layout.messages)
+        arrived = self._all_to_all(layout.draft, [sums] * count, layout.messages)
+        job.terms = [(each,) for each in itertools.chain(*arrived)]
         return 2
 
     def _hand_out(self, job: Job) -> None:
         if job.layout:
             packed = self._scratch_like(job.layout.draft)
-            spans, sums = itertools.chain(*job.layout.messages), itertools.chain(*job.messages)
-            for span, message in zip(spans, sums, strict=True):
-                shmbuf.accumulate([message], packed[span], scale=job.scale)
+            for span, terms in zip(itertools.chain(*job.layout.messages), job.terms, strict=True):
+                shmbuf.accumulate(terms, packed[span], scale=job.scale)
             job.layout.unpack(packed, job.gradients)
         self._broadcasts.broadcast(job.gradients)
 

@@ -23,9 +23,9 @@ def as_reals(parameter: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter
 
 
-def _cut(count: int, machines: int) -> list[int]:
+def _cut(count: int, owners: int) -> list[int]:
     """The sizes of a parameter's pieces. All but the last are whole blocks."""
-    blocks, pieces = -(-count // BLOCK), min(machines, -(-count // MIN_PIECE))
+    blocks, pieces = -(-count // BLOCK), min(owners, -(-count // MIN_PIECE))
     ends = [min(blocks * (piece + 1) // pieces * BLOCK, count) for piece in range(pieces)]
     return [end - start for start, end in itertools.pairwise([0, *ends])]
 
@@ -40,7 +40,7 @@ class Layout:
     def __init__(
         self,
         parameters: list[tuple[int, int]],
-        machines: int,
+        owners: int,
         new_zeros: Callable[[int], torch.Tensor],
         is_lossy: bool,
         message_per_piece: bool,
@@ -48,11 +48,11 @@ class Layout:
         """`parameters` has the position in the model, and the element count, of each."""
         self._sizes: list[int] = []  # of the pieces, in the bucket's order
         self._pieces_of: list[slice] = []  # each parameter's range of those
-        owned: list[list[int]] = [[] for _ in range(machines)]
+        owned: list[list[int]] = [[] for _ in range(owners)]
         for position, count in parameters:
             first = len(self._sizes)
-            for turn, size in enumerate(_cut(count, machines), position):
-                owned[turn % machines].append(len(self._sizes))
+            for turn, size in enumerate(_cut(count, owners), position):
+                owned[turn % owners].append(len(self._sizes))
                 self._sizes.append(size)
             self._pieces_of.append(slice(first, len(self._sizes)))
         self._spans = [slice(0)] * len(self._sizes)
