@@ -54,20 +54,21 @@ def report_bytes():
 
 
 def print_full():
-    print("| model | method | final loss, by seed | beside plain | MB a step | seconds | ratio |")
-    print("|---|---|---|---|---|---|---|")
-    for name, kind in training.MODELS.items():
-        races = network.on_machines(2, lambda kind=kind: [race(kind, seed) for seed in SEEDS])[0]
-        rows = {
-            method: list(zip(*(each[method] for each in races), strict=True)) for method in races[0]
-        }
-        for method, (losses, sent, seconds) in rows.items():
-            print(
-                f"| {name} | {method} | {', '.join(f'{each:.3f}' for each in losses)}",
-                f"| {sum(losses) / sum(rows[training.PLAIN][0]) - 1:+.2%}",
-                f"| {statistics.mean(sent) / 1e6:.2f} | {statistics.mean(seconds):.1f}",
-                f"| {sum(seconds) / sum(rows[CODEC][2]):.2f} |",
-            )
+    def means(kind):
+        races = network.on_machines(2, lambda: [race(kind, seed) for seed in SEEDS])[0]
+        by_seed = {method: [each[method] for each in races] for method in races[0]}
+        return {m: [*map(statistics.mean, zip(*its, strict=True))] for m, its in by_seed.items()}
+
+    models = {name: means(kind) for name, kind in training.MODELS.items()}
+    print("| method |", *(f"{name}: final loss | MB a step | seconds |" for name in models))
+    print("|---" * (1 + 3 * len(models)) + "|")
+    for method in models["transformer"]:
+        cells = [method]
+        for rows in models.values():
+            (loss, sent, seconds), plain = rows[method], rows[training.PLAIN][0]
+            cells.append(f"{loss:.3f}" if method == training.PLAIN else f"{loss / plain - 1:+z.1%}")
+            cells += f"{sent / 1e6:.2f}", f"{seconds:.1f}"
+        print(f"| {' | '.join(cells)} |")
 
 
 def print_codecs():
@@ -79,7 +80,7 @@ def print_codecs():
             runs = [training.train(training.MODELS[name], method, 0, its) for name, its in columns]
             plain = plain or runs
             cells = [
-                f"{run.losses[-1]:.3f} ({run.losses[-1] / other.losses[-1] - 1:+.1%})"
+                f"{run.losses[-1]:.3f} ({run.losses[-1] / other.losses[-1] - 1:+z.1%})"
                 for run, other in zip(runs, plain, strict=True)
             ]
             if training.dist.get_rank() == 0:
