@@ -69,6 +69,7 @@ def run(function, backend, machines):
     def work(folder, rank):
         pretend_to_be_on(machines[rank])
         join(folder, backend, rank, len(machines))
+        dist.barrier()  # Gloo fails on a rank that is still connecting when another leaves
         result = function(Path(folder))
         if dist.is_initialized():
             dist.destroy_process_group()

@@ -15,7 +15,7 @@ from pathlib import Path
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("patterns", nargs="*", default=[""], help="regular expressions for the cases")
-parser.add_argument("--machines", default="aaa", help="a letter for each rank")
+parser.add_argument("--machines", default="aaaa", help="a letter for each rank")
 arguments = parser.parse_args()
 SIZE = len(arguments.machines)
 os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": str(SIZE), "CUDA_VISIBLE_DEVICES": ""}

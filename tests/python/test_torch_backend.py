@@ -152,7 +152,7 @@ def test_the_programs_run_under_torchrun(root, tmp_path, launcher):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("machines", ["aaa", "aab"])
+@pytest.mark.parametrize("machines", ["aaaa", "abac"])
 def test_pytorchs_own_tests_pass_where_they_do_on_gloo(machines):
     pytest.importorskip("expecttest")
     subprocess.run(

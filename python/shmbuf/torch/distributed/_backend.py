@@ -3,21 +3,21 @@
 import datetime
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Backend as BackendBase
 
 from ._collectives import Collectives
 
 
-class Backend(Collectives, dist.BackendBase):  # type: ignore[misc]
+class Backend(Collectives, BackendBase):
     supports_splitting = True
 
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
-        dist.BackendBase.__init__(self, rank, size)
+        BackendBase.__init__(self, rank, size)
         self._join(store, rank, size, timeout, is_whole_group=False)
 
     @property
     def options(self) -> Any:
-        return dist.BackendBase.Options("shmbuf", datetime.timedelta(seconds=self._timeout))
+        return BackendBase.Options("shmbuf", datetime.timedelta(seconds=self._timeout))
 
     def split(self, store: Any, ranks: list[int], opts: Any) -> "Backend | None":
         if self.rank() not in ranks:

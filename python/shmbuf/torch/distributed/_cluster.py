@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
 
 import shmbuf
 
@@ -81,7 +82,7 @@ class Cluster:
         self._machines, self._local = machines, machines.local
         self._neighbours = machines.ranks[machines.index]
         self._timeout = machines.timeout.total_seconds()
-        keys = dist.PrefixStore("all", machines.store)
+        keys = PrefixStore("all", machines.store)
         self._gloo: Any = dist.ProcessGroupGloo(keys, self.rank, self.size, machines.timeout)
         self._end = ""
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "shmbuf-cluster")
@@ -161,7 +162,7 @@ class Cluster:
         self._local.broadcast(flat)
         _unflatten(flat, ordered)
 
-    def _reduce_scatter(self, parts: list[Tensor], op: str, out: Tensor, **options: Any) -> None:
+    def _reduce_scatter(self, parts: list[Tensor], op: Any, out: Tensor, **options: Any) -> None:
         call = "reduce_scatter", op, options, out.dtype, _counts(parts)
         self._agree(*call, balance=self._misfit(out, parts))
         if op == "mean":

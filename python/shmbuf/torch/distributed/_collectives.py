@@ -1,6 +1,7 @@
 """The methods that torch.distributed calls, each turned into calls of a Group or a Cluster."""
 
 import datetime
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -218,10 +219,10 @@ class Collectives:
                 gloo.recv_anysource(tensors, tag) if src is None else gloo.recv(tensors, src, tag)
             )
         try:
-            call = self._group.recv(_one(tensors), src, tag, timeout=self._timeout, async_op=True)
+            call = self._group.recv(_one(tensors), src, tag, timeout=math.inf, async_op=True)
         except LOST_RANK as error:
             raise dist.DistBackendError(str(error)) from error
-        return Receive(self._pending, [call], tensors)
+        return Receive(self._pending, call, tensors, self._timeout)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
         return Collectives.recv(self, tensors, None, tag)

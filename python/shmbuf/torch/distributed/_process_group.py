@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from .._private import private
 from ._collectives import Collectives
@@ -40,15 +41,12 @@ def _dispatched(value: Any) -> Any:
     """Do to an argument what PyTorch's dispatcher, which these methods bypass, would have done."""
     if type(value) is list:
         return [_dispatched(each) for each in value]
-    if isinstance(value, torch.Tensor):
-        if not value.is_cpu:
-            raise RuntimeError(
-                f"the backend 'shmbuf' takes CPU tensors, not {value.device}, and before PyTorch "
-                "2.16 it cannot share a group with another; make that with new_group(backend=...)"
-            )
-        if type(value) is _UNFINISHED:
-            return value.wait()
-    return value
+    if isinstance(value, torch.Tensor) and not value.is_cpu:
+        raise RuntimeError(
+            f"the backend 'shmbuf' takes CPU tensors, not {value.device}, and before PyTorch 2.16 "
+            "it cannot share a group with another; make that with new_group(backend=...)"
+        )
+    return value.wait() if type(value) is _UNFINISHED else value
 
 
 class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
@@ -59,7 +57,7 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
         # PyTorch keeps a group's name in its backend for a device, which must be written in C++.
         # That one also serves the few calls that never reach Python, such as torch.ops.c10d.
         # It is not the cluster's, whose threads may need the GIL that this object is freed under.
-        gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+        gloo = dist.ProcessGroupGloo(PrefixStore("gloo", store), rank, size, timeout)
         custom = dist.ProcessGroup.BackendType.CUSTOM
         self._register_backend(torch.device("cpu"), custom, gloo)
         self._set_default_backend(custom)

@@ -88,6 +88,14 @@ class Work(dist.Work):
 class Receive(Work):
     """A receive, which is not ordered with the collectives and may never be matched."""
 
+    def __init__(self, pending: Pending, call: Any, outputs: list[torch.Tensor], timeout: float):
+        super().__init__(pending, [call], outputs)
+        self._timeout = datetime.timedelta(seconds=timeout)
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        """As with Gloo, the group's timeout counts from here."""
+        return super().wait(timeout or self._timeout)
+
     def source_rank(self) -> int:
         self.wait()
         return int(self._calls[0].wait())
