@@ -152,8 +152,9 @@ def test_the_programs_run_under_torchrun(root, tmp_path, launcher):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("machines", ["aaaa", "abac"])
+@pytest.mark.parametrize("machines", ["aaaa", "abac", "aaaaaaaa", "abacbbac"])
 def test_pytorchs_own_tests_pass_where_they_do_on_gloo(machines):
+    """Its cases of subgroups need eight ranks."""
     pytest.importorskip("expecttest")
     subprocess.run(
         [sys.executable, HERE / "backend_upstream.py", "--machines", machines], check=True

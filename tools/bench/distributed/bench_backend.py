@@ -135,7 +135,7 @@ def time_each(run, repeats):
 
 def warm_up(run):
     """How many calls fill a round. Every rank takes the first one's count."""
-    time_each(run, 2)
+    time_each(run, 1)
     repeats = torch.tensor(max(1, min(500, int(SECONDS_PER_ROUND / time_each(run, 1)))))
     dist.broadcast(repeats, 0)
     return int(repeats)
