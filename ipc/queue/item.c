@@ -3,6 +3,7 @@
 
 #include "ipc/queue/held.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/tensor/block.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
@@ -10,6 +11,12 @@
 
 /* Up to here one thread copies sooner than several, as the consumer spins on a helper's core. */
 #define LONGEST_PLAIN_COPY (2 * MIB)
+
+/*
+ * From here up the stores bypass the caches. Between cores that share no cache, that takes under
+ * half the time of winning each line from the last consumer; on one core it takes a sixth longer.
+ */
+#define SHORTEST_STREAMED_COPY (512 * KIB)
 
 /*
  * The start of an item's block. After the entries come the names and any structure, with NULs, and
@@ -70,6 +77,18 @@ static int describe_entry(struct shmbuf_tensor *out, const struct item_entry *en
 	return err;
 }
 
+static void copy_in(char *to, const void *from, uint64_t size)
+{
+	const struct block_kernels *kernels = ISA_SELECT(block_kernels);
+
+	if (size < SHORTEST_STREAMED_COPY) {
+		memcpy(to, from, size);
+	} else {
+		kernels->stream(to, from, size);
+		kernels->stream_end();
+	}
+}
+
 static int write_tensor(struct item_entry *entry, const struct arena_block *block,
 			const struct shmbuf_tensor *from, struct gpu_put *gpu)
 {
@@ -82,7 +101,7 @@ static int write_tensor(struct item_entry *entry, const struct arena_block *bloc
 	if (from->device != SHMBUF_CPU)
 		return gpu_lend(gpu, from, block);
 	if (size && size <= LONGEST_PLAIN_COPY && shmbuf_tensor_is_contiguous(from)) {
-		memcpy(block->data, from->data, size);
+		copy_in(block->data, from->data, size);
 		return 0;
 	}
 
