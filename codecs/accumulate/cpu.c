@@ -379,10 +379,16 @@ int accumulate_many_on_cpu(const struct sum *const *sums, size_t count, size_t *
 	size_t input_count = sums[0]->input_count;
 	struct passes passes = { calloc(count, sizeof(struct pass)) };
 	struct payload *inputs = reallocarray(NULL, count, input_count * sizeof(*inputs));
-	int err = passes.each && inputs ? 0 : fail_alloc();
 	int64_t elements = 0;
+	int err = 0;
 
-	for (*failed = 0; !err && passes.count < count; passes.count++) {
+	*failed = 0;
+	if (!passes.each || !inputs) {
+		free(inputs);
+		free(passes.each);
+		return fail_alloc();
+	}
+	for (; !err && passes.count < count; passes.count++) {
 		struct pass *pass = &passes.each[passes.count];
 
 		*failed = passes.count;

@@ -34,7 +34,7 @@ static int match_names(const struct shmbuf_message *first, const struct shmbuf_m
 {
 	bool has_more = other->count > first->count;
 	const struct shmbuf_message *larger = has_more ? other : first;
-	int err = message_check_table(other);
+	int err = other == first ? 0 : message_check_table(other);
 
 	if (!err)
 		err = message_match(larger, has_more ? first : other, found);
@@ -57,8 +57,10 @@ static int gather(struct parts *parts, const struct shmbuf_message *out,
 		most = MAX(most, inputs[k].count);
 
 	const struct shmbuf_tensor **found = calloc(most + 1, sizeof(*found));
-	int err = found ? 0 : fail_alloc();
+	int err = 0;
 
+	if (!found)
+		return fail_alloc();
 	for (size_t k = 0; !err && k < parts->input_count; k++) {
 		err = match_names(inputs, &inputs[k], found);
 		if (err)

@@ -13,7 +13,12 @@
 #define BUFFER_BYTES (32 * KIB)
 
 /* Rows of this many bytes are worth a call of their own, which saves copying them. */
-#define LONG_ROW 1024
+#define LONG_ROW 512
+#define SHORTEST_ROW 64 /* elements, below which a vector loop has to pad them */
+
+/* Non-temporal stores gain on rows this long, even if the first and last cache lines are partial.
+ */
+#define STREAMED_ROW 2048
 
 /* A tile that transposes spans this many elements of each row that it writes. */
 #define TRANSPOSED_WIDTH 64
@@ -25,6 +30,7 @@
 struct strided {
 	struct walk walk;
 	struct tiling tiling;
+	bool rows_in_place; /* each row of a tile is summed where it lies */
 	uint8_t layout_of[STRIDED_INPUTS + 1];
 };
 
@@ -104,7 +110,7 @@ static void choose_tiles(struct strided *strided, const struct sum *sum, int lay
 	for (size_t i = 0; i <= sum->input_count; i++)
 		widest = MAX(widest, element_size(operand_of(sum, i)->dtype));
 
-	bool by_rows = !transposes && width * widest >= LONG_ROW &&
+	bool by_rows = !transposes && width >= SHORTEST_ROW && width * widest >= LONG_ROW &&
 		       has_gaps_between_rows(walk, layout_count);
 
 	for (size_t i = 0; i <= sum->input_count; i++)
@@ -118,7 +124,11 @@ static void choose_tiles(struct strided *strided, const struct sum *sum, int lay
 	else if (2 * width > most)
 		by_rows = true;
 	width = MIN(width, most);
-	strided->tiling = walk_tiling(walk, width, by_rows ? 1 : most / width);
+	strided->rows_in_place = !buffered && by_rows;
+	strided->tiling = walk_tiling(walk, width,
+				      strided->rows_in_place ? CODEC_CHUNK / width
+				      : by_rows		     ? 1
+							     : most / width);
 	strided->tiling.per_task = CODEC_CHUNK / (strided->tiling.width * strided->tiling.height);
 }
 
@@ -160,7 +170,7 @@ static struct grid tile_of(const struct pass *pass, const struct tile_cursor *at
 static bool can_stream(const struct pass *pass, struct grid to, int64_t row_bytes)
 {
 	return pass->put == PUT_STREAM &&
-	       (row_bytes >= 2 * LONG_ROW
+	       (row_bytes >= STREAMED_ROW
 			? (uintptr_t)to.data % 16
 			: ((uintptr_t)to.data | to.row_stride | row_bytes) % CACHE_LINE) == 0;
 }
@@ -179,7 +189,30 @@ static void scatter(const struct pass *pass, const struct tile_cursor *at, struc
 				from.row_stride);
 }
 
-void strided_task(struct pass *pass, size_t task)
+static void sum_rows(struct pass *pass, const struct tile_cursor *at)
+{
+	struct grid out = tile_of(pass, at, 0);
+	const char *elements[STRIDED_INPUTS];
+	int64_t row_strides[STRIDED_INPUTS];
+	size_t count = pass->sum->input_count;
+	struct run run = { pass, 0, at->width, out.data, .elements = elements };
+
+	for (size_t i = 0; i < count; i++) {
+		struct grid from = tile_of(pass, at, i + 1);
+
+		elements[i] = from.data;
+		row_strides[i] = from.row_stride;
+	}
+	for (int64_t y = 0; y < at->height; y++) {
+		run.put = can_stream(pass, out, at->width * out.stride) ? PUT_STREAM : PUT_STORE;
+		run_sum(&run);
+		run.out = out.data += out.row_stride;
+		for (size_t i = 0; i < count; i++)
+			elements[i] += row_strides[i];
+	}
+}
+
+static void sum_tiles(struct pass *pass, size_t task)
 {
 	const struct block_kernels *kernels = ISA_SELECT(block_kernels);
 	const struct strided *strided = pass->strided;
@@ -231,4 +264,15 @@ void strided_task(struct pass *pass, size_t task)
 		if (run.out != out.data)
 			scatter(pass, &at, out, (struct grid){ run.out, size, at.width * size });
 	}
+}
+
+void strided_task(struct pass *pass, size_t task)
+{
+	struct tile_cursor at;
+
+	if (!pass->strided->rows_in_place)
+		sum_tiles(pass, task);
+	else
+		for (tile_begin(&at, &pass->strided->tiling, task); at.left; tile_next(&at))
+			sum_rows(pass, &at);
 }

@@ -15,6 +15,9 @@ int tensor_clone_to(struct shmbuf_tensor *out, const struct shmbuf_tensor *tenso
 	return err ? err : shmbuf_tensor_clone(out, tensor, pool, stream);
 }
 
+/* Of each element of a broadcast input, from which on cast_distinct() pays. */
+#define FEWEST_REPEATS 8
+
 /* The places in a staged sum's `tensors`. */
 enum {
 	STAGED_TEMPORARY,
@@ -216,12 +219,47 @@ int sum_unstage(struct staged_sum *staged, int err)
 	return err;
 }
 
+/* A cast of a broadcast input casts each distinct element once, and then copies the results. */
+static int cast_distinct(const struct sum *sum)
+{
+	struct shmbuf_tensor distinct = *sum->inputs, results = { 0 };
+
+	for (int axis = 0; axis < distinct.rank; axis++)
+		distinct.shape[axis] = distinct.strides[axis] ? distinct.shape[axis] : 1;
+
+	int err = cast_keeping_layout(&results, &distinct, sum->out->dtype, NULL, sum->stream);
+
+	if (err)
+		return err;
+	for (int axis = 0; axis < distinct.rank; axis++) {
+		results.shape[axis] = sum->out->shape[axis];
+		results.strides[axis] = distinct.strides[axis] ? results.strides[axis] : 0;
+	}
+	err = shmbuf_tensor_copy(sum->out, &results, sum->stream);
+	shmbuf_tensor_release(&results);
+	return err;
+}
+
+static bool casts_repeats(const struct sum *sum)
+{
+	int64_t repeats = 1;
+
+	if (!sum->rule.is_cast || sum->count < CODEC_TILE || sum->out->device != SHMBUF_CPU)
+		return false;
+	for (int axis = 0; axis < sum->inputs->rank; axis++)
+		repeats *= sum->inputs->strides[axis] ? 1 : sum->inputs->shape[axis];
+	return repeats >= FEWEST_REPEATS && sum->inputs->device == SHMBUF_CPU &&
+	       sum_is_elementwise(sum);
+}
+
 int sum_run(const struct sum *sum)
 {
 	struct staged_sum staged;
 
 	if (!sum->count)
 		return 0;
+	if (casts_repeats(sum))
+		return cast_distinct(sum);
 
 	int err = sum_stage(&staged, sum);
 

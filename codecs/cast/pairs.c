@@ -30,15 +30,22 @@ typedef float half_vf32 __attribute__((vector_size(VEC_BYTES / 2)));
 			  (vi32)__builtin_shufflevector(wide, wide, HALF(LANES64, 1)), put);       \
 	} while (0)
 
-/* Of the 64-bit lanes of two vectors. */
+/* Of the 64-bit lanes of two vectors. GCC does not find AVX2's two instructions by itself. */
+#ifdef BUILD_AVX2
+#define WORDS(a, b, odd)                                                                           \
+	order_two_packed((__m256i)_mm256_shuffle_ps((vf32)(a), (vf32)(b), (odd) ? 0xdd : 0x88))
+#else
+#define WORDS(a, b, odd) __builtin_shufflevector(a, b, WHOLE(odd, 2))
+#endif
+
 VEC vi32 low_words(vi32 a, vi32 b)
 {
-	return __builtin_shufflevector(a, b, WHOLE(0, 2));
+	return WORDS(a, b, 0);
 }
 
 VEC vi32 high_words(vi32 a, vi32 b)
 {
-	return __builtin_shufflevector(a, b, WHOLE(1, 2));
+	return WORDS(a, b, 1);
 }
 
 VEC vf32 vf32_from_f64(vf64 a, vf64 b)
@@ -99,6 +106,39 @@ VEC void cast_integers(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from
 	}
 	for (size_t i = 0; i < CAST_STRIDE * size / VEC_BYTES; i++)
 		vec_store(to + i * VEC_BYTES, cast.vectors[i], put);
+}
+
+/* Only AVX-512 clamps 64-bit integers in one instruction. The others first see if any needs it. */
+VEC bool longs_fit(enum shmbuf_dtype dtype, enum shmbuf_dtype from_dtype, const char *from)
+{
+	struct integer_range range = integer_range_of(dtype);
+	uint64_t min = from_dtype == SHMBUF_INT64 ? range.min : 0;
+	vu64 bits = { 0 };
+
+	if (LANES == 16 || element_size(from_dtype) < 8 || element_size(dtype) == 8 ||
+	    dtype == SHMBUF_BOOL)
+		return false;
+	for (size_t i = 0; i < CAST_STRIDE * 8; i += VEC_BYTES)
+		bits |= VEC_AT(vu64, from + i) - min;
+	return !vi32_any((vi32)(bits & ~(range.max - min)) != 0);
+}
+
+/* Of 64-bit integers that all fit. */
+VEC void narrow_longs(enum shmbuf_dtype dtype, char *to, const char *from, enum put put)
+{
+	size_t size = element_size(dtype);
+
+	for (size_t i = 0; i < CAST_STRIDE; i += VEC_BYTES / size) {
+		vi32 words[4];
+
+		for (size_t j = 0; j < 4 / size; j++) {
+			const char *pair = from + (i + j * LANES) * 8;
+
+			words[j] = low_words(VEC_AT(vi32, pair), VEC_AT(vi32, pair + VEC_BYTES));
+		}
+		vec_store(to + i * size, size == 4 ? words[0] : vi32_pack_within(dtype, words),
+			  put);
+	}
 }
 
 /* LANES integers. Sets the lanes of `unfit` where int32 does not hold them. */
@@ -257,7 +297,10 @@ VEC size_t cast_loop(enum shmbuf_dtype dtype, char *to, enum shmbuf_dtype from_d
 
 	for (; dtype != from_dtype && i < count; i += step) {
 		prefetch_ahead(from + i * from_size, step * from_size);
-		if (is_integer(dtype) && is_integer(from_dtype))
+		if (is_integer(dtype) && is_integer(from_dtype) &&
+		    longs_fit(dtype, from_dtype, from + i * from_size))
+			narrow_longs(dtype, to + i * size, from + i * from_size, put);
+		else if (is_integer(dtype) && is_integer(from_dtype))
 			cast_integers(dtype, to + i * size, from_dtype, from + i * from_size, put);
 		else if (!cast_step(dtype, to + i * size, from_dtype, from + i * from_size, put))
 			break;

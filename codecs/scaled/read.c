@@ -104,10 +104,28 @@ VEC vf32 add_values(vf32 sum, struct scaled_format format, enum shmbuf_dtype dty
 		2);
 }
 
+/*
+ * Memory is fastest when it is read a page at a time. So while the steps of a sum go round the
+ * payloads, they prefetch the whole next tile of the first, then that of the second, and so on.
+ */
+VEC void prefetch_next_tiles(struct scaled_format format, const char *const *payloads,
+			     uint64_t tile, size_t step)
+{
+	size_t steps = CODEC_TILE / SUM_STRIDE, size = SUM_STRIDE * format.bits / 8;
+	uintptr_t next = (uintptr_t)payloads[step / steps] + tile +
+			 scaled_tile_size(format, false, CODEC_TILE);
+
+	for (size_t at = 0; at < size; at += CACHE_LINE)
+		__builtin_prefetch((const void *)(next + step % steps * size + at));
+}
+
+/* `within` is the block's first element, counted from that of its tile. */
 VEC void sum_plain_blocks(struct scaled_format format, enum shmbuf_dtype dtype,
 			  const char *const *payloads, size_t payload_count,
-			  struct scaled_place place, char *values, enum put put)
+			  struct scaled_place place, size_t within, char *values, enum put put)
 {
+	uint64_t tile = place.codes - within * format.bits / 8;
+
 	for (size_t i = 0; i < scaled_block_length(format); i += SUM_STRIDE) {
 		vf32 sums[SUM_VECTORS];
 
@@ -118,8 +136,8 @@ VEC void sum_plain_blocks(struct scaled_format format, enum shmbuf_dtype dtype,
 		for (size_t k = 0; k < payload_count; k++) {
 			struct plain_block block = block_at(format, payloads[k], place);
 
-			prefetch_one_of(payload_count > 4 ? GROUP_SIZE : 4, block.codes,
-					SUM_STRIDE * format.bits / 8);
+			prefetch_next_tiles(format, payloads, tile,
+					    (within + i) / SUM_STRIDE * payload_count + k);
 			EACH_SUM(j)
 				sums[j] = add_values(sums[j], format, dtype, block, j * LANES);
 		}
@@ -182,6 +200,7 @@ VEC void read_blocks(struct scaled_format format, const struct payload *payloads
 
 	for (size_t i = 0; i < count; i += length) {
 		char *to = values + i * size;
+		size_t within = (uint64_t)first % CODEC_TILE + i;
 
 		if (!all_plain &&
 		    unlikely(!are_plain(format, data, payload_count, place.header, 1)))
@@ -194,14 +213,14 @@ VEC void read_blocks(struct scaled_format format, const struct payload *payloads
 			store_plain_block(format, SHMBUF_BFLOAT16, block_at(format, data[0], place),
 					  to, put);
 		else if (payloads->dtype == SHMBUF_FLOAT16)
-			sum_plain_blocks(format, SHMBUF_FLOAT16, data, payload_count, place, to,
-					 put);
+			sum_plain_blocks(format, SHMBUF_FLOAT16, data, payload_count, place, within,
+					 to, put);
 		else if (payloads->dtype == SHMBUF_BFLOAT16)
-			sum_plain_blocks(format, SHMBUF_BFLOAT16, data, payload_count, place, to,
-					 put);
+			sum_plain_blocks(format, SHMBUF_BFLOAT16, data, payload_count, place,
+					 within, to, put);
 		else
-			sum_plain_blocks(format, SHMBUF_FLOAT32, data, payload_count, place, to,
-					 put);
+			sum_plain_blocks(format, SHMBUF_FLOAT32, data, payload_count, place, within,
+					 to, put);
 		place.codes += length * format.bits / 8;
 		place.header += scaled_block_header_size(format.code, false);
 	}
