@@ -29,6 +29,8 @@ _OPS = {
     }.items()
 }
 _NO_TIMEOUT = datetime.timedelta(0)
+# Its functional collectives wait once for each output, and do not keep a Python Work alive.
+_FORGETS_WORK = torch.__version__ < "2.7"
 
 
 def _data(tensor: Tensor) -> Tensor:
@@ -71,7 +73,7 @@ class Collectives:
         self._size, self._count = size, 0
         self._cluster = Cluster(machines) if len(machines.ranks) > 1 else None
         self._group: Any = self._cluster or machines.local
-        # PyTorch 2.6 does not keep a Python Work alive for its C++ callers.
+        # C++ may hold a Work without its Python part, which must live until it is waited for.
         self._pending = Pending(keep_all=is_whole_group)
 
     def _run(
@@ -94,6 +96,8 @@ class Collectives:
             self._pending.works.pop(work, None)  # type: ignore[arg-type]
         calls = [call for work in works if work is not None for call in work._calls]
         whole = Work(self._pending, calls, outputs)
+        if _FORGETS_WORK:
+            whole.waits_to_come = len(outputs)
         return self._pending.add(whole) if calls or self._is_whole_group else whole
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
@@ -102,8 +106,9 @@ class Collectives:
             return self.allreduce_sparse(tensors, opts)
         return self._run(opts, tensors, self._group.all_reduce, tensor, **_reduction(opts))
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work | None:
-        return self._run(opts, tensors, self._group.all_reduce, _each(tensors), **_reduction(opts))
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
+        work = self._run(opts, tensors, self._group.all_reduce, _each(tensors), **_reduction(opts))
+        return self._as_one([work], tensors)
 
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work:
         """Gathers every rank's entries. It blocks, since their number is not known before."""

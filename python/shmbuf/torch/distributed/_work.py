@@ -49,6 +49,8 @@ class Pending:
 class Work(dist.Work):
     """Ends when all of `calls` have. Each has the `wait` and `done` of a shmbuf.Work."""
 
+    waits_to_come = 1  # from C++, which always passes a timeout
+
     def __init__(self, pending: Pending, calls: list[Any], outputs: list[torch.Tensor]) -> None:
         super().__init__()
         self._pending, self._calls, self._outputs = pending, calls, outputs
@@ -60,7 +62,9 @@ class Work(dist.Work):
                 call.wait(seconds)
         except LOST_RANK as error:
             raise dist.DistBackendError(str(error)) from error
-        self._pending.works.pop(self, None)
+        self.waits_to_come -= 1
+        if timeout is None or self.waits_to_come <= 0:
+            self._pending.works.pop(self, None)
         return True
 
     def is_completed(self) -> bool:
