@@ -95,7 +95,7 @@ static void lower_where(struct job *job, struct plan *plan, const struct shmbuf_
 	plan_map(plan, F_WHERE, job->dtype, out, INPUTS(condition, job->in[1], job->in[2]));
 }
 
-static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
+static void lower_formula(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
 {
 	int op = job->call->op;
 	bool swaps = op == SHMBUF_OP_GREATER || op == SHMBUF_OP_GREATER_EQUAL;
@@ -114,6 +114,22 @@ static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor
 	else
 		plan_map(plan, op == SHMBUF_OP_ADD && dtype == SHMBUF_BOOL ? F_LOGICAL_OR : formula,
 			 dtype, out, in);
+}
+
+/* Integers wrap around in their own dtype, even where they are computed in a wider one. */
+static void lower(struct job *job, struct plan *plan, const struct shmbuf_tensor *out)
+{
+	struct shmbuf_tensor wrapped;
+
+	if (!is_integer(job->dtype) || job->dtype == SHMBUF_BOOL || out->dtype == job->dtype ||
+	    formula_is_test(job->op->formula) ||
+	    work_dtype(job->dtype, plan->device) == job->dtype) {
+		lower_formula(job, plan, out);
+		return;
+	}
+	plan_temporary(plan, &wrapped, job->dtype, out, 0);
+	lower_formula(job, plan, &wrapped);
+	plan_copy(plan, out, &wrapped);
 }
 
 const struct family elementwise_family = { describe, lower };

@@ -327,6 +327,22 @@ def test_the_dtype_argument_casts_the_inputs_first():
     assert ops.max(np.array([127, 128]), dtype="int8").item() == 127
 
 
+def test_integers_wrap_in_their_own_dtype_whatever_that_of_out(run_python, gpu_env):
+    run_python(
+        """
+        import numpy as np, shmbuf
+
+        for device in "cpu", "cuda:0":
+            for dtype in "int8", "uint8", "int16", "uint16", "int32", "uint32":
+                x = np.full(40, np.iinfo(dtype).max, dtype)
+                out = shmbuf.zeros(40, "int64", device=device)
+                shmbuf.ops.add(x, x, out=out)
+                assert (out.to("cpu").numpy() == x + x).all(), (device, dtype)
+        """,
+        env=gpu_env,
+    )
+
+
 def test_numbers_past_the_dtype_compare_and_clip_exactly():
     image = np.array([0, 200], np.uint8)
     assert ops.less(image, 256).tolist() == ops.greater(image, -1).tolist() == [True, True]
