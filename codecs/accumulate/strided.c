@@ -14,11 +14,11 @@
 
 /* Rows of this many bytes are worth a call of their own, which saves copying them. */
 #define LONG_ROW 512
-#define SHORTEST_ROW 64 /* elements, below which a vector loop has to pad them */
+#define SHORTEST_ROW 128 /* elements; of fewer, a vector loop repeats or pads too many */
 
 /* Non-temporal stores gain on rows this long, even if the first and last cache lines are partial.
  */
-#define STREAMED_ROW 2048
+#define STREAMED_ROW (16 * KIB)
 
 /* A tile that transposes spans this many elements of each row that it writes. */
 #define TRANSPOSED_WIDTH 64
@@ -170,7 +170,7 @@ static struct grid tile_of(const struct pass *pass, const struct tile_cursor *at
 static bool can_stream(const struct pass *pass, struct grid to, int64_t row_bytes)
 {
 	return pass->put == PUT_STREAM &&
-	       (row_bytes >= STREAMED_ROW
+	       (row_bytes >= (int64_t)STREAMED_ROW
 			? (uintptr_t)to.data % 16
 			: ((uintptr_t)to.data | to.row_stride | row_bytes) % CACHE_LINE) == 0;
 }

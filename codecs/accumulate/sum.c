@@ -240,11 +240,13 @@ static int cast_distinct(const struct sum *sum)
 	return err;
 }
 
+/* A cast that widens takes no longer than the copy would. */
 static bool casts_repeats(const struct sum *sum)
 {
 	int64_t repeats = 1;
 
-	if (!sum->rule.is_cast || sum->count < CODEC_TILE || sum->out->device != SHMBUF_CPU)
+	if (!sum->rule.is_cast || sum->count < CODEC_TILE || sum->out->device != SHMBUF_CPU ||
+	    element_size(sum->out->dtype) > element_size(sum->inputs->dtype))
 		return false;
 	for (int axis = 0; axis < sum->inputs->rank; axis++)
 		repeats *= sum->inputs->strides[axis] ? 1 : sum->inputs->shape[axis];

@@ -218,6 +218,9 @@ VEC void read_blocks(struct scaled_format format, const struct payload *payloads
 		else if (payloads->dtype == SHMBUF_BFLOAT16)
 			sum_plain_blocks(format, SHMBUF_BFLOAT16, data, payload_count, place,
 					 within, to, put);
+		else if (payload_count == 1 && put == PUT_STORE)
+			sum_plain_blocks(format, SHMBUF_FLOAT32, data, 1, place, within, to,
+					 PUT_STORE);
 		else
 			sum_plain_blocks(format, SHMBUF_FLOAT32, data, payload_count, place, within,
 					 to, put);
