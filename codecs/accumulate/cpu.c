@@ -266,6 +266,7 @@ static void plan(struct pass *pass)
 	const struct sum *sum = pass->sum;
 	const struct shmbuf_tensor *out = sum->out;
 	uint64_t moved = sum->count * element_size(out->dtype);
+	bool all_sparse = true;
 	bool needs_tiles = false, out_is_input = false, out_is_later_input = false;
 
 	for (size_t i = 0; i < sum->input_count; i++) {
@@ -276,6 +277,7 @@ static void plan(struct pass *pass)
 		moved += input->codec ? input->size
 				      : (uint64_t)sum->count * element_size(input->dtype);
 		needs_tiles |= input->codec && (input->codec->read_tile || input->codec->sparse);
+		all_sparse &= input->codec && input->codec->sparse;
 		out_is_input |= is_out;
 		out_is_later_input |= is_out && (i || sum->rule.add);
 	}
@@ -292,6 +294,11 @@ static void plan(struct pass *pass)
 	pass->in_place = out->dtype == sum->rule.work && (pass->put == PUT_STORE || one_kernel) &&
 			 !out_is_later_input && !(sum->rule.add && rule_rescales(&sum->rule));
 	pass->run = needs_tiles || one_kernel || moved <= CACHED_BYTES ? CODEC_TILE : SHORT_RUN;
+
+	/* Each run of a list of entries ends in a mispredicted branch, so these are as long as
+	 * fits. */
+	if (all_sparse && sum->rule.work == SHMBUF_FLOAT32 && !sum->rule.is_cast)
+		pass->run = TILE_BYTES / sizeof(float);
 	pass->alike = is_alike(pass);
 	if (pass->alike || (sum->rule.is_cast && !first->codec))
 		pass->run = CODEC_CHUNK;

@@ -84,7 +84,8 @@ bool cpu_can_undo(const struct sum *sum);
 /* The most bytes in a tile of values. */
 #define TILE_BYTES (CODEC_TILE * sizeof(double))
 
-/* Put what a lossy payload's elements decode to, as values of `work`. At most a tile of them. */
+/* Put what a lossy payload's elements decode to, as values of `work`. At most a tile of them, or of
+ * a sparse one TILE_BYTES. */
 void payload_put_values(const struct payload *payload, int64_t first, size_t count,
 			enum shmbuf_dtype work, void *values, enum put put, uint64_t *cursor);
 

@@ -161,10 +161,6 @@ static void threshold_read(const struct payload *payload,
 	uint32_t entries = payload->entries, first_position = (uint32_t)first + 1;
 	uint64_t next = *cursor ? *cursor - 1 : entries_before(body, entries, first);
 
-	/* Hardware prefetchers lose track of lists that are read a few entries at a time. */
-	for (int line = 0; line < 4; line++)
-		__builtin_prefetch(
-			(const void *)((uintptr_t)body + next * 4 + KIB + line * CACHE_LINE));
 	for (; next < entries; next++) {
 		int32_t entry = entry_at(body, next);
 		uint32_t offset = entry_position(entry) - first_position;

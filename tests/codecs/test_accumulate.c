@@ -166,7 +166,9 @@ TEST(payloads_of_one_codec_are_added_in_order)
 
 	for (int round = 0; round < 3 * (int)ARRAY_SIZE(specs); round++) {
 		enum shmbuf_dtype dtype = lossy_dtypes[round % 3];
-		int64_t count = 4096 + 4 * (1 + (int64_t)random_below(600)) + (round % 7 == 6);
+		int64_t tiles = strstr(specs[round / 3], "threshold") ? by_speed(3, 1) : 1;
+		int64_t count =
+			4096 * tiles + 4 * (1 + (int64_t)random_below(600)) + (round % 7 == 6);
 		uint64_t total = round % 2 ? 9 + random_below(11) : 1 + random_below(8);
 		uint64_t not_finite = random_below(2 * total);
 		struct shmbuf_accumulate_options options = { .op = random_below(2),
