@@ -234,16 +234,19 @@ int py_to_dtype(PyObject *object, enum shmbuf_dtype *out)
 
 	size_t slot = (uintptr_t)object * UINT64_C(0x9e3779b97f4a7c15) >> 58;
 
-	if (seen[slot].object == object) {
-		*out = seen[slot].dtype;
-		return 0;
+	/* Two ways, or the two dtypes of one call could evict each other each time. */
+	for (size_t way = 0; way < 2; way++) {
+		if (seen[slot ^ way].object == object) {
+			*out = seen[slot ^ way].dtype;
+			return 0;
+		}
 	}
-
 	if (parse_dtype(object, out))
 		return PY_RAISED;
 
-	PyObject *evicted = seen[slot].object;
+	PyObject *evicted = seen[slot ^ 1].object;
 
+	seen[slot ^ 1] = seen[slot];
 	seen[slot].object = Py_NewRef(object);
 	seen[slot].dtype = *out;
 	Py_XDECREF(evicted);

@@ -754,6 +754,21 @@ def accumulate(
     pool: Pool | None = None,
     stream: _Stream = None,
 ) -> _Out: ...
+@overload
+def accumulate(
+    inputs: Iterable[Any],
+    out: Any = None,
+    op: Literal["sum", "mean"] = "sum",
+    *,
+    scale: float | None = None,
+    add: bool = False,
+    mean_of: int | None = None,
+    write_back: bool = False,
+    dtype: _DType = None,
+    device: _Device = None,
+    pool: Pool | None = None,
+    stream: _Stream = None,
+) -> Any: ...
 def from_payload(payload: _Array, codec: str, dtype: _DType, shape: _Shape) -> Tensor: ...
 def nd4j_import(
     words: _Array, dtype: _DType = "float32", shape: _Shape | None = None

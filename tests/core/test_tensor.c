@@ -130,7 +130,7 @@ TEST(a_message_keeps_its_names_and_refuses_one_that_stands_twice)
 TEST(fields_of_a_later_release_are_refused)
 {
 	struct shmbuf_tensor tensor, view;
-	struct shmbuf_message message = { .reserved = { 0, 1 } };
+	struct shmbuf_message message = { .reserved = { 1 } };
 
 	assert_ok(shmbuf_tensor_alloc(&tensor, NULL, SHMBUF_UINT8, 0, NULL));
 	assert_fails(shmbuf_message_check(&message), ENOTSUP, "reserved");
