@@ -201,7 +201,7 @@ TEST(a_stream_ends_when_the_expected_peers_and_any_others_have_gone)
 TEST(options_of_a_later_release_are_refused)
 {
 	struct shmbuf_channel_options options = { .reserved[2] = 1 };
-	struct shmbuf_send_options sending = { .reserved[2] = 1 };
+	struct shmbuf_send_options sending = { .reserved[1] = 1 };
 	struct shmbuf_channel *listener = listen_fresh(NULL), *peer;
 	struct shmbuf_peer described, blank = { 0 };
 

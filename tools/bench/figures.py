@@ -52,6 +52,7 @@ def span(low: str, high: str) -> str:
 @dataclass
 class Line:
     work: str
+    cases: str
     against: str
     rows: list[Row]
     ratios: list[float]
@@ -72,7 +73,7 @@ class Line:
         return f"| {self.work} | {ours} | {self.against} | {self.ratio_span} |\n"
 
     def verdict(self) -> str:
-        text = f"{self.work}: {self.ratio_span} times {self.against}, target {self.target:g}"
+        text = f"{self.cases}: {self.ratio_span} against {self.against}, target {self.target:g}"
         return f"MISSED  {text}. {self.cause}" if self.missed else f"met     {text}"
 
 
@@ -90,7 +91,15 @@ def line_for(goal: dict[str, Any], rows: list[Row]) -> Line | None:
     if goal.get("geometric_mean"):
         ratios = [statistics.geometric_mean(ratios)]
     against = goal.get("peer", chosen[0]["against"])
-    return Line(goal["work"], against, chosen, ratios, goal.get("target"), goal.get("cause", ""))
+    return Line(
+        goal.get("work", ""),
+        goal["cases"],
+        against,
+        chosen,
+        ratios,
+        goal.get("target"),
+        goal.get("cause", ""),
+    )
 
 
 def draw(bars: list[tuple[str, Line]]) -> None:
@@ -127,9 +136,8 @@ def verdicts(rows: list[Row]) -> list[str]:
 
 def rewrite_page(rows: list[Row]) -> None:
     text, bars = machine(), []
-    for title, measured in sections(rows):
-        lines = [(goal, line) for goal, line in measured if goal.get("published", True)]
-        if lines:
+    for title, lines in sections(rows):
+        if lines and title != "unpublished":
             text += f"\n### {title}\n\n| work | shmbuf | against | ratio |\n"
             text += "|---|---|---|---|\n" + "".join(line.markdown() for _, line in lines)
         bars += [(goal["chart"], line) for goal, line in lines if "chart" in goal]
