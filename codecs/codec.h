@@ -1,6 +1,8 @@
 /*
  * What a codec implements, and what the rest of the library may ask of one. To add a codec, define
- * its `struct codec`, and give it a number in <shmbuf/codec.h> and a row in codec.c.
+ * its `struct codec`, and give it a number in <shmbuf/codec.h> and a row in codec.c. That puts it
+ * in C, Python, the command, files and accumulate. For a GPU, set `on_gpu`, and call its kernels
+ * from encode.cu and accumulate/kernels.cu.
  *
  * A payload may come from a broken peer and change while it is read. Whatever decides an address is
  * therefore read once, into private memory, and checked there. Payloads have any alignment.

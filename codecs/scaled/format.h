@@ -1,6 +1,21 @@
 /*
- * The scaled codecs' payload and arithmetic, for the CPU and the GPU. The elements of a block
- * share a scale; a tile holds its elements' codes, and after them its blocks' scales.
+ * The scaled codecs' payload and arithmetic, for the CPU and the GPU.
+ *
+ * A payload is little-endian, in tiles of 4096 elements. A tile holds its codes, padded with zeros
+ * to a multiple of 8 bytes, and then a scale for each of its blocks: a float32, or a float64 for a
+ * float64 tensor. A block has 256 elements, or 128 in int4, where two codes share a byte and the
+ * first is its low half. An element is code * abs(scale). In uint8 an offset follows each scale,
+ * and an element is 2 * (code * abs(scale) + offset).
+ *
+ * A negative scale marks a block in which these codes are special:
+ *
+ *              infinity   minus infinity      NaN
+ *   fp8e4m3         448             -448      NaN
+ *   fp8e5m2       57344           -57344      NaN
+ *   int4              7               -7       -8
+ *   int8            127             -127     -128
+ *   uint8           254              253      255
+ *   int16         32767           -32767   -32768
  *
  * `wide` says that the tensor, and so the arithmetic and the scales, are float64. Otherwise each
  * operation is rounded to float32, which gives the bits that float32 operations do.

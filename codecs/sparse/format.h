@@ -1,14 +1,22 @@
 /*
  * The threshold and bitmap payloads, which are ND4J's messages. They send an element as a step:
- * plus or minus the threshold. Both begin with a header.
+ * plus or minus the threshold, rounded to the tensor's dtype. Both are little-endian 32-bit words.
+ * For n elements, they are:
+ *
+ *   word   threshold                   bitmap
+ *   0      the number of entries       n
+ *   1      n                           n
+ *   2      the threshold, as float32   the same
+ *   3      0                           1
+ *   4 on   the entries                 n / 16 + 1 words of marks
  *
  * A threshold message lists positions, counted from 1 and negated for a step down, in ascending
  * order. A bitmap has a word of marks for each 16 elements: bit b is the hit, and bit b + 16 the
  * sign, of the b-th. A hit is a step up, with the sign a step down; the sign alone is half a step
  * down.
  *
- * If any value was not finite, a side map follows. It has words of marks too, whose step is
- * infinity and whose half step is NaN.
+ * If any value was not finite, a side map follows. It has a word of marks for each 16 elements,
+ * whose step is infinity and whose half step is NaN.
  */
 #ifndef CODECS_SPARSE_FORMAT_H
 #define CODECS_SPARSE_FORMAT_H

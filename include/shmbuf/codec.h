@@ -1,5 +1,5 @@
 /*
- * Casts and codecs. docs/codecs.md describes each codec, its error and its payload.
+ * Casts and codecs. docs/codecs.md describes each codec and its error.
  *
  * Tensors may have any strides and lie on any device. Work on a GPU is queued on the given stream;
  * a result on the host is complete on return. Codecs whose size depends on the data wait for their

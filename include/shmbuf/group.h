@@ -9,12 +9,15 @@
  * with any strides and alignment, on the host or a GPU; ranks need not agree on where. No rank ever
  * writes another's tensor. A timeout bounds each wait for a peer. The calls fail in three ways:
  *
- *   -EINVAL      The ranks disagree on the call, or one cannot make it. That one gets its own code.
- *                Nothing has changed, and the group goes on working.
- *   -ERANGE      An integer sum or product does not fit its dtype. Every rank gets this, nothing
- * has changed, and the group goes on working. -EOWNERDEAD  A rank died, closed the group or gave up
- * in mid-call; or, with -ETIMEDOUT, did not come in time. The output is undefined, and every later
- * call fails alike. Close the group, and join a new one, under the same name if you like.
+ * -EINVAL: The ranks disagree on the call, or one cannot make it. That one gets its own code.
+ * Nothing has changed, and the group goes on working.
+ *
+ * -ERANGE: An integer sum or product does not fit its dtype. Every rank gets this, nothing has
+ * changed, and the group goes on working.
+ *
+ * -EOWNERDEAD: A rank died, closed the group or gave up in mid-call; or, with -ETIMEDOUT, did not
+ * come in time. The output is undefined, and every later call fails alike. Close the group, and
+ * join a new one, under the same name if you like.
  *
  * A call on GPU tensors waits for its stream. In a forked child an inherited group gives -EBADF.
  */

@@ -378,7 +378,16 @@ static PyType_Slot slots[] = {
 	  "Wait for ranks 0 to size - 1 of one machine, to make collective calls with them.\n\n"
 	  "`timeout` is also the default of each call. If ranks disagree on a call, all get "
 	  "ValueError\nand may go on. After PeerDied or TimeoutError, whose `rank` says who was "
-	  "missing, make a\nnew group." },
+	  "missing, make a\nnew group.\n\n"
+	  "A timeout blames the ranks that are stopped, hung or absent. It passes\n"
+	  "over a late rank that is itself waiting, in this group or another,\n"
+	  "unless all the late ones are. A rank also waits while its user has as\n"
+	  "many descriptors in flight as `ulimit -n` allows, and the timeout then\n"
+	  "says so on every rank.\n\n"
+	  "A part and its output have the same dtype and number of elements. For a\n"
+	  "tree, the ranks agree on its order, names, shapes and plain values. A\n"
+	  "tied tensor is reduced once, and a number is refused, since it cannot be\n"
+	  "changed in place." },
 	{ Py_tp_new, new_group },
 	{ Py_tp_dealloc, free_group },
 	{ Py_tp_repr, represent },

@@ -340,7 +340,9 @@ static PyMethodDef functions[] = {
 		  "('share'), "
 		  "or replaces what\nthey have not read ('latest'). With `stay_open`, the stream "
 		  "goes on when all have closed.\nWith `peers`, it ends only when at least that "
-		  "many have come, and all have gone."),
+		  "many have come, and all have gone.\n\n"
+		  "A peer that died counts towards `peers`, and any beyond that number are\n"
+		  "served too. `peers` and `stay_open` exclude each other."),
 	PY_METHOD("connect", connect_to,
 		  "connect(name, *, timeout=None, depth=None, pool=None)\n--\n\n"
 		  "A channel to the listener on `name`. Waits for that to appear."),
@@ -358,7 +360,8 @@ static PyMethodDef methods[] = {
 		  "send" SEND_SIGNATURE "Send an array, or nested dicts, lists and tuples.\n\n"
 		  "A pool's tensor is handed over and spent, unless `copy` sends a snapshot or "
 		  "`keep`\nshares it. Anything else is copied once. After an error, nothing was "
-		  "sent."),
+		  "sent.\n\n"
+		  "A lone array is named 'tensor'."),
 	{ "send_async", (PyCFunction)(void (*)(void))channel_send_async,
 	  METH_VARARGS | METH_KEYWORDS,
 	  "send_async" SEND_SIGNATURE "send() for asyncio. If it is cancelled, nothing was sent." },
@@ -414,7 +417,19 @@ static PyGetSetDef attributes[] = {
 
 static PyType_Slot slots[] = {
 	{ Py_tp_doc, "One end of a channel, from listen() or connect(). Iterate over it to receive "
-		     "until every peer has closed." },
+		     "until every peer has closed.\n\n"
+		     "Its peers get PeerDied, and not the end, if an exception leaves its\n"
+		     "`with` block, even a cancellation or GeneratorExit. So they do if a\n"
+		     "`finally`, an __exit__, or an `except` that always raises again closes\n"
+		     "it while an exception passes, or if it is open when the process exits\n"
+		     "with an exception or another status than 0.\n\n"
+		     "A dropped channel ends only when Python frees it, which a stored\n"
+		     "exception, such as a Future's, delays. It then counts as failed only if\n"
+		     "the traceback shows that its function raised. So it looks finished if\n"
+		     "the exception is still stored at exit, is that of a task that nobody\n"
+		     "awaits, or is stored and has a cause. Where the linker has merged\n"
+		     "SystemExit's deallocator with NameError's, as in conda-forge's builds,\n"
+		     "so does a NameError in a thread or under a handler." },
 	{ Py_tp_dealloc, channel_dealloc },
 	{ Py_tp_repr, channel_repr },
 	{ Py_tp_iter, PyObject_SelfIter },

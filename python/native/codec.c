@@ -412,7 +412,16 @@ static PyMethodDef functions[] = {
 		"pool=None, stream=None)\n--\n\n"
 		"Encode an array with a codec such as 'bf16' or 'threshold:1e-3'; see codecs().\n\n"
 		"A tree or Message gives a Message. 'delta' encodes what differs from `base`. "
-		"With `residual`, encodes x + residual, and leaves there what was not sent."),
+		"With `residual`, encodes x + residual, and leaves there what was not sent.\n\n"
+		"`residual` has the dtype of x, or float32 for a 16-bit x, which loses\n"
+		"less. A NaN or an infinity is sent at once, and zeroes its element of\n"
+		"the residual, possibly even if the call fails. With a residual, fp16 and\n"
+		"bf16 send their largest value and keep the rest; without one they\n"
+		"overflow to infinity, fp16 from 65520.\n\n"
+		"For threshold, bitmap, flexible and adaptive, `clip` drops what exceeds\n"
+		"that many thresholds from the residual, which is first copied in case\n"
+		"the call fails. For threshold and flexible, `limit` sends only the first\n"
+		"so many matches, and the rest stay in the residual."),
 	PY_METHOD(
 		"decode", decode,
 		"decode(x, out=None, *, base=None, dtype=None, device=None, pool=None, stream=None)"

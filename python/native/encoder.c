@@ -286,7 +286,11 @@ static PyType_Slot slots[] = {
 	{ Py_tp_doc,
 	  "Encoder(spec, *, residual=True, clip=None, clip_every=None, limit=None)\n--\n\n"
 	  "A codec that keeps a residual and a state for each tensor name. Also a `codec=` for "
-	  "send()." },
+	  "send().\n\n"
+	  "`clip` and `limit` are as in encode(). With `clip_every`, only every so\n"
+	  "many calls clip; DL4J uses 5 and 5.\n\n"
+	  "It can be pickled, and serves one thread at a time. In a forked child,\n"
+	  "one that has residuals raises ValueError until reset()." },
 	{ Py_tp_new, encoder_new },
 	{ Py_tp_dealloc, encoder_dealloc },
 	{ Py_tp_repr, encoder_repr },

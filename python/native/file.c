@@ -477,14 +477,22 @@ static PyMethodDef functions[] = {
 		"Write an array, or a tree of arrays and plain values.\n\n"
 		"A path appears whole or not at all, in the format of its extension: .shmbuf,\n"
 		".safetensors, .npy or .bin (ND4J). A pipe or socket gets a frame, and a folder\n"
-		"or an index.json gets safetensors shards."),
-	PY_METHOD(
-		"load", load,
-		"load(file, *, names=None, base=None, mmap=None, timeout=None, " LOADING_SIGNATURE
-		"Read a file of any format, a model's folder, or the next message of an open "
-		"file,\n"
-		"pipe or socket. With names, only those tensors are read.\n\n"
-		"With mmap=True the file is mapped instead, and no other program may rewrite it."),
+		"or an index.json gets safetensors shards.\n\n"
+		"An open file is taken as by load(), and gets a frame unless `format` or\n"
+		"its name says .npy or .safetensors. If its reader has gone, that is a\n"
+		"BrokenPipeError."),
+	PY_METHOD("load", load,
+		  "load(file, *, names=None, base=None, mmap=None, timeout=None, " LOADING_SIGNATURE
+		  "Read a file of any format, a model's folder, or the next message of an open "
+		  "file,\n"
+		  "pipe or socket. With names, only those tensors are read.\n\n"
+		  "With mmap=True the file is mapped instead, and no other program may rewrite it."
+		  "\n\n"
+		  "`file` may also be a descriptor. EOFError marks the end of a stream.\n"
+		  "`timeout` is the longest that the other side may stall; a socket's own\n"
+		  "is not used. What a buffered pipe or socket has read ahead is used\n"
+		  "first. Text mode, BytesIO, and files that compress or encrypt are\n"
+		  "refused."),
 	PY_METHOD("convert", convert,
 		  "convert(source, target, codec=None, *, names=None, base=None, dtype=None, "
 		  "format=None, "

@@ -267,7 +267,16 @@ static PyMethodDef methods[] = {
 		  "get($self, key, default=None, /)\n--\n\nThe tensor of that name, or `default`."),
 	{ "tree", message_tree, METH_NOARGS,
 	  "tree($self, /)\n--\n\nThe dicts, lists and tuples that were given, with Tensors in "
-	  "them." },
+	  "them.\n\n"
+	  "An OrderedDict or Counter comes back as one, and a state_dict keeps its\n"
+	  "_metadata; but safetensors holds a flat OrderedDict as a dict. Any other\n"
+	  "mapping is taken only at the root, and becomes a dict. A bytearray or a\n"
+	  "NumPy scalar becomes a Tensor.\n\n"
+	  "A tensor's name is its path, joined by dots. If two paths read alike,\n"
+	  "each string key that has a dot or starts like a number is put in double\n"
+	  "quotes. Bytes have a name too, as a uint8 tensor, if they lie in the\n"
+	  "outermost dict or reach 4 KiB. The keys and all other values form the\n"
+	  "structure, which may have 64 MiB." },
 	{ "numpy", message_numpy, METH_NOARGS,
 	  "numpy($self, /)\n--\n\nAs tree(), with NumPy arrays that share the tensors' memory." },
 	{ "torch", message_torch, METH_NOARGS,
@@ -296,7 +305,9 @@ static PyGetSetDef attributes[] = {
 
 static PyType_Slot slots[] = {
 	{ Py_tp_doc,
-	  "A mapping of names to tensors, with opaque bytes: what was received or loaded." },
+	  "A mapping of names to tensors, with opaque bytes: what was received or loaded.\n\n"
+	  "Like any empty mapping, one without tensors is false. A `with` block\n"
+	  "calls release(). Sending or saving it passes all of it on." },
 	{ Py_tp_dealloc, message_dealloc },
 	{ Py_tp_repr, message_repr },
 	{ Py_tp_iter, message_iter },

@@ -196,7 +196,20 @@ static PyMethodDef functions[] = {
 	PY_METHOD("zeros", zeros, "zeros" ALLOCATION_SIGNATURE "As empty(), filled with zeros."),
 	{ "asarray", asarray, METH_O,
 	  "asarray(array, /)\n--\n\n"
-	  "A Tensor that shares the memory of another library's array. It is in no pool." },
+	  "A Tensor that shares the memory of another library's array. It is in no pool.\n\n"
+	  "It is a read-only copy if the array is big-endian, has strides that are\n"
+	  "not whole elements, is misaligned on a GPU, is a conjugate or negated\n"
+	  "view of PyTorch, or packs values of under 8 bits. Other calls copy such\n"
+	  "an input too. As an output, one of the first three kinds is copied and\n"
+	  "written back, and the rest are a ValueError. An ops.Batch refuses them\n"
+	  "all, since later runs would not see changes to them.\n\n"
+	  "A read-only array gives a read-only Tensor. So does one that accepts\n"
+	  "DLPack's `max_version` and still returns a capsule from before version\n"
+	  "1.0, which has no read-only flag. DLPack's lanes become a last axis.\n\n"
+	  "These are a TypeError in any call: an array with a mask, nulls or a\n"
+	  "unit; a DTensor or AsyncCollectiveTensor; a sparse, quantized, nested,\n"
+	  "meta, fake or uninitialized tensor; and any other subclass with\n"
+	  "__torch_dispatch__." },
 	PY_METHOD("default_pool", default_pool,
 		  "default_pool(device=None, *, node=None, pinned=False)\n--\n\n"
 		  "The pool that empty() uses for these arguments."),

@@ -16,6 +16,18 @@ class SharedList(_RecordRows, Sequence[T_co]):
 
     With `name`, the processes of one user share one list: the first reads its `iterable`, while the
     others wait for up to `timeout` seconds, and leave theirs unread.
+
+    A name has up to 199 bytes, and belongs to one network namespace. Holders are found through
+    /proc; a process that cannot see any there builds its own copy.
+
+    A contiguous array or CPU tensor of 256 KiB or more is read as a copy-on-write view, until a
+    process holds 16,384 views. Smaller ones are copied. A view of a larger tensor keeps only its
+    own elements, with its axes in the same order, so an item's tensors no longer overlap. A tensor
+    that was read cannot grow by `resize_` or `out=`.
+
+    Through the standard library's pools, queues and pipes, the sender must live until the list is
+    received, or reading it raises `shmbuf.PeerDied`. `pickle.dumps` and `torch.save` store the
+    items, and for a slice those of the whole list.
     """
 
     _table: _RecordTable

@@ -22,7 +22,7 @@ void set_code(struct shmbuf_tensor *tensor, int64_t index, uint64_t code);
 long double value_at(const struct shmbuf_tensor *tensor, int64_t index);
 void set_value(struct shmbuf_tensor *tensor, int64_t index, long double value);
 
-/* An element of a scaled codec's payload, as docs/codecs.md lays it out. */
+/* An element of a scaled codec's payload, as codecs/scaled/format.h lays it out. */
 double scaled_value_at(const struct shmbuf_tensor *encoded, int64_t index);
 
 struct sparse_rule {

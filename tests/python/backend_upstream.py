@@ -2,6 +2,9 @@
 
 Every case that would run on Gloo is tried. A failure counts unless the case names Gloo, or fails
 on Gloo too.
+
+It needs `expecttest`. In `--machines aabb` each letter is a rank, and equal letters share a
+machine. The cases of subgroups need eight ranks.
 """
 
 import argparse

@@ -375,7 +375,16 @@ static PyMemberDef members[] = {
 
 static PyType_Slot slots[] = {
 	{ Py_tp_doc, "A strided or encoded tensor, on the host or a GPU. Make one with empty(), "
-		     "zeros() or asarray()." },
+		     "zeros() or asarray().\n\n"
+		     "One of a single element converts to a number, and compares as one.\n"
+		     "Comparing a larger one is a ValueError.\n\n"
+		     "DLPack exports a read-only tensor as writable() gives it, and one with a\n"
+		     "negative stride as a copy. With copy=False, as with numpy(), the memory\n"
+		     "is shared, and marked read-only if it is. Pinned memory is exported as\n"
+		     "the host's. torch.asarray() and torch.frombuffer() read flat bytes: they\n"
+		     "raise unless it has one axis, and their `dtype` reinterprets the bytes.\n\n"
+		     "A value of fewer than 8 bits has a byte of its own, except in\n"
+		     "float4_e2m1fn_x2 and the bits* dtypes." },
 	{ Py_tp_dealloc, tensor_dealloc },
 	{ Py_tp_repr, tensor_repr },
 	{ Py_tp_getset, attributes },

@@ -16,6 +16,17 @@ class CachedDataset(Dataset[Any]):
     Past the budget it calls the dataset. `transform` runs on each sample after the cache, so random
     augmentation belongs there. With `name`, the processes of one user share one cache. Other
     attributes are the dataset's.
+
+    The samples that a batch lacks come from one call of the dataset's `__getitems__`. A key that is
+    not an integer in `range(len(dataset))`, such as a slice or -1, goes to the dataset and is not
+    cached. A sample that is not cached is the dataset's own object. If the dataset raises, or a
+    sample cannot be pickled, the next read asks the dataset again. If a worker is killed as it
+    stores a sample, that one stays uncached, and no one reads a part of it.
+
+    Reads, names and passing it on are as for `shmbuf.SharedList`, except that it arrives empty
+    where a list would raise PeerDied. A pickle or a deep copy is empty too. A named cache has its
+    first holder's budget. Using the name for a dataset of another length, or for a list, raises
+    ValueError.
     """
 
     def __init__(

@@ -116,6 +116,9 @@ def loader_context(method: str | BaseContext | None = None) -> LoaderContext:
 
     `method` is a start method or a context to start the workers with; by default, the process's.
     One context serves any number of loaders and iterators.
+
+    PyTorch refuses any context for a loader of its own class with `num_workers=0`. `install()`
+    leaves such a loader alone.
     """
     if isinstance(method, LoaderContext):
         return LoaderContext(method.base)

@@ -35,6 +35,17 @@ class HookState:
     process_group: DDP's is found without this, and one with other ranks is refused.
     machine: a label; ranks with different ones count as different machines.
     timeout: seconds to wait for another rank.
+
+    Each machine adds a bucket up, and its first rank encodes the sum. The first ranks talk through
+    Gloo, or through NCCL if DDP does. Two machines swap their messages; more make a reduce-scatter
+    and an all-gather, and so encode twice. Sparse gradients go as they do in plain DDP.
+
+    A threshold applies to a machine's share of the mean gradient, and `adaptive` and `flexible`
+    choose one for each parameter. Without a density, `adaptive` sends 1% of a large model, and up
+    to 10% of a small one.
+
+    A rank uses only the residuals that it saved itself, and only while it is its machine's first.
+    Once the model and the state are dropped, the hook's threads end and its connections close.
     """
 
     def __init__(

@@ -17,6 +17,24 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """PyTorch's DataLoader, whose workers collate into shared memory that is used again and again.
 
     It takes the same arguments and yields the same batches. With `device`, it yields them there.
+
+    `device` reaches tensors in mappings, lists, tuples and dataclasses, and calls `to(device)` on
+    any object that has it. Asking for such a batch while a CUDA graph is being captured raises
+    RuntimeError. With `pin_memory`, tensors of 32 KiB or less are copied to PyTorch's pinned
+    memory.
+
+    In a `collate_fn`, `torch.stack(tensors)` of 128 KiB or more of contiguous tensors writes
+    straight to shared memory, from a worker's second batch on. A tensor of 256 KiB or more in
+    PyTorch's shared memory stays shared unless batches are pinned, so an edit reaches the dataset,
+    as with PyTorch's loader. A small tensor that overlaps a larger one stays in that one's memory.
+
+    A view with wide gaps is contiguous only where it was, and shares memory with others only if a
+    tensor that fills the gaps comes with it. Unlike PyTorch's loader, this keeps the values of a
+    lazily conjugated, negated or quantized tensor, a tensor's Python attributes, and a sparse
+    tensor's `requires_grad`.
+
+    A signal handler that raises inside the sampler or the count of batches, which are PyTorch's
+    code, can cost a batch, as it does there.
     """
 
     # A library that rebuilds the loader from its attributes, as Accelerate does, copies this too.
