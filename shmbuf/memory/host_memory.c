@@ -1,4 +1,5 @@
 /* Host segments: placed, made huge, and committed, in that order. */
+#include "shmbuf/base/deadline.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/host.h"
 #include "shmbuf/base/memfd.h"
@@ -23,6 +24,18 @@
 
 /* A smaller segment is not worth starting the worker threads for. */
 #define THREADED_BYTES (256 * MIB)
+
+/*
+ * Reading the headroom opens a dozen files. So one reading serves a thread's small requests, until
+ * they add up to a small part of the safety margin, or it is stale.
+ */
+#define ALLOWANCE_BYTES MIB
+#define ALLOWANCE_NS (10 * NS_PER_MS)
+
+static _Thread_local struct {
+	uint64_t bytes;
+	int64_t until_ns;
+} allowance;
 
 static uint64_t usable(const struct headroom *room)
 {
@@ -51,8 +64,17 @@ int host_check_headroom(uint64_t size)
 			"the NUMA nodes that cpuset.mems and the memory policy allow have",
 		[SHMBUF_LIMIT_COMMIT] = "under vm.overcommit_memory=2 the machine has",
 	};
+	int64_t now = now_ns();
+
+	if (size < allowance.bytes && now < allowance.until_ns) {
+		allowance.bytes -= size;
+		return 0;
+	}
+
 	struct headroom room = headroom_read();
 
+	allowance.bytes = size <= usable(&room) ? MIN(usable(&room) - size, ALLOWANCE_BYTES) : 0;
+	allowance.until_ns = now + ALLOWANCE_NS;
 	if (size <= usable(&room))
 		return 0;
 	return fail(ENOMEM, "%s more is needed, but %s only %s to spare, of %s",
