@@ -175,7 +175,8 @@ def torch_objects() -> tuple[object, ...]:
         def increment(tensors: tuple[object]) -> None:
             torch.autograd.graph.increment_version(*tensors)
 
-    return sys.intern("dtype"), torch.int8, torch.uint8, increment, *_locate_lazy_bits(torch)
+    calls = torch.Tensor.detach, increment
+    return sys.intern("dtype"), torch.int8, torch.uint8, *calls, *_locate_lazy_bits(torch)
 
 
 def _why_not_dense(tensor: Any, torch: Any) -> str | None:
@@ -231,17 +232,19 @@ def _extension_dtype(name: str) -> object:
         raise TypeError(f"neither NumPy nor ml_dtypes has {name}; {_VIEW_ADVICE}") from None
 
 
-def to_numpy(tensor: Tensor, has_format: bool, dtype: Any = None, copy: bool | None = None) -> Any:
-    numpy = sys.modules.get("numpy") or importlib.import_module("numpy")
-    if has_format:
-        array = numpy.asarray(memoryview(tensor))
-    else:
-        integers = memoryview(tensor.view(_INTEGERS[tensor.itemsize]))
-        array = numpy.asarray(integers).view(_extension_dtype(tensor.dtype))
+def numpy_objects(name: str, is_builtin: bool) -> tuple[object, object]:
+    """The capsule of NumPy's C table, and its dtype of that name."""
+    numpy = importlib.import_module("numpy")
+    core = "core" if numpy.__version__.startswith("1.") else "_core"
+    table = importlib.import_module(f"numpy.{core}._multiarray_umath")._ARRAY_API
+    return table, numpy.dtype(name if is_builtin else _extension_dtype(name))
+
+
+def cast_numpy(array: Any, dtype: Any, copy: bool | None) -> Any:
     if dtype is None and not copy:
         return array
     if copy is False and array.dtype != dtype:
-        raise ValueError(f"a tensor of {tensor.dtype} cannot become {dtype} without a copy")
+        raise ValueError(f"a tensor of {array.dtype} cannot become {dtype} without a copy")
     return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 
 

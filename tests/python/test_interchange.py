@@ -2,7 +2,6 @@
 
 import array
 import gc
-import sys
 import weakref
 
 import numpy as np
@@ -135,11 +134,38 @@ def test_an_encoded_tensor_is_not_mistaken_for_its_values():
             export(encoded)
 
 
-def test_without_ml_dtypes_numpy_never_takes_bfloat16_for_something_else(monkeypatch):
-    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
-    for export in (shmbuf.Tensor.numpy, np.asarray):
-        with pytest.raises(TypeError, match="install ml_dtypes"):
-            export(shmbuf.zeros(2, "bfloat16"))
+def test_without_ml_dtypes_numpy_never_takes_bfloat16_for_something_else(run_python):
+    run_python("""
+        import sys
+        import numpy as np, pytest, shmbuf
+
+        sys.modules["ml_dtypes"] = None
+        for export in (shmbuf.Tensor.numpy, np.asarray):
+            with pytest.raises(TypeError, match="install ml_dtypes"):
+                export(shmbuf.zeros(2, "bfloat16"))
+    """)
+
+
+@pytest.mark.parametrize("dtype", [*NUMPY_DTYPES, "longdouble", "clongdouble"])
+def test_numpy_gives_what_the_buffer_protocol_does(dtype):
+    tensor = shmbuf.zeros((4, 6), dtype)
+    for view in (tensor, tensor.T, tensor[::-1, ::2], tensor[:0], tensor[1, 2, ...]):
+        ours, theirs = view.numpy(), np.asarray(memoryview(view))
+        assert (ours.dtype, ours.shape, ours.flags) == (theirs.dtype, theirs.shape, theirs.flags)
+        assert not ours.size or ours.__array_interface__ == theirs.__array_interface__
+
+
+def test_a_read_only_numpy_export_cannot_be_made_writable():
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        shmbuf.asarray(bytes(8)).numpy().flags.writeable = True
+
+
+def test_asarray_keeps_the_memory_that_a_torch_tensor_is_pointed_away_from():
+    source = torch.ones(1 << 20)
+    tensor = shmbuf.asarray(source)
+    source.data = torch.zeros(3)
+    others = [torch.zeros(1 << 20) for _ in range(4)]
+    assert tensor.numpy().all() and tensor.address not in [x.data_ptr() for x in others]
 
 
 def test_torch_asarray_never_flattens():

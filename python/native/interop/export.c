@@ -1,5 +1,5 @@
 /*
- * Giving tensors to other libraries by DLPack and the CUDA array interface.
+ * Giving tensors to other libraries by DLPack, NumPy's C API and the CUDA array interface.
  *
  * A DLPack export holds a reference to the buffer and none to any Python object, so its deleter may
  * run in any thread, without the GIL, after the interpreter has ended, or in a forked child.
@@ -299,6 +299,58 @@ PyObject *tensor_torch(PyObject *object, PY_UNUSED)
 
 	Py_XDECREF(handle);
 	return failed ? NULL : py_to_torch(tensor_of(object), stream);
+}
+
+/* Entries of NumPy's C table, which are part of the ABI of NumPy 1 and 2. */
+#define NUMPY_ARRAY_TYPE 2
+#define NUMPY_NEW_FROM_DESCR 94
+#define NUMPY_SET_BASE_OBJECT 282
+
+/* These take over `dtype` and `base`, also on failure. */
+typedef PyObject *numpy_new_from_descr(PyObject *type, PyObject *dtype, int rank,
+				       const Py_ssize_t *shape, const Py_ssize_t *strides,
+				       void *data, int flags, PyObject *prototype);
+typedef int numpy_set_base_object(PyObject *array, PyObject *base);
+
+static void **numpy_table;
+static PyObject *numpy_dtypes[SHMBUF_DTYPE_END];
+
+static int load_numpy_dtype(enum shmbuf_dtype dtype)
+{
+	PyObject *answer = py_interop("numpy_objects", "(si)", shmbuf_dtype_name(dtype),
+				      !!dtype_codes[dtype].format);
+	void **table = answer ? PyCapsule_GetPointer(PyTuple_GetItem(answer, 0), NULL) : NULL;
+
+	if (table) {
+		numpy_table = table;
+		numpy_dtypes[dtype] = Py_NewRef(PyTuple_GetItem(answer, 1));
+	}
+	Py_XDECREF(answer);
+	return table ? 0 : PY_RAISED;
+}
+
+/* numpy.asarray() gives the same, but parses the buffer's format each time. */
+PyObject *tensor_numpy(PyObject *object, PY_UNUSED)
+{
+	enum shmbuf_dtype dtype = tensor_of(object)->dtype;
+	Py_buffer view;
+
+	if (unlikely(!numpy_dtypes[dtype]) &&
+	    (tensor_check_viewable(tensor_of(object)) || load_numpy_dtype(dtype)))
+		return NULL;
+	if (tensor_get_buffer(object, &view, PyBUF_STRIDES))
+		return NULL;
+
+	numpy_new_from_descr *new_array = numpy_table[NUMPY_NEW_FROM_DESCR];
+	numpy_set_base_object *set_base = numpy_table[NUMPY_SET_BASE_OBJECT];
+	PyObject *array = new_array(numpy_table[NUMPY_ARRAY_TYPE], Py_NewRef(numpy_dtypes[dtype]),
+				    view.ndim, view.shape, view.strides, view.buf,
+				    view.readonly ? 0 : NUMPY_WRITEABLE, NULL);
+
+	if (array && set_base(array, Py_NewRef(object)))
+		Py_CLEAR(array);
+	PyBuffer_Release(&view);
+	return array;
 }
 
 static PyObject *array_typestr(enum shmbuf_dtype dtype)

@@ -16,8 +16,6 @@ struct numpy_array {
 	int flags;
 };
 
-#define NUMPY_WRITEABLE 0x400
-
 _Static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "shapes are shared without conversion");
 
 /* The answers of _interop.protocol(). */
@@ -284,7 +282,7 @@ static int describe_dlpack(struct foreign *foreign, PyObject *object)
 
 /* From _interop.torch_objects(). _locate_lazy_bits() there finds and verifies the two words. */
 static struct {
-	PyObject *all, *dtype, *int8, *uint8, *increment_version;
+	PyObject *all, *dtype, *int8, *uint8, *detach, *increment_version;
 	int impl_word, keys_word;
 	unsigned long long lazy_keys; /* 0 if the two words are unknown */
 } torch;
@@ -293,9 +291,9 @@ static int load_torch(void)
 {
 	PyObject *all = py_interop("torch_objects", "()");
 
-	if (!all || !PyArg_ParseTuple(all, "OOOOiiK", &torch.dtype, &torch.int8, &torch.uint8,
-				      &torch.increment_version, &torch.impl_word, &torch.keys_word,
-				      &torch.lazy_keys))
+	if (!all || !PyArg_ParseTuple(all, "OOOOOiiK", &torch.dtype, &torch.int8, &torch.uint8,
+				      &torch.detach, &torch.increment_version, &torch.impl_word,
+				      &torch.keys_word, &torch.lazy_keys))
 		return PY_RAISED;
 	torch.all = all;
 	return 0;
@@ -382,12 +380,18 @@ static int describe_torch(struct foreign *foreign, const struct dl_exchange *exc
 {
 	if (unlikely(!torch.all) && load_torch())
 		return PY_RAISED;
-	if (!exchange || foreign->use == FOREIGN_KEEP)
+	if (!exchange)
 		return describe_torch_alias(foreign, exchange, object);
 	if (likely(!describe_by_table(exchange, object, foreign->tensor) &&
 		   is_plain(object, foreign->tensor->dtype))) {
 		foreign->source = object;
-		return hold_torch(foreign, exchange, object);
+		/* The caller may later point its own tensor at other memory. */
+		if (foreign->use == FOREIGN_KEEP) {
+			foreign->source = PyObject_CallFunctionObjArgs(torch.detach, object, NULL);
+			if (py_hold(foreign->call, foreign->source))
+				return PY_RAISED;
+		}
+		return hold_torch(foreign, exchange, foreign->source);
 	}
 	if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
 		return PY_RAISED;

@@ -11,6 +11,8 @@ extern const struct dtype_codes {
 	const char *format;
 } dtype_codes[SHMBUF_DTYPE_END];
 
+#define NUMPY_WRITEABLE 0x400
+
 /* The number of values in an element, which is DLPack's `lanes`. */
 static inline int dtype_lanes(enum shmbuf_dtype dtype)
 {

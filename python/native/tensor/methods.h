@@ -50,6 +50,7 @@ int apply_index(struct shmbuf_tensor *view, PyObject *index);
 
 PyObject *tensor_dlpack(PyObject *object, PY_PARAMETERS);
 PyObject *tensor_dlpack_device(PyObject *object, PyObject *unused);
+PyObject *tensor_numpy(PyObject *object, PyObject *unused);
 PyObject *tensor_torch(PyObject *object, PyObject *unused);
 PyObject *tensor_cuda_array_interface(PyObject *object, void *closure);
 int tensor_get_buffer(PyObject *object, Py_buffer *view, int flags);

@@ -185,12 +185,6 @@ static PyObject *tensor_bytes(PyObject *object, PY_UNUSED)
 						   : py_support("tensor_bytes", "(O)", object);
 }
 
-static PyObject *tensor_numpy(PyObject *object, PY_UNUSED)
-{
-	return py_interop("to_numpy", "(Oi)", object,
-			  !!dtype_codes[tensor_of(object)->dtype].format);
-}
-
 /* NumPy calls this when the buffer protocol refuses: for a dtype of ml_dtypes, or for the error. */
 static PyObject *tensor_array(PyObject *object, PY_PARAMETERS)
 {
@@ -198,9 +192,12 @@ static PyObject *tensor_array(PyObject *object, PY_PARAMETERS)
 
 	if (py_parse(&signature, PY_ARGUMENTS, arg.all))
 		return NULL;
-	return py_interop("to_numpy", "(OiOO)", object,
-			  !!dtype_codes[tensor_of(object)->dtype].format, py_or_none(arg.dtype),
-			  py_or_none(arg.copy));
+
+	PyObject *array = tensor_numpy(object, NULL);
+
+	return array ? py_interop("cast_numpy", "(NOO)", array, py_or_none(arg.dtype),
+				  py_or_none(arg.copy))
+		     : NULL;
 }
 
 static PyObject *tensor_jax_array(PyObject *object, PY_UNUSED)
