@@ -2,7 +2,7 @@
 bench_sources = files('main.c')
 bench_deps = [static_dep]
 
-foreach area : ['core', 'gpu', 'codecs', 'lossless', 'files', 'ops', 'group', 'cli']
+foreach area : ['core', 'gpu', 'codecs', 'lossless', 'files', 'ops', 'group', 'cli', 'sweep']
   subdir(area)
 endforeach
 
