@@ -285,12 +285,13 @@ TEST(at_the_budget_a_send_waits_for_what_can_come_back)
 static int send_copies(struct shmbuf_channel *channel, size_t count, int64_t bytes)
 {
 	static const char *const names[] = { "a", "b", "c", "d", "e" };
-	static char zeros[4 * MIB];
+	static char zeros[4 * MIB + 5];
 	struct shmbuf_entry entries[5];
 
 	for (size_t i = 0; i < count; i++) {
 		entries[i].name = names[i];
-		shmbuf_tensor_wrap(&entries[i].tensor, zeros, SHMBUF_UINT8, 1, &bytes);
+		/* Each starts elsewhere, or they would be tied and copied once. */
+		shmbuf_tensor_wrap(&entries[i].tensor, zeros + i, SHMBUF_UINT8, 1, &bytes);
 	}
 	return shmbuf_channel_send(channel, &(struct shmbuf_message){ entries, count }, NULL,
 				   PATIENCE);

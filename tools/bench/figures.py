@@ -1,4 +1,4 @@
-"""Group the benchmarks' rows by targets.toml, for the verdict on each target and docs/figures.md."""
+"""Group the benchmarks' rows by targets.toml, for each verdict and for docs/figures.md."""
 
 import re
 import statistics
