@@ -220,8 +220,8 @@ SCALAR bool TYPED(beats)(T a, T b, bool is_max)
 #define EACH_FORMULA(X, TEST)                                                                      \
 	COMMON_FORMULAS(X)                                                                         \
 	DIVIDING_FORMULAS(X)                                                                       \
-	MATH_FORMULAS(X, MATH) EXP_FORMULAS(X, TYPED) FLOAT_FORMULAS(X) COMMON_TESTS(TEST)         \
-		FLOAT_TESTS(TEST)
+	MATH_FORMULAS(X, MATH)                                                                     \
+	EXP_FORMULAS(X, TYPED) FLOAT_FORMULAS(X) COMMON_TESTS(TEST) FLOAT_TESTS(TEST)
 #elif defined(T_IS_UINT64)
 #define EACH_FORMULA(X, TEST)                                                                      \
 	COMMON_FORMULAS(X)                                                                         \

@@ -19,11 +19,11 @@ struct py_group {
 };
 
 /* The parameters of all the methods. An argument that a method lacks, or that is None, is NULL. */
+/* clang-format off */
 #define GROUP_PARAMETERS(X)                                                                        \
-	X(tensor)                                                                                  \
-	X(parts)                                                                                   \
-	X(out) X(op) X(scale) X(wrap) X(codec) X(key) X(residual) X(root) X(dst) X(src) X(tag)     \
-		X(splits) X(out_splits) X(stream) X(timeout) X(async_op)
+	X(tensor) X(parts) X(out) X(op) X(scale) X(wrap) X(codec) X(key) X(residual) X(root)       \
+	X(dst) X(src) X(tag) X(splits) X(out_splits) X(stream) X(timeout) X(async_op)
+/* clang-format on */
 
 #define DECLARE_ARGUMENT(name) PyObject *name;
 struct group_arguments {
