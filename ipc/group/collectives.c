@@ -214,7 +214,7 @@ static int use_target(struct call *call, const struct request *request,
 		call->target = out;
 		return 0;
 	}
-	if (out == like && call->source == &temporaries->source && !call->may_overflow) {
+	if (out == request->tensor && call->source == &temporaries->source && !call->may_overflow) {
 		call->target = &temporaries->source;
 		return 0;
 	}

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import gc
+import itertools
 import os
 import signal
 import threading
@@ -365,3 +366,33 @@ def test_ctrl_c_ends_a_receive_and_a_wait_for_work(name, start_python, wait):
         peer.stdout.readline()
         threading.Timer(0.1, peer.send_signal, [signal.SIGINT]).start()
         assert peer.stdout.readline() == "interrupted\n"
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("count", [7, 70_000])
+def test_any_input_may_have_any_stride_and_overlap_its_output(on_ranks, size, count):
+    whole = size * count
+    places = [(0, 1), (count, 1), (0, 2), (1, 2)]
+
+    def memory(rank):
+        return np.arange(2 * whole + 1, dtype="float32") + rank
+
+    def body(group):
+        rank = group.rank
+        for (first, step), (out_first, out_step) in itertools.product(places, repeat=2):
+            inputs = np.stack([memory(r)[first::step][:whole] for r in range(size)])
+            firsts, own = inputs[:, :count], inputs[:, rank * count :][:, :count]
+            for call, length, want in [
+                (group.all_gather, count, firsts.ravel()),
+                (functools.partial(group.gather, root=0), count, firsts.ravel()),
+                (functools.partial(group.reduce, root=0), count, firsts.sum(0)),
+                (group.reduce_scatter, whole, own.sum(0)),
+                (group.scatter, whole, own[0]),
+                (group.all_to_all, whole, own.ravel()),
+            ]:
+                array = memory(rank)
+                out = array[out_first::out_step][: len(want)]
+                if call(array[first::step][:length], out=out) is not None:
+                    np.testing.assert_array_equal(out, want)
+
+    on_ranks(size, body)
