@@ -51,12 +51,17 @@ void group_wake_thread(struct shmbuf_group *group)
 		eventcount_signal(&group->control->doorbell);
 }
 
-/* Run the oldest work, unless another thread is running some. Returns whether it did. */
-static bool run_next(struct shmbuf_group *group, int *result)
+/*
+ * Run the oldest work, unless another thread is running some. Returns whether it did. Once `last`
+ * is done it runs none, since later work may need a peer that waits for this thread to go on.
+ */
+static bool run_next(struct shmbuf_group *group, const struct shmbuf_work *last, int *result)
 {
 	group_lock(group);
 
-	struct shmbuf_work *work = group->runner ? NULL : TAILQ_FIRST(&group->queued);
+	/* In this order: a runner sets `done` before it clears `runner`. */
+	bool may_run = !group->runner && !(last && last->done);
+	struct shmbuf_work *work = may_run ? TAILQ_FIRST(&group->queued) : NULL;
 
 	if (work) {
 		TAILQ_REMOVE(&group->queued, work, entry);
@@ -103,7 +108,7 @@ static void *run_thread(void *context)
 		bool stops = group->thread_stops;
 
 		group_serve_receives(group);
-		if (run_next(group, &result))
+		if (run_next(group, NULL, &result))
 			continue;
 		if (stops)
 			break;
@@ -187,7 +192,7 @@ static int await_collective(struct shmbuf_group *group, const struct shmbuf_work
 
 		if (work ? work->done : !group->unfinished)
 			break;
-		if (timeout < 0 && run_next(group, &result)) {
+		if (timeout < 0 && run_next(group, work, &result)) {
 			err = result == -EINTR ? result : 0;
 			continue;
 		}

@@ -271,6 +271,40 @@ TEST(closing_ends_all_work_without_the_peers)
 	child_join(ranks[1]);
 }
 
+static int do_nothing(struct shmbuf_group *group, void *context)
+{
+	(void)group, (void)context;
+	return 0;
+}
+
+/* On a thread that waits for earlier work, this would hold that wait up. */
+static int refuse_thread(struct shmbuf_group *group, void *thread)
+{
+	(void)group;
+	return thread == __builtin_thread_pointer() ? -EDEADLK : 0;
+}
+
+TEST(a_wait_never_runs_work_that_was_started_after_its_own)
+{
+	struct shmbuf_group *group;
+	char name[32];
+
+	snprintf(name, sizeof(name), "own-work-%d", getpid());
+	assert_ok(shmbuf_group_join(name, 0, 1, 60, &group));
+	for (int i = 0; i < 300; i++) {
+		struct shmbuf_work *first, *second;
+
+		assert_ok(shmbuf_group_start(group, do_nothing, NULL, &first));
+		assert_ok(shmbuf_group_start(group, refuse_thread, __builtin_thread_pointer(),
+					     &second));
+		assert_ok(shmbuf_work_wait(first, SHMBUF_FOREVER));
+		assert_ok(shmbuf_work_wait(second, 60));
+		shmbuf_work_release(first);
+		shmbuf_work_release(second);
+	}
+	shmbuf_group_close(group);
+}
+
 static void receive_without_a_call(struct shmbuf_group *group)
 {
 	struct shmbuf_tensor tensor = input_of(my_rank, 0, F32, LARGE, PRIVATE);
@@ -320,6 +354,7 @@ int main(void)
 		cmocka_unit_test(
 			threads_send_and_receive_beside_collectives_and_the_blocks_come_back),
 		cmocka_unit_test(closing_ends_all_work_without_the_peers),
+		cmocka_unit_test(a_wait_never_runs_work_that_was_started_after_its_own),
 		cmocka_unit_test(a_receive_that_was_begun_finishes_while_its_caller_is_elsewhere),
 		cmocka_unit_test(an_envelope_outside_its_segment_is_refused),
 		cmocka_unit_test(what_a_rank_has_sent_outlives_its_close_or_death),
