@@ -9,6 +9,7 @@ import threading
 import time
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import backend_ranks
@@ -175,6 +176,9 @@ def case_views_parameters_and_aliases(folder):
     same(everything, torch.cat(inputs))
     dist.reduce_scatter_tensor(own, everything)
     same(own, inputs[rank] * size)
+    turned = torch.zeros(4, 6 * size).T
+    dist.all_gather_into_tensor(turned, inputs[rank].T)
+    same(turned, torch.cat(inputs, 1).T)
     with torch.inference_mode():
         x = inputs[rank].clone()
         dist.broadcast(x, size - 1, async_op=True).wait()
@@ -246,6 +250,7 @@ def case_calls_that_differ_fail_on_every_rank(folder):
         lambda: dist.all_reduce(x[odd:]),
         lambda: dist.all_reduce(x.int() if odd else x),
         lambda: dist.all_reduce(x, Op.MAX if odd else Op.SUM, async_op=True).wait(),
+        lambda: dist.all_reduce(x.to_sparse(), Op.MAX if odd else Op.SUM),
         lambda: dist.broadcast(x, int(odd)),
         lambda: dist.barrier() if odd else dist.all_reduce(x),
         lambda: dist.all_gather([torch.ones(4) for _ in range(size)], x[odd:]),
@@ -269,6 +274,71 @@ def case_a_late_rank_is_a_timeout(folder):
         with pytest.raises(RuntimeError):
             dist.group.WORLD.barrier(opts).wait()
     meet(folder, "failed", size)
+
+
+def case_a_receive_that_timed_out_takes_no_later_tensor(folder):
+    rank, size = place()
+    world = dist.group.WORLD
+    backend = world._get_backend(torch.device("cpu")) if hasattr(dist, "BackendBase") else world
+    if backend._cluster:
+        return "skip: between machines, Gloo carries the sends"
+    meet(folder, "joined", size)
+    if rank == 0:
+        backend.set_timeout(SHORT)
+        for reason in ("timed out after 0.1 s, waiting for a tensor from rank 1", "is over"):
+            with pytest.raises(RuntimeError, match=reason):
+                dist.recv(torch.ones(1), 1)
+    elif rank == 1:
+        with pytest.raises(RuntimeError, match="rank 0"):
+            dist.recv(torch.ones(1), 0)
+    meet(folder, "failed", size)
+
+
+def case_programs_that_gloo_lets_pass(folder):
+    rank, size = place()
+    weight = torch.ones(3, requires_grad=True)
+    loss = (weight * weight).sum()
+    dist.broadcast(weight, 0)
+    loss.backward()
+    same(weight.grad, torch.full([3], 2.0))
+    count = torch.ones([1] * (rank % 2))
+    dist.all_reduce(count)
+    assert count.item() == size
+
+
+def case_machines_change_no_result(folder):
+    rank, size = place()
+    for op in (Op.MIN, Op.MAX):
+        x = torch.ones(size)
+        x[rank] = math.nan
+        dist.all_reduce(x, op)
+        assert x.isnan().all()
+    short = torch.tensor([rank], dtype=torch.int16)
+    dist.all_reduce(short)
+    assert short.item() == sum(range(size))
+
+
+def case_a_tensor_may_get_other_data_during_a_call(folder):
+    rank, size = place()
+    x = torch.ones(100_000)
+    memory = weakref.ref(x.untyped_storage())
+    if rank:
+        eventually((folder / "started").exists)
+    work = dist.all_reduce(x, async_op=True)
+    if rank == 0:
+        x.data = torch.zeros(1)
+        assert memory() is not None
+        (folder / "started").touch()
+    work.wait()
+    same(x, torch.full([100_000], float(size)) if rank else torch.zeros(1))
+
+
+def case_the_calls_of_threads_take_turns(folder):
+    _, size = place()
+    tensors = torch.ones(3, 50, 2)
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda rows: [dist.all_reduce(row) for row in rows], tensors))
+    same(tensors, torch.full_like(tensors, size))
 
 
 def case_destroying_a_group_lets_its_calls_end(folder):

@@ -108,7 +108,13 @@ class Cluster:
         for dtype in dict.fromkeys(each.dtype for each in tensors):
             alike = [each for each in tensors if each.dtype == dtype]
             flat = alike[0] if len(alike) == 1 else _flatten(alike)
-            self._machines.all_reduce(flat, op, **options)
+            if dtype == torch.int16 or (op in ("min", "max") and dtype.is_floating_point):
+                # Gloo lacks the one, and loses a NaN in the others.
+                parts = self._only(0, flat)
+                self._reduce_scatter(parts, op, parts[self.rank], **options)
+                self._all_gather(parts[self.rank], parts)
+            else:
+                self._machines.all_reduce(flat, op, **options)
             if len(alike) > 1:
                 _unflatten(flat, alike)
 

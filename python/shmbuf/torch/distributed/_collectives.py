@@ -2,8 +2,9 @@
 
 import datetime
 import math
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -33,20 +34,18 @@ _NO_TIMEOUT = datetime.timedelta(0)
 _FORGETS_WORK = torch.__version__ < "2.7"
 
 
-def _data(tensor: Tensor) -> Tensor:
-    """Autograd does not see the collectives of torch.distributed, and a Group refuses to guess."""
-    return tensor.detach() if tensor.requires_grad else tensor
-
-
+# A group is given each tensor's `data`. Autograd then sees no more than it does with Gloo, not even
+# a new version, and the memory lasts even if the program gives the tensor other data.
 def _each(tensors: Tensors) -> Tensors:
-    return [_data(tensor) for tensor in tensors]
+    return [tensor.data for tensor in tensors]
 
 
 def _one(tensors: Tensors) -> Tensor:
     if len(tensors) != 1:
         raise ValueError(f"a collective takes one tensor for each rank, not {len(tensors)}")
-    tensor = tensors[0]
-    return tensor.detach() if tensor.requires_grad else tensor
+    tensor = tensors[0].data
+    # A group compares shapes, but one rank's scalar may be another's vector of one element.
+    return tensor if tensor.ndim or tensor.is_sparse else tensor.unsqueeze(0)
 
 
 def _reduction(opts: Any) -> dict[str, Any]:
@@ -56,6 +55,19 @@ def _reduction(opts: Any) -> dict[str, Any]:
     if op == dist.ReduceOp.PREMUL_SUM and hasattr(op, "factor"):
         return {"op": "sum", "scale": float(op.factor)}
     return {"op": str(op.op)}  # which the group refuses on every rank
+
+
+class _Ended:
+    """Takes the place of a group that this rank has given up, and says why to every call."""
+
+    def __init__(self, why: str) -> None:
+        self._why = why
+
+    def __getattr__(self, call: str) -> NoReturn:
+        raise dist.DistBackendError(f"the process group is over: {self._why}")
+
+    def close(self) -> None:
+        pass
 
 
 class Collectives:
@@ -75,18 +87,21 @@ class Collectives:
         self._group: Any = self._cluster or machines.local
         # C++ may hold a Work without its Python part, which must live until it is waited for.
         self._pending = Pending(keep_all=is_whole_group)
+        # A group refuses a second thread's call, where Gloo queues it.
+        self._turn = threading.RLock()
 
     def _run(
         self, opts: Any, outputs: Tensors, call: Callable[..., Any], *arguments: Any, **options: Any
     ) -> Work | None:
-        self._count += 1
         timeout = opts.timeout
         seconds = timeout.total_seconds() if timeout > _NO_TIMEOUT else self._timeout
         try:
-            if getattr(opts, "asyncOp", True):
-                started = call(*arguments, timeout=seconds, async_op=True, **options)
-                return self._pending.add(Work(self._pending, [started], outputs))
-            call(*arguments, timeout=seconds, **options)
+            with self._turn:
+                self._count += 1
+                if getattr(opts, "asyncOp", True):
+                    started = call(*arguments, timeout=seconds, async_op=True, **options)
+                    return self._pending.add(Work(self._pending, [started], outputs))
+                call(*arguments, timeout=seconds, **options)
         except LOST_RANK as error:
             raise dist.DistBackendError(str(error)) from error
         return Work(self._pending, [], outputs) if self._is_whole_group else None
@@ -112,15 +127,16 @@ class Collectives:
 
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work:
         """Gathers every rank's entries. It blocks, since their number is not known before."""
-        if opts.reduceOp != dist.ReduceOp.SUM:
-            raise ValueError("sparse tensors can only be summed")
-        tensor = _one(tensors)
-        own = tensor.coalesce()
+        own = _one(tensors).coalesce()
         indices, values = own.indices(), own.values()
+        is_sum = opts.reduceOp == dist.ReduceOp.SUM
+        self._turn.acquire()
         try:
-            layouts = torch.empty(self._size, 2 + own.ndim, dtype=torch.int64)
-            layout = torch.tensor([len(values), len(indices), *own.shape])
+            layout = torch.tensor([len(values), is_sum, len(indices), *own.shape])
+            layouts = layout.new_empty(self._size, len(layout))
             self._group.all_gather(layout, layouts, timeout=self._timeout)
+            if not layouts[:, 1].all():
+                raise ValueError("sparse tensors can only be summed")
             if (layouts[:, 1:] != layout[1:]).any():
                 raise ValueError("the ranks' sparse tensors differ in shape")
             counts = layouts[:, 0].tolist()
@@ -130,6 +146,8 @@ class Collectives:
             self._group.all_gather(values, all_values.split(counts), timeout=self._timeout)
         except LOST_RANK as error:
             raise dist.DistBackendError(str(error)) from error
+        finally:
+            self._turn.release()
         total = torch.sparse_coo_tensor(all_indices, all_values, own.shape, check_invariants=False)
         with torch.no_grad():
             tensors[0].copy_(total.coalesce())
@@ -146,7 +164,7 @@ class Collectives:
         return self._run(opts, outputs[0], self._group.all_gather, _one(inputs), _each(outputs[0]))
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
-        return self._run(opts, [output], self._group.all_gather, _data(input), _data(output))
+        return self._run(opts, [output], self._group.all_gather, input.data, output.data)
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         """`outputs` has a list for each rank, with a tensor for each input."""
@@ -169,8 +187,8 @@ class Collectives:
         return self._run(opts, parts, call, _one(inputs), opts.rootRank, out=parts or None)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
-        out = _data(output) if opts.rootRank == self.rank() else None  # type: ignore[attr-defined]
-        return self._run(opts, [output], self._group.gather, _data(input), opts.rootRank, out=out)
+        out = output.data if opts.rootRank == self.rank() else None  # type: ignore[attr-defined]
+        return self._run(opts, [output], self._group.gather, input.data, opts.rootRank, out=out)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work | None:
         parts = _each(inputs[0]) if inputs else []
@@ -183,7 +201,7 @@ class Collectives:
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
         call = self._group.reduce_scatter
-        return self._run(opts, [output], call, _data(input), out=_data(output), **_reduction(opts))
+        return self._run(opts, [output], call, input.data, out=output.data, **_reduction(opts))
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         pairs = zip(outputs, inputs, strict=True)
@@ -198,7 +216,7 @@ class Collectives:
     ) -> Work | None:
         cuts = {"splits": splits or None, "out_splits": out_splits or None}
         call = self._group.all_to_all
-        return self._run(opts, [output], call, _data(input), _data(output), **cuts)
+        return self._run(opts, [output], call, input.data, output.data, **cuts)
 
     def barrier(self, opts: Any) -> Work | None:
         return self._run(opts, [], self._group.barrier)
@@ -227,7 +245,15 @@ class Collectives:
             call = self._group.recv(_one(tensors), src, tag, timeout=math.inf, async_op=True)
         except LOST_RANK as error:
             raise dist.DistBackendError(str(error)) from error
-        return Receive(self._pending, call, tensors, self._timeout)
+        sender = "any rank" if src is None else f"rank {src}"
+        why = f"timed out after {self._timeout:g} s, waiting for a tensor from {sender}"
+
+        def give_up() -> NoReturn:
+            self._group.close()
+            self._group = _Ended(why)
+            raise dist.DistBackendError(why)
+
+        return Receive(self._pending, call, tensors, self._timeout, give_up)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
         return Collectives.recv(self, tensors, None, tag)

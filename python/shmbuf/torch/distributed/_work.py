@@ -3,8 +3,9 @@
 import contextlib
 import datetime
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -92,13 +93,26 @@ class Work(dist.Work):
 class Receive(Work):
     """A receive, which is not ordered with the collectives and may never be matched."""
 
-    def __init__(self, pending: Pending, call: Any, outputs: list[torch.Tensor], timeout: float):
+    def __init__(
+        self,
+        pending: Pending,
+        call: Any,
+        outputs: list[torch.Tensor],
+        timeout: float,
+        give_up: Callable[[], NoReturn],
+    ) -> None:
         super().__init__(pending, [call], outputs)
-        self._timeout = datetime.timedelta(seconds=timeout)
+        self._timeout, self._give_up = datetime.timedelta(seconds=timeout), give_up
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        """As with Gloo, the group's timeout counts from here."""
-        return super().wait(timeout or self._timeout)
+        """As with Gloo, the group's timeout counts from here, and ends the group."""
+        try:
+            return super().wait(timeout or self._timeout)
+        except dist.DistBackendError as error:
+            if timeout or not isinstance(error.__cause__, TimeoutError):
+                raise
+        # Left posted, it would take the tensor that the program's next receive waits for.
+        self._give_up()
 
     def source_rank(self) -> int:
         self.wait()
