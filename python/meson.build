@@ -55,5 +55,10 @@ install_subdir('shmbuf',
   install_dir: python.get_install_dir(),
   install_tag: 'python-runtime',
   exclude_files: 'meson.build',
-  exclude_directories: ['__pycache__', 'multiprocessing/__pycache__', 'torch/__pycache__'],
+  exclude_directories: [
+    '__pycache__',
+    'multiprocessing/__pycache__',
+    'torch/__pycache__',
+    'torch/distributed/__pycache__',
+  ],
 )

@@ -9,7 +9,6 @@
 /* A receiver copies this much or less into its own memory, so that it keeps nothing else alive. */
 #define LARGEST_INLINE (32 * KIB)
 
-int py_init_multiprocessing(PyObject *module);
 int pickled_batch_init(PyObject *module);
 int mailboxes_init(PyObject *module);
 int private_memory_init(PyObject *module);

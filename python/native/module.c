@@ -115,9 +115,11 @@ static PyMethodDef functions[] = {
 };
 
 static int (*const parts[])(PyObject *module) = {
-	py_init_errors, py_init_tensor,	    py_init_pool,	  py_init_message, py_init_channel,
-	py_init_codec,	py_init_accumulate, py_init_encoder,	  py_init_file,	   py_init_cuda,
-	py_init_group,	py_init_ops,	    py_init_record_table, py_init_torch,
+	py_init_errors,	      py_init_tensor,  py_init_pool,
+	py_init_message,      py_init_channel, py_init_codec,
+	py_init_accumulate,   py_init_encoder, py_init_file,
+	py_init_cuda,	      py_init_group,   py_init_ops,
+	py_init_record_table, py_init_torch,   py_init_multiprocessing,
 };
 
 /* The types and the callbacks belong to the process, so only one interpreter may use them. */

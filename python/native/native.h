@@ -34,6 +34,7 @@ int py_init_group(PyObject *module);
 int py_init_ops(PyObject *module);
 int py_init_record_table(PyObject *module);
 int py_init_torch(PyObject *module);
+int py_init_multiprocessing(PyObject *module);
 
 /* Make a type and add it to the module. The result lives as long as the process. */
 PyTypeObject *py_add_type(PyObject *module, PyType_Spec *spec);

@@ -86,7 +86,7 @@ static PyObject *receive(PY_UNUSED, PyObject *arguments)
 	return PyBool_FromLong(!has_ended(err));
 }
 
-int py_init_torch(PyObject *module)
+int py_init_torch(PyObject *Py_UNUSED(module))
 {
 	static PyMethodDef functions[] = {
 		{ "send", send_batch, METH_VARARGS },
@@ -97,5 +97,5 @@ int py_init_torch(PyObject *module)
 
 	if (!own || PyModule_AddFunctions(own, functions) || collate_init(own))
 		return PY_RAISED;
-	return py_init_multiprocessing(module);
+	return 0;
 }
