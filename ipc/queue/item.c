@@ -2,6 +2,7 @@
 #include "ipc/queue/item.h"
 
 #include "ipc/queue/held.h"
+#include "shmbuf/base/deadline.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/block.h"
 #include "shmbuf/tensor/tensor.h"
@@ -12,11 +13,10 @@
 /* Up to here one thread copies sooner than several, as the consumer spins on a helper's core. */
 #define LONGEST_PLAIN_COPY (2 * MIB)
 
-/*
- * From here up the stores bypass the caches. Between cores that share no cache, that takes under
- * half the time of winning each line from the last consumer; on one core it takes a sixth longer.
- */
+/* From here up a copy may bypass the caches. A few in each round try the way that was slower. */
 #define SHORTEST_STREAMED_COPY (512 * KIB)
+#define COPIES_PER_ROUND 128
+#define TRIALS_PER_ROUND 2
 
 /*
  * The start of an item's block. After the entries come the names and any structure, with NULs, and
@@ -77,16 +77,30 @@ static int describe_entry(struct shmbuf_tensor *out, const struct item_entry *en
 	return err;
 }
 
-static void copy_in(char *to, const void *from, uint64_t size)
+/*
+ * Between cores that share no cache, streaming takes under half the time of winning each line from
+ * the last consumer. Between those that do, it only makes the consumer read from memory. A virtual
+ * machine cannot tell which it has, and that changes, so both ways are timed.
+ */
+static void copy_the_faster_way(char *to, const void *from, uint64_t size)
 {
+	static _Atomic uint64_t ns_per_mib[2], count; /* a lost update only mistunes one copy */
 	const struct block_kernels *kernels = ISA_SELECT(block_kernels);
+	bool is_trial = count++ % COPIES_PER_ROUND < TRIALS_PER_ROUND;
+	bool streams = (ns_per_mib[false] > ns_per_mib[true] * 3 / 2) != is_trial;
+	int64_t start_ns = now_ns();
 
-	if (size < SHORTEST_STREAMED_COPY) {
-		memcpy(to, from, size);
-	} else {
+	if (streams) {
 		kernels->stream(to, from, size);
 		kernels->stream_end();
+	} else {
+		memcpy(to, from, size);
 	}
+
+	/* It rises slowly, as one copy may have been preempted. */
+	uint64_t cost = (now_ns() - start_ns) * MIB / size, known = ns_per_mib[streams];
+
+	ns_per_mib[streams] = known ? MIN(cost, known * 5 / 4) : cost;
 }
 
 static int write_tensor(struct item_entry *entry, const struct arena_block *block,
@@ -101,7 +115,10 @@ static int write_tensor(struct item_entry *entry, const struct arena_block *bloc
 	if (from->device != SHMBUF_CPU)
 		return gpu_lend(gpu, from, block);
 	if (size && size <= LONGEST_PLAIN_COPY && shmbuf_tensor_is_contiguous(from)) {
-		copy_in(block->data, from->data, size);
+		if (size < SHORTEST_STREAMED_COPY)
+			memcpy(block->data, from->data, size);
+		else
+			copy_the_faster_way(block->data, from->data, size);
 		return 0;
 	}
 
