@@ -221,6 +221,34 @@ def test_the_interpreter_waits_for_an_executors_futures(run_python, tmp_path):
     assert (tmp_path / "made").exists()
 
 
+def test_what_finished_tasks_have_printed_is_not_lost_when_the_pool_ends():
+    program = """if True:
+        import sys
+        import shmbuf.multiprocessing as mp
+
+        sys.stdout.reconfigure(write_through=False)
+        with mp.get_context("fork").Pool(2) as pool:
+            pool.map(print, range(4), 1)
+    """
+    assert sorted(subprocess.check_output([sys.executable, "-c", program]).split()) == [
+        b"%d" % number for number in range(4)
+    ]
+
+
+def test_a_death_is_noticed_in_a_program_that_ignores_sigchld(run_python):
+    run_python("""
+        import os, signal
+        import shmbuf.multiprocessing as mp
+
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        context, errors = mp.get_context("fork"), []
+        with context.Pool(1) as pool, mp.ProcessPoolExecutor(1, context) as executor:
+            pool.apply_async(os._exit, (1,), error_callback=errors.append).wait()
+            errors.append(executor.submit(os._exit, 1).exception())
+        assert ["has ended" in str(error) for error in errors] == [True, True]
+    """)
+
+
 BUSY_PARENT = """
 import signal, sys
 import shmbuf.multiprocessing as mp

@@ -40,7 +40,9 @@ class AtomicCondition(threading.Condition):
 
 
 def describe_end(process: BaseProcess) -> str:
-    code = process.exitcode or 0
+    code = process.exitcode
+    if code is None:
+        return f"the worker with pid {process.pid} has ended, and its status was taken or ignored"
     if code >= 0:
         return f"the worker with pid {process.pid} exited with status {code}"
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
@@ -67,6 +69,7 @@ class Scheduler(Generic[Job]):
         self._tags = itertools.count()
         self._snapshots: weakref.WeakValueDictionary[bytes, Tensor] = weakref.WeakValueDictionary()
         self._next_check = 0.0
+        self._vanished: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
 
         # This guards the jobs, and is never held during a callback.
         self._lock = threading.RLock()
@@ -254,7 +257,7 @@ class Scheduler(Generic[Job]):
         self.aborted = True
         with self.processes_lock:
             for process in self.processes.values():
-                if process.pid and process.exitcode is None:
+                if process.pid and not self._has_ended(process):
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(process.pid, signal_number)
         self.wake()
@@ -372,11 +375,23 @@ class Scheduler(Generic[Job]):
                 self.worker.mailboxes.find(ticket[0], ticket[1]).owned = True
             self.finish(tag, False, error)
 
+    def _has_ended(self, process: BaseProcess) -> bool:
+        """A program that ignores SIGCHLD, or reaps its children itself, leaves no exit code."""
+        if process.exitcode is not None or process in self._vanished:
+            return True
+        try:
+            os.kill(process.pid or 0, 0)
+        except PermissionError:
+            pass
+        except ProcessLookupError:  # its code may be on its way, until the next check
+            self._vanished.add(process)
+        return False
+
     def check_workers(self) -> None:
         deaths, failure = [], None
         with self.processes_lock:
             for number, process in list(self.processes.items()):
-                has_ended = process.exitcode is not None
+                has_ended = self._has_ended(process)
                 state = self.worker.states.word(number)[0]
                 if has_ended:
                     del self.processes[number]

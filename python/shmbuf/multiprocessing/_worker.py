@@ -3,6 +3,7 @@
 import itertools
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from multiprocessing.reduction import DupFd
@@ -39,6 +40,15 @@ def _detach(descriptor: Any) -> int:
     fd: int = descriptor.detach()
     os.set_inheritable(fd, False)
     return fd
+
+
+def _flush_output() -> None:
+    """`terminate`, and so the end of a `with`, would lose what finished tasks have printed."""
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105
+            stream.flush()
+        except Exception:  # a task may have closed or replaced it
+            pass
 
 
 class States:
@@ -97,6 +107,7 @@ class Worker:
         die_with(self._lifeline)
         if not self.initialize():
             return
+        _flush_output()
         state, tasks = self.states.word(number), self.tasks
         self.awaited = self.states.word(-1)
         state[0] = IDLE
@@ -115,6 +126,7 @@ class Worker:
             result = True, function(*arguments, **keywords)
         except self.reported as error:
             result = False, self.with_traceback(error)
+        _flush_output()
         try:
             self._send(result, tag)
         except self.reported as error:
