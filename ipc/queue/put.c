@@ -13,6 +13,9 @@
 /* A put that has waited this long for memory asks later ones to give way, and keeps asking. */
 #define LONG_WAIT_NS (200 * NS_PER_MS)
 
+/* How long a put to an empty queue waits for consumers to drop their blocks. */
+#define KEPT_BLOCKS_WAIT_NS (100 * NS_PER_MS)
+
 struct putting {
 	struct shmbuf_queue *queue;
 	const struct shmbuf_message *message;
@@ -20,6 +23,8 @@ struct putting {
 	struct queue_wait *wait; /* NULL for a requeue, which never waits */
 	bool withdrawn;		 /* as a consumer */
 	bool short_on_gpu;
+	bool too_large; /* for the budget, even if there were no unread items */
+	int64_t short_since_ns;
 };
 
 /* Whether any other process or thread could take an item. In doubt, one could. */
@@ -262,12 +267,38 @@ static enum outlook assess_shortage(struct putting *put, const struct lease *lea
 	bool own_may_come = !put->options.sole_user && queue_has_consumer_thread(put->queue);
 	uint64_t staying = (own_may_come ? 0 : census.own) + (draining ? 0 : census.unread);
 
+	put->too_large = needed + census.own > arena->header->budget;
 	if (!gpu && needed + staying > arena->header->budget)
 		return NEVER_FITS;
 	if ((draining && (!gpu || census.unread)) || census.releasable || census.children ||
 	    (own_may_come && census.own))
 		return MAY_COME;
 	return NOTHING_TO_COME;
+}
+
+static int try_put_past_budget(struct putting *put, struct lease *lease)
+{
+	arena_ignores_budget = true;
+
+	int err = try_put(put, lease);
+
+	arena_ignores_budget = false;
+	return err;
+}
+
+/*
+ * The budget limits the backlog, and not the size of one item. So an item passes it if that is too
+ * large, or if only kept blocks are in its way. Those behind it wait, unless no one could take it.
+ */
+static bool passes_budget(struct putting *put, bool hopeless)
+{
+	const struct arena_header *header = put->queue->arena->header;
+
+	if (!shmbuf_queue_length(put->queue))
+		return hopeless || now_ns() - put->short_since_ns > KEPT_BLOCKS_WAIT_NS;
+	if (header->committed > (int64_t)header->budget)
+		return !has_consumer(put);
+	return put->too_large;
 }
 
 /* @return 0, 1 if the put is to wait, or a negative errno. */
@@ -277,18 +308,29 @@ static int retry_put(struct putting *put, struct lease *lease)
 	bool quiet = leases_quiet(lease, 0, &before);
 
 	queue_upkeep(put->queue, true);
-	arena_ignores_budget = !put->wait;
 
-	int err = try_put(put, lease);
+	int err = put->wait ? try_put(put, lease) : try_put_past_budget(put, lease);
 
-	arena_ignores_budget = false;
 	if (!is_shortage(err))
 		return err;
 
 	enum outlook outlook = assess_shortage(put, lease);
 
 	quiet = leases_quiet(lease, 0, &after) && quiet && after == before;
-	if (!put->wait || outlook == NEVER_FITS || (outlook == NOTHING_TO_COME && quiet))
+
+	bool hopeless =
+		!put->wait || outlook == NEVER_FITS || (outlook == NOTHING_TO_COME && quiet);
+
+	if (put->wait && put->queue->takes_any_size && err == -EDQUOT && !put->short_on_gpu) {
+		if (passes_budget(put, hopeless)) {
+			err = try_put_past_budget(put, lease);
+			if (!is_shortage(err))
+				return err;
+		} else if (put->too_large) {
+			hopeless = false;
+		}
+	}
+	if (hopeless)
 		return err == -EDQUOT ? -ENOMEM : err;
 	return deadline_slice_ns(&put->wait->deadline)
 		       ? 1
@@ -331,7 +373,7 @@ static bool gives_way(struct putting *put, struct turn *turn)
 SLOW_PATH static int put_when_short(struct putting *put, struct lease *lease)
 {
 	struct root *root = put->queue->root;
-	int64_t start_ns = now_ns();
+	int64_t start_ns = put->short_since_ns = now_ns();
 	struct turn turn = { start_ns, start_ns, root->head.link };
 	int err = 0;
 

@@ -18,6 +18,7 @@ struct shmbuf_queue {
 	_Atomic pid_t consumer_thread; /* the last of this process to call get */
 	_Atomic uint32_t upkeep_stamp; /* a forked child adds the task anew */
 	struct progress_task upkeep;
+	bool takes_any_size; /* whether a put may pass the budget, as passes_budget() decides */
 
 	/*
 	 * If set, a get stores `position << 32 | the meta's first word` here before it takes an

@@ -4,6 +4,7 @@
 #include "ipc/common/spin.h"
 
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -15,17 +16,18 @@
 
 #define NOTICE_FDS 4
 
-static void spin_until_readable(int fd)
+static bool is_readable_soon(int fd)
 {
 	static struct spin_history history;
 	struct spin spin = spin_begin(&history, LONGEST_SPIN_NS, FULL_SPIN_EVERY);
 
 	if (spin.length_ns < SHORTEST_SPIN_NS)
-		return;
+		return false;
 	while (!poll(&(struct pollfd){ fd, POLLIN }, 1, 0))
 		if (!spin_continue(&spin, SPIN_POLLS_PER_CLOCK))
-			return;
+			return false;
 	spin_succeeded(&spin);
+	return true;
 }
 
 struct frame {
@@ -39,7 +41,9 @@ struct frame {
 	char body[LARGEST_INLINE];
 };
 
-static void read_frame(int fd, struct frame *frame, uint32_t most)
+/* A sleep in a socket's read would also end, in vain, whenever the peer reads. One in poll won't.
+ */
+static ssize_t receive_header(int fd, struct frame *frame)
 {
 	struct iovec header = { &frame->header, sizeof(frame->header) };
 	struct msghdr message = { .msg_iov = &header,
@@ -47,20 +51,33 @@ static void read_frame(int fd, struct frame *frame, uint32_t most)
 				  .msg_control = &frame->rights,
 				  .msg_controllen = sizeof(frame->rights) };
 
-	spin_until_readable(fd);
-	frame->header_read = recvmsg(fd, &message, MSG_CMSG_CLOEXEC);
-	frame->body_read = 0;
+	if (!is_readable_soon(fd) && !(fcntl(fd, F_GETFL) & O_NONBLOCK) &&
+	    poll(&(struct pollfd){ fd, POLLIN }, 1, -1) < 0)
+		return -1;
+
+	ssize_t size = recvmsg(fd, &message, MSG_CMSG_CLOEXEC);
+
+	if (size >= 0 && message.msg_controllen)
+		frame->rights_size = frame->rights.record.cmsg_len - CMSG_LEN(0);
+	return size;
+}
+
+static void read_frame(int fd, bool is_pipe, struct frame *frame, uint32_t most)
+{
+	frame->body_read = frame->rights_size = 0;
+	if (is_pipe)
+		is_readable_soon(fd);
+	frame->header_read = is_pipe ? read(fd, &frame->header, sizeof(frame->header))
+				     : receive_header(fd, frame);
 	if (frame->header_read < 0) {
 		frame->header_read = -errno;
 		return;
 	}
-	frame->rights_size =
-		message.msg_controllen ? frame->rights.record.cmsg_len - CMSG_LEN(0) : 0;
 
 	uint32_t size = frame->header_read == sizeof(frame->header) ? ntohl(frame->header) : 0;
 
 	if (size && size <= most)
-		frame->body_read = recv(fd, frame->body, size, MSG_DONTWAIT);
+		frame->body_read = read(fd, frame->body, size);
 	frame->body_read = MAX(frame->body_read, 0);
 }
 
@@ -69,15 +86,15 @@ static PyObject *receive_frame(PY_UNUSED, PyObject *arguments)
 	struct frame *frame;
 	Py_ssize_t most = LARGEST_INLINE;
 	PyObject *result = NULL;
-	int fd;
+	int fd, is_pipe;
 
-	if (!PyArg_ParseTuple(arguments, "i|n", &fd, &most))
+	if (!PyArg_ParseTuple(arguments, "ip|n", &fd, &is_pipe, &most))
 		return NULL;
 	frame = PyMem_Malloc(sizeof(*frame));
 	if (!frame)
 		return PyErr_NoMemory();
 	do
-		PY_UNLOCKED(read_frame(fd, frame, MIN((size_t)most, LARGEST_INLINE)));
+		PY_UNLOCKED(read_frame(fd, is_pipe, frame, MIN((size_t)most, LARGEST_INLINE)));
 	while (frame->header_read == -EINTR && !PyErr_CheckSignals());
 	errno = (int)-frame->header_read;
 	if (frame->header_read < 0)

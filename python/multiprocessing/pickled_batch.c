@@ -304,6 +304,37 @@ static PyObject *get_plain(PyObject *batch, void *Py_UNUSED(closure))
 		      : NULL;
 }
 
+static PyObject *get_inline(PyObject *batch, void *Py_UNUSED(closure))
+{
+	const struct pickled_batch *self = (struct pickled_batch *)batch;
+
+	if (self->message.count || self->reference || self->message.meta_size > 2 * LARGEST_INLINE)
+		Py_RETURN_NONE;
+	return PyBytes_FromStringAndSize(self->message.meta, (Py_ssize_t)self->message.meta_size);
+}
+
+static PyObject *batch_from_inline(PY_UNUSED, PyObject *arguments)
+{
+	const char *bytes;
+	Py_ssize_t size;
+
+	if (!PyArg_ParseTuple(arguments, "y#", &bytes, &size))
+		return NULL;
+
+	struct pickled_batch *self = (struct pickled_batch *)PyType_GenericAlloc(batch_type, 0);
+
+	if (!self)
+		return NULL;
+	self->message.meta = self->meta = malloc(size + 1);
+	if (!self->meta) {
+		Py_DECREF(self);
+		return PyErr_NoMemory();
+	}
+	memcpy(self->meta, bytes, size);
+	self->message.meta_size = size;
+	return (PyObject *)self;
+}
+
 static PyObject *get_nbytes(PyObject *batch, void *Py_UNUSED(closure))
 {
 	const struct shmbuf_message *message = pickled_batch_message(batch);
@@ -468,6 +499,7 @@ int pickled_batch_init(PyObject *module)
 	static PyMethodDef functions[] = {
 		{ "reducer_for", reducer_for, METH_VARARGS },
 		{ "is_plain", is_plain_object, METH_O },
+		{ "batch_from_inline", batch_from_inline, METH_VARARGS },
 		{ "use_torch", use_torch, METH_NOARGS },
 		{ NULL },
 	};
@@ -481,11 +513,8 @@ int pickled_batch_init(PyObject *module)
 		{ NULL },
 	};
 	static PyGetSetDef properties[] = {
-		{ "tag", get_tag },
-		{ "mailbox", get_mailbox },
-		{ "plain", get_plain },
-		{ "nbytes", get_nbytes },
-		{ NULL },
+		{ "tag", get_tag },	  { "mailbox", get_mailbox }, { "plain", get_plain },
+		{ "inline", get_inline }, { "nbytes", get_nbytes },   { NULL },
 	};
 	static PyType_Slot slots[] = {
 		{ Py_tp_new, batch_new },

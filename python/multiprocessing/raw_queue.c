@@ -62,8 +62,10 @@ static PyObject *raw_queue_new(PyTypeObject *type, PyObject *arguments, PyObject
 
 	if (!err && gpu_fd != INT_MIN)
 		shmbuf_queue_attach_gpu(self->queue, gpu_fd);
-	if (!err)
+	if (!err) {
+		self->queue->takes_any_size = true;
 		return (PyObject *)self;
+	}
 	if (fd >= 0)
 		close(fd);
 	if (gpu_fd >= 0)

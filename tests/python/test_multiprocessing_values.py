@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -192,6 +193,48 @@ def test_tasks_and_results_may_be_larger_than_the_budget(monkeypatch):
     assert reader.recv().sum() == -MIB
 
 
+@pytest.mark.parametrize("kind", ["Queue", "JoinableQueue", "SimpleQueue"])
+def test_an_item_may_be_larger_than_the_budget(kind, monkeypatch):
+    monkeypatch.setenv("SHMBUF_BUDGET", "4M")
+    items, values = getattr(mp, kind)(), [1, np.ones(MIB), 2, np.ones(MIB), 3]
+    for value in values:
+        items.put(value)
+    assert [np.sum(items.get()) for _ in values] == [1, MIB, 2, MIB, 3]
+    producer = start(lambda: [items.put(value) for value in values * 2])
+    assert [np.sum(items.get()) for _ in values * 2] == [1, MIB, 2, MIB, 3] * 2
+    join(producer)
+
+
+def test_items_past_the_budget_go_one_at_a_time_while_there_is_a_consumer(monkeypatch):
+    monkeypatch.setenv("SHMBUF_BUDGET", "4M")
+    items, (near, far) = mp.Queue(), mp.Pipe()
+    consumer = start(lambda: far.recv() and far.send(items.get().sum()))
+    items.put_nowait(np.ones(MIB))
+    with pytest.raises(queue.Full):
+        items.put(np.ones(MIB), timeout=0.01)
+    near.send("go")
+    assert near.recv() == MIB
+    join(consumer)
+
+
+def test_blocks_that_a_consumer_keeps_do_not_hold_up_an_empty_queue(monkeypatch):
+    monkeypatch.setenv("SHMBUF_BUDGET", "5M")
+    items, (near, far) = mp.Queue(), mp.Pipe()
+
+    def consume():
+        kept = items.get()
+        far.send(is_shared(kept))
+        far.send(far.recv() and len(items.get()))
+
+    consumer = start(consume)
+    items.put(np.ones(MIB // 8))
+    assert near.recv()
+    items.put(np.ones(MIB // 2))
+    near.send("go")
+    assert near.recv() == MIB // 2
+    join(consumer)
+
+
 def test_a_tensor_and_a_shared_list_go_by_reference(carry):
     tensor, items = shmbuf.zeros((4, 6), "int32"), shmbuf.SharedList(range(1000))
     view, twin = carry((tensor.T[1::2], items[10:]))
@@ -245,8 +288,9 @@ def test_a_tensor_outlives_the_worker_that_made_it():
     assert [sum(tensor.tolist()) for tensor in tensors] == [8, 7, 7]
 
 
-def test_queues_and_connections_cross_processes():
-    items, (near, far) = mp.JoinableQueue(), mp.Pipe()
+@pytest.mark.parametrize("duplex", [False, True])
+def test_queues_and_connections_cross_processes(duplex):
+    items, (near, far) = mp.JoinableQueue(), mp.Pipe(duplex)
     child = start(relay, items, far, context=mp.get_context("spawn"))
     items.put(np.ones(MIB))
     assert near.recv().sum() == MIB
@@ -280,8 +324,54 @@ def test_a_pipe_can_be_polled_and_reports_its_end():
         reader.recv()
 
 
-def test_a_pipe_mixes_objects_and_bytes():
-    near, far = mp.Pipe()
+def test_a_one_way_pipe_holds_as_many_small_messages_as_the_standard_one():
+    def capacity(reader, writer):
+        with reader, writer:
+            os.set_blocking(writer.fileno(), False)
+            for count in itertools.count():
+                try:
+                    writer.send(count)
+                except BlockingIOError:
+                    assert [reader.recv() for _ in range(count)] == [*range(count)]
+                    return count
+
+    assert capacity(*mp.Pipe(False)) == capacity(*multiprocessing.Pipe(False))
+
+
+@pytest.mark.parametrize("duplex", [False, True])
+def test_a_pipe_holds_many_small_tensors(duplex):
+    torch = pytest.importorskip("torch")
+    reader, writer = mp.Pipe(duplex)
+    for number in range(30):
+        writer.send({"loss": torch.full((2,), number)})
+    assert [reader.recv()["loss"].tolist() for _ in range(30)] == [[n, n] for n in range(30)]
+
+
+@pytest.mark.parametrize("duplex", [False, True])
+def test_a_pipe_keeps_the_order_of_each_of_its_senders(duplex):
+    def send(sender):
+        for number in range(60):
+            writer.send((sender, number, np.ones(number % 2 * 10_000)))
+
+    reader, writer = mp.Pipe(duplex)
+    senders = [start(send, sender) for sender in range(3)]
+    received = sorted((reader.recv()[:2] for _ in range(180)), key=lambda each: each[0])
+    assert received == [*itertools.product(range(3), range(60))]
+    for sender in senders:
+        join(sender)
+
+
+@pytest.mark.parametrize("duplex", [False, True])
+def test_a_connection_that_does_not_block_says_so(duplex):
+    reader, _writer = mp.Pipe(duplex)
+    os.set_blocking(reader.fileno(), False)
+    with pytest.raises(BlockingIOError):
+        reader.recv()
+
+
+@pytest.mark.parametrize("duplex", [False, True])
+def test_a_pipe_mixes_objects_and_bytes(duplex):
+    far, near = mp.Pipe(duplex)
     for data in (b"", b"small", os.urandom(MIB)):
         near.send_bytes(b"x" + data, 1)
         near.send(data)
@@ -289,10 +379,18 @@ def test_a_pipe_mixes_objects_and_bytes():
         assert [far.recv_bytes(), pickle.loads(far.recv_bytes()), far.recv()] == [data] * 3
 
 
-def test_a_sender_waits_for_its_reader_and_learns_when_that_has_gone():
-    reader, writer = mp.Pipe(duplex=False)
+def test_a_connection_may_be_made_of_any_pipe():
+    reader, writer = map(mp.connection.Connection, os.pipe())
+    sender = start(lambda: [writer.send(value) for value in (1, np.ones(MIB))])
+    assert (reader.recv(), reader.recv().sum()) == (1, MIB)
+    join(sender)
+
+
+@pytest.mark.parametrize("duplex", [False, True])
+def test_a_sender_waits_for_its_reader_and_learns_when_that_has_gone(duplex):
+    reader, writer = mp.Pipe(duplex)
     threading.Timer(0.05, reader.close).start()
-    with pytest.raises(BrokenPipeError):
+    with pytest.raises(ConnectionError):
         for _ in range(20):
             writer.send(np.ones(MIB // 8))
 

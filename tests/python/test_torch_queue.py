@@ -185,11 +185,13 @@ def test_past_the_room_for_descriptors_a_shared_tensor_outlives_its_producer_as_
 
 def test_a_put_that_fails_leaves_no_descriptor_in_the_queue(monkeypatch):
     monkeypatch.setenv("SHMBUF_BUDGET", str(2 * MIB))
-    items, large = Queue(), filled(0, 4 * MIB)
+    items, large = Queue(), filled(0)
+    items.put(large)
     for _ in range(300):
         with pytest.raises(MemoryError):
             items.put((torch.ones(1).share_memory_(), large))
     join(start(lambda: items.put(torch.ones(1).share_memory_())))
+    assert holds(items.get(), 0)
     assert items.get().is_shared()
 
 

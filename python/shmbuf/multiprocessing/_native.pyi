@@ -13,6 +13,7 @@ class PickledBatch:
     tag: int
     nbytes: int
     plain: bytes | None  # its pickle, if that is small and its only part
+    inline: bytes | None  # all of it, if that is small and needs no descriptor
     mailbox: tuple[int, int, int] | None  # its number, its serial, and how many descriptors it has
 
     def __new__(cls, for_queue: bool, smallest_shared: int = ..., /) -> Self:
@@ -93,7 +94,8 @@ class RawMailboxes:
 def last_error() -> str:
     """Why this thread's last call timed out."""
 
-def receive_frame(fd: int, most: int = ..., /) -> bytes | tuple[bytes, bytes, bytes]:
+def batch_from_inline(data: bytes, /) -> PickledBatch: ...
+def receive_frame(fd: int, is_pipe: bool, most: int = ..., /) -> bytes | tuple[bytes, bytes, bytes]:
     """A small frame's body. Of any other, what was read: its header, body and descriptors."""
 
 def create_memfd(size: int, /) -> int:

@@ -1,8 +1,8 @@
 """A stand-in for `multiprocessing.Pipe`. The other names are `multiprocessing.connection`'s.
 
-A connection is a socket, so it can be polled, and reports a close or a death as the standard one
-does. Small messages go through it in the standard format. For a larger one the sender has a queue,
-and writes only a notice, which carries that queue's descriptors.
+A connection is a socket or a pipe, as the standard one is, so it can be polled, holds as many small
+messages, and reports a close or a death. For a larger message the sender has a queue, and writes
+only a notice, with that queue's descriptors. A pipe has a socket beside it to carry those.
 """
 
 import array
@@ -15,21 +15,30 @@ import os
 import pickle
 import select
 import socket
+import stat
 import struct
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 from ._mailboxes import Mailboxes
-from ._native import LARGEST_INLINE, PickledBatch, RawQueue, Reference, is_plain, receive_frame
+from ._native import (
+    LARGEST_INLINE,
+    PickledBatch,
+    RawQueue,
+    Reference,
+    batch_from_inline,
+    is_plain,
+    receive_frame,
+)
 from ._pickling import pack, unpack_first
 from .queues import most_unread
 
 _HEADER = struct.Struct("!i")  # a size, or one of these
-_LONG, _OBJECT_NOTICE, _BYTES_NOTICE = -1, -2, -3
-_NOTICE = struct.Struct("!iI")  # its kind, and its batch's tag
-_WAIT_FOR_ALL = int(socket.MSG_WAITALL)
+_LONG, _OBJECT_NOTICE, _BYTES_NOTICE, _INLINE_BATCH = -1, -2, -3, -4
+_NOTICE = struct.Struct("!iI")  # its kind, and its batch's tag or an inline batch's size
+_NOTICE_FDS = 4
 
 # Unread ones. Their descriptors are in flight, and `ulimit -n` limits a user's.
 _MOST_NOTICES = 8
@@ -52,7 +61,7 @@ class _Outbox:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.tags = itertools.count()
+        self.tags = itertools.count(int.from_bytes(os.urandom(4)))  # unlike another sender's
         self.lock = threading.RLock()  # so that the notices are in the order of the batches
 
     @functools.cached_property
@@ -72,21 +81,38 @@ class Connection(multiprocessing.connection.Connection):
     """One end of a `Pipe`."""
 
     _handle: int
+    _is_pipe = False
+    _socket: socket.socket | None = None
+    _recv: Callable[[int], io.BytesIO]
+    _send: Callable[[bytes], None]
 
-    def __init__(self, handle: int, readable: bool = True, writable: bool = True) -> None:
+    def __init__(
+        self, handle: int, readable: bool = True, writable: bool = True, beside: int = -1
+    ) -> None:
+        """A pipe with no socket `beside` it sends everything in the standard format."""
         super().__init__(handle, readable, writable)
-        self._socket = _BorrowedSocket(socket.AF_UNIX, socket.SOCK_STREAM, 0, handle)
-        if self._socket.gettimeout() is not None:  # socket.setdefaulttimeout() is in force
-            self._socket.setblocking(True)
+        self._early: dict[int, bytes] = {}  # descriptors that came ahead of their notices, by tag
+        self._is_pipe = not stat.S_ISSOCK(os.fstat(handle).st_mode)
+        if (fd := beside if self._is_pipe else handle) >= 0:
+            self._socket = _BorrowedSocket(fileno=fd)
+            if self._socket.gettimeout() is not None:  # socket.setdefaulttimeout() is in force
+                self._socket.setblocking(True)
         self._outbox = _Outbox()
         self._inbox: tuple[int, RawQueue, Mailboxes] | None = None  # the last sender's, by inode
 
     def __reduce__(self) -> Any:
-        return _attach, (DupFd(self.fileno()), self.readable, self.writable)
+        handle = DupFd(self.fileno())
+        beside = DupFd(self._socket.fileno()) if self._is_pipe and self._socket else None
+        return _attach, (handle, self.readable, self.writable, beside)
 
     def _close(self) -> None:
         self._outbox, self._inbox = _Outbox(), None
-        self._socket.close()
+        while self._early:
+            _close_all(array.array("i", self._early.popitem()[1]))
+        if self._socket:
+            self._socket.close()
+        if self._is_pipe:
+            os.close(self._handle)
 
     def send(self, obj: object) -> None:
         if self._handle is None or not self._writable:  # type: ignore[attr-defined]
@@ -94,22 +120,25 @@ class Connection(multiprocessing.connection.Connection):
             self._check_writable()  # type: ignore[attr-defined]
         if is_plain(obj):
             self._send_frame(pickle.dumps(obj))
+        elif self._socket:
+            self._send_object(obj, _OBJECT_NOTICE, self._socket)
         else:
-            self._send_object(obj, _OBJECT_NOTICE)
+            super().send(obj)
 
     def _send_frame(self, data: Any) -> None:
         frame = _HEADER.pack(len(data)) + data
-        sent = os.write(self._handle, frame)
-        if sent < len(frame):
-            self._socket.sendall(frame[sent:])
+        if (sent := os.write(self._handle, frame)) < len(frame):
+            self._send(frame[sent:])
 
     def _send_bytes(self, data: Any) -> None:
         if len(data) <= LARGEST_INLINE:
             self._send_frame(data)
+        elif self._socket:
+            self._send_object(pickle.PickleBuffer(data), _BYTES_NOTICE, self._socket)
         else:
-            self._send_object(pickle.PickleBuffer(data), _BYTES_NOTICE)
+            super()._send_bytes(data)  # type: ignore[misc]
 
-    def _send_object(self, obj: object, notice: int) -> None:
+    def _send_object(self, obj: object, kind: int, carrier: socket.socket) -> None:
         outbox = self._outbox
         if outbox.pid != os.getpid():
             outbox = self._outbox = _Outbox()
@@ -117,12 +146,18 @@ class Connection(multiprocessing.connection.Connection):
         if plain := batch.plain:
             self._send_frame(plain)
             return
+        if inline := batch.inline:
+            self._send(_NOTICE.pack(_INLINE_BATCH, len(inline)) + inline)
+            return
+        notice = _NOTICE.pack(kind, batch.tag)
         with outbox.lock:
             self._await_room(outbox.queue, batch)
             fds = array.array("i", outbox.queue.descriptors() + outbox.mailboxes.descriptors())
             outbox.queue.requeue(batch)
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, fds
-            self._socket.sendmsg([_NOTICE.pack(notice, batch.tag)], [rights])
+            carrier.sendmsg([notice], [rights])
+            if self._is_pipe:
+                self._send(notice)
 
     def _await_room(self, queue: RawQueue, batch: PickledBatch) -> None:
         while not queue.await_length(min(most_unread(batch), _MOST_NOTICES), _CHECK_SECONDS):
@@ -135,21 +170,22 @@ class Connection(multiprocessing.connection.Connection):
         if self._handle is None or not self._readable:  # type: ignore[attr-defined]
             self._check_closed()  # type: ignore[attr-defined]
             self._check_readable()  # type: ignore[attr-defined]
-        frame = receive_frame(self._handle)
+        frame = receive_frame(self._handle, self._is_pipe)
         if isinstance(frame, bytes):
             return pickle.loads(frame)
         size = self._read_size(frame[0])
         if size >= 0:
             return pickle.loads(self._read(size, frame[1]))
-        received = self._take(frame[2])
-        return received if size == _OBJECT_NOTICE else pickle.loads(received)
+        received = self._take(size, frame[2])
+        return pickle.loads(received) if size == _BYTES_NOTICE else received
 
     def _recv_bytes(self, maxsize: int | None = None) -> io.BytesIO | None:
-        frame = receive_frame(self._handle, LARGEST_INLINE if maxsize is None else maxsize)
+        most = LARGEST_INLINE if maxsize is None else maxsize
+        frame = receive_frame(self._handle, self._is_pipe, most)
         if isinstance(frame, bytes):
             data = frame
         elif (size := self._read_size(frame[0])) < 0:
-            received = self._take(frame[2])
+            received = self._take(size, frame[2])
             data = bytes(received) if size == _BYTES_NOTICE else pickle.dumps(received)
         elif maxsize is None or size <= maxsize:
             data = self._read(size, frame[1])
@@ -160,12 +196,10 @@ class Connection(multiprocessing.connection.Connection):
         return file if maxsize is None or size <= maxsize else None
 
     def _read(self, size: int, start: bytes = b"") -> bytes:
-        while len(start) < size:
-            more = self._socket.recv(size - len(start), _WAIT_FOR_ALL)
-            if not more:
-                raise OSError("got end of file during message")
-            start += more
-        return start
+        try:
+            return start + self._recv(size - len(start)).getvalue()
+        except EOFError:
+            raise OSError("got end of file during message") from None
 
     def _read_size(self, start: bytes) -> int:
         if not start:
@@ -173,19 +207,34 @@ class Connection(multiprocessing.connection.Connection):
         size: int = _HEADER.unpack(self._read(_HEADER.size, start))[0]
         return int.from_bytes(self._read(8), "big") if size == _LONG else size
 
-    def _take(self, rights: bytes) -> Any:
+    def _rights_beside(self, tag: int) -> bytes:
+        """They were sent before their notice. Those of other senders may lie ahead."""
+        if not self._socket:
+            raise OSError("a large message needs the connection itself, and not just its fileno()")
+        room = socket.CMSG_SPACE(_NOTICE_FDS * _HEADER.size)
+        while tag not in self._early:
+            notice, records, _, _ = self._socket.recvmsg(
+                _NOTICE.size, room, socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT
+            )
+            self._early[_NOTICE.unpack(notice)[1]] = records[0][2] if records else b""
+        return self._early.pop(tag)
+
+    def _take(self, kind: int, rights: bytes) -> Any:
         fds = list(array.array("i", rights))
         try:
             tag = int.from_bytes(self._read(_NOTICE.size - _HEADER.size), "big")
-            if len(fds) < 4:
+            if kind == _INLINE_BATCH:
+                return unpack_first([batch_from_inline(self._read(tag))])
+            if self._is_pipe:
+                fds += array.array("i", self._rights_beside(tag))
+            if len(fds) < _NOTICE_FDS:
                 raise OSError(errno.EMFILE, "too many open files to receive a large message")
             inode, inbox = os.fstat(fds[0]).st_ino, self._inbox
             if inbox is None or inbox[0] != inode:
                 queue = RawQueue(fd=fds.pop(0), gpu_fd=fds.pop(0))
                 inbox = self._inbox = inode, queue, Mailboxes(fds.pop(0), fds.pop(0))
         finally:
-            for fd in fds:
-                os.close(fd)
+            _close_all(fds)
 
         # Ahead of it may lie batches whose send or receive an exception has cut short.
         taken: list[PickledBatch] = []
@@ -196,11 +245,23 @@ class Connection(multiprocessing.connection.Connection):
         raise OSError("a message was lost, as two readers used the connection at once")
 
 
-def _attach(descriptor: Any, readable: bool, writable: bool) -> Connection:
-    return Connection(descriptor.detach(), readable, writable)
+def _close_all(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def _attach(handle: Any, readable: bool, writable: bool, beside: Any) -> Connection:
+    return Connection(handle.detach(), readable, writable, beside.detach() if beside else -1)
 
 
 def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
     """Two connected ends. Without `duplex`, the first only receives and the second only sends."""
     first, second = socket.socketpair()
-    return Connection(first.detach(), True, duplex), Connection(second.detach(), duplex, True)
+    if duplex:
+        return Connection(first.detach()), Connection(second.detach())
+    with first, second:
+        reader, writer = os.pipe()
+        return (
+            Connection(reader, True, False, first.detach()),
+            Connection(writer, False, True, second.detach()),
+        )

@@ -118,7 +118,8 @@ class Queue(_Base[T]):
     def put(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
         """Add a snapshot of `obj`, unless this raises.
 
-        It raises `queue.Full` if no room comes in time, and MemoryError if none can come.
+        It raises `queue.Full` if no room comes in time, and MemoryError if the unread items fill
+        the budget and no one can take them. One item may be larger than the budget.
         """
         mailboxes, raw, seconds = self._mailboxes, self._raw or self._closed(), _CHECK_SECONDS
 
