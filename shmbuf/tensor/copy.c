@@ -52,17 +52,21 @@ static void stream_tile(const struct copy *copy, struct grid to, struct grid fro
 				      bytes);
 }
 
+static struct grid grid_of(const struct copy *copy, int operand, char *start)
+{
+	const struct walk_axis *axes = copy->walk.axes;
+
+	return (struct grid){ start, axes[0].strides[operand], axes[1].strides[operand] };
+}
+
 static void copy_tiles(void *context, size_t task)
 {
 	const struct copy *copy = context;
-	const struct walk_axis *axes = copy->walk.axes;
 	struct tile_cursor at;
 
 	for (tile_begin(&at, &copy->tiling, task); at.left; tile_next(&at)) {
-		struct grid to = { copy->to + at.offsets[TO], axes[0].strides[TO],
-				   axes[1].strides[TO] };
-		struct grid from = { copy->from + at.offsets[FROM], axes[0].strides[FROM],
-				     axes[1].strides[FROM] };
+		struct grid to = grid_of(copy, TO, copy->to + at.offsets[TO]);
+		struct grid from = grid_of(copy, FROM, copy->from + at.offsets[FROM]);
 
 		if (copy->streamed)
 			stream_tile(copy, to, from, at.width, at.height);
@@ -85,8 +89,18 @@ static bool writes_whole_lines(const struct copy *copy)
 static void run_copy(struct copy *copy)
 {
 	const struct walk_axis *axes = copy->walk.axes;
+	int64_t size = copy->size;
+
+	copy->kernels = ISA_SELECT(block_kernels);
+	/* Planning the tiles would take longer than copying the only one. */
+	if (copy->walk.rank <= 2 && copy->walk.count * size <= TILE_BYTES) {
+		copy->kernels->copy(grid_of(copy, TO, copy->to), grid_of(copy, FROM, copy->from),
+				    axes[0].size, axes[1].size, size);
+		return;
+	}
+
 	int finest = walk_finest_axis(&copy->walk, FROM);
-	int64_t size = copy->size, width = TILE_BYTES / size;
+	int64_t width = TILE_BYTES / size;
 
 	if (finest && axes[0].strides[FROM]) {
 		walk_raise_axis(&copy->walk, finest);
@@ -95,7 +109,6 @@ static void run_copy(struct copy *copy)
 		width = TASK_BYTES / size;
 	}
 	width = MIN(width, axes[0].size);
-	copy->kernels = ISA_SELECT(block_kernels);
 	copy->tiling = walk_tiling(&copy->walk, width, TILE_BYTES / (width * size));
 	copy->streamed = copy->walk.count * size >= (int64_t)SMALLEST_STREAMED &&
 			 axes[0].strides[TO] == size &&
