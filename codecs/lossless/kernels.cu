@@ -74,6 +74,53 @@ KERNEL(lossless_encode, lossless_encode_args, RESIDENT_THREADS)
 	}
 }
 
+/* The host's probe, without its limits on the search: it finds all that the host would. */
+template <typename Word> DEVICE void probe_sample(const lossless_probe_args &args)
+{
+	uint32_t threads = (uint32_t)grid_threads() / args.plan.samples;
+	uint32_t index = (uint32_t)grid_thread() / threads,
+		 thread = (uint32_t)grid_thread() % threads;
+	uint64_t place = probe_place(args.words, args.plan.samples, index);
+	const Word *sample = (const Word *)args.raw + place;
+	uint32_t nonzero = 0, regular = 0, start = PROBE_WORDS - args.plan.length;
+
+	for (int i = 0; i < (int)PROBE_WORDS; i++) {
+		Word word = sample[i], last = sample[i - 1], next = 2 * last - sample[i - 2];
+
+		start = word && (uint32_t)i < start ? i : start;
+		nonzero += word != 0;
+		regular += word && (word == last || word == next);
+	}
+
+	bool zeros = nonzero <= args.plan.few, hit = zeros || regular > PROBE_WORDS / 2;
+
+	if (hit && thread)
+		return;
+	for (uint32_t back = thread + 1; !hit && back <= place && back <= PROBE_WINDOW;
+	     back += threads) {
+		const Word *ours = sample + start, *earlier = ours - back;
+		uint32_t same = 0;
+
+		while (same < args.plan.length && ours[same] == earlier[same])
+			same++;
+		hit = same == args.plan.length;
+	}
+	if (hit)
+		atomicOr(zeros ? &args.found->zeros : &args.found->repeats, 1U << index);
+}
+
+KERNEL(lossless_probe, lossless_probe_args, LOSSLESS_PROBE_THREADS)
+{
+	if (args.word_size == 1)
+		probe_sample<uint8_t>(args);
+	else if (args.word_size == 2)
+		probe_sample<uint16_t>(args);
+	else if (args.word_size == 4)
+		probe_sample<uint32_t>(args);
+	else
+		probe_sample<uint64_t>(args);
+}
+
 KERNEL(lossless_decode, lossless_decode_args, RESIDENT_THREADS)
 {
 	DYNAMIC_SHARED(uint8_t, shared);

@@ -3,6 +3,7 @@
 #define CODECS_LOSSLESS_KERNELS_H
 
 #include "codecs/lossless/format.h"
+#include "codecs/lossless/probe.h"
 #include "cudadrv/launch.h"
 
 /* See block_encode() and block_decode(). */
@@ -34,15 +35,33 @@ struct lossless_encode_args {
 	uint8_t *payload;
 	uint8_t *coded; /* LOSSLESS_BLOCK bytes for each warp, where a block waits for its place */
 	struct lossless_layout layout;
-	/* Zeroed: the count of blocks taken, the payload's size, and a word for each block. */
+	/* Zeroed: the words below, and one for each block. */
 	unsigned long long *progress;
 };
 
 enum {
 	LOSSLESS_BLOCKS_TAKEN,
 	LOSSLESS_PAYLOAD_SIZE,
+	LOSSLESS_SAMPLES, /* a struct lossless_samples */
 	LOSSLESS_FIRST_BLOCK,
 };
+
+/* Each has a bit for each sample. */
+struct lossless_samples {
+	uint32_t repeats; /* it lies in a run, or also occurs within the window */
+	uint32_t zeros;	  /* it is a run of zeros */
+};
+
+/* Each sample has an equal share of the grid. */
+struct lossless_probe_args {
+	const uint8_t *raw;
+	uint64_t words;
+	uint32_t word_size;
+	struct probe_plan plan;
+	struct lossless_samples *found; /* zeroed */
+};
+
+#define LOSSLESS_PROBE_THREADS 256
 
 struct lossless_decode_args {
 	struct chunked in;
@@ -52,6 +71,7 @@ struct lossless_decode_args {
 };
 
 DECLARE_KERNEL(lossless_encode, struct lossless_encode_args, 32 * LOSSLESS_WARPS)
+DECLARE_KERNEL(lossless_probe, struct lossless_probe_args, LOSSLESS_PROBE_THREADS)
 DECLARE_KERNEL(lossless_decode, struct lossless_decode_args, 32 * LOSSLESS_WARPS)
 
 /* The elements that a sum decodes at a time, and the blocks that hold them. */

@@ -7,13 +7,18 @@
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
 #include "shmbuf/simd/isa.h"
+#include "shmbuf/tensor/tensor.h"
 
 #include <string.h>
 
 /* An output of this size cannot stay in the caches, so it gets non-temporal stores. */
 #define STREAMING_SIZE (16 * MIB)
 
+/* The distances that one thread of a GPU tries for a repeat. */
+#define PROBE_STEPS 8
+
 ISA_DECLARE(const struct lossless_kernels, lossless_kernels);
+ISA_DECLARE(const struct probe_kernels, probe_kernels);
 
 static const struct lossless_kernels *select_kernels(void)
 {
@@ -50,8 +55,68 @@ struct chunk_coder lossless_block_coder(enum shmbuf_dtype dtype)
 				     .layout = lossless_layout_of(dtype) };
 }
 
+/* Blocks that save nothing give the plan with the shortest repeats. */
+static int probe_on_gpu(struct gpu_call *call, const struct shmbuf_tensor *in, void *found)
+{
+	uint32_t word_size = lossless_layout_of(in->dtype).planes;
+	uint64_t size = shmbuf_tensor_nbytes(in), words = size / word_size;
+	struct lossless_probe_args args = { in->data, words, word_size,
+					    ISA_SELECT(probe_kernels)->plan(in, size), found };
+	uint64_t each =
+		div_round_up(MIN(words, PROBE_WINDOW), LOSSLESS_PROBE_THREADS * PROBE_STEPS);
+
+	return words < PROBE_FEWEST_WORDS
+		       ? 0
+		       : launch_lossless_probe(call, each * args.plan.samples, 0, args);
+}
+
+/* A tensor whose every sample is a run of zeros may be one element throughout. */
+static bool may_have_repeats(const struct encode_job *job, struct lossless_samples found)
+{
+	struct probe_plan plan = ISA_SELECT(probe_kernels)->plan(job->input, job->out.encoded_size);
+	uint32_t hits = __builtin_popcount(found.repeats), zeros = __builtin_popcount(found.zeros);
+
+	return hits + (plan.zeros || zeros == plan.samples ? zeros : 0) >=
+	       plan.samples / PROBE_SHARE;
+}
+
+static int encode_on_host(struct encode_job *job)
+{
+	if (is_fill(job->input))
+		return fill_encode(job);
+
+	struct chunk_coder coder = lossless_block_coder(job->input->dtype);
+	int err = chunks_encode(&coder, job);
+
+	return err ? err : repeats_try(job);
+}
+
+/* Replace a GPU's blocks, if the host stores the tensor as repeats. */
+static int try_through_host(struct encode_job *job)
+{
+	struct shmbuf_tensor copy = { 0 };
+	struct encode_job host = { job->codec, &copy, job->count };
+	int err = tensor_clone_to(&copy, job->input, SHMBUF_CPU, job->stream);
+
+	if (!err)
+		err = encode_on_host(&host);
+	if (!err && codec_of(&host.out) == &repeats_codec) {
+		shmbuf_tensor_release(&job->out);
+		err = encode_job_allocate(job, host.out.encoded_size);
+		if (!err)
+			err = shmbuf_tensor_copy(&job->out, &host.out, job->stream);
+	}
+	shmbuf_tensor_release(&host.out);
+	shmbuf_tensor_release(&copy);
+	return err;
+}
+
 static int encode_on_gpu(struct encode_job *job)
 {
+	struct {
+		uint64_t size;
+		struct lossless_samples samples;
+	} result = { 0 };
 	struct lossless_encode_args args = { .layout = lossless_layout_of(job->input->dtype) };
 	struct shmbuf_tensor in;
 	struct gpu_call call;
@@ -82,22 +147,22 @@ static int encode_on_gpu(struct encode_job *job)
 			&call, grid, LOSSLESS_WARPS * LOSSLESS_WORK_SIZE(args.layout.planes), args);
 	}
 	if (!err)
-		err = gpu_read(&call, &job->out.encoded_size, args.progress + LOSSLESS_PAYLOAD_SIZE,
-			       sizeof(job->out.encoded_size));
-	return gpu_end(&call, err);
+		err = probe_on_gpu(&call, &in, args.progress + LOSSLESS_SAMPLES);
+	if (!err)
+		err = gpu_read(&call, &result, args.progress + LOSSLESS_PAYLOAD_SIZE,
+			       sizeof(result));
+	err = gpu_end(&call, err);
+	if (err)
+		return err;
+	job->out.encoded_size = result.size;
+	return may_have_repeats(job, result.samples) ? try_through_host(job) : 0;
 }
 
 static int lossless_encode(struct encode_job *job)
 {
-	if (job->input->device != SHMBUF_CPU)
-		return job->count ? encode_on_gpu(job) : encode_job_allocate(job, 0);
-	if (is_fill(job->input))
-		return fill_encode(job);
-
-	struct chunk_coder coder = lossless_block_coder(job->input->dtype);
-	int err = chunks_encode(&coder, job);
-
-	return err ? err : repeats_try(job);
+	if (job->input->device == SHMBUF_CPU)
+		return encode_on_host(job);
+	return job->count ? encode_on_gpu(job) : encode_job_allocate(job, 0);
 }
 
 static int decode_on_gpu(const struct payload *payload, void *elements, shmbuf_stream stream)

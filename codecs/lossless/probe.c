@@ -6,9 +6,9 @@
 #include "shmbuf/simd/isa.h"
 #include "shmbuf/simd/vec.h"
 
-#include <string.h>
+#include <shmbuf/tensor.h>
 
-#define SAMPLE_WORDS 32u
+#include <string.h>
 
 /* The searches that fail read this share of a tensor that may be weights. */
 #define SEARCH_SHARE 32
@@ -48,11 +48,11 @@ VEC bool occurs_before(const uint8_t *sample, uint32_t length, size_t size, uint
 
 	/* Zeros would match nearly everywhere in a sparse tensor, so the search starts past them.
 	 */
-	while (!word_at(sample, first, word_size) && first + 2 < SAMPLE_WORDS)
+	while (!word_at(sample, first, word_size) && first + 2 < PROBE_WORDS)
 		first++;
 
 	uint64_t a = word_at(sample, first, word_size), b = word_at(sample, first + 1, word_size);
-	uint32_t start = MIN(first, SAMPLE_WORDS - length);
+	uint32_t start = MIN(first, PROBE_WORDS - length);
 
 	for (const uint8_t *at = sample - VEC_BYTES; size; at -= VEC_BYTES, size -= VEC_BYTES) {
 		vi32 matches = words_equal(at + first * word_size, a, word_size) &
@@ -77,7 +77,7 @@ VEC bool repeats_a_row(const struct shmbuf_tensor *tensor, uint64_t offset, uint
 	for (int axis = tensor->rank - 1; axis > 0; axis--) {
 		distance *= tensor->shape[axis];
 		if (distance <= MIN(offset, PROBE_WINDOW * word_size) &&
-		    !memcmp(sample, sample - distance, SAMPLE_WORDS * word_size))
+		    !memcmp(sample, sample - distance, PROBE_WORDS * word_size))
 			return true;
 	}
 	return false;
@@ -92,10 +92,10 @@ struct sample_counts {
 #define DEFINE_COUNT(bits)                                                                         \
 	VEC struct sample_counts count##bits(const uint8_t *sample)                                \
 	{                                                                                          \
-		uint##bits##_t words[SAMPLE_WORDS + 2], nonzero = 0, regular = 0;                  \
+		uint##bits##_t words[PROBE_WORDS + 2], nonzero = 0, regular = 0;                   \
                                                                                                    \
 		memcpy(words, sample - 2 * sizeof(*words), sizeof(words));                         \
-		for (size_t i = 0; i < SAMPLE_WORDS; i++) {                                        \
+		for (size_t i = 0; i < PROBE_WORDS; i++) {                                         \
 			uint##bits##_t word = words[i + 2], next = 2 * words[i + 1] - words[i];    \
                                                                                                    \
 			nonzero += word != 0;                                                      \
@@ -108,27 +108,19 @@ DEFINE_COUNT(16)
 DEFINE_COUNT(32)
 DEFINE_COUNT(64)
 
-struct plan {
-	uint32_t samples;
-	uint32_t length; /* of a repeat, in words */
-	uint32_t few;	 /* a sample with no more words than this set is a run of zeros */
-	bool zeros;	 /* whether such a run counts */
-	uint64_t reach;	 /* of one search, in bytes */
-	uint64_t budget; /* of all the searches that fail */
-};
-
 /* Floats, int8, and integers that hardly shrink may be weights, which must not be slowed. */
-static struct plan make_plan(const struct shmbuf_tensor *tensor, uint64_t size, uint64_t coded,
-			     uint32_t word_size)
+static struct probe_plan make_plan(const struct shmbuf_tensor *tensor, uint64_t coded)
 {
+	uint32_t word_size = lossless_layout_of(tensor->dtype).planes;
+	uint64_t size = shmbuf_tensor_nbytes(tensor);
 	enum shmbuf_dtype_kind kind = shmbuf_dtype_kind(tensor->dtype);
 	bool is_bool = tensor->dtype == SHMBUF_BOOL;
-	struct plan plan = { 8,
-			     SAMPLE_WORDS,
-			     2,
-			     coded < size / SPARSE_RATIO,
-			     PROBE_WINDOW * word_size,
-			     size / SEARCH_SHARE };
+	struct probe_plan plan = { 8,
+				   PROBE_WORDS,
+				   2,
+				   coded < size / SPARSE_RATIO,
+				   PROBE_WINDOW * word_size,
+				   size / SEARCH_SHARE };
 
 	if (!is_bool && kind != SHMBUF_KIND_INT && kind != SHMBUF_KIND_UINT)
 		return plan;
@@ -148,23 +140,21 @@ static struct plan make_plan(const struct shmbuf_tensor *tensor, uint64_t size, 
 	return plan;
 }
 
-VEC int64_t probe_as(const struct shmbuf_tensor *tensor, uint64_t size, struct plan plan,
+VEC int64_t probe_as(const struct shmbuf_tensor *tensor, uint64_t size, struct probe_plan plan,
 		     uint32_t word_size)
 {
-	uint64_t stratum = (size / word_size - SAMPLE_WORDS - 2) / plan.samples, found = 0;
-	uint32_t missing = plan.samples / 4;
+	uint64_t found = 0;
+	uint32_t missing = plan.samples / PROBE_SHARE;
 
 	for (uint32_t i = plan.samples; i-- >= missing;) {
-		/* The golden ratio keeps the samples out of step with the rows. */
-		uint64_t within = stratum * (uint8_t)(i * 158 + 79) / 256;
-		uint64_t offset = (2 + i * stratum + within) * word_size;
+		uint64_t offset = probe_place(size / word_size, plan.samples, i) * word_size;
 		const uint8_t *sample = (const uint8_t *)tensor->data + offset;
 		uint64_t reach = MIN(MIN(offset, plan.budget), plan.reach) / 64 * 64;
 		struct sample_counts counts = word_size == 1   ? count8(sample)
 					      : word_size == 2 ? count16(sample)
 					      : word_size == 4 ? count32(sample)
 							       : count64(sample);
-		bool hit = counts.regular > SAMPLE_WORDS / 2;
+		bool hit = counts.regular > PROBE_WORDS / 2;
 
 		if (counts.nonzero <= plan.few) {
 			hit = plan.zeros;
@@ -186,10 +176,10 @@ static int64_t probe(const struct shmbuf_tensor *tensor, uint64_t coded)
 	uint32_t word_size = lossless_layout_of(tensor->dtype).planes;
 	uint64_t size = shmbuf_tensor_nbytes(tensor);
 
-	if (size / word_size < 2 * SAMPLE_WORDS)
+	if (size / word_size < PROBE_FEWEST_WORDS)
 		return -1;
 
-	struct plan plan = make_plan(tensor, size, coded, word_size);
+	struct probe_plan plan = make_plan(tensor, coded);
 
 	return word_size == 1	? probe_as(tensor, size, plan, 1)
 	       : word_size == 2 ? probe_as(tensor, size, plan, 2)
@@ -197,4 +187,4 @@ static int64_t probe(const struct shmbuf_tensor *tensor, uint64_t coded)
 				: probe_as(tensor, size, plan, 8);
 }
 
-const struct probe_kernels ISA(probe_kernels) = { probe };
+const struct probe_kernels ISA(probe_kernels) = { probe, make_plan };

@@ -28,7 +28,7 @@ struct shmbuf_tensor changed_copy(const struct shmbuf_tensor *tensor, double sha
 struct shmbuf_tensor delta_of(const struct shmbuf_tensor *tensor, const struct shmbuf_tensor *base);
 struct shmbuf_tensor encoded_as(const char *spec, const struct shmbuf_tensor *tensor);
 
-/* With `lossless` on the host, but as blocks whatever the tensor holds, as a GPU would. */
+/* With `lossless` on the host, but as blocks whatever the tensor holds. */
 struct shmbuf_tensor encoded_as_blocks(const struct shmbuf_tensor *tensor);
 
 void assert_same_bytes(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b);

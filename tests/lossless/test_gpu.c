@@ -4,6 +4,8 @@
 #include "tests/lossless/reference.h"
 #include "tests/lossless/samples.h"
 
+#include <shmbuf/view.h>
+
 #include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -12,7 +14,7 @@
 
 static void check_like_host(const struct shmbuf_tensor *tensor, const struct shmbuf_tensor *on_gpu)
 {
-	struct shmbuf_tensor want = encoded_as_blocks(tensor);
+	struct shmbuf_tensor want = encoded_as("lossless", tensor);
 	struct shmbuf_tensor got = encoded_as("lossless", on_gpu);
 
 	assert_int_equal(got.device, GPU);
@@ -40,6 +42,52 @@ TEST(a_gpu_makes_the_same_payload_as_the_host)
 			check_sample(dtype, random_below(2 * BLOCK / shmbuf_dtype_size(dtype)),
 				     pattern);
 		check_sample(dtype, dtype - 1, NORMAL);
+	}
+}
+
+/* Blocks hardly shrink rows of noise, so only a search tells these from weights. */
+TEST(a_gpu_finds_the_repeats_that_the_host_does)
+{
+	static const enum shmbuf_dtype dtypes[] = { SHMBUF_INT8, SHMBUF_BFLOAT16, SHMBUF_FLOAT32,
+						    SHMBUF_INT64 };
+
+	require_gpus(1);
+	for (size_t d = 0; d < ARRAY_SIZE(dtypes); d++) {
+		size_t size = shmbuf_dtype_size(dtypes[d]);
+		struct shmbuf_tensor tensor = sample_tensor(dtypes[d], 3 * 3001, NOISE);
+
+		for (size_t row = 1; row < 3; row++)
+			memcpy((char *)tensor.data + row * 3001 * size, tensor.data, 3001 * size);
+		assert_ok(shmbuf_tensor_reshape(&tensor, &tensor, 2, (int64_t[]){ 3, 3001 },
+						SHMBUF_C_ORDER));
+
+		struct shmbuf_tensor on_gpu = copy_on(GPU, &tensor);
+		struct shmbuf_tensor encoded = encoded_as("lossless", &on_gpu);
+
+		assert_true(encoded.encoded_size < shmbuf_tensor_nbytes(&tensor) / 2);
+		check_like_host(&tensor, &on_gpu);
+		shmbuf_tensor_release(&encoded);
+		shmbuf_tensor_release(&on_gpu);
+		shmbuf_tensor_release(&tensor);
+	}
+}
+
+TEST(weights_are_encoded_without_leaving_the_gpu)
+{
+	static const enum shmbuf_dtype dtypes[] = { SHMBUF_INT8, SHMBUF_FLOAT8_E4M3FN,
+						    SHMBUF_BFLOAT16, SHMBUF_FLOAT32 };
+
+	require_gpus(1);
+	for (size_t d = 0; d < ARRAY_SIZE(dtypes); d++) {
+		struct shmbuf_tensor tensor = sample_tensor(dtypes[d], 9000, NORMAL);
+		struct shmbuf_tensor on_gpu = copy_on(GPU, &tensor);
+		uint64_t before = shmbuf_get_copy_counters().device_to_host;
+		struct shmbuf_tensor encoded = encoded_as("lossless", &on_gpu);
+
+		assert_true(shmbuf_get_copy_counters().device_to_host - before < 100);
+		shmbuf_tensor_release(&encoded);
+		shmbuf_tensor_release(&on_gpu);
+		shmbuf_tensor_release(&tensor);
 	}
 }
 
@@ -310,6 +358,8 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_gpu_makes_the_same_payload_as_the_host),
+		cmocka_unit_test(a_gpu_finds_the_repeats_that_the_host_does),
+		cmocka_unit_test(weights_are_encoded_without_leaving_the_gpu),
 		cmocka_unit_test(many_blocks_find_their_places),
 		cmocka_unit_test(elements_may_start_at_any_multiple_of_their_size),
 		cmocka_unit_test(any_chain_of_stages_decodes_and_a_malformed_block_is_refused),
