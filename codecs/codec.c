@@ -116,6 +116,12 @@ bool shmbuf_codec_applies(const struct shmbuf_codec_spec *spec, enum shmbuf_dtyp
 	return codec && codec_takes(codec, dtype) && dtype != codec->plain_dtype;
 }
 
+bool codec_applies_in_message(const struct shmbuf_codec_spec *spec, enum shmbuf_dtype dtype,
+			      int rank)
+{
+	return shmbuf_codec_applies(spec, dtype) && (rank || !codec_find(spec->codec)->info.lossy);
+}
+
 void payload_describe(struct payload *payload, const struct codec *codec,
 		      const struct shmbuf_tensor *tensor)
 {

@@ -157,6 +157,13 @@ const struct codec *codec_of(const struct shmbuf_tensor *tensor);
 /* Whether it has payloads of that dtype. */
 bool codec_takes(const struct codec *codec, enum shmbuf_dtype dtype);
 
+/*
+ * Whether `spec` encodes a message's tensor. A lossy codec leaves one with no axes exact: it would
+ * save nothing, and that is how optimizers keep their step counters.
+ */
+bool codec_applies_in_message(const struct shmbuf_codec_spec *spec, enum shmbuf_dtype dtype,
+			      int rank);
+
 /* Fill in what the tensor says, for all its elements, and check nothing. */
 void payload_describe(struct payload *payload, const struct codec *codec,
 		      const struct shmbuf_tensor *tensor);
@@ -191,7 +198,17 @@ int decode_check(const struct shmbuf_tensor *out, const struct shmbuf_tensor *te
 int message_match(const struct shmbuf_message *message, const struct shmbuf_message *other,
 		  const struct shmbuf_tensor **found);
 
-/* The same in a new list, which is NULL if `base` is. free() it, after a failure too. */
+/* For each entry, whether it is a tree's bytes, in a list to free(). NULL if none is. */
+int message_find_bytes(const struct shmbuf_message *message, bool **is_bytes);
+
+/*
+ * Replace `*bases` by a list with each entry's base, or NULL. Reads only names and the structure.
+ * free() it, after a failure too.
+ */
+int message_match_bases(const struct shmbuf_message *message, const uint32_t *ties,
+			const struct shmbuf_message *base, const struct shmbuf_tensor ***bases);
+
+/* The same for a message that has its data. The list is new, and NULL if `base` is. */
 int message_find_bases(const struct shmbuf_message *message, const struct shmbuf_message *base,
 		       const struct shmbuf_tensor ***bases);
 

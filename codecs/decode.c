@@ -2,6 +2,7 @@
 #include "codecs/accumulate/sum.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
+#include "shmbuf/tensor/structure.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
@@ -210,6 +211,61 @@ int message_match(const struct shmbuf_message *message, const struct shmbuf_mess
 	return 0;
 }
 
+int message_find_bytes(const struct shmbuf_message *message, bool **is_bytes)
+{
+	*is_bytes = NULL;
+	if (!message_holds_bytes(message))
+		return 0;
+
+	const struct shmbuf_tensor **found = calloc(message->count + 1, sizeof(*found));
+	struct shmbuf_message names = { 0 };
+
+	*is_bytes = calloc(message->count + 1, sizeof(**is_bytes));
+	if (!found || !*is_bytes) {
+		free(found);
+		return fail_alloc();
+	}
+
+	int err = message_list_bytes(message, &names);
+
+	if (!err)
+		err = message_match(message, &names, found);
+	for (size_t i = 0; i < message->count && !err; i++)
+		(*is_bytes)[i] = found[i];
+	shmbuf_message_release(&names);
+	free(found);
+	return err;
+}
+
+/*
+ * A tie is encoded under its first name; a base that lacks that one may have another. Bytes have no
+ * base, since a receiver that applies deltas in place cannot change its own.
+ */
+int message_match_bases(const struct shmbuf_message *message, const uint32_t *ties,
+			const struct shmbuf_message *base, const struct shmbuf_tensor ***bases)
+{
+	const struct shmbuf_tensor **found = calloc(message->count + 1, sizeof(*found));
+	bool *is_bytes = NULL;
+
+	free(*bases);
+	*bases = found;
+	if (!found)
+		return fail_alloc();
+
+	int err = message_match(message, base, found);
+
+	if (!err)
+		err = message_find_bytes(message, &is_bytes);
+	for (size_t i = 0; i < message->count && !err; i++) {
+		if (is_bytes && is_bytes[i])
+			found[i] = NULL;
+		else if (is_tied(ties, i) && !found[ties[i]])
+			found[ties[i]] = found[i];
+	}
+	free(is_bytes);
+	return err;
+}
+
 int message_find_bases(const struct shmbuf_message *message, const struct shmbuf_message *base,
 		       const struct shmbuf_tensor ***bases)
 {
@@ -217,12 +273,16 @@ int message_find_bases(const struct shmbuf_message *message, const struct shmbuf
 	if (!base)
 		return 0;
 
+	uint32_t *ties;
 	int err = message_check_table(base);
 
 	if (err)
 		return fail_within(err, "the base");
-	*bases = calloc(message->count + 1, sizeof(**bases));
-	return *bases ? message_match(message, base, *bases) : fail_alloc();
+	err = message_find_ties(message, &ties);
+	if (!err)
+		err = message_match_bases(message, ties, base, bases);
+	free(ties);
+	return err;
 }
 
 static int decode_entry(struct shmbuf_entry *entry, const struct shmbuf_tensor *base, int device,

@@ -161,7 +161,7 @@ static int encode_entries(struct shmbuf_encoder *encoder, struct shmbuf_message 
 		const char *name = message->entries[i].name;
 
 		if (input->codec != SHMBUF_RAW ||
-		    !shmbuf_codec_applies(&encoder->spec, input->dtype))
+		    !codec_applies_in_message(&encoder->spec, input->dtype, input->rank))
 			shmbuf_tensor_share(tensor, input);
 		else if (is_tied(ties, i) && follows_tie(encoder, name))
 			shmbuf_tensor_share(tensor, &encoded->entries[ties[i]].tensor);

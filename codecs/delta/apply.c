@@ -321,31 +321,39 @@ static int run_updates(struct update *updates, size_t count, struct span *spans,
 	return err;
 }
 
-/* Returns how many updates there are, or a negative errno. `found` has room for two lists. */
-static int list_updates(struct update *updates, const struct shmbuf_tensor **found,
+/* Returns how many updates there are, or a negative errno. `outs` has room for one each. */
+static int list_updates(struct update *updates, const struct shmbuf_tensor **outs,
 			const struct shmbuf_message *out, const struct shmbuf_message *message,
 			const struct shmbuf_message *base)
 {
-	const struct shmbuf_tensor **outs = found, **bases = found + message->count;
+	const struct shmbuf_tensor **bases;
 	uint32_t *ties = NULL;
-	int count = 0, err = message_match(message, out, outs);
+	bool *is_bytes = NULL;
+	int count = 0, err = message_find_bases(message, base, &bases);
 
-	if (!err && base)
-		err = message_match(message, base, bases);
+	if (!err)
+		err = message_match(message, out, outs);
 	if (!err)
 		err = message_find_ties(message, &ties);
+	if (!err)
+		err = message_find_bytes(message, &is_bytes);
 	for (size_t i = 0; i < message->count && !err; i++) {
 		const struct shmbuf_entry *entry = &message->entries[i];
 		size_t first = ties ? ties[i] : i;
 
-		if (!outs[i])
+		/* Like a tree's numbers and strings, its bytes stay in the message. */
+		if (is_bytes && is_bytes[i])
+			outs[i] = NULL;
+		else if (!outs[i])
 			err = fail(EINVAL, "the output has no tensor '%.256s'", entry->name);
-		else if (first == i || outs[i]->dtype != outs[first]->dtype ||
+		else if (first == i || !outs[first] || outs[i]->dtype != outs[first]->dtype ||
 			 !tensors_coincide(outs[i], outs[first]))
 			updates[count++] = (struct update){ entry->name, outs[i], &entry->tensor,
-							    bases[first] };
+							    bases ? bases[first] : NULL };
 	}
+	free(is_bytes);
 	free(ties);
+	free(bases);
 	return err ? err : count;
 }
 
@@ -362,7 +370,7 @@ int shmbuf_message_decode_into(const struct shmbuf_message *out,
 	if (err || !message->count)
 		return err;
 
-	const struct shmbuf_tensor **found = calloc(2 * message->count, sizeof(*found));
+	const struct shmbuf_tensor **found = calloc(message->count, sizeof(*found));
 	struct update *updates = calloc(message->count, sizeof(*updates));
 	struct span *spans = calloc(3 * message->count, sizeof(*spans));
 	int count = found && updates && spans ? list_updates(updates, found, out, message, base)

@@ -20,14 +20,6 @@ int base_check(const struct shmbuf_message *base, const struct shmbuf_codec_spec
 	return err ? fail_within(err, "the base") : 0;
 }
 
-int base_match(const struct shmbuf_message *base, const struct shmbuf_message *table,
-	       const struct shmbuf_tensor ***found)
-{
-	free(*found);
-	*found = calloc(table->count + 1, sizeof(struct shmbuf_tensor *));
-	return *found ? message_match(table, base, *found) : fail_alloc();
-}
-
 int base_extract(struct shmbuf_tensor *out, const struct shmbuf_tensor *found,
 		 const struct shmbuf_tensor *tensor, enum shmbuf_dtype dtype, int64_t first,
 		 int64_t count, shmbuf_stream stream)
@@ -41,23 +33,17 @@ int base_extract(struct shmbuf_tensor *out, const struct shmbuf_tensor *found,
 	return err ? fail_within(err, "its base") : 0;
 }
 
-/* A tie was encoded under its first name. A base that lacks that one may have another. */
 int reader_match_base(struct shmbuf_reader *reader, const struct shmbuf_message *base)
 {
-	struct shmbuf_message rows = { (struct shmbuf_entry *)reader->rows, reader->row_count };
+	struct shmbuf_message rows = { (struct shmbuf_entry *)reader->rows, reader->row_count,
+				       .structure = reader->table.structure };
 
 	if (!base) {
 		free(reader->row_bases);
 		reader->row_bases = NULL;
 		return 0;
 	}
-
-	int err = base_match(base, &rows, &reader->row_bases);
-
-	for (size_t row = 0; !err && row < reader->row_count; row++)
-		if (is_tied(reader->row_ties, row) && !reader->row_bases[reader->row_ties[row]])
-			reader->row_bases[reader->row_ties[row]] = reader->row_bases[row];
-	return err;
+	return message_match_bases(&rows, reader->row_ties, base, &reader->row_bases);
 }
 
 /* The run of the base that a delta applies to. It is zeroed for one that stands alone. */

@@ -9,10 +9,6 @@
 /* For the options of a load or a save: check `base`, which only the codec delta cannot lack. */
 int base_check(const struct shmbuf_message *base, const struct shmbuf_codec_spec *spec);
 
-/* Replace `*found` by the tensors of `base` with the names in `table`, or NULLs. free() it. */
-int base_match(const struct shmbuf_message *base, const struct shmbuf_message *table,
-	       const struct shmbuf_tensor ***found);
-
 /* run_extract() from `found`, if that is a base for `tensor` in `dtype`. Else `out` is zeroed. */
 int base_extract(struct shmbuf_tensor *out, const struct shmbuf_tensor *found,
 		 const struct shmbuf_tensor *tensor, enum shmbuf_dtype dtype, int64_t first,

@@ -308,8 +308,8 @@ static int load_next(struct loader *loader, enum shmbuf_dtype dtype, struct shmb
 {
 	const struct shmbuf_tensor *described = reader_tensor(loader->reader);
 	struct shmbuf_encode_options to_pool = { .pool = loader->gpu_pool ?: loader->host_pool };
-	bool encodes =
-		loader->spec.codec != SHMBUF_RAW && shmbuf_codec_applies(&loader->spec, dtype);
+	bool encodes = loader->spec.codec != SHMBUF_RAW &&
+		       codec_applies_in_message(&loader->spec, dtype, described->rank);
 	bool in_parts = encodes && !loader->gpu_pool && codec_find(loader->spec.codec)->size &&
 			shmbuf_tensor_count(described) > RUN_ELEMENTS;
 	size_t index = loader->reader->index, row = loader->reader->row;

@@ -4,15 +4,13 @@
 #include "codecs/codec.h"
 #include "shmbuf/base/deadline.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/tensor/structure.h"
 
 #include <shmbuf/file.h>
 
 #include <string.h>
 
 #define INTERRUPT_PERIOD_NS (100 * NS_PER_MS)
-
-/* How a structure says that a tensor of uint8 is a value of bytes. No JSON string has this text. */
-#define BYTES_IN_TENSOR "{\"bytes_in\":"
 
 int cast_in_place(struct shmbuf_tensor *tensor, enum shmbuf_dtype dtype, shmbuf_stream stream)
 {
@@ -124,7 +122,7 @@ int cast_rule_make_part(struct cast_rule *out, enum shmbuf_dtype dtype,
 				    shmbuf_dtype_name(dtype));
 		casts_uint8 |= from == SHMBUF_UINT8 && cast_rule_apply(*out, from) != from;
 	}
-	if (casts_uint8 && table->structure && strstr(table->structure, BYTES_IN_TENSOR))
+	if (casts_uint8 && message_holds_bytes(table))
 		return fail(EINVAL, "the tree has bytes, which a cast to %s would change",
 			    shmbuf_dtype_name(dtype));
 	return 0;

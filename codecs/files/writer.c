@@ -50,7 +50,9 @@ static int begin_tensor(struct shmbuf_writer *writer, size_t index)
 	writer->count = shmbuf_tensor_count(&current_entry(writer)->tensor);
 	writer->first = 0;
 	writer->tensor_spec = writer->spec;
-	if (writer->format != &frame_format || !shmbuf_codec_applies(&writer->spec, writer->dtype))
+	if (writer->format != &frame_format ||
+	    !codec_applies_in_message(&writer->spec, writer->dtype,
+				      current_entry(writer)->tensor.rank))
 		writer->tensor_spec.codec = SHMBUF_CODEC_RAW;
 	return 0;
 }
@@ -85,7 +87,8 @@ int writer_begin(struct shmbuf_writer *writer, const struct shmbuf_message *tabl
 		err = cast_rule_make_part(&writer->cast, writer->options.dtype, table,
 					  writer->source && writer->source->has_floats);
 	if (!err && writer->spec.codec == SHMBUF_CODEC_DELTA)
-		err = base_match(writer->options.base, table, &writer->bases);
+		err = message_match_bases(table, writer->ties, writer->options.base,
+					  &writer->bases);
 	if (!err)
 		err = writer->format->write_table(writer, table);
 	if (err)

@@ -61,6 +61,7 @@ SHMBUF_API int shmbuf_codec_parse(const char *text, struct shmbuf_codec_spec *ou
 /**
  * Whether `spec` encodes tensors of `dtype`. Lossy codecs take float16, bfloat16, float32 and
  * float64; other tensors, and those already in the 16-bit type asked for, pass through as raw ones.
+ * In a message or a file, so do tensors with no axes, such as an optimizer's step counters.
  */
 SHMBUF_API bool shmbuf_codec_applies(const struct shmbuf_codec_spec *spec, enum shmbuf_dtype dtype);
 
@@ -172,8 +173,8 @@ SHMBUF_API int shmbuf_message_decode_delta(struct shmbuf_message *message,
 
 /**
  * Decode each tensor into the one of its name in `out`, which may have others too. `out` may be
- * `base`, and `base` may be NULL. A tie is applied once. All are checked before any is written, so
- * a wrong base or a malformed payload changes nothing.
+ * `base`, and `base` may be NULL. A tie is applied once, and a tree's bytes are left out. All are
+ * checked before any is written, so a wrong base or a malformed payload changes nothing.
  */
 SHMBUF_API int shmbuf_message_decode_into(const struct shmbuf_message *out,
 					  const struct shmbuf_message *message,

@@ -57,6 +57,13 @@ SHMBUF_API struct shmbuf_tensor *shmbuf_message_find(const struct shmbuf_message
 /** Check the limits, every tensor, that no name stands twice, and that `reserved` is zero. */
 SHMBUF_API int shmbuf_message_check(const struct shmbuf_message *message);
 
+/**
+ * Check that a sum of the two would lose nothing of a tree: neither has bytes as a tensor, and they
+ * have the same keys, numbers and strings, in any order. The tensors are not compared.
+ */
+SHMBUF_API int shmbuf_message_check_addable(const struct shmbuf_message *message,
+					    const struct shmbuf_message *first);
+
 /** Release every tensor and the library's storage, and leave the message zeroed. */
 SHMBUF_API void shmbuf_message_release(struct shmbuf_message *message);
 

@@ -128,7 +128,7 @@ static int make_sendable(const struct packing *packing, const struct shmbuf_tens
 {
 	const struct shmbuf_tensor *given = *tensor;
 	bool encode = packing->codec.codec != SHMBUF_CODEC_RAW && given->codec == SHMBUF_RAW &&
-		      shmbuf_codec_applies(&packing->codec, given->dtype);
+		      codec_applies_in_message(&packing->codec, given->dtype, given->rank);
 
 	if (!encode && packing->options->transfer != SHMBUF_COPY && may_lend(packing->pools, given))
 		return 0;

@@ -1,5 +1,5 @@
 /* Encoding, decoding and casts. */
-#include "python/native/native.h"
+#include "python/native/tree.h"
 
 #include "codecs/accumulate/sum.h"
 #include "codecs/encode.h"
@@ -209,6 +209,29 @@ static int decode_message(struct shmbuf_message *out, const struct shmbuf_messag
 	return err;
 }
 
+/* A tree's bytes cannot be written, and the library leaves them out. */
+static int output_arrays(struct py_call *call, PyObject *tree, struct py_outgoing *out)
+{
+	PyObject *leaves, *structure, *name, *leaf;
+	int is_tree = py_is_message(tree) ? 0 : py_is_tree(tree);
+
+	if (is_tree <= 0)
+		return is_tree ? PY_RAISED : py_output_message(call, tree, out);
+
+	PyObject *arrays = PyDict_New();
+
+	if (py_hold(call, arrays) || tree_flatten(tree, &leaves, &structure))
+		return PY_RAISED;
+
+	int err = 0;
+
+	for (Py_ssize_t at = 0; !err && PyDict_Next(leaves, &at, &name, &leaf);)
+		err = !PyBytes_CheckExact(leaf) && PyDict_SetItem(arrays, name, leaf);
+	Py_DECREF(leaves);
+	Py_XDECREF(structure);
+	return err ? PY_RAISED : py_output_message(call, arrays, out);
+}
+
 static PyObject *decode_tree(const struct py_cast *cast, PyObject *given_base)
 {
 	enum shmbuf_dtype dtype = SHMBUF_NO_DTYPE;
@@ -225,7 +248,7 @@ static PyObject *decode_tree(const struct py_cast *cast, PyObject *given_base)
 	if (py_to_dtype(cast->dtype, &dtype) || py_to_pool(cast->pool, cast->device, &pool))
 		return NULL;
 	if (py_begin(&call, cast->stream) || py_use_pool(&call, pool) ||
-	    (cast->out && py_output_message(&call, cast->out, &out)) ||
+	    (cast->out && output_arrays(&call, cast->out, &out)) ||
 	    py_input_message(&call, cast->x, NULL, &input) ||
 	    py_input_message(&call, in_place ? NULL : given_base, NULL, &base))
 		return py_abort(&call);

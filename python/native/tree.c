@@ -551,7 +551,7 @@ int tree_flatten(PyObject *tree, PyObject **leaves, PyObject **structure)
 	if (!is_sequence && !dict)
 		return PY_RAISED;
 	memset(&walk, 0, offsetof(struct walk, path));
-	if (!dict || !is_flat(dict)) {
+	if (!dict || type == counter_class || !is_flat(dict)) {
 		/* At the root, any other mapping is taken as a dict. */
 		err = walk_tree(&walk, !dict || type == ordered_dict_class || type == counter_class
 					       ? tree

@@ -1,4 +1,4 @@
-lib_sources += files('copy.c', 'layout.c', 'view.c', 'walk.c')
+lib_sources += files('copy.c', 'layout.c', 'structure.c', 'view.c', 'walk.c')
 
 message_path_sources += files('dtype.c', 'message.c', 'tensor.c')
 

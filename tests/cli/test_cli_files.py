@@ -46,7 +46,7 @@ def test_exact_codecs_survive_a_pipe(cli, codec):
 def test_lossy_codecs_decode_as_the_library_does(cli, spec):
     cli("convert", "w.safetensors", "w.shmbuf", "--codec", spec)
     cli("convert", "w.shmbuf", "back.safetensors")
-    expected = {k: shmbuf.decode(shmbuf.encode(v, spec)).numpy() for k, v in TENSORS.items()}
+    expected = shmbuf.decode(shmbuf.encode(TENSORS, spec)).numpy()
     assert_holds("back.safetensors", expected)
     assert os.path.getsize("w.shmbuf") < 0.6 * os.path.getsize("w.safetensors")
 

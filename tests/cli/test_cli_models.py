@@ -84,6 +84,42 @@ def test_a_sum_is_tied_only_if_every_message_was(cli, name):
     assert_holds("out.shmbuf", NEW + OLD, tied=False)
 
 
+def reduce_trees(cli, name, *trees):
+    files = [f"term{i}.shmbuf" for i in range(len(trees))]
+    for file, term in zip(files, trees, strict=True):
+        shmbuf.save(file, term)
+    receiver = cli.start("recv", name, "--count", len(files), "--reduce", "sum", "-o", "sum.shmbuf")
+    cli.start("send", name, *files).communicate(timeout=60)
+    return receiver.communicate(timeout=60)[1].decode()
+
+
+def test_a_sum_keeps_the_values_that_its_trees_agree_on_in_any_order(cli, name):
+    first = {"w": [NEW], "info": {"step": 3, 'a,"]': (None, 0.5, b"id")}}
+    other = {"info": {'a,"]': [None, 0.5, b"id"], "step": 3}, "w": [OLD]}
+    assert not reduce_trees(cli, name, first, other)
+    total = shmbuf.load("sum.shmbuf").numpy()
+    assert total["info"] == first["info"]
+    assert np.array_equal(total["w"][0], NEW + OLD)
+
+
+@pytest.mark.parametrize(
+    ("first", "other", "text"),
+    [
+        ({"id": b"ab"}, {"id": b"ab"}, '"id" holds bytes'),
+        ({"a": [bytes(5000)]}, {"a": [bytes(5000)]}, '"a.0" holds bytes'),
+        ({"a": [b"ab"]}, {"a": [b"ac"]}, 'tree["a"][0] is {"bytes":"6163"}, but'),
+        ({"a": {7: 0.5}}, {"a": {7: 1.5}}, 'message 2: tree["a"][7] is 1.5, but 0.5 in the first'),
+        ({"a": "x"}, {"a": "x", "b": 1}, 'tree["b"] is there, but missing in the first'),
+        ({"a": [1, 2]}, {"a": [1]}, 'tree["a"][1] is missing, but there in the first'),
+        ({"a": [1]}, {"a": {0: 1}}, 'tree["a"] is a dict, but a sequence in the first'),
+        ({}, {"step": 3}, "it has nesting or other values, but the first has only named arrays"),
+    ],
+)
+def test_a_sum_refuses_bytes_and_values_that_differ(cli, name, first, other, text):
+    assert text in reduce_trees(cli, name, {"w": NEW} | first, {"w": NEW} | other)
+    assert not Path("sum.shmbuf").exists()
+
+
 def test_a_delta_goes_through_a_file_and_a_pipe(cli):
     delta = ["--codec", "delta", "--base", "old.shmbuf"]
     cli("convert", "new.shmbuf", "step.shmbuf", *delta)

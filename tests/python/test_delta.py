@@ -205,3 +205,29 @@ def test_a_name_with_a_residual_of_its_own_does_not_follow_a_tie():
     first = shmbuf.decode(encoder.encode({"a": weights(1), "b": weights(2)}))
     second = shmbuf.decode(encoder.encode({"a": zeros, "b": zeros}))
     assert np.allclose(first["b"].numpy() + second["b"].numpy(), weights(2), atol=1e-3)
+
+
+@pytest.mark.parametrize("key", ["state", 'a"\\\n'])
+def test_a_tree_with_bytes_is_updated_in_place_step_after_step(tmp_path, key):
+    blob = weights(4).tobytes()
+    steps = [
+        {"w": stepped(weights(), 50 + step), key: bytes([step]) + blob, "more": [blob[step:]]}
+        for step in range(3)
+    ]
+    held = copy.deepcopy(steps[0])
+    path = tmp_path / "step.shmbuf"
+    shmbuf.save(path, steps[2], "delta", base=steps[1])
+    deltas = shmbuf.encode(steps[1], "delta", base=steps[0]), shmbuf.load(path, decode=False)
+    for new, delta in zip(steps[1:], deltas, strict=True):
+        shmbuf.decode(delta, base=held, out=held)
+        assert np.array_equal(held["w"], new["w"])
+        assert delta["w"].nbytes < new["w"].nbytes / 10
+        assert (delta.tree()[key], delta.tree()["more"]) == (new[key], new["more"])
+
+
+def test_a_base_needs_only_one_name_of_a_tie():
+    old, new = weights(), stepped(weights())
+    for base in {"a": old, "b": old}, {"b": old}:
+        delta = shmbuf.encode({"a": new, "b": new}, "delta", base=base)
+        assert delta["a"].nbytes < new.nbytes / 10
+        assert np.array_equal(shmbuf.decode(delta, base={"b": old})["a"], new)

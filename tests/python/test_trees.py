@@ -528,3 +528,22 @@ def test_mutated_structures_give_a_tree_or_a_value_error(relay):
         built += 1
         assert exactly(relay([tree], bytes).numpy()) == exactly([tree])
     assert built > 100
+
+
+@pytest.mark.parametrize("codec", ["bf16", "fp16", "int4", "threshold:0.5", "adaptive"])
+def test_a_lossy_codec_leaves_step_counters_and_other_scalars_exact(tmp_path, name, codec):
+    tree = {"w": np.ones(999, "f4"), "state": [np.array(70001, "f4"), np.float64(3e-4)]}
+    shmbuf.save(tmp_path / "a.shmbuf", tree, codec)
+    messages = [shmbuf.load(tmp_path / "a.shmbuf", decode=False), shmbuf.encode(tree, codec)]
+    with shmbuf.listen(name) as receiver, shmbuf.connect(name) as sender:
+        for spec in codec, shmbuf.Encoder(codec):
+            sender.send(tree, codec=spec)
+            messages.append(receiver.recv(30, decode=False))
+    for message in messages:
+        assert message["w"].codec != "raw"
+        assert [scalar.item() for scalar in message.tree()["state"]] == [70001, 3e-4]
+
+
+def test_an_empty_counter_comes_back_as_one(tmp_path):
+    shmbuf.save(tmp_path / "a.shmbuf", Counter())
+    assert type(shmbuf.load(tmp_path / "a.shmbuf").tree()) is Counter

@@ -114,6 +114,8 @@ int reduction_take(struct reduction *reduction, struct shmbuf_message *message)
 {
 	int err = reduction->count ? 0 : make_table(reduction, message);
 
+	if (!err && shmbuf_message_check_addable(message, &reduction->table))
+		err = refuse("message %" PRIu64 ": %s", reduction->count + 1, shmbuf_last_error());
 	if (!err)
 		err = note_ties(reduction, message);
 	for (size_t i = 0; i < message->count && !err; i++)
