@@ -37,7 +37,6 @@ package_entries = [
   '_native.pyi',
   '_record_table.py',
   '_records.py',
-  '_same_trees.py',
   '_shared_list.py',
   '_support.py',
   '_unwinding.py',

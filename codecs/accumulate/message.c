@@ -62,7 +62,9 @@ static int gather(struct parts *parts, const struct shmbuf_message *out,
 	if (!found)
 		return fail_alloc();
 	for (size_t k = 0; !err && k < parts->input_count; k++) {
-		err = match_names(inputs, &inputs[k], found);
+		err = shmbuf_message_check_addable(&inputs[k], inputs);
+		if (!err)
+			err = match_names(inputs, &inputs[k], found);
 		if (err)
 			error_prefix("input %zu", k);
 		for (size_t i = 0; !err && i < parts->count; i++)

@@ -88,8 +88,9 @@ static int plan_item(struct packing *packing, struct item *item)
 	err = options ? call_describe_reduction(call, options) : 0;
 	if (err)
 		return err;
-	item->is_packed =
-		call->may_overflow || (!has_codec && shmbuf_tensor_nbytes(tensor) < UNPACKED_BYTES);
+	/* A tensor with no axes, such as a step counter, stays exact under any codec. */
+	item->is_packed = call->may_overflow || !tensor->rank ||
+			  (!has_codec && shmbuf_tensor_nbytes(tensor) < UNPACKED_BYTES);
 	if (item->is_packed) {
 		struct bucket *bucket = &packing->buckets[tensor->dtype];
 
@@ -166,6 +167,8 @@ static int prepare(struct packing *packing)
 	if (!err)
 		err = call_describe_root(call, packing->request.root);
 	if (!err && options)
+		err = shmbuf_message_check_addable(message, message);
+	if (!err && options)
 		err = describe_options(call, options);
 	if (err)
 		return err;
@@ -197,7 +200,11 @@ static int run_on(struct packing *packing, struct shmbuf_tensor *tensor, const c
 	struct shmbuf_reduce_options options;
 	char *key = NULL;
 
-	if (name && request.options && request.options->codec && request.options->key) {
+	if (!name && request.options) {
+		options = *request.options;
+		options.codec = options.key = NULL;
+		request.options = &options;
+	} else if (request.options && request.options->codec && request.options->key) {
 		if (asprintf(&key, "%s/%s", request.options->key, name) < 0) {
 			packing->call->in_progress = true;
 			return fail_alloc();

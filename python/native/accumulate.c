@@ -5,12 +5,7 @@
 
 #include <shmbuf/accumulate.h>
 
-#include <stdio.h>
-
 #define INLINE_INPUTS 8
-
-/* How a tree's structure refers to bytes that have become a tensor. */
-#define BYTES_LEAF "{\"bytes_in\":"
 
 static PyObject *add_arrays(struct py_call *call, PyObject *arrays, PyObject *given_out,
 			    struct shmbuf_accumulate_options *options)
@@ -33,28 +28,6 @@ static PyObject *add_arrays(struct py_call *call, PyObject *arrays, PyObject *gi
 	return py_finish(call, err, given_out, &out);
 }
 
-/* The library compares the names. Structures whose texts differ may still differ only in order. */
-static int check_structure(PyObject *trees, const struct shmbuf_message *messages, size_t index)
-{
-	static PyObject *module;
-	const char *first = messages->structure, *structure = messages[index].structure;
-	const char *bytes = structure ? strstr(structure, BYTES_LEAF) : NULL;
-
-	if (bytes) {
-		char name[256];
-
-		bytes += strlen(BYTES_LEAF);
-		snprintf(name, sizeof(name), "%.*s", (int)strcspn(bytes, "}"), bytes);
-		return py_fail(PyExc_TypeError, "%s holds bytes, which cannot be added", name);
-	}
-	if ((message_is_flat(messages) && message_is_flat(&messages[index])) ||
-	    (first && structure && !strcmp(first, structure)))
-		return 0;
-	return py_discard(py_call_python("shmbuf._same_trees", &module, "check", "(OOn)",
-					 PyTuple_GetItem(trees, 0), PyTuple_GetItem(trees, index),
-					 (Py_ssize_t)index));
-}
-
 static int gather_trees(struct py_call *call, PyObject *trees, bool written,
 			struct shmbuf_message *messages)
 {
@@ -67,8 +40,6 @@ static int gather_trees(struct py_call *call, PyObject *trees, bool written,
 			    : py_input_message(call, tree, NULL, &each[i]))
 			return PY_RAISED;
 		messages[i] = each[i].message;
-		if (check_structure(trees, messages, i))
-			return PY_RAISED;
 	}
 	return each ? 0 : PY_RAISED;
 }

@@ -55,7 +55,7 @@ _End: TypeAlias = _Path | _File | int
 _Format: TypeAlias = Literal["shmbuf", "safetensors", "npy", "nd4j"] | None
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
 _Default = TypeVar("_Default")
-_Out = TypeVar("_Out", bound=_Array)
+_Out = TypeVar("_Out", bound=_Tensors)
 _Op: TypeAlias = Literal["sum", "mean", "prod", "min", "max", "and", "or", "xor"]
 _Parts: TypeAlias = _Array | Sequence[_Array]
 _OutParts = TypeVar("_OutParts", bound=_Parts)
@@ -741,7 +741,22 @@ def accumulate(
 ) -> Tensor: ...
 @overload
 def accumulate(
-    inputs: Iterable[_Array],
+    inputs: Iterable[_Tensors],
+    out: None = None,
+    op: Literal["sum", "mean"] = "sum",
+    *,
+    scale: float | None = None,
+    add: bool = False,
+    mean_of: int | None = None,
+    write_back: bool = False,
+    dtype: _DType = None,
+    device: _Device = None,
+    pool: Pool | None = None,
+    stream: _Stream = None,
+) -> Any: ...
+@overload
+def accumulate(
+    inputs: Iterable[_Tensors],
     out: _Out,
     op: Literal["sum", "mean"] = "sum",
     *,

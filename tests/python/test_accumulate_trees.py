@@ -50,18 +50,22 @@ def test_a_tied_model_gets_each_step_once():
 @pytest.mark.parametrize(
     ("other", "error", "text"),
     [
-        (tree(1, step=4), ValueError, r"tree\['step'\] is 3 in the first input, but 4 in input 1"),
-        ({"layers": tree(1)["layers"]}, ValueError, r"tree\['step'\] is there .* but missing"),
-        ({**tree(1), "layers": [np.ones(3, "f4")]}, ValueError, r"tree\['layers'\] is a sequence"),
-        ({**tree(1), "step": np.ones(1)}, ValueError, r"tree\['step'\] .* but an array"),
+        (tree(1, step=4), ValueError, r'input 1: tree\["step"\] is 4, but 3 in the first'),
+        ({"layers": tree(1)["layers"]}, ValueError, r'tree\["step"\] is missing, but there'),
+        (
+            {**tree(1), "layers": [np.ones(3, "f4")]},
+            ValueError,
+            r'tree\["layers"\]\[1\] is missing',
+        ),
+        ({**tree(1), "step": np.ones(1)}, ValueError, r'tree\["step"\] is an array, but 3'),
         (
             {**tree(1), "layers": [np.ones(3, "f4"), (np.ones(5, "i8"),)]},
             ValueError,
             r"layers\.1\.0",
         ),
         (tree(2**63 - 1), OverflowError, r"layers\.1\.0"),
-        (tree(1, step=b"ab"), TypeError, '"step" holds bytes'),
-        (np.ones(3, "f4"), ValueError, "tree is a dict in the first input, but an array"),
+        (tree(1, step=b"ab"), ValueError, '"step" holds bytes'),
+        (np.ones(3, "f4"), ValueError, "only named arrays, but the first has nesting"),
     ],
 )
 def test_trees_that_cannot_be_added_name_the_path_and_change_nothing(other, error, text):

@@ -181,6 +181,17 @@ def test_a_tree_that_fails_changes_nothing(on_ranks):
     assert all(on_ranks(2, body))
 
 
+def test_a_trees_counters_stay_exact_and_its_bytes_are_not_added(on_ranks):
+    def body(group):
+        tree = {"step": np.array(1001, "f4"), "weights": np.full(3, 1001, "f4")}
+        group.all_reduce(tree, "mean", codec="bf16")
+        with pytest.raises(ValueError, match="holds bytes"):
+            group.all_reduce(shmbuf.encode({"x": np.ones(2), "state": bytes(range(200))}, "raw"))
+        return tree["step"].item(), tree["weights"].tolist()
+
+    assert on_ranks(2, body) == [(1001, [1000] * 3)] * 2
+
+
 def test_each_tensor_of_a_tree_has_its_own_residual(on_ranks):
     def body(group):
         trees = [[np.full(1, 0.6), np.full(2, -0.6)] for _ in range(2)]
