@@ -88,30 +88,34 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def to_record(item: object, index: int) -> list[Any]:
-    """The item's pickle, and then the memory of its large arrays."""
+def _to_records(items: Iterable[object], first: int = 0) -> Iterator[list[Any]]:
+    """Each item's pickle, and then the memory of its large arrays. One pickler serves them all."""
     file = io.BytesIO()
-    parts: list[Any] = [None]
+    mapped: list[memoryview] = []
 
     def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
         memory = buffer.raw()
         if memory.nbytes < _SMALLEST_MAPPED:
             return True
-        parts.append(memory)
+        mapped.append(memory)
         return False
 
-    try:
-        _Pickler(file, 5, buffer_callback=stays_in_pickle).dump(item)
-    except Exception as error:
-        error.add_note(f"while pickling item {index} into shared memory")
-        raise
-    parts[0] = file.getvalue()
-    return parts
+    pickler = _Pickler(file, 5, buffer_callback=stays_in_pickle)
+    for index, item in enumerate(items, first):
+        try:
+            pickler.dump(item)
+        except Exception as error:
+            error.add_note(f"while pickling item {index} into shared memory")
+            raise
+        yield [file.getvalue(), *mapped]
+        pickler.memo = {}  # clear_memo() would keep, and clear again, the largest item's table
+        mapped.clear()
+        file.seek(0)
+        file.truncate()
 
 
-def _to_records(items: Iterable[object]) -> Iterator[list[Any]]:
-    for index, item in enumerate(items):
-        yield to_record(item, index)
+def to_record(item: object, index: int) -> list[Any]:
+    return next(_to_records([item], index))
 
 
 def open_list(
