@@ -12,8 +12,9 @@ tensor of up to 256 MiB arrives as a copy, with a warning.
 
 Memory. What arrives stays private across a later fork. A process that keeps over 8,192 blocks
 copies what it takes into its own memory. The blocks of a killed process are free within about a
-second. A `Pipe` or `SimpleQueue` always has room for two messages, and a `Pipe` for at most nine
-large ones. Tasks beyond twice the workers wait as private copies, one for each different content;
+second. A `Pipe` or `SimpleQueue` always has room for two messages. A `Pipe` holds at most nine that
+have a buffer of over 32 KiB or anything that goes by reference, and of others as many as the
+standard one. Tasks beyond twice the workers wait as private copies, one for each different content;
 `map` and `imap` of a `Pool` make no such copies.
 
 Signals. If a handler raises while an item is being unpickled, the item comes from this process's
