@@ -15,6 +15,9 @@
 /* A pool commits its memory at once, and a stream may claim far more than it brings. */
 #define LARGEST_POOLED (32 * MIB)
 
+/* malloc() recycles smaller blocks too, and needs no segment and no progress thread. */
+#define SMALLEST_POOLED (128 * KIB)
+
 #define BLOCKS_PER_BATCH 1024
 #define SWAP_CHUNK (256 * KIB)
 
@@ -44,6 +47,8 @@ int bytes_alloc(struct bytes *out, uint64_t size)
 	struct shmbuf_buffer *buffer;
 	int err;
 
+	if (size < SMALLEST_POOLED)
+		return bytes_alloc_private(out, size);
 	if (size > LARGEST_POOLED || round_up(MAX(size, 1), HUGE_PAGE) > host_file_size_limit()) {
 		err = host_check_headroom(size);
 		return err ? err : bytes_alloc_private(out, size);

@@ -59,6 +59,9 @@ static int prepare_pages(void *context, uint64_t end)
 		if (err)
 			return err;
 	}
+	/* With nothing to place and no huge page to make, the write commits its pages faster. */
+	if (pages->unit < HUGE_PAGE && !pages->options->placement)
+		return 0;
 	if (ftruncate(pages->fd, (off_t)end))
 		return fail_errno("cannot make an entry of %s", format_size(end).text);
 	err = bytes_map(&mapped, pages->fd, pages->ready, end - pages->ready, MAP_SHARED);

@@ -7,6 +7,7 @@
 #include "shmbuf/base/threads.h"
 
 #include <linux/membarrier.h>
+#include <sys/stat.h>
 
 /* A revocation takes a few microseconds, which this many acquisitions more than repay. */
 #define STREAK_FOR_BIAS 1024
@@ -31,7 +32,17 @@ static void *register_membarrier(void *unused)
 	return unused;
 }
 
-/* Registering waits for the kernel's RCU, for milliseconds, so a thread of its own does it. */
+void latch_prepare(void)
+{
+	struct stat tasks;
+	/* The folder has two links, and one for each thread. */
+	bool alone = !stat("/proc/self/task", &tasks) && tasks.st_nlink == 3;
+
+	if (alone && !atomic_exchange(&membarrier_asked, true))
+		register_membarrier(NULL);
+}
+
+/* Among threads, registering waits for the kernel's RCU, so a thread of its own does it. */
 static bool may_bias(void)
 {
 	if (!membarrier_asked && !atomic_exchange(&membarrier_asked, true))

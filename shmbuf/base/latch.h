@@ -30,6 +30,12 @@ struct latch {
 	void *last_holder;
 };
 
+/*
+ * Call before starting a thread. A process that has only one registers for membarrier() at once.
+ * Later that takes milliseconds, which its exit would have to wait for.
+ */
+void latch_prepare(void);
+
 SLOW_PATH void latch_lock_unbiased(struct latch *latch);
 SLOW_PATH void latch_unlock_unbiased(struct latch *latch);
 SLOW_PATH void latch_wake_revoker(struct latch *latch);

@@ -2,6 +2,7 @@
 #include "shmbuf/base/progress.h"
 
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/latch.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/base/threads.h"
 #include "shmbuf/base/uring.h"
@@ -277,6 +278,7 @@ static int start(void)
 		err = fail_errno("cannot make the progress thread's descriptors");
 	if (!err)
 		err = take_slot(&wake_task, progress.wake_fd);
+	latch_prepare();
 	if (!err && !thread_start("shmbuf-progress", run_tasks, NULL))
 		err = fail(ENOMEM, "cannot start the progress thread: out of threads or memory");
 	if (!err)

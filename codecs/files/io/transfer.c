@@ -20,6 +20,8 @@
 /* Below this, waking a thread costs more than the overlap saves. */
 #define SMALLEST_IN_BACKGROUND (256 * KIB)
 
+#define FILE_BYTES_BEFORE_THREAD (4 * MIB)
+
 /* The most that an unprivileged process may ask for, by default. */
 #define PIPE_CAPACITY ((int)MIB)
 
@@ -241,6 +243,9 @@ static bool start_thread(struct transfer *transfer)
 	if (transfer->thread != THREAD_UNTRIED)
 		return transfer->thread == THREAD_RUNNING;
 
+	/* A small file is done in less time than a thread takes to start and to end. */
+	if (S_ISREG(transfer->opened.st_mode) && transfer->moved < FILE_BYTES_BEFORE_THREAD)
+		return false;
 	/* A larger pipe takes fewer calls, and rides out longer pauses of its other end. */
 	if (S_ISFIFO(transfer->opened.st_mode) && fcntl(transfer->fd, F_GETPIPE_SZ) < PIPE_CAPACITY)
 		fcntl(transfer->fd, F_SETPIPE_SZ, PIPE_CAPACITY);
