@@ -109,6 +109,27 @@ def test_the_entry_point_registers_the_name(root, tmp_path, run_python):
     assert output == "shmbuf\n"
 
 
+def test_a_rank_exits_although_a_future_waits_for_another(tmp_path, run_python):
+    run_python(
+        """
+        import os, sys
+        import pytest, shmbuf.torch, torch
+        import torch.distributed as dist
+
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        rank = int(os.fork() == 0)
+        dist.init_process_group("shmbuf", f"file://{sys.argv[1]}/store", world_size=2, rank=rank)
+        if rank:
+            dist.all_reduce(torch.ones(3), async_op=True).get_future()
+        else:
+            with pytest.raises(RuntimeError, match="rank 1 .*has closed"):
+                dist.recv(torch.ones(3), 1)
+            assert os.wait()[1] == 0
+        """,
+        tmp_path,
+    )
+
+
 def test_a_pytorch_that_lacks_something_loses_only_the_backend(run_python):
     run_python("""
         import sys

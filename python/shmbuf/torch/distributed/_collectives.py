@@ -86,7 +86,7 @@ class Collectives:
         self._cluster = Cluster(machines) if len(machines.ranks) > 1 else None
         self._group: Any = self._cluster or machines.local
         # C++ may hold a Work without its Python part, which must live until it is waited for.
-        self._pending = Pending(keep_all=is_whole_group)
+        self._pending = Pending(keep_all=is_whole_group, leave_group=machines.local.close)
         # A group refuses a second thread's call, where Gloo queues it.
         self._turn = threading.RLock()
 

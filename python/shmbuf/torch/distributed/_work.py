@@ -2,9 +2,11 @@
 
 import contextlib
 import datetime
+import os
 import threading
+import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +17,22 @@ import shmbuf
 # The errors that end a group. Programs expect PyTorch's own type for them, a RuntimeError.
 LOST_RANK = (shmbuf.PeerDied, TimeoutError)
 
+_SECONDS_AT_EXIT = 1
+
 _this_thread = threading.local()
+_all_pending: "weakref.WeakSet[Pending]" = weakref.WeakSet()
+
+
+def _leave_stuck_groups() -> None:
+    """Python joins the futures' thread at exit, whose call may need a rank that waits for this."""
+    for pending in list(_all_pending):
+        if pending.last_future and wait([pending.last_future], _SECONDS_AT_EXIT).not_done:
+            pending.leave_group()
+
+
+# What `atexit` registers runs only after the threads are joined.
+threading._register_atexit(_leave_stuck_groups)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_all_pending.clear)
 
 
 def _mark_as_callback_thread() -> None:
@@ -25,10 +42,12 @@ def _mark_as_callback_thread() -> None:
 class Pending:
     """A backend's unfinished work, and the thread that completes its futures in order."""
 
-    def __init__(self, keep_all: bool) -> None:
-        self._keep_all = keep_all
+    def __init__(self, keep_all: bool, leave_group: Callable[[], None]) -> None:
+        self._keep_all, self.leave_group = keep_all, leave_group
         self.works: dict[Work, None] = {}
         self.futures = ThreadPoolExecutor(1, "shmbuf-futures", _mark_as_callback_thread)
+        self.last_future: Future[None] | None = None
+        _all_pending.add(self)
 
     def add(self, work: "Work") -> "Work":
         # Collectives end in order, so the last one stands for all.
@@ -87,7 +106,7 @@ class Work(dist.Work):
         return future
 
     def _complete_later(self, ended: Any) -> None:
-        self._pending.futures.submit(ended.set_result, None)
+        self._pending.last_future = self._pending.futures.submit(ended.set_result, None)
 
 
 class Receive(Work):
