@@ -20,6 +20,9 @@ add_project_arguments(
   language: 'c',
 )
 
+# GCC 12 reorders copies of structs when it splits a loop.
+add_project_arguments(cc.get_supported_arguments('-fno-tree-loop-distribution'), language: 'c')
+
 if not cc.has_header_symbol('sys/mman.h', 'MADV_POPULATE_WRITE', prefix: '#define _GNU_SOURCE')
   add_project_arguments('-include', meson.current_source_dir() / 'shmbuf/base/old_glibc.h',
     language: 'c')
