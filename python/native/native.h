@@ -11,6 +11,7 @@
 #include <Python.h>
 
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/threads.h"
 #include "shmbuf/base/util.h"
 
 #include <shmbuf/message.h>
@@ -254,7 +255,7 @@ PyObject *py_to_torch(const struct shmbuf_tensor *tensor, shmbuf_stream stream);
 struct py_call {
 	shmbuf_stream stream;
 	int device; /* of `stream`; SHMBUF_CPU until it meets a GPU */
-	bool has_stream;
+	bool has_stream, has_torch_operand;
 	uint64_t bytes;		  /* of its operands so far */
 	struct staging *stagings; /* copies of operands whose layout the library cannot address */
 	size_t hold_count, hold_capacity;
@@ -320,7 +321,25 @@ PyObject *py_finish_encoded(struct py_call *call, int err, struct shmbuf_tensor 
 /* Work on less than this keeps the GIL, as getting it back from a busy thread takes 5 ms. */
 #define PY_SMALL_WORK (64 * KIB)
 #define PY_RUN(call, ...)                                                                          \
-	PY_UNLOCKED_IF((call)->bytes >= PY_SMALL_WORK || (call)->device != SHMBUF_CPU, __VA_ARGS__)
+	PY_RUN_IF_LONG(call, (call)->bytes >= PY_SMALL_WORK || (call)->device != SHMBUF_CPU,       \
+		       __VA_ARGS__)
+#define PY_RUN_IF_LONG(call, condition, ...)                                                       \
+	do {                                                                                       \
+		bool runs_long = (condition);                                                      \
+		const struct team *team =                                                          \
+			runs_long && (call)->has_torch_operand && (call)->device == SHMBUF_CPU     \
+				? py_torch_team()                                                  \
+				: NULL;                                                            \
+                                                                                                   \
+		if (team)                                                                          \
+			parallel_use_team(team);                                                   \
+		PY_UNLOCKED_IF(runs_long, __VA_ARGS__);                                            \
+		if (team)                                                                          \
+			parallel_use_team(NULL);                                                   \
+	} while (0)
+
+/* PyTorch's threads, if this thread can safely run a call on them; else NULL. */
+const struct team *py_torch_team(void);
 
 /* shmbuf.cast(), whose arguments but `x` may be NULL. */
 struct py_cast {

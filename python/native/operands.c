@@ -11,6 +11,7 @@ int py_begin(struct py_call *call, PyObject *stream)
 	call->stream = NULL;
 	call->device = SHMBUF_CPU;
 	call->has_stream = stream;
+	call->has_torch_operand = false;
 	call->bytes = 0;
 	call->stagings = NULL;
 	call->hold_count = 0;
@@ -169,7 +170,8 @@ int py_output(struct py_call *call, PyObject *object, struct shmbuf_tensor *out)
 	if (py_as_tensor(object) && tensor_base(py_as_tensor(object))->tensor.flags & SHMBUF_SPENT)
 		return py_fail(PyExc_ValueError,
 			       "the view is read-only, since a send handed its tensor over");
-	return py_fail(PyExc_ValueError, "the tensor to be written is read-only or immutable");
+	return py_fail(PyExc_ValueError, "the tensor to be written is read-only or immutable, as "
+					 "one that was sent to several peers is; write to a copy");
 }
 
 PyObject *py_result(struct py_call *call, struct shmbuf_tensor *tensor)

@@ -503,14 +503,17 @@ static int put_value(struct walk *walk, PyObject *value)
 		return put_container(walk, value);
 	if (is_array(value))
 		return add_leaf(walk, value, "{\"tensor\":");
-	return refuse(walk, PyExc_TypeError,
-		      as_message(value) ? "is a %S; pass its tree()"
-		      : PyTuple_Check(value) || PyList_Check(value) || PyDict_Check(value)
-			      ? "is of type %S, which could not come back as one; convert it to a "
-				"plain dict, list or tuple"
-			      : "is of type %S; a tree holds only dicts, lists, tuples, arrays, "
-				"numbers, strings, bytes and None",
-		      value);
+	return refuse(
+		walk, PyExc_TypeError,
+		as_message(value) ? "is a %S; pass its tree()"
+		: PyUnicode_Check(value)
+			? "is of type %S, which could not come back as one; convert it with str()"
+		: PyTuple_Check(value) || PyList_Check(value) || PyDict_Check(value)
+			? "is of type %S, which could not come back as one; convert it to a "
+			  "plain dict, list or tuple"
+			: "is of type %S; a tree holds only dicts, lists, tuples, arrays, "
+			  "numbers, strings, bytes and None",
+		value);
 }
 
 static bool is_flat(PyObject *dict)

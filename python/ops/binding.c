@@ -218,6 +218,6 @@ PyObject *op_call(int op, PY_PARAMETERS)
 	    (op >= SHMBUF_OP_END && op_adopt(&arguments, &call, false)) ||
 	    op_borrow(&arguments, &call))
 		return py_abort(&call);
-	PY_UNLOCKED_IF(is_long(&arguments, &call), err = shmbuf_op_run(&arguments.call));
+	PY_RUN_IF_LONG(&call, is_long(&arguments, &call), err = shmbuf_op_run(&arguments.call));
 	return py_finish(&call, err, out, &arguments.out);
 }

@@ -1,2 +1,2 @@
-native_sources += files('collate.c', 'transport.c')
+native_sources += files('collate.c', 'team.c', 'transport.c')
 package_entries += 'torch'

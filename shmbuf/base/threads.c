@@ -33,6 +33,7 @@ static struct workers {
 	unsigned started;
 	void (*task)(void *context, size_t index);
 	void *context;
+	const struct team *team;
 	unsigned range_count;
 
 	_Alignas(CACHE_LINE) _Atomic uint32_t round;
@@ -44,6 +45,7 @@ static struct workers {
 } workers;
 
 static _Atomic unsigned thread_count;
+static _Thread_local const struct team *thread_team;
 
 ON_FORK_CHILD(forget_workers)
 {
@@ -268,7 +270,7 @@ static void start_workers(unsigned count)
 		workers.started++;
 }
 
-static void run_on_workers(size_t count, unsigned threads)
+static void cut_into_ranges(size_t count, unsigned threads)
 {
 	workers.range_count = threads;
 	for (unsigned i = 0; i < threads; i++) {
@@ -276,6 +278,26 @@ static void run_on_workers(size_t count, unsigned threads)
 				      memory_order_relaxed);
 		workers.ranges[i].end = count * (i + 1) / threads;
 	}
+}
+
+static void work_in_team(void *unused)
+{
+	unsigned number = workers.team->member(), mode = read_float_mode();
+
+	(void)unused;
+	write_float_mode(IEEE_FLOAT_MODE);
+	if (number < workers.range_count)
+		run_ranges(number);
+	write_float_mode(mode);
+}
+
+void parallel_use_team(const struct team *team)
+{
+	thread_team = team;
+}
+
+static void run_on_workers(unsigned threads)
+{
 	workers.open = true;
 	workers.round++;
 	if (workers.started < threads - 1)
@@ -306,7 +328,12 @@ void parallel_for(size_t count, void (*task)(void *context, size_t index), void 
 	if (threads > 1 && !atomic_exchange(&workers.taken, true)) {
 		workers.task = task;
 		workers.context = context;
-		run_on_workers(count, threads);
+		workers.team = thread_team;
+		cut_into_ranges(count, workers.team ? MIN(threads, workers.team->size) : threads);
+		if (workers.team)
+			workers.team->run(work_in_team);
+		else
+			run_on_workers(threads);
 		atomic_store_explicit(&workers.taken, false, memory_order_release);
 	} else {
 		for (size_t index = 0; index < count; index++)

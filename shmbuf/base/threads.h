@@ -16,4 +16,14 @@ bool thread_start(const char *name, void *(*body)(void *context), void *context)
  */
 void parallel_for(size_t count, void (*task)(void *context, size_t index), void *context);
 
+/* Another library's threads. */
+struct team {
+	void (*run)(void (*body)(void *unused)); /* on each, the caller included */
+	int (*member)(void);			 /* which one this is, from 0 */
+	unsigned size;
+};
+
+/* Have this thread's parallel_for() run on `team`, or with NULL on the library's workers again. */
+void parallel_use_team(const struct team *team);
+
 #endif

@@ -378,6 +378,7 @@ static int describe_torch_alias(struct foreign *foreign, const struct dl_exchang
 static int describe_torch(struct foreign *foreign, const struct dl_exchange *exchange,
 			  PyObject *object)
 {
+	foreign->call->has_torch_operand = true;
 	if (unlikely(!torch.all) && load_torch())
 		return PY_RAISED;
 	if (!exchange)
