@@ -29,7 +29,7 @@ struct fuzz_target {
 #define FUZZ_TARGETS(ROW) \
 	ROW(frame) ROW(npy) ROW(safetensors) ROW(nd4j) ROW(lossy_payload) ROW(exact_payload) \
 	ROW(lossless_input) ROW(delta_payload) ROW(nd4j_message) ROW(spec) ROW(encoder_state) \
-	ROW(rogue_peer) ROW(shard_index)
+	ROW(rogue_peer) ROW(shard_index) ROW(structure)
 /* clang-format on */
 
 #define FUZZ_DECLARE(name) extern const struct fuzz_target name##_target;

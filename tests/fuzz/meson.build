@@ -1,6 +1,6 @@
 fuzz_targets = declare_dependency(
   link_with: static_library('fuzz_targets',
-    files('files.c', 'fuzz.c', 'payloads.c', 'rogue_peer.c', 'settings.c'),
+    files('files.c', 'fuzz.c', 'payloads.c', 'rogue_peer.c', 'settings.c', 'structure.c'),
     dependencies: static_dep),
 )
 
