@@ -2,8 +2,9 @@
 
 import os
 import signal
-import time
 from pathlib import Path
+
+from waiting import wait_until
 
 MIB = 2**20
 
@@ -25,11 +26,6 @@ def die(number=signal.SIGKILL):
     os.kill(os.getpid(), number)
 
 
-def wait_until(condition):
-    while not condition():
-        time.sleep(0.005)
-
-
 def wait_for_file(path, value=None):
     wait_until(Path(path).exists)
     return value
@@ -37,13 +33,6 @@ def wait_for_file(path, value=None):
 
 def relay(source, target):
     target.send(source.get())
-
-
-def is_gone(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return True
 
 
 def is_shared(array):

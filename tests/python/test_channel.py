@@ -17,18 +17,6 @@ import pytest
 import shmbuf
 
 
-@pytest.fixture
-def listener(name):
-    with shmbuf.listen(name) as channel:
-        yield channel
-
-
-@pytest.fixture
-def sender(listener):
-    with shmbuf.connect(listener.name) as channel:
-        yield channel
-
-
 def filled(value, size=4):
     tensor = shmbuf.empty(size)
     tensor[:] = value

@@ -16,7 +16,8 @@ from multiprocessing.pool import MaybeEncodingError
 import numpy as np
 import pytest
 import shmbuf.multiprocessing as mp
-from pool_tasks import Unloadable, die, echo, fail, is_gone, wait_for_file, wait_until
+from pool_tasks import Unloadable, die, echo, fail, wait_for_file
+from waiting import is_gone, wait_until
 
 import shmbuf
 

@@ -14,7 +14,8 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import pytest
 import shmbuf.multiprocessing as mp
-from pool_tasks import MIB, echo, fill, is_shared, relay, wait_for_file, wait_until
+from pool_tasks import MIB, echo, fill, is_shared, relay, wait_for_file
+from waiting import wait_until
 
 import shmbuf
 

@@ -17,13 +17,12 @@ from torch_helpers import (  # noqa: E402
     assert_same,
     check_numbered,
     in_child,
-    is_gone,
     lies_in,
     mappings,
     numbered,
     start,
-    wait_until,
 )
+from waiting import is_gone, wait_until  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

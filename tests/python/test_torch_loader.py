@@ -25,8 +25,8 @@ from torch_helpers import (  # noqa: E402
     numbered,
     odd_tensors,
     random_sample,
-    wait_until,
 )
+from waiting import wait_until  # noqa: E402
 
 import shmbuf  # noqa: E402
 

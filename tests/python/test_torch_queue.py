@@ -29,8 +29,8 @@ from torch_helpers import (  # noqa: E402
     mappings,
     odd_tensors,
     start,
-    wait_until,
 )
+from waiting import wait_until  # noqa: E402
 
 import shmbuf  # noqa: E402
 

@@ -13,7 +13,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from shmbuf.torch import DataLoader, Queue  # noqa: E402
-from torch_helpers import FORK, Samples, in_child, join, start, wait_until  # noqa: E402
+from torch_helpers import FORK, Samples, in_child, join, start  # noqa: E402
+from waiting import wait_until  # noqa: E402
 
 import shmbuf  # noqa: E402
 

@@ -23,18 +23,6 @@ SIGNALLING_NAN = struct.unpack("<d", bytes.fromhex("010000000000f4ff"))[0]
 
 
 @pytest.fixture
-def listener(name):
-    with shmbuf.listen(name) as channel:
-        yield channel
-
-
-@pytest.fixture
-def sender(listener):
-    with shmbuf.connect(listener.name) as channel:
-        yield channel
-
-
-@pytest.fixture
 def trip(sender, listener):
     def send_and_receive(tree, **options):
         sender.send(tree, **options)

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import multiprocessing
 import random
-import time
 import traceback
 from pathlib import Path
 
@@ -134,18 +133,6 @@ def loader_class(way, stock=DataLoader):
             yield stock
         finally:
             shmbuf.torch.uninstall()
-
-
-def is_gone(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return True
-
-
-def wait_until(condition):
-    while not condition():
-        time.sleep(0.01)
 
 
 def start(function, *arguments, context=FORK):

@@ -97,6 +97,16 @@ def compare(
         report(case, seconds, against, against_seconds)
 
 
+def compare_with_best(
+    case: str, ours: Callable[[], object], peers: dict[str, Callable[[], object]]
+) -> float:
+    """Report one case of a sweep, and give how many times as fast as the best peer it was."""
+    seconds, *others = medians(ours, *peers.values(), budget=0)
+    best, peer = min(zip(others, peers, strict=True))
+    report(case, seconds, peer, best)
+    return best / seconds
+
+
 def report_sweep(case: str, ratios: list[float]) -> None:
     """Sum up many cases, each given as how many times as fast as the best peer it was."""
     if not ratios:

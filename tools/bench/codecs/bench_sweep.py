@@ -183,11 +183,7 @@ def sweep(rng):
     case = f"sweep/codecs/{kind.__name__}-{next(steps)}-{'x'.join(map(str, shape))}"
     if not harness.wanted(case):
         return None
-    ours, peers = next(steps)
-    seconds, *others = harness.medians(ours, *peers.values(), budget=0)
-    best, peer = min(zip(others, peers, strict=True))
-    harness.report(case, seconds, peer, best)
-    return best / seconds
+    return harness.compare_with_best(case, *next(steps))
 
 
 if __name__ == "__main__":

@@ -106,10 +106,7 @@ def sweep(rng):
         if in_numpy:
             peers["NumPy"] = functools.partial(getattr(np, in_numpy), *arrays)
     ours = functools.partial(getattr(ops, name), *arrays)
-    seconds, *others = harness.medians(ours, *peers.values(), budget=0)
-    best, peer = min(zip(others, peers, strict=True))
-    harness.report(case, seconds, peer, best)
-    return best / seconds
+    return harness.compare_with_best(case, ours, peers)
 
 
 if __name__ == "__main__":
