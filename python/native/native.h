@@ -363,10 +363,7 @@ struct py_outgoing {
 	struct py_tensor *inline_sources[PY_INLINE_ENTRIES];
 };
 
-/* 1 for a mapping, 0 for anything else, or -1 with an exception. */
-int py_is_mapping(PyObject *object);
-
-/* The same for a mapping, a list or a tuple. */
+/* 1 for a mapping, a list or a tuple, 0 for anything else, or -1 with an exception. */
 int py_is_tree(PyObject *object);
 
 bool py_is_message(PyObject *object);
@@ -377,10 +374,6 @@ int py_input_message(struct py_call *call, PyObject *tensors, PyObject *meta,
 
 /* The same for tensors that are written. Tied ones have an entry each. */
 int py_output_message(struct py_call *call, PyObject *tensors, struct py_outgoing *out);
-
-/* Put the entries in the order of those of `like`. Raises unless both have the same names. */
-int py_align_message(struct py_call *call, struct py_outgoing *outgoing,
-		     const struct shmbuf_message *like);
 
 /* As py_to_text(), until the end of the call, and also for what py_from_text() had to escape. */
 int py_input_name(struct py_call *call, PyObject *name, const char **out);

@@ -150,7 +150,7 @@ static int input_dict(struct py_call *call, struct py_outgoing *out, PyObject *d
 	return add_tree(call, out, dict, py_input);
 }
 
-int py_is_mapping(PyObject *object)
+static int is_mapping(PyObject *object)
 {
 	if (PyDict_CheckExact(object) || as_message(object))
 		return 1;
@@ -177,7 +177,7 @@ int py_is_tree(PyObject *object)
 {
 	if (is_familiar_array(object))
 		return 0;
-	return PyList_Check(object) || PyTuple_Check(object) ? 1 : py_is_mapping(object);
+	return PyList_Check(object) || PyTuple_Check(object) ? 1 : is_mapping(object);
 }
 
 static int add_any(struct py_call *call, struct py_outgoing *out, PyObject *tensors,
@@ -214,64 +214,4 @@ int py_output_message(struct py_call *call, PyObject *tensors, struct py_outgoin
 	out->message = (struct shmbuf_message){ .entries = out->inline_entries };
 	out->sources = out->inline_sources;
 	return add_any(call, out, tensors, py_output);
-}
-
-static int compare_names(const void *a, const void *b)
-{
-	return strcmp((*(const struct shmbuf_entry *const *)a)->name,
-		      (*(const struct shmbuf_entry *const *)b)->name);
-}
-
-static const struct shmbuf_entry **sort_by_name(struct py_call *call,
-						const struct shmbuf_message *message)
-{
-	const struct shmbuf_entry **sorted =
-		py_scratch(call, (message->count + 1) * sizeof(*sorted));
-
-	for (size_t i = 0; sorted && i < message->count; i++)
-		sorted[i] = &message->entries[i];
-	if (sorted)
-		qsort(sorted, message->count, sizeof(*sorted), compare_names);
-	return sorted;
-}
-
-int py_align_message(struct py_call *call, struct py_outgoing *outgoing,
-		     const struct shmbuf_message *like)
-{
-	struct shmbuf_message *message = &outgoing->message;
-	size_t count = message->count, common = MIN(count, like->count), same = 0;
-
-	while (same < common && !strcmp(message->entries[same].name, like->entries[same].name))
-		same++;
-	if (same == count && same == like->count)
-		return 0;
-
-	const struct shmbuf_entry **ours = sort_by_name(call, message);
-	const struct shmbuf_entry **theirs = ours ? sort_by_name(call, like) : NULL;
-
-	if (!theirs)
-		return PY_RAISED;
-	for (size_t i = 0; i < MAX(count, like->count); i++) {
-		int order = i == count	       ? 1
-			    : i == like->count ? -1
-					       : compare_names(&ours[i], &theirs[i]);
-
-		if (order)
-			return py_fail(PyExc_ValueError,
-				       "the trees differ: only one has a tensor called '%s'",
-				       (order < 0 ? ours : theirs)[i]->name);
-	}
-
-	struct shmbuf_entry *entries = py_scratch(call, count * sizeof(*entries));
-	struct py_tensor **sources = entries ? py_scratch(call, count * sizeof(*sources)) : NULL;
-
-	if (!sources)
-		return PY_RAISED;
-	for (size_t i = 0; i < count; i++) {
-		entries[theirs[i] - like->entries] = *ours[i];
-		sources[theirs[i] - like->entries] = outgoing->sources[ours[i] - message->entries];
-	}
-	message->entries = entries;
-	outgoing->sources = sources;
-	return 0;
 }
