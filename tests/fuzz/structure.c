@@ -67,12 +67,14 @@ static void seed_structure(fuzz_sink *sink)
 	char deep[TOO_DEEP + 1] = { 0 };
 
 	emit_pair(sink, true, "{\"dict\":[\"a\"," A ",\"n\",[1,2.5,null,\"],\\\"\"," C "]]}",
-		  "{\"ordered_dict\":[\"n\",{\"tuple\":[1,2.5,null,\"],\\\"\"," C "]},\"a\"," A "]}");
+		  "{\"ordered_dict\":[\"n\",{\"tuple\":[1,2.5,null,\"],\\\"\"," C "]},\"a\"," A
+		  "]}");
 	emit_pair(sink, true, "{\"counter\":[1," A ",{\"tuple\":[2]}," C "]}",
 		  "{\"dict\":[{\"tuple\":[2]}," A ",1," C "]}");
 	emit_pair(sink, true, "{\"ordered_dict\":null}", "{\"ordered_dict\":null,\"_metadata\":1}");
 	emit_pair(sink, false, "{\"ordered_dict\":null}", "[" A "]");
-	emit_pair(sink, false, "[" A ",{\"dict\":[\"step\",1]}]", "[" A ",{\"dict\":[\"step\",2]}]");
+	emit_pair(sink, false, "[" A ",{\"dict\":[\"step\",1]}]",
+		  "[" A ",{\"dict\":[\"step\",2]}]");
 	emit_pair(sink, false, "{\"dict\":[\"a\"," A "]}", "{\"dict\":[\"a\"," A ",\"c\"," C "]}");
 	emit_pair(sink, false, "[" A ",{\"bytes_in\":\"b\\\"\\u000a\"},{\"bytes_in\":\"c\"}]", A);
 	memset(deep, '[', TOO_DEEP);

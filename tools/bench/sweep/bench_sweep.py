@@ -31,11 +31,7 @@ def sweep(kind, index):
     if not harness.wanted(case):
         return None
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        ours, peers = next(steps)
-        seconds, *others = harness.medians(ours, *peers.values(), budget=0)
-    best, peer = min(zip(others, peers, strict=True))
-    harness.report(case, seconds, peer, best)
-    return best / seconds
+        return harness.compare_with_best(case, *next(steps))
 
 
 if __name__ == "__main__":
