@@ -2,6 +2,7 @@
 #include "codecs/accumulate/sum.h"
 #include "codecs/delta/delta.h"
 #include "codecs/encode.h"
+#include "codecs/match.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/tensor.h"
 

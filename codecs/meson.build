@@ -1,5 +1,5 @@
 lib_sources += files('codec.c', 'decode.c', 'encode.c', 'encode_walk.c', 'encoder.c', 'join.c',
-  'residuals.c')
+  'match.c', 'residuals.c')
 
 cuda_sources += files('encode.cu')
 

@@ -3,20 +3,16 @@
 
 #include "codecs/accumulate/sum.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/util.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <search.h>
 #include <stdlib.h>
 
 /* An entry starts with its name, so a pointer to a name serves as a key. */
-static int compare_names(const void *a, const void *b)
-{
-	return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 struct residual *residuals_find(const struct residuals *table, const char *name)
 {
-	struct residual **found = tfind(&name, &table->by_name, compare_names);
+	struct residual **found = tfind(&name, &table->by_name, compare_strings);
 
 	return found ? *found : NULL;
 }
@@ -33,7 +29,7 @@ int residuals_add(struct residuals *table, const char *name, struct residual **o
 	if (!entry)
 		return fail_alloc();
 	entry->name = memcpy(entry + 1, name, size);
-	if (!tsearch(entry, &table->by_name, compare_names)) {
+	if (!tsearch(entry, &table->by_name, compare_strings)) {
 		free(entry);
 		return fail_alloc();
 	}

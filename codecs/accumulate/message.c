@@ -1,5 +1,6 @@
 /* shmbuf_message_accumulate(): a sum for each name, all in one pass. */
 #include "codecs/accumulate/sum.h"
+#include "codecs/match.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
 
@@ -87,11 +88,6 @@ static int gather(struct parts *parts, const struct shmbuf_message *out,
 	return err;
 }
 
-static bool is_same_view(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
-{
-	return a->dtype == b->dtype && a->encoded_size == b->encoded_size && tensors_coincide(a, b);
-}
-
 /* 1 if they have the same dtype, shape and bytes, 0 if not, or a negative errno. */
 static int are_equal(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b,
 		     shmbuf_stream stream)
@@ -128,7 +124,7 @@ static int tie(struct parts *parts, size_t index, size_t earlier)
 	const struct shmbuf_tensor *theirs = &parts->inputs[earlier * parts->input_count];
 
 	for (size_t k = 0; k < parts->input_count; k++) {
-		if (is_same_view(&ours[k], &theirs[k]))
+		if (tensors_are_same_view(&ours[k], &theirs[k]))
 			continue;
 		if (parts->is_new)
 			return 0;

@@ -48,7 +48,7 @@ static int find_layouts(const struct sum *sum, const struct shmbuf_tensor **layo
 	for (size_t i = 0; i <= sum->input_count; i++) {
 		int at = 0;
 
-		while (at < count && !same_strides(layouts[at], operand_of(sum, i)))
+		while (at < count && !tensor_same_strides(layouts[at], operand_of(sum, i)))
 			at++;
 		if (at == WALK_OPERANDS)
 			break;

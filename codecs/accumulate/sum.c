@@ -41,14 +41,6 @@ static bool must_expand(const struct shmbuf_tensor *input)
 	return codec_of(input)->decode && !codec_of(input)->read_tile;
 }
 
-bool same_strides(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
-{
-	for (int axis = 0; axis < a->rank; axis++)
-		if (a->shape[axis] > 1 && a->strides[axis] != b->strides[axis])
-			return false;
-	return true;
-}
-
 bool sum_is_elementwise(const struct sum *sum)
 {
 	for (size_t i = 0; i < sum->input_count; i++)
@@ -66,7 +58,7 @@ static bool shares_dense_layout(const struct sum *sum)
 		      sum_is_elementwise(sum);
 
 	for (size_t i = 0; shares && i < sum->input_count; i++)
-		shares = same_strides(&sum->inputs[i], sum->out);
+		shares = tensor_same_strides(&sum->inputs[i], sum->out);
 	return shares;
 }
 

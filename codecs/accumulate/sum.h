@@ -73,9 +73,6 @@ int accumulate_on_gpu(int device, const struct sum *sum);
 /* Whether the inputs are raw, and have the shape of `out`. */
 bool sum_is_elementwise(const struct sum *sum);
 
-/* Of two tensors of one shape. */
-bool same_strides(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b);
-
 bool cpu_takes_strides(const struct sum *sum);
 
 /* Whether the CPU can restore `out` after a result that does not fit, and so needs no temporary. */

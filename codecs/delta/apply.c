@@ -2,6 +2,7 @@
 #include "codecs/delta/delta.h"
 
 #include "codecs/accumulate/sum.h"
+#include "codecs/match.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
 
@@ -346,8 +347,7 @@ static int list_updates(struct update *updates, const struct shmbuf_tensor **out
 			outs[i] = NULL;
 		else if (!outs[i])
 			err = fail(EINVAL, "the output has no tensor '%.256s'", entry->name);
-		else if (first == i || !outs[first] || outs[i]->dtype != outs[first]->dtype ||
-			 !tensors_coincide(outs[i], outs[first]))
+		else if (first == i || !outs[first] || !tensors_are_same_view(outs[i], outs[first]))
 			updates[count++] = (struct update){ entry->name, outs[i], &entry->tensor,
 							    bases ? bases[first] : NULL };
 	}

@@ -3,6 +3,7 @@
 
 #include "codecs/delta/delta.h"
 #include "codecs/files/run.h"
+#include "codecs/match.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/tensor/tensor.h"
 

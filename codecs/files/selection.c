@@ -1,17 +1,13 @@
 /* Narrows a reader's table to the tensors that are asked for by name. */
 #include "codecs/files/reader.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/util.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #define NONE UINT32_MAX
-
-static int compare_names(const void *a, const void *b)
-{
-	return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
 
 int shmbuf_reader_select(struct shmbuf_reader *reader, const char *const *names)
 {
@@ -30,7 +26,7 @@ int shmbuf_reader_select(struct shmbuf_reader *reader, const char *const *names)
 	if (!sorted)
 		return fail_alloc();
 	selection->names = memcpy(sorted, names, count * sizeof(*names));
-	qsort(sorted, count, sizeof(*names), compare_names);
+	qsort(sorted, count, sizeof(*names), compare_strings);
 	for (size_t i = 0; i < count; i++)
 		if (!i || strcmp(sorted[i], sorted[i - 1]) != 0)
 			sorted[selection->count++] = sorted[i];
@@ -40,7 +36,7 @@ int shmbuf_reader_select(struct shmbuf_reader *reader, const char *const *names)
 ssize_t selection_find(const struct selection *selection, const char *name)
 {
 	const char **found =
-		bsearch(&name, selection->names, selection->count, sizeof(name), compare_names);
+		bsearch(&name, selection->names, selection->count, sizeof(name), compare_strings);
 
 	return found ? found - selection->names : -1;
 }

@@ -3,6 +3,7 @@
 
 #include "codecs/codec.h"
 #include "codecs/files/base.h"
+#include "codecs/match.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/process.h"
 #include "shmbuf/memory/buffer.h"

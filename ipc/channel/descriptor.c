@@ -3,6 +3,7 @@
 
 #include "codecs/codec.h"
 #include "codecs/delta/delta.h"
+#include "codecs/match.h"
 #include "shmbuf/base/error.h"
 #include "shmbuf/memory/lender.h"
 #include "shmbuf/tensor/tensor.h"

@@ -4,6 +4,7 @@
 #include "codecs/accumulate/sum.h"
 #include "codecs/encode.h"
 #include "codecs/files/run.h"
+#include "codecs/match.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <shmbuf/codec.h>

@@ -3,6 +3,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/param.h> /* MIN, MAX */
 
 #define KIB ((uint64_t)1 << 10)
@@ -31,6 +32,12 @@ static inline uint64_t div_round_up(uint64_t value, uint64_t unit)
 static inline uint64_t round_up(uint64_t value, uint64_t unit)
 {
 	return div_round_up(value, unit) * unit;
+}
+
+/* For qsort() and the like, of string pointers or of structs that start with one. */
+static inline int compare_strings(const void *a, const void *b)
+{
+	return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
 /* Compilers make a plain prefetch of __builtin_prefetch(address, 1) for baseline x86-64. */

@@ -42,15 +42,32 @@ bool tensors_may_overlap(const struct shmbuf_tensor *a, const struct shmbuf_tens
 	       first.low < distance + second.high && distance + second.low < first.high;
 }
 
-bool tensors_coincide(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
+bool tensor_same_strides(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
 {
-	if (a->data != b->data || a->device != b->device || a->codec != b->codec ||
-	    shmbuf_dtype_size(a->dtype) != shmbuf_dtype_size(b->dtype) || !tensor_same_shape(a, b))
-		return false;
 	for (int axis = 0; axis < a->rank; axis++)
 		if (a->shape[axis] > 1 && a->strides[axis] != b->strides[axis])
 			return false;
 	return true;
+}
+
+static bool same_place_and_shape(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
+{
+	return a->data == b->data && a->device == b->device && a->codec == b->codec &&
+	       tensor_same_shape(a, b);
+}
+
+bool tensors_coincide(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
+{
+	return same_place_and_shape(a, b) && tensor_same_strides(a, b) &&
+	       shmbuf_dtype_size(a->dtype) == shmbuf_dtype_size(b->dtype);
+}
+
+bool tensors_are_same_view(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
+{
+	if (!same_place_and_shape(a, b) || a->dtype != b->dtype)
+		return false;
+	return a->codec == SHMBUF_RAW ? tensor_same_strides(a, b)
+				      : a->encoded_size == b->encoded_size;
 }
 
 void axes_by_stride(const struct shmbuf_tensor *tensor, int order[SHMBUF_MAX_RANK])

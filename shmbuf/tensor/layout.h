@@ -13,8 +13,14 @@ int axes_resolve(int count, const int *axes, int rank);
 /* Whether the byte ranges of two tensors meet. They may do so without sharing an element. */
 bool tensors_may_overlap(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b);
 
+/* Of two tensors of one shape. An axis of one element may have any stride. */
+bool tensor_same_strides(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b);
+
 /* Whether each index means the same bytes in both. */
 bool tensors_coincide(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b);
+
+/* Whether each index means the same bytes and the same value in both, as in tied tensors. */
+bool tensors_are_same_view(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b);
 
 /* Refuse a checked output in which several indices may mean one element. */
 int tensor_check_distinct(const struct shmbuf_tensor *tensor);

@@ -1,6 +1,7 @@
 /* Building, checking and releasing a message. */
 #include "shmbuf/base/error.h"
 #include "shmbuf/base/util.h"
+#include "shmbuf/tensor/layout.h"
 #include "shmbuf/tensor/tensor.h"
 
 #include <stdlib.h>
@@ -175,11 +176,6 @@ static int repeated(const char *name)
 	return fail(EINVAL, "two tensors are called '%.256s'", name);
 }
 
-static int compare_names(const void *a, const void *b)
-{
-	return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 static int check_names_by_hash(const struct shmbuf_entry *entries, size_t count)
 {
 	uint16_t table[4 * MOST_HASHED_NAMES]; /* entries counted from 1, with linear probing */
@@ -228,7 +224,7 @@ SLOW_PATH static int check_names_differ(const struct shmbuf_entry *entries, size
 		return fail_alloc();
 	for (size_t i = 0; i < count; i++)
 		names[i] = entries[i].name;
-	qsort(names, count, sizeof(*names), compare_names);
+	qsort(names, count, sizeof(*names), compare_strings);
 	for (size_t i = 1; i < count && !err; i++)
 		if (!strcmp(names[i - 1], names[i]))
 			err = repeated(names[i]);
@@ -281,18 +277,6 @@ static int64_t stride_of(const struct shmbuf_tensor *tensor, int axis)
 	return tensor->codec == SHMBUF_RAW && tensor->shape[axis] > 1 ? tensor->strides[axis] : 0;
 }
 
-static bool same_view(const struct shmbuf_tensor *a, const struct shmbuf_tensor *b)
-{
-	if (a->data != b->data || a->device != b->device || a->dtype != b->dtype ||
-	    a->codec != b->codec || a->rank != b->rank ||
-	    (a->codec != SHMBUF_RAW && a->encoded_size != b->encoded_size))
-		return false;
-	for (int axis = 0; axis < a->rank; axis++)
-		if (a->shape[axis] != b->shape[axis] || stride_of(a, axis) != stride_of(b, axis))
-			return false;
-	return true;
-}
-
 /* The layout counts too, as all the prefixes of one array have one address. */
 static uint32_t hash_view(const struct shmbuf_tensor *tensor)
 {
@@ -330,7 +314,8 @@ SLOW_PATH int message_search_ties(const struct shmbuf_message *message, uint32_t
 
 		size_t at = hash_view(tensor) & (buckets - 1);
 
-		while (table[at] && !same_view(tensor, &message->entries[table[at] - 1].tensor))
+		while (table[at] &&
+		       !tensors_are_same_view(tensor, &message->entries[table[at] - 1].tensor))
 			at = (at + 1) & (buckets - 1);
 		if (table[at])
 			found = true;

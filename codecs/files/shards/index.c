@@ -1,6 +1,7 @@
 /* Parses an index: a JSON object whose "weight_map" gives each tensor's file. */
 #include "codecs/files/shards/shards.h"
 #include "shmbuf/base/error.h"
+#include "shmbuf/base/util.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -76,12 +77,6 @@ static int compare_files(const void *a, const void *b)
 	return strcmp(((const struct index_entry *)a)->file, ((const struct index_entry *)b)->file);
 }
 
-static int compare_tensors(const void *a, const void *b)
-{
-	return strcmp(((const struct index_entry *)a)->tensor,
-		      ((const struct index_entry *)b)->tensor);
-}
-
 static int number_shards(struct shard_index *index)
 {
 	index->files = malloc((index->count + 1) * sizeof(*index->files));
@@ -113,9 +108,9 @@ int index_parse(struct shard_index *out, const char *text, size_t size)
 		err = number_shards(out);
 	if (err)
 		return err;
-	qsort(out->entries, out->count, sizeof(*out->entries), compare_tensors);
+	qsort(out->entries, out->count, sizeof(*out->entries), compare_strings);
 	for (size_t i = 1; i < out->count; i++)
-		if (!compare_tensors(&out->entries[i - 1], &out->entries[i]))
+		if (!compare_strings(&out->entries[i - 1], &out->entries[i]))
 			return fail(EBADMSG, "it lists the tensor '%.256s' twice",
 				    out->entries[i].tensor);
 	return 0;
@@ -131,5 +126,5 @@ void index_release(struct shard_index *index)
 struct index_entry *index_find(const struct shard_index *index, const char *tensor)
 {
 	return bsearch(&(struct index_entry){ tensor }, index->entries, index->count,
-		       sizeof(*index->entries), compare_tensors);
+		       sizeof(*index->entries), compare_strings);
 }

@@ -32,7 +32,8 @@ int find_model(const char *folder, char path[PATH_MAX]);
 /* index.c */
 
 struct index_entry {
-	const char *tensor, *file;
+	const char *tensor; /* first, for compare_strings() */
+	const char *file;
 	uint32_t shard; /* shards are numbered in the order of their names */
 	bool found;	/* the caller's */
 };
