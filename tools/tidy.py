@@ -16,6 +16,7 @@ def one_command_per_file(build: Path) -> dict[Path, dict[str, str]]:
     """Kernels are compiled for several instruction sets; the vector code is the one to check."""
     chosen: dict[Path, dict[str, str]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
+        entry["command"] = entry["command"].replace(" -fno-tree-loop-distribution", "")  # GCC's own
         path = (build / entry["file"]).resolve()
         generated = path.is_relative_to(build)
         if "-unity" in path.name:
