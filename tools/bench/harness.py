@@ -15,6 +15,8 @@ from pathlib import Path
 
 SECONDS_PER_SAMPLE = 0.001
 MIN_ROUNDS = 5
+MIN_LONG_ROUNDS = 3  # of those that take over LONG_ROUND seconds, and so vary less
+LONG_ROUND = 0.3
 MAX_ROUNDS = 41
 
 _parser = argparse.ArgumentParser()
@@ -84,8 +86,10 @@ def medians(*runs: Callable[[], object], budget: float = 0.3) -> list[float]:
     repeats = [_choose_repeats(run) for run in runs]
     rounds: list[list[float]] = []
     end = time.perf_counter() + budget
-    while len(rounds) < MIN_ROUNDS or (len(rounds) < MAX_ROUNDS and time.perf_counter() < end):
+    fewest = MIN_ROUNDS
+    while len(rounds) < fewest or (len(rounds) < MAX_ROUNDS and time.perf_counter() < end):
         rounds.append([_time_each(run, count) for run, count in zip(runs, repeats, strict=True)])
+        fewest = MIN_LONG_ROUNDS if sum(rounds[-1]) > LONG_ROUND else MIN_ROUNDS
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 

@@ -44,12 +44,17 @@ static bool make_input(const struct conversion *conversion)
 		return false;
 	for (int i = 0; i < TENSORS; i++) {
 		snprintf(names[i], sizeof(names[i]), "w%d", i);
-		entries[i] = (struct shmbuf_entry){ names[i], weights };
+		/* Copies, since one tensor under many names would be stored once. */
+		entries[i].name = names[i];
+		bench_check(shmbuf_tensor_clone(&entries[i].tensor, &weights, NULL, NULL));
 	}
 	bench_check(
 		shmbuf_file_save(conversion->from, &(struct shmbuf_message){ entries, TENSORS },
 				 &(struct shmbuf_save_options){ .codec = conversion->from_codec }));
+	for (int i = 0; i < TENSORS; i++)
+		shmbuf_tensor_release(&entries[i].tensor);
 	shmbuf_tensor_release(&weights);
+	shmbuf_pool_trim(NULL);
 	return true;
 }
 
