@@ -262,6 +262,12 @@ int call_end(struct call *call, int err)
 {
 	struct shmbuf_group *group = call->group;
 
+	/* A peer that has left may have reused the payload that this rank was still reading. */
+	if (unlikely(err == -EBADMSG) && call->in_progress) {
+		int departure = group_check_members(group);
+
+		err = departure ? departure : err;
+	}
 	if (unlikely(err) && call->in_progress) {
 		group_give_up(group, err);
 		/* The peers' segments may be unmapped once this has returned. */
